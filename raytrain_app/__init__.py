@@ -1,0 +1,12 @@
+"""Exact, packed FSDP fine-tuning of Hugging Face models on Ray Train.
+
+The names in `__all__` are public. Every submodule is internal.
+"""
+
+from raytrain_app.job.errors import JobError, RaytrainError, RunError
+from raytrain_app.job.loading import load_job
+from raytrain_app.job.run_folder import Result
+from raytrain_app.job.schema import Job
+from raytrain_app.launch.api import train
+
+__all__ = ["Job", "JobError", "RaytrainError", "Result", "RunError", "load_job", "train"]

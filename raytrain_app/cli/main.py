@@ -1,0 +1,79 @@
+"""The `raytrain` command. Results go to stdout and progress to stderr."""
+
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raytrain_app.job.errors import JobError, RunError
+from raytrain_app.job.run_folder import to_json
+from raytrain_app.launch import api
+
+app = typer.Typer(
+    help="Fine-tune Hugging Face models with FSDP on Ray Train.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder, or its name in ~/ray_results.")]
+
+
+@app.command()
+def train(
+    job: Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")], overrides: Overrides = None
+) -> None:
+    """Train a job, and print where the results are, as JSON."""
+    print(to_json(asdict(api.train(job, overrides or ())), indent=2))
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Save the generated replies here, as JSONL.", dir_okay=False)
+    ] = None,
+) -> None:
+    """Evaluate a run's export on workers, and print the metrics, as JSON."""
+    if output and not os.access(output.parent, os.W_OK):
+        raise JobError(f"--output: can't write in {output.parent}; choose a folder that exists.")
+    evaluation = api.evaluate(run, overrides or ())
+    print(to_json(evaluation.metrics, indent=2))
+    if output:
+        output.write_text(evaluation.generations_as_jsonl(), encoding="utf-8")
+
+
+@app.command()
+def generate(
+    run: Run,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]...", help="Fills the job's data.prompt. Default: each line of stdin."),
+    ] = None,
+    base: Annotated[bool, typer.Option("--base", help="Ask the model that the run started from.")] = False,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the job's eval.max_new_tokens.")] = None,
+) -> None:
+    """Print a run's greedy reply to each prompt."""
+    from raytrain_app.training.finished import Answerer, open_run
+
+    folder, job = open_run(run)
+    answerer = Answerer(folder, job, base)
+    for prompt in prompts or filter(None, map(str.strip, sys.stdin)):
+        print(answerer.answer(prompt, max_new_tokens or job.eval.max_new_tokens), flush=True)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cleans up as Ctrl-C does
+    try:
+        app(prog_name="raytrain")
+    except (JobError, RunError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, JobError) else 1)

@@ -1,0 +1,1 @@
+"""Files -> rows -> examples -> steps -> packs."""

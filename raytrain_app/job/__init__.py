@@ -1,0 +1,1 @@
+"""The job file, the run folder and the errors."""

@@ -1,0 +1,45 @@
+"""A run's identity: every setting that affects its result, with files standing as their content."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raytrain_app.job.schema import Job
+
+# Layout, memory and reporting keys, and keys that only say where content lies or what `steps` came from.
+_FREE: dict[str, Any] = {
+    "name": True,
+    "storage": True,
+    "parallel": True,
+    "eval": True,
+    "model": {"path", "revision", "init_from", "trust_remote_code"},
+    "data": {"train", "eval"},
+    "train": {"epochs", "micro_tokens", "recompute"},
+}
+
+
+def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content: Mapping[str, str]) -> list[str]:
+    """One line for each way in which two resolved jobs are not the same run.
+
+    A `content` maps a key that names files (`data.train`) to a fingerprint of what they hold.
+    """
+    before = {**dict(_flat(old.model_dump(exclude=_FREE))), **old_content}
+    after = {**dict(_flat(new.model_dump(exclude=_FREE))), **new_content}
+    if old.train.precision == "auto":  # no worker ever resolved it, so nothing depends on it yet
+        after["train.precision"] = "auto"
+    return [
+        f"{key}: was {_shown(before.get(key))}, now {_shown(after.get(key))}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else repr(value)

@@ -1,0 +1,144 @@
+"""The job file's keys and their types. docs/job-file.md says what each one does."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+
+from raytrain_app.job.errors import either
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], Field(min_length=1)]
+Precision = Literal["fp32", "bf16", "fp16"]
+Shard = Literal["all", "node", "data", "context", "none"] | Count
+Metric = Literal["exact_match", "rouge", "bleu"]
+
+
+def _key(default: Any, accepts: str) -> Any:
+    """A key whose `description` completes the error message "use ..."."""
+    return Field(default, description=accepts)
+
+
+_COUNT = "a whole number above 0"
+_FLAG = "true or false"
+_TEMPLATE = 'a template in quotes, such as "{question}"'
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class LoraSection(Section):
+    rank: Count = _key(16, _COUNT)
+    alpha: Annotated[float, Field(gt=0)] = _key(32.0, "a number above 0")
+    dropout: Annotated[float, Field(ge=0, lt=1)] = _key(0.0, "a number from 0 to below 1")
+    targets: Literal["all-linear"] | Names = _key("all-linear", "all-linear or a list like [q_proj, v_proj]")
+
+
+class ModelSection(Section):
+    path: Text = _key(..., "a hub name, a folder or a URI")
+    revision: Text | None = _key(None, "a branch, tag or commit of the hub model, in quotes")
+    config: dict[str, JsonValue] = _key({}, "a mapping such as {attention_dropout: 0.1}")
+    lora: LoraSection | None = _key(None, "a mapping such as {rank: 16, alpha: 32}, or null")
+    add_tokens: list[Text] = _key([], 'a list such as ["<tool>", "</tool>"]')
+    init_from: Text | None = _key(None, "the folder or URI of an earlier run")
+    trust_remote_code: bool = _key(False, _FLAG)
+
+
+class DataSection(Section):
+    train: Text = _key(..., "the path of a JSONL file")
+    eval: Text | None = _key(None, "the path of a JSONL file, or null")
+    prompt: Text | None = _key(None, _TEMPLATE)
+    completion: Text | None = _key(None, _TEMPLATE)
+    system: Text | None = _key(None, "text in quotes, or null")
+    max_length: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    max_target_length: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    overlong: Literal["error", "drop", "truncate"] = _key("error", "error, drop or truncate")
+    shuffle: bool = _key(True, _FLAG)
+
+
+class TrainSection(Section):
+    batch_size: Count = _key(16, _COUNT)
+    epochs: Count | Annotated[float, Field(gt=0)] = _key(1, "a number above 0")
+    steps: Count | None = _key(None, f"{_COUNT}, or null")
+    learning_rate: Auto | Amount = _key("auto", "auto or a number such as 2e-5")
+    schedule: Literal["cosine", "linear", "constant"] = _key("cosine", "cosine, linear or constant")
+    warmup: Amount = _key(0.03, "a fraction of the run below 1, or a whole number of steps")
+    weight_decay: Amount = _key(0.0, "a number from 0 up")
+    clip_norm: Amount | None = _key(1.0, "a number above 0, or null for no clipping")
+    precision: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
+    micro_tokens: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    recompute: Literal["none", "all"] | Count = _key("none", "none, all, or N for every Nth block")
+
+    @field_validator("warmup")
+    @classmethod
+    def _whole_steps(cls, warmup: float) -> float:
+        if warmup >= 1 and warmup != int(warmup):
+            raise ValueError("not whole")
+        return warmup
+
+
+class ParallelSection(Section):
+    workers: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    device: Literal["auto", "cpu", "cuda"] = _key("auto", "auto, cpu or cuda")
+    context: Count = _key(1, _COUNT)
+    shard: Shard = _key("all", "all, node, data, context, none or a number of workers")
+    wrap: Literal["block"] | Names | Count = _key(
+        "block", "block, a list of module classes such as [LlamaMLP], or a number of parameters"
+    )
+    reshard: bool = _key(True, _FLAG)
+    offload: bool = _key(False, _FLAG)
+    threads: Auto | Count = _key("auto", f"auto or {_COUNT}")
+
+    @model_validator(mode="after")
+    def _layout_is_possible(self) -> "ParallelSection":
+        if isinstance(self.workers, int) and (problem := self.layout_problem(self.workers)):
+            raise ValueError(problem)
+        return self
+
+    def layout_problem(self, workers: int) -> str | None:
+        """Why this layout can't be laid over `workers`, if it can't."""
+        for key, size in (("context", self.context), ("shard", self.shard)):
+            if isinstance(size, int) and workers % size:
+                divisors = either(n for n in range(1, min(workers, 4096) + 1) if workers % n == 0)
+                return (
+                    f"parallel.{key}: {size} does not divide {workers} worker{'s' * (workers > 1)}; "
+                    f"use {divisors}, or change parallel.workers."
+                )
+        return None
+
+
+class EvalSection(Section):
+    every: Count | None = _key(None, "a number of steps, or null")
+    metrics: list[Metric] = _key([], "a list out of [exact_match, rouge, bleu]")
+    max_new_tokens: Count = _key(128, _COUNT)
+    batch_size: Count = _key(16, _COUNT)
+
+
+class ExportSection(Section):
+    dtype: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
+    merge: bool = _key(True, _FLAG)
+
+
+class Job(Section):
+    """A fine-tuning job. Build one with `load_job`, which turns mistakes into `JobError`."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w .+=@,()-]*$", max_length=128)] = _key(
+        "run", "a folder name made of letters, digits, dots, dashes and underscores"
+    )
+    storage: Text = _key("~/ray_results", "a folder")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _key(0, "a whole number from 0 up")
+    model: ModelSection
+    data: DataSection
+    train: TrainSection = TrainSection()
+    parallel: ParallelSection = ParallelSection()
+    eval: EvalSection = EvalSection()
+    export: ExportSection = ExportSection()
+
+
+def updated(job: Job, **sections: dict[str, Any]) -> Job:
+    """A copy with resolved values filled in: `updated(job, train={"steps": 3})`."""
+    changed = {name: getattr(job, name).model_copy(update=keys) for name, keys in sections.items()}
+    return job.model_copy(update=changed)

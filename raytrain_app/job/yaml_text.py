@@ -1,0 +1,109 @@
+"""YAML as people mean it: `2e-5` is a number, `010` is ten, and a repeated key is a mistake."""
+
+import re
+from typing import Any
+
+import yaml
+
+from raytrain_app.job.errors import JobError
+
+MAX_VALUES = 100_000
+MAX_DEPTH = 50
+
+_TAG = "tag:yaml.org,2002:"
+_WHOLE = re.compile(r"^[-+]?[0-9][0-9_]*$")
+_DECIMAL = re.compile(
+    r"^(?:[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))$"
+)
+
+
+class Whole(int):
+    """A number that remembers its spelling, for keys that turn out to want text (`name: 007`)."""
+
+    text: str
+
+
+class Decimal(float):
+    text: str
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+def _whole(loader: _Loader, node: Any) -> int:
+    number = Whole(node.value.replace("_", ""))
+    number.text = node.value
+    return number
+
+
+def _decimal(loader: _Loader, node: Any) -> float:
+    number = Decimal(loader.construct_yaml_float(node))
+    number.text = node.value
+    return number
+
+
+_REPLACED = {_TAG + name for name in ("int", "float", "timestamp", "value")}
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in _REPLACED]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(_TAG + "int", _WHOLE, list("-+0123456789"))
+    _side.add_implicit_resolver(_TAG + "float", _DECIMAL, list("-+.0123456789"))
+_Loader.add_constructor(_TAG + "int", _whole)
+_Loader.add_constructor(_TAG + "float", _decimal)
+
+
+def _check_size(text: str, place: str) -> None:
+    """Counts what aliases would expand to, before anything is expanded."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            looped = any(anchor == event.anchor for anchor, _ in open_collections)
+            total += MAX_VALUES if looped else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            sizes[anchor] = total - before
+        total += 1
+        if total > MAX_VALUES or len(open_collections) > MAX_DEPTH:
+            raise JobError(
+                f"{place}: past the limit of {MAX_VALUES:,} values, nested {MAX_DEPTH} deep; "
+                "a job holds settings only, so check its aliases and brackets."
+            )
+
+
+def parse(text: str, place: str) -> Any:
+    try:
+        _check_size(text, place)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        problem = error.problem or ""
+        advice = "fix the YAML there; text with braces or a colon needs quotes"
+        if problem.endswith("set twice"):
+            advice = "keep one"
+        elif "'\\t'" in problem:
+            advice = "indent with spaces, not tabs"
+        raise JobError(f"{place}{line}: {problem}; {advice}.") from None
+    except (yaml.YAMLError, ValueError):
+        raise JobError(f"{place}: this is not YAML text; save it as plain UTF-8.") from None
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,1 @@
+"""Starting workers. The only package that imports Ray."""

@@ -1,0 +1,1 @@
+"""Loading, LoRA, attention and loss."""

@@ -1,0 +1,45 @@
+"""Span attention: one function behind `transformers.AttentionInterface`, so no model code is copied."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface
+
+from raytrain_app.model.attention import fused, portable
+from raytrain_app.model.attention.spans import Scoring, Spans
+
+SPAN_ATTENTION = "raytrain_spans"
+
+
+def span_attention(
+    module: nn.Module,
+    query: torch.Tensor,  # [1, heads, slice tokens, head_dim]
+    key: torch.Tensor,  # [1, key heads, slice tokens, head_dim]
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    spans: Spans,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: torch.Tensor | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:  # [1, slice tokens, heads, head_dim]
+    if attention_mask is not None or (sliding_window and not spans.causal):
+        raise ValueError("it masks attention in a way that spans can't express")
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    key, value = spans.gather(key, value)
+    scoring = Scoring(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        dropout=dropout,
+        window=sliding_window or None,
+        cap=softcap,
+        bias=position_bias if position_bias is not None and position_bias.numel() else None,
+    )
+    kernel = fused.attend if spans.fused and fused.serves(query, value, scoring) else portable.attend
+    return kernel(query, key, value, spans, scoring).unsqueeze(0), None
+
+
+AttentionInterface.register(SPAN_ATTENTION, span_attention)

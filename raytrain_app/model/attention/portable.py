@@ -1,0 +1,115 @@
+"""The kernel that runs anywhere: SDPA for each span, or explicit scores where SDPA can't serve."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+from raytrain_app.model.attention.spans import Scoring, Span, Spans
+
+QUERY_BLOCK = 512
+KEYS_WORTH_RECOMPUTING = 256  # below this, scores take less memory than the rest of a block
+
+
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, scoring: Scoring) -> torch.Tensor:
+    """[slice tokens, heads, head_dim] over [pack tokens, key heads, head_dim], to the query's shape."""
+    keys_of, values_of = _reader(key, spans), _reader(value, spans)
+    queries = query.split([len(span.positions) for span in spans.each])
+    outputs = [
+        output
+        for span, q in zip(spans.each, queries, strict=True)
+        for output in _attend_span(q, keys_of(span), values_of(span), span, spans, scoring)
+    ]
+    return _joined(outputs)
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _reader(pack: torch.Tensor, spans: Spans) -> Callable[[Span], torch.Tensor]:
+    """Splits once, where ranges start: slicing the pack per span would cost a pack-sized gradient each."""
+    starts = sorted({0, *(keys.start for span in spans.each for keys in span.keys)})
+    sizes = [stop - start for start, stop in pairwise([*starts, len(pack)])]
+    segments = dict(zip(starts, pack.split(sizes), strict=True))
+    return lambda span: _joined([segments[keys.start][: len(keys)] for keys in span.keys])
+
+
+def _attend_span(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, span: Span, spans: Spans, scoring: Scoring
+) -> list[torch.Tensor]:
+    window = scoring.window if scoring.window and scoring.window < len(k) else None
+    # With dropout on the CPU, SDPA would keep every score for the backward pass.
+    explicit = scoring.cap is not None or scoring.bias is not None or (scoring.dropout > 0 and q.is_cpu)
+    if not explicit and window is None:
+        return [_sdpa(q, k, v, spans, scoring, None)]
+    outputs = []
+    for index, block in enumerate(q.split(QUERY_BLOCK)):
+        first = span.positions[index * QUERY_BLOCK]
+        start = max(0, first - window + 1) if window else 0
+        seen = slice(start, first + len(block) if spans.causal else None)
+        inputs = (block, k[seen], v[seen])
+        if not explicit:
+            outputs.append(_sdpa(*inputs, spans, scoring, window))
+        elif len(k) > KEYS_WORTH_RECOMPUTING and torch.is_grad_enabled():
+            outputs.append(checkpoint(_explicit, *inputs, first - start, spans.causal, scoring, use_reentrant=False))
+        else:
+            outputs.append(_explicit(*inputs, first - start, spans.causal, scoring))
+    return outputs
+
+
+def _offsets(queries: int, keys: int, lead: int, device: torch.device) -> torch.Tensor:
+    """[queries, keys]: key position - query position, where the first query stands at key `lead`."""
+    return torch.arange(keys, device=device) - torch.arange(lead, lead + queries, device=device)[:, None]
+
+
+def _hidden(offsets: torch.Tensor, window: int | None) -> torch.Tensor:
+    return (offsets > 0) | (offsets <= -window) if window else offsets > 0
+
+
+def _sdpa(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans, scoring: Scoring, window: int | None
+) -> torch.Tensor:
+    mask = None
+    if spans.causal and (window or len(q) != len(k)):  # `is_causal` aligns at the start, spans at the end
+        shape = (len(q), len(k), window, q.dtype)
+        if shape not in spans.cache and q.is_cuda and not window:
+            spans.cache[shape] = causal_lower_right(len(q), len(k))
+        elif shape not in spans.cache:
+            hidden = _hidden(_offsets(len(q), len(k), len(k) - len(q), q.device), window)
+            spans.cache[shape] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        mask = spans.cache[shape]
+    if q.is_cuda and k.shape[1] != q.shape[1]:  # CUDA's memory-efficient kernel has no grouped heads
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    output = F.scaled_dot_product_attention(
+        q.transpose(0, 1).unsqueeze(0),
+        k.transpose(0, 1).unsqueeze(0),
+        v.transpose(0, 1).unsqueeze(0),
+        attn_mask=mask,
+        dropout_p=scoring.dropout,
+        is_causal=spans.causal and mask is None,
+        scale=scoring.scale,
+        enable_gqa=k.shape[1] != q.shape[1],
+    )
+    return output.squeeze(0).transpose(0, 1)
+
+
+def _explicit(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lead: int, causal: bool, scoring: Scoring
+) -> torch.Tensor:
+    (queries, heads, _), (keys, key_heads, _) = q.shape, k.shape
+    grouped = q.transpose(0, 1).reshape(key_heads, -1, q.shape[-1])
+    scores = torch.bmm(grouped, k.permute(1, 2, 0)).view(heads, queries, keys).float() * scoring.scale
+    if scoring.cap is not None:
+        scores = torch.tanh(scores / scoring.cap) * scoring.cap
+    offsets = _offsets(queries, keys, lead, q.device)
+    if scoring.bias is not None:
+        reach = len(scoring.bias) // 2
+        scores = scores + F.embedding(offsets.clamp(-reach, reach) + reach, scoring.bias).permute(2, 0, 1)
+    if causal:
+        scores = scores.masked_fill(_hidden(offsets, scoring.window), -torch.inf)
+    weights = F.dropout(scores.softmax(-1).to(v.dtype), scoring.dropout)
+    return torch.bmm(weights.reshape(key_heads, -1, keys), v.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)

@@ -1,0 +1,68 @@
+"""Models on the Hugging Face hub, pinned to one commit."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+
+from raytrain_app.job.errors import JobError, RunError, first_line
+from raytrain_app.model.files.folder import MODEL, Files, choose, listed_weights
+
+
+class HubFiles(Files):
+    def fetch(self, names: Sequence[str]) -> Path:
+        # The hub's cache locks each file, so a node downloads it once however many workers ask.
+        def download(name: str) -> str:
+            return hf_hub_download(self.location, name, revision=self.revision)
+
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                return Path(list(pool.map(download, names))[-1]).parent
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+            raise RunError(
+                f"Can't download {self.location} ({first_line(error)}). "
+                "Every node needs to reach the hub, with HF_TOKEN set if the model is gated."
+            ) from None
+
+
+def hub_files(key: str, name: str, revision: str | None) -> Files:
+    try:
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(MODEL.small_files), ignore_patterns=["*/*"])
+        )
+        commit = folder.name
+        names = {path.name for path in folder.glob("*")}
+
+        def read(file: str) -> bytes:
+            return (folder / file).read_bytes()
+
+        weights = listed_weights(MODEL, names, read)
+        # A gated model's small files may be cached or public, so ask for the weights themselves.
+        if uncached := [w for w in weights if not isinstance(try_to_load_from_cache(name, w, revision=commit), str)]:
+            get_hf_file_metadata(hf_hub_url(name, uncached[0], revision=commit))
+    except errors.GatedRepoError:
+        raise JobError(
+            f"{key}: {name} is gated and you have no access; accept its terms at "
+            f"https://huggingface.co/{name}, then set HF_TOKEN here and on every node."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise JobError(f"model.revision: {name} has no revision {revision}; use a branch, tag or commit.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise JobError(
+            f"{key}: {name} has no safetensors weights; save them to a folder with save_pretrained and give that."
+        ) from None
+    except Exception as error:  # the client's HTTP library has errors of its own
+        raise JobError(
+            f"{key}: {name} is not a folder, and the hub does not serve it ({first_line(error)}); "
+            "check the name and the network, and set HF_TOKEN if it is private."
+        ) from None
+    small, weights = choose(key, name, MODEL, names | set(weights), read)
+    return HubFiles(name, small, weights, f"{name}@{commit}", commit)

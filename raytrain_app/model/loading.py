@@ -1,0 +1,61 @@
+"""The sharded model: built on the meta device, then filled with this rank's rows only."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from raytrain_app.job.schema import Job
+from raytrain_app.model import lora
+from raytrain_app.model.scorer import Scorer
+from raytrain_app.model.skeleton import skeleton
+from raytrain_app.model.source import ModelSource
+from raytrain_app.model.units import fsdp_units, recompute_blocks
+from raytrain_app.model.weights import Weights
+from raytrain_app.parallel.mesh import Mesh
+from raytrain_app.parallel.sharding import local, local_rows, shard
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Base:
+    """The starting model: its structure on the meta device, and its weights on disk."""
+
+    model: Any
+    weights: Weights
+
+    @classmethod
+    def of(cls, source: ModelSource) -> "Base":
+        model = skeleton(source.config(), source.trust_remote_code)
+        return cls(model, Weights(source.files.weight_paths(), model, bool(source.added_ids)))
+
+
+def load_sharded(job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Scorer:
+    """O2: trainable shards are fp32 masters, cast as they are gathered. Frozen ones need no master."""
+    base, compute = Base.of(source), DTYPES[job.train.precision]
+    model = base.model
+    if job.model.lora:
+        lora.add_adapters(model, job.model.lora, source, frozen_dtype=compute)
+    scorer = Scorer(model, packed)
+    recompute_blocks(model, job.train.recompute)
+    shard(scorer, fsdp_units(model, job.parallel.wrap), mesh, compute, job.parallel.reshard, job.parallel.offload)
+    register_fsdp_forward_method(scorer, "generate")
+
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    scorer.to_empty(device="cpu" if job.parallel.offload else mesh.device)
+    for name, buffer in buffers.items():
+        if name in base.weights.origins:
+            buffer = base.weights.read(name).to(buffer.dtype, copy=True)
+        elif buffer.is_meta:  # peft's spare copy of the rows it trains, which only unmerging reads
+            buffer = torch.zeros_like(buffer, device="cpu")
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(mesh.device))
+    for name, parameter in model.named_parameters():
+        rows = local_rows(parameter, mesh)
+        if job.model.lora and parameter.requires_grad:
+            local(parameter).copy_(lora.initial_value(name, parameter.shape, job.seed, source, base.weights)[rows])
+        else:
+            local(parameter).copy_(base.weights.read(lora.base_name(name), rows))
+    return scorer

@@ -1,0 +1,144 @@
+"""LoRA through `peft`: where adapters go, how they start, and how they merge."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.job.schema import LoraSection
+from raytrain_app.model.files import ADAPTER
+from raytrain_app.model.source import ModelSource
+from raytrain_app.model.weights import Weights
+
+_A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
+_TOKENS = ".token_adapter.trainable_tokens_delta.default"
+
+
+def target_modules(model: Any, lora: LoraSection) -> list[str]:
+    """The layers to adapt, by their last names where those pick the same ones."""
+    head = model.get_output_embeddings()
+    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+    if lora.targets != "all-linear":
+        for target in lora.targets:
+            if not _named(layers, [target]):
+                advice = suggest(target, sorted({name.rpartition(".")[2] for name in layers}))
+                raise JobError(f"model.lora.targets: the blocks have no linear layer named {target}; {advice}")
+        layers = _named(layers, lora.targets)
+    short = sorted({name.rpartition(".")[2] for name in layers})
+    return short if _named([name for name, _ in model.named_modules()], short) == layers else layers
+
+
+def _named(names: list[str], targets: list[str]) -> list[str]:
+    endings = tuple(f".{target}" for target in targets)
+    return [name for name in names if f".{name}".endswith(endings)]
+
+
+def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
+    """For `model` as it is before adapters are added."""
+    from peft import LoraConfig  # seconds to import, which a full fine-tune need not wait for
+
+    ids = list(source.added_ids)
+    token_indices: Any = ids or None
+    if ids and not getattr(model.config, "tie_word_embeddings", False):
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        token_indices = {name: ids for name, module in model.named_modules() if module in ends}
+    return LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        base_model_name_or_path=source.files.location,
+        revision=source.files.revision,
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=target_modules(model, lora),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=token_indices,
+    )
+
+
+def add_adapters(model: Any, lora: LoraSection, source: ModelSource, frozen_dtype: torch.dtype) -> None:
+    from peft import inject_adapter_in_model
+
+    inject_adapter_in_model(peft_config(model, lora, source), model, low_cpu_mem_usage=True)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(frozen_dtype)
+
+
+def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:
+    """An earlier adapter means the same thing only on the same base, with the same shape and scale."""
+    assert source.adapter
+    earlier = source.adapter.read_json(ADAPTER.config)
+    base = earlier.get("base_model_name_or_path") or source.files.location
+    has_moved = Path(base).is_absolute() and not Path(base).exists()
+    if base != source.files.location and not has_moved and Path(base).resolve() != Path(source.files.location):
+        raise JobError(f"model.init_from: that adapter was trained on {base}; set model.path to it.")
+    if source.files.revision and earlier.get("revision") not in (None, source.files.revision):
+        raise JobError(
+            f"model.init_from: that adapter was trained on another commit; set model.revision: {earlier['revision']}"
+        )
+    variants = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters")
+    if variant := next((name for name in variants if earlier.get(name)), None):
+        raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
+    ours = peft_config(model, lora, source)
+    layers = [name for name, _ in model.named_modules()]
+    for key, mine, theirs in (
+        ("model.lora.rank", ours.r, earlier.get("r")),
+        ("model.lora.alpha", ours.lora_alpha, earlier.get("lora_alpha")),
+        ("model.add_tokens", ours.trainable_token_indices, earlier.get("trainable_token_indices")),
+    ):
+        if mine != theirs:
+            raise JobError(f"{key}: the adapter in model.init_from has {theirs}, not {mine}; use the same.")
+    if _named(layers, list(ours.target_modules)) != _named(layers, list(earlier.get("target_modules") or [])):
+        raise JobError(
+            f"model.lora.targets: the adapter in model.init_from has {earlier.get('target_modules')}; use the same."
+        )
+
+
+def base_name(name: str) -> str:
+    """A frozen parameter's name as it was before `peft` wrapped its layer."""
+    return name.replace(".token_adapter", "").replace(".base_layer", "")
+
+
+def saved_name(name: str) -> str:
+    """A trainable parameter's key in adapter_model.safetensors."""
+    return "base_model.model." + name.replace(".default", "")
+
+
+def initial_value(name: str, shape: torch.Size, seed: int, source: ModelSource, weights: Weights) -> torch.Tensor:
+    """A whole adapter parameter, from its name and the seed, so that no layout can change it."""
+    if source.adapter:
+        for path in source.adapter.weight_paths():
+            with safe_open(path, "pt") as file:
+                if saved_name(name) in file.keys():  # noqa: SIM118 (not a dict)
+                    return file.get_tensor(saved_name(name))
+        raise JobError(f"model.init_from: the adapter has no {saved_name(name)}; give one of this model.")
+    if name.endswith(_TOKENS):
+        table = name.removesuffix(_TOKENS) + ".weight"
+        return torch.cat([weights.read(table, slice(token, token + 1)) for token in source.added_ids])
+    if name.endswith(_B):
+        return torch.zeros(shape)
+    bound = shape[1] ** -0.5  # peft's own distribution
+    return torch.from_numpy(np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape))
+
+
+def merged(
+    name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor], config: Any, model: Any
+) -> torch.Tensor:
+    """A base parameter of the plain `model`, with what the adapter adds to it or replaces in it."""
+    layer, _, kind = name.rpartition(".")
+    if kind == "weight" and layer + _A in adapter:
+        a, b = adapter[layer + _A], adapter[layer + _B]
+        left, right = (a.T, b.T) if isinstance(model.get_submodule(layer), Conv1D) else (b, a)
+        return weight.to(torch.float32, copy=True).addmm_(left, right, alpha=config.lora_alpha / config.r)
+    if kind == "weight" and layer + _TOKENS in adapter:
+        indices = config.trainable_token_indices
+        rows = torch.tensor(indices[layer] if isinstance(indices, dict) else indices)
+        return weight.to(torch.float32, copy=True).index_copy_(0, rows, adapter[layer + _TOKENS])
+    return weight

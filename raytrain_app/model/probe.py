@@ -1,0 +1,107 @@
+"""Whether a model can be packed and split, decided by trying it on a narrow random copy."""
+
+import copy
+import re
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from raytrain_app.data.examples import Example
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.model.micro_batch import Collator
+from raytrain_app.model.scorer import Scorer
+from raytrain_app.model.skeleton import random_model, skeleton
+from raytrain_app.parallel.context import Peers
+
+_VOCABULARY, _HEADS, _ROWS = 96, 4, (23, 7, 13)
+_MOST_PARAMETERS = 400_000_000
+_CEILINGS = {
+    r"vocab_size": _VOCABULARY,
+    r"_token_id$": 1,
+    r"intermediate_size|ffn_dim|ffn_hidden_size|^d_ff$|^n_inner$|_lora_rank$": 16,
+    # Shorter than the rows, so that a window which exists only in the model's mask shows.
+    r"(^|_)(sliding_window|window_size|chunk_size|floor_scale|index_topk)$": 5,
+    r"soft_?cap": 0.5,
+    r"^initializer_range$": 0.03,
+}
+
+
+def packing_obstacle(config: Any, trust_remote_code: bool) -> str | None:
+    """Why the packed and split gradients are not the model's own, or None if they are."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        try:
+            return _compare(_narrowed(config), trust_remote_code)
+        except JobError:
+            raise
+        except Exception as error:  # whatever a model can't do, it can't be trusted to do
+            return f"a small copy of it fails when packed: {first_line(error)}"
+
+
+def _narrowed(config: Any) -> Any:
+    """Every layer stays, and so every kind of layer. So does the head size, which much else hangs on."""
+    config = copy.deepcopy(config)
+    for name in config.sub_configs:
+        if getattr(config, name) is not None:
+            setattr(config, name, _narrowed(getattr(config, name)))
+    heads = getattr(config, "num_attention_heads", None)
+    if isinstance(heads, int) and heads > _HEADS and hasattr(config, "hidden_size"):
+        if key_heads := getattr(config, "num_key_value_heads", None):
+            config.num_key_value_heads = _HEADS if key_heads == heads else min(key_heads, 2)
+        config.hidden_size, config.num_attention_heads = config.hidden_size // heads * _HEADS, _HEADS
+    for name, value in list(vars(config).items()):
+        for pattern, ceiling in _CEILINGS.items():
+            if type(value) in (int, float) and value > ceiling and re.search(pattern, name):
+                setattr(config, name, ceiling)
+    return config
+
+
+def _compare(config: Any, trust_remote_code: bool) -> str | None:
+    if skeleton(copy.deepcopy(config), trust_remote_code).num_parameters() > _MOST_PARAMETERS:
+        return "its config can't be shrunk enough to check"
+    model = random_model(config, trust_remote_code, "eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)  # a zero or a one would hide what it multiplies
+    random, pair = np.random.default_rng(0), config.is_encoder_decoder
+    rows = [random.integers(2, _VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
+    examples = [Example(row, other if pair else row, pair) for row, other in zip(rows, rows[::-1], strict=True)]
+    if not pair:
+        _refuse_if_not_causal(model, torch.from_numpy(rows[0]).long()[None])
+
+    expected = _gradients(model, torch.stack([_own_loss(model, example) for example in examples]).sum())
+    floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
+    scorer = Scorer(model, packed=True)
+    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1)))):
+        batch = Collator(config, torch.device("cpu"), peers=peers)(examples)
+        for name, gradient in _gradients(model, scorer(batch)).items():
+            if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
+                return f"when {how}, the gradient of {name} is not the model's own"
+    return None
+
+
+def _own_loss(model: Any, example: Example) -> torch.Tensor:
+    tokens, labels = torch.from_numpy(example.input_ids).long(), torch.from_numpy(example.labels).long()
+    if example.encoder_decoder:
+        logits = model(input_ids=tokens[None], labels=labels[None], use_cache=False).logits[0]
+        return F.cross_entropy(logits, labels, reduction="sum")
+    return F.cross_entropy(model(input_ids=tokens[None], use_cache=False).logits[0, :-1], labels[1:], reduction="sum")
+
+
+def _gradients(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))
+
+
+@torch.no_grad()
+def _refuse_if_not_causal(model: Any, tokens: torch.Tensor) -> None:
+    half = tokens.shape[1] // 2
+    changed = torch.cat([tokens[:, :half], tokens[:, half:] + 1], dim=1)
+    first, second = (model(input_ids=row, use_cache=False).logits[0, :half] for row in (tokens, changed))
+    if (first - second).norm() > 1e-4 * first.norm():
+        raise JobError(
+            "model.path: this model's tokens see the ones after them, so it would read its own targets; "
+            "use a decoder or an encoder-decoder."
+        )

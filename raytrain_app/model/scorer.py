@@ -1,0 +1,54 @@
+"""The FSDP root: backbone and loss in one forward pass."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raytrain_app.model.attention import SPAN_ATTENTION
+from raytrain_app.model.attention.relative_bias import route_spans
+from raytrain_app.model.head import LogitRule, head_loss
+from raytrain_app.model.micro_batch import MicroBatch
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: Any, packed: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.packed = packed
+        self._rule = LogitRule.of(model.config)
+        self._own_attention = model.config._attn_implementation
+        if packed:
+            model.set_attn_implementation(SPAN_ATTENTION)
+            route_spans(model)
+
+    def forward(self, batch: MicroBatch, factor: float = 1.0) -> torch.Tensor:
+        """`factor` times the summed loss of the batch's targets. With none, zero, but still differentiable."""
+        if not self.packed:
+            logits = self.model(**batch.inputs, use_cache=False).logits[0, batch.scored]
+            return F.cross_entropy(logits.float(), batch.targets, reduction="sum") * factor
+        hidden = self.hidden_states(batch).index_select(0, batch.scored)
+        return head_loss(hidden, self.model.get_output_embeddings(), batch.targets, self._rule, factor)
+
+    def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
+        """[slice tokens, hidden]: what the model's own forward pass would give its head."""
+        taken: list[torch.Tensor] = []
+
+        def take(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            taken.append(inputs[0].squeeze(0))
+            return inputs[0][:, :0]  # leaves the head nothing to do
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            self.model(**batch.inputs, use_cache=False)
+        return taken.pop()
+
+    def generate(self, **inputs: Any) -> torch.Tensor:
+        """With the model's own attention, which knows its cache and padding."""
+        if not self.packed:
+            return self.model.generate(**inputs)
+        self.model.set_attn_implementation(self._own_attention)
+        try:
+            return self.model.generate(**inputs)
+        finally:
+            self.model.set_attn_implementation(SPAN_ATTENTION)

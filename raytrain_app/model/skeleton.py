@@ -1,0 +1,25 @@
+"""A `transformers` model from its config alone."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def random_model(config: Any, trust_remote_code: bool, attention: str | None = None) -> Any:
+    return auto_class(config).from_config(
+        config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=trust_remote_code
+    )
+
+
+def skeleton(config: Any, trust_remote_code: bool) -> Any:
+    """Parameters on the meta device. Buffers are real, since checkpoints leave computed ones out."""
+    with init_empty_weights(include_buffers=False):
+        model = random_model(config, trust_remote_code)
+    model.tie_weights()  # moving a parameter to the meta device made a new one for each of its names
+    return model

@@ -1,0 +1,144 @@
+"""What a job's `model` section comes to: files, config and tokenizer, ready to hand to any node."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from raytrain_app.job.errors import JobError, first_line, suggest
+from raytrain_app.job.schema import ModelSection
+from raytrain_app.model.files import ADAPTER, MODEL, Files, find_files, inside, names_in
+from raytrain_app.model.files.folder import TOKENIZER_FILES, matching
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    files: Files
+    settings: dict[str, Any]  # config.json in the base's own words, with the job's changes
+    trust_remote_code: bool = False
+    added_tokens: tuple[str, ...] = ()
+    added_ids: tuple[int, ...] = ()
+    adapter: Files | None = None  # LoRA weights to start from
+
+    def config(self) -> Any:
+        """Read the way an export of `settings` will be, so that the two can't differ."""
+        folder = self.files.folder()
+        kind = type(AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code))
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, MODEL.config).write_text(json.dumps(self.settings))
+            config = kind.from_pretrained(scratch)
+        config.name_or_path = str(folder)
+        if hasattr(config.get_text_config(), "output_router_logits"):
+            config.get_text_config().output_router_logits = False
+        return config
+
+    def tokenizer(self) -> Any | None:
+        if not matching(self.files.small, TOKENIZER_FILES):
+            return None
+        tokenizer = AutoTokenizer.from_pretrained(self.files.folder(), trust_remote_code=self.trust_remote_code)
+        if self.added_tokens:
+            tokenizer.add_tokens(list(self.added_tokens))
+        return tokenizer
+
+    def generation_settings(self) -> dict[str, Any]:
+        if "generation_config.json" in self.files.small:
+            return self.files.read_json("generation_config.json")
+        return GenerationConfig.from_model_config(self.config()).to_diff_dict()
+
+    def stop_ids(self, learned: int | Iterable[int] | None) -> list[int]:
+        """The model's own stop tokens, and those it has been taught."""
+        both = (self.generation_settings().get("eos_token_id"), learned)
+        return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
+
+
+def resolve_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
+    """The source, and its tokenizer if it has one."""
+    files, adapter = _starting_files(model)
+    settings = files.read_json(MODEL.config)
+    if settings.get("quantization_config"):
+        raise JobError(f"model.path: {files.location} is quantised, and QLoRA is not supported; use the original.")
+    source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), adapter=adapter)
+    try:
+        config, tokenizer = source.config(), source.tokenizer()
+    except Exception as error:  # transformers has no one type for a model that it can't read
+        if "trust_remote_code" in str(error):
+            raise JobError(
+                f"model.path: {files.location} needs code of its own to run; "
+                "read that code, then set model.trust_remote_code: true."
+            ) from None
+        raise JobError(f"model.path: can't read {files.location} ({first_line(error)}); check its files.") from None
+
+    _refuse_balancing_loss(model.config)
+    source = replace(source, settings=_overridden(settings, model.config, config, "model.config"))
+    try:
+        config = source.config()
+    except Exception as error:
+        raise JobError(f"model.config: {' '.join(str(error).split())} Change that value.") from None
+    if model.add_tokens:
+        if tokenizer is None:
+            raise JobError("model.add_tokens: the model has no tokenizer files; add them to its folder.")
+        size = {"vocab_size": max(config.get_text_config().vocab_size, len(tokenizer))}
+        grown = _overridden(source.settings, {"text_config": size} if "text_config" in settings else size, config, "")
+        ids = sorted(set(tokenizer.convert_tokens_to_ids(model.add_tokens)))
+        source = replace(source, settings=grown, added_ids=tuple(ids))
+    return source, tokenizer
+
+
+def _starting_files(model: ModelSection) -> tuple[Files, Files | None]:
+    """The weights and the adapter to start from."""
+    key, earlier = "model.init_from", model.init_from
+    base = find_files("model.path", model.path, revision=model.revision)
+    if earlier is None:
+        return base, None
+    names = names_in(key, earlier)
+    if "job.yaml" in names:
+        if "result.json" not in names:
+            raise JobError(f"{key}: the run in {earlier} has not finished; finish it first.")
+        earlier = inside(earlier, "adapter" if "adapter" in names and (model.lora or "model" not in names) else "model")
+        names = names_in(key, earlier)
+    if ADAPTER.config in names:
+        if model.lora is None:
+            raise JobError(f"{key}: {earlier} is an adapter; set model.lora to train it on, or give a merged model.")
+        return base, find_files(key, earlier, ADAPTER)
+    if MODEL.config not in names:
+        raise JobError(f"{key}: there is no run, model or adapter in {earlier}; give an earlier run's folder.")
+    files = find_files(key, earlier)
+    ours, theirs = base.read_json(MODEL.config), files.read_json(MODEL.config)
+    for name in ("model_type", "hidden_size", "d_model", "n_embd"):
+        if name in ours and name in theirs and ours[name] != theirs[name]:
+            raise JobError(
+                f"{key}: {earlier} has {name} {theirs[name]}, but model.path has {ours[name]}; "
+                "set model.path to the model that run started from."
+            )
+    return files, None
+
+
+def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        if isinstance(value, Mapping):
+            _refuse_balancing_loss(value)
+        elif value and (name == "output_router_logits" or "aux_loss" in name):
+            raise JobError(
+                f"model.config.{name}: a balancing loss depends on which tokens share a micro-batch, "
+                "so the layout would change the result; leave this key out."
+            )
+
+
+def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any], config: Any, key: str) -> dict[str, Any]:
+    merged = dict(settings)
+    for name, value in overrides.items():
+        name = config.attribute_map.get(name, name)
+        if name in ("rope_theta", "rope_scaling") and "rope_parameters" in settings:
+            name, value = "rope_parameters", {name: value} if name == "rope_theta" else value or {}
+        if name not in settings and not hasattr(config, name):
+            raise JobError(f"{key}.{name}: this model's config has no such key; {suggest(name, config.to_dict())}")
+        if isinstance(value, Mapping) and name in config.sub_configs:
+            value = _overridden(merged.get(name, {}), value, getattr(config, name), f"{key}.{name}")
+        elif isinstance(value, Mapping) and isinstance(merged.get(name), dict):
+            value = merged[name] | dict(value)
+        merged[name] = value
+    return merged

@@ -1,0 +1,79 @@
+"""Which modules are gathered as one FSDP unit, and which are recomputed."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from raytrain_app.job.errors import JobError, suggest
+
+Wrap = Literal["block"] | list[str] | int
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the members of the outermost module lists."""
+    found: list[nn.Module] = []
+    for child in model.children():
+        if isinstance(child, nn.ModuleList):
+            found += [member for member in child if any(member.children()) and not isinstance(member, _CONTAINERS)]
+        else:
+            found += blocks(child)
+    return found
+
+
+def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
+    """Inner units first. Embeddings, head and tied parameters are left to the root."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    rooted = {parameter for parameter, count in uses.items() if count > 1}
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        rooted.update(end.parameters() if end is not None else ())
+    candidates = [
+        module
+        for module in _inner_first(model)[:-1]
+        if not isinstance(module, _CONTAINERS) and (held := set(module.parameters())) and rooted.isdisjoint(held)
+    ]
+    if wrap == "block":
+        layers = set(blocks(model))
+        return [module for module in candidates if module in layers]
+    if isinstance(wrap, int):
+        return _by_size(candidates, wrap)
+    classes = sorted({type(module).__name__ for module in candidates})
+    if unknown := [name for name in wrap if name not in classes]:
+        raise JobError(f"parallel.wrap: the model has no {unknown[0]} to wrap; {suggest(unknown[0], classes)}")
+    return [module for module in candidates if type(module).__name__ in wrap]
+
+
+def _inner_first(module: nn.Module) -> list[nn.Module]:
+    is_adapted = hasattr(module, "base_layer")  # a layer and its adapter stay together
+    inner = [] if is_adapted else [each for child in module.children() for each in _inner_first(child)]
+    return [*inner, module]
+
+
+def _by_size(candidates: list[nn.Module], least: int) -> list[nn.Module]:
+    units = []
+    taken: set[nn.Parameter] = set()
+    for module in candidates:
+        left = set(module.parameters()) - taken
+        if sum(parameter.numel() for parameter in left) >= least:
+            units.append(module)
+            taken |= left
+    return units
+
+
+def recompute_blocks(model: nn.Module, recompute: Literal["none", "all"] | int) -> None:
+    if recompute == "none":
+        return
+    for block in blocks(model)[:: 1 if recompute == "all" else recompute]:
+        # Around `forward`, not the call, so that FSDP's hooks run once.
+        block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,1 @@
+"""Groups of ranks, sharding and context parallelism."""

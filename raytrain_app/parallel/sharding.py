@@ -1,0 +1,71 @@
+"""FSDP2 over the mesh, and the parts of a sharded parameter that one rank holds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from raytrain_app.parallel.mesh import Mesh
+
+
+def shard(
+    root: nn.Module, units: Sequence[nn.Module], mesh: Mesh, compute: torch.dtype, reshard: bool, offload: bool
+) -> None:
+    """Shards each unit (inner ones first), then what is left as the root's."""
+    offloading = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy()
+    for module in (*units, root):
+        # Models cast a layer's input to the dtype they see on its weight, which is the master's until it runs.
+        is_layer = isinstance(module, nn.Linear)
+        fully_shard(
+            module,
+            mesh=mesh.parameters,
+            reshard_after_forward=reshard and module is not root,
+            mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=is_layer),
+            offload_policy=offloading,
+        )
+        unit = cast(FSDPModule, module)
+        # The loss is already divided by the step's targets, so ranks add their gradients up.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        # A rank whose tokens missed some expert must still reduce the same tensors as the others.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def release(root: nn.Module) -> None:
+    """Frees gathered parameters, which a forward pass without a backward pass leaves in place."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return cast(DTensor, tensor.detach()).to_local()
+
+
+def local_rows(parameter: torch.Tensor, mesh: Mesh) -> slice:
+    """FSDP splits dim 0 as `torch.chunk` does, so late ranks may hold few rows or none."""
+    total = parameter.shape[0]
+    each = math.ceil(total / mesh.layout.shards)
+    start = each * mesh.parameters.get_local_rank("shard")
+    return slice(min(start, total), min(start + each, total))
+
+
+def whole(tensor: torch.Tensor, mesh: Mesh, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A collective: the full tensor, on every rank of the shard group."""
+    return cast(DTensor, tensor.detach().to(mesh.device, dtype)).full_tensor()
+
+
+def sum_of_squares(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Of this rank's shards. By rows, then in float64: one long fp32 sum loses the fourth digit."""
+    rows = [torch.linalg.vector_norm(local(gradient), dim=-1).flatten() for gradient in gradients]
+    return torch.cat(rows).double().square().sum()

@@ -1,0 +1,60 @@
+"""Splitting a pack between context peers, as arithmetic.
+
+Each example is cut into two pieces per peer, and peer r takes the r-th from the front and the r-th
+from the back. Late tokens attend to more keys than early ones, so that evens out the work.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Piece:
+    example: int
+    positions: range  # within the example
+
+
+FILLER = Piece(example=0, positions=range(1))  # evens out a short slice; nothing reads its result
+
+
+@dataclass(frozen=True)
+class Slices:
+    examples: list[range]  # where each example lies in the pack
+    pieces: list[list[Piece]]  # by peer; every peer's add up to the same length
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], peers: int) -> "Slices":
+        pieces: list[list[Piece]] = [[] for _ in range(peers)]
+        turn = 0  # whose turn it is for a left-over token, so that totals differ by one at most
+        for example, length in enumerate(lengths):
+            front, back = 0, length
+            for peer in range(peers):
+                share = length // peers + ((peer - turn) % peers < length % peers)
+                early, late = range(front, front + share // 2), range(back - (share + 1) // 2, back)
+                front, back = early.stop, late.start
+                parts = [range(early.start, late.stop)] if front == back else [early, late]
+                pieces[peer] += [Piece(example, part) for part in parts if part]
+            turn = (turn + length) % peers
+        if turn:
+            for peer in range(turn, peers):
+                pieces[peer].append(FILLER)
+        ends = accumulate(lengths)
+        return cls([range(end - length, end) for end, length in zip(ends, lengths, strict=True)], pieces)
+
+    def indices(self, peers: Sequence[int]) -> NDArray[np.int64]:
+        """The place in the pack of each token that these peers hold, or -1 for a filler."""
+        return np.concatenate([self._indices(piece) for peer in peers for piece in self.pieces[peer]])
+
+    def pack_order(self) -> NDArray[np.intp]:
+        """The indices that take all peers' slices, laid end to end, back to the pack."""
+        indices = self.indices(range(len(self.pieces)))
+        return np.argsort(indices)[np.count_nonzero(indices < 0) :]
+
+    def _indices(self, piece: Piece) -> NDArray[np.int64]:
+        if piece is FILLER:
+            return np.array([-1])
+        return self.examples[piece.example].start + np.arange(piece.positions.start, piece.positions.stop)

@@ -1,0 +1,90 @@
+"""What each `auto` comes to."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.schema import Job, ParallelSection
+
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    device: str  # cpu or cuda
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One worker's."""
+
+    node: str
+    cores: int  # of its node, shared with the other workers there
+    device: str
+    has_fast_bf16: bool
+
+
+def choose_learning_rate(job: Job, config: Any) -> float:
+    if job.train.learning_rate != "auto":
+        return job.train.learning_rate
+    return 3e-4 if config.model_type in _T5_FAMILY else 2e-4 if job.model.lora else 2e-5
+
+
+def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:
+    """`may_grow`: the cluster is not ours, and may add GPUs when asked for them."""
+    device = parallel.device if parallel.device != "auto" else "cuda" if gpus else "cpu"
+    least = math.lcm(parallel.context, parallel.shard if isinstance(parallel.shard, int) else 1)
+    if parallel.workers != "auto":
+        workers = parallel.workers
+    else:  # on the CPU, one worker with all cores beats several with one each
+        workers = gpus if device == "cuda" and gpus else least
+    if device == "cuda" and workers > gpus and not may_grow:
+        raise JobError(
+            f"parallel.workers: {workers} on cuda needs a GPU each, and this machine has {gpus}; "
+            "use fewer workers, or parallel.device: cpu."
+        )
+    if problem := parallel.layout_problem(workers):
+        raise JobError(problem)
+    return Placement(workers, device)
+
+
+def refuse_overflowing_precision(precision: str, config: Any) -> None:
+    if precision == "fp16" and config.model_type in _T5_FAMILY:
+        raise JobError("train.precision: T5's activations overflow fp16; use bf16 or fp32.")
+
+
+def choose_precision(job: Job, config: Any, workers: Sequence[Hardware]) -> str:
+    on_cuda = workers[0].device == "cuda"
+    slow = next((worker for worker in workers if not worker.has_fast_bf16), None)
+    if job.train.precision == "bf16" and on_cuda and slow:
+        raise JobError(f"train.precision: the GPUs of node {slow.node} have no bf16; use fp16 or fp32.")
+    if job.train.precision != "auto":
+        return job.train.precision
+    if slow is None:
+        return "bf16"
+    return "fp16" if on_cuda and config.model_type not in _T5_FAMILY else "fp32"
+
+
+def choose_micro_tokens(job: Job, device: str) -> int:
+    return job.train.micro_tokens if job.train.micro_tokens != "auto" else {"cpu": 2048, "cuda": 4096}[device]
+
+
+def choose_threads(job: Job, mine: Hardware, workers: Sequence[Hardware]) -> int:
+    if job.parallel.threads != "auto":
+        return job.parallel.threads
+    return max(1, mine.cores // sum(worker.node == mine.node for worker in workers))
+
+
+def usable_cores() -> int:
+    """The cores this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):  # no such file, or no quota
+        return cores

@@ -1,0 +1,24 @@
+"""What a run tells whoever started it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class StepDone:
+    steps: int
+    metrics: dict[str, Any]  # a line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int  # 0 before training
+    metrics: dict[str, float]
+
+
+Event = Notice | StepDone | Evaluated

@@ -1,0 +1,62 @@
+"""Progress on stderr: a bar on a terminal, plain lines anywhere else."""
+
+import math
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from raytrain_app.reporting.events import Evaluated, Event, Notice, StepDone
+
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+class ProgressView:
+    def __init__(self) -> None:
+        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # (tokens, seconds)
+        self._last_line = -math.inf
+
+    def __enter__(self) -> "ProgressView":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._end_bar()
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self._console.print(event.text)
+        elif isinstance(event, Evaluated):
+            when = f"step {event.step}" if event.step else "start"
+            self._console.print(f"{when}: " + "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items()))
+        else:
+            self._show_step(event)
+
+    def _show_step(self, event: StepDone) -> None:
+        step, loss = event.metrics["step"], event.metrics["loss"]
+        self._recent.append((event.metrics["tokens"], event.metrics["seconds"]))
+        tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        left = timedelta(seconds=round((event.steps - step) * seconds / len(self._recent)))
+        count, status = f"step {step}/{event.steps}", f"loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        if self._console.is_terminal:
+            if self._bar is None:
+                columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}"))
+                self._bar = Progress(*columns, console=self._console, redirect_stdout=False, redirect_stderr=False)
+                self._bar.add_task(count, total=event.steps, status=status)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=step, description=count, status=status)
+            if step == event.steps:
+                self._end_bar()
+        elif step == event.steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self._console.print(f"{count}  {status}")
+
+    def _end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,1 @@
+"""What the workers do: the loop, evaluation and export."""

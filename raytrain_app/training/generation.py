@@ -1,0 +1,103 @@
+"""Greedy replies to the eval set's prompts, from the sharded model."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from transformers import GenerationConfig
+
+from raytrain_app.data.examples import IGNORED, Example, Examples
+from raytrain_app.model.limits import position_limit
+from raytrain_app.reporting.scores import Generation
+from raytrain_app.training.worker import Worker
+
+Prompt = tuple[int, ...]
+
+
+def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
+    """A collective. One for each distinct prompt, in file order; rows that share it are its references."""
+    source, mesh = worker.work.source, worker.mesh
+    tokenizer, config = source.tokenizer(), worker.scorer.model.config
+    assert tokenizer is not None
+    references: dict[Prompt, list[str]] = {}
+    for example in examples.take(range(len(examples))):
+        prompt, reply = _last_turn(example)
+        references.setdefault(prompt, []).append(example.reference or tokenizer.decode(reply, skip_special_tokens=True))
+
+    def room(prompt: Prompt) -> int:
+        return room_to_reply(config, len(prompt), worker.job.eval.max_new_tokens)
+
+    # Batches are made before they are dealt, so the layout has no say in them. Like lengths pad least.
+    size = worker.job.eval.batch_size if worker.work.packed else 1
+    alike = [list(prompts) for _, prompts in groupby(sorted(references, key=len), key=room)]
+    batches = [prompts[start : start + size] for prompts in alike for start in range(0, len(prompts), size)]
+    stops = source.stop_ids(worker.work.stop_ids)
+    mine: dict[Prompt, list[int]] = {}
+    for start in range(0, len(batches), mesh.workers):
+        # Every rank takes part in each gather of parameters, so one with no batch left repeats another's.
+        batch = batches[min(start + mesh.rank, len(batches) - 1)]
+        replies = greedy(worker.scorer, config, batch, room(batch[0]), stops, mesh.device, synced=mesh.workers > 1)
+        mine |= zip(batch, replies, strict=True)
+    everyones: list[Any] = [None] * mesh.workers
+    dist.all_gather_object(everyones, mine)
+    replied = {prompt: reply for theirs in everyones for prompt, reply in theirs.items()}
+    return [
+        Generation(tokenizer.decode(list(prompt)), reply_text(tokenizer, replied[prompt]), texts)
+        for prompt, texts in references.items()
+    ]
+
+
+def _last_turn(example: Example) -> tuple[Prompt, list[int]]:
+    """What precedes the last run of targets, and that run."""
+    targets = np.flatnonzero(example.labels != IGNORED)
+    if example.encoder_decoder:
+        return tuple(example.input_ids.tolist()), example.labels[targets].tolist()
+    start = max(1, targets[np.diff(targets, prepend=-2) > 1][-1])
+    return tuple(example.input_ids[:start].tolist()), example.labels[start : targets[-1] + 1].tolist()
+
+
+def room_to_reply(config: Any, prompt_tokens: int, wanted: int) -> int:
+    limit = position_limit(config)
+    if limit.kind == "usual":
+        return wanted
+    return min(wanted, limit.tokens - (0 if config.is_encoder_decoder else prompt_tokens))
+
+
+def reply_text(tokenizer: Any, reply: list[int]) -> str:
+    return tokenizer.decode(reply, skip_special_tokens=True).strip()
+
+
+def greedy(
+    model: Any,
+    config: Any,
+    prompts: Sequence[Sequence[int]],
+    new_tokens: int,
+    stops: list[int],
+    device: torch.device,
+    synced: bool = False,
+) -> list[list[int]]:
+    """Each prompt's reply, without its stop token. `synced` keeps a rank going until all have finished."""
+    pair = config.is_encoder_decoder
+
+    def padded(rows: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(rows, True, padding_side="right" if pair else "left").to(device)
+
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    input_ids, attention_mask = padded(rows), padded([torch.ones_like(row) for row in rows])
+    settings = GenerationConfig(
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        max_new_tokens=new_tokens,
+        eos_token_id=stops or None,
+        pad_token_id=stops[0] if stops else 0,
+        use_cache=True,
+    )
+    output = model.generate(
+        input_ids=input_ids, attention_mask=attention_mask, generation_config=settings, synced_gpus=synced
+    )
+    replies = output[:, 1 if pair else input_ids.shape[1] :].tolist()
+    return [reply[: next((i for i, token in enumerate(reply) if token in stops), None)] for reply in replies]

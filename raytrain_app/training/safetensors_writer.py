@@ -1,0 +1,62 @@
+"""safetensors files written one tensor at a time. The library's own writer needs a whole file in memory."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+MAX_FILE_BYTES = 5 * 10**9
+
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write_model(folder: Path, plan: Mapping[str, torch.Tensor], tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    """`plan` holds a meta tensor for each of `tensors`, in the same order."""
+    groups: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for key, tensor in plan.items():
+        if groups[-1] and size + tensor.nbytes > MAX_FILE_BYTES:
+            groups.append({})
+            size = 0
+        groups[-1][key] = tensor
+        size += tensor.nbytes
+    if len(groups) == 1:
+        _write_file(folder / "model.safetensors", plan, tensors)
+        return
+    files = {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
+    for name, group in files.items():
+        _write_file(folder / name, group, tensors)
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in plan.values())},
+        "weight_map": {key: name for name, group in files.items() for key in group},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_file(path: Path, plan: Mapping[str, torch.Tensor], tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    entries, offsets, end = {}, {}, 0
+    for key, meta in sorted(plan.items(), key=lambda item: -item[1].itemsize):  # widest first keeps all aligned
+        offsets[key], end = end, end + meta.nbytes
+        entries[key] = {"dtype": _DTYPES[meta.dtype], "shape": list(meta.shape), "data_offsets": [offsets[key], end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for planned, meta in plan.items():
+            key, tensor = next(tensors)
+            assert (key, tensor.shape, tensor.dtype) == (planned, meta.shape, meta.dtype)
+            file.seek(8 + len(header) + offsets[key])
+            file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            del tensor  # before the next one is gathered

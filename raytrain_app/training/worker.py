@@ -1,0 +1,124 @@
+"""One rank, set up to compute: its groups, its shard of the model, and its part of any batch."""
+
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from raytrain_app.data.examples import Example
+from raytrain_app.data.packing import Cost, deal
+from raytrain_app.job.schema import Job, updated
+from raytrain_app.model.attention import fused
+from raytrain_app.model.loading import DTYPES, load_sharded
+from raytrain_app.model.micro_batch import Collator, MicroBatch
+from raytrain_app.model.scorer import Scorer
+from raytrain_app.model.units import blocks
+from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.layout import Layout
+from raytrain_app.parallel.mesh import Mesh
+from raytrain_app.planning.choices import Hardware, choose_micro_tokens, choose_precision, choose_threads
+from raytrain_app.reporting.events import Event, Notice
+from raytrain_app.training.work import Work
+
+
+class Host(Protocol):
+    """All that a worker needs of whatever started it, besides a default process group."""
+
+    device: torch.device
+    node: str
+    cores: int  # of the node
+
+    def report(self, event: Event) -> None:
+        """Called on rank 0 only."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    work: Work
+    host: Host
+    job: Job  # with nothing left to resolve
+    mesh: Mesh
+    scorer: Scorer
+    collator: Collator
+    cost: Cost
+
+    @classmethod
+    def start(cls, work: Work, host: Host) -> "Worker":
+        config, device = work.source.config(), host.device
+        mine = Hardware(host.node, host.cores, device.type, _has_fast_bf16(device))
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, mine)
+        threads = choose_threads(work.job, mine, everyones)
+        torch.set_num_threads(threads)
+        job = updated(
+            work.job,
+            train={
+                "precision": choose_precision(work.job, config, everyones),
+                "micro_tokens": choose_micro_tokens(work.job, device.type),
+            },
+            parallel={"workers": len(everyones), "device": device.type, "threads": threads},
+        )
+        layout = Layout.of([hardware.node for hardware in everyones], job.parallel.context, job.parallel.shard)
+        mesh = Mesh.of(layout, device)
+        scorer = load_sharded(job, work.source, work.packed, mesh)
+        peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group)
+        use_fused = work.packed and _fused_kernel_works(job, config, mesh, host)
+        collator = Collator(config, device, work.packed, peers, use_fused)
+        return cls(work, host, job, mesh, scorer, collator, _cost_of(scorer.model))
+
+    @property
+    def is_first(self) -> bool:
+        return self.mesh.rank == 0
+
+    def report(self, event: Event) -> None:
+        if self.is_first:
+            self.host.report(event)
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
+        """This rank's part. Every rank works out the whole deal, and gets as many as the others."""
+        capacity = int(self.job.train.micro_tokens) * self.mesh.layout.context if self.work.packed else 1
+        for packs in deal(examples, self.mesh.layout.data, capacity, self.cost):
+            yield self.collator(packs[self.mesh.data_rank])
+
+    def peak_memory_bytes(self) -> int:
+        if self.mesh.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.mesh.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def describe(self) -> str:
+        train, parallel, layout = self.job.train, self.job.parallel, self.mesh.layout
+        return (
+            f"{parallel.workers} {parallel.device} worker{'s' * (parallel.workers != 1)} "
+            f"(data {layout.data} x context {layout.context}, parameters split {layout.shards} ways), "
+            f"{train.precision}, micro_tokens {train.micro_tokens}, threads {parallel.threads}"
+        )
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))  # without matrix units, bf16 is the slower
+
+
+def _fused_kernel_works(job: Job, config: Any, mesh: Mesh, host: Host) -> bool:
+    if mesh.device.type != "cuda" or job.train.precision == "fp32":
+        return False
+    config = config.get_text_config()
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    fault = fused.fault(mesh.device, DTYPES[job.train.precision], head_dim)
+    faults = mesh.gather(fault is not None).sum()
+    if faults and mesh.rank == 0:
+        cause = fault or "it failed on another worker"
+        host.report(Notice(f"Warning: using the slower, portable attention kernel, not the fused one ({cause})."))
+    return not faults
+
+
+def _cost_of(model: Any) -> Cost:
+    layers = blocks(model)
+    per_token = max(1, sum(parameter.numel() for layer in layers for parameter in layer.parameters()))
+    vocabulary, hidden = max(parameter.shape for parameter in model.get_input_embeddings().parameters())
+    return Cost(per_target=vocabulary * hidden / per_token, per_token_pair=len(layers) * hidden / per_token)
