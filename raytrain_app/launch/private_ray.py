@@ -66,6 +66,7 @@ def private_environment() -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_COLOR_PREFIX": "0",
+        "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # each second, with no dashboard
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

@@ -19,7 +19,7 @@ from ray.util.queue import Queue
 
 from raytrain_app.job.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
-from raytrain_app.planning.choices import usable_cores
+from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT, usable_cores
 from raytrain_app.reporting.events import Event
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
@@ -38,6 +38,7 @@ def fit(request: Request, report: Callable[[Event], None]) -> bytes:
                 name=scratch,
                 storage_path=str(request.folder),
                 failure_config=FailureConfig(max_failures=0),
+                worker_runtime_env={"env_vars": CPU_WORKER_ENVIRONMENT} if request.device == "cpu" else None,
             ),
         )
         try:

@@ -35,7 +35,8 @@ def shard(
         )
         unit = cast(FSDPModule, module)
         # The loss is already divided by the step's targets, so ranks add their gradients up.
-        unit.set_gradient_divide_factor(1.0)
+        if mesh.workers > 1:  # alone, FSDP would copy every gradient just to divide it by one
+            unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         # A rank whose tokens missed some expert must still reduce the same tensors as the others.
         unit.set_reduce_scatter_unused_params(True, recurse=False)

@@ -12,6 +12,11 @@ from raytrain_app.job.schema import Job, ParallelSection
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
+# glibc hands each large block back to the kernel when it is freed, so a CPU worker would fault in
+# all of its activations again at every step. This keeps them, in huge pages where there are any.
+_KEEP_MEMORY = ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={1 << 40}")
+CPU_WORKER_ENVIRONMENT = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _KEEP_MEMORY)}
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -39,10 +44,9 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
     """`may_grow`: the cluster is not ours, and may add GPUs when asked for them."""
     device = parallel.device if parallel.device != "auto" else "cuda" if gpus else "cpu"
     least = math.lcm(parallel.context, parallel.shard if isinstance(parallel.shard, int) else 1)
-    if parallel.workers != "auto":
-        workers = parallel.workers
-    else:  # on the CPU, one worker with all cores beats several with one each
-        workers = gpus if device == "cuda" and gpus else least
+    # On the CPU, one worker with all the cores beats several with one each.
+    automatic = gpus if device == "cuda" and gpus else least
+    workers = automatic if parallel.workers == "auto" else parallel.workers
     if device == "cuda" and workers > gpus and not may_grow:
         raise JobError(
             f"parallel.workers: {workers} on cuda needs a GPU each, and this machine has {gpus}; "

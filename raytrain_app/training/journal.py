@@ -28,7 +28,7 @@ class Journal:
         if worker.is_first:
             if not self._folder.job_file.exists():
                 raise JobError(
-                    f"storage: node {worker.host.node} can't see {self._folder.path}; use a folder that all nodes mount."
+                    f"storage: node {worker.host.node} can't see {self._folder.path}; use one that all nodes mount."
                 )
             self._folder.store(worker.job, worker.work.record)
         train = worker.job.train
