@@ -20,9 +20,8 @@ from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT
 
 SWEEP = [
     {"per_device_train_batch_size": 1},
-    {"per_device_train_batch_size": 1, "loss_type": "nll"},
     {"per_device_train_batch_size": 2},
-    {"per_device_train_batch_size": 4},
+    {"per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
 ]
 
 

@@ -17,6 +17,7 @@ from raytrain_app.job.errors import first_line
 Message = dict[str, Any]
 
 _MARKER = "\ue000reply\ue001"  # private-use characters, which no template trims or rewrites
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -58,15 +59,15 @@ def is_trained(message: Message) -> bool:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, today: date) -> None:
         self._tokenizer = tokenizer
-        self._today = today
+        # Some templates print the date. The run's own keeps its tokens the same on any later day.
+        self._template = _TODAY.sub(lambda call: repr(today.strftime(call[2])), tokenizer.get_chat_template())
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._leading_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
 
     def text(self, messages: list[Message], *, as_prompt: bool = False) -> str:
         try:
-            # Some templates print the date. The run's own keeps its tokens the same on any later day.
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=as_prompt, strftime_now=self._today.strftime
+                messages, tokenize=False, add_generation_prompt=as_prompt, chat_template=self._template
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template refuses this row ({first_line(error)}); mend its messages.") from None

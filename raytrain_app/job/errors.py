@@ -24,11 +24,10 @@ def either(choices: Iterable[object]) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """Advice for a name that is not among `known`."""
-    names = list(known)
-    close = difflib.get_close_matches(word.lower(), names, n=1)
-    if close:
-        return f"did you mean {close[0]}?"
-    return f"use {either(names)}." if names else "there are none."
+    names = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"did you mean {names[close[0]]}?"
+    return f"use {either(names.values())}." if names else "there are none."
 
 
 def first_line(error: BaseException) -> str:

@@ -79,7 +79,7 @@ def _field_at(path: tuple[Any, ...]) -> FieldInfo | None:
 
 def _wants_text(path: tuple[Any, ...]) -> bool:
     field = _field_at(path)
-    return field is not None and (field.annotation is str or Text in get_args(field.annotation))
+    return field is not None and field.annotation in (str, Text | None)
 
 
 def _overridden(raw: dict[str, Any], override: str) -> dict[str, Any]:

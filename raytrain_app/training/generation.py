@@ -32,15 +32,16 @@ def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
 
     # Batches are made before they are dealt, so the layout has no say in them. Like lengths pad least.
     size = worker.job.eval.batch_size if worker.work.packed else 1
-    alike = [list(prompts) for _, prompts in groupby(sorted(references, key=len), key=room)]
-    batches = [prompts[start : start + size] for prompts in alike for start in range(0, len(prompts), size)]
     stops = source.stop_ids(worker.work.stop_ids)
     mine: dict[Prompt, list[int]] = {}
-    for start in range(0, len(batches), mesh.workers):
-        # Every rank takes part in each gather of parameters, so one with no batch left repeats another's.
-        batch = batches[min(start + mesh.rank, len(batches) - 1)]
-        replies = greedy(worker.scorer, config, batch, room(batch[0]), stops, mesh.device, synced=mesh.workers > 1)
-        mine |= zip(batch, replies, strict=True)
+    # A rank that has finished keeps stepping until all have, so those that run together need the same room.
+    for new_tokens, (*prompts,) in groupby(sorted(references, key=len), key=room):
+        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+        for start in range(0, len(batches), mesh.workers):
+            # Every rank takes part in each gather of parameters, so one with no batch left repeats another's.
+            batch = batches[min(start + mesh.rank, len(batches) - 1)]
+            replies = greedy(worker.scorer, config, batch, new_tokens, stops, mesh.device, synced=mesh.workers > 1)
+            mine |= zip(batch, replies, strict=True)
     everyones: list[Any] = [None] * mesh.workers
     dist.all_gather_object(everyones, mine)
     replied = {prompt: reply for theirs in everyones for prompt, reply in theirs.items()}

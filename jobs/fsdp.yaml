@@ -1,0 +1,10 @@
+# Parameters, gradients and optimizer state are split over all workers.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: jobs/data/notes-train.jsonl
+  prompt: "{note}"
+  completion: "{event}"
+parallel:
+  workers: 4
+  shard: all

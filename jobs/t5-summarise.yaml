@@ -1,0 +1,19 @@
+# An encoder-decoder: the prompt is the source, and the completion the target.
+model:
+  path: google-t5/t5-small
+data:
+  train: jobs/data/tickets-train.jsonl
+  eval: jobs/data/tickets-eval.jsonl
+  prompt: "summarize: {ticket}"
+  completion: "{summary}"
+  max_length: 512
+  max_target_length: 64
+train:
+  batch_size: 8
+  epochs: 4
+parallel:
+  workers: 2
+  context: 2                      # splits both the source and the target
+eval:
+  metrics: [rouge]                # needs the metrics extra
+  max_new_tokens: 24

@@ -1,0 +1,129 @@
+from pathlib import Path
+
+import pytest
+
+from raytrain_app import Job, JobError, load_job
+from raytrain_app.job import yaml_text
+
+LEAST = {"model": {"path": "m"}, "data": {"train": "t.jsonl"}}
+TEXT = "model: {path: m}\ndata:\n  train: t.jsonl\n  system: café\ntrain:\n  learning_rate: 2e-5\n"
+
+
+def from_text(tmp_path, text, *overrides, encoding="utf-8"):
+    (tmp_path / "my job.yaml").write_bytes(text.encode(encoding))
+    return load_job(tmp_path / "my job.yaml", overrides)
+
+
+def test_a_file_a_dict_and_a_job_give_the_same_job(tmp_path):
+    job = from_text(tmp_path, TEXT)
+    assert (job.name, job.train.learning_rate, job.train.batch_size, job.model.lora) == ("my job", 2e-5, 16, None)
+    assert job == load_job(job) == load_job(job.model_dump()) == Job(**job.model_dump())
+    assert load_job({**LEAST, "storage": Path("/runs")}).storage == "/runs"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TEXT.replace("\n", "\r\n"), "utf-8"),
+        (TEXT, "utf-8-sig"),
+        (TEXT, "utf-16"),
+        (f"---\n{TEXT}parallel:\n", "utf-8"),
+    ],
+)
+def test_however_it_was_saved(tmp_path, text, encoding):
+    assert from_text(tmp_path, text, encoding=encoding) == from_text(tmp_path, TEXT)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("train.learning_rate=3e-4", 3e-4),
+        ("train.learning_rate=1", 1.0),
+        ("train.steps=010", 10),
+        ("train.clip_norm=null", None),
+        ("data.shuffle=false", False),
+        ("parallel.shard=none", "none"),
+        ("parallel.wrap=[A, B]", ["A", "B"]),
+        ("model.lora.rank=4", 4),
+        ("name=007", "007"),
+        ("data.prompt={question}", "{question}"),
+        ('data.prompt="{question}\\n"', "{question}\n"),
+        ("data.system=Rule: a=b, #1 $(x)", "Rule: a=b, #1 $(x)"),
+        ("data.eval=null", None),
+    ],
+)
+def test_overrides(override, expected):
+    value = load_job(LEAST, [override])
+    for name in override.partition("=")[0].split("."):
+        value = getattr(value, name)
+    assert value == expected and type(value) is type(expected)
+    assert LEAST == {"model": {"path": "m"}, "data": {"train": "t.jsonl"}}
+
+
+def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
+    job = from_text(tmp_path, f"name: 1.10\n{TEXT}", "model.revision=12e345", "data.system=089")
+    assert (job.name, job.model.revision) == ("1.10", "12e345")
+    assert from_text(tmp_path, yaml_text.dump(job.model_dump())) == job
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.lerning_rate=1"], "train.lerning_rate: unknown key; did you mean learning_rate?"),
+        (["learning_rate=1"], "learning_rate: unknown key; did you mean train.learning_rate?"),
+        (["model.lora.r=8"], "model.lora.r: unknown key; use rank, alpha, dropout or targets."),
+        (["train.batch_size=many"], "train.batch_size: 'many' is not valid; use a whole number above 0."),
+        (["train.batch_size=true"], "train.batch_size: true is not valid; use a whole number above 0."),
+        (["train.learning_rate=.nan"], "train.learning_rate: nan is not valid; use auto or a number such as 2e-5."),
+        (["train.warmup=1.5"], "train.warmup: 1.5 is not valid; use a fraction of the run below 1, or a whole"),
+        (["parallel.shard=some"], "parallel.shard: 'some' is not valid; use all, node, data, context, none or a"),
+        (["eval.metrics=[blue]"], "eval.metrics: ['blue'] is not valid; use a list out of"),
+        (["train=3"], "train: 3 is not valid; use a mapping with keys out of batch_size"),
+        (["name=../up"], "name: '../up' is not valid; use a folder name"),
+        (["model=null"], "model.path: missing; give a hub name, a folder or a URI."),
+        (["train.steps"], "train.steps: an override is key=value"),
+        (["parallel={workers: 4, context: 3}"], "parallel.context: 3 does not divide 4 workers; use 1, 2 or 4"),
+        (["parallel={workers: 6, shard: 4}"], "parallel.shard: 4 does not divide 6 workers; use 1, 2, 3 or 6"),
+    ],
+)
+def test_a_mistake_names_its_key_and_its_fix_in_one_line(overrides, message):
+    with pytest.raises(JobError) as error:
+        load_job(LEAST, overrides)
+    assert str(error.value).startswith(message) and "\n" not in str(error.value)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT + "train: {steps: 1}\n", "line 7: train is set twice"),
+        ("model:\n\tpath: m\n", "line 2: .* indent with spaces"),
+        (TEXT.replace("system: café", "prompt: {question}"), "data.prompt: .* use a template in quotes"),
+        ("", "a job file is a YAML mapping"),
+        ("a: !!python/object/apply:os.getcwd []\n", "line 1: could not determine a constructor"),
+        (BOMB, "past the limit"),
+        ("a: &a [*a]\n", "past the limit"),
+        ("[" * 5000, "past the limit"),
+        ("#" * 2**21, "1 MiB at most"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    with pytest.raises(JobError, match=message):
+        from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize("uri", ["s3://id:hunter/2@bucket/run", "s3://bucket/run?region=x&secret_key=hunter2"])
+def test_credentials_in_a_uri_are_refused_and_not_repeated(uri):
+    with pytest.raises(JobError, match="holds credentials") as error:
+        load_job(LEAST, [f"model.init_from={uri}"])
+    assert "hunter" not in str(error.value)
+
+
+def test_every_key_is_in_the_manual():
+    from raytrain_app.job.loading import _all_keys
+
+    manual = (Path(__file__).parents[2] / "docs/job-file.md").read_text()
+    assert [key for key in _all_keys(Job) if f"`{key}`" not in manual] == []

@@ -1,0 +1,125 @@
+"""A run never overwrites or passes for another."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from raytrain_app import JobError, load_job
+from tests.support.jobs import LORA, read_lines, token_rows, train_on, work_of, write_rows
+from tests.support.models import save_model, tiny_tokenizer
+
+
+def claim(job, *overrides):
+    work = work_of(job, *overrides)
+    with work.folder.claim(work.job, work.record):
+        return work.folder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_any_difference_in_the_result_is_refused_and_shown(job_for, tmp_path, finished):
+    job = job_for("llama")
+    folder = train_on(1, job).folder if finished else claim(job).path
+    before = contents(folder)
+    other_rows = write_rows(tmp_path / "other.jsonl", token_rows(seed=1))
+    for override, shown in [
+        ("train.learning_rate=0.5", "train.learning_rate: was 0.001, now 0.5"),
+        ("seed=1", "seed: was 0, now 1"),
+        ("train.epochs=2", "train.steps: was 1, now 2"),
+        ("train.batch_size=9", "train.batch_size: was 16, now 9"),
+        ("train.precision=bf16", "train.precision: was 'fp32', now 'bf16'"),
+        ("data.shuffle=true", "data.shuffle: was False, now True"),
+        (LORA, "model.lora.rank: was unset, now 3"),
+        ("model.config.attention_dropout=0.1", "model.config.attention_dropout: was unset, now 0.1"),
+        (f"data.train={other_rows}", "data.train: was '8 examples, tokens "),
+        (f"data.eval={other_rows}", "data.eval: was unset"),
+        (f"model.path={save_model(tmp_path / 'other', 'llama', seed=1)}", "model.path: was 'files "),
+    ]:
+        with pytest.raises(JobError, match="name=run-2") as error:
+            claim(job, override)
+        assert shown in str(error.value)
+    assert contents(folder) == before
+
+
+def test_layout_memory_reporting_and_places_may_change(job_for, tmp_path):
+    job = job_for("llama")
+    run = train_on(1, job)
+    before = contents(run.folder)
+    moved = tmp_path / "moved.jsonl"
+    moved.write_bytes(Path(job["data"]["train"]).read_bytes().replace(b"\n", b"\r\n"))
+    folder = claim(
+        job,
+        "parallel={workers: 4, context: 2, shard: data, wrap: 100, reshard: false, threads: 3}",
+        *["train.micro_tokens=7", "train.recompute=all", "train.precision=auto", "train.steps=1"],
+        f"data.train={moved}",
+        f"model.path={shutil.copytree(job['model']['path'], tmp_path / 'copy')}",
+    )
+    assert folder.result().metrics == run.metrics and contents(run.folder) == before
+
+
+def test_data_counts_by_content_under_the_same_name(job_for, tmp_path):
+    job = job_for("llama", rows=[{"prompt": "the sky is", "completion": "blue"}])
+    job["model"]["path"] = model = str(shutil.copytree(job["model"]["path"], tmp_path / "copy"))
+    claim(job)
+    tiny_tokenizer(None).save_pretrained(model)
+    (tmp_path / "copy/chat_template.jinja").unlink()
+    with pytest.raises(JobError, match=r"data\.train: was"):
+        claim(job)
+
+
+def test_a_runs_own_job_file_is_the_same_run(job_for):
+    folder = train_on(2, job_for("t5"), LORA).folder
+    assert claim(load_job(folder / "job.yaml")).result().folder == str(folder)
+
+
+def test_an_unfinished_run_starts_again_with_each_step_once(job_for):
+    job = job_for("llama")
+    first = train_on(1, job, "train.steps=3")
+    (first.folder / "result.json").unlink()
+    assert train_on(2, job, "train.steps=3").losses == pytest.approx(first.losses, rel=1e-5)
+    assert [line["step"] for line in read_lines(first.folder / "metrics.jsonl")] == [1, 2, 3]
+
+
+def test_a_folder_of_other_files_is_left_alone(job_for, tmp_path):
+    (tmp_path / "runs/run").mkdir(parents=True)
+    (tmp_path / "runs/run/job.yaml").write_text("mine: true\n")
+    with pytest.raises(JobError, match="not a raytrain run"):
+        claim(job_for("llama"))
+    assert list(contents(tmp_path / "runs").values()) == [b"mine: true\n"]
+
+
+def test_a_run_in_progress_is_not_joined(job_for):
+    job = job_for("llama")
+    work = work_of(job)
+    with work.folder.claim(work.job, work.record), pytest.raises(JobError, match="being trained by another process"):
+        claim(job)
+
+
+def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for):
+    job = job_for("llama")
+    with pytest.raises(JobError, match="the config makes it"):
+        train_on(1, job, "model.config.intermediate_size=44")
+    assert len(train_on(1, job).lines) == 1
+
+
+def test_a_run_from_a_later_format_asks_for_an_upgrade(job_for):
+    job = job_for("llama")
+    file = claim(job).job_file
+    file.write_text(file.read_text().replace("format: 1", "format: 2"))
+    with pytest.raises(JobError, match="newer raytrain"):
+        claim(job)
+
+
+def test_a_template_that_prints_the_date_gives_the_same_run_on_a_later_day(job_for, tmp_path):
+    job = job_for("llama", rows=[{"prompt": "the sky is", "completion": "blue"}])
+    job["model"]["path"] = str(shutil.copytree(job["model"]["path"], tmp_path / "copy"))
+    template = tmp_path / "copy/chat_template.jinja"
+    template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
+    work = work_of(job)
+    file = claim(job).job_file
+    file.write_text(file.read_text().replace(work.record.started, "2020-02-02"))
+    assert tiny_tokenizer().decode(work_of(job).train.take([0])[0].input_ids).startswith("2020-02-02")

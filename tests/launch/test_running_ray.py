@@ -1,0 +1,69 @@
+"""Joining a Ray that someone else started."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from raytrain_app.launch.private_ray import private_environment
+from tests.support import reference
+from tests.support.commands import COMMAND, Marked, free_port, wait_until, write_job
+from tests.support.jobs import token_rows
+
+_SCRIPT = """
+import json, signal, sys, tempfile
+from pathlib import Path
+import ray, raytrain_app
+from raytrain_app.launch.private_ray import start_ray
+
+with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+    start_ray(Path(scratch), cpus=1)
+    result = raytrain_app.train(sys.argv[1], ["parallel.workers=2"])
+    assert ray.is_initialized() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    print(json.dumps(result.metrics))
+    ray.shutdown()
+"""
+
+
+def first_loss(job):
+    return pytest.approx(reference.loss(reference.load(job["model"]["path"]), token_rows()).item(), rel=1e-5)
+
+
+def test_train_joins_the_callers_ray_though_it_has_fewer_cpus_than_workers(job_for, tmp_path):
+    job = job_for("llama")
+    command = [sys.executable, "-c", _SCRIPT, write_job(tmp_path / "job.yaml", job)]
+    done = subprocess.run(command, env=os.environ | private_environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[0])["loss"] == first_loss(job)
+    assert "Using the running Ray cluster" in done.stderr and "worker group" not in done.stderr
+    assert "Started training worker group of size 2" in (tmp_path / "runs/job/ray.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_submitted_job_runs_on_the_cluster_it_was_submitted_to(job_for, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")  # or the head asks the cloud where it is
+    unused = f"http://127.0.0.1:{free_port()}"
+    marked = Marked(**private_environment(), HOME=str(tmp_path), RAY_USAGE_STATS_REPORT_URL=unused)
+    ray, port, job = Path(sys.executable).with_name("ray"), free_port(), job_for("llama")
+    log = tmp_path / "head.log"
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch, log.open("w") as output:
+        options = [f"--port={free_port()}", f"--dashboard-port={port}", f"--temp-dir={scratch}", "--num-cpus=2"]
+        options += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
+        head = subprocess.Popen(
+            [ray, "start", "--head", "--block", *options], env=marked.env, stdout=output, stderr=output
+        )
+        try:
+            wait_until(lambda: "This command will now block" in log.read_text() or head.poll() is not None)
+            entrypoint = [*COMMAND, "train", write_job(tmp_path / "job.yaml", job), "parallel.workers=2"]
+            submit = [ray, "job", "submit", f"--address=http://127.0.0.1:{port}", "--", *entrypoint]
+            done = subprocess.run(submit, env=marked.env, capture_output=True, text=True, timeout=400)
+        finally:
+            marked.kill()
+            head.wait()
+    assert done.returncode == 0, done.stdout + done.stderr + log.read_text()
+    assert "Using the running Ray cluster" in done.stdout
+    assert json.loads((tmp_path / "runs/job/result.json").read_text())["loss"] == first_loss(job)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from raytrain_app.model import head
+from raytrain_app.model.head import LogitRule, head_loss
+
+
+@pytest.mark.parametrize("targets", [0, 1, 23])
+@pytest.mark.parametrize("rule", [LogitRule(), LogitRule(scale=0.3), LogitRule(cap=0.9), LogitRule(2.0, 0.9)])
+def test_the_chunked_loss_equals_the_plain_one(monkeypatch, targets, rule):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 50 * 5)
+    layer, hidden, wanted = (
+        torch.nn.Linear(8, 50),
+        torch.randn(targets, 8, requires_grad=True),
+        torch.randint(50, (targets,)),
+    )
+    logits = layer(hidden) * rule.scale
+    expected = 0.25 * F.cross_entropy(
+        rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits, wanted, reduction="sum"
+    )
+    ours, theirs = (
+        (loss, *torch.autograd.grad(3 * loss, (hidden, layer.weight, layer.bias)))
+        for loss in (head_loss(hidden, layer, wanted, rule, 0.25), expected)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_all_logits_never_exist_at_once(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1000 * 16)
+    layer, hidden = torch.nn.Linear(4, 1000), torch.randn(512, 4, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        head_loss(hidden, layer, torch.randint(1000, (512,)), LogitRule(), 1.0).backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == 1000 * 16 * 4

@@ -1,0 +1,65 @@
+import pytest
+
+from raytrain_app import JobError, load_job
+from raytrain_app.job.schema import ParallelSection
+from raytrain_app.planning import choices
+from raytrain_app.planning.choices import Hardware, Placement
+from tests.support.models import config_of
+
+
+def job_with(*overrides):
+    return load_job({"model": {"path": "m"}, "data": {"train": "t"}}, overrides)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "expected"),
+    [
+        ({}, 0, Placement(1, "cpu")),
+        ({"context": 2, "shard": 3}, 0, Placement(6, "cpu")),
+        ({"context": 2}, 8, Placement(8, "cuda")),
+        ({"device": "cpu", "workers": 5}, 8, Placement(5, "cpu")),
+    ],
+)
+def test_placement(settings, gpus, expected):
+    assert choices.choose_placement(ParallelSection(**settings), gpus, may_grow=False) == expected
+
+
+def test_gpus_that_are_not_there_are_refused_unless_the_cluster_may_grow():
+    wanted = ParallelSection(workers=4, device="cuda")
+    assert choices.choose_placement(wanted, 0, may_grow=True) == Placement(4, "cuda")
+    with pytest.raises(JobError, match="this machine has 2"):
+        choices.choose_placement(wanted, 2, may_grow=False)
+    with pytest.raises(JobError, match="3 does not divide 8 workers"):
+        choices.choose_placement(ParallelSection(context=3), 8, may_grow=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "fast", "expected"),
+    [
+        ("llama", "cuda", [True, True], "bf16"),
+        ("llama", "cuda", [True, False], "fp16"),
+        ("t5", "cuda", [False], "fp32"),
+        ("llama", "cpu", [True, False], "fp32"),
+        ("llama", "cpu", [True], "bf16"),
+    ],
+)
+def test_precision_suits_the_least_able_worker(family, device, fast, expected):
+    workers = [Hardware("a", 8, device, each) for each in fast]
+    assert choices.choose_precision(job_with(), config_of(family), workers) == expected
+
+
+def test_bf16_is_refused_on_a_gpu_without_it():
+    with pytest.raises(JobError, match="node old have no bf16"):
+        choices.choose_precision(
+            job_with("train.precision=bf16"), config_of("llama"), [Hardware("old", 8, "cuda", False)]
+        )
+
+
+def test_workers_share_their_nodes_cores():
+    a, b = Hardware("a", 8, "cpu", False), Hardware("b", 2, "cpu", False)
+    assert [choices.choose_threads(job_with(), mine, [a, a, b, b, b]) for mine in (a, b)] == [4, 1]
+
+
+def test_learning_rates():
+    cases = [("llama", []), ("llama", ["model.lora={}"]), ("t5", []), ("t5", ["train.learning_rate=1"])]
+    assert [choices.choose_learning_rate(job_with(*o), config_of(f)) for f, o in cases] == [2e-5, 2e-4, 3e-4, 1]

@@ -1,0 +1,57 @@
+"""The command, run as a user would."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import yaml
+
+COMMAND = [sys.executable, "-m", "raytrain_app"]
+
+
+def write_job(path, job):
+    path.write_text(yaml.safe_dump(job))
+    return str(path)
+
+
+def raytrain(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+class Marked:
+    """An environment whose descendants can be found, wherever they end up in the process tree."""
+
+    def __init__(self, **extra):
+        self._mark = uuid.uuid4().hex
+        # Ray overwrites its workers' environment block with their title, unless told not to.
+        self.env = {**os.environ, "RAYTRAIN_TEST_MARK": self._mark, "SPT_NOENV": "1", **extra}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("RAYTRAIN_TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)

@@ -1,0 +1,145 @@
+"""Rows, and running a job on real ranks with no launcher."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from raytrain_app import load_job
+from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.parallel.sharding import local, local_rows, whole
+from raytrain_app.reporting.events import Notice
+from raytrain_app.training.loop import accumulate_gradients, run
+from raytrain_app.training.optimizer import Optimizer
+from raytrain_app.training.work import prepare_work
+from raytrain_app.training.worker import Worker
+from tests.support import reference
+from tests.support.models import VOCABULARY
+from tests.support.ranks import on_ranks
+
+LORA = "model.lora={rank: 3, alpha: 5}"
+# (prompt tokens, targets). Rows of equal length would hide every fault of normalisation.
+UNEQUAL = [(3, 60), (1, 1), (17, 2), (9, 31), (2, 7), (40, 13), (5, 22), (11, 4)]
+
+
+def token_rows(shapes=UNEQUAL, pair=False, seed=0):
+    generator = random.Random(seed)
+    rows = []
+    for lengths in shapes:
+        prompt, reply = ([generator.randrange(5, VOCABULARY) for _ in range(length)] for length in lengths)
+        decoder_row = {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
+        rows.append({"input_ids": prompt, "labels": reply} if pair else decoder_row)
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def job_dict(folder, model, rows):
+    return {
+        "storage": str(folder / "runs"),
+        "model": {"path": model},
+        "data": {"train": write_rows(folder / "train.jsonl", rows), "shuffle": False},
+        "train": {"precision": "fp32", "learning_rate": 1e-3, "schedule": "constant", "warmup": 0},
+    }
+
+
+def work_of(job, *overrides, events=None):
+    job = load_job(job, overrides)
+    return prepare_work(job, RunFolder.of(job), (events if events is not None else []).append)
+
+
+@dataclass
+class Trained:
+    folder: Path
+    lines: list
+    metrics: dict
+    notices: str
+
+    @property
+    def losses(self):
+        return [line["loss"] for line in self.lines]
+
+
+def _run(work, host):
+    run(work, host)
+    return host.events
+
+
+def train_on(workers, job, *overrides, device="cpu"):
+    events = []
+    work = work_of(job, f"parallel.workers={workers}", *overrides, events=events)
+    with work.folder.claim(work.job, work.record):
+        events += on_ranks(workers, _run, work, device=device)[0]
+    notices = "\n".join(event.text for event in events if isinstance(event, Notice))
+    return Trained(work.folder.path, read_lines(work.folder.metrics), work.folder.result().metrics, notices)
+
+
+@dataclass
+class Step:
+    """One rank's view of a step over all the rows."""
+
+    loss: float
+    grad_norm: float
+    gradients: dict  # whole, before clipping
+    adapter: dict
+    held: dict  # bytes on this rank, by kind
+    total: dict
+    dtypes: dict
+
+
+def wake_adapters(worker):
+    """LoRA's B starts at zero, which makes every gradient of A zero too."""
+    for name, parameter in worker.scorer.model.named_parameters():
+        if "lora_B" in name:
+            values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            local(parameter).copy_(0.05 * values[local_rows(parameter, worker.mesh)])
+
+
+def _one_step(work, host):
+    worker = Worker.start(work, host)
+    optimizer, mesh = Optimizer(worker), worker.mesh
+    wake_adapters(worker)
+    trainable = {name: p for name, p in worker.scorer.model.named_parameters() if p.requires_grad}
+    adapter = {name: whole(p, mesh).cpu().clone() for name, p in trainable.items() if "lora_" in name}
+    loss = accumulate_gradients(worker, work.train.take(range(len(work.train))), 1, optimizer.scale)
+    gradients = {name: whole(p.grad, mesh).cpu() / optimizer.scale for name, p in trainable.items()}
+    kinds = {"gradients": [p.grad for p in trainable.values()], "trainable": list(trainable.values())}
+    update = optimizer.step(loss, 1e-3)
+    kinds["frozen"] = [p for p in worker.scorer.parameters() if not p.requires_grad]
+    kinds["optimizer"] = [state[key] for state in optimizer.adamw.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    return Step(
+        update.loss,
+        update.grad_norm,
+        gradients,
+        adapter,
+        held={kind: sum(local(tensor).nbytes for tensor in tensors) for kind, tensors in kinds.items()},
+        total={kind: sum(tensor.numel() * tensor.itemsize for tensor in tensors) for kind, tensors in kinds.items()},
+        dtypes={kind: {tensor.dtype for tensor in tensors} for kind, tensors in kinds.items()},
+    )
+
+
+def step_on(workers, job, *overrides, device="cpu"):
+    return on_ranks(workers, _one_step, work_of(job, f"parallel.workers={workers}", *overrides), device=device)
+
+
+def reference_for(job, step):
+    model = reference.load(job["model"]["path"])
+    return reference.with_lora(model, 3, 5, step.adapter) if step.adapter else model
+
+
+def assert_step_is_exact(workers, job, *overrides, device="cpu"):
+    steps = step_on(workers, job, *overrides, device=device)
+    expected = reference.gradients(reference_for(job, steps[0]), read_lines(job["data"]["train"]))
+    for step in steps:
+        reference.assert_equal(step, *expected)
+    return steps

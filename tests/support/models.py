@@ -1,0 +1,120 @@
+"""Tiny random models of each family, and a tokenizer to go with them."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+VOCABULARY = 331  # prime, so no shard count divides it
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_TEXT = "the user asks the assistant what colour the sky is and the answer is blue, or green, or red at night"
+
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_DECODER = {
+    **_TOKENS,
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,  # no context but 3 divides it
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+}
+_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_T5 = {
+    **_TOKENS,
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 40,
+    "num_layers": 2,
+    "num_heads": 3,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 12,  # shorter than the rows
+    "dropout_rate": 0.0,
+    "decoder_start_token_id": 0,
+}
+_NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_CAPS = {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+
+FAMILIES = {
+    "llama": ("llama", {**_DECODER, "tie_word_embeddings": True}),
+    "llama-untied": ("llama", {**_DECODER, "num_attention_heads": 6, "num_key_value_heads": 3}),
+    "gpt2": ("gpt2", {**_TOKENS, **_NO_DROPOUT, "n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 128}),
+    "t5": ("t5", _T5),
+    "flan-t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "qwen2": ("qwen2", {**_DECODER, **_WINDOWS, "use_sliding_window": True}),
+    "qwen3": ("qwen3", {**_DECODER, "head_dim": 8}),
+    "mistral": ("mistral", {**_DECODER, "sliding_window": 4}),
+    "gemma2": ("gemma2", {**_DECODER, **_WINDOWS, **_CAPS, "head_dim": 8}),
+    "gemma3": ("gemma3_text", {**_DECODER, **_WINDOWS, "head_dim": 8, "final_logit_softcapping": 2.0}),
+    "phi3": ("phi3", {**_DECODER, "sliding_window": 6}),
+    "phi": ("phi", _DECODER),  # its head has a bias
+    "gpt-neox": ("gpt_neox", _DECODER),
+    "granite": ("granite", {**_DECODER, "logits_scaling": 4.0, "attention_multiplier": 0.5}),
+    "cohere": ("cohere", {**_DECODER, "logit_scale": 0.3}),
+    "mixtral": ("mixtral", {**_DECODER, "num_local_experts": 3, "output_router_logits": True}),
+    # These can't be packed.
+    "qwen2-moe": ("qwen2_moe", {**_DECODER, **_WINDOWS, **_EXPERTS, "use_sliding_window": True, "num_experts": 4}),
+    "llama4": (
+        "llama4_text",
+        {**_DECODER, "head_dim": 8, "intermediate_size_mlp": 24, "num_local_experts": 2, "attention_chunk_size": 8},
+    ),
+    "mamba": ("mamba", {**_TOKENS, "hidden_size": 24, "num_hidden_layers": 2, "state_size": 4}),
+    "bart": (
+        "bart",
+        {**_TOKENS, "d_model": 32, "dropout": 0.0, "max_position_embeddings": 128}
+        | {f"{side}coder_{key}": 2 for side in ("en", "de") for key in ("layers", "attention_heads")}
+        | {"encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
+    ),
+}
+
+
+def is_pair(family):
+    return family in ("t5", "flan-t5", "bart")
+
+
+def config_of(family, **changes):
+    model_type, settings = FAMILIES[family]
+    return tf.AutoConfig.for_model(model_type, **{**settings, **changes})
+
+
+def auto_class(config):
+    return tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
+
+
+def tiny_tokenizer(chat_template=CHATML, adds=None, pad="<pad>"):
+    """Byte-level BPE. `adds` is what it puts around any text, such as "<s> $A"."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=special, initial_alphabet=alphabet)
+    trainer.show_progress = False
+    core.train_from_iterator([_TEXT, _TEXT.upper()], trainer)
+    if adds:
+        core.post_processor = processors.TemplateProcessing(adds, special_tokens=[("<s>", 1), ("</s>", 2)])
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = chat_template
+    assert len(tokenizer) == VOCABULARY
+    return tokenizer
+
+
+def save_model(folder, family, dtype=torch.float32, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = config_of(family, **changes)
+    model = auto_class(config).from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # zeros and ones would hide a lost bias or gain
+                parameter += 0.1 * torch.randn_like(parameter)
+    if family == "flan-t5":  # as on the hub: a head of its own, in a config that transformers ties regardless
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
+    model.to(dtype).save_pretrained(folder)
+    if family in ("t5", "flan-t5"):
+        tiny_tokenizer(None, adds="$A </s>").save_pretrained(folder)
+    else:
+        tiny_tokenizer(None if family in ("gpt2", "bart") else CHATML).save_pretrained(folder)
+    return str(folder)

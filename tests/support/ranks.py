@@ -1,0 +1,101 @@
+"""Real processes in a real process group, kept for many cases, since starting them is what takes the time."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytrain_app.job.errors import RaytrainError
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["raytrain_app.training.loop", "peft"])
+_pools = {}
+
+
+@dataclass
+class PlainHost:
+    device: torch.device
+    node: str
+    cores: int = 1
+    events: list = field(default_factory=list)
+
+    def report(self, event):
+        self.events.append(event)
+
+
+def _serve(rank, size, device, folder, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend, place = ("nccl", torch.device(device, rank)) if device == "cuda" else ("gloo", torch.device(device))
+    dist.init_process_group(backend, Path(folder, "store").as_uri(), timedelta(seconds=300), size, rank)
+    node = f"node{rank // 2 if size == 4 else 0}"  # four ranks pass for two nodes
+    while True:
+        function, args = pickle.loads(connection.recv_bytes())
+        try:
+            reply = function(*args, PlainHost(place, node))
+        except RaytrainError as error:
+            reply = error
+        except BaseException:
+            reply = AssertionError(f"rank {rank}:\n{traceback.format_exc()}")
+        connection.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    def __init__(self, size, device="cpu"):
+        self._folder = tempfile.TemporaryDirectory()
+        self._processes, self._connections = [], []
+        self.runs = 0
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(target=_serve, args=(rank, size, device, self._folder.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._connections.append(ours)
+
+    def run(self, function, *args):
+        """`function(*args, host)` on every rank. Raises the first error, as a launcher would."""
+        self.runs += 1
+        for connection in self._connections:
+            connection.send_bytes(pickle.dumps((function, args)))
+        replies = {}
+        while pending := [connection for connection in self._connections if connection not in replies]:
+            ready = wait(pending, timeout=600)
+            assert ready, "the ranks hang"
+            replies[ready[0]] = pickle.loads(ready[0].recv_bytes())
+            if isinstance(replies[ready[0]], BaseException):
+                raise replies[ready[0]]
+        return [replies[connection] for connection in self._connections]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+def on_ranks(size, function, *args, device="cpu"):
+    if (size, device) in _pools and _pools[size, device].runs == 25:  # each case leaves its groups' threads behind
+        _pools.pop((size, device)).close()
+    if (size, device) not in _pools:
+        _pools[size, device] = Pool(size, device)
+    try:
+        return _pools[size, device].run(function, *args)
+    except BaseException:
+        _pools.pop((size, device)).close()  # the others may be stuck in a collective
+        raise
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()

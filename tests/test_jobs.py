@@ -1,0 +1,64 @@
+"""Everything in jobs/ runs."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raytrain_app import load_job
+from tests.support.jobs import read_lines, train_on, write_rows
+from tests.support.models import save_model
+
+ROOT = Path(__file__).parents[1]
+JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    sizes = {"llama": {"max_position_embeddings": 1 << 17}, "gpt2": {"n_positions": 1024}, "t5": {}}
+    return {family: save_model(tmp_path_factory.mktemp(family), family, **size) for family, size in sizes.items()}
+
+
+@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
+def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    job = load_job(path)
+    assert f"`{path.name}`" in (ROOT / "jobs/README.md").read_text()
+    family = next((name for name in ("t5", "gpt2") if name in job.model.path), "llama")
+    settings = [f"model.path={stand_ins[family]}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
+    settings += ["eval.max_new_tokens=3", "parallel.device=cpu"]
+    if job.data.eval:
+        settings.append(f"data.eval={write_rows(tmp_path / 'eval.jsonl', read_lines(job.data.eval)[:3])}")
+    workers = 4 if job.parallel.workers == "auto" else min(job.parallel.workers, 4)
+    run = train_on(workers, job, *settings)
+    assert len(run.lines) == 2 and run.metrics["skipped_steps"] == 0
+    assert (run.folder / ("adapter" if job.model.lora else "model")).is_dir()
+
+
+@pytest.mark.slow
+def test_the_notebook_fine_tunes_t5(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    shutil.copytree(ROOT / "jobs/data", tmp_path / "data")
+    notebook = nbformat.read(ROOT / "jobs/t5.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
+    metrics = json.loads(next(tmp_path.glob("runs/*/result.json")).read_text())
+    assert metrics["eval_loss"] < metrics["initial_eval_loss"] / 2
+    assert metrics["eval_rougeL"] > metrics["initial_eval_rougeL"] + 10
+
+
+@pytest.mark.slow
+def test_the_quickstart_turns_a_held_out_answer_into_the_right_json(tmp_path):
+    make = ["make", "--silent", "--no-print-directory", "quickstart", f"RUNS={tmp_path}", f"VENV={sys.prefix}"]
+    shown = subprocess.run(make, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    question, before, after = (
+        shown.split(f"\n{title}:\n")[1].split("\n\n")[0] for title in ("Held-out note", "Before", "After")
+    )
+    expected = {row["note"]: row["event"] for row in read_lines(ROOT / "jobs/data/notes-eval.jsonl")}[question]
+    assert question not in (ROOT / "jobs/data/notes-train.jsonl").read_text()
+    assert after.strip() == expected != before.strip()

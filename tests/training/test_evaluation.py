@@ -1,0 +1,111 @@
+"""Generated replies, and what can be done with a finished run."""
+
+import json
+
+import pytest
+import torch
+import transformers as tf
+
+from raytrain_app import JobError
+from raytrain_app.training.evaluation import evaluate_only
+from raytrain_app.training.finished import Answerer, job_of_export, open_run
+from raytrain_app.training.work import prepare_work
+from tests.support import reference
+from tests.support.jobs import LORA, read_lines, train_on, write_rows
+from tests.support.ranks import on_ranks
+
+PAIRS = [
+    ("sky?", "blue"),
+    ("what colour is the sky at night?", "red, or green, or blue, or red at night"),
+    ("and the grass?", "green"),
+    ("who asks?", "the user asks the assistant"),
+    ("the answer?", "is red"),
+]
+ROWS = [{"q": question, "a": answer} for question, answer in PAIRS]
+
+
+@pytest.fixture
+def job_with_eval(job_for, tmp_path):
+    def job_with_eval(family):
+        job = job_for(family, rows=ROWS)
+        held_out = write_rows(tmp_path / "eval.jsonl", [{"q": "sky?", "a": "azure"}, *ROWS])
+        job["data"] |= {"eval": held_out, "prompt": "Q: {q}\n", "completion": "{a}"}
+        job["eval"] = {"metrics": ["exact_match", "rouge", "bleu"], "max_new_tokens": 24, "batch_size": 2}
+        return job
+
+    return job_with_eval
+
+
+def plain_reply(model, tokenizer, prompt, new_tokens):
+    inputs = tokenizer(prompt, return_tensors="pt", add_special_tokens=False)
+    with torch.no_grad():
+        output = model.generate(
+            inputs.input_ids, attention_mask=inputs.attention_mask, max_new_tokens=new_tokens, do_sample=False
+        )
+    reply = output[0, 1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1] :]
+    return tokenizer.decode(reply, skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize(("family", "context"), [("llama", 2), ("gpt2", 1), ("t5", 2), ("gemma2", 1), ("mamba", 1)])
+def test_replies_of_unequal_length_on_four_ranks_are_plain_transformers_own(job_with_eval, family, context):
+    run = train_on(
+        4, job_with_eval(family), f"parallel.context={context}", "train.steps=25", "train.learning_rate=1e-2"
+    )
+
+    model, tokenizer = reference.load(run.folder / "model"), tf.AutoTokenizer.from_pretrained(run.folder / "model")
+    generations = read_lines(run.folder / "generations.jsonl")
+    assert [each["references"] for each in generations] == [["azure", "blue"], *([a] for _, a in PAIRS[1:])]
+    assert all(q in each["prompt"] and a not in each["prompt"] for (q, a), each in zip(PAIRS, generations, strict=True))
+    assert [each["text"] for each in generations] == [
+        plain_reply(model, tokenizer, each["prompt"], 24) for each in generations
+    ]
+    assert any(each["text"] for each in generations)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", ["data.system=be brief"]), ("gpt2", []), ("t5", [])],
+)
+def test_an_overfitted_model_stops_scores_100_and_answers_the_same_afterwards(job_with_eval, family, settings):
+    run = train_on(1, job_with_eval(family), "train.steps=120", "train.learning_rate=5e-3", *settings)
+    assert run.metrics["initial_eval_exact_match"] == 0
+    assert [run.metrics[f"eval_{name}"] for name in ("exact_match", "rougeL", "bleu")] == pytest.approx([100] * 3)
+
+    folder, job = open_run(str(run.folder))
+    assert [Answerer(folder, job, base=False).answer(q, 24) for q, _ in PAIRS[:2]] == [a for _, a in PAIRS[:2]]
+    assert Answerer(folder, job, base=True).answer("sky?", 24) != "blue"
+
+
+@pytest.mark.parametrize("settings", [[], [LORA], [LORA, "export.merge=false", 'model.add_tokens=["sky?"]']])
+def test_a_finished_run_evaluates_and_answers_as_it_did_at_its_end(job_with_eval, settings):
+    run = train_on(
+        4, job_with_eval("llama"), "parallel.context=4", "train.steps=5", "train.learning_rate=1e-2", *settings
+    )
+    folder, job = open_run(str(run.folder))
+    work = prepare_work(job_of_export(folder, job, ["train.precision=fp32"]), folder, print, training=False)
+    metrics = on_ranks(2, evaluate_only, work)[0].metrics
+    assert metrics == pytest.approx(
+        {name: value for name, value in run.metrics.items() if name.startswith("eval_")}, rel=1e-5
+    )
+    assert (
+        Answerer(folder, job, base=False).answer("sky?", 24) == read_lines(run.folder / "generations.jsonl")[0]["text"]
+    )
+
+
+def test_replies_end_where_learned_positions_do(job_for):
+    job = job_for("gpt2", [(125, 2), (5, 2)])
+    run = train_on(2, job, f"data.eval={job['data']['train']}", "eval={metrics: [exact_match], max_new_tokens: 9}")
+    model, tokenizer = reference.load(run.folder / "model"), tf.AutoTokenizer.from_pretrained(run.folder / "model")
+    rows, generations = read_lines(job["data"]["train"]), read_lines(run.folder / "generations.jsonl")
+    for row, generation, room in zip(rows, generations, (3, 9), strict=True):
+        output = model.generate(torch.tensor([row["input_ids"][:-2]]), max_new_tokens=room, do_sample=False)
+        assert generation["text"] == tokenizer.decode(output[0, -room:], skip_special_tokens=True).strip()
+
+
+def test_a_prompt_of_several_columns_is_asked_as_json(job_for):
+    job = job_for("llama", rows=ROWS)
+    run = train_on(1, job, "data.prompt={q} {a}", "data.completion={a}")
+    answerer = Answerer(*open_run(str(run.folder)), base=False)
+    assert isinstance(answerer.answer(json.dumps(ROWS[0]), 3), str)
+    with pytest.raises(JobError, match=r'give a JSON object: \{"q": "...", "a": "..."\}'):
+        answerer.answer("sky?", 3)
