@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -17,6 +18,7 @@ from tests.support.ranks import close_pools
 @pytest.fixture(scope="session", autouse=True)
 def _session():
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # started in the background, children would ignore it
     yield
     close_pools()
 

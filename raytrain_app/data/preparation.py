@@ -6,7 +6,7 @@ from pathlib import Path
 from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import Example, Examples
 from raytrain_app.data.rows import BadRow, read_rows
-from raytrain_app.job.errors import JobError
+from raytrain_app.job.errors import JobError, counted
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ class Prepared:
     truncated: int
 
     def summary(self) -> str:
-        counts = {"tokens": self.tokens, "targets": self.target_tokens}
-        counts |= {"rows dropped as overlong": self.dropped, "truncated": self.truncated}
-        return f"{len(self.examples):,} examples" + "".join(f", {n:,} {what}" for what, n in counts.items() if n)
+        kept = [(len(self.examples), "example"), (self.tokens, "token"), (self.target_tokens, "target")]
+        lost = [(self.dropped, "dropped"), (self.truncated, "truncated")]
+        parts = [counted(*each) for each in kept] + [f"{counted(n, 'overlong row')} {how}" for n, how in lost if n]
+        return ", ".join(parts)
 
 
 def prepare(key: str, path: Path, encoder: RowEncoder, lengths: Lengths) -> Prepared:

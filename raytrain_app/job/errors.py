@@ -16,6 +16,11 @@ class RunError(RaytrainError):
     """The run failed (exit 1)."""
 
 
+def counted(number: int, noun: str) -> str:
+    """`1 step`, `2,000 steps`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def either(choices: Iterable[object]) -> str:
     """`1, 2 or 4`."""
     *most, last = (str(choice) for choice in choices)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-from raytrain_app.job.errors import either
+from raytrain_app.job.errors import counted, either
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0)]
@@ -104,7 +104,7 @@ class ParallelSection(Section):
             if isinstance(size, int) and workers % size:
                 divisors = either(n for n in range(1, min(workers, 4096) + 1) if workers % n == 0)
                 return (
-                    f"parallel.{key}: {size} does not divide {workers} worker{'s' * (workers > 1)}; "
+                    f"parallel.{key}: {size} does not divide {counted(workers, 'worker')}; "
                     f"use {divisors}, or change parallel.workers."
                 )
         return None

@@ -17,7 +17,7 @@ class PositionLimit:
 
 def position_limit(config: Any) -> PositionLimit:
     config = config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = getattr(config, "max_position_embeddings", None) or 0
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict))]:
         kind = parameters.get("rope_type", "")
@@ -25,7 +25,7 @@ def position_limit(config: Any) -> PositionLimit:
             tokens = parameters["original_max_position_embeddings"] if kind == "longrope" else positions
             why = f"past {tokens} tokens, {kind} RoPE rescales by the longest example in a pack"
             return PositionLimit(tokens, "rescaled", why)
-    if positions and positions > 0 and not rope:
+    if positions > 0 and not rope:
         return PositionLimit(positions, "learned", f"the model has {positions} positions")
     tokens = positions if rope else getattr(config, "n_positions", None)
     return PositionLimit(tokens or UNLIMITED, "usual", "the model's own length")

@@ -72,7 +72,7 @@ def _export_lora(worker: Worker, base: Base) -> None:
 
 def _contents(work: Work, base: Base) -> dict[str, torch.dtype]:
     """What to write, in order, and as what. Tied weights are written once."""
-    contents = {}
+    contents: dict[str, torch.dtype] = {}
     for origin in base.weights.origins.values():
         stored = base.weights.stored[origin.first_key].dtype
         wanted = DTYPES.get(work.job.export.dtype, stored) if stored.is_floating_point else stored

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import JobError, RunError
+from raytrain_app.job.errors import JobError, RunError, counted
 from raytrain_app.job.run_folder import to_json, write_atomically
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.training.evaluation import Evaluation
@@ -33,9 +33,8 @@ class Journal:
             self._folder.store(worker.job, worker.work.record)
         train = worker.job.train
         worker.report(Notice(worker.describe()))
-        worker.report(
-            Notice(f"{train.steps} steps of {train.batch_size} examples, learning rate {train.learning_rate:g}")
-        )
+        plan = f"{counted(self._steps, 'step')} of {counted(train.batch_size, 'example')}"
+        worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
 
     def begin(self, evaluation: Evaluation | None) -> None:
         if self._worker.is_first:

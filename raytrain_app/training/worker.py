@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, deal
+from raytrain_app.job.errors import counted
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.attention import fused
 from raytrain_app.model.loading import DTYPES, load_sharded
@@ -92,8 +93,8 @@ class Worker:
     def describe(self) -> str:
         train, parallel, layout = self.job.train, self.job.parallel, self.mesh.layout
         return (
-            f"{parallel.workers} {parallel.device} worker{'s' * (parallel.workers != 1)} "
-            f"(data {layout.data} x context {layout.context}, parameters split {layout.shards} ways), "
+            f"{counted(self.mesh.workers, f'{parallel.device} worker')} "
+            f"(data {layout.data} x context {layout.context}; replicas {layout.replicas} x shards {layout.shards}), "
             f"{train.precision}, micro_tokens {train.micro_tokens}, threads {parallel.threads}"
         )
 

@@ -71,7 +71,7 @@ def test_overlong_rows_follow_the_setting_and_are_counted(tmp_path):
     write_rows(path, token_rows([(4, 6), (4, 7), (10, 2)]))
     with pytest.raises(JobError, match=r"2 of 3 rows are too long; .*line 2 has 11 tokens.* drop or truncate"):
         prepared(path, "error", (10, 10))
-    assert prepared(path, "drop", (10, 10)).summary() == "1 examples, 10 tokens, 6 targets, 2 rows dropped as overlong"
+    assert prepared(path, "drop", (10, 10)).summary() == "1 example, 10 tokens, 6 targets, 2 overlong rows dropped"
     cut = prepared(path, "truncate", (10, 10))  # which leaves the third row no target
     assert (cut.tokens, cut.target_tokens, cut.dropped, cut.truncated) == (20, 12, 1, 1)
     with pytest.raises(JobError, match="no row has a target within the length limit"):

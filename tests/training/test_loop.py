@@ -69,7 +69,7 @@ def test_the_layout_changes_neither_the_steps_nor_the_eval_loss(job_for, tmp_pat
     for other in others:
         assert other.metrics["initial_eval_loss"] == pytest.approx(one.metrics["initial_eval_loss"], rel=1e-5)
         for key in ("tokens", "target_tokens", "loss", "eval_loss"):
-            assert [x.get(key) for x in other.lines] == pytest.approx([x.get(key) for x in one.lines], rel=1e-5)
+            assert [x.get(key, 0) for x in other.lines] == pytest.approx([x.get(key, 0) for x in one.lines], rel=1e-5)
 
 
 @pytest.mark.parametrize("reshard", ["true", "false"])

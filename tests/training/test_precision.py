@@ -44,7 +44,9 @@ def test_half_precision_is_about_as_near_the_reference_as_autocast(job_for, fami
 def test_half_precision_with_every_layer_its_own_unit(job_for, family):
     job = job_for(family)
     by_block, by_layer = (step_on(2, job, "train.precision=bf16", f"parallel.wrap={wrap}")[0] for wrap in ("block", 1))
-    assert reference.distance(by_layer.gradients, by_block.gradients) < 1e-6
+    assert by_layer.loss == by_block.loss
+    # The backward pass may add its bf16 terms in another order.
+    assert reference.distance(by_layer.gradients, by_block.gradients) < 2 * torch.finfo(torch.bfloat16).eps
 
 
 def test_t5_in_fp16_is_refused(job_for):

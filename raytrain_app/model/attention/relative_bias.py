@@ -1,5 +1,6 @@
 """T5's attention layers on spans: each gets its own kind, and its bias by offset, not by pair."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ class PairSpans:
 
 
 def route_spans(model: nn.Module) -> None:
+    # A block hands the bias on as it got it, which FSDP warns of. Nothing changes it in place.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(\w*T5\w*\) returned a view")
     for module in model.modules():
         if hasattr(module, "has_relative_attention_bias") and hasattr(module, "compute_bias"):
             module.register_forward_pre_hook(_before_attention, with_kwargs=True)
