@@ -1,5 +1,6 @@
 """The `raytrain` command. Results go to stdout and progress to stderr."""
 
+import io
 import os
 import signal
 import sys
@@ -71,6 +72,8 @@ def generate(
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale without some character must not lose a result
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # cleans up as Ctrl-C does
     try:
         app(prog_name="raytrain")

@@ -51,6 +51,8 @@ def read_rows(key: str, path: Path) -> Iterator[Row]:
 
 
 def _parse(line: str, place: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise JobError(f"{place}: a JSON array, not JSONL; put one object on each line, as `jq -c '.[]'` does.")
     try:
         line.encode()
         columns = _DECODER.decode(line)

@@ -90,6 +90,8 @@ def _overridden(raw: dict[str, Any], override: str) -> dict[str, Any]:
     # `data.prompt={question}` and `data.system=Answer: briefly` are text, whatever YAML makes of them.
     quoted = re.fullmatch(r""""([^"\\]|\\.)*"|'([^']|'')*'""", text)
     literal = _wants_text(path) and text not in ("", "null") and not quoted
+    if path == ("train", "epochs"):
+        raw = _set(raw, ("train", "steps"), None)  # or the file's would win over what was typed
     return _set(raw, path, text if literal else yaml_text.parse(text, key))
 
 

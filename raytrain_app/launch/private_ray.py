@@ -81,7 +81,7 @@ def start_ray(scratch: Path, cpus: int) -> None:
         ray.init(
             address="local",
             num_cpus=cpus,
-            object_store_memory=min(psutil.virtual_memory().available // 4, 4 << 30),
+            object_store_memory=min(psutil.virtual_memory().available // 4, 2 << 30),  # macOS allows no more
             include_dashboard=False,
             runtime_env={"env_vars": {"HOME": real_home}},
             _temp_dir=str(scratch),

@@ -17,7 +17,9 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 class ProgressView:
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            file=sys.stderr, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self._bar: Progress | None = None
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # (tokens, seconds)
         self._last_line = -math.inf

@@ -65,6 +65,8 @@ class Worker:
         )
         layout = Layout.of([hardware.node for hardware in everyones], job.parallel.context, job.parallel.shard)
         mesh = Mesh.of(layout, device)
+        if mesh.rank == 0:
+            host.report(Notice(f"Loading {work.source.files.location}"))
         scorer = load_sharded(job, work.source, work.packed, mesh)
         peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group)
         use_fused = work.packed and _fused_kernel_works(job, config, mesh, host)

@@ -43,7 +43,8 @@ def test_however_it_was_saved(tmp_path, content):
     ("line", "message"),
     [
         (b'{"prompt": "q", "completion": "a"', "not JSON"),
-        (b"[1, 2]", "not a JSON object"),
+        (b"[1, 2]", "a JSON array, not JSONL"),
+        (b"12", "not a JSON object"),
         (b'{"prompt": "\xff\x81"}', "not UTF-8"),
         (b'{"prompt": "q", "completion": ""}', "data.completion has only blank columns"),
         (b'{"a": ' * 100_000, "nested too deeply"),

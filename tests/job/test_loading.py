@@ -60,6 +60,11 @@ def test_overrides(override, expected):
     assert LEAST == {"model": {"path": "m"}, "data": {"train": "t.jsonl"}}
 
 
+def test_epochs_on_the_command_line_replace_the_files_steps():
+    train = load_job({**LEAST, "train": {"steps": 9}}, ["train.epochs=2"]).train
+    assert (train.epochs, train.steps) == (2, None)
+
+
 def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
     job = from_text(tmp_path, f"name: 1.10\n{TEXT}", "model.revision=12e345", "data.system=089")
     assert (job.name, job.model.revision) == ("1.10", "12e345")

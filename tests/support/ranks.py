@@ -8,13 +8,16 @@ import tempfile
 import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from raytrain_app.job.errors import RaytrainError
+from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["raytrain_app.training.loop", "peft"])
@@ -52,6 +55,8 @@ def _serve(rank, size, device, folder, connection):
 
 class Pool:
     def __init__(self, size, device="cpu"):
+        with patch.dict(os.environ, CPU_WORKER_ENVIRONMENT):  # ranks allocate as Ray's workers do
+            forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         self._processes, self._connections = [], []
         self.runs = 0
