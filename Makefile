@@ -24,7 +24,6 @@ quickstart: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -q -m 'not slow and not gpu'
 
-# `make test test-all` runs each test once.
 test-all: test
 	$(BIN)/pytest -q -m 'slow or gpu'
 

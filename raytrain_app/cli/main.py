@@ -61,12 +61,13 @@ def generate(
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the job's eval.max_new_tokens.")] = None,
 ) -> None:
     """Print a run's greedy reply to each prompt."""
-    from raytrain_app.training.finished import Answerer, open_run
+    from raytrain_app.training.answerer import Answerer
+    from raytrain_app.training.finished import FinishedRun
 
-    folder, job = open_run(run)
-    answerer = Answerer(folder, job, base)
+    finished = FinishedRun.open(run)
+    answerer = Answerer(finished, base)
     for prompt in prompts or filter(None, map(str.strip, sys.stdin)):
-        print(answerer.answer(prompt, max_new_tokens or job.eval.max_new_tokens), flush=True)
+        print(answerer.answer(prompt, max_new_tokens or finished.job.eval.max_new_tokens), flush=True)
 
 
 def main() -> None:

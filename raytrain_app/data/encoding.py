@@ -47,12 +47,13 @@ class RowEncoder:
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """A filled prompt as training would have put it before the reply."""
-        if self._chat:
-            messages = with_system([{"role": "user", "content": prompt}], self._system)
-            return self._tokenize(self._chat.text(messages, as_prompt=True), add_special_tokens=False).input_ids
-        tokens = self._tokenize(self._after_system(prompt)).input_ids
-        ends = not self.vocabulary.encoder_decoder and tokens[-1:] == [self._tokenizer.eos_token_id]
-        return tokens[:-1] if ends else tokens
+        if self.vocabulary.encoder_decoder:
+            return self._tokenize(self._after_system(prompt)).input_ids
+        messages = with_system([{"role": "user", "content": prompt}], self._system)
+        text = self._chat.text(messages, as_prompt=True) if self._chat else self._after_system(prompt)
+        # In training, a last space was part of the reply's first token.
+        tokens = self._tokenize(text.removesuffix(" "), add_special_tokens=not self._chat).input_ids
+        return tokens[:-1] if not self._chat and tokens[-1:] == [self._tokenizer.eos_token_id] else tokens
 
     def _encode(self, columns: Mapping[str, Any]) -> Example:
         if not self._templated:

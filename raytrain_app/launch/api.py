@@ -45,11 +45,11 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     """Evaluates what a run exported, and changes nothing in its folder but the log."""
     from raytrain_app.launch.cluster import run_on_workers
     from raytrain_app.training.evaluation import evaluate_only
-    from raytrain_app.training.finished import job_of_export, open_run
+    from raytrain_app.training.finished import FinishedRun
     from raytrain_app.training.work import prepare_work
 
-    folder, job = open_run(run)
-    job = job_of_export(folder, job, overrides)
+    finished = FinishedRun.open(run)
+    folder, job = finished.folder, finished.job_of_export(overrides)
     if job.data.eval is None:
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
     with ProgressView() as view:

@@ -27,7 +27,7 @@ class LogitRule:
 
 def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, rule: LogitRule, factor: float) -> torch.Tensor:
     """`factor` times the summed token loss, in fp32. hidden: [targets, hidden]; targets: [targets]."""
-    weight, bias = head.weight, getattr(head, "bias", None)
+    weight, bias = head.weight, getattr(head, "original_module", head).bias  # peft's wrapper shows only the weight
     return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, targets, rule, factor, torch.is_grad_enabled())
 
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.source import ModelSource
@@ -31,6 +31,8 @@ def target_modules(model: Any, lora: LoraSection) -> list[str]:
                 advice = suggest(target, sorted({name.rpartition(".")[2] for name in layers}))
                 raise JobError(f"model.lora.targets: the blocks have no linear layer named {target}; {advice}")
         layers = _named(layers, lora.targets)
+    if any(parameter.ndim == 3 for parameter in model.parameters()):
+        return layers  # peft takes a bare `up_proj` to mean the fused experts as well
     short = sorted({name.rpartition(".")[2] for name in layers})
     return short if _named([name for name, _ in model.named_modules()], short) == layers else layers
 
@@ -65,10 +67,23 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
 def add_adapters(model: Any, lora: LoraSection, source: ModelSource, frozen_dtype: torch.dtype) -> None:
     from peft import inject_adapter_in_model
 
-    inject_adapter_in_model(peft_config(model, lora, source), model, low_cpu_mem_usage=True)
-    for parameter in model.parameters():
+    has_own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    if source.added_ids and has_own_head and getattr(model.config, "tie_word_embeddings", False):
+        raise JobError(
+            "model.add_tokens: peft would tie this model's head to its embeddings, though they differ (as in "
+            "Flan-T5); train every weight with model.lora: null, or add no tokens."
+        )
+    layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    config = peft_config(model, lora, source)
+    try:
+        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise JobError(f"model.lora.targets: {first_line(error)}; list the layers to adapt.") from None
+    for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(frozen_dtype)
+        elif not name.endswith(_TOKENS) and name.removesuffix(_A).removesuffix(_B) not in layers:
+            raise JobError(f"model.lora.targets: peft adds {name}, which can't be merged; list other layers.")
 
 
 def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:

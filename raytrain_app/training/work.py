@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from raytrain_app.data.encoding import RowEncoder, Vocabulary
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.order import Order
@@ -50,8 +52,9 @@ def prepare_work(job: Job, folder: RunFolder, report: Report, training: bool = T
             raise JobError("data.eval: missing, but the eval section needs it; give the path of a JSONL file.")
         require_libraries(job.eval.metrics)
     started = date.today()
-    if training and (stored := folder.stored()):
-        job, started = _keeping_choices(job, stored[0]), date.fromisoformat(stored[1].started)
+    if stored := folder.stored():
+        job = _keeping_choices(job, stored[0]) if training else job
+        started = date.fromisoformat(stored[1].started)
 
     source, tokenizer = resolve_source(job.model)
     config = source.config()
@@ -133,11 +136,16 @@ def _check_against_model(job: Job, source: ModelSource) -> None:
             f"model.path: can't build {source.files.location} as a language model ({first_line(error)}); "
             "use a decoder or an encoder-decoder, and check model.config."
         ) from None
+    for name, value in model.config.to_dict().items():
+        if name.endswith("layerdrop") and value:
+            raise JobError(
+                f"model.config.{name}: at {value}, workers would skip different layers, which they share; set it to 0."
+            )
     fsdp_units(model, job.parallel.wrap)
     if job.model.lora:
-        lora.target_modules(model, job.model.lora)
         if source.adapter:
             lora.check_continues(source, model, job.model.lora)
+        lora.add_adapters(model, job.model.lora, source, torch.float32)
 
 
 def _lengths(job: Job, config: Any, limit: PositionLimit) -> Lengths:
@@ -160,6 +168,8 @@ def _can_pack(job: Job, source: ModelSource, report: Report) -> bool:
     obstacle = packing_obstacle(config, source.trust_remote_code)
     if obstacle and job.parallel.context > 1:
         raise JobError(f"parallel.context: this model's examples can't be split exactly ({obstacle}); use 1.")
+    if obstacle and isinstance(job.parallel.wrap, int):
+        raise JobError("parallel.wrap: this model may use a layer's weights outside the layer; use block or classes.")
     if obstacle:
         report(Notice(f"Training unpacked, through the model's own forward pass ({obstacle})."))
     if any("experts" in name and value for name, value in config.get_text_config().to_dict().items()):

@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from raytrain_app.model.attention import fused
 from raytrain_app.model.loading import DTYPES, load_sharded
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.model.scorer import Scorer
+from raytrain_app.model.source import ModelSource
 from raytrain_app.model.units import blocks
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
@@ -67,6 +69,7 @@ class Worker:
         mesh = Mesh.of(layout, device)
         if mesh.rank == 0:
             host.report(Notice(f"Loading {work.source.files.location}"))
+        _fetch_weights(work.source, mesh)
         scorer = load_sharded(job, work.source, work.packed, mesh)
         peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group)
         use_fused = work.packed and _fused_kernel_works(job, config, mesh, host)
@@ -99,6 +102,15 @@ class Worker:
             f"(data {layout.data} x context {layout.context}; replicas {layout.replicas} x shards {layout.shards}), "
             f"{train.precision}, micro_tokens {train.micro_tokens}, threads {parallel.threads}"
         )
+
+
+def _fetch_weights(source: ModelSource, mesh: Mesh) -> None:
+    """Ranks meet every few seconds meanwhile, so no collective times out waiting for a slow node's download."""
+    with ThreadPoolExecutor(1) as pool:
+        download, everyone_has = pool.submit(source.files.weight_paths), False
+        while not everyone_has:
+            has = bool(wait([download], timeout=5).done and download.result())
+            everyone_has = bool(mesh.gather(has).all())
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

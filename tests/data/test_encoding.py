@@ -107,6 +107,16 @@ def test_tokens_that_merge_across_the_join_are_those_of_the_joined_text():
     assert encode({"prompt": "it is ", "completion": "the sky"}, tokenizer) == ("it is the sky</s>", [" the sky</s>"])
 
 
+@pytest.mark.parametrize("template", [None, CHATML])
+def test_a_prompt_alone_gets_the_tokens_that_came_before_its_reply_in_training(template):
+    tokenizer = tiny_tokenizer(template, adds="<s> $A </s>")
+    encoder = RowEncoder(
+        DataSection(train="-", system="hi"), Vocabulary(tokenizer, len(tokenizer), False), date.today()
+    )
+    example = encoder.encode({"prompt": "it is ", "completion": "the sky"})
+    assert encoder.encode_prompt("it is ") == example.input_ids[: -example.targets - bool(template)].tolist()
+
+
 def test_an_encoder_decoder_gets_a_source_and_a_target():
     row = {"prompt": "the sky is", "completion": "blue"}
     assert encode(row, tiny_tokenizer(None, "$A </s>"), pair=True) == ("the sky is</s>", ["blue</s>"])

@@ -7,8 +7,9 @@ import torch
 import transformers as tf
 
 from raytrain_app import JobError
+from raytrain_app.training.answerer import Answerer
 from raytrain_app.training.evaluation import evaluate_only
-from raytrain_app.training.finished import Answerer, job_of_export, open_run
+from raytrain_app.training.finished import FinishedRun
 from raytrain_app.training.work import prepare_work
 from tests.support import reference
 from tests.support.jobs import LORA, read_lines, train_on, write_rows
@@ -71,9 +72,9 @@ def test_an_overfitted_model_stops_scores_100_and_answers_the_same_afterwards(jo
     assert run.metrics["initial_eval_exact_match"] == 0
     assert [run.metrics[f"eval_{name}"] for name in ("exact_match", "rougeL", "bleu")] == pytest.approx([100] * 3)
 
-    folder, job = open_run(str(run.folder))
-    assert [Answerer(folder, job, base=False).answer(q, 24) for q, _ in PAIRS[:2]] == [a for _, a in PAIRS[:2]]
-    assert Answerer(folder, job, base=True).answer("sky?", 24) != "blue"
+    finished = FinishedRun.open(str(run.folder))
+    assert [Answerer(finished).answer(q, 24) for q, _ in PAIRS[:2]] == [a for _, a in PAIRS[:2]]
+    assert Answerer(finished, base=True).answer("sky?", 24) != "blue"
 
 
 @pytest.mark.parametrize("settings", [[], [LORA], [LORA, "export.merge=false", 'model.add_tokens=["sky?"]']])
@@ -81,15 +82,13 @@ def test_a_finished_run_evaluates_and_answers_as_it_did_at_its_end(job_with_eval
     run = train_on(
         4, job_with_eval("llama"), "parallel.context=4", "train.steps=5", "train.learning_rate=1e-2", *settings
     )
-    folder, job = open_run(str(run.folder))
-    work = prepare_work(job_of_export(folder, job, ["train.precision=fp32"]), folder, print, training=False)
+    finished = FinishedRun.open(str(run.folder))
+    work = prepare_work(finished.job_of_export(["train.precision=fp32"]), finished.folder, print, training=False)
     metrics = on_ranks(2, evaluate_only, work)[0].metrics
     assert metrics == pytest.approx(
         {name: value for name, value in run.metrics.items() if name.startswith("eval_")}, rel=1e-5
     )
-    assert (
-        Answerer(folder, job, base=False).answer("sky?", 24) == read_lines(run.folder / "generations.jsonl")[0]["text"]
-    )
+    assert Answerer(finished).answer("sky?", 24) == read_lines(run.folder / "generations.jsonl")[0]["text"]
 
 
 def test_replies_end_where_learned_positions_do(job_for):
@@ -105,7 +104,7 @@ def test_replies_end_where_learned_positions_do(job_for):
 def test_a_prompt_of_several_columns_is_asked_as_json(job_for):
     job = job_for("llama", rows=ROWS)
     run = train_on(1, job, "data.prompt={q} {a}", "data.completion={a}")
-    answerer = Answerer(*open_run(str(run.folder)), base=False)
+    answerer = Answerer(FinishedRun.open(str(run.folder)))
     assert isinstance(answerer.answer(json.dumps(ROWS[0]), 3), str)
     with pytest.raises(JobError, match=r'give a JSON object: \{"q": "...", "a": "..."\}'):
         answerer.answer("sky?", 3)

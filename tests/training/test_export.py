@@ -12,6 +12,7 @@ import transformers as tf
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+from raytrain_app import JobError
 from raytrain_app.training import safetensors_writer
 from tests.support import reference
 from tests.support.jobs import LORA, assert_step_is_exact, job_dict, read_lines, token_rows, train_on, work_of
@@ -41,7 +42,9 @@ def read_json(path):
 
 
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "flan-t5", "gpt-neox", "mixtral", "mamba", "bart"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "t5", "flan-t5", "gpt-neox", "mixtral", "qwen2-moe", "mamba", "bart"]
+)
 def test_the_export_is_the_trained_model_under_the_bases_keys(job_for, family, method):
     job = job_for(family)
     if method and family == "mamba":
@@ -110,7 +113,7 @@ def test_an_old_style_bf16_model_keeps_its_config_and_stops_in_a_process_without
 
 
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama", "llama-untied", "t5", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "llama-untied", "t5", "phi"])
 def test_added_tokens_are_trained_and_agree_in_every_export(job_for, family, method):
     job = job_for(family, rows=[{"prompt": "<a> is the sky", "completion": "blue <b>"}, *CHATS])
     run = trained_and_evaluated(job, 'model.add_tokens=["<a>", "<b>"]', *method, workers=4)
@@ -120,7 +123,7 @@ def test_added_tokens_are_trained_and_agree_in_every_export(job_for, family, met
     assert tokenizer("<a><b>", add_special_tokens=False).input_ids == [VOCABULARY, VOCABULARY + 1]
     start = base.get_input_embeddings().weight.mean(0)
     assert 1e-3 < (merged.get_input_embeddings().weight[VOCABULARY] - start).abs().max() < 0.05
-    assert (merged.lm_head.weight is merged.get_input_embeddings().weight) == (family != "llama-untied")
+    assert (merged.lm_head.weight is merged.get_input_embeddings().weight) == (family in ("llama", "t5"))
     rows = [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in _examples(job)]
     assert reference.loss(merged, rows).item() == pytest.approx(run.metrics["eval_loss"], rel=1e-5)
     if method:
@@ -129,6 +132,11 @@ def test_added_tokens_are_trained_and_agree_in_every_export(job_for, family, met
         torch.testing.assert_close(
             *(reference.logits_and_labels(m, rows[0])[0] for m in (adapted, merged)), atol=1e-4, rtol=1e-4
         )
+
+
+def test_lora_with_added_tokens_is_refused_where_peft_would_tie_a_head_of_its_own(job_for):
+    with pytest.raises(JobError, match=r"model\.add_tokens: peft would tie"):
+        train_on(1, job_for("flan-t5"), LORA, 'model.add_tokens=["<a>"]')
 
 
 def _examples(job):

@@ -37,6 +37,19 @@ def test_a_model_that_cannot_be_packed_is_exact_unpacked_and_says_so(job_for, fa
         work_of(job, "parallel.context=2")
 
 
+@pytest.mark.parametrize(
+    ("family", "setting", "message"),
+    [
+        ("bart", "model.config.decoder_layerdrop=0.1", "model.config.decoder_layerdrop: .* set it to 0"),
+        ("mamba", LORA, "model.lora.targets: .*out_proj.* list the layers"),
+        ("mamba", "parallel.wrap=40", "parallel.wrap: .* use block"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused_before_workers_start(job_for, family, setting, message):
+    with pytest.raises(JobError, match=message):
+        work_of(job_for(family), setting)
+
+
 def test_a_mixture_of_experts_has_no_balancing_loss(job_for):
     job = job_for("mixtral")
     assert "no balancing loss" in train_on(1, job).notices

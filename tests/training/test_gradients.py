@@ -6,8 +6,16 @@ import torch
 from tests.support.jobs import LORA, assert_step_is_exact, step_on
 
 METHODS = pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
+
+
+def layout_case(workers, context, shard):
+    """Many names come to the same groups, so the quick suite leaves the repeats out."""
+    is_quick = shard == "all" or (workers == 4 and (context == 2 or shard in (2, "none")))
+    return pytest.param(workers, context, shard, marks=() if is_quick else pytest.mark.slow)
+
+
 LAYOUTS = [
-    (workers, context, shard)
+    layout_case(workers, context, shard)
     for workers in (1, 2, 3, 4)
     for divisors in [[n for n in range(1, workers + 1) if workers % n == 0]]
     for context in divisors

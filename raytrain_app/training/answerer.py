@@ -1,0 +1,68 @@
+"""Talking to a finished run: one process and plain `transformers`, with prompts laid out as in training."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from raytrain_app.data.encoding import RowEncoder, Vocabulary
+from raytrain_app.data.rows import BadRow
+from raytrain_app.job.errors import JobError
+from raytrain_app.model.files import MODEL
+from raytrain_app.model.skeleton import auto_class
+from raytrain_app.model.source import ModelSource, resolve_source
+from raytrain_app.training.finished import FinishedRun
+from raytrain_app.training.generation import greedy, reply_text, room_to_reply
+
+
+class Answerer:
+    def __init__(self, run: FinishedRun, base: bool = False) -> None:
+        start = run.job.model if base else run.job_of_export().model
+        if start.init_from is None:  # then any added tokens were not there at the start
+            start = start.model_copy(update={"add_tokens": []})
+        source, self._tokenizer = resolve_source(start)
+        self._config = config = source.config()
+        vocabulary = Vocabulary(self._tokenizer, config.get_text_config().vocab_size, config.is_encoder_decoder)
+        self._encoder = RowEncoder(run.job.data, vocabulary, run.started)
+        self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = _load(source, "auto" if self._device.type == "cuda" else torch.float32).to(self._device).eval()
+
+    def answer(self, text: str, max_new_tokens: int) -> str:
+        try:
+            prompt = self._encoder.encode_prompt(self._encoder.prompt.fill(self._columns(text)))
+        except BadRow as error:
+            raise JobError(f"PROMPT: {error}") from None
+        room = room_to_reply(self._config, len(prompt), max_new_tokens)
+        if room < 1:
+            raise JobError(f"PROMPT: its {len(prompt)} tokens leave the model no room to reply; shorten it.")
+        (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device)
+        return reply_text(self._tokenizer, reply)
+
+    def _columns(self, text: str) -> dict[str, Any]:
+        names = self._encoder.prompt.columns
+        if len(names) <= 1:
+            return dict.fromkeys(names, text)
+        try:
+            return dict(json.loads(text))
+        except (ValueError, TypeError):
+            example = json.dumps(dict.fromkeys(names, "..."))
+            raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {example}") from None
+
+
+def _load(source: ModelSource, dtype: torch.dtype | str) -> Any:
+    source.files.weight_paths()  # fetches them, if they are not on this machine
+    config, unchanged = source.config(), replace(source, settings=source.files.read_json(MODEL.config)).config()
+    rows, stored_rows = config.get_text_config().vocab_size, unchanged.get_text_config().vocab_size
+    config.get_text_config().vocab_size = stored_rows
+    model = auto_class(config).from_pretrained(
+        source.files.folder(), config=config, dtype=dtype, trust_remote_code=source.trust_remote_code
+    )
+    if rows > stored_rows:  # added tokens, whose rows the adapter holds
+        model.resize_token_embeddings(rows)
+    if source.adapter is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, source.adapter.weight_paths()[0].parent)
