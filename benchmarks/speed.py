@@ -1,6 +1,6 @@
 """Tokens per second of raytrain and of TRL's SFTTrainer, in turn, on the same rows, model and cores.
 
-TRL's settings are swept first. Its best and raytrain then alternate. The first step of each run is not timed.
+raytrain alternates with the best of a sweep of TRL's settings. The first step of each run is not timed.
 """
 
 import json
@@ -10,13 +10,14 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
 from common import SMOL, gsm8k_job, parser, run_job
 
-from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT
+from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
 
 SWEEP = [
     {"per_device_train_batch_size": 1},
@@ -25,7 +26,7 @@ SWEEP = [
 ]
 
 
-def trl_steps(data: Path, steps: int, settings: dict) -> tuple[list[float], float]:
+def trl_steps(data: Path, steps: int, settings: dict, allocator: bool) -> tuple[list[float], float]:
     """Each step's seconds, and the first loss."""
     import torch
     from datasets import Dataset
@@ -69,7 +70,8 @@ def trl_steps(data: Path, steps: int, settings: dict) -> tuple[list[float], floa
         )
         model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
         trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(chats), callbacks=[Clock()])
-        trainer.train()
+        with keeping_freed_memory("cpu") if allocator else nullcontext():
+            trainer.train()
     return seconds, trainer.state.log_history[0]["loss"]
 
 
@@ -77,6 +79,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--steps", type=int, default=3)
     options.add_argument("--repeats", type=int, default=2)
+    options.add_argument("--no-sweep", action="store_true", help="take TRL's batch 1 x accumulation 16 as its best")
     args = options.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -88,18 +91,20 @@ def main() -> None:
         print(f"== raytrain: {speed:.1f} tokens/s, first loss {lines[0]['loss']:.4f}", flush=True)
         return speed, tokens
 
-    def theirs(settings: dict, note: str = "") -> float:
+    def theirs(settings: dict, tokens: int, allocator: bool = False) -> float:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, loss = pool.submit(trl_steps, args.data, args.steps, settings).result()
+            seconds, loss = pool.submit(trl_steps, args.data, args.steps, settings, allocator).result()
         speed = tokens / sum(seconds[1:])
+        note = " given raytrain's allocator settings" * allocator
         print(f"== TRL {settings}{note}: {speed:.1f} tokens/s, first loss {loss:.4f}", flush=True)
         return speed
 
-    _, tokens = ours()
-    best = max(SWEEP, key=theirs)
-    pairs = [(ours()[0], theirs(best)) for _ in range(args.repeats)]
+    speed, tokens = ours()
+    swept = [theirs(settings, tokens) for settings in SWEEP[: 1 if args.no_sweep else None]]
+    best = SWEEP[swept.index(max(swept))]
+    pairs = [(speed, max(swept)), *((ours()[0], theirs(best, tokens)) for _ in range(args.repeats - 1))]
     with patch.dict(os.environ, CPU_WORKER_ENVIRONMENT):
-        theirs(best, " given raytrain's allocator settings")
+        theirs(best, tokens, allocator=True)
     ratios = [mine / other for mine, other in pairs]
     print(f"== ratio to TRL's best: median {statistics.median(ratios):.2f}, each {[round(r, 2) for r in ratios]}")
 

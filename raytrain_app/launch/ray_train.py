@@ -19,7 +19,8 @@ from ray.util.queue import Queue
 
 from raytrain_app.job.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
-from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT, usable_cores
+from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
+from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import Event
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}

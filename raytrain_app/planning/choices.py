@@ -12,11 +12,6 @@ from raytrain_app.job.schema import Job, ParallelSection
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
-# glibc hands each large block back to the kernel when it is freed, so a CPU worker would fault in
-# all of its activations again at every step. This keeps them, in huge pages where there are any.
-_KEEP_MEMORY = ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={1 << 40}")
-CPU_WORKER_ENVIRONMENT = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _KEEP_MEMORY)}
-
 
 @dataclass(frozen=True)
 class Placement:

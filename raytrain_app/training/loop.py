@@ -8,6 +8,7 @@ import torch
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.order import Order
+from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.training.evaluation import evaluate
 from raytrain_app.training.export import export
 from raytrain_app.training.journal import Journal
@@ -24,16 +25,17 @@ def run(work: Work, host: Host) -> None:
     assert work.train is not None and job.train.steps is not None
     order = Order(len(work.train), job.train.batch_size, job.data.shuffle, job.seed)
 
-    journal.begin(evaluate(worker))
-    for step in range(1, job.train.steps + 1):
-        started = time.perf_counter()
-        examples = work.train.take(order.rows(step))
-        loss = accumulate_gradients(worker, examples, step, optimizer.scale)
-        rate = learning_rate(job.train, step)
-        update = optimizer.step(loss, rate)
-        journal.step(step, examples, rate, update, started)
-        is_due = step == job.train.steps or (job.eval.every and step % job.eval.every == 0)
-        journal.end_step(evaluate(worker) if is_due and not journal.has_diverged else None)
+    with keeping_freed_memory(host.device.type):
+        journal.begin(evaluate(worker))
+        for step in range(1, job.train.steps + 1):
+            started = time.perf_counter()
+            examples = work.train.take(order.rows(step))
+            loss = accumulate_gradients(worker, examples, step, optimizer.scale)
+            rate = learning_rate(job.train, step)
+            update = optimizer.step(loss, rate)
+            journal.step(step, examples, rate, update, started)
+            is_due = step == job.train.steps or (job.eval.every and step % job.eval.every == 0)
+            journal.end_step(evaluate(worker) if is_due and not journal.has_diverged else None)
     export(worker)
     journal.finish()
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.job.errors import RaytrainError
-from raytrain_app.planning.choices import CPU_WORKER_ENVIRONMENT
+from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["raytrain_app.training.loop", "peft"])

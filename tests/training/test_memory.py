@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from raytrain_app.parallel.sharding import local
+from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.training.export import export
 from raytrain_app.training.worker import Worker
 from tests.support.jobs import LORA, job_dict, token_rows, work_of
@@ -53,6 +54,8 @@ def _load_and_export(work, host):
     rises = {}
     with peak_rise(rises, "load"):
         worker = Worker.start(work, host)
+    with keeping_freed_memory("cpu"):  # as the loop does in between
+        pass
     with peak_rise(rises, "export"):
         export(worker)
     return rises, sum(local(parameter).nbytes for parameter in worker.scorer.parameters())
