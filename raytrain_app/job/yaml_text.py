@@ -11,6 +11,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 50
 
 _TAG = "tag:yaml.org,2002:"
+_ODD_SPACES = "\xa0\u2007\u202f\u3000"
 _WHOLE = re.compile(r"^[-+]?[0-9][0-9_]*$")
 _DECIMAL = re.compile(
     r"^(?:[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))$"
@@ -43,15 +44,15 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _whole(loader: _Loader, node: Any) -> int:
-    number = Whole(node.value.replace("_", ""))
-    number.text = node.value
-    return number
+    whole = Whole(node.value.replace("_", ""))
+    whole.text = node.value
+    return whole
 
 
 def _decimal(loader: _Loader, node: Any) -> float:
-    number = Decimal(loader.construct_yaml_float(node))
-    number.text = node.value
-    return number
+    decimal = Decimal(loader.construct_yaml_float(node))
+    decimal.text = node.value
+    return decimal
 
 
 _REPLACED = {_TAG + name for name in ("int", "float", "timestamp", "value")}
@@ -100,9 +101,27 @@ def parse(text: str, place: str) -> Any:
             advice = "keep one"
         elif "'\\t'" in problem:
             advice = "indent with spaces, not tabs"
+        elif re.search(f"[{_ODD_SPACES}]", text):
+            advice += ", and a no-break space is not a space"
         raise JobError(f"{place}{line}: {problem}; {advice}.") from None
     except (yaml.YAMLError, ValueError):
         raise JobError(f"{place}: this is not YAML text; save it as plain UTF-8.") from None
+
+
+def number(text: str) -> Any:
+    """The number that `text` spells, or else `text`."""
+    return parse(text, text) if _DECIMAL.match(text) else text
+
+
+def mended(text: str) -> str:
+    """With the layout that copying from a web page, or the tab key, has spoilt. Values stay as they are."""
+    text = re.sub(r"\A\s*```\w*|```\s*\Z", "", re.sub(r"\r\n?", "\n", text))
+    text = re.sub(rf"(?m)^[ {_ODD_SPACES}-]+", lambda found: re.sub(f"[{_ODD_SPACES}]", " ", found[0]), text)
+    text = re.sub(rf"(?m)^([ \t-]*\w+)[ \t{_ODD_SPACES}]*:[ \t{_ODD_SPACES}]+", r"\1: ", text)
+    # Beside spaces a tab has no known width, and in a block of text it may be content.
+    if not re.search(r"(?m)^ +[^\s#]|: [|>]", text):
+        text = re.sub(r"(?m)^\t+|\t+$", lambda found: "  " * len(found[0]), text)
+    return text
 
 
 def dump(value: Any) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from raytrain_app import Job, JobError, load_job
 from raytrain_app.job import yaml_text
+from raytrain_app.job.schema import SourceSection
 
 LEAST = {"model": {"path": "m"}, "data": {"train": "t.jsonl"}}
 TEXT = "model: {path: m}\ndata:\n  train: t.jsonl\n  system: café\ntrain:\n  learning_rate: 2e-5\n"
@@ -28,6 +29,14 @@ def test_a_file_a_dict_and_a_job_give_the_same_job(tmp_path):
         (TEXT, "utf-8-sig"),
         (TEXT, "utf-16"),
         (f"---\n{TEXT}parallel:\n", "utf-8"),
+        (TEXT, "utf-16-le"),
+        (TEXT, "cp1252"),
+        (TEXT.replace(" ", "\xa0").replace("path:\xa0", "path: "), "utf-8"),
+        (TEXT.replace("  ", "\t").replace("system: ", "system:\t"), "utf-8"),
+        (f"```yaml\n{TEXT}```\n", "utf-8"),
+        (TEXT.replace("2e-5", "' 2e-5'") + "  batch_size: '16'\n  steps: 'null'\nexport: {merge: 'True'}\n", "utf-8"),
+        (TEXT.replace("data:", "Data :").replace("learning_rate", "Learning rate"), "utf-8"),
+        (TEXT + "  schedule: ' Cosine'\n  precision: AUTO\nName: my job\n", "utf-8"),
     ],
 )
 def test_however_it_was_saved(tmp_path, text, encoding):
@@ -50,6 +59,16 @@ def test_however_it_was_saved(tmp_path, text, encoding):
         ('data.prompt="{question}\\n"', "{question}\n"),
         ("data.system=Rule: a=b, #1 $(x)", "Rule: a=b, #1 $(x)"),
         ("data.eval=null", None),
+        ("parallel.device=CPU", "cpu"),
+        ("eval.metrics=[ROUGE, exact-match]", ["rouge", "exact_match"]),
+        ("model.config={A: 'TRUE', b: '1'}", {"A": "TRUE", "b": "1"}),
+        ("data.system= TRUE ", " TRUE "),
+        ("data.train=a.csv", "a.csv"),
+        ("data.train=2024", "2024"),
+        ("data.train=[ab]*.csv", "[ab]*.csv"),
+        ("data.train=[a.csv, 007]", ["a.csv", "007"]),
+        ("data.train={path: x, Split: test, format: CSV}", SourceSection(path="x", split="test", format="csv")),
+        ("data.eval=[a, {path: x, revision: 1.10}]", ["a", SourceSection(path="x", revision="1.10")]),
     ],
 )
 def test_overrides(override, expected):
@@ -86,6 +105,17 @@ def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
         (["train=3"], "train: 3 is not valid; use a mapping with keys out of batch_size"),
         (["name=../up"], "name: '../up' is not valid; use a folder name"),
         (["model=null"], "model.path: missing; give a hub name, a folder or a URI."),
+        (["data.train.splt=x"], "data.train.splt: unknown key; did you mean split?"),
+        (["data.train={path: x, name: y}"], "data.train.name: unknown key; use path, config, split"),
+        (["data.train=[a, {path: b, formt: csv}]"], "data.train[1].formt: unknown key; did you mean format?"),
+        (["data.eval=[{split: test}]"], "data.eval[0].path: missing; give a file"),
+        (["data.train.format=xlsx"], "data.train.format: 'xlsx' is not valid; use auto, json"),
+        (["data.train=[a, null]"], "data.train[1]: null is not valid; use a file"),
+        (["data.train=[]"], "data.train: [] is not valid; use a file"),
+        (["data.train=[a, b]", "data.train.split=x"], "data.train.split: data.train is a list"),
+        (["train={steps: 1, Steps: 2}"], "train.steps: set twice"),
+        (["train={1: 2}"], "train[1]: unknown key"),
+        (["train.steps='1,200'"], "train.steps: '1,200' is not valid"),
         (["train.steps"], "train.steps: an override is key=value"),
         (["parallel={workers: 4, context: 3}"], "parallel.context: 3 does not divide 4 workers; use 1, 2 or 4"),
         (["parallel={workers: 6, shard: 4}"], "parallel.shard: 4 does not divide 6 workers; use 1, 2, 3 or 6"),
@@ -104,7 +134,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
     ("text", "message"),
     [
         (TEXT + "train: {steps: 1}\n", "line 7: train is set twice"),
-        ("model:\n\tpath: m\n", "line 2: .* indent with spaces"),
+        ("model:\n\tpath: m\n" + TEXT[17:], "line 2: .* indent with spaces"),
         (TEXT.replace("system: café", "prompt: {question}"), "data.prompt: .* use a template in quotes"),
         ("", "a job file is a YAML mapping"),
         ("a: !!python/object/apply:os.getcwd []\n", "line 1: could not determine a constructor"),
@@ -120,15 +150,42 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
         from_text(tmp_path, text)
 
 
+def test_a_sound_file_is_not_mended(tmp_path):
+    job = from_text(tmp_path, TEXT.replace("café", "|\n    \xa0a:\xa0b\n    \tc"))
+    assert job.data.system == "\xa0a:\xa0b\n\tc\n"
+
+
+def test_another_legacy_encoding_is_not_taken_for_windows_1252(tmp_path):
+    with pytest.raises(JobError, match="line 4: not UTF-8"):
+        from_text(tmp_path, TEXT.replace("café", "Привет"), encoding="cp1251")
+
+
+def test_a_key_set_on_a_plain_source_keeps_its_path():
+    job = load_job(LEAST, ["Data.Train.split=test", "data.train.delimiter=|"])
+    assert job.data.train == SourceSection(path="t.jsonl", split="test", delimiter="|")
+    assert load_job(job) == job
+
+
 @pytest.mark.parametrize("uri", ["s3://id:hunter/2@bucket/run", "s3://bucket/run?region=x&secret_key=hunter2"])
-def test_credentials_in_a_uri_are_refused_and_not_repeated(uri):
+@pytest.mark.parametrize(
+    "override",
+    ["model.init_from=URI", "data.train.path=URI", "data.eval=[a, {Path: 'URI'}]", "data.chat_template=URI"],
+)
+def test_credentials_in_a_uri_are_refused_and_not_repeated(override, uri):
     with pytest.raises(JobError, match="holds credentials") as error:
-        load_job(LEAST, [f"model.init_from={uri}"])
+        load_job(LEAST, [override.replace("URI", uri)])
     assert "hunter" not in str(error.value)
+
+
+def test_links_in_a_template_and_uris_side_by_side_are_not_credentials():
+    load_job(LEAST, ["data.chat_template={{ x }} see https://a.example, mail: b@a.example"])
+    load_job(LEAST, ["data.train=['s3://a/x', 's3://b/v@2']"])
 
 
 def test_every_key_is_in_the_manual():
     from raytrain_app.job.loading import _all_keys
 
-    manual = (Path(__file__).parents[2] / "docs/job-file.md").read_text()
-    assert [key for key in _all_keys(Job) if f"`{key}`" not in manual] == []
+    docs = Path(__file__).parents[2] / "docs"
+    keys = [".".join(path) for path in _all_keys() if path[:-1] not in (("data", "train"), ("data", "eval"))]
+    assert [key for key in keys if f"`{key}`" not in (docs / "job-file.md").read_text()] == []
+    assert [key for key in SourceSection.model_fields if f"| `{key}` |" not in (docs / "sources.md").read_text()] == []

@@ -1,0 +1,103 @@
+"""The value of `data.train` or `data.eval` into a stream of rows."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from raytrain_app.data.rows import Row
+from raytrain_app.data.sources import formats, paths
+from raytrain_app.data.sources.columnar import read_columnar
+from raytrain_app.data.sources.file import DataFile, Request
+from raytrain_app.data.sources.hub import hub_files
+from raytrain_app.data.sources.json_rows import read_json
+from raytrain_app.data.sources.plain_text import read_documents, read_lines
+from raytrain_app.data.sources.tables import read_table
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.schema import Sources, SourceSection
+
+_READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_columnar,
+    "arrow": read_columnar,
+    "text": read_documents,
+    "lines": read_lines,
+}
+
+
+class Data:
+    def __init__(self, files: list[DataFile], pinned: Sources, notes: list[str]) -> None:
+        self.pinned = pinned  # names the same data from any folder, on any day
+        self.notes = notes  # the guesses a user should know of; `rows` adds to them
+        self.fingerprint = hashlib.sha256(json.dumps([_identity(file) for file in files]).encode()).hexdigest()
+        self._files = files
+        self._sizes = [file.path.stat().st_size for file in files]
+        self.size = sum(self._sizes)
+        self._done, self._index = 0, 0
+
+    @property
+    def progress(self) -> float:
+        if self._index == len(self._files):
+            return 1.0
+        return (self._done + self._files[self._index].progress * self._sizes[self._index]) / max(self.size, 1)
+
+    def rows(self) -> Iterator[Row]:
+        self._done, self._index = 0, 0
+        for file, size in zip(self._files, self._sizes, strict=True):
+            with _reading(file.request.key, file.name):
+                rows = _READERS[file.format](file)
+                if first := next(rows, None):
+                    yield first
+                    yield from rows
+                elif len(self._files) > 1:
+                    file.note("has no rows.")
+            self._done, self._index, file.progress = self._done + size, self._index + 1, 0.0
+
+
+def open_sources(key: str, sources: Sources, wanted: Sequence[Collection[str]]) -> Data:
+    """`wanted` lists the sets of columns that the job can use, as evidence of where a table's header is."""
+    files: list[DataFile] = []
+    notes: list[str] = []
+    pinned: list[str | SourceSection] = []
+    for item in sources if isinstance(sources, list) else [sources]:
+        source = SourceSection(path=item) if isinstance(item, str) else item
+        found, pins = _open(Request(key, source, wanted, notes))
+        files += found
+        pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
+    return Data(files, pinned if isinstance(sources, list) else pinned[0], notes)
+
+
+def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
+    """The files, and the keys that pin them."""
+    formats.check_values(request)
+    with _reading(request.key, request.source.path):
+        if paths.is_on_hub(request.source):
+            files, commit = hub_files(request)
+            pins = {"revision": commit}
+        else:
+            location = paths.located(request.source.path)
+            files, pins = paths.files_at(request, location), {"path": location.text}
+    for file in files:
+        with _reading(request.key, file.name):
+            file.format = formats.format_of(file)
+    formats.check_options(request, files)
+    return files, pins
+
+
+def _identity(file: DataFile) -> list[object]:
+    """No name is part of it. A split, a configuration and a revision count through the files that they choose."""
+    source = file.request.source
+    with _reading(file.request.key, file.name), file.path.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    return [digest, file.format, source.columns, source.delimiter, source.encoding]
+
+
+@contextmanager
+def _reading(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or first_line(error)
+        raise JobError(f"{key}: can't read {name} ({cause}); check the path and your access to it.") from None

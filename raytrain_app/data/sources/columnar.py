@@ -1,0 +1,98 @@
+"""Parquet and Arrow files into rows of the values that JSON has, and bytes."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet, types
+
+from raytrain_app.data.rows import Number, Row, Struct
+from raytrain_app.data.sources.file import DataFile, check_size
+from raytrain_app.job.errors import JobError, first_line
+
+Convert = Callable[[Any], Any]
+
+_BATCH_ROWS = 256
+_BATCH_BYTES = 8 << 20
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def read_columnar(file: DataFile) -> Iterator[Row]:
+    number = 0
+    try:
+        for batch in _parquet_batches(file) if file.format == "parquet" else _arrow_batches(file):
+            names = batch.schema.names
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise JobError(f"{file.name}: two columns are named {repeated[0]!r}; rename one.")
+            sizes = [batch.nbytes // max(len(batch), 1)] * len(batch)
+            if batch.nbytes > _BATCH_BYTES:
+                sizes = [batch.slice(index, 1).nbytes for index in range(len(batch))]
+                check_size(max(sizes), f"{file.name}, row {number + sizes.index(max(sizes)) + 1}", "split it up")
+            for size, *values in zip(sizes, *map(_values, batch.columns), strict=True):
+                number += 1
+                yield Row(f"{file.name}, row {number}", dict(zip(names, values, strict=True)), size)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise JobError(
+            f"{file.name}, row {number + 1}: cut short, damaged or not {file.format.title()} "
+            f"({first_line(error)}); copy or write the file again."
+        ) from None
+
+
+def _parquet_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
+    with parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as reader:
+        done = 0
+        for index in range(reader.num_row_groups):
+            group = reader.metadata.row_group(index)
+            rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _BATCH_ROWS)
+            for batch in reader.iter_batches(rows, row_groups=[index], use_threads=False):
+                done += len(batch)
+                file.progress = done / reader.metadata.num_rows
+                yield batch
+
+
+def _arrow_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(file.path)) as stream:
+        is_stream = stream.read(6) != b"ARROW1"
+        stream.seek(0)
+        reader = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        for index, batch in enumerate(batches, 1):
+            file.progress = stream.tell() / stream.size() if is_stream else index / reader.num_record_batches
+            for start in range(0, len(batch), _BATCH_ROWS):
+                yield batch.slice(start, _BATCH_ROWS)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    convert = _converter(column.type)
+    return _each(convert)(column.to_pylist()) if convert else column.to_pylist()
+
+
+def _each(convert: Convert) -> Convert:
+    return lambda values: [None if value is None else convert(value) for value in values]
+
+
+def _apply(convert: Convert | None, value: Any) -> Any:
+    return convert(value) if convert and value is not None else value
+
+
+def _converter(kind: pa.DataType) -> Convert | None:
+    """What to do to a value that is not null. None, for speed, where there is nothing to do."""
+    if types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda value: Struct({name: _apply(fields[name], item) for name, item in value.items()})
+    if types.is_map(kind):
+        of_item = _converter(kind.item_type)
+        return lambda pairs: {str(key): _apply(of_item, item) for key, item in pairs}
+    if isinstance(kind, _LISTS):
+        return _each(inner) if (inner := _converter(kind.value_type)) else None
+    if types.is_dictionary(kind):
+        return _converter(kind.value_type)
+    if isinstance(kind, pa.JsonType):  # how `datasets` stores a column of mixed types
+        return lambda text: json.loads(text, parse_float=Number)
+    if types.is_float32(kind):  # 0.1, not 0.10000000149
+        return lambda value: float(str(np.float32(value)))
+    if types.is_decimal(kind):
+        return lambda value: format(value, "f")
+    return str if types.is_temporal(kind) or isinstance(kind, pa.UuidType) else None

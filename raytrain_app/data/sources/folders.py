@@ -1,0 +1,136 @@
+"""Which of the files in a folder, or of those that a glob matches, are the data."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from pyarrow.fs import FileType
+
+from raytrain_app.data.sources.file import Request
+from raytrain_app.data.sources.formats import format_by_name
+from raytrain_app.job.errors import JobError, counted, either, suggest
+from raytrain_app.job.location import Location
+
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$|_(common_)?metadata$)")
+_ABOUT_THE_DATA = re.compile(
+    r"(^|/)((read_?me|licen[cs]e|copying|notice|changelog|citation)([._-][^/]*)?\.(md|txt|rst|cff)"
+    r"|readme|licen[cs]e|copying|notice|dataset_infos?\.json)$",
+    re.IGNORECASE,
+)
+_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev|eval", "test": "test|testing"}
+
+
+def choose_split(request: Request, splits: Collection[str]) -> str:
+    split, key, path = request.source.split, request.key, request.source.path
+    if split is None and len(splits) == 1:
+        return next(iter(splits))
+    if split is None and (key == "data.eval" or "train" not in splits):
+        raise JobError(f"{key}: {path} has several splits; choose {either(splits)}, as in {{path: ..., split: test}}.")
+    if (split := split or "train") not in splits:
+        raise JobError(f"{key}.split: {path} has no split {split}; {suggest(split, splits)}")
+    return split
+
+
+def in_folder(request: Request, folder: Location) -> list[str]:
+    """Paths inside the folder, in the order to read them."""
+    names = [name for name, info in folder.listing(recursive=True).items() if info.type == FileType.File]
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
+        return _saved_by_datasets(request, folder, names)
+    names = [name for name in names if not _HIDDEN.search(name)]
+    chosen = _of_one_format(request, [name for name in names if not _ABOUT_THE_DATA.search(name)])
+    _note_passed_over(request, names, chosen)
+    if not chosen:
+        raise JobError(
+            f"{request.key}: the folder {request.source.path} has no JSON, CSV, TSV, Parquet or text files; "
+            "check the path, or set format if they are named otherwise."
+        )
+    if split := request.source.split:
+        found = {name: _split_of(name) for name in chosen}
+        if not any(found.values()):
+            request.refuse(["split"], "whose files are not named for splits")
+        split = _split_of(split) or choose_split(request, sorted(set(filter(None, found.values()))))
+        if not (chosen := [name for name in chosen if found[name] == split]):
+            others = either(sorted(set(filter(None, found.values()))))
+            raise JobError(f"{request.key}.split: no file in {request.source.path} is named for {split}; use {others}.")
+    elif mixed := _mixed_splits(chosen):
+        raise JobError(
+            f"{request.key}: {request.source.path} holds both {mixed}, which look like different splits; "
+            "choose one, as in {path: ..., split: train}, or name the files with a glob."
+        )
+    return chosen
+
+
+def matching(request: Request, folder: Location, pattern: Sequence[str]) -> list[str]:
+    """Paths inside the folder. `pattern` has one part for each level."""
+    names = sorted(set(_walk(folder, pattern)))
+    chosen = [name for name in names if not _ABOUT_THE_DATA.search(name)]
+    _note_passed_over(request, names, chosen)
+    if mixed := _mixed_splits(chosen):
+        request.note(f"{request.source.path}: matches both {mixed}, which look like different splits.")
+    return chosen
+
+
+def _walk(folder: Location, pattern: Sequence[str]) -> Iterator[str]:
+    part, *rest = pattern
+    if part == "**":
+        yield from _walk(folder, rest or ["*"])
+        rest = list(pattern)
+    for name, info in folder.listing().items():
+        is_folder = info.type == FileType.Directory
+        if not fnmatchcase(name, part) or (_HIDDEN.search(name + "/" * is_folder) and not part.startswith(".")):
+            continue
+        if rest and is_folder:
+            yield from (f"{name}/{inner}" for inner in _walk(folder / name, rest))
+        elif not rest and info.type == FileType.File:
+            yield name
+
+
+def _saved_by_datasets(request: Request, folder: Location, names: list[str]) -> list[str]:
+    """Only the files that its state lists: the others are cached results of `map` and `filter`."""
+    try:
+        inside = ""
+        if "dataset_dict.json" in names:
+            inside = choose_split(request, json.loads((folder / "dataset_dict.json").read_bytes())["splits"]) + "/"
+        else:
+            request.refuse(["split"], "which is one saved split")
+        state = json.loads((folder / f"{inside}state.json").read_bytes())
+        return [inside + file["filename"] for file in state["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        raise JobError(f"{request.key}: {request.source.path} is damaged; write it again with save_to_disk.") from None
+
+
+def _of_one_format(request: Request, names: list[str]) -> list[str]:
+    """Several formats side by side are more often copies or notes than parts of one data set."""
+    if (asked := request.source.format) != "auto":
+        kind = {"jsonl": "json", "lines": "text"}.get(asked, asked)
+        return [name for name in names if format_by_name(name) == kind] or names
+    examples = {format_by_name(name): name for name in reversed(names) if format_by_name(name)}
+    if len(examples) > 1:
+        raise JobError(
+            f"{request.key}: {request.source.path} holds files of several formats, such as "
+            f"{' and '.join(sorted(examples.values())[:2])}; choose with format or a glob, or list the files."
+        )
+    return [name for name in names if format_by_name(name)]
+
+
+def _split_of(name: str) -> str | None:
+    for part in name.split("/"):  # a folder's name says more than a file's
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower()
+        for split, spellings in _SPLITS.items():
+            if re.search(rf"(?<![a-z])({spellings})(set|data)?(?![a-z])", words):
+                return split
+    return None
+
+
+def _mixed_splits(names: list[str]) -> str | None:
+    """Two of the files, if one is named as held out and the other is not of its split."""
+    examples = {_split_of(name): name for name in reversed(names)}
+    held_out = examples.pop("test", None) or examples.pop("validation", None)
+    return f"{examples.get('train') or min(examples.values())} and {held_out}" if held_out and examples else None
+
+
+def _note_passed_over(request: Request, names: list[str], chosen: list[str]) -> None:
+    if others := sorted(set(names) - set(chosen)):
+        shown = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
+        request.note(f"{request.source.path}: {counted(len(others), 'file')} passed over ({shown}).")

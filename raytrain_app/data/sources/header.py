@@ -1,0 +1,115 @@
+"""A table's delimiter, header and first row, from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+
+from raytrain_app.data.rows import folded
+from raytrain_app.data.sources.decoding import Text
+from raytrain_app.data.sources.file import DataFile
+from raytrain_app.data.sources.records import ADVICE, Dialect
+from raytrain_app.job.errors import JobError, counted
+
+DELIMITERS = ",\t;|"
+_HEAD_LINES = 100
+_HEAD_WIDTH = 100_000  # characters of a line; below the csv module's own limit for a cell
+_NOT_A_NAME = re.compile(r".{60}|[.?!]\s*$|^[\d\s.,-]+$")
+
+
+@dataclass(frozen=True)
+class Header:
+    dialect: Dialect
+    names: list[str]
+    skip: int  # lines before the first row
+    usual_width: int  # of the first rows, which may all end in empty cells that the header lacks
+
+
+def find_header(file: DataFile) -> Header | None:
+    """None if the file is blank."""
+    source = file.request.source
+    lines = [line[:_HEAD_WIDTH].lstrip("\ufeff") for line in islice(Text(file, False).lines(ADVICE), _HEAD_LINES)]
+    delimiters = source.delimiter or ("\t,;|" if file.format == "tsv" else DELIMITERS)
+    top = 0
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*', lines[0], re.I)):
+        delimiters, top = source.delimiter or declared[1], 1
+    filled = [index for index in range(top, len(lines)) if lines[index].strip(delimiters + ' "')]
+    if not filled and len(lines) < _HEAD_LINES:
+        return None
+
+    if names := source.columns:
+        delimiter = max(delimiters, key=lambda delimiter: _widths(lines[top:], delimiter)[len(names)])
+        return Header(Dialect(delimiter), names, top, _usual_width(lines[top:], delimiter))
+    if not filled:
+        raise JobError(f"{file.name}: its first {_HEAD_LINES} lines are blank; start the file with its header.")
+
+    index, delimiter = _by_names(file, lines, filled, delimiters) or _by_shape(file, lines, filled, delimiters)
+    if above := filled.index(index):
+        file.note(f"{counted(above, 'line')} above the header on line {index + 1} passed over.")
+    after_first = lines[index].rstrip(delimiter + " ").split(delimiter)[1:]
+    spaced = bool(after_first) and all(cell.startswith(" ") for cell in after_first)
+    reader = csv.reader((line + "\n" for line in lines[index:]), delimiter=delimiter, skipinitialspace=spaced)
+    names = next(reader)
+    skip = index + reader.line_num
+    if any(line.count('"') % 2 for line in lines[index:skip]) and reader.line_num > 3:
+        raise JobError(f"{file.place(index + 1)}: a quote in the header is left open; close it.")
+    return Header(Dialect(delimiter, spaced), names, skip, _usual_width(lines[skip:], delimiter))
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    """Those that are not blank."""
+    cells = next(csv.reader([line[:_HEAD_WIDTH]], delimiter=delimiter, skipinitialspace=True))
+    return [cell for cell in cells if cell.strip()]
+
+
+def _by_names(file: DataFile, lines: list[str], filled: list[int], delimiters: str) -> tuple[int, str] | None:
+    """The first line that holds the columns the job wants."""
+    for position, index in enumerate(filled):
+        splits = {delimiter: cells_of(lines[index], delimiter) for delimiter in delimiters}
+        for delimiter in sorted(splits, key=lambda delimiter: -len(splits[delimiter])):
+            if not (matched := file.request.matched(splits[delimiter])):
+                continue
+            # One word, such as "text", may be a cell of data; so then what is above must look like a title.
+            narrower = all(len(cells_of(lines[i], delimiter)) < len(splits[delimiter]) for i in filled[:position])
+            if matched > 1 or narrower or (position < 6 and filled[position - 1] < index - 1):
+                return index, delimiter
+    return None
+
+
+def _by_shape(file: DataFile, lines: list[str], filled: list[int], delimiters: str) -> tuple[int, str]:
+    """The delimiter that gives the most rows of one width, and the first line that it divides."""
+    body = lines[filled[0] :]
+
+    def regularity(delimiter: str) -> int:
+        width = _usual_width(body, delimiter)
+        return _widths(body, delimiter)[width] if width > 1 else 0
+
+    delimiter = max(delimiters, key=regularity)
+    divided = (index for index in filled if len(cells_of(lines[index], delimiter)) > 1)
+    index = next(divided, filled[0]) if _usual_width(body, delimiter) > 1 else filled[0]
+    names = cells_of(lines[index], delimiter)
+    wanted = {folded(name) for form in file.request.wanted for name in form}
+    if wanted and wanted.isdisjoint(map(folded, names)):
+        fix = "if the table has none, name its columns, as in {path: ..., columns: [prompt, completion]}"
+        if any(map(_NOT_A_NAME.search, names)):
+            raise JobError(
+                f"{file.place(index + 1)}: this does not look like a header; {fix}, and set delimiter if it is unusual."
+            )
+        file.note(f"line {index + 1} is taken for the header; {fix}.")
+    return index, delimiter
+
+
+def _widths(lines: list[str], delimiter: str) -> Counter[int]:
+    widths: Counter[int] = Counter()
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter):
+            widths[len(cells)] += any(cells)
+    except csv.Error:  # an open quote; the reader proper says where
+        pass
+    return +widths
+
+
+def _usual_width(lines: list[str], delimiter: str) -> int:
+    widths = _widths(lines, delimiter)
+    return max(widths, key=lambda width: (widths[width], width), default=0)

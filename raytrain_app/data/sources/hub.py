@@ -1,0 +1,59 @@
+"""A data set on the Hugging Face hub into the files of one split, pinned to one commit."""
+
+from pathlib import Path
+from typing import Any
+
+from raytrain_app.data.sources.file import DataFile, Request
+from raytrain_app.data.sources.folders import choose_split
+from raytrain_app.data.sources.formats import format_by_name
+from raytrain_app.job.errors import JobError, first_line
+
+_READER_SETTINGS = ("field", "column_names", "names", "skiprows", "columns", "filters")
+
+
+def hub_files(request: Request) -> tuple[list[DataFile], str]:
+    """The files, and the commit."""
+    from huggingface_hub import HfApi, errors
+
+    key, name, revision = request.key, request.source.path, request.source.revision
+    try:
+        commit = HfApi().dataset_info(name, revision=revision, timeout=30).sha
+    except errors.RevisionNotFoundError:
+        raise JobError(f"{key}.revision: {name} has no revision {revision}; use a branch, tag or commit.") from None
+    except Exception as error:  # the client's HTTP library has errors of its own
+        raise JobError(
+            f"{key}: {name} is not a file or folder, and the hub does not serve it ({first_line(error)}); "
+            "check the name and the network, and set HF_TOKEN if it is private or gated."
+        ) from None
+    try:
+        return _download(request, str(commit)), str(commit)
+    except JobError:
+        raise
+    except Exception as error:  # `datasets` raises anything from ValueError to RuntimeError
+        cause = first_line(error)
+        if "config" in cause.lower():
+            choices = " ".join(str(error).partition("Example of usage")[0].split()).rstrip(".")
+            raise JobError(f"{key}.config: {name}: {choices}; choose as in {{path: {name}, config: ...}}.") from None
+        raise JobError(
+            f"{key}: can't load {name} ({cause}); if it is gated, accept its terms and set HF_TOKEN, "
+            "or else download its files and give their folder."
+        ) from None
+
+
+def _download(request: Request, commit: str) -> list[DataFile]:
+    import datasets
+    from huggingface_hub import hf_hub_download
+
+    name = request.source.path
+    builder: Any = datasets.load_dataset_builder(name, request.source.config, revision=commit)
+    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
+    split = choose_split(request, splits)
+    inside = [url.removeprefix(f"hf://datasets/{name}@{commit}/") for url in splits[split]]
+    plain = all("://" not in path and format_by_name(path) not in (None, "text") for path in inside)
+    if plain and not any(getattr(builder.config, setting, None) for setting in _READER_SETTINGS):
+        # Read as they are: `datasets` would fetch every split, and turn the cells 007 and NA into 7 and null.
+        paths = [hf_hub_download(name, path, repo_type="dataset", revision=commit) for path in inside]
+        return [DataFile(request, f"{name}/{file}", Path(path)) for file, path in zip(inside, paths, strict=True)]
+    builder.download_and_prepare()
+    paths = [file["filename"] for file in builder.as_dataset(split).cache_files]
+    return [DataFile(request, f"{name}/{Path(path).name}", Path(path)) for path in paths]

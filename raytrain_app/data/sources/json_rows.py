@@ -1,0 +1,147 @@
+"""JSONL, a JSON array, or JSON objects one after another, into rows. The content decides which, not the name."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, count, islice
+
+from raytrain_app.data.rows import Row
+from raytrain_app.data.sources.decoding import NOT_UTF8, Text
+from raytrain_app.data.sources.file import DataFile, check_size
+from raytrain_app.data.sources.json_values import Extent, Parser
+from raytrain_app.job.errors import JobError
+
+_GAP = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep a byte-order mark where each began
+_ADVICE = "put one JSON object on each line, as `jq -c '.[]'` does for an array"
+_WRAPPERS = ("data", "rows", "records", "items", "examples")
+
+
+def read_json(file: DataFile) -> Iterator[Row]:
+    text = Text(file)
+    blocks = text.blocks()
+    head = next(blocks, "")
+    read = _stream if _spans_lines(head) else _lines
+    rows = read(file, text, chain([head], blocks))
+    first = list(islice(rows, 2))
+    yield from _unwrapped(file, first[0]) if len(first) == 1 else chain(first, rows)
+
+
+def _spans_lines(head: str) -> bool:
+    """Whether this is an array or an indented object, and not JSONL whose first line may be broken."""
+    first, _, rest = head[_skip(head, 0) :].partition("\n")
+    last = first.rstrip()[-1:]
+    continued = last in ("{", "[") or (last in (",", ":") and not rest.lstrip().startswith("{"))
+    return first.startswith("[") or (first.startswith("{") and continued)
+
+
+def _skip(text: str, start: int) -> int:
+    gap = _GAP.match(text, start)
+    return gap.end() if gap else start
+
+
+def _lines(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterator[Row]:
+    parser = Parser()
+    for number, line in enumerate(text.lines(_ADVICE, blocks), 1):
+        place = f"{file.name}, line {number}"
+        if text.is_damaged(line):
+            yield Row(place, {}, len(line), NOT_UTF8)
+            continue
+        rows = []
+        start = 0 if line.startswith("{") else _skip(line, 0)
+        try:
+            while start < len(line):  # a file joined to one without a last line end has two rows on a line
+                row, end = parser.row(line, start, place)
+                rows.append(row)
+                start = end if end == len(line) else _skip(line, end)
+                if row.problem:
+                    rows = [row]
+                    break
+        except ValueError as error:
+            rows = [Row(place, {}, len(line), f"not JSON ({_cause(error, line)}); put one JSON object on each line.")]
+        yield from rows
+
+
+def _cause(error: ValueError, text: str) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error).partition(";")[0]
+    if text.startswith(("//", "/*", "#", "```"), error.pos):
+        return "a comment or code fence, which has to go"
+    if text[max(error.pos - 200, 0) : error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+        return "a comma before a closing bracket"
+    return error.msg.removesuffix(" at") + ("" if "\n" in text else f" at column {error.colno}")
+
+
+def _stream(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterator[Row]:
+    parser = Parser()
+    buffer, start, line = "", 0, 1
+
+    def advance(end: int) -> str:
+        """Moves to the first thing at or after `end`, and gives its first character."""
+        nonlocal buffer, start, line
+        while True:
+            end = _skip(buffer, end)
+            line, start = line + buffer.count("\n", start, end), end
+            if start < len(buffer) or not (block := next(blocks, "")):
+                return buffer[start : start + 1]
+            buffer, start, end = block, 0, 0
+
+    in_array = advance(0) == "["
+    end, previous_line = start + in_array, line if in_array else 0
+    for item in count(1):
+        if (character := advance(end)) == ("]" if in_array else ""):
+            break
+        if not character:
+            raise JobError(f"{file.place(line)}: the array is never closed, so the file is cut short; copy it again.")
+        place = file.place(line) + (f", item {item}" if line == previous_line else "")
+        try:
+            row, end = parser.row(buffer, start, place)
+        except ValueError:
+            end = len(buffer)
+        if end == len(buffer):  # it may go on in the next block
+            buffer, start = _whole_value(buffer[start:], blocks, place), 0
+            try:
+                row, end = parser.row(buffer, 0, place)
+            except ValueError as error:
+                below = getattr(error, "lineno", 1) - 1
+                place = file.place(line + below) if below else place
+                raise JobError(f"{place}: not JSON ({_cause(error, buffer)}); mend it, or {_ADVICE}.") from None
+        check_size(row.size, place, _ADVICE)
+        yield Row(place, {}, row.size, NOT_UTF8) if text.is_damaged(buffer[start:end]) else row
+        previous_line = line
+    if in_array and advance(start + 1):
+        raise JobError(f"{file.place(line)}: more follows the end of the JSON array; keep one array, or {_ADVICE}.")
+
+
+def _whole_value(beginning: str, blocks: Iterator[str], place: str) -> str:
+    extent, parts, size = Extent(), [], 0
+    for block in chain([beginning], blocks):
+        parts.append(block)
+        if extent.ends_in(block):
+            break
+        check_size(size := size + len(block), place, f"close any open quote or bracket, or {_ADVICE}")
+    if not beginning.startswith(("{", "[")):  # a number or a word has no closing bracket to go by
+        parts.append(next(blocks, ""))
+    return "".join(parts)
+
+
+def _unwrapped(file: DataFile, row: Row) -> Iterator[Row]:
+    """A file's only object may be a row, a wrapper around the rows, or a table stored by column."""
+    values = list(row.columns.values())
+    by_index = all(type(value) is dict and value and all(map(str.isdigit, value)) for value in values)
+    by_position = all(type(v) is list and len(v) == len(values[0]) > 1 and type(v[0]) is str for v in values)
+    if values and (by_index or by_position):
+        raise JobError(
+            f"{row.place}: the file holds whole columns, not rows; save one object for each row, "
+            'as pandas does with to_json(orient="records", lines=True).'
+        )
+    lists = {key: value for key, value in row.columns.items() if type(value) is list and value}
+    tables = [key for key, items in lists.items() if all(type(item) is dict for item in items)]
+    keys = [key for key in tables if key in _WRAPPERS or file.request.matched(lists[key][0])]
+    if not keys or file.request.matched(row.columns):
+        yield row
+    elif len(keys) > 1:
+        raise JobError(f"{row.place}: both {keys[0]!r} and {keys[1]!r} hold rows; save each to a file of its own.")
+    else:
+        file.note(f"the rows are taken from the list under {keys[0]!r}.")
+        for number, item in enumerate(lists[keys[0]], 1):
+            yield Row(f"{file.name}, item {number}", item, row.size // len(lists[keys[0]]))

@@ -1,0 +1,75 @@
+"""One JSON value into a row."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.data.rows import MAX_DEPTH, Number, Row
+from raytrain_app.job.errors import JobError
+
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+class Parser:
+    def __init__(self) -> None:
+        self._repeated: str | None = None
+        self._decode = json.JSONDecoder(parse_float=Number, object_pairs_hook=self._object, strict=False).raw_decode
+
+    def row(self, text: str, start: int, place: str) -> tuple[Row, int]:
+        """The value at `start`, and where it ends. Raises `ValueError` if there is none."""
+        self._repeated = None
+        try:
+            value, end = self._decode(text, start)
+        except RecursionError:
+            raise _too_deep(place) from None
+        if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH:
+            _check_depth(value, place)
+        if type(value) is list:
+            problem = "a JSON array, not a JSON object; give each row as {...}, with a name for each column."
+        elif type(value) is not dict:
+            problem = "not a JSON object; give each row as {...}, with a name for each column."
+        elif self._repeated is not None:
+            problem = f"the key {self._repeated!r} is set twice, to different values; keep one."
+        else:
+            return Row(place, value, end - start), end
+        return Row(place, {}, end - start, problem), end
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        value = dict(pairs)
+        if len(value) < len(pairs):
+            self._repeated = next((key for key, item in pairs if item != value[key]), self._repeated)
+        return value
+
+
+class Extent:
+    """Finds the block in which a value ends without building it, so one past the limit costs little memory."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._backslash = 0, False, ""
+
+    def ends_in(self, block: str) -> bool:
+        block = (self._backslash + block).replace("\\\\", "").replace('\\"', "")
+        self._backslash = "\\" if block.endswith("\\") else ""
+        parts = block.split('"')
+        outside = "".join(parts[self._in_string :: 2]).encode(errors="replace")
+        self._in_string ^= len(parts) % 2 == 0
+        if not outside:
+            return False
+        depths = self._depth + _STEPS[np.frombuffer(outside, np.uint8)].cumsum()
+        self._depth = int(depths[-1])
+        return bool(depths.min() <= 0)
+
+
+def _check_depth(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
+            return
+    raise _too_deep(place)
+
+
+def _too_deep(place: str) -> JobError:
+    return JobError(f"{place}: nested too deeply, past the limit of {MAX_DEPTH} levels; flatten the row.")

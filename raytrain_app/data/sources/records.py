@@ -1,0 +1,102 @@
+"""A delimited file into records of cells."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+from raytrain_app.data.rows import MAX_ROW_CHARACTERS
+from raytrain_app.data.sources.decoding import NOT_UTF8, Text
+from raytrain_app.data.sources.file import DataFile, check_size
+from raytrain_app.job.errors import JobError
+
+ADVICE = "check its line ends, and close any open quote"
+QUOTE_FIX = 'put the whole cell in quotes, and write each quote inside it twice ("")'
+_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
+_WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
+_MAX_CELLS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    spaced: bool = False  # a space after each delimiter belongs to no cell
+    quoted: bool = True
+
+
+class Record(NamedTuple):
+    line: int
+    lines: list[str]
+    cells: list[str]
+    problem: str | None = None
+
+    def joins_rows(self, delimiter: str, width: int) -> bool:
+        """Whether each of its several lines would be a whole row, were the quotes only text."""
+        return len(self.lines) > 1 and all(line.count(delimiter) == width - 1 for line in self.lines)
+
+
+def records(file: DataFile, dialect: Dialect, skip: int, track: bool = True) -> Iterator[Record]:
+    """Those after the first `skip` lines."""
+    text = Text(file, track)
+    held: list[str] = []
+    start = skip + 1
+
+    def feed() -> Iterator[str]:
+        size = 0
+        for line in islice(text.lines(ADVICE), skip, None):
+            if not held:  # files joined with `cat` keep a byte-order mark where each began
+                line, size = line.lstrip("\ufeff"), 0
+            held.append(line)
+            if (size := size + len(line) + 1) > 1 << 16:
+                check_size(size, file.place(start), ADVICE)
+                if line.count(dialect.delimiter) > _MAX_CELLS and '"' not in line and len(held) == 1:
+                    raise JobError(f"{file.place(start)}: a row may have {_MAX_CELLS:,} cells at most; {ADVICE}.")
+            yield line + "\n"
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # it has no limit for one reader alone
+    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        feed(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quoting=quoting, strict=True
+    )
+    while True:
+        try:
+            cells = next(reader)
+            problem = NOT_UTF8 if any(map(text.is_damaged, held)) else None
+        except StopIteration:
+            return
+        except csv.Error:
+            cells, problem = [], f"a quote is left open, or text follows a closing quote; {QUOTE_FIX}."
+        yield Record(start, held, cells, problem)
+        start, held = start + len(held), []
+
+
+def with_tab_quoting(file: DataFile, dialect: Dialect, skip: int, width: int) -> Dialect:
+    """Some programs quote tab-separated cells as in CSV; for others a quote is text. The file's quotes vote."""
+    needed = stray = needless = 0
+    doubtful = None
+    for record in records(file, dialect, skip, track=False):
+        if '"' not in (raw := "\n".join(record.lines)):
+            continue
+        if not record.cells or not _WELL_QUOTED.fullmatch(raw) or (len(record.lines) > 1 and len(record.cells) < width):
+            stray += 1
+        elif record.joins_rows("\t", width):
+            doubtful = doubtful or record
+        elif any(mark in cell for cell in record.cells for mark in '"\t\n'):
+            needed += 1
+        else:
+            needless += 1
+        if needed + stray > 1000:
+            break
+    if stray > needed and needless <= 10 * stray:
+        file.note("its quotes are read as text, since they are not used as in CSV.")
+        return replace(dialect, quoted=False)
+    if doubtful and not needed:
+        raise JobError(
+            f"{file.place(doubtful.line)}: a quote joins {len(doubtful.lines)} lines that each look like a row; "
+            f"{QUOTE_FIX}, or save the file as JSONL."
+        )
+    if needless and not needed:
+        file.note("quotes around a whole cell are taken off, as in CSV.")
+    return dialect

@@ -1,0 +1,79 @@
+"""CSV and TSV into rows. Every cell stays text."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from raytrain_app.data.rows import Row, folded
+from raytrain_app.data.sources.file import DataFile
+from raytrain_app.data.sources.header import find_header
+from raytrain_app.data.sources.records import QUOTE_FIX, Record, records, with_tab_quoting
+from raytrain_app.job.errors import JobError, counted
+
+
+def read_table(file: DataFile) -> Iterator[Row]:
+    if not (header := find_header(file)):
+        return
+    dialect, names = header.dialect, _trimmed(header.names)
+    width, known = len(names), sorted(map(folded, names))
+    # Empty cells may end a row only as they end the others: one more may come of an unquoted delimiter.
+    widths = {width, len(header.names), max(header.usual_width, width)}
+    unused = _unusable(file, names, header.skip)
+    if dialect.delimiter == "\t":
+        dialect = with_tab_quoting(file, dialect, header.skip, width)
+
+    for record in records(file, dialect, header.skip):
+        place, cells, size = file.place(record.line), record.cells, sum(map(len, record.lines))
+        fits = len(cells) in widths and not any(map(str.strip, cells[width:]))
+        if len(record.lines) > 1 or record.problem:
+            _check_quotes(file, record, dialect.delimiter, width, fits)
+        if record.problem:
+            yield Row(place, {}, size, record.problem)
+        elif not any(map(str.strip, cells)):
+            continue
+        elif len(cells[0]) < 200 and folded(cells[0]) in known and sorted(map(folded, _trimmed(cells))) == known:
+            file.note("rows that repeat the header are passed over.")
+            spelling = {folded(name): name for name in names}
+            if list(map(folded, _trimmed(cells))) != list(map(folded, names)):  # a joined file's own order
+                names = [spelling[folded(cell)] for cell in _trimmed(cells)]
+        elif not fits:
+            yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter))
+        else:
+            columns = dict(zip(names, cells, strict=False))
+            for name in unused:
+                columns.pop(name, None)
+            yield Row(place, columns, size)
+
+
+def _trimmed(names: list[str]) -> list[str]:
+    return names[: max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)]
+
+
+def _unusable(file: DataFile, names: list[str], line: int) -> set[str]:
+    """Columns without a name, and those that share one which the job has no use for."""
+    repeated = [name for name, count in Counter(names).items() if count > 1 and name.strip()]
+    forms = file.request.wanted
+    for name in repeated:
+        if len(forms) != 1 or folded(name) in map(folded, forms[0]):
+            raise JobError(f"{file.place(max(line, 1))}: two columns are named {name!r}; rename one.")
+        file.note(f"the columns named {name!r} are passed over, since there are several.")
+    return {*repeated, *(name for name in names if not name.strip())}
+
+
+def _check_quotes(file: DataFile, record: Record, delimiter: str, width: int, fits: bool) -> None:
+    """An open quote swallows the rows below it, so it can't be stepped over as one bad row."""
+    lines = record.lines
+    if not record.cells:
+        swallows = len(lines) > 1 or lines[0].count('"') % 2 == 1
+    else:
+        swallows = not fits and len(lines) > 1 and all(line.count(delimiter) >= width - 1 for line in lines[1:])
+    if swallows:
+        raise JobError(f"{file.place(record.line)}: a quote is left open, so no row below can be trusted; {QUOTE_FIX}.")
+    if len(lines) > 2 and width > 1 and record.joins_rows(delimiter, width) and len(file.request.notes) < 20:
+        file.note(f"a quote on line {record.line} joins {len(lines)} lines that each look like a row; check it.")
+
+
+def _wrong_width(cells: list[str], width: int, delimiter: str) -> str:
+    if cells[0].startswith("```"):
+        return "a code fence, not a row; take it out."
+    fix = f"put quotes around a cell that holds {delimiter!r}" if len(cells) > width else "fill in what is missing"
+    return f"{counted(len(cells), 'cell')} for {counted(width, 'column')}; {fix}, or check delimiter and line breaks."
