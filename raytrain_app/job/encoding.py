@@ -40,7 +40,7 @@ def evident_encoding(head: bytes) -> str | None:
 
 
 def likely_encoding(blocks: Iterable[bytes]) -> str | None:
-    """For a whole file without a mark: utf-8, if a few bytes at most are damaged, cp1252, or None for neither."""
+    """For text without a mark: utf-8, if a few bytes at most are damaged, cp1252, or None for neither."""
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     high = valid_bytes = valid_characters = 0
     samples: list[str] = []

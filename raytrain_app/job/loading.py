@@ -239,4 +239,4 @@ def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
         return f"{key}: missing; give {accepts}."
     value = _value_at(raw, path)
     shown = {None: "null", True: "true", False: "false"}[value] if value is None or type(value) is bool else repr(value)
-    return f"{key}: {'this' if _SECRET_IN_URI.search(shown) else shown[:80]} is not valid; use {accepts}."
+    return f"{key}: {'this' if _SECRET_IN_URI.search(shown[:500]) else shown[:80]} is not valid; use {accepts}."

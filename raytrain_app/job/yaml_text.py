@@ -120,7 +120,7 @@ def mended(text: str) -> str:
     text = re.sub(rf"(?m)^([ \t-]*\w+)[ \t{_ODD_SPACES}]*:[ \t{_ODD_SPACES}]+", r"\1: ", text)
     # Beside spaces a tab has no known width, and in a block of text it may be content.
     if not re.search(r"(?m)^ +[^\s#]|: [|>]", text):
-        text = re.sub(r"(?m)^\t+|\t+$", lambda found: "  " * len(found[0]), text)
+        text = re.sub(r"(?m)^\t+|(?<!\t)\t++$", lambda found: "  " * len(found[0]), text)
     return text
 
 

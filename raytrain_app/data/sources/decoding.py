@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from raytrain_app.data.sources.file import DataFile, check_size
 from raytrain_app.job.encoding import evident_encoding, likely_encoding
@@ -12,6 +12,7 @@ from raytrain_app.job.errors import JobError
 
 _FIX = "save the file as UTF-8, or give its encoding, as in {path: ..., encoding: cp1252}"
 NOT_UTF8 = f"not UTF-8 text; mend the line, {_FIX}."
+_EVIDENCE_BLOCKS = 32
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -32,11 +33,14 @@ class Text:
         encoding = evident_encoding(head) or self._file.request.source.encoding
         decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-        line = 1
-        for block in chain([head], blocks, [b""]):
+        line, guess = 1, None
+        for index, block in enumerate(chain([head], blocks, [b""])):
             if not encoding and not block.isascii():  # until here, it made no difference
-                encoding = self._guess(block, line)
+                encoding = guess = self._guess(block, index, line)
                 decoder = codecs.getincrementaldecoder(encoding)()
+            if guess == "cp1252" and not (rest := block.decode("utf-8", "ignore")).isascii():
+                line += re.split(r"[^\0-\x7f]", rest, maxsplit=1)[0].count("\n")
+                raise JobError(f"{self._file.place(line)}: UTF-8 text in a file that began as Windows-1252; {_FIX}.")
             text = line_ends.decode(self._decode(decoder, encoding or "utf-8", block, line), final=not block)
             line += text.count("\n")
             if text:
@@ -59,13 +63,13 @@ class Text:
         if size:
             yield "".join(unfinished)
 
-    def _guess(self, block: bytes, line: int) -> str:
+    def _guess(self, block: bytes, index: int, line: int) -> str:
         try:
             if not codecs.getincrementaldecoder("utf-8")().decode(block).isascii():
                 return "utf-8"
         except UnicodeDecodeError as error:
             line += len(block[: error.start + 1].splitlines()) - 1
-        if not (encoding := likely_encoding(self._file.blocks())):
+        if not (encoding := likely_encoding(islice(self._file.blocks(), index, index + _EVIDENCE_BLOCKS))):
             raise JobError(f"{self._file.place(line)}: not UTF-8 text, and not plainly Windows-1252; {_FIX}.")
         if encoding == "cp1252":
             self._file.note("read as Windows-1252, since it is not UTF-8; set encoding if that is wrong.")

@@ -14,7 +14,9 @@ from raytrain_app.job.errors import JobError, counted
 
 DELIMITERS = ",\t;|"
 _HEAD_LINES = 100
+_TITLE_LINES = 20
 _HEAD_WIDTH = 100_000  # characters of a line; below the csv module's own limit for a cell
+_DETAILS = re.compile(r"^```|^#|[:,;\t]")
 _NOT_A_NAME = re.compile(r".{60}|[.?!]\s*$|^[\d\s.,-]+$")
 
 
@@ -38,9 +40,9 @@ def find_header(file: DataFile) -> Header | None:
     if not filled and len(lines) < _HEAD_LINES:
         return None
 
-    if names := source.columns:
-        delimiter = max(delimiters, key=lambda delimiter: _widths(lines[top:], delimiter)[len(names)])
-        return Header(Dialect(delimiter), names, top, _usual_width(lines[top:], delimiter))
+    if given := source.columns:
+        delimiter = max(delimiters, key=lambda delimiter: _widths(lines[top:], delimiter)[len(given)])
+        return Header(Dialect(delimiter), given, top, _usual_width(lines[top:], delimiter))
     if not filled:
         raise JobError(f"{file.name}: its first {_HEAD_LINES} lines are blank; start the file with its header.")
 
@@ -65,14 +67,16 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 
 def _by_names(file: DataFile, lines: list[str], filled: list[int], delimiters: str) -> tuple[int, str] | None:
     """The first line that holds the columns the job wants."""
-    for position, index in enumerate(filled):
+    for position, index in enumerate(filled[:_TITLE_LINES]):
         splits = {delimiter: cells_of(lines[index], delimiter) for delimiter in delimiters}
         for delimiter in sorted(splits, key=lambda delimiter: -len(splits[delimiter])):
             if not (matched := file.request.matched(splits[delimiter])):
                 continue
             # One word, such as "text", may be a cell of data; so then what is above must look like a title.
             narrower = all(len(cells_of(lines[i], delimiter)) < len(splits[delimiter]) for i in filled[:position])
-            if matched > 1 or narrower or (position < 6 and filled[position - 1] < index - 1):
+            set_off = position < 6 and filled[position - 1] < index - 1
+            alone = delimiter not in lines[index] and any(_DETAILS.search(lines[i]) for i in filled[:position])
+            if matched > 1 or narrower or set_off or (alone and position < 6):
                 return index, delimiter
     return None
 

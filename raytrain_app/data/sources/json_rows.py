@@ -12,6 +12,7 @@ from raytrain_app.data.sources.json_values import Extent, Parser
 from raytrain_app.job.errors import JobError
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep a byte-order mark where each began
+_PREAMBLE = re.compile(r"\A(?:[\s\ufeff]++|(?://|#|```).*+)*+")
 _ADVICE = "put one JSON object on each line, as `jq -c '.[]'` does for an array"
 _WRAPPERS = ("data", "rows", "records", "items", "examples")
 
@@ -28,7 +29,7 @@ def read_json(file: DataFile) -> Iterator[Row]:
 
 def _spans_lines(head: str) -> bool:
     """Whether this is an array or an indented object, and not JSONL whose first line may be broken."""
-    first, _, rest = head[_skip(head, 0) :].partition("\n")
+    first, _, rest = _PREAMBLE.sub("", head, 1).partition("\n")
     last = first.rstrip()[-1:]
     continued = last in ("{", "[") or (last in (",", ":") and not rest.lstrip().startswith("{"))
     return first.startswith("[") or (first.startswith("{") and continued)

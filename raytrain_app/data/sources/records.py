@@ -16,7 +16,7 @@ ADVICE = "check its line ends, and close any open quote"
 QUOTE_FIX = 'put the whole cell in quotes, and write each quote inside it twice ("")'
 _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
-_MAX_CELLS = 1_000_000
+_MAX_LINES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ def records(file: DataFile, dialect: Dialect, skip: int, track: bool = True) -> 
             held.append(line)
             if (size := size + len(line) + 1) > 1 << 16:
                 check_size(size, file.place(start), ADVICE)
-                if line.count(dialect.delimiter) > _MAX_CELLS and '"' not in line and len(held) == 1:
-                    raise JobError(f"{file.place(start)}: a row may have {_MAX_CELLS:,} cells at most; {ADVICE}.")
+                if len(held) > _MAX_LINES:
+                    raise JobError(f"{file.place(start)}: a row may span {_MAX_LINES:,} lines at most; {ADVICE}.")
             yield line + "\n"
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # it has no limit for one reader alone
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    quote = '"' if dialect.quoted else None
     reader = csv.reader(
-        feed(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quoting=quoting, strict=True
+        feed(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quotechar=quote, strict=True
     )
     while True:
         try:

@@ -35,6 +35,8 @@ def read_table(file: DataFile) -> Iterator[Row]:
             spelling = {folded(name): name for name in names}
             if list(map(folded, _trimmed(cells))) != list(map(folded, names)):  # a joined file's own order
                 names = [spelling[folded(cell)] for cell in _trimmed(cells)]
+        elif record.lines == ["```"]:
+            yield Row(place, {}, size, "a code fence, not a row; take it out.")
         elif not fits:
             yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter))
         else:
@@ -73,7 +75,5 @@ def _check_quotes(file: DataFile, record: Record, delimiter: str, width: int, fi
 
 
 def _wrong_width(cells: list[str], width: int, delimiter: str) -> str:
-    if cells[0].startswith("```"):
-        return "a code fence, not a row; take it out."
     fix = f"put quotes around a cell that holds {delimiter!r}" if len(cells) > width else "fill in what is missing"
     return f"{counted(len(cells), 'cell')} for {counted(width, 'column')}; {fix}, or check delimiter and line breaks."

@@ -10,8 +10,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
-import pytest
-
 COMMIT = "c0ffee" * 6 + "abcd"
 CARD = """---
 configs:
@@ -86,7 +84,6 @@ CASES = [
 ]
 
 
-@pytest.mark.slow
 def test_a_split_is_chosen_pinned_and_read_as_it_is(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

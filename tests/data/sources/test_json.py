@@ -88,6 +88,7 @@ def test_a_first_line_cut_short_does_not_spoil_the_rest(tmp_path):
     [
         (INDENTED[:-1], "line 10: the array is never closed"),
         (INDENTED.replace('"NA"', "NA"), "line 7: not JSON"),
+        ("// note\n" + INDENTED, "line 1: not JSON .a comment"),
         (INDENTED + "\n" + INDENTED, "line 11: more follows the end"),
         ('{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "whole columns, not rows"),
         (json.dumps({"train": ROWS, "test": ROWS}), "both 'train' and 'test' hold rows"),

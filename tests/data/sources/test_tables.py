@@ -54,6 +54,10 @@ def test_a_cell_that_spells_a_wanted_name_is_not_the_header(tmp_path):
     assert read(saved(tmp_path / "a.csv", "body,kind\nhello,text\n")) == [{"body": "hello", "kind": "text"}]
 
 
+def test_a_single_column_below_export_details(tmp_path):
+    assert read(saved(tmp_path / "a.csv", "Exported: today\ntext\nhello\n")) == [{"text": "hello"}]
+
+
 def test_a_table_without_a_header_needs_columns(tmp_path):
     path = saved(tmp_path / "a.csv", SEMICOLONS.partition("\n")[2])
     assert read(path, columns=["prompt", "completion"]) == ROWS

@@ -61,6 +61,12 @@ def test_mixed_encodings_never_become_mojibake(tmp_path, order):
     assert good == {"text": "café"} and "not UTF-8" in bad
 
 
+def test_utf_8_far_into_a_windows_1252_file_is_refused(tmp_path):
+    path = saved(tmp_path / "a.txt", "thé\n".encode("cp1252") + (b" " * 2**20 + b"\n") * 33 + "café".encode())
+    with pytest.raises(JobError, match="line 35: UTF-8 text in a file that began as Windows-1252"):
+        read(path, format="lines")
+
+
 @pytest.mark.parametrize("content", ["café".encode()[:-1], "one\ntwo".encode("utf-16")[:-1]])
 def test_a_character_cut_short_is_refused(tmp_path, content):
     with pytest.raises(JobError, match=r"a\.txt, line \d: .*not (UTF-8|utf-16)"):
