@@ -14,7 +14,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     data = os.environ.get("RAYTRAIN_DATA")
     parser.add_argument(
-        "--data", type=Path, default=data, required=not data, help="holds gsm8k/ and e2e/; default: $RAYTRAIN_DATA"
+        "--data", type=Path, default=data, required=not data, help="see docs/performance.md; default: $RAYTRAIN_DATA"
     )
     return parser
 

@@ -1,18 +1,11 @@
 """T5-small on the E2E data: sacreBLEU on the test set, before and after 300 steps on two workers."""
 
-import csv
 import json
 import sys
 import tempfile
 from pathlib import Path
 
 from common import parser, run_job
-
-
-def as_jsonl(source: Path, target: Path) -> str:
-    with source.open(newline="", encoding="utf-8") as file:
-        target.write_text("".join(json.dumps(row) + "\n" for row in csv.DictReader(file)))
-    return str(target)
 
 
 def main() -> None:
@@ -22,8 +15,8 @@ def main() -> None:
         job = {
             "model": {"path": "google-t5/t5-small"},
             "data": {
-                "train": as_jsonl(data / "trainset.csv", folder / "train.jsonl"),
-                "eval": as_jsonl(data / "testset_w_refs.csv", folder / "test.jsonl"),
+                "train": str(data / "trainset.csv"),
+                "eval": str(data / "testset_w_refs.csv"),
                 "prompt": "{mr}",
                 "completion": "{ref}",
             },

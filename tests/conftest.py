@@ -5,18 +5,22 @@ from functools import cache
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface")  # the rest is moved
 os.environ.pop("RAY_ADDRESS", None)  # no test may land on someone's cluster
 
 import pytest
 import torch
 
+from tests.support import storage
 from tests.support.jobs import UNEQUAL, job_dict, token_rows
 from tests.support.models import is_pair, save_model
 from tests.support.ranks import close_pools
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _session():
+def _session(tmp_path_factory):
+    os.environ.pop("AWS_SESSION_TOKEN", None)
+    os.environ.update(storage.KEYS, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # started in the background, children would ignore it
     yield
@@ -27,6 +31,18 @@ def _session():
 def tiny(tmp_path_factory):
     """`tiny("llama")` is the folder of a small random model."""
     return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def minio_port(tmp_path_factory):
+    with storage.minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(minio_port, tmp_path):
+    """`s3("some/path")` is a URI on a real server, in a folder of this test's own."""
+    return lambda path: storage.uri(minio_port, f"{tmp_path.name}/{path}")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The `raytrain` command. Results go to stdout and progress to stderr."""
 
 import io
+import json
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.run_folder import to_json
@@ -21,16 +23,34 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder, or its name in ~/ray_results.")]
 
 
 @app.command()
-def train(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")], overrides: Overrides = None
-) -> None:
+def train(job: JobFile, overrides: Overrides = None) -> None:
     """Train a job, and print where the results are, as JSON."""
     print(to_json(asdict(api.train(job, overrides or ())), indent=2))
+
+
+@app.command()
+def data(
+    job: JobFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show what the model will see: the first examples with their targets, lengths and totals."""
+    described = api.preview(job, overrides or ())
+    if as_json:
+        print(json.dumps(described))
+        return
+    from raytrain_app.reporting.preview import show
+
+    console = Console(soft_wrap=True)
+    show(console, "train", described)
+    if described["eval"]:
+        show(console, "eval", described["eval"], samples=1)
 
 
 @app.command()

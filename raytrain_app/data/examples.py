@@ -1,22 +1,30 @@
-"""Examples: rows as tokens, held in an Arrow table."""
+"""Examples: rows as tokens, in a memory-mapped Arrow file."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from raytrain_app.data.order import held_out
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.location import Location
 
 IGNORED = -100
 
 Tokens = NDArray[np.int32]
 
-_SCHEMA = pa.schema(
+SCHEMA = pa.schema(
     [
         ("input_ids", pa.large_list(pa.int32())),
         ("labels", pa.large_list(pa.int32())),
         ("reference", pa.large_string()),
+        ("targets", pa.int32()),
+        ("row", pa.int64()),  # a document's windows share one
     ]
 )
 
@@ -44,35 +52,57 @@ class Example:
         return int(np.count_nonzero(self.labels[0 if self.encoder_decoder else 1 :] != IGNORED))
 
 
+def record_batch(examples: Sequence[Example], rows: Sequence[int]) -> pa.RecordBatch:
+    columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names[:-1]}
+    return pa.record_batch({**columns, "row": rows}, schema=SCHEMA)
+
+
 @dataclass(frozen=True)
 class Examples:
-    table: pa.Table
-    encoder_decoder: bool
+    """Pickled as its location. Each process maps the file for itself, so a node holds it once."""
 
-    @classmethod
-    def of(cls, examples: Sequence[Example]) -> "Examples":
-        columns = {name: [getattr(example, name) for example in examples] for name in _SCHEMA.names}
-        return cls(pa.table(columns, schema=_SCHEMA), examples[0].encoder_decoder)
+    file: Location
+    encoder_decoder: bool
+    eval_fraction: float | None = None
+    is_held_out: bool = False  # which side of that fraction these are
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Examples, (self.file, *astuple(self)[1:])
 
     def __len__(self) -> int:
-        return self.table.num_rows
+        return len(self._indices)
 
-    def take(self, rows: Iterable[int]) -> list[Example]:
-        input_ids, labels, references = self.table.columns
+    def take(self, numbers: Iterable[int]) -> list[Example]:
+        input_ids, labels, references = self._table.columns[:3]
         return [
             Example(
-                input_ids[row].values.to_numpy(),
-                labels[row].values.to_numpy(),
+                input_ids[index].values.to_numpy(),
+                labels[index].values.to_numpy(),
                 self.encoder_decoder,
-                references[row].as_py(),
+                references[index].as_py(),
             )
-            for row in rows
+            for index in (int(self._indices[number]) for number in numbers)
         ]
 
-    def fingerprint(self) -> str:
-        """Of the tokens, so it follows the tokenizer and templates but not the file's name or line ends."""
-        digest = hashlib.sha256()
-        for example in self.take(range(len(self))):
-            for tokens in (example.input_ids, example.labels):
-                digest.update(len(tokens).to_bytes(8, "little") + tokens.astype("<i4").tobytes())
-        return f"{len(self)} examples, tokens {digest.hexdigest()[:16]}"
+    def lengths(self, column: str = "input_ids") -> NDArray[np.int64]:
+        return pc.list_value_length(self._table[column]).to_numpy()[self._indices]
+
+    def tokens(self) -> int:
+        return int(self.lengths().sum() + (self.lengths("labels").sum() if self.encoder_decoder else 0))
+
+    def targets(self) -> int:
+        return int(self._table["targets"].to_numpy()[self._indices].sum(dtype=np.int64))
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        try:
+            return pa.ipc.open_file(pa.memory_map(str(self.file.on_this_node()))).read_all()
+        except (OSError, pa.ArrowInvalid) as error:
+            raise JobError(f"storage: can't read {self.file} ({first_line(error)}); every node needs to.") from None
+
+    @cached_property
+    def _indices(self) -> NDArray[np.intp]:
+        if self.eval_fraction is None:
+            return np.arange(self._table.num_rows)
+        rows, row_of_example = np.unique(self._table["row"].to_numpy(), return_inverse=True)
+        return np.flatnonzero(held_out(len(rows), self.eval_fraction)[row_of_example] == self.is_held_out)

@@ -33,3 +33,10 @@ class Order:
 def _permutation(examples: int, seed: int, epoch: int) -> NDArray[np.intp]:
     # NumPy keeps a bit generator's raw stream the same across releases, but not its shuffles.
     return np.argsort(np.random.PCG64([seed, epoch]).random_raw(examples), kind="stable")
+
+
+def held_out(rows: int, fraction: float) -> NDArray[np.bool_]:
+    """Which rows are the eval set. No seed has a say, so runs that differ in theirs can be compared."""
+    chosen = np.zeros(rows, bool)
+    chosen[np.argsort(np.random.PCG64([0, 0, 1]).random_raw(rows), kind="stable")[: max(1, round(fraction * rows))]] = 1
+    return chosen

@@ -1,83 +1,107 @@
-"""A data file into the examples that a run trains or evaluates on."""
+"""A job's data into the examples that it trains or evaluates on, tokenised once."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from typing import Any
 
-from raytrain_app.data.encoding import RowEncoder
-from raytrain_app.data.examples import Example, Examples
-from raytrain_app.data.rows import BadRow, read_rows
-from raytrain_app.job.errors import JobError, counted
+import pyarrow as pa
 
+from raytrain_app.data import cache
+from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
+from raytrain_app.data.examples import Examples
+from raytrain_app.data.sources import Data, open_sources
+from raytrain_app.data.tally import Tally
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.location import Location
+from raytrain_app.job.schema import Sources
 
-@dataclass(frozen=True)
-class Lengths:
-    """How long an example may be, and what becomes of a longer one."""
+Map = Callable[[Callable[[Chunk], Batch], Iterator[Chunk]], Iterator[Batch]]  # as `map`: lazy, and in order
+Progress = Callable[[str, float, int], None]  # the key, the share that is done, and the rows so far
 
-    max_length: int
-    max_target_length: int  # an encoder-decoder's labels; for a decoder, the same as max_length
-    overlong: str
-    why: str = ""  # where the limit is the model's, the reason
+FEW_CHUNKS = 8  # are done sooner than other processes could start
 
 
 @dataclass(frozen=True)
 class Prepared:
     examples: Examples
-    tokens: int
-    target_tokens: int
-    longest: int
-    dropped: int
-    truncated: int
-
-    def summary(self) -> str:
-        kept = [(len(self.examples), "example"), (self.tokens, "token"), (self.target_tokens, "target")]
-        lost = [(self.dropped, "dropped"), (self.truncated, "truncated")]
-        parts = [counted(*each) for each in kept] + [f"{counted(n, 'overlong row')} {how}" for n, how in lost if n]
-        return ", ".join(parts)
+    tally: Tally
+    fingerprint: str  # of the tokens, so it follows the tokenizer and templates but not names or line ends
+    sources: Sources  # pinned
+    was_cached: bool
 
 
-def prepare(key: str, path: Path, encoder: RowEncoder, lengths: Lengths) -> Prepared:
-    kept: list[Example] = []
-    overlong: list[str] = []
-    truncated = 0
-    for row in read_rows(key, path):
+@dataclass(frozen=True)
+class Preparer:
+    chunks: ChunkEncoder
+    storage: Location
+    spread: Map = map
+    progress: Progress = lambda *_: None
+
+    def prepare(self, key: str, sources: Sources) -> Prepared:
+        encoder = self.chunks.encoder
+        data = open_sources(key, sources, encoder.forms.wanted_columns())
+        file = cache.cache_file(self.storage, data.fingerprint, self.chunks)
         try:
-            example = encoder.encode(row.columns)
-        except BadRow as error:
-            raise JobError(f"{row.place}: {error}") from None
-        if excess := _excess(example, lengths):
-            overlong.append(f"{row.place} has {excess}")
-            example = replace(
-                example,
-                input_ids=example.input_ids[: lengths.max_length],
-                labels=example.labels[: lengths.max_target_length],
+            cached = cache.read_summary(file)
+            summary = cached or self._tokenise(key, data, file)
+        except JobError as error:  # a guess in reading may be the cause
+            raise JobError("\n".join([*data.notes, str(error)])) from None
+        except OSError as error:
+            raise JobError(
+                f"storage: can't keep the tokens in {file.parent} ({error.strerror or first_line(error)}); "
+                "check its space, permissions and credentials, or choose another."
+            ) from None
+        examples = Examples(file, encoder.vocabulary.encoder_decoder)
+        return Prepared(examples, Tally(**summary["tally"]), summary["fingerprint"], data.pinned, bool(cached))
+
+    def _tokenise(self, key: str, data: Data, file: Location) -> dict[str, Any]:
+        tally, digest, examples = Tally(), hashlib.sha256(), 0
+        chunks = chunked(data.rows())
+        shares: deque[float] = deque()  # reading runs ahead of tokenising
+
+        def next_chunk() -> Chunk | None:
+            chunk = next(chunks, None)
+            shares.append(min(data.progress, 0.99))
+            return chunk
+
+        noted = iter(next_chunk, None)
+        first = list(islice(noted, FEW_CHUNKS + 1))
+        spread: Map = self.spread if len(first) > FEW_CHUNKS else map
+        with cache.writing(file) as writer:
+            for batch, more in spread(self.chunks, chain(first, noted)):
+                writer.write_batch(batch)
+                _digest_tokens(batch, digest)
+                tally.add(more)
+                examples += batch.num_rows
+                if len(first) > 1:
+                    self.progress(key, shares.popleft(), tally.rows)
+            self.progress(key, 1.0, tally.rows)
+            self._refuse_losses(key, tally, examples)
+            tally.notes = data.notes
+            summary = {"tally": asdict(tally), "fingerprint": f"{examples} examples, tokens {digest.hexdigest()[:16]}"}
+            cache.write_summary(writer, summary)
+        return summary
+
+    def _refuse_losses(self, key: str, tally: Tally, examples: int) -> None:
+        if tally.overlong and self.chunks.encoder.data.overlong == "error":
+            raise JobError(
+                f"{key}: {tally.dropped:,} of {tally.rows:,} rows are too long; {tally.overlong[0]}. "
+                "Set data.overlong to drop or truncate, or raise the limit if the model allows."
             )
-            if lengths.overlong != "truncate" or not example.targets:
-                continue
-            truncated += 1
-        kept.append(example)
-
-    if overlong and lengths.overlong == "error":
-        raise JobError(
-            f"{key}: {len(overlong):,} of {len(overlong) + len(kept):,} rows are too long; {overlong[0]}. "
-            "Set data.overlong to drop or truncate, or raise the limit if the model allows."
-        )
-    if not kept and overlong:
-        raise JobError(f"{key}: no row has a target within the length limit; {overlong[0]}. Raise the limit.")
-    if not kept:
-        raise JobError(f"{key}: {path} has no rows; put one JSON object on each line.")
-    return Prepared(
-        Examples.of(kept),
-        tokens=sum(example.tokens for example in kept),
-        target_tokens=sum(example.targets for example in kept),
-        longest=max(max(len(example.input_ids), len(example.labels)) for example in kept),
-        dropped=len(overlong) - truncated,
-        truncated=truncated,
-    )
+        if not examples and tally.overlong:
+            raise JobError(f"{key}: no row has a target within the length limit; {tally.overlong[0]}. Raise the limit.")
+        if not examples and tally.bad:
+            raise JobError(f"{key}: every row is bad. {tally.bad[0]}")
+        if not examples:
+            raise JobError(f"{key}: the data has no rows; give a file that has some.")
 
 
-def _excess(example: Example, lengths: Lengths) -> str | None:
-    if len(example.input_ids) > lengths.max_length:
-        return f"{len(example.input_ids)} tokens, past data.max_length of {lengths.max_length}{lengths.why}"
-    if len(example.labels) > lengths.max_target_length:
-        return f"{len(example.labels)} target tokens, past data.max_target_length of {lengths.max_target_length}"
-    return None
+def _digest_tokens(batch: pa.RecordBatch, digest: Any) -> None:
+    columns = [(batch[name].offsets.to_pylist(), batch[name].values.to_numpy()) for name in ("input_ids", "labels")]
+    for index in range(batch.num_rows):
+        for offsets, values in columns:
+            tokens = values[offsets[index] : offsets[index + 1]]
+            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())

@@ -1,20 +1,19 @@
-"""A JSONL file into rows, each with the place it came from."""
+"""A row, as every reader gives it, and how its columns are found by name."""
 
-import io
-import json
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.encoding import encoding_of
-from raytrain_app.job.errors import JobError
-
 MAX_ROW_CHARACTERS = 64 << 20
+MAX_DEPTH = 100
 
 
 class BadRow(Exception):
     """What is wrong with a row and how to mend it. Whoever knows the row's place adds that."""
+
+
+class UnfitJob(BadRow):
+    """The row is sound, but the job's settings can't take it. Skipping such rows would hide that."""
 
 
 class Number(float):
@@ -24,45 +23,29 @@ class Number(float):
         self.text = text
 
 
-@dataclass(frozen=True)
+class Struct(dict[str, Any]):
+    """An Arrow struct, in which a null may mean no more than that another row has this field."""
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     place: str  # "train.jsonl, line 3"
     columns: dict[str, Any]
+    size: int  # about how many characters it holds
+    problem: str | None = None  # why it could not be read, and the fix; then it has no columns
 
 
-_DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+def folded(name: str) -> str:
+    """A column's name, whatever its letter case and stray spaces."""
+    return " ".join(name.split()).casefold()
 
 
-def read_rows(key: str, path: Path) -> Iterator[Row]:
-    try:
-        with path.open("rb") as file:
-            text = io.TextIOWrapper(file, encoding_of(file.peek(4)), errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-                place = f"{path}, line {number}"
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise JobError(f"{place}: a row may be 64 MiB at most; put one JSON object on each line.")
-                # Files joined with `cat` keep a byte-order mark where each began.
-                if line := line.lstrip("\ufeff").strip():
-                    yield Row(place, _parse(line, place))
-    except OSError as error:
-        raise JobError(f"{key}: can't read {path} ({error.strerror}); give the path of a JSONL file.") from None
-    except UnicodeError:
-        raise JobError(f"{key}: {path} is cut short or not text; save it again as UTF-8.") from None
-
-
-def _parse(line: str, place: str) -> dict[str, Any]:
-    if line.startswith("["):
-        raise JobError(f"{place}: a JSON array, not JSONL; put one object on each line, as `jq -c '.[]'` does.")
-    try:
-        line.encode()
-        columns = _DECODER.decode(line)
-    except UnicodeEncodeError:
-        raise JobError(f"{place}: not UTF-8 text; save the file as uncompressed UTF-8 JSONL.") from None
-    except RecursionError:
-        raise JobError(f"{place}: nested too deeply to read; flatten the row.") from None
-    except ValueError as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise JobError(f"{place}: not JSON ({cause}); put one JSON object on each line.") from None
-    if not isinstance(columns, dict):
-        raise JobError(f"{place}: not a JSON object; put one {{...}} on each line.")
-    return columns
+def find_column(columns: Mapping[str, Any], name: str) -> str | None:
+    """The row's own spelling of `name`. An exact match wins."""
+    if name in columns:
+        return name
+    wanted = folded(name)
+    matches = [column for column in columns if folded(column) == wanted]
+    if len(matches) > 1:
+        raise BadRow(f"{name} could mean the column {matches[0]!r} or {matches[1]!r}; rename one, or name it exactly.")
+    return matches[0] if matches else None

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.data.rows import BadRow, Number
-from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.data.rows import BadRow, Number, find_column
+from raytrain_app.job.errors import JobError, counted, suggest
 
 _PART = re.compile(r"""\{\{|\}\}|\{([^{}"'!:\n]+)\}|[{}]""")
+_STEP = re.compile(r"[^.\[\]]+")
+_INDEX = re.compile(r"\s*-?[0-9]{1,9}\s*")
 
 
 class Template:
@@ -21,20 +23,49 @@ class Template:
                 f"{key}: the brace at character {lone.start() + 1} is not part of a {{column}}; "
                 "write {{ and }} for literal braces."
             )
-        self.columns = list(dict.fromkeys(part[1].strip() for part in parts if part[1]))
+        self.fields = list(dict.fromkeys(part[1].strip() for part in parts if part[1]))
 
     def fill(self, columns: Mapping[str, Any]) -> str:
-        cells = {name: self._cell(columns, name) for name in self.columns}
+        cells = {name: self._text(name, field_of(self.key, columns, name)) for name in self.fields}
         if cells and not any(cell.strip() for cell in cells.values()):
             raise BadRow(f"{self.key} has only blank columns ({', '.join(cells)}); fill them or remove the row.")
         return _PART.sub(lambda part: cells[part[1].strip()] if part[1] else part[0][0], self.text)
 
-    def _cell(self, columns: Mapping[str, Any], name: str) -> str:
-        if name not in columns:
-            raise BadRow(f"{self.key} names the column {name}, which this row lacks; {suggest(name, columns)}")
-        value = columns[name]
-        if value is None or isinstance(value, str):
-            return value or ""
-        if isinstance(value, list | dict):
-            raise BadRow(f"{self.key} names the column {name}, which holds a list or object; make it text.")
-        return value.text if isinstance(value, Number) else json.dumps(value)
+    def _text(self, name: str, value: Any) -> str:
+        if isinstance(value, list):
+            return " ".join(self._text(f"{name}[{index}]", item) for index, item in enumerate(value))
+        if isinstance(value, dict):
+            fields = ", ".join(f"{{{name}.{field}}}" for field in list(value)[:5])
+            raise BadRow(f"{self.key} names {name}, which holds an object; name one of its fields: {fields}.")
+        return as_text(name, value)
+
+
+def as_text(name: str, value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if not isinstance(value, int | float):
+        raise BadRow(f"{name} is not text; make it so, or name its parts with data.prompt and data.completion.")
+    return value.text if isinstance(value, Number) else json.dumps(value)
+
+
+def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:
+    """`answers[0].text`. A column that is called just that wins."""
+    if (column := find_column(columns, path)) is not None:
+        return columns[column]
+    value: Any = columns
+    for step in _STEP.finditer(path) if _STEP.search(path) else re.finditer(".+", path):
+        name, holder = step[0], path[: step.start()].rstrip(".[")
+        if isinstance(value, Mapping):
+            if (column := find_column(value, name)) is None:
+                what = f"the field {name} of {holder}" if holder else f"the column {name}"
+                raise BadRow(f"{key} names {what}, which this row lacks; {suggest(name, list(value)[:50])}")
+            value = value[column]
+        elif isinstance(value, list) and _INDEX.fullmatch(name):
+            if not -len(value) <= int(name) < len(value):
+                raise BadRow(f"{key} names {path}, but {holder} has {counted(len(value), 'item')}; they count from 0.")
+            value = value[int(name)]
+        elif isinstance(value, list):
+            raise BadRow(f"{key} names {path}, but {holder} is a list; pick an item, as in {holder}[0].{name}.")
+        elif value is not None:
+            raise BadRow(f"{key} names {path}, but {holder} is a plain value; write {{{holder}}}.")
+    return value

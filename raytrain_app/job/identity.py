@@ -1,5 +1,6 @@
 """A run's identity: every setting that affects its result, with files standing as their content."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ _FREE: dict[str, Any] = {
     "parallel": True,
     "eval": True,
     "model": {"path", "revision", "init_from", "trust_remote_code"},
-    "data": {"train", "eval"},
+    "data": {"train", "eval", "bad_rows"},
     "train": {"epochs", "micro_tokens", "recompute"},
 }
 
@@ -42,4 +43,5 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _shown(value: Any) -> str:
-    return "unset" if value is None else repr(value)
+    shown = "unset" if value is None else repr(value)
+    return shown if len(shown) < 200 else f"{shown[:60]}... (checksum {zlib.crc32(shown.encode()):08x})"

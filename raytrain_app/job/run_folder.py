@@ -38,6 +38,7 @@ class Record:
     started: str  # ISO date
     content: dict[str, str]  # see identity.differences
     versions: dict[str, str]
+    form: str | None = None  # of most training rows, which says how to lay out a prompt
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class RunFolder:
             return None
         if record["format"] > FORMAT:
             raise JobError(f"{self.job_file}: written by a newer raytrain; upgrade to open this run.")
-        return load_job(raw), Record(record["started"], record["content"], record["versions"])
+        return load_job(raw), Record(record["started"], record["content"], record["versions"], record.get("form"))
 
     def store(self, job: Job, record: Record) -> None:
         text = yaml_text.dump({**job.model_dump(), RECORD_KEY: {"format": FORMAT, **asdict(record)}})

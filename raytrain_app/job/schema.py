@@ -47,16 +47,48 @@ class ModelSection(Section):
     trust_remote_code: bool = _key(False, _FLAG)
 
 
+class SourceSection(Section):
+    path: Text = _key(..., "a file, folder, glob, URI or hub data set")
+    config: Text | None = _key(None, "the name of one of the data set's configurations")
+    split: Text | None = _key(None, "the name of one of the data set's splits")
+    revision: Text | None = _key(None, "a branch, tag or commit of the hub data set, in quotes")
+    format: Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "text", "lines"] = _key(
+        "auto", "auto, json, jsonl, csv, tsv, parquet, text or lines"
+    )
+    columns: Names | None = _key(None, "a list such as [question, answer]")
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = _key(None, 'one character, such as ";"')
+    encoding: Text | None = _key(None, "the name of an encoding, such as shift_jis")
+
+
+Sources = Text | SourceSection | Annotated[list[Text | SourceSection], Field(min_length=1)]
+_SOURCES = "a file, folder, glob, URI or hub data set, a mapping such as {path: org/name, split: test}, or a list"
+
+
 class DataSection(Section):
-    train: Text = _key(..., "the path of a JSONL file")
-    eval: Text | None = _key(None, "the path of a JSONL file, or null")
+    train: Sources = _key(..., _SOURCES)
+    eval: Sources | None = _key(None, _SOURCES)
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = _key(None, "a number between 0 and 1, such as 0.05")
     prompt: Text | None = _key(None, _TEMPLATE)
     completion: Text | None = _key(None, _TEMPLATE)
+    text: Text | None = _key(None, _TEMPLATE)
+    messages: Text | None = _key(None, "the name of the column that holds the chat")
     system: Text | None = _key(None, "text in quotes, or null")
+    chat_template: Text | None = _key(None, "chatml, a Jinja file, or the template itself")
+    chat_template_args: dict[str, JsonValue] = _key({}, "a mapping such as {enable_thinking: false}")
+    bad_rows: Literal["error", "skip"] = _key("error", "error or skip")
     max_length: Auto | Count = _key("auto", f"auto or {_COUNT}")
     max_target_length: Auto | Count = _key("auto", f"auto or {_COUNT}")
     overlong: Literal["error", "drop", "truncate"] = _key("error", "error, drop or truncate")
     shuffle: bool = _key(True, _FLAG)
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> "DataSection":
+        if self.eval and self.eval_fraction:
+            raise ValueError("data.eval_fraction: data.eval already names the eval set; keep one of the two.")
+        pair = "prompt" if self.prompt else "completion"
+        if len(forms := [key for key in (pair, "text", "messages") if getattr(self, key)]) > 1:
+            raise ValueError(f"data.{forms[1]}: data.{forms[0]} already says how to read a row; keep one of the two.")
+        return self
 
 
 class TrainSection(Section):

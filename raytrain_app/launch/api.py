@@ -4,7 +4,8 @@ Heavy libraries are imported late, so that a mistake in the job is reported at o
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from datetime import date
+from typing import TYPE_CHECKING, Any
 
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.loading import JobSource, load_job
@@ -26,11 +27,12 @@ def train(job: JobSource, overrides: Iterable[str] = ()) -> Result:
     folder = RunFolder.of(job)
 
     from raytrain_app.launch.cluster import run_on_workers
+    from raytrain_app.launch.spread import spread
     from raytrain_app.training.loop import run
     from raytrain_app.training.work import prepare_work
 
     with ProgressView() as view:
-        work = prepare_work(job, folder, view.show)
+        work = prepare_work(job, folder, view.show, spread)
         with folder.claim(work.job, work.record):
             if folder.result():
                 view.show(Notice(f"The run in {folder.path} has already finished."))
@@ -41,17 +43,36 @@ def train(job: JobSource, overrides: Iterable[str] = ()) -> Result:
     return result
 
 
+def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """The training data as the model will see it, with the eval data under `eval`. It fills the token cache."""
+    job = load_job(job, overrides)
+
+    from raytrain_app.data.tally import Tally
+    from raytrain_app.launch.spread import spread
+    from raytrain_app.model.source import resolve_source
+    from raytrain_app.reporting.preview import describe
+    from raytrain_app.training.inputs import prepare_inputs
+
+    source, tokenizer = resolve_source(job.model)
+    with ProgressView() as view:
+        inputs = prepare_inputs(job, source.config(), tokenizer, date.today(), view.show, spread)
+    tallies = {name: each.tally for name, each in inputs.prepared.items()}
+    described = {name: describe(each, tallies.get(name, Tally()), tokenizer) for name, each in inputs.examples.items()}
+    return described["train"] | {"eval": described.get("eval")}
+
+
 def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     """Evaluates what a run exported, and changes nothing in its folder but the log."""
     from raytrain_app.launch.cluster import run_on_workers
+    from raytrain_app.launch.spread import spread
     from raytrain_app.training.evaluation import evaluate_only
     from raytrain_app.training.finished import FinishedRun
     from raytrain_app.training.work import prepare_work
 
     finished = FinishedRun.open(run)
     folder, job = finished.folder, finished.job_of_export(overrides)
-    if job.data.eval is None:
+    if not (job.data.eval or job.data.eval_fraction):
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
     with ProgressView() as view:
-        work = prepare_work(job, folder, view.show, training=False)
+        work = prepare_work(job, folder, view.show, spread, training=False)
         return run_on_workers(evaluate_only, work, folder.log, view.show)

@@ -1,9 +1,7 @@
 """Which Ray the workers run on: the caller's, the one named by RAY_ADDRESS, or a private one."""
 
 import logging
-import os
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -11,12 +9,12 @@ from typing import Any
 
 import torch
 
-from raytrain_app.job.errors import RunError, first_line
 from raytrain_app.launch import private_ray
+from raytrain_app.launch.connection import connected, has_cluster
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import Placement, choose_placement
-from raytrain_app.reporting.events import Notice
-from raytrain_app.training.work import Report, Work
+from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Host
 
 
@@ -26,8 +24,7 @@ def run_on_workers(task: Callable[[Work, Host], Any], work: Work, log: Path, rep
     def request(placement: Placement) -> Request:
         return Request(pickle.dumps((task, work)), placement.workers, placement.device, work.folder.path, log)
 
-    has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if not has_ray and os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+    if not has_cluster():
         placement = choose_placement(work.job.parallel, torch.cuda.device_count(), may_grow=False)
         report(Notice(f"Starting a private Ray, which logs to {log}"))
         return pickle.loads(private_ray.run(request(placement), report))
@@ -36,30 +33,13 @@ def run_on_workers(task: Callable[[Work, Host], Any], work: Work, log: Path, rep
 
     from raytrain_app.launch.ray_train import fit
 
-    with _chatter_in(log), _connected():
+    with _chatter_in(log), connected():
         gpus = int(ray.cluster_resources().get("GPU", 0))
         placement = choose_placement(work.job.parallel, gpus, may_grow=True)
         report(Notice(f"Using the running Ray cluster, which logs to {log}"))
         if placement.device == "cuda" and placement.workers > gpus:
             report(Notice(f"Waiting for {placement.workers} GPUs; the cluster has {gpus} so far."))
         return pickle.loads(fit(request(placement), report))
-
-
-@contextmanager
-def _connected() -> Iterator[None]:
-    import ray
-
-    if ray.is_initialized():
-        yield
-        return
-    try:
-        ray.init(address="auto")  # which is RAY_ADDRESS
-    except Exception as error:  # no one type covers an unreachable cluster and a refused token
-        raise RunError(f"Can't join the Ray cluster in RAY_ADDRESS ({first_line(error)}); mend or unset it.") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 @contextmanager

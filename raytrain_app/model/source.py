@@ -40,8 +40,9 @@ class ModelSource:
         if not matching(self.files.small, TOKENIZER_FILES):
             return None
         tokenizer = AutoTokenizer.from_pretrained(self.files.folder(), trust_remote_code=self.trust_remote_code)
-        if self.added_tokens:
-            tokenizer.add_tokens(list(self.added_tokens))
+        known = tokenizer.get_added_vocab()  # adding one of these again would stop it being special
+        if new := [token for token in self.added_tokens if token not in known]:
+            tokenizer.add_tokens(new)
         return tokenizer
 
     def generation_settings(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a run tells whoever started it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,13 @@ from typing import Any
 @dataclass(frozen=True)
 class Notice:
     text: str
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    key: str
+    share: float  # 1 at the end
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -21,4 +29,5 @@ class Evaluated:
     metrics: dict[str, float]
 
 
-Event = Notice | StepDone | Evaluated
+Event = Notice | Tokenised | StepDone | Evaluated
+Report = Callable[[Event], None]

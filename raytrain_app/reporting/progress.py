@@ -10,7 +10,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from raytrain_app.reporting.events import Evaluated, Event, Notice, StepDone
+from raytrain_app.reporting.events import Evaluated, Event, Notice, StepDone, Tokenised
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -23,6 +23,7 @@ class ProgressView:
         self._bar: Progress | None = None
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # (tokens, seconds)
         self._last_line = -math.inf
+        self._is_tokenising = False
 
     def __enter__(self) -> "ProgressView":
         return self
@@ -36,6 +37,10 @@ class ProgressView:
         elif isinstance(event, Evaluated):
             when = f"step {event.step}" if event.step else "start"
             self._console.print(f"{when}: " + "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items()))
+        elif isinstance(event, Tokenised):
+            if event.share < 1 or self._is_tokenising:  # what is done in one go needs no bar
+                self._is_tokenising = event.share < 1
+                self._advance(f"tokenising {event.key}", event.share, f"{event.share:.0%}  {event.rows:,} rows")
         else:
             self._show_step(event)
 
@@ -45,17 +50,20 @@ class ProgressView:
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round((event.steps - step) * seconds / len(self._recent)))
         count, status = f"step {step}/{event.steps}", f"loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        self._advance(count, step / event.steps, status)
+
+    def _advance(self, count: str, share: float, status: str) -> None:
         if self._console.is_terminal:
             if self._bar is None:
                 columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}"))
                 self._bar = Progress(*columns, console=self._console, redirect_stdout=False, redirect_stderr=False)
-                self._bar.add_task(count, total=event.steps, status=status)
+                self._bar.add_task(count, total=1, status=status)
                 self._bar.start()
-            self._bar.update(self._bar.task_ids[0], completed=step, description=count, status=status)
-            if step == event.steps:
+            self._bar.update(self._bar.task_ids[0], completed=share, description=count, status=status)
+            if share == 1:
                 self._end_bar()
-        elif step == event.steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+        elif share == 1 or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic() if share < 1 else -math.inf
             self._console.print(f"{count}  {status}")
 
     def _end_bar(self) -> None:

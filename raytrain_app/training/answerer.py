@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from raytrain_app.data.encoding import RowEncoder, Vocabulary
+from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.rows import BadRow
+from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError
 from raytrain_app.model.files import MODEL
 from raytrain_app.model.skeleton import auto_class
@@ -25,13 +26,14 @@ class Answerer:
         self._config = config = source.config()
         vocabulary = Vocabulary(self._tokenizer, config.get_text_config().vocab_size, config.is_encoder_decoder)
         self._encoder = RowEncoder(run.job.data, vocabulary, run.started)
+        self._form = run.form
         self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model = _load(source, "auto" if self._device.type == "cuda" else torch.float32).to(self._device).eval()
 
     def answer(self, text: str, max_new_tokens: int) -> str:
         try:
-            prompt = self._encoder.encode_prompt(self._encoder.prompt.fill(self._columns(text)))
+            prompt = self._encoder.encode_prompt(self._filled(text), self._form)
         except BadRow as error:
             raise JobError(f"PROMPT: {error}") from None
         room = room_to_reply(self._config, len(prompt), max_new_tokens)
@@ -40,12 +42,12 @@ class Answerer:
         (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device)
         return reply_text(self._tokenizer, reply)
 
-    def _columns(self, text: str) -> dict[str, Any]:
-        names = self._encoder.prompt.columns
-        if len(names) <= 1:
-            return dict.fromkeys(names, text)
+    def _filled(self, text: str) -> str:
+        template = self._encoder.forms.prompt
+        if len(names := template.fields) <= 1:
+            return template.fill(dict.fromkeys(names, text))
         try:
-            return dict(json.loads(text))
+            return template.fill(dict(json.loads(text)))
         except (ValueError, TypeError):
             example = json.dumps(dict.fromkeys(names, "..."))
             raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {example}") from None

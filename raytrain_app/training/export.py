@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
+from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.job.errors import RunError
 from raytrain_app.model import lora
 from raytrain_app.model.files import ADAPTER, MODEL
@@ -118,11 +119,24 @@ def _write_companions(work: Work, folder: Path) -> None:
         shutil.copyfile(origin / name, folder / name)
     if source.added_tokens and (tokenizer := source.tokenizer()):
         tokenizer.save_pretrained(folder)
+    if work.job.data.chat_template or work.job.data.chat_template_args:
+        _write_template(folder, choose_template(work.job.data, source.tokenizer()) or "")
     settings = source.generation_settings()
     if stops := source.stop_ids(work.stop_ids):
         settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     settings.pop("_from_model_config", None)  # or config.json's end token would win
     _write_json(folder / "generation_config.json", settings)
+
+
+def _write_template(folder: Path, template: str) -> None:
+    """In both places that libraries look, with no other template left to win."""
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    settings = folder / "tokenizer_config.json"
+    _write_json(
+        settings, (json.loads(settings.read_bytes()) if settings.exists() else {}) | {"chat_template": template}
+    )
 
 
 def _write_json(path: Path, settings: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.data.forms import PAIR
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.run_folder import RunFolder
@@ -19,6 +20,7 @@ class FinishedRun:
     folder: RunFolder
     job: Job
     started: date
+    form: str
 
     @classmethod
     def open(cls, run: str) -> "FinishedRun":
@@ -28,7 +30,7 @@ class FinishedRun:
             if stored := folder.stored():
                 if folder.result() is None:
                     raise JobError(f"{folder.path}: this run has not finished; run its train command again.")
-                return cls(folder, stored[0], date.fromisoformat(stored[1].started))
+                return cls(folder, stored[0], date.fromisoformat(stored[1].started), stored[1].form or PAIR)
         raise JobError(f"{run}: there is no run here; give the folder that holds job.yaml.")
 
     def exported(self, name: str) -> dict[str, Any]:
@@ -47,4 +49,7 @@ class FinishedRun:
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
         job = updated(self.job, train={"precision": "auto", "micro_tokens": "auto"}, eval={"every": None})
+        overrides = list(overrides)
+        if any(override.startswith(("data.eval=", "data.eval.")) for override in overrides):
+            job = updated(job, data={"eval_fraction": None})
         return load_job({**job.model_dump(exclude={"parallel"}), "model": model}, overrides)

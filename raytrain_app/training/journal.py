@@ -10,6 +10,7 @@ from raytrain_app.job.errors import JobError, RunError, counted
 from raytrain_app.job.run_folder import to_json, write_atomically
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.training.evaluation import Evaluation
+from raytrain_app.training.frozen_tokens import frozen_tokens_warning
 from raytrain_app.training.optimizer import Update
 from raytrain_app.training.worker import Worker
 
@@ -31,6 +32,8 @@ class Journal:
                     f"storage: node {worker.host.node} can't see {self._folder.path}; use one that all nodes mount."
                 )
             self._folder.store(worker.job, worker.work.record)
+            if warning := frozen_tokens_warning(worker.work):
+                worker.report(Notice(warning))
         train = worker.job.train
         worker.report(Notice(worker.describe()))
         plan = f"{counted(self._steps, 'step')} of {counted(train.batch_size, 'example')}"

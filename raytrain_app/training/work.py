@@ -2,7 +2,6 @@
 
 import math
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from importlib import metadata
@@ -11,24 +10,22 @@ from typing import Any
 
 import torch
 
-from raytrain_app.data.encoding import RowEncoder, Vocabulary
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.order import Order
-from raytrain_app.data.preparation import Lengths, prepare
+from raytrain_app.data.preparation import Map
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.job.schema import Job, Sources, SourceSection, updated
 from raytrain_app.model import lora
-from raytrain_app.model.limits import UNLIMITED, PositionLimit, position_limit
 from raytrain_app.model.probe import packing_obstacle
 from raytrain_app.model.skeleton import skeleton
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.units import fsdp_units
 from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
-from raytrain_app.reporting.events import Event, Notice
+from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.scores import require_libraries
+from raytrain_app.training.inputs import prepare_inputs
 
-Report = Callable[[Event], None]
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
 
 
@@ -44,14 +41,15 @@ class Work:
     train: Examples | None  # None when a finished run is only evaluated
     eval: Examples | None
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
+    added_ids: tuple[int, ...]  # the tokenizer's added tokens that the training data uses
 
 
-def prepare_work(job: Job, folder: RunFolder, report: Report, training: bool = True) -> Work:
+def prepare_work(job: Job, folder: RunFolder, report: Report, spread: Map = map, training: bool = True) -> Work:
     if job.eval.metrics or job.eval.every:
-        if job.data.eval is None:
-            raise JobError("data.eval: missing, but the eval section needs it; give the path of a JSONL file.")
+        if not (job.data.eval or job.data.eval_fraction):
+            raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
         require_libraries(job.eval.metrics)
-    started = date.today()
+    job, started = job.model_copy(update={"storage": str(folder.path.parent)}), date.today()
     if stored := folder.stored():
         job = _keeping_choices(job, stored[0]) if training else job
         started = date.fromisoformat(stored[1].started)
@@ -60,49 +58,30 @@ def prepare_work(job: Job, folder: RunFolder, report: Report, training: bool = T
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     _check_against_model(job, source)
-    limit = position_limit(config)
-    lengths = _lengths(job, config, limit)
-    vocabulary = Vocabulary(tokenizer, config.get_text_config().vocab_size, config.is_encoder_decoder)
-    encoder = RowEncoder(job.data, vocabulary, started)
     if job.eval.metrics and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
+    inputs = prepare_inputs(job, config, tokenizer, started, report, spread, training)
+    job = updated(inputs.job, model=_pinned(job, source), train={"learning_rate": choose_learning_rate(job, config)})
+    train = inputs.examples["train"] if training else None
+    if train and job.train.steps is None:
+        per_epoch = Order(len(train), job.train.batch_size, job.data.shuffle, job.seed).steps_per_epoch
+        job = updated(job, train={"steps": max(1, math.ceil(round(job.train.epochs * per_epoch, 6)))})
 
     content = {"model.path": source.files.fingerprint}
     if source.adapter:
         content["model.init_from"] = source.adapter.fingerprint
-    paths = {"train": job.data.train if training else None, "eval": job.data.eval}
-    paths = {name: _absolute(path) for name, path in paths.items() if path}
-    examples = {}
-    for name, path in paths.items():
-        prepared = prepare(f"data.{name}", Path(str(path)), encoder, lengths)
-        if limit.kind == "rescaled" and prepared.longest > limit.tokens:
-            raise JobError(
-                f"data.max_length: {path} has an example of {prepared.longest} tokens, but {limit.why}; "
-                f"use {limit.tokens} or less, with data.overlong set to drop or truncate."
-            )
-        report(Notice(f"{name}: {prepared.summary()}"))
-        examples[name], content[f"data.{name}"] = prepared.examples, prepared.examples.fingerprint()
-
-    target_length = lengths.max_target_length if config.is_encoder_decoder else "auto"
-    job = updated(
-        job,
-        model=_pinned(job, source),
-        data={**paths, "max_length": lengths.max_length, "max_target_length": target_length},
-        train={"learning_rate": choose_learning_rate(job, config)},
-    )
-    if training and job.train.steps is None:
-        per_epoch = Order(len(examples["train"]), job.train.batch_size, job.data.shuffle, job.seed).steps_per_epoch
-        job = updated(job, train={"steps": max(1, math.ceil(round(job.train.epochs * per_epoch, 6)))})
-    stops = tokenizer.get_added_vocab() if tokenizer else {}
+    content |= {f"data.{name}": each.fingerprint for name, each in inputs.prepared.items()}
+    tally = next(iter(inputs.prepared.values())).tally
     return Work(
-        job=job.model_copy(update={"storage": str(folder.path.parent)}),
-        record=Record(started.isoformat(), content, _versions()),
+        job=job,
+        record=Record(started.isoformat(), content, _versions(), tally.form),
         folder=folder,
         source=source,
         packed=_can_pack(job, source, report),
-        train=examples.get("train"),
-        eval=examples.get("eval"),
-        stop_ids=tuple(sorted(stops[token] for token in encoder.stop_tokens if token in stops)),
+        train=train,
+        eval=inputs.examples.get("eval"),
+        stop_ids=inputs.stop_ids,
+        added_ids=tuple(tally.added_ids),
     )
 
 
@@ -112,7 +91,19 @@ def _keeping_choices(job: Job, earlier: Job) -> Job:
         job = updated(job, model={"revision": earlier.model.revision})
     if job.train.precision == "auto":
         job = updated(job, train={"precision": earlier.train.precision})
+    pinned = [*_listed(earlier.data.train), *_listed(earlier.data.eval)]
+    revisions = {source.path: source.revision for source in pinned if source.revision}
+    for key in ("train", "eval"):
+        sources = _listed(getattr(job.data, key))
+        if any(source.path in revisions for source in sources):
+            kept = [each.model_copy(update={"revision": each.revision or revisions.get(each.path)}) for each in sources]
+            job = updated(job, data={key: kept})
     return job
+
+
+def _listed(sources: Sources | None) -> list[SourceSection]:
+    listed = sources if isinstance(sources, list) else [sources] if sources else []
+    return [SourceSection(path=source) if isinstance(source, str) else source for source in listed]
 
 
 def _absolute(location: str) -> str:
@@ -146,21 +137,6 @@ def _check_against_model(job: Job, source: ModelSource) -> None:
         if source.adapter:
             lora.check_continues(source, model, job.model.lora)
         lora.add_adapters(model, job.model.lora, source, torch.float32)
-
-
-def _lengths(job: Job, config: Any, limit: PositionLimit) -> Lengths:
-    asked = {"max_length": job.data.max_length, "max_target_length": job.data.max_target_length}
-    if not config.is_encoder_decoder and asked["max_target_length"] != "auto":
-        raise JobError("data.max_target_length: only encoder-decoders have one; use data.max_length.")
-    resolved = {key: limit.tokens if value == "auto" else int(value) for key, value in asked.items()}
-    for key, value in resolved.items():
-        if value > (limit.tokens if limit.kind == "learned" else max(UNLIMITED, limit.tokens)):
-            most, why = (limit.tokens, limit.why) if limit.kind == "learned" else (UNLIMITED, "that is the limit")
-            raise JobError(f"data.{key}: {value} is too long; use {most} or less, as {why}.")
-    if not config.is_encoder_decoder:
-        resolved["max_target_length"] = resolved["max_length"]
-    why = f" ({limit.why})" if resolved["max_length"] == limit.tokens else ""
-    return Lengths(**resolved, overlong=job.data.overlong, why=why)
 
 
 def _can_pack(job: Job, source: ModelSource, report: Report) -> bool:

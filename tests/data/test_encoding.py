@@ -1,15 +1,11 @@
 """What the model sees, and what it is scored on."""
 
-from datetime import date
-from itertools import groupby
-
 import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.data.encoding import RowEncoder, Vocabulary
 from raytrain_app.data.rows import BadRow
-from raytrain_app.job.schema import DataSection
+from tests.support.encoding import encode, encoder_for
 from tests.support.models import CHATML, tiny_tokenizer
 
 CHAT = [
@@ -23,15 +19,6 @@ CHAT = [
 ]
 REPLIES = [message["content"] for message in CHAT[2::2]]
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-
-
-def encode(row, tokenizer=None, pair=False, **data):
-    """The example's text, and its runs of targets."""
-    tokenizer = tokenizer or tiny_tokenizer()
-    encoder = RowEncoder(DataSection(train="-", **data), Vocabulary(tokenizer, len(tokenizer), pair), date.today())
-    example = encoder.encode(row)
-    runs = [list(run) for is_target, run in groupby(example.labels.tolist(), lambda label: label != -100) if is_target]
-    return tokenizer.decode(example.input_ids), [tokenizer.decode(run) for run in runs]
 
 
 def test_a_chat_is_scored_on_its_replies_and_their_end_of_turn_tokens():
@@ -61,6 +48,10 @@ def test_a_chat_is_scored_on_its_replies_and_their_end_of_turn_tokens():
                 "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}[think]{% endif %}{{ m.content }}"
             ),
             ["blue<|im_end|>", "red,\n\nor green<|im_end|>", "[think]user<|im_end|>"],
+        ),
+        (  # as Command R7B: one token ends the reply, and another the turn
+            CHATML.replace("<|im_end|>", "<|im_end|></s>"),
+            [f"{reply}<|im_end|></s>" for reply in REPLIES],
         ),
         (  # replies rewritten
             CHATML.replace("m.content", "m.content.replace('\\n\\n', '\\n')"),
@@ -110,10 +101,8 @@ def test_tokens_that_merge_across_the_join_are_those_of_the_joined_text():
 @pytest.mark.parametrize("template", [None, CHATML])
 def test_a_prompt_alone_gets_the_tokens_that_came_before_its_reply_in_training(template):
     tokenizer = tiny_tokenizer(template, adds="<s> $A </s>")
-    encoder = RowEncoder(
-        DataSection(train="-", system="hi"), Vocabulary(tokenizer, len(tokenizer), False), date.today()
-    )
-    example = encoder.encode({"prompt": "it is ", "completion": "the sky"})
+    encoder = encoder_for(tokenizer, system="hi")
+    (example,) = encoder.encode({"prompt": "it is ", "completion": "the sky"}).examples
     assert encoder.encode_prompt("it is ") == example.input_ids[: -example.targets - bool(template)].tolist()
 
 
@@ -141,13 +130,21 @@ def test_real_tokenizers(model, expected):
         ({"prompt": "q", "completion": " "}, "data.completion has only blank columns"),
         ({"prompt": None, "completion": "a"}, "data.prompt has only blank columns"),
         ({"prompt": "q\ud83d", "completion": "a"}, "surrogate"),
-        ({"prompt": ["q"], "completion": "a"}, "holds a list"),
+        ({"prompt": {"q": 1}, "completion": "a"}, r"holds an object; .* \{prompt.q\}"),
+        ({"instruction": "q", "output": " "}, "the output is blank"),
+        ({"instruction": "", "input": None, "output": "a"}, "the instruction is blank"),
+        ({"text": "\n"}, "data.text has only blank columns"),
+        ({"Text": "a", "TEXT": "b"}, "could mean the column 'Text' or 'TEXT'"),
+        ({"messages": [{"role": "user", "content": " "}, CHAT[2]]}, "every message but the assistant's is blank"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[2]]}, "of type 'image_url'"),
+        ({"messages": [CHAT[1], {**CHAT[2], "weight": 0.5}]}, "the weight 0.5"),
+        ({"messages": '[{"role": '}, "messages is not valid JSON"),
         ({"messages": "hello"}, "not a list of objects"),
         ({"messages": CHAT[:2]}, "no assistant message"),
-        ({"messages": [{"role": "human", "content": "q"}]}, "message 1 has the role 'human'"),
+        ({"messages": [{"role": "judge", "content": "q"}]}, "message 1 has the role 'judge'"),
         ({"messages": [CHAT[1], {"role": "assistant", "content": ""}]}, "message 2 is a blank reply"),
-        ({"messages": [CHAT[1], {"role": "assistant", "tool_calls": [{}]}]}, "tool_calls, which are not supported"),
-        ({"messages": CHAT, "tools": [{}]}, "tools are not supported"),
+        ({"messages": [CHAT[1], {"role": "assistant", "tool_calls": [{}]}]}, "a tool call with no name"),
+        ({"messages": CHAT, "tools": [{}]}, "tools is not a list of functions"),
         ({"input_ids": [5, 6], "labels": [6]}, "2 input_ids but 1 labels"),
         ({"input_ids": [5, 6], "labels": [5, -100]}, "no token is a target"),
         ({"input_ids": [5, 331]}, "331 is outside the model's vocabulary"),

@@ -89,7 +89,7 @@ def test_a_folder_of_other_files_is_left_alone(job_for, tmp_path):
     (tmp_path / "runs/run/job.yaml").write_text("mine: true\n")
     with pytest.raises(JobError, match="not a raytrain run"):
         claim(job_for("llama"))
-    assert list(contents(tmp_path / "runs").values()) == [b"mine: true\n"]
+    assert list(contents(tmp_path / "runs/run").values()) == [b"mine: true\n"]
 
 
 def test_a_run_in_progress_is_not_joined(job_for):

@@ -2,11 +2,9 @@
 
 import hashlib
 
-import numpy as np
-
-from raytrain_app.data.examples import Example, Examples
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.model.files import find_files
+from tests.support.encoding import prepared
 
 JOB_YAML = """\
 name: old
@@ -43,9 +41,9 @@ def test_fingerprints(tmp_path):
     def sha(content):
         return hashlib.sha256(content).digest()
 
-    examples = Examples.of([Example(np.array([1, 2], np.int32), np.array([-100, 2], np.int32))])
+    (tmp_path / "rows.jsonl").write_text('{"input_ids": [1, 2], "labels": [-100, 2]}')
     tokens = bytes.fromhex("0200000000000000 01000000 02000000  0200000000000000 9cffffff 02000000")
-    assert examples.fingerprint() == f"1 examples, tokens {sha(tokens).hex()[:16]}"
+    assert prepared(tmp_path / "rows.jsonl").fingerprint == f"1 examples, tokens {sha(tokens).hex()[:16]}"
     (tmp_path / "config.json").write_bytes(b"{}")
     (tmp_path / "model.safetensors").write_bytes(b"weights")
     assert find_files("", str(tmp_path)).fingerprint == f"files {sha(sha(b'{}') + sha(b'weights')).hex()[:16]}"

@@ -7,12 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from raytrain_app.launch.private_ray import private_environment
 from tests.support import reference
 from tests.support.commands import COMMAND, Marked, free_port, wait_until, write_job
-from tests.support.jobs import token_rows
+from tests.support.jobs import token_rows, work_of
 
 _SCRIPT = """
 import json, signal, sys, tempfile
@@ -41,6 +42,41 @@ def test_train_joins_the_callers_ray_though_it_has_fewer_cpus_than_workers(job_f
     assert json.loads(done.stdout.splitlines()[0])["loss"] == first_loss(job)
     assert "Using the running Ray cluster" in done.stderr and "worker group" not in done.stderr
     assert "Started training worker group of size 2" in (tmp_path / "runs/job/ray.log").read_text()
+
+
+_TOKENISING = """
+import json, sys, tempfile
+from pathlib import Path
+import ray
+from raytrain_app import JobError
+from raytrain_app.data import chunks
+from raytrain_app.launch import spread
+from raytrain_app.launch.api import preview
+from raytrain_app.launch.private_ray import start_ray
+
+chunks.CHUNK_CHARACTERS = 1000
+del spread._on_forks
+with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+    start_ray(Path(scratch), cpus=2)
+    preview(sys.argv[1], ["data.bad_rows=skip", "storage=" + sys.argv[2]])
+    try:
+        preview(sys.argv[1])
+    except JobError as error:
+        print(error)
+    ray.shutdown()
+"""
+
+
+@pytest.mark.slow
+def test_the_cluster_tokenises_as_one_process_does(job_for, tmp_path):
+    rows = [{"prompt": f"sky {number}?", "completion": "red " * (number != 150)} for number in range(200)]
+    job = job_for("llama", rows=rows)
+    command = [sys.executable, "-c", _TOKENISING, write_job(tmp_path / "job.yaml", job), tmp_path / "spread"]
+    done = subprocess.run(command, env=os.environ | private_environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "line 151: data.completion has only blank" in done.stdout, done.stderr
+    alone = Path(work_of(job, "data.bad_rows=skip").train.file)
+    together = pa.ipc.open_file(tmp_path / "spread" / alone.parent.name / alone.name)
+    assert together.num_record_batches > 20 and together.read_all().equals(pa.ipc.open_file(alone).read_all())
 
 
 @pytest.mark.slow

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha1, sha256
@@ -17,7 +15,7 @@ from pyarrow import fs
 
 from raytrain_app import JobError
 from raytrain_app.model.files import find_files
-from tests.support.commands import free_port, raytrain, wait_until, write_job
+from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA
 
 COMMIT, TOKEN = "c0ffee" * 6 + "abcd", "hf_" + "s3cret" * 5
@@ -110,38 +108,12 @@ def test_a_folder_without_safetensors_says_what_to_do(tiny, tmp_path):
         find_files("model.path", str(folder))
 
 
-@pytest.fixture
-def minio(tmp_path, monkeypatch):
-    """`minio("bucket/path")` is a URI on a real server."""
-    if not shutil.which("minio"):
-        assert not os.environ.get("CI"), "CI needs minio on the PATH"
-        pytest.skip("needs minio on the PATH")
-    port = free_port()
-    env = {"AWS_ACCESS_KEY_ID": "minioadmin", "AWS_SECRET_ACCESS_KEY": "minioadmin", "XDG_CACHE_HOME": str(tmp_path)}
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    (tmp_path / "minio/bucket").mkdir(parents=True)
-    quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off", "HOME": str(tmp_path)}
-    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", tmp_path / "minio"]
-
-    def listening():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen(command, env=os.environ | quiet, stdout=subprocess.DEVNULL) as server:
-        try:
-            wait_until(listening, 30)
-            yield lambda path: f"s3://{path}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
-        finally:
-            server.kill()
-
-
 @pytest.mark.slow
-def test_a_run_starts_from_a_base_and_an_earlier_run_in_object_storage(minio, job_for, tmp_path):
+def test_a_run_starts_from_a_base_and_an_earlier_run_in_object_storage(s3, job_for, tmp_path):
     def uploaded(folder, name):
-        filesystem, path = fs.FileSystem.from_uri(minio(f"bucket/{name}"))
+        filesystem, path = fs.FileSystem.from_uri(s3(name))
         fs.copy_files(str(folder), path, destination_filesystem=filesystem)
-        return minio(f"bucket/{name}")
+        return s3(name)
 
     def metrics(*settings):
         done = raytrain("train", write_job(tmp_path / "job.yaml", job), LORA, "parallel.workers=2", *settings)

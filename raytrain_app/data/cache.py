@@ -1,0 +1,76 @@
+"""The token cache: one Arrow file for each data set, tokenizer and settings, which appears whole or not at all."""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from raytrain_app.data.chunks import ChunkEncoder
+from raytrain_app.data.examples import SCHEMA, record_batch
+from raytrain_app.job.location import Location, node_cache, replacing
+
+FOLDER = ".raytrain-tokens"  # no run's name begins with a dot
+
+_ELSEWHERE = {"train", "eval", "eval_fraction", "shuffle", "chat_template", "max_length", "max_target_length"}
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def cache_file(storage: Location, content: str, chunks: ChunkEncoder) -> Location:
+    encoder = chunks.encoder
+    settings = encoder.data.model_dump(exclude=_ELSEWHERE)
+    template = encoder.template and encoder.template.source
+    parts = [content, settings, template, encoder.vocabulary.description(), asdict(chunks.lengths), _code()]
+    key = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+    return storage / FOLDER / f"{key[:32]}.arrow"
+
+
+@cache
+def _code() -> list[str]:
+    """A release that tokenises in any other way gets other files, with no version number to remember."""
+    package = Path(__file__).parent.parent
+    files = sorted([*(package / "data").rglob("*.py"), package / "job/encoding.py"])
+    ours = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return [ours, *map(metadata.version, ("transformers", "tokenizers", "jinja2"))]
+
+
+def read_summary(file: Location) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    if not file.exists():
+        return None
+    try:
+        reader = pa.ipc.open_file(pa.memory_map(str(file.on_this_node())))
+        return json.loads(reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)[1][b"summary"])
+    except (pa.ArrowInvalid, FileNotFoundError):
+        return None
+
+
+def write_summary(writer: Any, summary: dict[str, Any]) -> None:
+    """Last, on a batch of its own. The file's own metadata would have to be known at the start."""
+    writer.write_batch(record_batch([], []), custom_metadata={"summary": json.dumps(summary)})
+
+
+@contextmanager
+def writing(file: Location) -> Iterator[Any]:
+    """Yields a writer of record batches. If the block raises, there is no file."""
+    path = Path(file) if file.is_local else node_cache() / f"{uuid.uuid4().hex}.arrow"
+    for partial in path.parent.glob(".*.partial"):  # of processes that were killed
+        with suppress(OSError):
+            if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                partial.unlink()
+    with replacing(path) as partial:
+        with pa.ipc.new_file(str(partial), SCHEMA) as writer:
+            yield writer
+        if not file.is_local:
+            file.upload(partial)
+    if not file.is_local:  # this node need not download what it has just made
+        (copy := file.copy_path()).parent.mkdir(exist_ok=True)
+        path.replace(copy)

@@ -1,0 +1,111 @@
+"""A chunk of rows into a batch of examples within the length limits. Any process gets the same batch."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain_app.data.encoding import Encoded, RowEncoder
+from raytrain_app.data.examples import Example, record_batch
+from raytrain_app.data.forms import TEXT
+from raytrain_app.data.rows import BadRow, Row, UnfitJob
+from raytrain_app.data.tally import Tally
+from raytrain_app.job.errors import JobError
+
+CHUNK_CHARACTERS = 1 << 19
+_ROW_OVERHEAD = 200  # a row costs about as much as this many more characters
+
+Chunk = tuple[int, list[Row]]  # with its first row's number
+Batch = tuple[pa.RecordBatch, Tally]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How long an example may be."""
+
+    max_length: int
+    max_target_length: int  # an encoder-decoder's labels; for a decoder, the same as max_length
+    why: str = ""  # where the limit is the model's, the reason
+
+
+def chunked(rows: Iterable[Row]) -> Iterator[Chunk]:
+    first, size = 0, 0
+    chunk: list[Row] = []
+    for row in rows:
+        chunk.append(row)
+        if (size := size + row.size + _ROW_OVERHEAD) >= CHUNK_CHARACTERS:
+            yield first, chunk
+            first, size, chunk = first + len(chunk), 0, []
+    if chunk:
+        yield first, chunk
+
+
+@dataclass(frozen=True)
+class ChunkEncoder:
+    encoder: RowEncoder
+    lengths: Lengths
+
+    def __call__(self, chunk: Chunk) -> Batch:
+        first, rows = chunk
+        forms: Counter[str] = Counter()
+        closers: Counter[str] = Counter()
+        tally = Tally(len(rows), forms=forms, closers=closers)
+        examples: list[Example] = []
+        numbers: list[int] = []
+        for number, row in enumerate(rows, first):
+            if encoded := self._encoded(row, tally):
+                forms[encoded.form] += 1
+                closers.update(sorted(encoded.closers))
+                kept = self._fitted(row, encoded, tally)
+                examples += kept
+                numbers += [number] * len(kept)
+        batch = record_batch(examples, numbers)
+        if (tokenizer := self.encoder.vocabulary.tokenizer) is not None:
+            read, scored = (batch[name].values.to_numpy() for name in ("input_ids", "labels"))
+            tokens = np.concatenate([read, scored]) if self.encoder.vocabulary.encoder_decoder else read
+            counts = np.bincount(tokens[tokens >= 0], minlength=len(tokenizer))
+            tally.added_ids = sorted(token for token in tokenizer.get_added_vocab().values() if counts[token])
+            if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+                tally.unknown_tokens = int(counts[tokenizer.unk_token_id])
+        return batch, tally
+
+    def _encoded(self, row: Row, tally: Tally) -> Encoded | None:
+        try:
+            if row.problem:
+                raise BadRow(row.problem)
+            return self.encoder.encode(row.columns)
+        except UnfitJob as error:
+            raise JobError(f"{row.place}: {error}") from None
+        except BadRow as error:
+            if self.encoder.data.bad_rows != "skip":
+                raise JobError(f"{row.place}: {error} To leave out such rows, set data.bad_rows: skip.") from None
+            tally.skipped += 1
+            tally.bad.append(f"{row.place}: {error}")
+            return None
+
+    def _fitted(self, row: Row, encoded: Encoded, tally: Tally) -> list[Example]:
+        limit, target_limit = self.lengths.max_length, self.lengths.max_target_length
+        if not (excess := next(filter(None, map(self._excess, encoded.examples)), None)):
+            return encoded.examples
+        if encoded.form == TEXT and limit > 1:
+            tally.windowed += 1
+            # A window's first token is not scored, so each begins with the last of the one before.
+            tokens = encoded.examples[0].input_ids
+            windows = (tokens[start : start + limit] for start in range(0, len(tokens) - 1, limit - 1))
+            return [Example(window, window) for window in windows]
+        tally.overlong.append(f"{row.place} has {excess}")
+        cut = [replace(e, input_ids=e.input_ids[:limit], labels=e.labels[:target_limit]) for e in encoded.examples]
+        kept = [example for example in cut if example.targets] if self.encoder.data.overlong == "truncate" else []
+        tally.truncated += bool(kept)
+        tally.dropped += not kept
+        return kept
+
+    def _excess(self, example: Example) -> str | None:
+        lengths = self.lengths
+        if len(example.input_ids) > lengths.max_length:
+            return f"{len(example.input_ids)} tokens, past data.max_length of {lengths.max_length}{lengths.why}"
+        if len(example.labels) > lengths.max_target_length:
+            return f"{len(example.labels)} target tokens, past data.max_target_length of {lengths.max_target_length}"
+        return None

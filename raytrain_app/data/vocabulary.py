@@ -1,0 +1,70 @@
+"""What the data needs of the model: its tokenizer and its range of tokens."""
+
+import json
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.data.examples import Tokens
+from raytrain_app.data.rows import BadRow
+from raytrain_app.job.errors import JobError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any | None  # None where the model has none, which serves tokenised rows only
+    size: int
+    encoder_decoder: bool
+
+    @property
+    def needed_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise JobError("model.path: the model has no tokenizer files; add them, or give tokenised rows.")
+        return self.tokenizer
+
+    def tokens(self, text: str, add_special_tokens: bool = True, is_target: bool = False) -> Tokens:
+        encoded = self._encode(text, is_target, add_special_tokens=add_special_tokens)
+        return np.array(encoded["input_ids"], np.int32)
+
+    def located_tokens(self, text: str, add_special_tokens: bool) -> tuple[Tokens, Tokens, Tokens]:
+        """The tokens, and the characters at which each starts and ends."""
+        if not self.needed_tokenizer.is_fast:
+            raise JobError("model.path: the tokenizer can't tell where its tokens lie; give tokenised rows.")
+        encoded = self._encode(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
+        offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int32)
+        return np.array(encoded["input_ids"], np.int32), offsets[0::2], offsets[1::2]
+
+    def ended(self, tokens: Tokens) -> Tokens:
+        if (end := self.needed_tokenizer.eos_token_id) is None:
+            raise JobError("model.path: the tokenizer has no end token; set eos_token in tokenizer_config.json.")
+        return tokens if tokens[-1:].tolist() == [end] else np.append(tokens, np.int32(end))
+
+    def check(self, *tokens: int) -> None:
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise BadRow(
+                    f"the token id {token} is outside the model's vocabulary (0 to {self.size - 1}); "
+                    "tokenise with the model's own tokenizer."
+                )
+
+    def description(self) -> list[Any]:
+        """All that decides which tokens a text gets, wherever the tokenizer's files lie."""
+        if (tokenizer := self.tokenizer) is None:
+            return [self.size, self.encoder_decoder]
+        if tokenizer.is_fast:  # each call sets the two that are left out
+            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        else:
+            rules = tokenizer.get_vocab()
+        options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+        options = {name: value for name, value in options.items() if "local" not in name}
+        return [self.size, self.encoder_decoder, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
+
+    def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRow("the text holds half of a \\uXXXX surrogate pair; complete or remove it.") from None
+        given = {"text_target" if is_target else "text": text}
+        return self.needed_tokenizer(**given, verbose=False, return_attention_mask=False, **options)

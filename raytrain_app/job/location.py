@@ -1,0 +1,206 @@
+"""A file or folder, on a disk or behind any URI that `pyarrow.fs` understands. Every failure is an `OSError`."""
+
+import hashlib
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+import pyarrow as pa
+from filelock import FileLock
+from pyarrow import fs
+
+T = TypeVar("T")
+
+_PAUSES = (0.5, 1, 2, 4)  # seconds between tries at object storage
+_COPY_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Location:
+    text: str  # an absolute path, or a URI
+
+    @classmethod
+    def of(cls, text: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(text)
+        if text.startswith("file://"):
+            text = unquote(urlsplit(text).path)
+        if "://" not in text:
+            return cls(str(Path(text).expanduser().resolve()))
+        path, mark, query = text.partition("?")
+        return cls(path.rstrip("/") + mark + query)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __fspath__(self) -> str:
+        assert self.is_local
+        return self.text
+
+    def __truediv__(self, name: str) -> "Location":
+        if self.is_local:
+            return Location(str(Path(self.text, name)))
+        path, mark, query = self.text.partition("?")
+        return Location(f"{path}/{quote(name, safe='/=@,()')}{mark}{query}")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.text
+
+    @property
+    def name(self) -> str:
+        return Path(self.text).name if self.is_local else unquote(self.text.partition("?")[0].rpartition("/")[2])
+
+    @property
+    def parent(self) -> "Location":
+        if self.is_local:
+            return Location(str(Path(self.text).parent))
+        path, mark, query = self.text.partition("?")
+        return Location(path.rpartition("/")[0] + mark + query)
+
+    def info(self) -> fs.FileInfo:
+        return self._try(lambda filesystem, path: filesystem.get_file_info(path))
+
+    def exists(self) -> bool:
+        return self.info().type != fs.FileType.NotFound
+
+    def is_dir(self) -> bool:
+        return self.info().type == fs.FileType.Directory
+
+    def listing(self, recursive: bool = False) -> dict[str, fs.FileInfo]:
+        """By path inside this folder. Empty if there is no such folder."""
+
+        def read(filesystem: fs.FileSystem, path: str) -> dict[str, fs.FileInfo]:
+            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
+            return {info.path[len(path) :].strip("/"): info for info in found}
+
+        return {name: info for name, info in sorted(self._try(read).items()) if name}
+
+    def read_with(self, read: Callable[[pa.NativeFile], T]) -> T:
+        """`read` gets the open, seekable file, and is called again if storage fails meanwhile."""
+
+        def attempt(filesystem: fs.FileSystem, path: str) -> T:
+            with filesystem.open_input_file(path) as file:
+                return read(file)
+
+        return self._try(attempt)
+
+    def read_bytes(self) -> bytes:
+        return self.read_with(lambda file: file.read())
+
+    def write_with(self, write: Callable[[Any], T]) -> T:
+        """`write` gets a binary stream, and is called again if storage fails. The file appears once it is whole."""
+        if self.is_local:
+            with replacing(Path(self)) as partial, partial.open("wb") as file:
+                return write(file)
+
+        def attempt(filesystem: fs.FileSystem, path: str) -> T:
+            stream = filesystem.open_output_stream(path, compression=None)
+            try:
+                result = write(stream)
+            except BaseException:  # pyarrow has no way to abandon an upload
+                with suppress(OSError):
+                    stream.close()
+                    filesystem.delete_file(path)
+                raise
+            stream.close()
+            return result
+
+        return self._try(attempt)
+
+    def write_bytes(self, content: bytes) -> None:
+        self.write_with(lambda stream: stream.write(content))
+
+    def upload(self, source: Path) -> None:
+        def copy(stream: Any) -> None:
+            with source.open("rb") as file:
+                shutil.copyfileobj(file, stream, _COPY_BYTES)
+
+        self.write_with(copy)
+
+    def download(self, target: Path) -> None:
+        def copy(file: pa.NativeFile) -> None:
+            with replacing(target) as partial, partial.open("wb") as stream:
+                shutil.copyfileobj(file, stream, _COPY_BYTES)
+
+        self.read_with(copy)
+
+    def on_this_node(self) -> Path:
+        """The file itself, or a copy that is made once for all of this node's processes and runs."""
+        if self.is_local:
+            return Path(self)
+        copy = self.copy_path()
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(copy.parent / ".lock"):
+            if not copy.exists():
+                self.download(copy)
+        return copy
+
+    def copy_path(self) -> Path:
+        """Another for each version of the object."""
+        version = self.read_with(lambda file: (self.text, file.size(), sorted(file.metadata().items())))
+        stamp = repr((version, self.info().mtime_ns))
+        return node_cache() / hashlib.sha256(stamp.encode()).hexdigest()[:32] / self.name
+
+    def delete(self) -> None:
+        """The file, or the folder and all in it, if there is one."""
+
+        def remove(filesystem: fs.FileSystem, path: str) -> None:
+            with suppress(FileNotFoundError):
+                is_dir = filesystem.get_file_info(path).type == fs.FileType.Directory
+                filesystem.delete_dir(path) if is_dir else filesystem.delete_file(path)
+
+        self._try(remove)
+
+    def opened(self) -> tuple[fs.FileSystem, str]:
+        if self.is_local:
+            return fs.LocalFileSystem(), self.text
+        path, mark, query = self.text.partition("?")
+        scheme, _, rest = path.partition("://")
+        bucket, slash, key = rest.partition("/")
+        try:
+            filesystem, base = _filesystem(f"{scheme}://{bucket}{mark}{query}")
+        except pa.ArrowException as error:
+            raise OSError(str(error)) from None
+        return filesystem, base.rstrip("/") + slash + unquote(key)
+
+    def _try(self, action: Callable[[fs.FileSystem, str], T]) -> T:
+        filesystem, path = self.opened()
+        pauses = [] if self.is_local else list(_PAUSES)
+        while True:
+            try:
+                return action(filesystem, path)
+            except pa.ArrowInvalid as error:
+                raise OSError(str(error)) from None
+            except OSError as error:
+                if not pauses or isinstance(error, FileNotFoundError):
+                    raise
+            time.sleep(pauses.pop(0))
+
+
+_filesystem = cache(fs.FileSystem.from_uri)
+
+
+def node_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "raytrain"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which takes the place of `path` once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,106 @@
+"""`map` over many processes: those of the Ray cluster where there is one, else this machine's."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import lru_cache
+from typing import Any
+
+from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.launch.connection import connected, has_cluster
+from raytrain_app.planning.choices import usable_cores
+
+_MOST_PROCESSES = 64  # one reader can feed no more
+
+
+def spread(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Lazy and in order, as `map` is."""
+    if has_cluster():
+        with connected(quietly=True):
+            if cpus := _free_cpus():  # with none, tasks could wait for ever
+                yield from _on_ray(function, items, min(cpus, _MOST_PROCESSES))
+                return
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if can_fork and usable_cores() > 1:
+        yield from _on_forks(function, items, min(usable_cores(), _MOST_PROCESSES))
+    else:
+        yield from map(function, items)
+
+
+def _free_cpus() -> int:
+    import ray
+
+    for _ in range(10):  # a node that has just started has yet to report
+        if cpus := int(ray.available_resources().get("CPU", 0)):
+            break
+        time.sleep(0.3)
+    return cpus
+
+
+def _in_order(started: Iterator[Any], result_of: Callable[[Any], Any], processes: int) -> Iterator[Any]:
+    """Starts only enough work to keep the processes busy, which bounds memory."""
+    running: deque[Any] = deque()
+    for each in started:
+        running.append(each)
+        if len(running) > 2 * processes:
+            yield result_of(running.popleft())
+    yield from map(result_of, running)
+
+
+def _on_ray(function: Callable[[Any], Any], items: Iterator[Any], cpus: int) -> Iterator[Any]:
+    import ray
+
+    task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_call_pickled)
+    shared = ray.put(pickle.dumps(function))
+    try:
+        yield from _in_order((task.remote(shared, item) for item in items), ray.get, cpus)
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", error), RaytrainError):
+            raise cause from None
+        raise RunError(f"Tokenising on Ray failed ({first_line(cause)}); every node needs raytrain.") from None
+
+
+_unpickled = lru_cache(maxsize=1)(pickle.loads)
+
+
+def _call_pickled(function: bytes, item: Any) -> Any:
+    return _unpickled(function)(item)
+
+
+def _on_forks(function: Callable[[Any], Any], items: Iterator[Any], processes: int) -> Iterator[Any]:
+    """Forks share the libraries that are loaded, and unlike spawned processes never run the caller's script again."""
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin_fork, (function,))
+    try:
+        yield from _in_order((pool.submit(_call_forked, item) for item in items), lambda job: job.result(), processes)
+    except BrokenProcessPool:
+        raise RunError("A tokenising process was killed, perhaps for lack of memory; shorten the rows.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_forked: list[Callable[[Any], Any]] = []
+
+
+def _begin_fork(function: Callable[[Any], Any]) -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    _forked.append(function)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _call_forked(item: Any) -> Any:
+    return _forked[0](item)

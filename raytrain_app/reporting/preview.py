@@ -1,0 +1,102 @@
+"""What the model will see: totals, lengths and the first examples, as JSON and for a person."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from raytrain_app.data.examples import IGNORED, Example, Examples
+from raytrain_app.data.preparation import Prepared
+from raytrain_app.data.tally import Tally
+from raytrain_app.job.errors import counted
+
+SAMPLES = 5
+_BINS, _BAR = 10, 40
+_SHOWN = 1200  # characters of one stretch of an example
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+def totals(examples: Examples, prepared: Prepared | None) -> str:
+    counts = [(len(examples), "example"), (examples.tokens(), "token"), (examples.targets(), "target")]
+    origin = "split off by data.eval_fraction"
+    if prepared:
+        origin = f"rows of {', '.join(prepared.tally.forms)}" + "; cached" * prepared.was_cached
+    return f"{', '.join(counted(*each) for each in counts)} ({origin})"
+
+
+def losses(tally: Tally) -> Iterator[str]:
+    """Whatever was left out, cut or guessed."""
+    yield from tally.notes
+    if cut := [f"{counted(n, 'overlong row')} {how}" for how in ("dropped", "truncated") if (n := getattr(tally, how))]:
+        yield f"{', '.join(cut)}; {tally.overlong[0]}"
+    if tally.windowed:
+        yield f"{counted(tally.windowed, 'document')} cut into windows"
+    if tally.skipped:
+        yield f"{counted(tally.skipped, 'bad row')} skipped:"
+        yield from (f"  {line}" for line in tally.bad + ["..."] * (tally.skipped > len(tally.bad)))
+    if tally.unknown_tokens:
+        yield f"{counted(tally.unknown_tokens, 'token')} unknown to the tokenizer, whose text the model never sees"
+
+
+def describe(examples: Examples, tally: Tally, tokenizer: Any) -> dict[str, Any]:
+    lengths = examples.lengths()
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    bins = enumerate(np.bincount((lengths - shortest) // width).tolist())
+    return {
+        "examples": len(examples),
+        "tokens": examples.tokens(),
+        "target_tokens": examples.targets(),
+        **{name: getattr(tally, name) for name in ("dropped", "truncated", "skipped", "windowed", "unknown_tokens")},
+        "forms": tally.forms,
+        "longest": longest,
+        "histogram": [{"from": (low := shortest + i * width), "to": low + width - 1, "examples": n} for i, n in bins],
+        "samples": [_sample(example, tokenizer) for example in examples.take(range(min(SAMPLES, len(examples))))],
+    }
+
+
+def _sample(example: Example, tokenizer: Any) -> dict[str, Any]:
+    def decoded(tokens: list[int]) -> str:
+        if tokenizer is None:
+            return "".join(f"{token} " for token in tokens)
+        return tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    input_ids, labels = example.input_ids.tolist(), example.labels.tolist()
+    if example.encoder_decoder:
+        marked = [(token, False) for token in input_ids] + [(token, True) for token in labels if token != IGNORED]
+    else:
+        pairs = zip(input_ids, [IGNORED, *labels[1:]], strict=True)
+        marked = [(token, False) if label == IGNORED else (label, True) for token, label in pairs]
+    runs = [([token for token, _ in run], is_target) for is_target, run in groupby(marked, lambda pair: pair[1])]
+    return {
+        "input_ids": input_ids,
+        "labels": labels,
+        "text": decoded(input_ids),
+        "target_text": decoded([token for token, is_target in marked if is_target]),
+        "parts": [{"text": decoded(tokens), "target": is_target} for tokens, is_target in runs],
+    }
+
+
+def show(console: Console, name: str, described: dict[str, Any], samples: int = SAMPLES) -> None:
+    """Targets are green on a terminal, and between ⟦ and ⟧ anywhere."""
+    for number, sample in enumerate(described["samples"][:samples], 1):
+        console.print(Text(f"── {name} example {number} (targets are ⟦marked⟧)", "bold"))
+        parts = [(_printable(part["text"]), part["target"]) for part in sample["parts"]]
+        console.print(Text.assemble(*((f"⟦{text}⟧", "bold green") if target else text for text, target in parts)))
+    console.print(Text(f"── {name} lengths, in tokens", "bold"))
+    most = max(each["examples"] for each in described["histogram"])
+    for each in described["histogram"]:
+        bar = "█" * -(-_BAR * each["examples"] // most)
+        console.print(Text(f"{each['from']:>7,} - {each['to']:<7,} {each['examples']:>9,} {bar}".rstrip()))
+    names = ("examples", "tokens", "target_tokens", "dropped", "truncated", "skipped")
+    console.print(Text(f"{name}: " + "  ".join(f"{key} {described[key]:,}" for key in names) + "\n"))
+
+
+def _printable(text: str) -> str:
+    if len(text) > _SHOWN + 100:
+        text = f"{text[: _SHOWN // 2]} … {len(text) - _SHOWN:,} more characters … {text[-_SHOWN // 2 :]}"
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

@@ -1,0 +1,26 @@
+"""The warning that LoRA won't train some turn tokens which need it."""
+
+import json
+
+from raytrain_app.model.loading import Base
+from raytrain_app.model.untrained import untrained_tokens
+from raytrain_app.training.work import Work
+
+
+def frozen_tokens_warning(work: Work) -> str | None:
+    frozen = [token for token in work.added_ids if token not in work.source.added_ids]
+    if work.job.model.lora is None or not frozen or (tokenizer := work.source.tokenizer()) is None:
+        return None
+    suspects = set(untrained_tokens(Base.of(work.source), frozen))
+    if work.job.data.chat_template:  # rows still at their random start look like any others
+        usual = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
+        special = {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        own = str(tokenizer.chat_template)
+        suspects |= {token for token in frozen if token not in usual and special.get(token, own) not in own}
+    if not suspects:
+        return None
+    names = json.dumps(tokenizer.convert_ids_to_tokens(sorted(suspects)), ensure_ascii=False)
+    return (
+        "Warning: the data has tokens that this model seems never to have been trained on, and LoRA leaves them "
+        f"frozen, so it may not learn to end its turn. To train them, set model.add_tokens: {names}"
+    )

@@ -1,0 +1,99 @@
+"""Tokenising once, on any number of processes, and never serving stale tokens."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+from raytrain_app import JobError
+from raytrain_app.data import chunks
+from raytrain_app.launch.spread import spread
+from tests.support.encoding import everything, prepared
+from tests.support.jobs import write_rows
+from tests.support.models import CHATML, tiny_tokenizer
+
+ROWS = [{"q": f"sky {number}?", "a": "red " * (1 + number % 7)} for number in range(200)]
+DATA = {"prompt": "{q}", "completion": "{a}"}
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return Path(write_rows(tmp_path / "rows.jsonl", ROWS))
+
+
+def tokens(examples):
+    return [
+        (example.input_ids.tolist(), example.labels.tolist(), example.reference) for example in everything(examples)
+    ]
+
+
+def test_the_same_content_hits_under_any_name_with_the_same_counts(rows, tmp_path):
+    first = prepared(rows, limits=(12, 12), overlong="drop", **DATA)
+    moved = shutil.copy(rows, tmp_path / "moved.jsonl")
+    again = prepared(moved, tiny_tokenizer(None), limits=(12, 12), overlong="drop", shuffle=False, **DATA)
+    assert (first.was_cached, again.was_cached) == (False, True)
+    assert first.tally.dropped and (again.tally, again.fingerprint) == (first.tally, first.fingerprint)
+
+
+def test_one_character_of_the_data_a_template_or_the_tokenizer_misses(rows):
+    grown = tiny_tokenizer()
+    grown.add_tokens(["y"])
+    attempts = [
+        prepared(rows, tiny_tokenizer(), **DATA),
+        prepared(rows, tiny_tokenizer(), **DATA | {"prompt": "{q}!"}),
+        prepared(rows, tiny_tokenizer(), **DATA, system="a"),
+        prepared(rows, tiny_tokenizer(), **DATA, limits=(99, 99)),
+        prepared(rows, tiny_tokenizer(" " + CHATML), **DATA),
+        prepared(rows, tiny_tokenizer(adds="<s> $A"), **DATA),
+        prepared(rows, grown, **DATA),
+    ]
+    rows.write_text(rows.read_text().replace("sky 199", "sky 198"))
+    attempts.append(prepared(rows, tiny_tokenizer(), **DATA))
+    assert not any(attempt.was_cached for attempt in attempts)
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
+def test_a_file_that_was_cut_short_is_made_again(rows, kept):
+    first = prepared(rows, **DATA)
+    file = Path(first.examples.file)
+    content = file.read_bytes()
+    file.write_bytes(content[: int(len(content) * kept)])
+    assert not prepared(rows, **DATA).was_cached and file.read_bytes() == content
+
+
+def test_workers_are_handed_a_location_and_not_the_tokens(rows):
+    examples = prepared(rows, **DATA).examples
+    expected = tokens(examples)
+    assert len(pickled := pickle.dumps(examples)) < 600 and tokens(pickle.loads(pickled)) == expected
+
+
+def test_storage_that_cannot_be_written_is_named(rows):
+    with pytest.raises(JobError, match="storage: can't keep the tokens in"):
+        prepared(rows, storage=rows / "inside-a-file", **DATA)
+
+
+def test_a_remote_cache_is_copied_once_to_each_node(rows, s3, tmp_path, monkeypatch):
+    expected = tokens(prepared(rows, **DATA).examples)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node1"))
+    examples = prepared(rows, storage=s3("my runs"), **DATA).examples
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node2"))
+    assert prepared(rows, storage=s3("my runs"), **DATA).was_cached
+    (copy,) = (tmp_path / "node2").rglob("*.arrow")
+    made = copy.stat()
+    assert tokens(pickle.loads(pickle.dumps(examples))) == expected
+    assert [path.stat().st_ino for path in (tmp_path / "node2").rglob("*.arrow")] == [made.st_ino]
+
+
+def test_many_processes_give_the_same_tokens_counts_and_first_error(rows, tmp_path, monkeypatch):
+    settings = {"limits": (12, 12), "overlong": "truncate", **DATA}
+    alone = prepared(rows, **settings)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr("raytrain_app.launch.spread.usable_cores", lambda: 3)
+    together = prepared(rows, storage=tmp_path / "other", spread=spread, **settings)
+    assert (together.fingerprint, together.tally) == (alone.fingerprint, alone.tally)
+    assert tokens(together.examples) == tokens(alone.examples)
+
+    write_rows(rows, [*ROWS[:150], {"q": "?"}, *ROWS[:9], {"a": "!"}])
+    with pytest.raises(JobError, match=r"line 151: data\.completion names the column a"):
+        prepared(rows, spread=spread, **settings)

@@ -1,0 +1,41 @@
+"""Rows through the encoder, and back into text."""
+
+from datetime import date
+from functools import cache
+from itertools import groupby
+
+from raytrain_app.data.chunks import ChunkEncoder, Lengths
+from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.preparation import Preparer
+from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.job.location import Location
+from raytrain_app.job.schema import DataSection
+from tests.support.models import tiny_tokenizer
+
+_usual_tokenizer = cache(tiny_tokenizer)
+
+
+def encoder_for(tokenizer=None, pair=False, **data):
+    tokenizer = tokenizer or _usual_tokenizer()
+    return RowEncoder(DataSection(train="-", **data), Vocabulary(tokenizer, len(tokenizer), pair), date.today())
+
+
+def decoded(example, tokenizer):
+    """The example's text, and its runs of targets."""
+    runs = [list(run) for is_target, run in groupby(example.labels.tolist(), lambda label: label != -100) if is_target]
+    return tokenizer.decode(example.input_ids), [tokenizer.decode(run) for run in runs]
+
+
+def encode(row, tokenizer=None, pair=False, **data):
+    encoder = encoder_for(tokenizer, pair, **data)
+    (example,) = encoder.encode(row).examples
+    return decoded(example, encoder.vocabulary.tokenizer)
+
+
+def prepared(path, tokenizer=None, *, limits=(100, 100), pair=False, storage=None, spread=map, **data):
+    chunks = ChunkEncoder(encoder_for(tokenizer or _usual_tokenizer(None), pair, **data), Lengths(*limits))
+    return Preparer(chunks, Location.of(storage or path.parent / "runs"), spread).prepare("data.train", str(path))
+
+
+def everything(examples):
+    return examples.take(range(len(examples)))
