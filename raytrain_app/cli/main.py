@@ -15,6 +15,7 @@ from rich.console import Console
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.launch import api
+from raytrain_app.reporting.progress import ProgressView
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models with FSDP on Ray Train.",
@@ -25,13 +26,17 @@ app = typer.Typer(
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A finished run's folder, or its name in ~/ray_results.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
 
 
 @app.command()
-def train(job: JobFile, overrides: Overrides = None) -> None:
-    """Train a job, and print where the results are, as JSON."""
-    print(to_json(asdict(api.train(job, overrides or ())), indent=2))
+def train(
+    job: JobFile,
+    overrides: Overrides = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")] = False,
+) -> None:
+    """Train a job or continue it, and print where the results are, as JSON."""
+    print(to_json(asdict(api.train(job, overrides or (), fresh=fresh)), indent=2))
 
 
 @app.command()
@@ -51,6 +56,20 @@ def data(
     show(console, "train", described)
     if described["eval"]:
         show(console, "eval", described["eval"], samples=1)
+
+
+@app.command()
+def export(
+    run: Run,
+    overrides: Overrides = None,
+    checkpoint: Annotated[str | None, typer.Option(help="last, best or a step. Default: export.checkpoint.")] = None,
+    output: Annotated[str | None, typer.Option(help="A folder or URI for model/ and adapter/.")] = None,
+) -> None:
+    """Export a checkpoint in this process, and print where it went, as JSON."""
+    from raytrain_app.training.checkpoint_export import export_checkpoint
+
+    with ProgressView() as view:
+        print(to_json(export_checkpoint(run, overrides or (), checkpoint, output, view.show), indent=2))
 
 
 @app.command()

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain_app.data.order import held_out
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location
+from raytrain_app.job.location import Location, storage_errors
 
 IGNORED = -100
 
@@ -95,10 +94,8 @@ class Examples:
 
     @cached_property
     def _table(self) -> pa.Table:
-        try:
+        with storage_errors(self.file):
             return pa.ipc.open_file(pa.memory_map(str(self.file.on_this_node()))).read_all()
-        except (OSError, pa.ArrowInvalid) as error:
-            raise JobError(f"storage: can't read {self.file} ({first_line(error)}); every node needs to.") from None
 
     @cached_property
     def _indices(self) -> NDArray[np.intp]:

@@ -14,8 +14,8 @@ from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.sources import Data, open_sources
 from raytrain_app.data.tally import Tally
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.schema import Sources
 
 Map = Callable[[Callable[[Chunk], Batch], Iterator[Chunk]], Iterator[Batch]]  # as `map`: lazy, and in order
@@ -45,15 +45,11 @@ class Preparer:
         data = open_sources(key, sources, encoder.forms.wanted_columns())
         file = cache.cache_file(self.storage, data.fingerprint, self.chunks)
         try:
-            cached = cache.read_summary(file)
-            summary = cached or self._tokenise(key, data, file)
+            with storage_errors(file.parent):
+                cached = cache.read_summary(file)
+                summary = cached or self._tokenise(key, data, file)
         except JobError as error:  # a guess in reading may be the cause
             raise JobError("\n".join([*data.notes, str(error)])) from None
-        except OSError as error:
-            raise JobError(
-                f"storage: can't keep the tokens in {file.parent} ({error.strerror or first_line(error)}); "
-                "check its space, permissions and credentials, or choose another."
-            ) from None
         examples = Examples(file, encoder.vocabulary.encoder_decoder)
         return Prepared(examples, Tally(**summary["tally"]), summary["fingerprint"], data.pinned, bool(cached))
 

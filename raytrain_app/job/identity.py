@@ -11,6 +11,7 @@ _FREE: dict[str, Any] = {
     "name": True,
     "storage": True,
     "parallel": True,
+    "checkpoint": True,
     "eval": True,
     "model": {"path", "revision", "init_from", "trust_remote_code"},
     "data": {"train", "eval", "bad_rows"},
@@ -23,8 +24,8 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
 
     A `content` maps a key that names files (`data.train`) to a fingerprint of what they hold.
     """
-    before = {**dict(_flat(old.model_dump(exclude=_FREE))), **old_content}
-    after = {**dict(_flat(new.model_dump(exclude=_FREE))), **new_content}
+    before = {**_settings(old), **old_content}
+    after = {**_settings(new), **new_content}
     if old.train.precision == "auto":  # no worker ever resolved it, so nothing depends on it yet
         after["train.precision"] = "auto"
     return [
@@ -32,6 +33,14 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
         for key in {**before, **after}
         if before.get(key) != after.get(key)
     ]
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    settings = job.model_dump(exclude=_FREE)
+    if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
+        deciding = {"every", "best", "patience"} | ({"max_new_tokens"} if job.eval.best != "loss" else set())
+        settings["eval"] = job.eval.model_dump(include=deciding)
+    return dict(_flat(settings))
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """A file or folder, on a disk or behind any URI that `pyarrow.fs` understands. Every failure is an `OSError`."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -17,10 +18,13 @@ import pyarrow as pa
 from filelock import FileLock
 from pyarrow import fs
 
+from raytrain_app.job.errors import JobError, RunError, first_line
+
 T = TypeVar("T")
 
-_PAUSES = (0.5, 1, 2, 4)  # seconds between tries at object storage
+_PAUSES = (0.5, 1, 3)  # seconds between tries at object storage
 _COPY_BYTES = 16 << 20
+_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,13 @@ class Location:
 
     def read_bytes(self) -> bytes:
         return self.read_with(lambda file: file.read())
+
+    def open_to_write(self) -> Any:
+        """A binary stream, for a file that need not appear whole."""
+        if self.is_local:
+            Path(self).parent.mkdir(parents=True, exist_ok=True)
+            return Path(self).open("wb")
+        return self._try(lambda filesystem, path: filesystem.open_output_stream(path, compression=None))
 
     def write_with(self, write: Callable[[Any], T]) -> T:
         """`write` gets a binary stream, and is called again if storage fails. The file appears once it is whole."""
@@ -186,6 +197,22 @@ class Location:
 
 
 _filesystem = cache(fs.FileSystem.from_uri)
+
+
+def cause_of(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno and error.errno != errno.EIO else first_line(error)
+
+
+@contextmanager
+def storage_errors(location: Location, who: str = "") -> Iterator[None]:
+    """A folder that can't be used is a fault of the job. Storage that is full or out of reach fails the run."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"storage: {who}can't use {location} ({cause_of(error)})"
+        if location.is_local and error.errno in _WRONG_PLACE:
+            raise JobError(f"{problem}; check its permissions, or choose another.") from None
+        raise RunError(f"{problem}; check its space and your access to it, then run the command again.") from None
 
 
 def node_cache() -> Path:

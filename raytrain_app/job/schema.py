@@ -9,6 +9,7 @@ from raytrain_app.job.errors import counted, either
 Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, Field(ge=1, le=10**6)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], Field(min_length=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -22,6 +23,7 @@ def _key(default: Any, accepts: str) -> Any:
 
 
 _COUNT = "a whole number above 0"
+_SECONDS = "a number of seconds from 1 to 1,000,000"
 _FLAG = "true or false"
 _TEMPLATE = 'a template in quotes, such as "{question}"'
 
@@ -113,7 +115,9 @@ class TrainSection(Section):
 
 
 class ParallelSection(Section):
-    workers: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    workers: Auto | Count | Annotated[list[Count], Field(min_length=2, max_length=2)] = _key(
+        "auto", f"auto, {_COUNT}, or a range such as [2, 8]"
+    )
     device: Literal["auto", "cpu", "cuda"] = _key("auto", "auto, cpu or cuda")
     context: Count = _key(1, _COUNT)
     shard: Shard = _key("all", "all, node, data, context, none or a number of workers")
@@ -123,11 +127,16 @@ class ParallelSection(Section):
     reshard: bool = _key(True, _FLAG)
     offload: bool = _key(False, _FLAG)
     threads: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    retries: Annotated[int, Field(ge=0)] = _key(3, "a whole number from 0 up")
+    wait: Seconds = _key(600.0, _SECONDS)
+    timeout: Seconds = _key(600.0, _SECONDS)
 
     @model_validator(mode="after")
     def _layout_is_possible(self) -> "ParallelSection":
         if isinstance(self.workers, int) and (problem := self.layout_problem(self.workers)):
             raise ValueError(problem)
+        if isinstance(self.workers, list) and self.workers != sorted(self.workers):
+            raise ValueError(f"parallel.workers: a range is [min, max]; use {sorted(self.workers)}.")
         return self
 
     def layout_problem(self, workers: int) -> str | None:
@@ -142,14 +151,33 @@ class ParallelSection(Section):
         return None
 
 
+class CheckpointSection(Section):
+    minutes: Annotated[float, Field(gt=0)] | None = _key(10.0, "a number above 0, or null")
+    every: Count | None = _key(None, "a number of steps, or null")
+    keep: Count = _key(2, _COUNT)
+
+
 class EvalSection(Section):
     every: Count | None = _key(None, "a number of steps, or null")
     metrics: list[Metric] = _key([], "a list out of [exact_match, rouge, bleu]")
     max_new_tokens: Count = _key(128, _COUNT)
     batch_size: Count = _key(16, _COUNT)
+    best: Literal["loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL"] = _key(
+        "loss", "loss, exact_match, bleu, rouge1, rouge2 or rougeL"
+    )
+    patience: Count | None = _key(None, "a number of evaluations, or null")
+
+    @model_validator(mode="after")
+    def _is_measured(self) -> "EvalSection":
+        if (metric := self.best.rstrip("12L")) not in ("loss", *self.metrics):
+            raise ValueError(f"eval.best: {self.best} is not measured; add {metric} to eval.metrics.")
+        if self.patience and not self.every:
+            raise ValueError("eval.patience: stopping early needs evaluations on the way; set eval.every.")
+        return self
 
 
 class ExportSection(Section):
+    checkpoint: Literal["last", "best"] = _key("last", "last or best")
     dtype: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
     merge: bool = _key(True, _FLAG)
 
@@ -160,12 +188,13 @@ class Job(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w .+=@,()-]*$", max_length=128)] = _key(
         "run", "a folder name made of letters, digits, dots, dashes and underscores"
     )
-    storage: Text = _key("~/ray_results", "a folder")
+    storage: Text = _key("~/ray_results", "a folder or a URI")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _key(0, "a whole number from 0 up")
     model: ModelSection
     data: DataSection
     train: TrainSection = TrainSection()
     parallel: ParallelSection = ParallelSection()
+    checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
     export: ExportSection = ExportSection()
 

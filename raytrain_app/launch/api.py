@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from raytrain_app.training.evaluation import Evaluation
 
 
-def train(job: JobSource, overrides: Iterable[str] = ()) -> Result:
+def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False) -> Result:
     """Trains a job (a `Job`, a path or a dict), showing progress on stderr.
 
-    A run that has already finished is returned, not trained again. Raises `JobError` if the job or
-    its data is wrong, and `RunError` if the run fails.
+    An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. Raises
+    `JobError` if the job or its data is wrong, and `RunError` if the run fails.
     """
     job = load_job(job, overrides)
     folder = RunFolder.of(job)
@@ -32,14 +32,14 @@ def train(job: JobSource, overrides: Iterable[str] = ()) -> Result:
     from raytrain_app.training.work import prepare_work
 
     with ProgressView() as view:
-        work = prepare_work(job, folder, view.show, spread)
-        with folder.claim(work.job, work.record):
+        work = prepare_work(job, folder, view.show, spread, fresh=fresh)
+        with folder.claim(work.job, work.record, fresh):
             if folder.result():
                 view.show(Notice(f"The run in {folder.path} has already finished."))
             else:
-                run_on_workers(run, work, folder.log, view.show)
+                run_on_workers(run, work, view.show)
     if (result := folder.result()) is None:
-        raise RunError(f"The workers finished, but {folder.result_file} is missing; use storage that all nodes mount.")
+        raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")
     return result
 
 
@@ -75,4 +75,4 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
     with ProgressView() as view:
         work = prepare_work(job, folder, view.show, spread, training=False)
-        return run_on_workers(evaluate_only, work, folder.log, view.show)
+        return run_on_workers(evaluate_only, work, view.show)

@@ -2,44 +2,74 @@
 
 import logging
 import pickle
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from raytrain_app.job.location import node_cache, storage_errors
+from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.launch import private_ray
 from raytrain_app.launch.connection import connected, has_cluster
+from raytrain_app.launch.interrupts import stopping_gently
 from raytrain_app.launch.request import Request
-from raytrain_app.planning.choices import Placement, choose_placement
+from raytrain_app.planning.choices import choose_placement
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Host
 
 
-def run_on_workers(task: Callable[[Work, Host], Any], work: Work, log: Path, report: Report) -> Any:
-    """Runs `task` on every worker, and returns what the first one returned."""
+def run_on_workers(task: Callable[[Work, Host], Any], work: Work, report: Report) -> Any:
+    """Runs `task` on every worker, and returns what the first one returned. If stopped, raises KeyboardInterrupt."""
+    parallel = work.job.parallel
+    with _log_of(work.folder) as log:
 
-    def request(placement: Placement) -> Request:
-        return Request(pickle.dumps((task, work)), placement.workers, placement.device, work.folder.path, log)
+        def request(gpus: int, may_grow: bool) -> Request:
+            placement = choose_placement(parallel, gpus, may_grow)
+            return Request(pickle.dumps((task, work)), placement, parallel, work.folder.path, log)
 
-    if not has_cluster():
-        placement = choose_placement(work.job.parallel, torch.cuda.device_count(), may_grow=False)
-        report(Notice(f"Starting a private Ray, which logs to {log}"))
-        return pickle.loads(private_ray.run(request(placement), report))
+        if has_cluster():
+            returned = _on_cluster(request, log, report)
+        else:
+            here = request(torch.cuda.device_count(), False)
+            report(Notice(f"Starting a private Ray, which logs to {log}"))
+            returned = private_ray.run(here, report)
+    if returned is None:
+        raise KeyboardInterrupt
+    return pickle.loads(returned)
 
+
+def _on_cluster(request: Callable[[int, bool], Request], log: Path, report: Report) -> bytes | None:
     import ray
 
-    from raytrain_app.launch.ray_train import fit
+    from raytrain_app.launch.supervisor import Supervisor
 
-    with _chatter_in(log), connected():
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        placement = choose_placement(work.job.parallel, gpus, may_grow=True)
+    stop = threading.Event()
+    with _chatter_in(log), connected(), stopping_gently(stop.set, report) as watching:
+        there = request(int(ray.cluster_resources().get("GPU", 0)), True)
         report(Notice(f"Using the running Ray cluster, which logs to {log}"))
-        if placement.device == "cuda" and placement.workers > gpus:
-            report(Notice(f"Waiting for {placement.workers} GPUs; the cluster has {gpus} so far."))
-        return pickle.loads(fit(request(placement), report))
+        return Supervisor(there, watching, stop).run()
+
+
+@contextmanager
+def _log_of(folder: RunFolder) -> Iterator[Path]:
+    """For object storage, a local file that is uploaded at the end."""
+    is_local = folder.path.is_local
+    log = (
+        Path(folder.path / "ray.log") if is_local else node_cache() / "logs" / f"{folder.path.name}-{folder.token}.log"
+    )
+    with storage_errors(folder.path):
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
+    try:
+        yield log
+    finally:
+        if not is_local:
+            with suppress(OSError):
+                (folder.path / "ray.log").upload(log)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
@@ -22,14 +22,27 @@ from pathlib import Path
 import psutil
 
 from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.launch.failures import Mishap, giving_up
+from raytrain_app.launch.interrupts import stopping_gently
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import usable_cores
-from raytrain_app.reporting.events import Event
+from raytrain_app.reporting.events import Notice, Report
 
 _LONGEST_TEMP_PATH = 24  # Ray adds some 65 characters to make socket paths, which may have 107
+_DIED = Mishap("Ray ended without a word")
 
 
-def run(request: Request, report: Callable[[Event], None]) -> bytes:
+def run(request: Request, report: Report) -> bytes | None:
+    """As `Supervisor.run`. If Ray itself dies, another is started."""
+    for retry in range(request.parallel.retries + 1):
+        if retry:
+            report(Notice(f"{_DIED.cause}. Retry {retry} of {request.parallel.retries}."))
+        with suppress(EOFError, ConnectionError):
+            return _run_once(request, report)
+    raise giving_up(_DIED, request)
+
+
+def _run_once(request: Request, report: Report) -> bytes | None:
     ours, theirs = Pipe()
     scratch = tempfile.mkdtemp(prefix="rt-", dir=None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp")
     with request.log.open("ab") as log, theirs:
@@ -42,12 +55,21 @@ def run(request: Request, report: Callable[[Event], None]) -> bytes:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
+    stop = threading.Event()
+
+    def ask_to_stop() -> None:
+        stop.set()
+        ours.send("stop")
+
     try:
-        ours.send(replace(request, rendezvous=Path(scratch, "rendezvous")))
-        while not isinstance(message := ours.recv(), bytes | RaytrainError):
-            report(message)
+        ours.send(replace(request, rendezvous=Path(scratch)))
+        with stopping_gently(ask_to_stop, report) as watching:
+            while not isinstance(message := ours.recv(), bytes | RaytrainError | None):
+                watching(message)
     except (EOFError, ConnectionError):
-        raise RunError(f"Ray ended without a word, perhaps for lack of memory. See {request.log}") from None
+        if stop.is_set():  # the same signal reached Ray
+            return None
+        raise
     finally:
         ours.close()  # on which the child ends its session, should a second Ctrl-C cut this short
         _end_session(child.pid, scratch)
@@ -126,18 +148,19 @@ def _end_session(session: int, scratch: str) -> None:
 def _serve(parent: Connection, scratch: str) -> None:
     def end_with_parent() -> None:
         with suppress(EOFError, OSError):
-            parent.recv()
+            while parent.recv():
+                stop.set()
         _end_session(os.getpid(), scratch)
         os._exit(0)
 
     request: Request = parent.recv()
-    watchdog = threading.Thread(target=end_with_parent)
+    stop, watchdog = threading.Event(), threading.Thread(target=end_with_parent)
     watchdog.start()
     try:
-        start_ray(Path(scratch), max(usable_cores(), request.workers))
-        from raytrain_app.launch.ray_train import fit
+        start_ray(Path(scratch), max(usable_cores(), request.placement.workers))
+        from raytrain_app.launch.supervisor import Supervisor
 
-        parent.send(fit(request, parent.send))
+        parent.send(Supervisor(request, parent.send, stop).run())
     except RaytrainError as error:
         parent.send(error)
     except BaseException as error:

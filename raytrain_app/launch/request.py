@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain_app.job.location import Location
+from raytrain_app.job.schema import ParallelSection
+from raytrain_app.planning.choices import Placement
+
 
 @dataclass(frozen=True)
 class Request:
     task: bytes  # pickled, so that Ray's own processes carry it without importing transformers
-    workers: int
-    device: str
-    folder: Path
+    placement: Placement
+    parallel: ParallelSection  # for its deadlines and retries
+    folder: Location
     log: Path
-    rendezvous: Path | None = None  # on one machine, a file to meet at in place of a port
+    rendezvous: Path | None = None  # on one machine, a folder to meet in, in place of a port

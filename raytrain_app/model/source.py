@@ -98,7 +98,7 @@ def _starting_files(model: ModelSection) -> tuple[Files, Files | None]:
     names = names_in(key, earlier)
     if "job.yaml" in names:
         if "result.json" not in names:
-            raise JobError(f"{key}: the run in {earlier} has not finished; finish it first.")
+            raise JobError(f"{key}: the run in {earlier} has not finished; finish it, or give a raytrain export of it.")
         earlier = inside(earlier, "adapter" if "adapter" in names and (model.lora or "model" not in names) else "model")
         names = names_in(key, earlier)
     if ADAPTER.config in names:

@@ -1,12 +1,18 @@
 """A layout as process groups, seen from one rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from raytrain_app.job.errors import RaytrainError
 from raytrain_app.parallel.layout import Layout
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,12 @@ class Mesh:
     context_group: dist.ProcessGroup | None
 
     @classmethod
-    def of(cls, layout: Layout, device: torch.device) -> "Mesh":
-        """A collective: every rank calls it."""
+    def of(cls, layout: Layout, device: torch.device, timeout: float = 1800) -> "Mesh":
+        """A collective: every rank calls it. `timeout` is the seconds that any later one may take."""
         parameters = DeviceMesh(device.type, layout.shard_groups, mesh_dim_names=("replica", "shard"))
         peers = dist.new_subgroups_by_enumeration(layout.context_groups)[0] if layout.context > 1 else None
+        for group in filter(None, (dist.group.WORLD, peers, *parameters.get_all_groups())):
+            group.set_timeout(timedelta(seconds=timeout))
         return cls(layout, dist.get_rank(), device, parameters, peers)
 
     @property
@@ -39,6 +47,27 @@ class Mesh:
     def gather(self, *values: torch.Tensor | float) -> torch.Tensor:
         """Every rank's scalars, the same on all ranks: [workers, len(values)], float64, on the CPU."""
         mine = torch.stack([torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values])
-        everyones = mine.new_empty(self.workers * len(values))
-        dist.all_gather_single(everyones, mine)
-        return everyones.view(self.workers, -1).cpu()
+        gathered = mine.new_empty(self.workers * len(values))
+        dist.all_gather_single(gathered, mine)
+        return gathered.view(self.workers, -1).cpu()
+
+
+def everyones(mine: T, group: Any = None) -> list[T]:
+    """A collective: each rank's object, on every rank."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, mine, group)
+    return gathered
+
+
+def from_first(function: Callable[[], T], group: Any = None) -> T:
+    """A collective: what `function` returns or raises on the first rank, on every rank."""
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = function()
+        except (RaytrainError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, 0, group)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]

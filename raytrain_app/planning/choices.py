@@ -2,13 +2,14 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job, ParallelSection
+from raytrain_app.job.schema import Job, ParallelSection, updated
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
@@ -17,6 +18,7 @@ _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 class Placement:
     workers: int
     device: str  # cpu or cuda
+    most: int | None = None  # for an elastic run, in which `workers` is the least
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,47 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
     least = math.lcm(parallel.context, parallel.shard if isinstance(parallel.shard, int) else 1)
     # On the CPU, one worker with all the cores beats several with one each.
     automatic = gpus if device == "cuda" and gpus else least
-    workers = automatic if parallel.workers == "auto" else parallel.workers
+    if isinstance(parallel.workers, list):
+        workers, most = parallel.workers
+        if may_grow:
+            return Placement(workers, device, most)
+        workers = max(workers, min(most, gpus if device == "cuda" else usable_cores()))
+    else:
+        workers = automatic if parallel.workers == "auto" else parallel.workers
     if device == "cuda" and workers > gpus and not may_grow:
         raise JobError(
             f"parallel.workers: {workers} on cuda needs a GPU each, and this machine has {gpus}; "
             "use fewer workers, or parallel.device: cpu."
         )
-    if problem := parallel.layout_problem(workers):
+    if not isinstance(parallel.workers, list) and (problem := parallel.layout_problem(workers)):
         raise JobError(problem)
     return Placement(workers, device)
+
+
+def fit_layout(parallel: ParallelSection, nodes: Sequence[str]) -> dict[str, Any]:
+    """For an elastic run, the largest context and shard size, not above those asked for, that divide the workers."""
+
+    def largest(asked: int) -> int:
+        return max(size for size in range(1, min(asked, len(nodes)) + 1) if len(nodes) % size == 0)
+
+    context, shard = parallel.context, parallel.shard
+    if isinstance(parallel.workers, list):
+        if shard == "node" and len(sizes := set(Counter(nodes).values())) > 1:
+            shard = max(sizes)
+        context, shard = largest(context), largest(shard) if isinstance(shard, int) else shard
+    return {"workers": len(nodes), "context": context, "shard": shard}
+
+
+def reusing_choices(job: Job, earlier: Job | None) -> Job:
+    """On the same layout, what `auto` came to before. Dropout's masks and the last bits of each sum depend on it."""
+    layout = {"workers", "device", "context", "shard"}
+    if earlier is None or job.parallel.model_dump(include=layout) != earlier.parallel.model_dump(include=layout):
+        return job
+    return updated(
+        job,
+        train={"micro_tokens": earlier.train.micro_tokens} if job.train.micro_tokens == "auto" else {},
+        parallel={"threads": earlier.parallel.threads} if job.parallel.threads == "auto" else {},
+    )
 
 
 def refuse_overflowing_precision(precision: str, config: Any) -> None:

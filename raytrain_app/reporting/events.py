@@ -29,5 +29,20 @@ class Evaluated:
     metrics: dict[str, float]
 
 
-Event = Notice | Tokenised | StepDone | Evaluated
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    stalled_seconds: float  # for which a save in the background held up the steps
+
+
+INTERRUPTED, PREEMPTED, GROWING = "it was interrupted", "a worker is being preempted", "the cluster has grown"
+
+
+@dataclass(frozen=True)
+class Stopped:
+    saved_step: int
+    reason: str
+
+
+Event = Notice | Tokenised | StepDone | Evaluated | Saved | Stopped
 Report = Callable[[Event], None]

@@ -10,7 +10,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from raytrain_app.reporting.events import Evaluated, Event, Notice, StepDone, Tokenised
+from raytrain_app.reporting.events import INTERRUPTED, Evaluated, Event, Notice, Saved, StepDone, Stopped, Tokenised
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -37,6 +37,11 @@ class ProgressView:
         elif isinstance(event, Evaluated):
             when = f"step {event.step}" if event.step else "start"
             self._console.print(f"{when}: " + "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items()))
+        elif isinstance(event, Saved):
+            self._console.print(f"step {event.step}: checkpoint saved")
+        elif isinstance(event, Stopped):
+            then = "The same command continues it." if event.reason == INTERRUPTED else "Starting new workers."
+            self._console.print(f"The run is saved up to step {event.saved_step} and paused: {event.reason}. {then}")
         elif isinstance(event, Tokenised):
             if event.share < 1 or self._is_tokenising:  # what is done in one go needs no bar
                 self._is_tokenising = event.share < 1

@@ -7,6 +7,7 @@ import torch
 
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import to_json
+from raytrain_app.parallel.mesh import from_first
 from raytrain_app.parallel.sharding import release
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.scores import Generation, score
@@ -19,7 +20,7 @@ _EXAMPLES_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, float]  # the scores of generated text are on the first rank only
+    metrics: dict[str, float]
     generations: list[Generation]
 
     def generations_as_jsonl(self) -> str:
@@ -42,8 +43,8 @@ def evaluate(worker: Worker) -> Evaluation | None:
     loss = _mean_loss(worker, examples)
     metrics = {"loss": loss, "perplexity": math.exp(loss) if not loss > 700 else math.inf}
     generations = generate_replies(worker, examples) if wanted and math.isfinite(loss) else []
-    if generations and worker.is_first:
-        metrics |= score(wanted, generations)
+    if generations:
+        metrics |= from_first(lambda: score(wanted, generations))
     release(worker.scorer)
     return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, generations)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from transformers import GenerationConfig
 
 from raytrain_app.data.examples import IGNORED, Example, Examples
 from raytrain_app.model.limits import position_limit
+from raytrain_app.parallel.mesh import everyones
 from raytrain_app.reporting.scores import Generation
 from raytrain_app.training.worker import Worker
 
@@ -42,9 +42,7 @@ def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
             batch = batches[min(start + mesh.rank, len(batches) - 1)]
             replies = greedy(worker.scorer, config, batch, new_tokens, stops, mesh.device, synced=mesh.workers > 1)
             mine |= zip(batch, replies, strict=True)
-    everyones: list[Any] = [None] * mesh.workers
-    dist.all_gather_object(everyones, mine)
-    replied = {prompt: reply for theirs in everyones for prompt, reply in theirs.items()}
+    replied = {prompt: reply for theirs in everyones(mine) for prompt, reply in theirs.items()}
     return [
         Generation(tokenizer.decode(list(prompt)), reply_text(tokenizer, replied[prompt]), texts)
         for prompt, texts in references.items()

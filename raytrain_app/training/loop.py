@@ -8,36 +8,52 @@ import torch
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.order import Order
+from raytrain_app.job.location import storage_errors
 from raytrain_app.planning.allocator import keeping_freed_memory
+from raytrain_app.training.checkpoints.saver import Saver
 from raytrain_app.training.evaluation import evaluate
 from raytrain_app.training.export import export
 from raytrain_app.training.journal import Journal
 from raytrain_app.training.optimizer import Optimizer
+from raytrain_app.training.preflight import Attempt, begin_attempt
 from raytrain_app.training.schedule import learning_rate
 from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Host, Worker
 
 
 def run(work: Work, host: Host) -> None:
-    """Every rank calls this, in a default process group."""
-    worker = Worker.start(work, host)
-    job, optimizer, journal = worker.job, Optimizer(worker), Journal(worker)
-    assert work.train is not None and job.train.steps is not None
-    order = Order(len(work.train), job.train.batch_size, job.data.shuffle, job.seed)
+    """Every rank calls this, in a default process group. It continues from the latest checkpoint."""
+    with storage_errors(work.folder.path):
+        work, attempt = begin_attempt(work, host)
+        _train(Worker.start(work, host), attempt)
 
-    with keeping_freed_memory(host.device.type):
-        journal.begin(evaluate(worker))
-        for step in range(1, job.train.steps + 1):
-            started = time.perf_counter()
-            examples = work.train.take(order.rows(step))
+
+def _train(worker: Worker, attempt: Attempt) -> None:
+    job, train, optimizer = worker.job, worker.work.train, Optimizer(worker)
+    assert train is not None
+    order = Order(len(train), job.train.batch_size, job.data.shuffle, job.seed)
+    saver = Saver(worker, optimizer, attempt)
+    history = saver.restore()
+
+    with Journal(worker, attempt, history) as journal, keeping_freed_memory(worker.mesh.device.type):
+        if not history.step:
+            journal.begin(evaluate(worker))
+        while not history.is_over:
+            step, started = history.step + 1, time.perf_counter()
+            examples = train.take(order.rows(step))
             loss = accumulate_gradients(worker, examples, step, optimizer.scale)
             rate = learning_rate(job.train, step)
             update = optimizer.step(loss, rate)
             journal.step(step, examples, rate, update, started)
             is_due = step == job.train.steps or (job.eval.every and step % job.eval.every == 0)
-            journal.end_step(evaluate(worker) if is_due and not journal.has_diverged else None)
-    export(worker)
-    journal.finish()
+            journal.end_step(evaluate(worker) if is_due and not history.bad_steps else None)
+            if saver.after_step(history):
+                return
+    saver.save_and_wait(history)
+    journal.refuse_divergence()
+    exported_step = saver.restore_best(history) if job.export.checkpoint == "best" else history.step
+    export(worker, attempt.refuse_if_replaced)
+    journal.finish(exported_step)
 
 
 def accumulate_gradients(worker: Worker, examples: Sequence[Example], step: int, scale: float = 1.0) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -38,7 +39,8 @@ class Optimizer:
     def __init__(self, worker: Worker) -> None:
         train = worker.job.train
         self._mesh, self._clip_norm = worker.mesh, train.clip_norm
-        self.parameters = [parameter for parameter in worker.scorer.parameters() if parameter.requires_grad]
+        self._named = {name: p for name, p in worker.scorer.model.named_parameters() if p.requires_grad}
+        self.parameters = list(self._named.values())
         self.loss_scale = LossScale() if train.precision == "fp16" else None
         groups = [  # biases and norm gains don't decay
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": train.weight_decay},
@@ -49,6 +51,17 @@ class Optimizer:
     @property
     def scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds, by parameter name: the live tensors, to be copied or filled in place."""
+        for parameter in self.parameters:
+            if not self.adamw.state[parameter]:  # as AdamW's first step would make it
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                self.adamw.state[parameter] = {"step": torch.zeros((), device=local(parameter).device), **moments}
+        return {
+            "model": {name: parameter.detach() for name, parameter in self._named.items()},
+            "optimizer": {name: dict(self.adamw.state[parameter]) for name, parameter in self._named.items()},
+        }
 
     def step(self, scaled_loss: torch.Tensor, learning_rate: float) -> Update:
         """A collective. `scaled_loss` is this rank's share; the gradients are already summed over ranks."""

@@ -2,6 +2,7 @@
 
 import math
 import platform
+import secrets
 from dataclasses import dataclass
 from datetime import date
 from importlib import metadata
@@ -42,15 +43,22 @@ class Work:
     eval: Examples | None
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
     added_ids: tuple[int, ...]  # the tokenizer's added tokens that the training data uses
+    earlier: Job | None = None  # as the attempt before resolved it
 
 
-def prepare_work(job: Job, folder: RunFolder, report: Report, spread: Map = map, training: bool = True) -> Work:
+def prepare_work(
+    job: Job, folder: RunFolder, report: Report, spread: Map = map, *, training: bool = True, fresh: bool = False
+) -> Work:
+    if training and job.export.checkpoint == "best" and not job.eval.every:
+        raise JobError("export.checkpoint: best needs evaluations on the way; set eval.every.")
     if job.eval.metrics or job.eval.every:
         if not (job.data.eval or job.data.eval_fraction):
             raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
         require_libraries(job.eval.metrics)
     job, started = job.model_copy(update={"storage": str(folder.path.parent)}), date.today()
-    if stored := folder.stored():
+    if fresh:
+        _refuse_own_inputs(job, folder)
+    elif stored := folder.stored():
         job = _keeping_choices(job, stored[0]) if training else job
         started = date.fromisoformat(stored[1].started)
 
@@ -74,7 +82,7 @@ def prepare_work(job: Job, folder: RunFolder, report: Report, spread: Map = map,
     tally = next(iter(inputs.prepared.values())).tally
     return Work(
         job=job,
-        record=Record(started.isoformat(), content, _versions(), tally.form),
+        record=Record(started.isoformat(), content, library_versions(), tally.form, secrets.token_hex(8)),
         folder=folder,
         source=source,
         packed=_can_pack(job, source, report),
@@ -99,6 +107,13 @@ def _keeping_choices(job: Job, earlier: Job) -> Job:
             kept = [each.model_copy(update={"revision": each.revision or revisions.get(each.path)}) for each in sources]
             job = updated(job, data={key: kept})
     return job
+
+
+def _refuse_own_inputs(job: Job, folder: RunFolder) -> None:
+    inside = str(folder.path).partition("?")[0] + "/"
+    for key, location in (("model.path", job.model.path), ("model.init_from", job.model.init_from)):
+        if location and f"{_absolute(location).partition('?')[0]}/".startswith(inside):
+            raise JobError(f"{key}: --fresh would delete {location}; use another name= instead.")
 
 
 def _listed(sources: Sources | None) -> list[SourceSection]:
@@ -153,6 +168,6 @@ def _can_pack(job: Job, source: ModelSource, report: Report) -> bool:
     return obstacle is None
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     installed = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **installed}

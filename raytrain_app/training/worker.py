@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, deal
 from raytrain_app.job.errors import counted
+from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.attention import fused
 from raytrain_app.model.loading import DTYPES, load_sharded
@@ -22,8 +22,15 @@ from raytrain_app.model.source import ModelSource
 from raytrain_app.model.units import blocks
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.planning.choices import Hardware, choose_micro_tokens, choose_precision, choose_threads
+from raytrain_app.parallel.mesh import Mesh, everyones
+from raytrain_app.planning.choices import (
+    Hardware,
+    choose_micro_tokens,
+    choose_precision,
+    choose_threads,
+    fit_layout,
+    reusing_choices,
+)
 from raytrain_app.reporting.events import Event, Notice
 from raytrain_app.training.work import Work
 
@@ -37,6 +44,12 @@ class Host(Protocol):
 
     def report(self, event: Event) -> None:
         """Called on rank 0 only."""
+
+    def stop_requested(self) -> str | None:
+        """Why the run should save and stop, if it should. Every rank asks equally often, and one reason is enough."""
+
+    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
+        """Called on every rank, once a checkpoint counts."""
 
 
 @dataclass(frozen=True)
@@ -53,20 +66,25 @@ class Worker:
     def start(cls, work: Work, host: Host) -> "Worker":
         config, device = work.source.config(), host.device
         mine = Hardware(host.node, host.cores, device.type, _has_fast_bf16(device))
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, mine)
-        threads = choose_threads(work.job, mine, everyones)
-        torch.set_num_threads(threads)
+        hardware = everyones(mine)
+        nodes, asked = [each.node for each in hardware], work.job.parallel
+        job = updated(work.job, parallel={**fit_layout(asked, nodes), "device": device.type})
+        job = reusing_choices(job, work.earlier)
+        torch.set_num_threads(threads := choose_threads(job, mine, hardware))
         job = updated(
-            work.job,
+            job,
             train={
-                "precision": choose_precision(work.job, config, everyones),
-                "micro_tokens": choose_micro_tokens(work.job, device.type),
+                "precision": choose_precision(job, config, hardware),
+                "micro_tokens": choose_micro_tokens(job, device.type),
             },
-            parallel={"workers": len(everyones), "device": device.type, "threads": threads},
+            parallel={"threads": threads},
         )
-        layout = Layout.of([hardware.node for hardware in everyones], job.parallel.context, job.parallel.shard)
-        mesh = Mesh.of(layout, device)
+        layout = Layout.of(nodes, job.parallel.context, job.parallel.shard)
+        mesh = Mesh.of(layout, device, asked.timeout)
+        for key in ("context", "shard"):
+            if mesh.rank == 0 and (wanted := getattr(asked, key)) != (fitted := getattr(job.parallel, key)):
+                workers = counted(len(nodes), "worker")
+                host.report(Notice(f"parallel.{key}: {wanted} does not fit {workers}; using {fitted}."))
         if mesh.rank == 0:
             host.report(Notice(f"Loading {work.source.files.location}"))
         _fetch_weights(work.source, mesh)

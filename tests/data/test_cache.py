@@ -69,7 +69,7 @@ def test_workers_are_handed_a_location_and_not_the_tokens(rows):
 
 
 def test_storage_that_cannot_be_written_is_named(rows):
-    with pytest.raises(JobError, match="storage: can't keep the tokens in"):
+    with pytest.raises(JobError, match=r"storage: can't use .*inside-a-file"):
         prepared(rows, storage=rows / "inside-a-file", **DATA)
 
 

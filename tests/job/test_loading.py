@@ -4,6 +4,7 @@ import pytest
 
 from raytrain_app import Job, JobError, load_job
 from raytrain_app.job import yaml_text
+from raytrain_app.job.keys import all_keys
 from raytrain_app.job.schema import SourceSection
 
 LEAST = {"model": {"path": "m"}, "data": {"train": "t.jsonl"}}
@@ -183,9 +184,7 @@ def test_links_in_a_template_and_uris_side_by_side_are_not_credentials():
 
 
 def test_every_key_is_in_the_manual():
-    from raytrain_app.job.loading import _all_keys
-
     docs = Path(__file__).parents[2] / "docs"
-    keys = [".".join(path) for path in _all_keys() if path[:-1] not in (("data", "train"), ("data", "eval"))]
+    keys = [".".join(path) for path in all_keys() if path[:-1] not in (("data", "train"), ("data", "eval"))]
     assert [key for key in keys if f"`{key}`" not in (docs / "job-file.md").read_text()] == []
     assert [key for key in SourceSection.model_fields if f"| `{key}` |" not in (docs / "sources.md").read_text()] == []

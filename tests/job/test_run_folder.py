@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raytrain_app import JobError, load_job
-from tests.support.jobs import LORA, read_lines, token_rows, train_on, work_of, write_rows
+from tests.support.jobs import LORA, token_rows, train_on, work_of, write_rows
 from tests.support.models import save_model, tiny_tokenizer
 
 
@@ -23,7 +23,7 @@ def contents(folder):
 @pytest.mark.parametrize("finished", [True, False])
 def test_any_difference_in_the_result_is_refused_and_shown(job_for, tmp_path, finished):
     job = job_for("llama")
-    folder = train_on(1, job).folder if finished else claim(job).path
+    folder = train_on(1, job).folder if finished else Path(claim(job).path)
     before = contents(folder)
     other_rows = write_rows(tmp_path / "other.jsonl", token_rows(seed=1))
     for override, shown in [
@@ -39,7 +39,7 @@ def test_any_difference_in_the_result_is_refused_and_shown(job_for, tmp_path, fi
         (f"data.eval={other_rows}", "data.eval: was unset"),
         (f"model.path={save_model(tmp_path / 'other', 'llama', seed=1)}", "model.path: was 'files "),
     ]:
-        with pytest.raises(JobError, match="name=run-2") as error:
+        with pytest.raises(JobError, match=r"name=run-2.* model\.init_from.* --fresh") as error:
             claim(job, override)
         assert shown in str(error.value)
     assert contents(folder) == before
@@ -55,6 +55,7 @@ def test_layout_memory_reporting_and_places_may_change(job_for, tmp_path):
         job,
         "parallel={workers: 4, context: 2, shard: data, wrap: 100, reshard: false, threads: 3}",
         *["train.micro_tokens=7", "train.recompute=all", "train.precision=auto", "train.steps=1"],
+        "checkpoint={every: 5, keep: 9}",
         f"data.train={moved}",
         f"model.path={shutil.copytree(job['model']['path'], tmp_path / 'copy')}",
     )
@@ -76,12 +77,23 @@ def test_a_runs_own_job_file_is_the_same_run(job_for):
     assert claim(load_job(folder / "job.yaml")).result().folder == str(folder)
 
 
-def test_an_unfinished_run_starts_again_with_each_step_once(job_for):
+def test_fresh_replaces_the_run_once_the_job_is_sound_and_spares_other_files(job_for):
     job = job_for("llama")
-    first = train_on(1, job, "train.steps=3")
-    (first.folder / "result.json").unlink()
-    assert train_on(2, job, "train.steps=3").losses == pytest.approx(first.losses, rel=1e-5)
-    assert [line["step"] for line in read_lines(first.folder / "metrics.jsonl")] == [1, 2, 3]
+    folder = train_on(1, job, LORA, "train.steps=3").folder
+    (folder / "notes.txt").write_text("mine")
+    before = contents(folder)
+    for override in ("data.max_length=3", f"model.init_from={folder}"):
+        with pytest.raises(JobError, match=r"too long|--fresh would delete"):
+            train_on(1, job, override, fresh=True)
+    assert contents(folder) == before
+
+    old = shutil.copytree(folder / "checkpoints", folder.parent / "old")
+    work = work_of(job, fresh=True)
+    with work.folder.claim(work.job, work.record, fresh=True):
+        assert sorted(path.name for path in folder.glob("[!.]*")) == ["job.yaml", "notes.txt"]
+    old.rename(folder / "checkpoints")  # as an attempt at the old run might, if it is still alive
+    again = train_on(1, job)
+    assert "it is another run's" in again.notices and again.losses == train_on(1, job, "name=other").losses
 
 
 def test_a_folder_of_other_files_is_left_alone(job_for, tmp_path):
@@ -90,13 +102,6 @@ def test_a_folder_of_other_files_is_left_alone(job_for, tmp_path):
     with pytest.raises(JobError, match="not a raytrain run"):
         claim(job_for("llama"))
     assert list(contents(tmp_path / "runs/run").values()) == [b"mine: true\n"]
-
-
-def test_a_run_in_progress_is_not_joined(job_for):
-    job = job_for("llama")
-    work = work_of(job)
-    with work.folder.claim(work.job, work.record), pytest.raises(JobError, match="being trained by another process"):
-        claim(job)
 
 
 def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for):
@@ -108,7 +113,7 @@ def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for):
 
 def test_a_run_from_a_later_format_asks_for_an_upgrade(job_for):
     job = job_for("llama")
-    file = claim(job).job_file
+    file = Path(claim(job).job_file)
     file.write_text(file.read_text().replace("format: 1", "format: 2"))
     with pytest.raises(JobError, match="newer raytrain"):
         claim(job)
@@ -120,6 +125,6 @@ def test_a_template_that_prints_the_date_gives_the_same_run_on_a_later_day(job_f
     template = tmp_path / "copy/chat_template.jinja"
     template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
     work = work_of(job)
-    file = claim(job).job_file
+    file = Path(claim(job).job_file)
     file.write_text(file.read_text().replace(work.record.started, "2020-02-02"))
     assert tiny_tokenizer().decode(work_of(job).train.take([0])[0].input_ids).startswith("2020-02-02")

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.model.files import find_files
 from tests.support.encoding import prepared
@@ -30,7 +31,7 @@ record:
 def test_a_format_1_run_opens_as_itself(tmp_path):
     (tmp_path / "job.yaml").write_text(JOB_YAML)
     (tmp_path / "result.json").write_text('{"format": 1, "steps": 6, "loss": 0.5}')
-    folder = RunFolder(tmp_path)
+    folder = RunFolder(Location.of(tmp_path))
     job, record = folder.stored()
     assert (job.train.learning_rate, job.model.revision, record.started) == (2e-5, "12e345", "2026-12-25")
     with folder.claim(job, record):

@@ -37,14 +37,16 @@ def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_not
     )
     assert result["metrics"]["eval_loss"] == pytest.approx(reference.loss(model, rows).item(), rel=1e-5)
     assert reference.distance(reference.load(result["model"]).state_dict(), model.state_dict()) < 1e-4
-    assert {p.name for p in folder.glob("*")} - {".lock"} == {
+    assert {p.name for p in folder.glob("*")} == {
+        ".attempts",
+        "checkpoints",
         "job.yaml",
         "metrics.jsonl",
         "model",
         "result.json",
         "ray.log",
     }
-    assert re.search(r"step 3/3  loss \S+  \S+ tokens/s  \S+ left", done.stderr) and len(done.stderr.splitlines()) < 14
+    assert re.search(r"step 3/3  loss \S+  \S+ tokens/s  \S+ left", done.stderr) and len(done.stderr.splitlines()) < 15
     assert "Started training worker group of size 4" in (folder / "ray.log").read_text()
 
     again = raytrain("train", path, *settings, cwd=tmp_path)
@@ -70,6 +72,14 @@ def test_a_wrong_job_exits_2_before_ray_starts(job_for, tmp_path, settings, mess
     assert not (tmp_path / "runs/job").exists()
 
 
+def saved_step(tmp_path):
+    """The run's one checkpoint has to be of its last step."""
+    (manifest,) = (tmp_path / "runs/job/checkpoints").glob("*/checkpoint.json")
+    step = json.loads(manifest.read_text())["step"]
+    assert step == len(read_lines(tmp_path / "runs/job/metrics.jsonl"))
+    return step
+
+
 @pytest.fixture
 def running(job_for, tmp_path):
     """A long run that has made its first step."""
@@ -86,7 +96,7 @@ def running(job_for, tmp_path):
         process.wait()
 
 
-def test_it_listens_on_loopback_only_with_a_token_and_ctrl_c_leaves_no_process(running, tmp_path):
+def test_it_listens_on_loopback_only_with_a_token_and_ctrl_c_saves_and_leaves_no_process(running, tmp_path):
     process, marked = running
     processes = marked.processes()
     assert sum("RayTrainWorker" in " ".join(each.cmdline()) for each in processes) == 2
@@ -101,7 +111,8 @@ def test_it_listens_on_loopback_only_with_a_token_and_ctrl_c_leaves_no_process(r
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     assert process.wait(60) == 130
     assert marked.processes() == [] and not scratch.exists()
-    assert "Traceback" not in (tmp_path / "stderr").read_text()
+    said = (tmp_path / "stderr").read_text()
+    assert "Traceback" not in said and f"saved up to step {saved_step(tmp_path)} and paused" in said
 
 
 @pytest.mark.slow
@@ -112,20 +123,11 @@ def test_a_killed_command_takes_its_ray_with_it(running):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_fails_the_run(running, tmp_path):
-    process, marked = running
-    next(each for each in marked.processes() if "RayTrainWorker" in " ".join(each.cmdline())).kill()
-    assert process.wait(120) == 1 and marked.processes() == []
-    said = (tmp_path / "stderr").read_text()
-    assert re.search(r"Worker \d failed: .*ray.log", said) and "Traceback" not in said
-
-
-@pytest.mark.slow
 def test_a_diverging_run_exits_1(job_for, tmp_path):
     job = write_job(tmp_path / "job.yaml", job_for("gpt2"))
     done = raytrain("train", job, "train.learning_rate=1e30", "train.steps=9", "parallel.workers=2")
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("The loss or its gradient is not finite")
-    assert not (tmp_path / "runs/job/model").exists()
+    assert not (tmp_path / "runs/job/model").exists() and "Retry" not in done.stderr
 
 
 @pytest.mark.slow

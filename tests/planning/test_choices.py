@@ -3,7 +3,7 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.job.schema import ParallelSection
 from raytrain_app.planning import choices
-from raytrain_app.planning.choices import Hardware, Placement
+from raytrain_app.planning.choices import Hardware, Placement, fit_layout
 from tests.support.models import config_of
 
 
@@ -63,3 +63,18 @@ def test_workers_share_their_nodes_cores():
 def test_learning_rates():
     cases = [("llama", []), ("llama", ["model.lora={}"]), ("t5", []), ("t5", ["train.learning_rate=1"])]
     assert [choices.choose_learning_rate(job_with(*o), config_of(f)) for f, o in cases] == [2e-5, 2e-4, 3e-4, 1]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "asked", "fitted"),
+    [
+        ("aaaabbbb", (4, 8), (4, 8)),
+        ("aaabbb", (4, 4), (3, 3)),
+        ("aaaabbb", (4, "all"), (1, "all")),
+        ("aaaabb", (2, "node"), (2, 3)),
+        ("aabb", (8, "node"), (4, "node")),
+    ],
+)
+def test_an_elastic_layout_takes_the_largest_sizes_that_divide_the_workers(nodes, asked, fitted):
+    parallel = ParallelSection(workers=[1, 8], context=asked[0], shard=asked[1])
+    assert fit_layout(parallel, nodes) == {"workers": len(nodes), "context": fitted[0], "shard": fitted[1]}

@@ -53,16 +53,16 @@ def job_dict(folder, model, rows):
     }
 
 
-def work_of(job, *overrides, events=None):
+def work_of(job, *overrides, events=None, fresh=False):
     job = load_job(job, overrides)
-    return prepare_work(job, RunFolder.of(job), (events if events is not None else []).append)
+    return prepare_work(job, RunFolder.of(job), (events if events is not None else []).append, fresh=fresh)
 
 
 @dataclass
 class Trained:
     folder: Path
     lines: list
-    metrics: dict
+    metrics: dict | None  # None if it stopped before its end
     notices: str
 
     @property
@@ -70,18 +70,20 @@ class Trained:
         return [line["loss"] for line in self.lines]
 
 
-def _run(work, host):
+def run_plainly(work, host):
     run(work, host)
     return host.events
 
 
-def train_on(workers, job, *overrides, device="cpu"):
+def train_on(workers, job, *overrides, device="cpu", task=run_plainly, fresh=False):
     events = []
-    work = work_of(job, f"parallel.workers={workers}", *overrides, events=events)
-    with work.folder.claim(work.job, work.record):
-        events += on_ranks(workers, _run, work, device=device)[0]
+    work = work_of(job, f"parallel.workers={workers}", *overrides, events=events, fresh=fresh)
+    with work.folder.claim(work.job, work.record, fresh):
+        events += on_ranks(workers, task, work, device=device)[0]
     notices = "\n".join(event.text for event in events if isinstance(event, Notice))
-    return Trained(work.folder.path, read_lines(work.folder.metrics), work.folder.result().metrics, notices)
+    folder, result = work.folder.path, work.folder.result()
+    lines = [json.loads(line) for line in work.folder.metrics.read_bytes().splitlines()]
+    return Trained(Path(folder) if folder.is_local else folder, lines, result and result.metrics, notices)
 
 
 @dataclass

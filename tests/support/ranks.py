@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing import forkserver
@@ -30,9 +31,19 @@ class PlainHost:
     node: str
     cores: int = 1
     events: list = field(default_factory=list)
+    registered: list = field(default_factory=list)
+    reason: str | None = None
+    on_event: Callable = lambda event: None
 
     def report(self, event):
         self.events.append(event)
+        self.on_event(event)
+
+    def stop_requested(self):
+        return self.reason
+
+    def register(self, checkpoint, metrics):
+        self.registered.append(checkpoint.name)
 
 
 def _serve(rank, size, device, folder, connection):

@@ -3,8 +3,11 @@
 import os
 import shutil
 import subprocess
+import threading
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -42,3 +45,37 @@ def minio(folder):
             yield port
         finally:
             server.kill()
+
+
+class Relay(ThreadingHTTPServer):
+    """Passes requests on to MinIO, but answers 403 to those for which `refuses(method, path)` holds."""
+
+    def __init__(self, minio_port):
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+
+            def relay(handler):
+                body = handler.rfile.read(int(handler.headers["Content-Length"] or 0))
+                while handler.headers["Transfer-Encoding"] == "chunked" and not body.endswith(b"\r\n0\r\n\r\n"):
+                    body += handler.rfile.readline()
+                status, headers, content = 403, [("Content-Length", "0")], b""
+                if not self.refuses(handler.command, handler.path):
+                    with closing(HTTPConnection("127.0.0.1", minio_port)) as minio:
+                        minio.request(handler.command, handler.path, body, dict(handler.headers))
+                        reply = minio.getresponse()
+                        status, headers, content = reply.status, dict(reply.getheaders()), reply.read()
+                    if headers.pop("Transfer-Encoding", None):
+                        headers["Content-Length"] = len(content)
+                    headers = headers.items()
+                handler.send_response_only(status)
+                for header in headers:
+                    handler.send_header(*header)
+                handler.end_headers()
+                handler.wfile.write(content)
+
+            do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+            disable_nagle_algorithm = True
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.refuses = lambda method, path: False
+        threading.Thread(target=self.serve_forever, daemon=True).start()

@@ -73,10 +73,9 @@ def big_model(tmp_path_factory):
 def test_loading_and_exporting_take_a_shard_and_two_units_at_most(big_model, tmp_path, method):
     size, unit = Path(big_model, "model.safetensors").stat().st_size, 4 * (4 * 1024**2 + 3 * 1024 * 4096)
     work = work_of(job_dict(tmp_path, big_model, token_rows()), *method)
-    work.folder.path.mkdir(parents=True)
     ranks = on_ranks(4, _load_and_export, work)
 
-    exported = work.folder.model / "model.safetensors"
+    exported = Path(work.folder.model, "model.safetensors")
     assert exported.stat().st_size == pytest.approx(size, rel=1e-4) and size > 1e9
     exported.unlink()
     for rises, shard in ranks:

@@ -1,0 +1,64 @@
+"""The schema, looked up by the path of a key."""
+
+import unicodedata
+from collections.abc import Iterable, Mapping
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from raytrain_app.job.schema import Job, Section
+
+KeyPath = tuple[Any, ...]  # names of keys, and positions in lists
+
+
+def _members(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Annotated:
+        return _members(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in _members(member)]
+    return [annotation]
+
+
+def kinds_at(path: KeyPath) -> list[Any]:
+    """The types that the schema allows there. There are none for what it leaves free or does not know."""
+    if not path:
+        return [Job]
+    if type(path[-1]) is int:
+        lists = [kind for kind in kinds_at(path[:-1]) if get_origin(kind) in (list, tuple)]
+        return [kind for listed in lists for item in get_args(listed) for kind in _members(item)]
+    field = fields_at(path[:-1]).get(path[-1])
+    return _members(field.annotation) if field else []
+
+
+def fields_at(path: KeyPath) -> dict[str, Any]:
+    sections = (kind for kind in kinds_at(path) if isinstance(kind, type) and issubclass(kind, Section))
+    return next((section.model_fields for section in sections), {})
+
+
+def wants_text(path: KeyPath) -> bool:
+    kinds = kinds_at(path)
+    return str in kinds and int not in kinds and float not in kinds
+
+
+def spelt(word: Any, known: Iterable[Any]) -> Any:
+    """The known key or choice that `word` is but for letter case and spacing, or else `word`."""
+
+    def bare(text: Any) -> str:
+        return "_".join(unicodedata.normalize("NFKC", str(text)).replace("-", " ").casefold().split())
+
+    return next((name for name in known if isinstance(word, str) and bare(name) == bare(word)), word)
+
+
+def value_at(raw: Any, path: Iterable[Any]) -> Any:
+    for name in path:
+        raw = raw.get(name) if isinstance(raw, Mapping) else raw[name] if type(name) is int else None
+    return raw
+
+
+def all_keys(path: KeyPath = ()) -> Iterable[KeyPath]:
+    for name in fields_at(path):
+        yield (*path, name)
+        yield from all_keys((*path, name))
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{name}]" if type(name) is int and at else f".{name}" for at, name in enumerate(path))[1:]

@@ -1,0 +1,51 @@
+"""What pydantic finds wrong with a job, as messages that name the key and the fix."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.job.keys import KeyPath, all_keys, dotted, fields_at, value_at
+
+SECRET_IN_URI = re.compile(r"://.*:.*@|://.*[?&][\w-]*(secret|token|signature|password|key)[\w-]*=", re.I)
+
+
+def explained(error: ValidationError, raw: dict[str, Any]) -> JobError:
+    found = [(_path_of(detail, raw), detail) for detail in error.errors()]
+    # Every member of a union complains; the one that got furthest is the one that was meant.
+    passed = {path[:length] for path, _ in found for length in range(len(path))}
+    problems = dict.fromkeys(_explain(path, detail, raw) for path, detail in found if path not in passed)
+    return JobError("\n".join(problems))
+
+
+def _path_of(detail: ErrorDetails, raw: dict[str, Any]) -> KeyPath:
+    """Less the union members that pydantic names on the way, and positions in lists of plain values."""
+    path: KeyPath = ()
+    for name in detail["loc"]:
+        value, fields = value_at(raw, path), fields_at(path)
+        is_key = isinstance(value, Mapping) and fields and (name in fields or name in value)
+        if is_key or (isinstance(value, list) and type(name) is int and fields_at((*path, name))):
+            path = (*path, name)
+    return (*path, detail["loc"][-1]) if detail["type"] == "invalid_key" and fields_at(path) else path
+
+
+def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
+    key = dotted(path)
+    if detail["type"] in ("extra_forbidden", "invalid_key"):
+        # A key that is two levels too deep is more likely another program's word than a misplaced one.
+        elsewhere = [dotted(known) for known in all_keys() if known[-1] == path[-1] and len(known) > len(path) - 2]
+        advice = f"did you mean {' or '.join(elsewhere)}?"
+        return f"{key}: unknown key; {advice if elsewhere else suggest(str(path[-1]), fields_at(path[:-1]))}"
+    if fields_at(path) and detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    named = path[:-1] if type(path[-1]) is int else path
+    accepts = fields_at(named[:-1])[named[-1]].description
+    accepts = accepts or f"a mapping with keys out of {', '.join(fields_at(path))}"
+    if detail["type"] == "missing":
+        return f"{key}: missing; give {accepts}."
+    value = value_at(raw, path)
+    shown = {None: "null", True: "true", False: "false"}[value] if value is None or type(value) is bool else repr(value)
+    return f"{key}: {'this' if SECRET_IN_URI.search(shown[:500]) else shown[:80]} is not valid; use {accepts}."

@@ -1,0 +1,114 @@
+"""What runs in each of Ray Train's workers."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, get_device
+
+from raytrain_app.job.location import Location
+from raytrain_app.launch.request import Request
+from raytrain_app.planning.choices import usable_cores
+from raytrain_app.reporting.events import PREEMPTED, Event
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries
+
+_terminated = threading.Event()
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: bytes
+
+
+class Config(TorchConfig):
+    """Where `rendezvous` is set, leaves the process group to the workers, who meet at that file.
+
+    torch's TCP rendezvous would listen on every interface.
+    """
+
+    rendezvous: str | None = None
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        base: Any = Backend if self.rendezvous else super().backend_cls
+
+        class Graceful(base):
+            share_cuda_visible_devices = True
+
+            def on_start(self, workers: Any, config: Any) -> None:
+                workers.execute(_note_termination)  # the loop's own thread can't take signals
+                super().on_start(workers, config)
+
+        return Graceful
+
+
+def _note_termination() -> None:
+    with suppress(ValueError):  # not the main thread
+        signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+
+
+@dataclass
+class _RayHost:
+    device: torch.device
+    node: str
+    cores: int
+    mailbox: Any
+    reason: str | None = None
+
+    def report(self, event: Event) -> None:
+        self.mailbox.post.remote(pickle.dumps(event))
+
+    def stop_requested(self) -> str | None:
+        is_preempted = ray.train.get_preemption_info() is not None or _terminated.is_set()
+        return self.reason or (PREEMPTED if is_preempted else None)
+
+    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
+        filesystem, path = checkpoint.opened()
+        ours = ray.train.Checkpoint(path, filesystem) if dist.get_rank() == 0 else None
+        ray.train.report(metrics, ours, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
+
+    def listen(self) -> None:
+        """A supervisor that gives up removes the mailbox. Ending one worker then makes Ray Train end them all."""
+        with suppress(ray.exceptions.RayActorError):
+            while True:
+                self.reason = ray.get(self.mailbox.reason_to_stop.remote())
+                time.sleep(0.5)
+        os._exit(1)
+
+
+def on_worker(config: dict[str, Any]) -> None:
+    request: Request = ray.get(config["request"])
+    context, kind = ray.train.get_context(), request.placement.device
+    rank, node_id = context.get_world_rank(), ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+    host = _RayHost(
+        get_device() if kind == "cuda" else torch.device("cpu"),
+        f"{node['NodeManagerHostname']} ({node_id[:8]})",
+        min(usable_cores(), int(node["Resources"].get("CPU", 1))),
+        config["mailbox"],
+    )
+    if rank == 0:
+        threading.Thread(target=host.listen, daemon=True).start()
+    task, work = pickle.loads(request.task)
+    if config["rendezvous"]:
+        timeout = timedelta(seconds=request.parallel.timeout + START_SECONDS)
+        dist.init_process_group(BACKENDS[kind], config["rendezvous"], timeout, context.get_world_size(), rank)
+    result = None
+    try:
+        result = task(work, host)
+    finally:
+        if rank == 0:  # posts arrive in order, so this also sees the reports through
+            ray.get(host.mailbox.post.remote(pickle.dumps(Returned(pickle.dumps(result)))))

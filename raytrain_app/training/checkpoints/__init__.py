@@ -1,0 +1,1 @@
+"""Checkpoints: which there are, their files, and saving and restoring them."""

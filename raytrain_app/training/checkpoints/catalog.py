@@ -1,0 +1,118 @@
+"""Which checkpoints a run has. One counts once its manifest, which is written last, matches its files."""
+
+import json
+import re
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from raytrain_app.job import attempts
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.location import Location
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+METRICS = "metrics.jsonl"  # up to its step
+UNFINISHED = "it was never completed"
+
+_NAME = re.compile(rf"step-(\d+)-({attempts.NAME.pattern})")
+
+Files = dict[str, tuple[int, int]]  # each one's size and CRC-32
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str  # Record.id
+    step: int
+    workers: int
+    versions: dict[str, str]
+    base: dict[str, str | None]  # the location, revision and fingerprint of the weights that it started from
+    stop_ids: list[int]
+    initial: dict[str, Any]  # the evaluation before training
+    loss_scale: dict[str, Any] | None
+    files: Files
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    step: int
+    attempt: str
+    manifest: Manifest | None = None
+    damage: str | None = None
+
+    def commit(self, manifest: Manifest) -> None:
+        if damage := _size_damage(manifest.files, {name: info.size for name, info in self.location.listing().items()}):
+            raise OSError(f"after writing, {damage}")
+        (self.location / MANIFEST).write_bytes(json.dumps({"format": FORMAT, **asdict(manifest)}, indent=1).encode())
+
+    def checksum_damage(self, part: slice = slice(None)) -> str | None:
+        """Reads that part of the files whole."""
+        assert self.manifest
+        for name in sorted(self.manifest.files)[part]:
+            if (self.location / name).read_with(_checksum) != self.manifest.files[name][1]:
+                return f"{name} does not match its checksum"
+        return None
+
+    def lines(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.location / METRICS).read_bytes().splitlines()]
+
+    def delete(self) -> None:
+        (self.location / MANIFEST).delete()  # first, so that what an interruption leaves does not count
+        self.location.delete()
+
+
+@dataclass(frozen=True)
+class Catalog:
+    folder: Location
+    run: str
+
+    def new(self, step: int, attempt: str) -> Checkpoint:
+        """No two attempts write to one folder."""
+        return Checkpoint(self.folder / f"step-{step:06}-{attempt}", step, attempt)
+
+    def newest_first(self) -> list[Checkpoint]:
+        sizes: dict[str, dict[str, int]] = {}
+        for path, info in self.folder.listing(recursive=True).items():
+            name, _, file = path.partition("/")
+            sizes.setdefault(name, {})[file] = info.size
+        found = [self._read(named, sizes[name]) for name in sizes if (named := _NAME.fullmatch(name))]
+        return sorted(found, key=lambda each: (each.step, attempts.age(each.attempt)), reverse=True)
+
+    def prune(self, attempt: str, keep: int, best_first: Sequence[int], damaged: Collection[Location]) -> None:
+        """Keeps the latest and the best sound ones, and leaves alone what any newer attempt writes."""
+        ours = [each for each in self.newest_first() if attempts.age(each.attempt) <= attempts.age(attempt)]
+        sound = {each.step: each for each in reversed(ours) if not each.damage and each.location not in damaged}
+        kept = [sound[step] for step in (*sorted(sound)[-keep:], *[step for step in best_first if step in sound][:1])]
+        for each in ours:
+            if each not in kept and (not each.damage or each.step <= max(sound, default=0)):
+                each.delete()
+
+    def _read(self, named: re.Match[str], sizes: Mapping[str, int]) -> Checkpoint:
+        found = Checkpoint(self.folder / named[0], int(named[1]), named[2])
+        if MANIFEST not in sizes:
+            return replace(found, damage=UNFINISHED)
+        try:
+            fields = json.loads((found.location / MANIFEST).read_bytes())
+            if fields.pop("format") > FORMAT:
+                raise JobError(f"{found.location}: written by a newer raytrain; upgrade to open this run.")
+            manifest = Manifest(**fields)
+            damage = _size_damage(manifest.files, sizes) if manifest.run == self.run else "it is another run's"
+        except (ValueError, TypeError, KeyError, AttributeError, FileNotFoundError):
+            return replace(found, damage=f"{MANIFEST} can't be read")
+        return replace(found, manifest=manifest, damage=damage)
+
+
+def _size_damage(files: Files, sizes: Mapping[str, int]) -> str | None:
+    for name, (size, _) in files.items():
+        if sizes.get(name) != size:
+            return f"{name} has {sizes[name]:,} of {size:,} bytes" if name in sizes else f"{name} is missing"
+    return None
+
+
+def _checksum(file: Any) -> int:
+    checksum = 0
+    while block := file.read_buffer(16 << 20):
+        checksum = zlib.crc32(block, checksum)
+    return checksum

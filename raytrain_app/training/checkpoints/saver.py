@@ -1,0 +1,130 @@
+"""When to save, and when to stop. Every rank keeps a `Saver`, and they all decide alike."""
+
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from raytrain_app.job.errors import RunError
+from raytrain_app.parallel.mesh import everyones, from_first
+from raytrain_app.reporting.events import Notice, Saved, Stopped
+from raytrain_app.training.checkpoints.catalog import Manifest
+from raytrain_app.training.checkpoints.store import Store
+from raytrain_app.training.history import History
+from raytrain_app.training.optimizer import LossScale, Optimizer
+from raytrain_app.training.preflight import Attempt
+from raytrain_app.training.worker import Worker
+
+TRIES = 3  # saves that may fail in a row
+_SECONDS_BETWEEN_ASKING = 2
+
+
+class Saver:
+    def __init__(self, worker: Worker, optimizer: Optimizer, attempt: Attempt) -> None:
+        self._worker, self._optimizer, self._store = worker, optimizer, Store(worker, attempt)
+        self._background = ThreadPoolExecutor(1)
+        self._writing: tuple[Saved, Future[str | None]] | None = None
+        self._saved_step, self._failures = 0, 0
+        self._saved_at, self._asked_at = time.monotonic(), -math.inf
+
+    def restore(self) -> History:
+        """Puts the latest checkpoint into the model and optimizer, and returns the run up to it."""
+        if not (checkpoint := self._store.restore_latest(self._optimizer.state())) or not checkpoint.manifest:
+            return History(self._worker.job)
+        if checkpoint.manifest.loss_scale:
+            self._optimizer.loss_scale = LossScale(**checkpoint.manifest.loss_scale)
+        self._saved_step, self._saved_at = checkpoint.step, time.monotonic()
+        self._worker.report(Notice(f"Resuming after step {checkpoint.step}, from {checkpoint.location.name}"))
+        return History.of(self._worker.job, checkpoint.manifest.initial, from_first(checkpoint.lines))
+
+    def after_step(self, history: History) -> bool:
+        """Begins a save if one is due. Returns whether the run was asked to stop, in which case it is saved."""
+        settings, now = self._worker.job.checkpoint, time.monotonic()
+        flags = self._worker.mesh.gather(
+            now - self._saved_at >= 60 * (settings.minutes or math.inf),
+            now - self._asked_at >= _SECONDS_BETWEEN_ASKING,
+            self._writing is not None and not self._writing[1].done(),
+        )
+        is_time, may_ask, is_writing = flags.any(0).tolist()
+        if not is_writing:
+            self._settle(history)
+        if history.is_over:
+            return False
+        if may_ask:
+            self._asked_at = now
+            if reason := next(filter(None, everyones(self._worker.host.stop_requested())), None):
+                self.save_and_wait(history)
+                self._worker.report(Stopped(self._saved_step, reason))
+                return True
+        is_due = history.has_just_improved or (settings.every and history.step % settings.every == 0)
+        if (is_due or self._failures or (is_time and not is_writing)) and not history.bad_steps:
+            self._begin(history, copy=True)
+        return False
+
+    def save_and_wait(self, history: History) -> None:
+        """Unless the last step was not finite, in which case only a save that is under way is finished."""
+        self._settle(history)
+        if history.bad_steps or history.has_diverged:
+            return
+        while self._saved_step != history.step:
+            self._begin(history, copy=False)
+            self._settle(history)
+        if self._worker.is_first:
+            self._background.submit(self._store.prune, history.best_first()).result()
+
+    def restore_best(self, history: History) -> int:
+        """Puts the best checkpoint's weights into the model, and returns its step."""
+        if (best_first := history.best_first())[:1] in ([], [history.step]):
+            return history.step
+        checkpoint = self._store.restore_best({"model": self._optimizer.state()["model"]}, best_first)
+        return checkpoint.step if checkpoint else history.step
+
+    def _begin(self, history: History, copy: bool) -> None:
+        """The steps wait only for the save before, and for a copy of this rank's state."""
+        started = time.perf_counter()
+        self._settle(history)
+        state: dict[str, Any] = self._optimizer.state()
+        state = BlockingAsyncStager().stage(state) if copy else state
+        future = self._background.submit(self._store.write, state, self._manifest(history), list(history.lines))
+        self._writing = Saved(history.step, time.perf_counter() - started), future
+        self._saved_at = time.monotonic()
+
+    def _settle(self, history: History) -> None:
+        if self._writing is None:
+            return
+        (saved, future), self._writing = self._writing, None
+        location = self._store.new(saved.step).location
+        if cause := future.result():
+            self._failures += 1
+            if self._failures == TRIES:
+                kept = f"continue after step {self._saved_step}" if self._saved_step else "start again"
+                raise RunError(
+                    f"storage: saving failed {TRIES} times in a row in {location.parent} ({cause}). "
+                    f"Free some space or restore access, then run the same command to {kept}."
+                )
+            self._worker.report(Notice(f"Warning: saving step {saved.step} failed ({cause}); trying again."))
+            return
+        self._saved_step, self._failures = saved.step, 0
+        self._worker.host.register(location, history.lines[saved.step - 1])
+        self._worker.report(saved)
+        # A finite step on the saved weights shows that they are worth more than older ones.
+        if self._worker.is_first and history.step > saved.step and not history.bad_steps:
+            self._background.submit(self._store.prune, history.best_first())
+
+    def _manifest(self, history: History) -> Manifest:
+        work, scale = self._worker.work, self._optimizer.loss_scale
+        base = work.source.files
+        return Manifest(
+            run=work.record.id,
+            step=history.step,
+            workers=self._worker.mesh.workers,
+            versions=work.record.versions,
+            base={"location": base.location, "revision": base.revision, "fingerprint": base.fingerprint},
+            stop_ids=list(work.stop_ids),
+            initial=history.initial,
+            loss_scale=asdict(scale) if scale else None,
+            files={},
+        )

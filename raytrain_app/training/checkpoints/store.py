@@ -1,0 +1,94 @@
+"""Writing a checkpoint, and restoring one that is sound. Every method but `prune` is a collective."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from raytrain_app.job.location import Location, cause_of
+from raytrain_app.job.run_folder import to_json
+from raytrain_app.parallel.mesh import everyones, from_first
+from raytrain_app.reporting.events import Notice
+from raytrain_app.training.checkpoints.catalog import METRICS, UNFINISHED, Catalog, Checkpoint, Manifest
+from raytrain_app.training.checkpoints.tensors import TensorReader, write_tensors
+from raytrain_app.training.preflight import Attempt
+from raytrain_app.training.worker import Worker
+
+_STORAGE_PATIENCE = 10  # times parallel.timeout, as ranks read and write unequal amounts
+
+
+class Store:
+    def __init__(self, worker: Worker, attempt: Attempt) -> None:
+        self._worker, self._attempt = worker, attempt
+        self._catalog = Catalog(attempt.folder.checkpoints, worker.work.record.id)
+        self._damaged: set[Location] = set()
+        # Saves run beside the steps, so they can't share the steps' groups.
+        timeout = timedelta(seconds=_STORAGE_PATIENCE * worker.job.parallel.timeout)
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def new(self, step: int) -> Checkpoint:
+        return self._catalog.new(step, self._attempt.name)
+
+    def write(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> str | None:
+        """Returns what went wrong with storage, the same on every rank."""
+        checkpoint = self.new(manifest.step)
+        written, error = write_tensors(state, checkpoint.location, self._group)
+        outcomes = everyones((written, error and cause_of(error)), self._group)
+
+        def commit() -> str | None:
+            cause, counts = next(filter(None, (cause for _, cause in outcomes)), None), False
+            try:
+                if not cause:
+                    (checkpoint.location / METRICS).write_bytes(metrics := as_jsonl(lines))
+                    files = {name: file for theirs, _ in outcomes for name, file in theirs.items()}
+                    self._attempt.refuse_if_replaced()
+                    checkpoint.commit(replace(manifest, files=files | {METRICS: (len(metrics), zlib.crc32(metrics))}))
+                    counts = True
+            except OSError as error:
+                cause = cause_of(error)
+            finally:
+                if not counts:
+                    with suppress(OSError):
+                        checkpoint.delete()  # it may be what filled the disk
+            return cause
+
+        return from_first(commit, self._group)
+
+    def prune(self, best_first: Sequence[int]) -> None:
+        with suppress(OSError):  # the next save will try again
+            self._attempt.refuse_if_replaced()
+            self._catalog.prune(self._attempt.name, self._worker.job.checkpoint.keep, best_first, self._damaged)
+
+    def restore_latest(self, state: dict[str, Any]) -> Checkpoint | None:
+        found = from_first(self._catalog.newest_first, self._group)
+        if self._worker.is_first:
+            self._attempt.refuse_if_replaced()
+            for leftover in (each for each in found if each.damage == UNFINISHED):
+                leftover.delete()
+        restored = self._restore(found, state)
+        if found and not restored:
+            self._worker.report(Notice("No checkpoint can be used, so the run starts from its first step."))
+        return restored
+
+    def restore_best(self, state: dict[str, Any], best_first: Sequence[int]) -> Checkpoint | None:
+        found = from_first(self._catalog.newest_first, self._group)
+        return self._restore((each for step in best_first for each in found if each.step == step), state)
+
+    def _restore(self, candidates: Iterable[Checkpoint], state: dict[str, Any]) -> Checkpoint | None:
+        mesh = self._worker.mesh
+        for checkpoint in candidates:
+            mine = checkpoint.damage or checkpoint.checksum_damage(slice(mesh.rank, None, mesh.workers))
+            if not (damage := next(filter(None, everyones(mine, self._group)), None)):
+                TensorReader(checkpoint).fill(state, self._group)
+                return checkpoint
+            self._damaged.add(checkpoint.location)
+            self._worker.report(Notice(f"Skipping the checkpoint {checkpoint.location.name}: {damage}."))
+        return None
+
+
+def as_jsonl(lines: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(to_json(line) + "\n" for line in lines).encode()

@@ -1,0 +1,155 @@
+"""torch's Distributed Checkpoint, over a `Location` and with checksums."""
+
+import io
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from raytrain_app.job.errors import RunError, first_line
+from raytrain_app.job.location import Location
+from raytrain_app.training.checkpoints.catalog import Checkpoint, Files
+
+_BLOCK_BYTES = 16 << 20
+
+
+def write_tensors(state: dict[str, Any], location: Location, group: Any) -> tuple[Files, OSError | None]:
+    """A collective, which ends on every rank even if storage fails on some. Returns this rank's files and error."""
+    writer: Any = dcp.FileSystemWriter("", sync_files=False)
+    folder = _Folder(location)
+    writer.fs, writer.path = folder, ""  # as torch's own fsspec writer does; the path is pickled into the checkpoint
+    dcp.save(state, storage_writer=writer, process_group=group)
+    files = {name: (sink.size, sink.checksum) for name, sink in folder.sinks.items()}
+    return files, next(filter(None, (sink.error for sink in folder.sinks.values())), None)
+
+
+class TensorReader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        reader: Any = dcp.FileSystemReader("")
+        reader.fs, reader.read_metadata = _Folder(checkpoint.location), cache(reader.read_metadata)
+        self._reader = reader
+
+    def fill(self, state: dict[str, Any], group: Any = None) -> None:
+        """In place, whatever the layout that wrote them. With a group, a collective."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is")
+                dcp.load(state, storage_reader=self._reader, process_group=group, no_dist=group is None)
+        except dcp.CheckpointException as error:
+            assert self._checkpoint.manifest
+            cause = first_line(next(iter(error.failures.values()))[0])
+            raise RunError(
+                f"Can't read {self._checkpoint.location} ({cause}). Check the storage, and use the versions that "
+                f"wrote it: torch {self._checkpoint.manifest.versions.get('torch')} or later."
+            ) from None
+
+
+class _Folder(FileSystem):
+    """The manifest is what commits a checkpoint, so torch's own temporary name and renaming are left out."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self.sinks: dict[str, _Sink] = {}
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        file = self._location / (name := str(path).removesuffix(".tmp"))
+        stream: Any
+        if mode == "wb":
+            stream = self.sinks[name] = _Sink(file)
+        else:
+            stream = Path(file).open("rb") if file.is_local else io.BufferedReader(_Blocks(file))  # noqa: SIM115
+        with stream:
+            yield stream
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return suffix
+
+    def exists(self, path: Any) -> bool:
+        return False
+
+    def mkdir(self, path: Any) -> None:
+        pass
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        pass
+
+
+class _Sink(io.RawIOBase):
+    """Counts what passes, and keeps storage's first error for later, since torch would garble it."""
+
+    def __init__(self, file: Location) -> None:
+        self.size, self.checksum = 0, 0
+        self.error: OSError | None = None
+        self._is_local, self._opened = file.is_local, ExitStack()
+        with self._noting_errors():
+            self._stream = self._opened.enter_context(file.open_to_write())
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self.size += size
+        if not self.error:
+            self.checksum = zlib.crc32(data, self.checksum)
+            with self._noting_errors():
+                self._stream.write(data)
+        return size
+
+    def close(self) -> None:
+        with self._noting_errors(), self._opened:
+            if self._is_local and not self.error and not self.closed:
+                self._stream.flush()
+                os.fsync(self._stream.fileno())
+        super().close()
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error
+
+
+class _Blocks(io.RawIOBase):
+    """An object, read in large blocks. torch makes several small reads for each tensor."""
+
+    def __init__(self, file: Location) -> None:
+        self._position, self._size = 0, file.info().size
+
+        @lru_cache(maxsize=4)
+        def block(start: int) -> bytes:
+            return file.read_with(lambda opened: opened.read_at(min(_BLOCK_BYTES, self._size - start), start))
+
+        self._block = block
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        inside = self._position % _BLOCK_BYTES
+        data = memoryview(self._block(self._position - inside))[inside : inside + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

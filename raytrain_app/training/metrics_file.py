@@ -1,0 +1,56 @@
+"""metrics.jsonl, as the first rank writes it."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from raytrain_app.job.errors import RunError
+from raytrain_app.training.checkpoints.store import as_jsonl
+from raytrain_app.training.history import Line
+from raytrain_app.training.preflight import Attempt
+
+_SECONDS_BETWEEN_LOOKS = {True: 2, False: 15}  # on a disk, and in object storage
+
+
+class MetricsFile:
+    """Begins again with `lines`. An object can't be appended to, so a thread writes it whole now and then."""
+
+    def __init__(self, attempt: Attempt, lines: list[Line]) -> None:
+        self._attempt, self._location = attempt, attempt.folder.metrics
+        self._chunks = [as_jsonl(lines)]
+        self._write()
+        # That was a new file, so an older attempt that is still alive appends to one that nobody sees.
+        self._file = Path(self._location).open("ab", buffering=0) if self._location.is_local else None  # noqa: SIM115
+        self._replaced: RunError | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        self._thread.start()
+
+    def append(self, line: Line) -> None:
+        if self._replaced:
+            raise self._replaced
+        if self._file:
+            self._file.write(as_jsonl([line]))
+        else:
+            self._chunks.append(as_jsonl([line]))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        if self._file:
+            self._file.close()
+        else:
+            self._write()
+
+    def _write(self) -> None:
+        self._attempt.refuse_if_replaced()
+        self._location.write_bytes(b"".join(self._chunks))
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_LOOKS[self._location.is_local]):
+            try:
+                with suppress(OSError):  # checkpoints hold the lines too
+                    self._attempt.refuse_if_replaced() if self._file else self._write()
+            except RunError as error:
+                self._replaced = error
+                return

@@ -1,0 +1,76 @@
+"""What a group of workers settles before the model loads: that they match, share storage, and may write the run."""
+
+import time
+from dataclasses import dataclass, replace
+
+import torch.distributed as dist
+
+from raytrain_app.job import attempts
+from raytrain_app.job.errors import JobError, RaytrainError
+from raytrain_app.job.location import storage_errors
+from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.job.schema import updated
+from raytrain_app.parallel.mesh import everyones, from_first
+from raytrain_app.training.work import Work, library_versions
+from raytrain_app.training.worker import Host
+
+_SECONDS_TO_APPEAR = 10  # a network file system may cache a folder's listing
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: RunFolder
+    name: str
+
+    def refuse_if_replaced(self) -> None:
+        self.folder.attempts.refuse_if_replaced(self.name)
+
+
+def begin_attempt(work: Work, host: Host) -> tuple[Work, Attempt]:
+    """A collective. The work comes back with what earlier attempts resolved."""
+    try:
+        _check_versions(work, host)
+        _check_storage(work.folder, host)
+        problem = None
+    except RaytrainError as error:
+        problem = error
+    if problem := next(filter(None, everyones(problem)), None):
+        raise problem
+
+    def begin() -> tuple[Work, Attempt]:
+        attempt, job = Attempt(work.folder, work.folder.attempts.begin_workers()), work.job
+        if job.train.precision == "auto" and (stored := work.folder.stored()):
+            job = updated(job, train={"precision": stored[0].train.precision})
+        if not (stored := work.folder.same_run(job, work.record)):
+            raise JobError(f"name: {work.folder.job_file} has gone; run the command again.")
+        return replace(work, job=job, earlier=stored[0], record=replace(work.record, id=stored[1].id)), attempt
+
+    return from_first(begin)
+
+
+def _check_versions(work: Work, host: Host) -> None:
+    def release(version: str) -> str:
+        return version.partition("+")[0]  # a head without GPUs may have torch's CPU build
+
+    for name, mine in library_versions().items():
+        if name != "python" and release(mine) != release(theirs := work.record.versions.get(name, mine)):
+            raise JobError(
+                f"Node {host.node} has {name} {mine}, but the command runs with {theirs}; "
+                "install the same versions on every node."
+            )
+
+
+def _check_storage(folder: RunFolder, host: Host) -> None:
+    """The command left a file with a random name, which no copy of the folder can have."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR * folder.path.is_local
+    probe = folder.path / attempts.FOLDER / f".{folder.token}-{dist.get_rank()}"
+    with storage_errors(folder.path, f"node {host.node} "):
+        while not folder.attempts.mine():
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"storage: node {host.node} can't see {folder.path}; "
+                    "use a folder that every node mounts at that path, or object storage."
+                )
+            time.sleep(1)
+        probe.write_bytes(b"")
+        probe.delete()

@@ -1,0 +1,78 @@
+"""Real processes killed, frozen and signalled, under the command on a Ray of its own."""
+
+import re
+import shutil
+import signal
+import subprocess
+
+import pytest
+import torch
+
+from tests.support.cluster import Running, workers_of
+from tests.support.commands import COMMAND, raytrain, write_job
+from tests.support.faults import kept_steps, weights_of
+from tests.support.jobs import read_lines, train_on
+
+pytestmark = pytest.mark.slow
+
+RUN = ["train.steps=700", "train.batch_size=3", "data.shuffle=true", "model.config.resid_pdrop=0.1"]
+LAYOUT = ["parallel.workers=2", "parallel.threads=1"]
+
+
+@pytest.fixture
+def job(job_for, tmp_path):
+    return write_job(tmp_path / "job.yaml", job_for("gpt2"))
+
+
+def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
+    folder, arguments = tmp_path / "runs/job", [job, *RUN, *LAYOUT, "checkpoint.every=20"]
+    with Running(tmp_path, *arguments, "parallel.retries=1") as first:
+        first.wait_for("checkpoint saved")
+        workers_of(first.marked)[0].kill()
+        first.wait_for("was killed, or lost its node. Retry 1 of 1", "Resuming", "checkpoint saved")
+        workers_of(first.marked)[1].terminate()
+        first.wait_for("Retry 1 of 1", "a worker is being preempted", "Resuming", "checkpoint saved")
+        first.process.terminate()
+        assert first.process.wait(60) == 130 and first.marked.processes() == []
+        assert kept_steps(folder)[-1] == len(read_lines(folder / "metrics.jsonl"))
+    with Running(tmp_path, *arguments) as second:
+        second.wait_for("Resuming", "checkpoint saved")
+        second.marked.kill()  # the whole cluster
+    done = raytrain("train", *arguments, "checkpoint.every=null")
+    assert done.returncode == 0 and "Resuming" in done.stderr, done.stderr
+
+    unbroken = train_on(2, job, *RUN, "name=unbroken")
+    assert [line["loss"] for line in read_lines(folder / "metrics.jsonl")] == unbroken.losses
+    torch.testing.assert_close(weights_of(folder), weights_of(unbroken.folder), rtol=0, atol=0)
+
+
+def test_a_rank_that_stalls_is_named_within_the_deadline_and_the_budget_ends(job, tmp_path):
+    with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=15", "parallel.retries=0") as run:
+        run.wait_for("tokens/s")
+        workers_of(run.marked)[1].send_signal(signal.SIGSTOP)
+        assert run.process.wait(90) == 1 and run.marked.processes() == []
+        assert re.match(r"Worker \d stalled for 15 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
+
+
+def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
+    job = write_job(tmp_path / "job.yaml", job_for("llama"))
+    done = raytrain("train", job, "model.lora={rank: 100000000000}")
+    assert done.returncode == 1 and "Retry" not in done.stderr
+    assert re.match(r"Worker 0 ran out of memory\. .*train\.micro_tokens", done.stderr.splitlines()[-1])
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_usable(job, tmp_path):
+    (small := tmp_path / "small").mkdir()
+    script = 'mount -t tmpfs -o size=$1 none "$2" && d=$2 && shift 2 && "$@"; s=$?; cp -r "$d" "$d.copy"; exit $s'
+    on_small_disk = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, "sh", "1900k", small]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    (tmp_path / "small.copy").rmdir()
+    settings = [*LAYOUT, "train.steps=12", "checkpoint.every=3"]
+    command = [*on_small_disk, *COMMAND, "train", job, *settings, f"storage={small}"]
+    full = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert full.returncode == 1 and "No space left on device" in full.stderr.splitlines()[-1], full.stderr
+    assert kept_steps(tmp_path / "small.copy/job") == [3]
+
+    resumed = train_on(2, job, *settings, f"storage={tmp_path / 'small.copy'}")
+    assert "Resuming after step 3" in resumed.notices and resumed.losses == train_on(2, job, *settings).losses

@@ -1,0 +1,109 @@
+"""A command running in the background, and a Ray cluster of several nodes on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from raytrain_app.launch.private_ray import private_environment
+from tests.support.commands import COMMAND, Marked, free_port, wait_until
+
+RAY = Path(sys.executable).with_name("ray")
+
+
+def workers_of(marked):
+    found = []
+    for process in marked.processes():
+        with suppress(psutil.Error):
+            if "RayTrainWorker" in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+class Running:
+    """`raytrain train`, with what it has said so far."""
+
+    def __init__(self, folder, *arguments, **env):
+        self.marked, self._log = Marked(**env), folder / "stderr"
+        with self._log.open("w") as log:
+            command = [*COMMAND, "train", *map(str, arguments)]
+            self.process = subprocess.Popen(command, env=self.marked.env, stdout=log, stderr=log, process_group=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.marked.kill()
+        self.process.wait()
+        print(self.said)
+
+    @property
+    def said(self):
+        return self._log.read_text()
+
+    def wait_for(self, *texts):
+        """Each after the one before."""
+
+        def has_said():
+            rest = self.said
+            for text in texts:
+                _, found, rest = rest.partition(text)
+            return found
+
+        wait_until(lambda: self.process.poll() is not None or has_said())
+        assert has_said(), self.said
+
+
+class Cluster:
+    """Its head takes no training work."""
+
+    def __init__(self, folder, scratch):
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")  # or the head asks the cloud where it is
+        self._folder, self._scratch, self.nodes = folder, scratch, []
+        self.address = f"127.0.0.1:{free_port()}"
+        self.env = private_environment() | {
+            "HOME": str(folder),
+            "HF_HOME": os.path.expanduser(os.environ["HF_HOME"]),  # noqa: PTH111
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+        }
+
+    def start_head(self):
+        options = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self._scratch}"]
+        self._start([*options, "--include-dashboard=false", "--disable-usage-stats", "--num-cpus=0"])
+        self.env["RAY_ADDRESS"] = self.address
+
+    def add_node(self, wrapper=()):
+        """One CPU, with a disk cache of its own."""
+        return self._start([f"--address={self.address}", "--num-cpus=1"], wrapper)
+
+    def _start(self, options, wrapper=()):
+        name = f"node{len(self.nodes)}"
+        marked, log = Marked(**self.env, XDG_CACHE_HOME=str(self._folder / name)), self._folder / f"{name}.log"
+        first = 20000 + 200 * len(self.nodes)
+        options += [f"--min-worker-port={first}", f"--max-worker-port={first + 199}", "--object-store-memory=100000000"]
+        options += [f"--dashboard-agent-listen-port={free_port()}"]
+        with log.open("w") as output:
+            command = [*wrapper, RAY, "start", "--block", *options]
+            process = subprocess.Popen(command, env=marked.env, stdout=output, stderr=output)
+        self.nodes.append((marked, process))
+        wait_until(lambda: "This command will now block" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        return marked
+
+
+@contextmanager
+def cluster(folder):
+    folder.mkdir()
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        started = Cluster(folder, scratch)
+        try:
+            started.start_head()
+            yield started
+        finally:
+            for marked, process in reversed(started.nodes):
+                marked.kill()
+                process.wait()

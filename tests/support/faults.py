@@ -1,0 +1,97 @@
+"""Tasks for `train_on` that stop or die at a chosen step."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from raytrain_app.reporting.events import INTERRUPTED, StepDone
+from raytrain_app.training.checkpoints import saver, tensors
+from tests.support.commands import wait_until
+from tests.support.jobs import run_plainly
+
+
+def is_step(event, step):
+    return isinstance(event, StepDone) and event.metrics["step"] == step
+
+
+def kept_steps(folder):
+    return sorted(int(path.parent.name.split("-")[1]) for path in Path(folder).glob("checkpoints/*/checkpoint.json"))
+
+
+def weights_of(folder, kind="model"):
+    (file,) = Path(folder, kind).glob("*.safetensors")
+    return load_file(file)
+
+
+@dataclass
+class StopAfter:
+    """Only the last rank hears of it."""
+
+    step: int
+
+    def __call__(self, work, host):
+        saved = max((int(name.split("-")[1]) for name in work.folder.checkpoints.listing()), default=0)
+        steps, is_last = count(saved + 1), dist.get_rank() == dist.get_world_size() - 1
+        host.stop_requested = lambda: INTERRUPTED if next(steps) == self.step and is_last else None
+        with patch.object(saver, "_SECONDS_BETWEEN_ASKING", 0):
+            return run_plainly(work, host)
+
+
+@dataclass
+class DieAt:
+    """SIGKILL in that step, once the checkpoint of `saved` counts."""
+
+    step: int
+    saved: int
+
+    def __call__(self, work, host):
+        def on_event(event):
+            if is_step(event, self.step):
+                wait_until(lambda: self.saved in kept_steps(work.folder.path))
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        host.on_event = on_event
+        return run_plainly(work, host)
+
+
+@dataclass
+class DieSaving:
+    """SIGKILL on the last rank, part of the way through its shard of that step."""
+
+    step: int
+
+    def __call__(self, work, host):
+        write = tensors._Sink.write
+
+        def dying(sink, data):
+            if f"step-{self.step:06}" in sink._stream.name and sink.size > 20_000 and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return write(sink, data)
+
+        with patch.object(tensors._Sink, "write", dying):
+            return run_plainly(work, host)
+
+
+@dataclass
+class HoldAt:
+    """Makes `gate`, and waits in that step until it is removed."""
+
+    step: int
+    gate: Path
+
+    def __call__(self, work, host):
+        def on_event(event):
+            if is_step(event, self.step):
+                self.gate.touch()
+                while self.gate.exists():
+                    time.sleep(0.05)
+
+        host.on_event = on_event
+        return run_plainly(work, host)
