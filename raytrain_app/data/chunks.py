@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.examples import Example, record_batch
-from raytrain_app.data.forms import TEXT
+from raytrain_app.data.forms import TEXT, TOKENISED
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tally import Tally
 from raytrain_app.job.errors import JobError
@@ -86,7 +86,7 @@ class ChunkEncoder:
             return None
 
     def _fitted(self, row: Row, encoded: Encoded, tally: Tally) -> list[Example]:
-        limit, target_limit = self.lengths.max_length, self.lengths.max_target_length
+        limit = self.lengths.max_length
         if not (excess := next(filter(None, map(self._excess, encoded.examples)), None)):
             return encoded.examples
         if encoded.form == TEXT and limit > 1:
@@ -96,11 +96,20 @@ class ChunkEncoder:
             windows = (tokens[start : start + limit] for start in range(0, len(tokens) - 1, limit - 1))
             return [Example(window, window) for window in windows]
         tally.overlong.append(f"{row.place} has {excess}")
-        cut = [replace(e, input_ids=e.input_ids[:limit], labels=e.labels[:target_limit]) for e in encoded.examples]
-        kept = [example for example in cut if example.targets] if self.encoder.data.overlong == "truncate" else []
+        cut = [self._cut(each, encoded) for each in encoded.examples if self.encoder.data.overlong == "truncate"]
+        kept = [example for example in cut if example and example.targets]
         tally.truncated += bool(kept)
         tally.dropped += not kept
         return kept
+
+    def _cut(self, example: Example, encoded: Encoded) -> Example | None:
+        input_ids = example.input_ids[: self.lengths.max_length]
+        if example.encoder_decoder and len(input_ids) < len(example.input_ids) and encoded.form != TOKENISED:
+            if encoded.is_chat:  # it would lose the very question that its target answers
+                return None
+            if example.input_ids[-1] == self.encoder.vocabulary.needed_tokenizer.eos_token_id:
+                input_ids = np.append(input_ids[:-1], example.input_ids[-1])
+        return replace(example, input_ids=input_ids, labels=example.labels[: self.lengths.max_target_length])
 
     def _excess(self, example: Example) -> str | None:
         lengths = self.lengths

@@ -24,6 +24,7 @@ class Encoded:
     form: str
     examples: list[Example]  # several where an encoder-decoder learns each reply of a chat
     closers: set[str] = field(default_factory=set)  # what ends its replies
+    is_chat: bool = False
 
 
 class RowEncoder:
@@ -79,7 +80,17 @@ class RowEncoder:
                 f"{len(tokens)} input_ids but {len(targets)} labels; give one label per token, unshifted, "
                 f"with {IGNORED} where there is no target."
             )
-        return Example(tokens, targets, pair)
+        kept = np.ones(len(tokens), bool)
+        for name, mask in row.masks.items():
+            if not isinstance(mask, list) or len(mask) != len(tokens) or any(flag not in (0, 1) for flag in mask):
+                raise BadRow(f"{name} is not a 0 or 1 for each of the {len(tokens)} input_ids; mend or remove it.")
+            if name == "attention_mask":  # padding is taken out
+                kept = np.array(mask, bool)
+            elif not pair:
+                targets = np.where(mask, targets, np.int32(IGNORED))
+        if not kept.any():
+            raise BadRow("attention_mask is all zeros; remove the row.")
+        return Example(tokens[kept], targets if pair else targets[kept], pair)
 
     def _checked_tokens(self, column: str, values: Any) -> Tokens:
         if not isinstance(values, list) or set(map(type, values)) != {int}:
@@ -97,7 +108,7 @@ class RowEncoder:
         text, replies = find_replies(self.template, chat)
         if self.vocabulary.encoder_decoder:
             pairs = [(text[: each.start], text[each.start : each.stop].removesuffix(each.closer)) for each in replies]
-            return Encoded(form, [self._source_and_target(*pair) for pair in pairs])
+            return Encoded(form, [self._source_and_target(*pair) for pair in pairs], is_chat=True)
         last = chat.messages[chat.trained_turns[-1]]
         reference = last["content"]
         if "tool_calls" in last:
@@ -119,7 +130,7 @@ class RowEncoder:
     def _from_document(self, document: Document) -> Example:
         if self.vocabulary.encoder_decoder:
             raise UnfitJob("an encoder-decoder can't learn from text alone; set data.prompt and data.completion.")
-        tokens = self.vocabulary.ended(self.vocabulary.tokens(document.text))
+        tokens = self.vocabulary.ended(self.vocabulary.document_tokens(document.text))
         return Example(tokens, tokens)
 
     def _source_and_target(self, source: str, target: str) -> Example:

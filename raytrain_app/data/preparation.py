@@ -51,7 +51,9 @@ class Preparer:
         except JobError as error:  # a guess in reading may be the cause
             raise JobError("\n".join([*data.notes, str(error)])) from None
         examples = Examples(file, encoder.vocabulary.encoder_decoder)
-        return Prepared(examples, Tally(**summary["tally"]), summary["fingerprint"], data.pinned, bool(cached))
+        tally = Tally(**summary["tally"])
+        tally.rename(zip(summary["names"], data.names, strict=True))
+        return Prepared(examples, tally, summary["fingerprint"], data.pinned, bool(cached))
 
     def _tokenise(self, key: str, data: Data, file: Location) -> dict[str, Any]:
         tally, digest, examples = Tally(), hashlib.sha256(), 0
@@ -77,7 +79,8 @@ class Preparer:
             self.progress(key, 1.0, tally.rows)
             self._refuse_losses(key, tally, examples)
             tally.notes = data.notes
-            summary = {"tally": asdict(tally), "fingerprint": f"{examples} examples, tokens {digest.hexdigest()[:16]}"}
+            fingerprint = f"{examples} examples, tokens {digest.hexdigest()[:16]}"
+            summary = {"tally": asdict(tally), "fingerprint": fingerprint, "names": data.names}
             cache.write_summary(writer, summary)
         return summary
 

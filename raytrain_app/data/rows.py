@@ -6,6 +6,8 @@ from typing import Any
 
 MAX_ROW_CHARACTERS = 64 << 20
 MAX_DEPTH = 100
+MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+OPTIONAL_COLUMNS = ("labels", "tools", "functions", "system", "input", "context", "history", *MASKS)  # of known forms
 
 
 class BadRow(Exception):

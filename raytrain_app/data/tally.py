@@ -1,6 +1,7 @@
 """What became of the rows."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
 PLACES_NAMED = 3
@@ -30,6 +31,14 @@ class Tally:
             total = dict(Counter(mine) + Counter(theirs)) if isinstance(mine, dict) else mine + theirs
             setattr(self, name, total[:PLACES_NAMED] if isinstance(total, list) else total)
         self.added_ids = added_ids
+
+    def rename(self, names: Iterable[tuple[str, str]]) -> None:
+        """The same content may have had other names when it was tokenised."""
+        new = dict(names)
+        for lines in (self.overlong, self.bad, self.notes):
+            for index, line in enumerate(lines):
+                if old := max((name for name in new if line.startswith(name)), key=len, default=None):
+                    lines[index] = new[old] + line.removeprefix(old)
 
     @property
     def form(self) -> str:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.data.rows import BadRow, Number, find_column
+from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column
 from raytrain_app.job.errors import JobError, counted, suggest
 
-_PART = re.compile(r"""\{\{|\}\}|\{([^{}"'!:\n]+)\}|[{}]""")
+_PART = re.compile(r"""\{\{|\}\}|\{([^{}"\n]+)\}|[{}]""")
 _STEP = re.compile(r"[^.\[\]]+")
 _INDEX = re.compile(r"\s*-?[0-9]{1,9}\s*")
 
@@ -26,6 +26,8 @@ class Template:
         self.fields = list(dict.fromkeys(part[1].strip() for part in parts if part[1]))
 
     def fill(self, columns: Mapping[str, Any]) -> str:
+        if not self.fields and find_column(columns, self.text) is not None:
+            raise UnfitJob(f'{self.key} would be the very word {self.text}; for that column, write "{{{self.text}}}".')
         cells = {name: self._text(name, field_of(self.key, columns, name)) for name in self.fields}
         if cells and not any(cell.strip() for cell in cells.values()):
             raise BadRow(f"{self.key} has only blank columns ({', '.join(cells)}); fill them or remove the row.")
@@ -40,9 +42,13 @@ class Template:
         return as_text(name, value)
 
 
+def is_null(value: Any) -> bool:
+    return value is None or value != value  # NaN, which is how pandas writes an empty cell
+
+
 def as_text(name: str, value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
+    if is_null(value) or isinstance(value, str):
+        return value if isinstance(value, str) else ""
     if not isinstance(value, int | float):
         raise BadRow(f"{name} is not text; make it so, or name its parts with data.prompt and data.completion.")
     return value.text if isinstance(value, Number) else json.dumps(value)

@@ -11,6 +11,9 @@ from raytrain_app.data.examples import Tokens
 from raytrain_app.data.rows import BadRow
 from raytrain_app.job.errors import JobError
 
+MAX_TEXT_CHARACTERS = 8 << 20  # the tokenizer takes some 150 bytes for each
+_PIECE_CHARACTERS = 1 << 20
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -27,6 +30,19 @@ class Vocabulary:
     def tokens(self, text: str, add_special_tokens: bool = True, is_target: bool = False) -> Tokens:
         encoded = self._encode(text, is_target, add_special_tokens=add_special_tokens)
         return np.array(encoded["input_ids"], np.int32)
+
+    def document_tokens(self, text: str) -> Tokens:
+        """A very long document goes in pieces, cut at line ends, and without special tokens between them."""
+        if len(text) <= MAX_TEXT_CHARACTERS // 2:
+            return self.tokens(text)
+        bos = self.needed_tokenizer.bos_token_id
+        pieces, start = [np.array([bos] if self.tokens("a")[0] == bos else [], np.int32)], 0
+        while start < len(text):
+            stop = start + _PIECE_CHARACTERS
+            stop = text.rfind("\n", stop - _PIECE_CHARACTERS // 2, stop) + 1 or stop
+            pieces.append(self.tokens(text[start:stop], add_special_tokens=False))
+            start = stop
+        return np.concatenate(pieces)
 
     def located_tokens(self, text: str, add_special_tokens: bool) -> tuple[Tokens, Tokens, Tokens]:
         """The tokens, and the characters at which each starts and ends."""
@@ -62,6 +78,8 @@ class Vocabulary:
         return [self.size, self.encoder_decoder, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
     def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise BadRow(f"an example may have {MAX_TEXT_CHARACTERS >> 20} MiB of text at most; split the row.")
         try:
             text.encode()
         except UnicodeEncodeError:

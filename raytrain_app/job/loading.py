@@ -72,7 +72,7 @@ def _checked(given: Mapping[str, Any], overrides: list[str], defaults: dict[str,
     for override in overrides:
         raw = _plain(_overridden(raw, override), ())
     for key in _LOCATIONS:
-        _refuse_secrets(key, value_at(raw, key.split(".")))
+        refuse_secrets(key, value_at(raw, key.split(".")))
     raw = {"model": {}, "data": {}, **raw}
     try:
         return Job.model_validate(raw)
@@ -142,14 +142,14 @@ def _meant(text: str, kinds: list[Any]) -> Any:
     return yaml_text.number(text.strip()) if int in kinds or float in kinds else text
 
 
-def _refuse_secrets(key: str, value: Any) -> None:
+def refuse_secrets(key: str, value: Any) -> None:
     if isinstance(value, Mapping | list):
         for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
-            _refuse_secrets(key, item)
+            refuse_secrets(key, item)
     elif key == "data.chat_template" and re.search(r"\{[{%]", str(value)):
         return  # the template itself, whose text may well hold a link and an e-mail address
     elif SECRET_IN_URI.search(str(value)):
         raise JobError(
-            f"{key}: the URI holds credentials, which would be saved with the run; "
+            f"{key}: the URI holds credentials, which would be printed or saved; "
             "take them out and set them in the environment."
         )

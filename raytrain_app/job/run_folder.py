@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain_app.job import attempts, identity, yaml_text
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, parse_yaml
+from raytrain_app.job.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, parse_yaml, refuse_secrets
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.schema import Job
 
@@ -52,13 +52,14 @@ class RunFolder:
     @classmethod
     def find(cls, run: str) -> tuple["RunFolder", Job, Record]:
         """`run` is a run's folder or URI, or its name in the default storage."""
+        refuse_secrets("RUN", run)
         places = [Location.of(run)]
         if places[0].is_local:
             places.append(Location.of(Job.model_fields["storage"].default) / run)
         for folder in map(cls, places):
             if stored := folder.stored():
                 return folder, *stored
-        raise JobError(f"{places[0].name}: there is no run here; give the folder that holds job.yaml.")
+        raise JobError(f"{run}: there is no run here; give the folder that holds job.yaml.")
 
     @property
     def job_file(self) -> Location:
@@ -127,7 +128,10 @@ class RunFolder:
         except JobError:
             with suppress(OSError):  # if it never began, the mended job may have the name
                 if not stored and not self.metrics.exists() and self.attempts.is_newest():
-                    self.path.delete()
+                    for name in ("job.yaml", "ray.log", attempts.FOLDER):
+                        (self.path / name).delete()
+                    if not self.path.listing():
+                        self.path.delete()
             raise
 
     def same_run(self, job: Job, record: Record) -> tuple[Job, Record] | None:

@@ -37,6 +37,8 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
             if folder.result():
                 view.show(Notice(f"The run in {folder.path} has already finished."))
             else:
+                if fresh:
+                    view.show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
                 run_on_workers(run, work, view.show)
     if (result := folder.result()) is None:
         raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")

@@ -38,7 +38,7 @@ class Capacity:
             if waited > seconds:
                 raise RunError(
                     f"parallel.workers: waited {seconds:g} s for {self._shortfall()}. "
-                    "Ask for fewer or for a range such as [1, 8], add nodes, or raise parallel.wait."
+                    "Ask for fewer or a range such as [1, 8], add nodes, or change parallel.wait or parallel.device."
                 )
             if waited > _SECONDS_TO_SETTLE and not has_said:
                 has_said = True

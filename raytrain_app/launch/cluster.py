@@ -25,6 +25,8 @@ from raytrain_app.training.worker import Host
 def run_on_workers(task: Callable[[Work, Host], Any], work: Work, report: Report) -> Any:
     """Runs `task` on every worker, and returns what the first one returned. If stopped, raises KeyboardInterrupt."""
     parallel = work.job.parallel
+    if has_cluster() and parallel.device == "auto" and work.earlier and work.earlier.parallel.device == "cuda":
+        parallel = parallel.model_copy(update={"device": "cuda"})  # its GPU nodes may only be away
     with _log_of(work.folder) as log:
 
         def request(gpus: int, may_grow: bool) -> Request:

@@ -36,6 +36,8 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
     if any(_TIMED_OUT.search(first_line(failure)) for failure in failures.values()):
         silent = [rank for rank in range(workers) if rank not in failures or rank in lost]
         return Mishap(f"Worker {', '.join(map(str, silent[:8]))} stalled {stall}" if silent else f"All stalled {stall}")
+    if lost and request.placement.device == "cuda":  # NCCL's watchdog ends the process that waited
+        return Mishap(f"Worker {lost[0]} was killed, lost its node, or was ended after another stalled {stall}")
     if lost:
         return Mishap(f"Worker {lost[0]} was killed, or lost its node")
     if failures:

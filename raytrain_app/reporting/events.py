@@ -32,7 +32,6 @@ class Evaluated:
 @dataclass(frozen=True)
 class Saved:
     step: int
-    stalled_seconds: float  # for which a save in the background held up the steps
 
 
 INTERRUPTED, PREEMPTED, GROWING = "it was interrupted", "a worker is being preempted", "the cluster has grown"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from raytrain_app.job.errors import JobError, either
-from raytrain_app.job.loading import load_job
+from raytrain_app.job.loading import load_job, refuse_secrets
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job
@@ -29,6 +29,7 @@ def export_checkpoint(
     folder, job, record = RunFolder.find(run)
     if fixed := [each for each in overrides if not each.startswith(_MAY_CHANGE)]:
         raise JobError(f"{fixed[0].partition('=')[0]}: an export takes only export.*, model.path and model.init_from.")
+    refuse_secrets("--output", output)
     changed = load_job(job, overrides)
     with storage_errors(folder.path):
         checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or changed.export.checkpoint, report)
@@ -39,15 +40,9 @@ def export_checkpoint(
                 f"model.path: {source.files.location} is not the model that this run started from; "
                 "give that one, as in model.path=FOLDER."
             )
-        was_finished = folder.result_file.exists()
         target = _target(folder, checkpoint.step, output)
-
-    def refuse() -> None:
-        if target == folder.path and not was_finished and folder.result_file.exists():
-            raise JobError(f"{folder.path}: the run has finished meanwhile, with an export of its own; try again.")
-
     with storage_errors(target):
-        plan = Export(changed, source, Base.of(source), tuple(checkpoint.manifest.stop_ids), target, refuse)
+        plan = Export(changed, source, Base.of(source), tuple(checkpoint.manifest.stop_ids), target, lambda: None)
         _write(plan, TensorReader(checkpoint))
     has = {"model": not job.model.lora or changed.export.merge, "adapter": bool(job.model.lora)}
     return {"step": checkpoint.step, **{name: str(target / name) if has[name] else None for name in has}}
@@ -58,7 +53,7 @@ def _choose(catalog: Catalog, job: Job, which: str, report: Report) -> Checkpoin
     if not (kept := [each for each in found if not each.damage]):
         raise JobError(f"{catalog.folder}: there is no checkpoint that is whole; run the train command again.")
     if which == "best":
-        best_first = History.of(job, {}, kept[0].lines()).best_first()
+        best_first = History.of(job, {}, _choose(catalog, job, "last", report).lines()).best_first()
         if not (wanted := [each for step in best_first for each in found if each.step == step]):
             raise JobError("--checkpoint: no kept checkpoint was evaluated, so none is best; use last.")
     else:
@@ -72,14 +67,14 @@ def _choose(catalog: Catalog, job: Job, which: str, report: Report) -> Checkpoin
 
 
 def _target(folder: RunFolder, step: int, output: str | None) -> Location:
-    """A finished run's own export is never replaced, and no other step passes for it."""
+    """A run's own export is only ever put back, so that no other step passes for it."""
     if output:
         target = Location.of(output)
         if taken := [name for name in ("model", "adapter") if (target / name).exists()]:
             raise JobError(f"--output: {target / taken[0]} already exists; choose another folder, or remove that.")
         return target
     result = folder.result()
-    if result is None or (step == result.metrics.get("exported_step") and not (result.model or result.adapter)):
+    if result and step == result.metrics.get("exported_step") and not (result.model or result.adapter):
         return folder.path
     return folder.path / "exports" / f"step-{step}"
 

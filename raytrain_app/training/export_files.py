@@ -137,6 +137,6 @@ def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_meta and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise RunError(
             f"{name} is not finite in {tensor.dtype}, so no model was exported. "
-            "Try a lower train.learning_rate or a wider export.dtype, under a new name."
+            "Try raytrain export with export.dtype=fp32, or else a lower train.learning_rate under a new name."
         )
     return tensor

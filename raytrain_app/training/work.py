@@ -58,7 +58,7 @@ def prepare_work(
     job, started = job.model_copy(update={"storage": str(folder.path.parent)}), date.today()
     if fresh:
         _refuse_own_inputs(job, folder)
-    elif stored := folder.stored():
+    if stored := None if fresh else folder.stored():
         job = _keeping_choices(job, stored[0]) if training else job
         started = date.fromisoformat(stored[1].started)
 
@@ -90,6 +90,7 @@ def prepare_work(
         eval=inputs.examples.get("eval"),
         stop_ids=inputs.stop_ids,
         added_ids=tuple(tally.added_ids),
+        earlier=stored[0] if stored and training else None,
     )
 
 

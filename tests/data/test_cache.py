@@ -33,7 +33,8 @@ def test_the_same_content_hits_under_any_name_with_the_same_counts(rows, tmp_pat
     moved = shutil.copy(rows, tmp_path / "moved.jsonl")
     again = prepared(moved, tiny_tokenizer(None), limits=(12, 12), overlong="drop", shuffle=False, **DATA)
     assert (first.was_cached, again.was_cached) == (False, True)
-    assert first.tally.dropped and (again.tally, again.fingerprint) == (first.tally, first.fingerprint)
+    assert first.tally.dropped and (again.tally.dropped, again.fingerprint) == (first.tally.dropped, first.fingerprint)
+    assert again.tally.overlong == [line.replace("rows.jsonl", "moved.jsonl") for line in first.tally.overlong]
 
 
 def test_one_character_of_the_data_a_template_or_the_tokenizer_misses(rows):

@@ -135,7 +135,7 @@ def test_real_tokenizers(model, expected):
         ({"instruction": "", "input": None, "output": "a"}, "the instruction is blank"),
         ({"text": "\n"}, "data.text has only blank columns"),
         ({"Text": "a", "TEXT": "b"}, "could mean the column 'Text' or 'TEXT'"),
-        ({"messages": [{"role": "user", "content": " "}, CHAT[2]]}, "every message but the assistant's is blank"),
+        ({"messages": [{"role": "user", "content": " "}, CHAT[2]]}, "every message of the user's is blank"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[2]]}, "of type 'image_url'"),
         ({"messages": [CHAT[1], {**CHAT[2], "weight": 0.5}]}, "the weight 0.5"),
         ({"messages": '[{"role": '}, "messages is not valid JSON"),
@@ -150,6 +150,12 @@ def test_real_tokenizers(model, expected):
         ({"input_ids": [5, 331]}, "331 is outside the model's vocabulary"),
         ({"input_ids": [5, -100]}, "-100 is outside"),
         ({"input_ids": [5, 6.0]}, "not a list of whole numbers"),
+        ({"input_ids": [5, 6], "labels": []}, "labels is not a list of whole numbers"),
+        ({"input_ids": [5, 6], "completion_mask": [1]}, "completion_mask is not a 0 or 1 for each"),
+        ({"prompt": "q", "completion": float("nan")}, "data.completion has only blank columns"),
+        ({"instruction": "q", "text": "q a"}, "has instruction beside text"),
+        ({"messages": CHAT[1:3] * 1001}, "2,002 messages"),
+        ({"prompt": "q" * (9 << 20), "completion": "a"}, "8 MiB of text"),
         ({"input_ids": []}, "at least one token"),
     ],
 )
@@ -167,4 +173,8 @@ def test_a_wrong_template_names_its_fix():
     with pytest.raises(BadRow, match=r"data\.prompt names the column qestion, .* did you mean question"):
         encode({"question": "q", "completion": "a"}, prompt="{qestion}")
     with pytest.raises(JobError, match=r"data\.prompt: the brace at character 1 .* \{\{"):
-        encode({}, prompt="{question:>10}")
+        encode({}, prompt='{"question": 1}')
+    with pytest.raises(BadRow, match=r"names the column question:>10, which this row lacks"):
+        encode({"question": "q", "completion": "a"}, prompt="{question:>10}")
+    with pytest.raises(BadRow, match=r'would be the very word question; for that column, write "\{question\}"'):
+        encode({"question": "q", "completion": "a"}, prompt="question")

@@ -26,6 +26,8 @@ PARTS = [{"type": "text", "text": "sky?\n\n"}, {"type": "text", "text": "at nigh
         ({"instruction": "sky?", "context": "at night", "response": "red", "system": "be brief"}, {}),
         ({"PROMPT": "sky?\n\nat night", "Completion\u00a0": "red", "messages": None}, {"system": "be brief"}),
         ({"prompt": MESSAGES[:2], "completion": MESSAGES[2:]}, {}),
+        ({"prompt": json.dumps(MESSAGES[:2]), "completion": json.dumps(MESSAGES[2:]), "messages": ""}, {}),
+        ({"User's: q": "sky?\n\nat night", "completion": "red"}, {"prompt": "{User's: q}", "system": "be brief"}),
         ({"log": {"chosen": MESSAGES}, "messages": "unused"}, {"messages": "log.chosen"}),
     ],
 )
@@ -90,3 +92,16 @@ def test_a_chat_needs_a_template_and_an_encoder_decoder_then_learns_each_reply()
     first, second = encoder_for(tokenizer, True, chat_template=template).encode(row).examples
     assert decoded(first, tokenizer) == ("user: sky?\n\nat night</s>assistant: </s>", ["red</s>"])
     assert decoded(second, tokenizer)[0].count("at night") == 2 and second.labels.tolist() == first.labels.tolist()
+
+
+def test_nothing_in_a_row_of_a_known_form_is_lost():
+    row = {"instruction": "sky?", "input": 0, "context": "night", "output": "red", "system": float("nan")}
+    assert encode(row) == encode({"prompt": "sky?\n\n0\n\nnight", "completion": "red"})
+    assert '"name": "sky"' in encode(row | {"tools": [{"name": "sky"}]}, chat_template="chatml")[0]
+    assert encode({"messages": [*MESSAGES[:2], {**MESSAGES[2], "train": False}, *MESSAGES[1:]]})[1] == ["red<|im_end|>"]
+
+
+def test_a_tokenised_rows_masks_are_obeyed():
+    row = {"input_ids": [7, 8, 9, 0], "attention_mask": [1, 1, 1, 0], "completion_mask": [0, 0, 1, 1]}
+    (example,) = encoder_for().encode(row).examples
+    assert (example.input_ids.tolist(), example.labels.tolist()) == ([7, 8, 9], [-100, -100, 9])

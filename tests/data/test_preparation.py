@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrain_app import JobError
+from raytrain_app.data.sources import open_sources
+from raytrain_app.job.schema import SourceSection
 from tests.data.chat.test_tools import call, chat
 from tests.support.encoding import everything, prepared
 from tests.support.jobs import token_rows, work_of, write_rows
@@ -27,6 +29,8 @@ SAVED = {
     "array.jsonl": f"[{CLEAN.replace(chr(10), ',', 1)}]".encode(),
     "rows.jsonl.gz": gzip.compress(CLEAN.encode()),
     "excel.csv": TABLE.encode("utf-16"),
+    "excel.txt": TABLE.replace(";", "\t").encode("utf-16"),
+    "titled.csv": TABLE.replace("Colours", "Conversation").encode(),
 }
 
 
@@ -120,6 +124,33 @@ def test_an_eval_fraction_holds_out_whole_rows_whatever_the_seed(job_for):
     assert work.job.train.steps == 2
     with pytest.raises(JobError, match="leaves no row to train on"):
         work_of(job, "data.eval_fraction=0.99")
+
+
+def test_a_very_long_document_is_tokenised_in_pieces_with_one_bos(tmp_path, monkeypatch):
+    (tmp_path / "book.txt").write_text("the sky is blue\n" * 20 + "red")
+    tokenizer = tiny_tokenizer(None, "<s> $A")
+    whole = prepared(tmp_path / "book.txt", tokenizer)
+    monkeypatch.setattr("raytrain_app.data.vocabulary.MAX_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr("raytrain_app.data.vocabulary._PIECE_CHARACTERS", 50)
+    assert prepared(tmp_path / "book.txt", tokenizer, storage=tmp_path / "other").fingerprint == whole.fingerprint
+
+
+def test_a_cut_source_keeps_its_end_token_but_a_chat_never_loses_its_question(tmp_path):
+    path, tokenizer = tmp_path / "rows.jsonl", tiny_tokenizer(None, "$A </s>")
+    write_rows(path, [{"prompt": "1234567", "completion": "a"}])
+    (example,) = everything(prepared(path, tokenizer, limits=(4, 4), pair=True, overlong="truncate").examples)
+    assert tokenizer.decode(example.input_ids) == "123</s>"
+    with pytest.raises(JobError, match="no row has a target within the length limit"):
+        prepared(path, tokenizer, limits=(4, 4), pair=True, overlong="truncate", chat_template="chatml")
+
+
+def test_a_folders_split_is_taken_by_its_exact_name(tmp_path):
+    for name in ("train_sft", "train_gen", "test_sft", "extra"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
+    data = open_sources("data.train", SourceSection(path=str(tmp_path), split="train_sft"), [["text"]])
+    assert [row.columns["text"] for row in data.rows()] == ["train_sft"] and "extra.jsonl" in data.notes[0]
+    with pytest.raises(JobError, match=r"is named for train\[:1\]"):
+        open_sources("data.train", SourceSection(path=str(tmp_path), split="train[:1]"), [["text"]])
 
 
 def test_a_row_of_five_megabytes_loads(tmp_path):

@@ -104,10 +104,12 @@ def test_a_folder_of_other_files_is_left_alone(job_for, tmp_path):
     assert list(contents(tmp_path / "runs/run").values()) == [b"mine: true\n"]
 
 
-def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for):
+def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for, tmp_path):
     job = job_for("llama")
+    (tmp_path / "runs/run/.git").mkdir(parents=True)
     with pytest.raises(JobError, match="the config makes it"):
         train_on(1, job, "model.config.intermediate_size=44")
+    assert [path.name for path in (tmp_path / "runs/run").iterdir()] == [".git"]
     assert len(train_on(1, job).lines) == 1
 
 

@@ -1,5 +1,6 @@
 """Real processes killed, frozen and signalled, under the command on a Ray of its own."""
 
+import json
 import re
 import shutil
 import signal
@@ -15,7 +16,7 @@ from tests.support.jobs import read_lines, train_on
 
 pytestmark = pytest.mark.slow
 
-RUN = ["train.steps=700", "train.batch_size=3", "data.shuffle=true", "model.config.resid_pdrop=0.1"]
+RUN = ["train.steps=1000000", "train.batch_size=3", "data.shuffle=true", "model.config.resid_pdrop=0.1"]
 LAYOUT = ["parallel.workers=2", "parallel.threads=1"]
 
 
@@ -25,7 +26,7 @@ def job(job_for, tmp_path):
 
 
 def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
-    folder, arguments = tmp_path / "runs/job", [job, *RUN, *LAYOUT, "checkpoint.every=20"]
+    folder, arguments = tmp_path / "runs/job", [job, *RUN, *LAYOUT, "checkpoint.every=5"]
     with Running(tmp_path, *arguments, "parallel.retries=1") as first:
         first.wait_for("checkpoint saved")
         workers_of(first.marked)[0].kill()
@@ -38,25 +39,24 @@ def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
     with Running(tmp_path, *arguments) as second:
         second.wait_for("Resuming", "checkpoint saved")
         second.marked.kill()  # the whole cluster
-    done = raytrain("train", *arguments, "checkpoint.every=null")
-    assert done.returncode == 0 and "Resuming" in done.stderr, done.stderr
+    exported = json.loads(raytrain("export", folder).stdout)
 
-    unbroken = train_on(2, job, *RUN, "name=unbroken")
-    assert [line["loss"] for line in read_lines(folder / "metrics.jsonl")] == unbroken.losses
-    torch.testing.assert_close(weights_of(folder), weights_of(unbroken.folder), rtol=0, atol=0)
+    unbroken = train_on(2, job, *RUN, f"train.steps={exported['step']}", "name=unbroken")  # the rate is constant
+    assert [line["loss"] for line in read_lines(folder / "metrics.jsonl")][: exported["step"]] == unbroken.losses
+    torch.testing.assert_close(weights_of(exported["model"], ""), weights_of(unbroken.folder), rtol=0, atol=0)
 
 
 def test_a_rank_that_stalls_is_named_within_the_deadline_and_the_budget_ends(job, tmp_path):
-    with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=15", "parallel.retries=0") as run:
+    with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=8", "parallel.retries=0") as run:
         run.wait_for("tokens/s")
         workers_of(run.marked)[1].send_signal(signal.SIGSTOP)
         assert run.process.wait(90) == 1 and run.marked.processes() == []
-        assert re.match(r"Worker \d stalled for 15 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
+        assert re.match(r"Worker \d stalled for 8 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
 
 
 def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
-    job = write_job(tmp_path / "job.yaml", job_for("llama"))
-    done = raytrain("train", job, "model.lora={rank: 100000000000}")
+    job = write_job(tmp_path / "job.yaml", job_for("qwen2-moe", [(1_000_000, 1)]))  # unpacked, so its mask is square
+    done = raytrain("train", job, "data.max_length=1000001")
     assert done.returncode == 1 and "Retry" not in done.stderr
     assert re.match(r"Worker 0 ran out of memory\. .*train\.micro_tokens", done.stderr.splitlines()[-1])
 

@@ -13,6 +13,17 @@ from raytrain_app.launch.private_ray import private_environment
 from tests.support.commands import COMMAND, Marked, free_port, wait_until
 
 RAY = Path(sys.executable).with_name("ray")
+# As ray.cluster_utils adds a node. `ray start --address` would have Ray listen beyond loopback.
+_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+node = Node(RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=100 << 20, **ports), head=False)
+print("This command will now block", flush=True)
+signal.pause()
+"""
 
 
 def workers_of(marked):
@@ -72,22 +83,18 @@ class Cluster:
         }
 
     def start_head(self):
-        options = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self._scratch}"]
-        self._start([*options, "--include-dashboard=false", "--disable-usage-stats", "--num-cpus=0"])
+        options = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self._scratch}", "--num-cpus=0"]
+        self._start([RAY, "start", "--block", *options, "--include-dashboard=false", "--disable-usage-stats"])
         self.env["RAY_ADDRESS"] = self.address
 
     def add_node(self, wrapper=()):
         """One CPU, with a disk cache of its own."""
-        return self._start([f"--address={self.address}", "--num-cpus=1"], wrapper)
+        return self._start([*wrapper, sys.executable, "-c", _NODE, self.address])
 
-    def _start(self, options, wrapper=()):
+    def _start(self, command):
         name = f"node{len(self.nodes)}"
         marked, log = Marked(**self.env, XDG_CACHE_HOME=str(self._folder / name)), self._folder / f"{name}.log"
-        first = 20000 + 200 * len(self.nodes)
-        options += [f"--min-worker-port={first}", f"--max-worker-port={first + 199}", "--object-store-memory=100000000"]
-        options += [f"--dashboard-agent-listen-port={free_port()}"]
         with log.open("w") as output:
-            command = [*wrapper, RAY, "start", "--block", *options]
             process = subprocess.Popen(command, env=marked.env, stdout=output, stderr=output)
         self.nodes.append((marked, process))
         wait_until(lambda: "This command will now block" in log.read_text() or process.poll() is not None)

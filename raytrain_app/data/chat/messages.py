@@ -9,6 +9,8 @@ from raytrain_app.job.errors import first_line
 
 Message = dict[str, Any]
 
+MAX_MESSAGES = 2000  # finding the replies takes time in the square of this
+
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES |= {"function_call": "assistant", "tool_call": "assistant"}
@@ -52,12 +54,14 @@ def read_chat(column: str, turns: Any, tools: Any = None) -> Chat:
     turns = unpacked(column, turns)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f'{column} is not a list of objects; write [{{"role": "user", "content": "..."}}, ...].')
+    if len(turns) > MAX_MESSAGES:
+        raise BadRow(f"{len(turns):,} messages, and a chat may have {MAX_MESSAGES:,}; split it.")
     messages = [_message(f"message {number}", turn) for number, turn in enumerate(turns, 1)]
     if not any(map(is_trained, messages)):
         raise BadRow("there is no assistant message to train on; add one or remove the row.")
-    asked = [message["content"] for message in messages if message["role"] != "assistant"]
+    asked = [message["content"] for message in messages if message["role"] == "user"]
     if asked and not any(map(str.strip, asked)):
-        raise BadRow("every message but the assistant's is blank; fill one in or remove the row.")
+        raise BadRow("every message of the user's is blank; fill one in or remove the row.")
     return Chat(messages, _tools(tools))
 
 
@@ -94,6 +98,8 @@ def _message(what: str, turn: dict[str, Any]) -> Message:
     if calls:
         calls = unpacked(f"the tool call in {what}", calls)
         message["tool_calls"] = [_call(what, call) for call in (calls if isinstance(calls, list) else [calls])]
+    if any(message.get(key) is False for key in ("train", "training", "loss")):  # other trainers' words for it
+        message["weight"] = 0
     if message.get("weight", 1) not in (0, 1):
         raise BadRow(f"{what} has the weight {message['weight']!r}; use 1 to train on it or 0 not to.")
     if is_trained(message) and not calls and not message["content"].strip():

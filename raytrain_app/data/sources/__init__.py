@@ -32,6 +32,7 @@ class Data:
         self.pinned = pinned  # names the same data from any folder, on any day
         self.notes = notes  # the guesses a user should know of; `rows` adds to them
         self.fingerprint = hashlib.sha256(json.dumps([_identity(file) for file in files]).encode()).hexdigest()
+        self.names = [file.name for file in files]
         self._files = files
         self._sizes = [file.path.stat().st_size for file in files]
         self.size = sum(self._sizes)

@@ -49,10 +49,15 @@ def in_folder(request: Request, folder: Location) -> list[str]:
         found = {name: _split_of(name) for name in chosen}
         if not any(found.values()):
             request.refuse(["split"], "whose files are not named for splits")
-        split = _split_of(split) or choose_split(request, sorted(set(filter(None, found.values()))))
-        if not (chosen := [name for name in chosen if found[name] == split]):
+        usual = next((name for name, spellings in _SPLITS.items() if re.fullmatch(spellings, split.lower())), None)
+        own = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")  # such as train_sft
+        chosen = [
+            name for name in found if (found[name] == usual if usual else found[name] and own.search(name.lower()))
+        ]
+        if not chosen:
             others = either(sorted(set(filter(None, found.values()))))
             raise JobError(f"{request.key}.split: no file in {request.source.path} is named for {split}; use {others}.")
+        _note_passed_over(request, [name for name in found if not found[name]], [])
     elif mixed := _mixed_splits(chosen):
         raise JobError(
             f"{request.key}: {request.source.path} holds both {mixed}, which look like different splits; "

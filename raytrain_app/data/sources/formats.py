@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from raytrain_app.data.sources.file import DataFile, Request
-from raytrain_app.data.sources.header import DELIMITERS, cells_of
+from raytrain_app.data.sources.header import DELIMITERS, TITLE_LINES, cells_of
 from raytrain_app.job.encoding import evident_encoding
 from raytrain_app.job.errors import JobError
 
@@ -67,9 +67,11 @@ def _by_content(request: Request, text: str, named: str | None) -> str | None:
     if _JSON.match(text) or (not named and text.strip()[:1] in "{["):
         return "json"
     if named in ("text", None):  # spreadsheets save tab-separated tables as .txt
-        first = text.strip().splitlines()[0] if text.strip() else ""
-        splits = (cells_of(first, delimiter) for delimiter in request.source.delimiter or DELIMITERS)
-        is_table = any(len(cells) > 1 and request.matched(cells) for cells in splits)
+        lines = [line for line in text.splitlines() if line.strip()][:TITLE_LINES]
+        delimiters = request.source.delimiter or DELIMITERS
+        splits = [(index, cells_of(line, delimiter)) for index, line in enumerate(lines) for delimiter in delimiters]
+        # Below the first line, one name such as "text" may just be a word of prose.
+        is_table = any(len(cells) > 1 and request.matched(cells) > min(index, 1) for index, cells in splits)
         if is_table or request.source.columns or request.source.delimiter:
             return "csv"
     return named

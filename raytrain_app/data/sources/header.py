@@ -14,7 +14,7 @@ from raytrain_app.job.errors import JobError, counted
 
 DELIMITERS = ",\t;|"
 _HEAD_LINES = 100
-_TITLE_LINES = 20
+TITLE_LINES = 20
 _HEAD_WIDTH = 100_000  # characters of a line; below the csv module's own limit for a cell
 _DETAILS = re.compile(r"^```|^#|[:,;\t]")
 _NOT_A_NAME = re.compile(r".{60}|[.?!]\s*$|^[\d\s.,-]+$")
@@ -42,6 +42,9 @@ def find_header(file: DataFile) -> Header | None:
 
     if given := source.columns:
         delimiter = max(delimiters, key=lambda delimiter: _widths(lines[top:], delimiter)[len(given)])
+        first = cells_of(lines[filled[0]], delimiter) if filled else []
+        if first and all(re.fullmatch(r"\s*[^\W\d][\w ]{0,19}", cell) for cell in first) and set(first) != set(given):
+            file.note(f"line {filled[0] + 1} ({', '.join(first)}) is read as a row; if it is a header, drop columns.")
         return Header(Dialect(delimiter), given, top, _usual_width(lines[top:], delimiter))
     if not filled:
         raise JobError(f"{file.name}: its first {_HEAD_LINES} lines are blank; start the file with its header.")
@@ -66,8 +69,10 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 
 
 def _by_names(file: DataFile, lines: list[str], filled: list[int], delimiters: str) -> tuple[int, str] | None:
-    """The first line that holds the columns the job wants."""
-    for position, index in enumerate(filled[:_TITLE_LINES]):
+    """The first line that holds the columns the job wants. A title may be one such name, as "Conversation" is."""
+    pairs = [(index, delimiter) for index in filled[:TITLE_LINES] for delimiter in delimiters]
+    several = next((pair for pair in pairs if file.request.matched(cells_of(lines[pair[0]], pair[1])) > 1), None)
+    for position, index in enumerate(filled[:TITLE_LINES]):
         splits = {delimiter: cells_of(lines[index], delimiter) for delimiter in delimiters}
         for delimiter in sorted(splits, key=lambda delimiter: -len(splits[delimiter])):
             if not (matched := file.request.matched(splits[delimiter])):
@@ -76,6 +81,8 @@ def _by_names(file: DataFile, lines: list[str], filled: list[int], delimiters: s
             narrower = all(len(cells_of(lines[i], delimiter)) < len(splits[delimiter]) for i in filled[:position])
             set_off = position < 6 and filled[position - 1] < index - 1
             alone = delimiter not in lines[index] and any(_DETAILS.search(lines[i]) for i in filled[:position])
+            if several and matched == 1 and len(splits[delimiter]) == 1:
+                continue
             if matched > 1 or narrower or set_off or (alone and position < 6):
                 return index, delimiter
     return None

@@ -139,6 +139,10 @@ def _unwrapped(file: DataFile, row: Row) -> Iterator[Row]:
     tables = [key for key, items in lists.items() if all(type(item) is dict for item in items)]
     keys = [key for key in tables if key in _WRAPPERS or file.request.matched(lists[key][0])]
     if not keys or file.request.matched(row.columns):
+        if listed := [key for key in keys if key in _WRAPPERS and file.request.matched(lists[key][0])]:
+            raise JobError(
+                f"{row.place}: both this object and its list {listed[0]!r} look like rows; save the rows alone."
+            )
         yield row
     elif len(keys) > 1:
         raise JobError(f"{row.place}: both {keys[0]!r} and {keys[1]!r} hold rows; save each to a file of its own.")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from raytrain_app.data.rows import Row, folded
+from raytrain_app.data.rows import OPTIONAL_COLUMNS, Row, folded
 from raytrain_app.data.sources.file import DataFile
 from raytrain_app.data.sources.header import find_header
 from raytrain_app.data.sources.records import QUOTE_FIX, Record, records, with_tab_quoting
@@ -55,7 +55,8 @@ def _unusable(file: DataFile, names: list[str], line: int) -> set[str]:
     repeated = [name for name, count in Counter(names).items() if count > 1 and name.strip()]
     forms = file.request.wanted
     for name in repeated:
-        if len(forms) != 1 or folded(name) in map(folded, forms[0]):
+        is_optional = len(forms) > 1 and folded(name) in OPTIONAL_COLUMNS
+        if is_optional or any(folded(name) in map(folded, form) for form in forms):
             raise JobError(f"{file.place(max(line, 1))}: two columns are named {name!r}; rename one.")
         file.note(f"the columns named {name!r} are passed over, since there are several.")
     return {*repeated, *(name for name in names if not name.strip())}

@@ -2,23 +2,23 @@
 
 import math
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from raytrain_app.job.errors import RunError
 from raytrain_app.parallel.mesh import everyones, from_first
 from raytrain_app.reporting.events import Notice, Saved, Stopped
 from raytrain_app.training.checkpoints.catalog import Manifest
-from raytrain_app.training.checkpoints.store import Store
+from raytrain_app.training.checkpoints.store import TRIES, Store
 from raytrain_app.training.history import History
 from raytrain_app.training.optimizer import LossScale, Optimizer
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
 
-TRIES = 3  # saves that may fail in a row
 _SECONDS_BETWEEN_ASKING = 2
 
 
@@ -26,8 +26,10 @@ class Saver:
     def __init__(self, worker: Worker, optimizer: Optimizer, attempt: Attempt) -> None:
         self._worker, self._optimizer, self._store = worker, optimizer, Store(worker, attempt)
         self._background = ThreadPoolExecutor(1)
-        self._writing: tuple[Saved, Future[str | None]] | None = None
-        self._saved_step, self._failures = 0, 0
+        if worker.mesh.device.type == "cuda":  # each thread has its own current GPU
+            self._background.submit(torch.cuda.set_device, worker.mesh.device)
+        self._writing: tuple[Saved, Future[list[str]]] | None = None
+        self._saved_step = self._pruned_step = 0
         self._saved_at, self._asked_at = time.monotonic(), -math.inf
 
     def restore(self) -> History:
@@ -45,12 +47,15 @@ class Saver:
         settings, now = self._worker.job.checkpoint, time.monotonic()
         flags = self._worker.mesh.gather(
             now - self._saved_at >= 60 * (settings.minutes or math.inf),
+            now - self._saved_at >= self._store.deadline,
             now - self._asked_at >= _SECONDS_BETWEEN_ASKING,
             self._writing is not None and not self._writing[1].done(),
         )
-        is_time, may_ask, is_writing = flags.any(0).tolist()
-        if not is_writing:
+        is_time, is_overdue, may_ask, is_writing = flags.any(0).tolist()
+        if not is_writing or is_overdue:
             self._settle(history)
+        if history.step > self._saved_step and not history.bad_steps:
+            self._prune(history)  # a finite step from the saved weights shows that they are worth more than older ones
         if history.is_over:
             return False
         if may_ask:
@@ -60,7 +65,7 @@ class Saver:
                 self._worker.report(Stopped(self._saved_step, reason))
                 return True
         is_due = history.has_just_improved or (settings.every and history.step % settings.every == 0)
-        if (is_due or self._failures or (is_time and not is_writing)) and not history.bad_steps:
+        if (is_due or (is_time and not is_writing)) and not history.bad_steps:
             self._begin(history, copy=True)
         return False
 
@@ -69,49 +74,55 @@ class Saver:
         self._settle(history)
         if history.bad_steps or history.has_diverged:
             return
-        while self._saved_step != history.step:
+        if self._saved_step != history.step:
             self._begin(history, copy=False)
             self._settle(history)
-        if self._worker.is_first:
-            self._background.submit(self._store.prune, history.best_first()).result()
+        self._prune(history)
+        self._background.submit(int).result(self._store.deadline)  # waits for that
 
     def restore_best(self, history: History) -> int:
         """Puts the best checkpoint's weights into the model, and returns its step."""
         if (best_first := history.best_first())[:1] in ([], [history.step]):
             return history.step
         checkpoint = self._store.restore_best({"model": self._optimizer.state()["model"]}, best_first)
-        return checkpoint.step if checkpoint else history.step
+        step = checkpoint.step if checkpoint else history.step
+        lost = f"Warning: step {best_first[0]} was the best, but its checkpoint is gone. " * (step != best_first[0])
+        self._worker.report(Notice(f"{lost}Exporting step {step}."))
+        return step
 
     def _begin(self, history: History, copy: bool) -> None:
         """The steps wait only for the save before, and for a copy of this rank's state."""
-        started = time.perf_counter()
         self._settle(history)
+        self._prune(history)
         state: dict[str, Any] = self._optimizer.state()
         state = BlockingAsyncStager().stage(state) if copy else state
         future = self._background.submit(self._store.write, state, self._manifest(history), list(history.lines))
-        self._writing = Saved(history.step, time.perf_counter() - started), future
+        self._writing = Saved(history.step), future
         self._saved_at = time.monotonic()
 
     def _settle(self, history: History) -> None:
         if self._writing is None:
             return
         (saved, future), self._writing = self._writing, None
-        location = self._store.new(saved.step).location
-        if cause := future.result():
-            self._failures += 1
-            if self._failures == TRIES:
-                kept = f"continue after step {self._saved_step}" if self._saved_step else "start again"
-                raise RunError(
-                    f"storage: saving failed {TRIES} times in a row in {location.parent} ({cause}). "
-                    f"Free some space or restore access, then run the same command to {kept}."
-                )
-            self._worker.report(Notice(f"Warning: saving step {saved.step} failed ({cause}); trying again."))
-            return
-        self._saved_step, self._failures = saved.step, 0
+        location, deadline = self._store.new(saved.step).location, self._store.deadline
+        has_ended = wait([future], max(0, self._saved_at + deadline - time.monotonic())).done
+        causes = future.result() if has_ended else []
+        if not has_ended or len(causes) == TRIES:
+            what = f"failed {TRIES} times in a row ({causes[-1]})" if causes else f"has not ended in {deadline:g} s"
+            kept = f"continue after step {self._saved_step}" if self._saved_step else "start again"
+            raise RunError(
+                f"storage: saving to {location.parent} {what}. "
+                f"Free some space or restore access, then run the same command to {kept}."
+            )
+        for cause in causes:
+            self._worker.report(Notice(f"Warning: saving step {saved.step} failed ({cause}), and was tried again."))
+        self._saved_step = saved.step
         self._worker.host.register(location, history.lines[saved.step - 1])
         self._worker.report(saved)
-        # A finite step on the saved weights shows that they are worth more than older ones.
-        if self._worker.is_first and history.step > saved.step and not history.bad_steps:
+
+    def _prune(self, history: History) -> None:
+        if self._worker.is_first and self._pruned_step != self._saved_step:
+            self._pruned_step = self._saved_step
             self._background.submit(self._store.prune, history.best_first())
 
     def _manifest(self, history: History) -> Manifest:

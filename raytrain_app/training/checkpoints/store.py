@@ -1,5 +1,6 @@
 """Writing a checkpoint, and restoring one that is sound. Every method but `prune` is a collective."""
 
+import time
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from raytrain_app.training.checkpoints.tensors import TensorReader, write_tensor
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
 
+TRIES = 3
 _STORAGE_PATIENCE = 10  # times parallel.timeout, as ranks read and write unequal amounts
 
 
@@ -26,18 +28,25 @@ class Store:
         self._worker, self._attempt = worker, attempt
         self._catalog = Catalog(attempt.folder.checkpoints, worker.work.record.id)
         self._damaged: set[Location] = set()
+        self.deadline = _STORAGE_PATIENCE * worker.job.parallel.timeout  # seconds
         # Saves run beside the steps, so they can't share the steps' groups.
-        timeout = timedelta(seconds=_STORAGE_PATIENCE * worker.job.parallel.timeout)
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.deadline))
 
     def new(self, step: int) -> Checkpoint:
         return self._catalog.new(step, self._attempt.name)
 
-    def write(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> str | None:
-        """Returns what went wrong with storage, the same on every rank."""
+    def write(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> list[str]:
+        """Returns why each try failed, the same on every rank. If there are `TRIES` reasons, all did."""
+        causes: list[str] = []
+        while len(causes) < TRIES and (cause := self._write_once(state, manifest, lines)):
+            causes.append(cause)
+            time.sleep(len(causes) % TRIES)
+        return causes
+
+    def _write_once(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> str | None:
         checkpoint = self.new(manifest.step)
         written, error = write_tensors(state, checkpoint.location, self._group)
-        outcomes = everyones((written, error and cause_of(error)), self._group)
+        outcomes = everyones((written, cause_of(error) if error else None), self._group)
 
         def commit() -> str | None:
             cause, counts = next(filter(None, (cause for _, cause in outcomes)), None), False

@@ -22,7 +22,8 @@ _BLOCK_BYTES = 16 << 20
 
 def write_tensors(state: dict[str, Any], location: Location, group: Any) -> tuple[Files, OSError | None]:
     """A collective, which ends on every rank even if storage fails on some. Returns this rank's files and error."""
-    writer: Any = dcp.FileSystemWriter("", sync_files=False)
+    # Copying ahead would wait on this thread's current GPU, which need not be the tensors'.
+    writer: Any = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)
     folder = _Folder(location)
     writer.fs, writer.path = folder, ""  # as torch's own fsspec writer does; the path is pickled into the checkpoint
     dcp.save(state, storage_writer=writer, process_group=group)

@@ -84,6 +84,9 @@ def test_an_unfinished_run_exports_without_ray_and_only_onto_its_own_base(job_fo
     shorter = train_on(2, job, LORA, "train.steps=2", "name=shorter").folder
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(shorter), rtol=0, atol=0)
 
+    assert export(folder)["model"] == str(folder / "exports/step-2/model")
+    with pytest.raises(JobError, match="RUN: the URI holds credentials"):
+        export("s3://name:secret@bucket/run")
     with pytest.raises(JobError, match="already exists"):
         export(folder, output=tmp_path / "out")
     with pytest.raises(JobError, match="is not the model that this run started from"):

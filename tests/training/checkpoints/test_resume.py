@@ -1,6 +1,7 @@
 """The same job again continues the same run."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -138,6 +139,18 @@ def _poisoned_by_step_3(work, host):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("raytrain_app.training.loop.learning_rate", lambda _, step: 1e30 if step == 3 else 1e-3)
         return run_plainly(work, host)
+
+
+def _with_a_stuck_write(work, host):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("raytrain_app.training.checkpoints.store.write_tensors", lambda *_: time.sleep(600))
+        patch.setattr("raytrain_app.training.checkpoints.store._STORAGE_PATIENCE", 0.002)
+        return run_plainly(work, host)
+
+
+def test_a_save_that_never_ends_ends_the_run(job_for):
+    with pytest.raises(RunError, match=r"has not ended in 1\.2 s"):
+        train_on(1, job_for("llama"), "train.steps=100000", "checkpoint.minutes=0.001", task=_with_a_stuck_write)
 
 
 def test_saving_by_the_clock(job_for):
