@@ -1,5 +1,6 @@
 """`pytest -m gpu`. These need CUDA, but neither Ray nor datasets. Layouts run as far as there are GPUs."""
 
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 
 from raytrain_app.model.attention import fused
 from tests.support import reference
+from tests.support.faults import StopAfter
 from tests.support.jobs import LORA, assert_step_is_exact, read_lines, step_on, train_on
 from tests.training.test_precision import HALF, assert_as_near_as_autocast
 
@@ -61,6 +63,18 @@ def test_a_whole_run_uses_the_fused_kernel_and_exports_what_it_trained(job_for, 
     assert "Warning" not in run.notices and run.losses[-1] < run.losses[0]
     exported = reference.loss(reference.load(run.folder / "model"), read_lines(job["data"]["train"]))
     assert run.metrics["eval_loss"] == pytest.approx(exported.item(), rel=1e-2)
+
+
+@on_gpus
+@pytest.mark.parametrize("settings", [[], [LORA], ["parallel.offload=true"]], ids=str)
+def test_a_run_resumes_from_a_background_save_and_from_a_blocking_one(job_for, settings):
+    job, settings = job_for("llama"), ["train.steps=6", "checkpoint.every=2", *settings]
+    unbroken = train_on(1, job, *settings, "name=unbroken", device="cuda")
+    folder = train_on(min(GPUS, 2), job, *settings, device="cuda", task=StopAfter(3)).folder
+    shutil.rmtree(next(folder.glob("checkpoints/step-000003-*")))
+    assert "Resuming after step 2" in train_on(min(GPUS, 4), job, *settings, device="cuda", task=StopAfter(4)).notices
+    run = train_on(1, job, *settings, device="cuda")
+    assert "Resuming after step 4" in run.notices and run.losses == pytest.approx(unbroken.losses, rel=1e-4)
 
 
 def test_the_gpu_tests_are_collected_without_ray_or_datasets(pytestconfig):

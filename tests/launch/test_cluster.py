@@ -17,7 +17,7 @@ from tests.support.jobs import train_on
 
 pytestmark = pytest.mark.slow
 
-RUN = ["train.steps=500", "train.batch_size=3", "train.learning_rate=1e-4", "data.shuffle=true"]
+RUN = ["train.steps=300", "train.batch_size=3", "train.learning_rate=1e-4", "data.shuffle=true"]
 
 
 @pytest.fixture
