@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
+from raytrain_app.data.forms import Forms
+from raytrain_app.data.sources import glance_at
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.loading import JobSource, load_job
 from raytrain_app.job.run_folder import Result, RunFolder
+from raytrain_app.job.schema import Job
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.progress import ProgressView
 
@@ -23,7 +26,7 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
     An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. Raises
     `JobError` if the job or its data is wrong, and `RunError` if the run fails.
     """
-    job = load_job(job, overrides)
+    job = _glanced_at(load_job(job, overrides))
     folder = RunFolder.of(job)
 
     from raytrain_app.launch.cluster import run_on_workers
@@ -47,7 +50,7 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
 
 def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The training data as the model will see it, with the eval data under `eval`. It fills the token cache."""
-    job = load_job(job, overrides)
+    job = _glanced_at(load_job(job, overrides))
 
     from raytrain_app.data.tally import Tally
     from raytrain_app.launch.spread import spread
@@ -78,3 +81,9 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     with ProgressView() as view:
         work = prepare_work(job, folder, view.show, spread, training=False)
         return run_on_workers(evaluate_only, work, view.show)
+
+
+def _glanced_at(job: Job) -> Job:
+    for key in ("train", "eval"):
+        glance_at(f"data.{key}", getattr(job.data, key), Forms(job.data).wanted_columns())
+    return job

@@ -4,6 +4,8 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
 
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sources import formats, paths
@@ -31,12 +33,15 @@ class Data:
     def __init__(self, files: list[DataFile], pinned: Sources, notes: list[str]) -> None:
         self.pinned = pinned  # names the same data from any folder, on any day
         self.notes = notes  # the guesses a user should know of; `rows` adds to them
-        self.fingerprint = hashlib.sha256(json.dumps([_identity(file) for file in files]).encode()).hexdigest()
         self.names = [file.name for file in files]
         self._files = files
         self._sizes = [file.path.stat().st_size for file in files]
         self.size = sum(self._sizes)
         self._done, self._index = 0, 0
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps([_identity(file) for file in self._files]).encode()).hexdigest()
 
     @property
     def progress(self) -> float:
@@ -68,6 +73,15 @@ def open_sources(key: str, sources: Sources, wanted: Sequence[Collection[str]]) 
         files += found
         pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
     return Data(files, pinned if isinstance(sources, list) else pinned[0], notes)
+
+
+def glance_at(key: str, sources: Sources | None, wanted: Sequence[Collection[str]]) -> None:
+    """Raises what the first rows of local files would, without the wait for a model and its libraries."""
+    for item in sources if isinstance(sources, list) else [sources] if sources else []:
+        source = SourceSection(path=item) if isinstance(item, str) else item
+        if "://" not in source.path and not paths.is_on_hub(source):
+            for _ in islice(open_sources(key, source, wanted).rows(), 100):
+                pass
 
 
 def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
