@@ -22,10 +22,10 @@ quickstart: $(INSTALLED)
 	@printf '\nAfter:\n'; $(BIN)/raytrain generate "$(RUNS)/quickstart" "$(NOTE)"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -m 'not slow and not gpu'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not gpu'
 
 test-all: test
-	$(BIN)/pytest -q -m 'slow or gpu'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or gpu'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -44,5 +44,6 @@ def test_an_installed_copy_trains(route, job_for, tmp_path, pytestconfig):
     assert Path(where.strip()).is_relative_to(venv)
 
     job = write_job(tmp_path / "job.yaml", job_for("llama"))
-    result = json.loads(run(venv / "bin/raytrain", "train", job, "parallel.workers=2", cwd=tmp_path))
+    settings = ["parallel.workers=2", "data.chat_template=chatml"]  # which is a file in the package
+    result = json.loads(run(venv / "bin/raytrain", "train", job, *settings, cwd=tmp_path))
     assert Path(result["model"], "model.safetensors").is_file()

@@ -1,17 +1,37 @@
-"""An actor between the first worker and the supervisor. `ray.train.report` would stop all ranks at a barrier."""
+"""An actor between the first worker and the supervisor. `ray.train.report` would stop all ranks at a barrier.
+
+Its callers wait and don't poll: CPU workers' threads slow down badly when anything else runs.
+"""
+
+import asyncio
+from contextlib import suppress
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._posted: list[bytes] = []
+        self._posted: dict[int, bytes] = {}  # by number, since calls to an async actor may overtake each other
+        self._collected = 0
         self._reason: str | None = None
+        self._has_post, self._has_reason = asyncio.Event(), asyncio.Event()
 
-    def post(self, item: bytes) -> None:
-        self._posted.append(item)
+    async def post(self, number: int, item: bytes) -> None:
+        self._posted[number] = item
+        self._has_post.set()
 
-    def reason_to_stop(self) -> str | None:
+    async def new_reason_to_stop(self) -> str | None:
+        await self._has_reason.wait()
+        self._has_reason.clear()
         return self._reason
 
-    def collect(self, reason_to_stop: str | None) -> list[bytes]:
-        posted, self._posted, self._reason = self._posted, [], reason_to_stop
+    async def collect(self, reason_to_stop: str | None, seconds: float) -> list[bytes]:
+        if reason_to_stop != self._reason:
+            self._reason = reason_to_stop
+            self._has_reason.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_post.wait(), seconds)
+        self._has_post.clear()
+        posted = []
+        while self._collected in self._posted:
+            posted.append(self._posted.pop(self._collected))
+            self._collected += 1
         return posted

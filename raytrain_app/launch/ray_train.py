@@ -50,10 +50,10 @@ class Fit:
         """What the first worker has posted, after a short wait. None once the attempt is over and all is told."""
         if self._is_done:
             return None
-        self._thread.join(0.2)
         self._is_done = not self._thread.is_alive()
         try:
-            return [pickle.loads(item) for item in ray.get(self._mailbox.collect.remote(reason_to_stop))]
+            posted = ray.get(self._mailbox.collect.remote(reason_to_stop, 0 if self._is_done else 1))
+            return [pickle.loads(item) for item in posted]
         except ray.exceptions.RayActorError as error:
             self.error = error
             return None

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -66,10 +65,15 @@ class _RayHost:
     node: str
     cores: int
     mailbox: Any
+    posted: int = 0
     reason: str | None = None
 
     def report(self, event: Event) -> None:
-        self.mailbox.post.remote(pickle.dumps(event))
+        self.post(event)
+
+    def post(self, item: Event | Returned) -> Any:
+        self.posted += 1
+        return self.mailbox.post.remote(self.posted - 1, pickle.dumps(item))
 
     def stop_requested(self) -> str | None:
         is_preempted = ray.train.get_preemption_info() is not None or _terminated.is_set()
@@ -84,8 +88,7 @@ class _RayHost:
         """A supervisor that gives up removes the mailbox. Ending one worker then makes Ray Train end them all."""
         with suppress(ray.exceptions.RayActorError):
             while True:
-                self.reason = ray.get(self.mailbox.reason_to_stop.remote())
-                time.sleep(0.5)
+                self.reason = ray.get(self.mailbox.new_reason_to_stop.remote())
         os._exit(1)
 
 
@@ -110,5 +113,5 @@ def on_worker(config: dict[str, Any]) -> None:
     try:
         result = task(work, host)
     finally:
-        if rank == 0:  # posts arrive in order, so this also sees the reports through
-            ray.get(host.mailbox.post.remote(pickle.dumps(Returned(pickle.dumps(result)))))
+        if rank == 0:  # waiting for this also sees the reports through
+            ray.get(host.post(Returned(pickle.dumps(result))))

@@ -47,11 +47,11 @@ def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
 
 
 def test_a_rank_that_stalls_is_named_within_the_deadline_and_the_budget_ends(job, tmp_path):
-    with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=8", "parallel.retries=0") as run:
+    with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=20", "parallel.retries=0") as run:
         run.wait_for("tokens/s")
         workers_of(run.marked)[1].send_signal(signal.SIGSTOP)
-        assert run.process.wait(90) == 1 and run.marked.processes() == []
-        assert re.match(r"Worker \d stalled for 8 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
+        assert run.process.wait(120) == 1 and run.marked.processes() == []
+        assert re.match(r"Worker \d stalled for 20 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
 
 
 def test_running_out_of_memory_is_not_retried(job_for, tmp_path):

@@ -34,6 +34,7 @@ def first_loss(job):
     return pytest.approx(reference.loss(reference.load(job["model"]["path"]), token_rows()).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_train_joins_the_callers_ray_though_it_has_fewer_cpus_than_workers(job_for, tmp_path):
     job = job_for("llama")
     command = [sys.executable, "-c", _SCRIPT, write_job(tmp_path / "job.yaml", job)]

@@ -1,7 +1,6 @@
 """Models behind a URI that `pyarrow.fs` understands, copied once to each node."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from filelock import FileLock
 from pyarrow import fs
 
 from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.location import node_cache
 from raytrain_app.model.files.folder import Files, Kind, choose, fingerprint
 
 # Hashing a whole remote checkpoint would mean downloading it to the driver too.
@@ -25,7 +25,7 @@ class RemoteFiles(Files):
     version: str = ""  # changes when any of the files is rewritten
 
     def fetch(self, names: Sequence[str]) -> Path:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "raytrain" / self.version
+        folder = node_cache() / self.version
         with _opened(self.key, self.location) as (filesystem, base):
             folder.mkdir(parents=True, exist_ok=True)
             for name in names:

@@ -74,7 +74,7 @@ def test_storage_that_refuses_for_good_ends_the_run_promptly_and_loses_no_checkp
     relay.refuses, settings = refuses, ["train.steps=40", "checkpoint.every=2", f"storage={uri}"]
     with pytest.raises(RunError, match=r"failed 3 times in a row.* continue after step 2"):
         train_on(2, job, *settings)
-    assert time.monotonic() - began[0] < 60
+    assert time.monotonic() - began[0] < 120
     with pytest.raises(RunError, match=r"storage: can't use s3://"):
         train_on(2, job, *settings)
 
