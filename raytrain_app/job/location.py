@@ -176,6 +176,8 @@ class Location:
         path, mark, query = self.text.partition("?")
         scheme, _, rest = path.partition("://")
         bucket, slash, key = rest.partition("/")
+        if scheme in ("gs", "gcs") and "retry_limit_seconds" not in query:  # or each try could last 15 minutes
+            mark, query = "?", "&".join(filter(None, [query, "retry_limit_seconds=30"]))
         try:
             filesystem, base = _filesystem(f"{scheme}://{bucket}{mark}{query}")
         except pa.ArrowException as error:

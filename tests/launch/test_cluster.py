@@ -12,8 +12,8 @@ from raytrain_app.job.location import Location
 from tests.support import reference
 from tests.support.cluster import RAY, Running, cluster, workers_of
 from tests.support.commands import write_job
-from tests.support.faults import weights_of
-from tests.support.jobs import train_on
+from tests.support.faults import kept_steps, weights_of
+from tests.support.jobs import read_lines, train_on
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_an_elastic_run_loses_a_node_regains_it_and_is_preempted_with_no_shared_
     assert reference.distance(weights_of(tmp_path), weights_of(unbroken.folder)) < 1e-4
 
 
-def test_too_few_nodes_and_a_node_without_the_storage_are_named(nodes, job, tmp_path):
+def test_too_few_nodes_sigterm_and_a_node_without_the_storage(nodes, job, tmp_path):
     (storage := tmp_path / "runs").mkdir()
     script = 'mount -t tmpfs none "$0" && exec "$@"'
     hiding = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, storage]
@@ -70,6 +70,11 @@ def test_too_few_nodes_and_a_node_without_the_storage_are_named(nodes, job, tmp_
     with Running(tmp_path, job, "parallel={workers: 2, wait: 6}", **nodes.env) as run:
         assert run.process.wait(90) == 1
         assert "waited 6 s for 2 workers with a CPU each; the cluster has 1 CPU, 1 free" in run.said
+    with Running(tmp_path, job, "name=stopped", "train.steps=1000000", **nodes.env) as run:
+        run.wait_for("tokens/s")
+        run.process.terminate()
+        assert run.process.wait(90) == 130
+        assert kept_steps(storage / "stopped") == [len(read_lines(storage / "stopped/metrics.jsonl"))]
     nodes.add_node(hiding)
     with Running(tmp_path, job, "parallel.workers=2", **nodes.env) as run:
         assert run.process.wait(120) == 2 and "Loading" not in run.said
