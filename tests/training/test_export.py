@@ -157,7 +157,7 @@ def test_export_settings(job_for):
     config = tf.AutoConfig.from_pretrained(half)
     assert (config.dtype, config.rope_parameters["rope_theta"]) == (torch.float16, 77)
     unmerged = train_on(1, job, LORA, "export.merge=false", "name=unmerged").folder
-    assert {path.name for path in unmerged.iterdir() if path.is_dir()} == {"adapter"}
+    assert {path.name for path in unmerged.iterdir() if path.is_dir()} == {"adapter", "checkpoints", ".attempts"}
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "llama4"])

@@ -31,7 +31,7 @@ def test_a_window_of_4_in_rows_of_32(job_for):
 def test_a_model_that_cannot_be_packed_is_exact_unpacked_and_says_so(job_for, family):
     job, events = job_for(family, [(3, 30), (1, 1), (17, 2)]), []
     assert not work_of(job, events=events).packed
-    assert any("Training unpacked" in event.text for event in events)
+    assert any("Training unpacked" in getattr(event, "text", "") for event in events)
     assert_step_is_exact(2, job)
     with pytest.raises(JobError, match=r"parallel.context: .* can't be split exactly .*use 1"):
         work_of(job, "parallel.context=2")
