@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support import storage
+from tests.support.hosts import Network
 from tests.support.jobs import UNEQUAL, job_dict, token_rows
 from tests.support.models import is_pair, save_model
 from tests.support.ranks import close_pools
@@ -43,6 +44,12 @@ def minio_port(tmp_path_factory):
 def s3(minio_port, tmp_path):
     """`s3("some/path")` is a URI on a real server, in a folder of this test's own."""
     return lambda path: storage.uri(minio_port, f"{tmp_path.name}/{path}")
+
+
+@pytest.fixture
+def network(tmp_path, tmp_path_factory):
+    with Network(tmp_path / "network", hidden=tmp_path_factory.getbasetemp()) as started:
+        yield started
 
 
 @pytest.fixture

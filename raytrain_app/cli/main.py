@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +14,10 @@ import typer
 from rich.console import Console
 
 from raytrain_app.job.errors import JobError, RunError
+from raytrain_app.job.loading import load_job
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.launch import api
+from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.reporting.progress import ProgressView
 
 app = typer.Typer(
@@ -26,17 +29,48 @@ app = typer.Typer(
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
 
 
 @app.command()
-def train(
+def train(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
+    """Train a job or continue it, and print where the results are, as JSON."""
+    result = api.train(job, overrides or (), fresh=fresh)
+    if not torchrun_rank():
+        print(to_json(asdict(result), indent=2))
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    address: Annotated[
+        str, typer.Option(envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"], help="Such as http://127.0.0.1:8265.")
+    ],
+    overrides: Overrides = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the Ray job's id, and don't wait.")] = False,
+    fresh: Fresh = False,
+) -> None:
+    """Send a job and its local data to a Ray cluster, and follow it."""
+    from raytrain_app.launch.submission import submit
+
+    with ProgressView() as view:
+        submission = submit(load_job(job, overrides or ()), address, fresh, view.show)
+        print(to_json({"submission_id": submission.id} if detach else submission.follow(view.show), indent=2))
+
+
+@app.command()
+def manifest(
     job: JobFile,
     overrides: Overrides = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")] = False,
+    kind: Annotated[str, typer.Option(help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")] = "rayjob",
 ) -> None:
-    """Train a job or continue it, and print where the results are, as JSON."""
-    print(to_json(asdict(api.train(job, overrides or (), fresh=fresh)), indent=2))
+    """Print what runs a job on Kubernetes, as YAML."""
+    from raytrain_app.launch.kubernetes import manifest
+
+    with ProgressView() as view:
+        text = manifest(load_job(job, overrides or ()), kind, view.show)
+    sys.stdout.buffer.write(text.encode())  # UTF-8, whatever the locale
 
 
 @app.command()
@@ -84,6 +118,8 @@ def evaluate(
     if output and not os.access(output.parent, os.W_OK):
         raise JobError(f"--output: can't write in {output.parent}; choose a folder that exists.")
     evaluation = api.evaluate(run, overrides or ())
+    if torchrun_rank():
+        return
     print(to_json(evaluation.metrics, indent=2))
     if output:
         output.write_text(evaluation.generations_as_jsonl(), encoding="utf-8")
@@ -118,5 +154,8 @@ def main() -> None:
     try:
         app(prog_name="raytrain")
     except (JobError, RunError) as error:
+        if torchrun_rank("LOCAL_RANK"):  # if the node's first rank says the same, torchrun ends this one meanwhile
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(10)
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else 1)

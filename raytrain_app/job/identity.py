@@ -13,6 +13,7 @@ _FREE: dict[str, Any] = {
     "parallel": True,
     "checkpoint": True,
     "eval": True,
+    "cluster": True,
     "model": {"path", "revision", "init_from", "trust_remote_code"},
     "data": {"train", "eval", "bad_rows"},
     "train": {"epochs", "micro_tokens", "recompute"},

@@ -25,8 +25,10 @@ def kinds_at(path: KeyPath) -> list[Any]:
     if type(path[-1]) is int:
         lists = [kind for kind in kinds_at(path[:-1]) if get_origin(kind) in (list, tuple)]
         return [kind for listed in lists for item in get_args(listed) for kind in _members(item)]
-    field = fields_at(path[:-1]).get(path[-1])
-    return _members(field.annotation) if field else []
+    if field := fields_at(path[:-1]).get(path[-1]):
+        return _members(field.annotation)
+    values = [get_args(kind)[1] for kind in kinds_at(path[:-1]) if get_origin(kind) is dict]
+    return [str] if any(_members(value) == [str] for value in values) else []
 
 
 def fields_at(path: KeyPath) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from raytrain_app.job import yaml_text
 from raytrain_app.job.encoding import encoding_of
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.keys import KeyPath, dotted, fields_at, kinds_at, spelt, value_at, wants_text
-from raytrain_app.job.mistakes import SECRET_IN_URI, explained
+from raytrain_app.job.mistakes import explained
 from raytrain_app.job.schema import Job
+from raytrain_app.job.secrets import refuse_secrets, refuse_secrets_in_cluster
 
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -73,6 +74,7 @@ def _checked(given: Mapping[str, Any], overrides: list[str], defaults: dict[str,
         raw = _plain(_overridden(raw, override), ())
     for key in _LOCATIONS:
         refuse_secrets(key, value_at(raw, key.split(".")))
+    refuse_secrets_in_cluster(raw.get("cluster"))
     raw = {"model": {}, "data": {}, **raw}
     try:
         return Job.model_validate(raw)
@@ -140,16 +142,3 @@ def _meant(text: str, kinds: list[Any]) -> Any:
     if not text.lstrip().startswith("-") and (word := spelt(text, words)) in words:
         return words[word]
     return yaml_text.number(text.strip()) if int in kinds or float in kinds else text
-
-
-def refuse_secrets(key: str, value: Any) -> None:
-    if isinstance(value, Mapping | list):
-        for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
-            refuse_secrets(key, item)
-    elif key == "data.chat_template" and re.search(r"\{[{%]", str(value)):
-        return  # the template itself, whose text may well hold a link and an e-mail address
-    elif SECRET_IN_URI.search(str(value)):
-        raise JobError(
-            f"{key}: the URI holds credentials, which would be printed or saved; "
-            "take them out and set them in the environment."
-        )

@@ -1,6 +1,5 @@
 """What pydantic finds wrong with a job, as messages that name the key and the fix."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,7 @@ from pydantic_core import ErrorDetails
 
 from raytrain_app.job.errors import JobError, suggest
 from raytrain_app.job.keys import KeyPath, all_keys, dotted, fields_at, value_at
-
-SECRET_IN_URI = re.compile(r"://.*:.*@|://.*[?&][\w-]*(secret|token|signature|password|key)[\w-]*=", re.I)
+from raytrain_app.job.secrets import SECRET_IN_URI
 
 
 def explained(error: ValidationError, raw: dict[str, Any]) -> JobError:
@@ -48,4 +46,5 @@ def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
         return f"{key}: missing; give {accepts}."
     value = value_at(raw, path)
     shown = {None: "null", True: "true", False: "false"}[value] if value is None or type(value) is bool else repr(value)
-    return f"{key}: {'this' if SECRET_IN_URI.search(shown[:500]) else shown[:80]} is not valid; use {accepts}."
+    is_private = SECRET_IN_URI.search(shown[:500]) or key in ("cluster.env", "cluster.secrets")
+    return f"{key}: {'this' if is_private else shown[:80]} is not valid; use {accepts}."

@@ -10,9 +10,10 @@ from typing import Any
 
 from raytrain_app.job import attempts, identity, yaml_text
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, parse_yaml, refuse_secrets
+from raytrain_app.job.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, parse_yaml
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.schema import Job
+from raytrain_app.job.secrets import refuse_secrets
 
 FORMAT = 1
 # result.json goes first, so that a folder which is half emptied never passes for finished.

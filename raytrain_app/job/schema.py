@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from raytrain_app.job.errors import counted, either
 
@@ -182,6 +182,51 @@ class ExportSection(Section):
     merge: bool = _key(True, _FLAG)
 
 
+_OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+ObjectName = Annotated[str, Field(pattern=rf"^{_OBJECT_NAME}$")]
+Label = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Setting = Annotated[
+    str, BeforeValidator(lambda value: str(value).lower() if type(value) in (bool, int, float) else value)
+]
+SecretKey = Annotated[str, Field(pattern=rf"^{_OBJECT_NAME}(/[A-Za-z0-9_.-]+)?$")]
+PodPath = Annotated[str, Field(pattern=r"^/+[^/:][^:]*$")]
+_NAME = "a Kubernetes name, made of lower-case letters, digits and dashes"
+_PATCH = "part of a pod template, such as {spec: {nodeSelector: {pool: gpu}}}"
+
+
+class PipelineSection(Section):
+    train: Literal["rayjob", "pytorchjob", "in_place"] = _key("rayjob", "rayjob, pytorchjob or in_place")
+    publish: Text | None = _key(None, "a URI, or a folder on the volume")
+
+
+class ClusterSection(Section):
+    image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$")] | None = _key(
+        None, "a container image, such as my-registry/raytrain:cuda"
+    )
+    image_paths: list[PodPath] = _key([], "a list of absolute paths, such as [/opt/models]")
+    namespace: Label | None = _key(None, _NAME)
+    workers_per_node: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    cpus: Auto | Count = _key("auto", f"auto or {_COUNT}")
+    memory: Auto | Annotated[str, Field(pattern=r"^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$")] = _key(
+        "auto", "auto or a size such as 64Gi"
+    )
+    env: dict[Variable, Setting] = _key({}, "a mapping of variables to text, such as {NCCL_DEBUG: WARN}")
+    secrets: list[ObjectName] | dict[Variable, SecretKey] = _key(
+        [], "a list of Secrets' names, or a mapping of variables to SECRET/KEY, such as {HF_TOKEN: hub/token}"
+    )
+    pull_secrets: list[ObjectName] = _key([], "a list of Secrets' names")
+    volume_claim: ObjectName | None = _key(None, _NAME)
+    volume_path: PodPath = _key("/mnt/raytrain", "an absolute path")
+    service_account: ObjectName | None = _key(None, _NAME)
+    queue: Label | None = _key(None, _NAME)
+    scheduler: Literal["kueue", "volcano"] = _key("kueue", "kueue or volcano")
+    grace: Annotated[int, Field(ge=30, le=10**6)] = _key(300, "a whole number of seconds from 30 up")
+    head_patch: dict[str, JsonValue] = _key({}, _PATCH)
+    worker_patch: dict[str, JsonValue] = _key({}, _PATCH)
+    pipeline: PipelineSection = PipelineSection()
+
+
 class Job(Section):
     """A fine-tuning job. Build one with `load_job`, which turns mistakes into `JobError`."""
 
@@ -197,6 +242,12 @@ class Job(Section):
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
     export: ExportSection = ExportSection()
+    cluster: ClusterSection = ClusterSection()
+
+
+def listed(sources: Sources | None) -> list[SourceSection]:
+    items = sources if isinstance(sources, list) else [sources] if sources else []
+    return [SourceSection(path=item) if isinstance(item, str) else item for item in items]
 
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:

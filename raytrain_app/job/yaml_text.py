@@ -40,7 +40,16 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that `_Loader` would take for a number."""
+    """Quotes text that `_Loader`, or Kubernetes' parser, would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # Outside double quotes, the rarer line breaks come back as spaces or as "\n".
+    needs_quotes = re.search(r"[\x85\u2028\u2029]|\A([yYnN]|[-+]?0[oOxXbB]\w+|[-+._0-9]+([eE][-+]?\d+)?)\Z", text)
+    return dumper.represent_scalar(_TAG + "str", text, '"' if needs_quotes else "|" if "\n" in text else None)
 
 
 def _whole(loader: _Loader, node: Any) -> int:
@@ -63,6 +72,7 @@ _Loader.yaml_implicit_resolvers = {
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(_TAG + "int", _WHOLE, list("-+0123456789"))
     _side.add_implicit_resolver(_TAG + "float", _DECIMAL, list("-+.0123456789"))
+_Dumper.add_representer(str, _text)
 _Loader.add_constructor(_TAG + "int", _whole)
 _Loader.add_constructor(_TAG + "float", _decimal)
 
@@ -125,4 +135,4 @@ def mended(text: str) -> str:
 
 
 def dump(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)

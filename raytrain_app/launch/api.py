@@ -1,9 +1,10 @@
-"""Training and evaluating from start to end: prepare here, compute on Ray.
+"""Training and evaluating from start to end: prepare once, then compute on the workers.
 
 Heavy libraries are imported late, so that a mistake in the job is reported at once.
 """
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.loading import JobSource, load_job
 from raytrain_app.job.run_folder import Result, RunFolder
 from raytrain_app.job.schema import Job
+from raytrain_app.job.working_folder import refuse_what_ends_with_the_job
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.progress import ProgressView
 
@@ -26,24 +28,30 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
     An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. Raises
     `JobError` if the job or its data is wrong, and `RunError` if the run fails.
     """
-    job = _glanced_at(load_job(job, overrides))
-    folder = RunFolder.of(job)
+    job = load_job(job, overrides)
+    refuse_what_ends_with_the_job(job)
+    folder = RunFolder.of(_glanced_at(job))
 
-    from raytrain_app.launch.cluster import run_on_workers
-    from raytrain_app.launch.spread import spread
+    from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.training.loop import run
-    from raytrain_app.training.work import prepare_work
+    from raytrain_app.training.work import Work, prepare_work
 
-    with ProgressView() as view:
-        work = prepare_work(job, folder, view.show, spread, fresh=fresh)
-        with folder.claim(work.job, work.record, fresh):
+    with ProgressView() as view, launcher_for(job.parallel) as launcher, ExitStack() as claim:
+
+        def prepare() -> Work | None:
+            work = prepare_work(job, folder, view.show, launcher.spread, fresh=fresh)
+            claim.enter_context(folder.claim(work.job, work.record, fresh))
             if folder.result():
                 view.show(Notice(f"The run in {folder.path} has already finished."))
-            else:
-                if fresh:
-                    view.show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
-                run_on_workers(run, work, view.show)
-    if (result := folder.result()) is None:
+                return None
+            if fresh:
+                view.show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
+            return work
+
+        if work := launcher.once(prepare):
+            launcher.run(run, work, view.show)
+        result = launcher.once(folder.result)
+    if result is None:
         raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")
     return result
 
@@ -68,8 +76,7 @@ def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
 
 def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     """Evaluates what a run exported, and changes nothing in its folder but the log."""
-    from raytrain_app.launch.cluster import run_on_workers
-    from raytrain_app.launch.spread import spread
+    from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.training.evaluation import evaluate_only
     from raytrain_app.training.finished import FinishedRun
     from raytrain_app.training.work import prepare_work
@@ -78,9 +85,9 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     folder, job = finished.folder, finished.job_of_export(overrides)
     if not (job.data.eval or job.data.eval_fraction):
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
-    with ProgressView() as view:
-        work = prepare_work(job, folder, view.show, spread, training=False)
-        return run_on_workers(evaluate_only, work, view.show)
+    with ProgressView() as view, launcher_for(job.parallel) as launcher:
+        work = launcher.once(lambda: prepare_work(job, folder, view.show, launcher.spread, training=False))
+        return launcher.run(evaluate_only, work, view.show)
 
 
 def _glanced_at(job: Job) -> Job:

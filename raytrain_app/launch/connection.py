@@ -1,4 +1,4 @@
-"""Joining a Ray that someone else started: the caller's, or the one named by RAY_ADDRESS."""
+"""Joining what someone else started: torchrun's ranks, the caller's Ray, or the one named by RAY_ADDRESS."""
 
 import logging
 import os
@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from raytrain_app.job.errors import RunError, first_line
+
+
+def torchrun_rank(variable: str = "RANK") -> int | None:
+    """None unless torchrun started this process. Kubeflow and Slurm scripts set RANK for other processes too."""
+    return int(os.environ[variable]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def has_cluster() -> bool:

@@ -25,11 +25,8 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
     # One rank's fault breaks the others' connections to it. Name the fault, not its echoes.
     lost = [rank for rank, failure in failures.items() if type(failure).__module__.startswith("ray.")]
     for rank, failure in failures.items():
-        if isinstance(failure, MemoryError) or _OUT_OF_MEMORY.search(str(failure)):
-            return RunError(
-                f"Worker {rank} ran out of memory. To use less, {_LESS_MEMORY}; the run keeps its checkpoints "
-                f"through all of these. See {request.log}"
-            )
+        if advice := out_of_memory(rank, failure):
+            return RunError(f"{advice} See {request.log}")
         if rank not in lost and not isinstance(failure, RuntimeError | OSError):  # it would only happen again
             return RunError(f"Worker {rank} failed: {type(failure).__name__}: {first_line(failure)}. See {request.log}")
     stall = f"for {request.parallel.timeout:g} s (parallel.timeout)"
@@ -44,6 +41,15 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
         rank, failure = min(failures.items(), key=lambda item: "gloo" in str(item[1]).lower())
         return Mishap(f"Worker {rank} failed ({first_line(failure)})")
     return Mishap(f"Ray Train failed ({first_line(getattr(error, 'controller_failure', error))})")
+
+
+def out_of_memory(rank: int, failure: BaseException) -> str | None:
+    if isinstance(failure, MemoryError) or _OUT_OF_MEMORY.search(str(failure)):
+        return (
+            f"Worker {rank} ran out of memory. To use less, {_LESS_MEMORY}; the run keeps its checkpoints "
+            "through all of these."
+        )
+    return None
 
 
 def giving_up(mishap: Mishap, request: Request) -> RunError:

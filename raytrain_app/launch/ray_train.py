@@ -14,8 +14,8 @@ from ray.train.torch import TorchTrainer
 
 from raytrain_app.job.location import storage_errors
 from raytrain_app.launch.mailbox import Mailbox
-from raytrain_app.launch.ray_worker import BACKENDS, START_SECONDS, Config, on_worker
-from raytrain_app.launch.request import Request
+from raytrain_app.launch.ray_worker import Config, on_worker
+from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 
 # Ray Train's own list of checkpoints. It refuses to start if one on the list has since been pruned.

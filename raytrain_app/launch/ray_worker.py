@@ -17,12 +17,9 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, get_device
 
 from raytrain_app.job.location import Location
-from raytrain_app.launch.request import Request
+from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import PREEMPTED, Event
-
-BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
-START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries
 
 _terminated = threading.Event()
 

@@ -28,6 +28,10 @@ def spread(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any
             if cpus := _free_cpus():  # with none, tasks could wait for ever
                 yield from _on_ray(function, items, min(cpus, _MOST_PROCESSES))
                 return
+    yield from spread_here(function, items)
+
+
+def spread_here(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if can_fork and usable_cores() > 1:
         yield from _on_forks(function, items, min(usable_cores(), _MOST_PROCESSES))

@@ -43,6 +43,15 @@ class Layout:
     def shards(self) -> int:
         return len(self.shard_groups[0])
 
+    def describe_shard_groups(self, nodes: Sequence[str]) -> str:
+        def some(items: Sequence[object], joint: str = ", ") -> str:
+            return joint.join(map(str, items if len(items) <= 4 else [*items[:2], "...", items[-1]]))
+
+        def described(ranks: list[int]) -> str:
+            return f"[{some(ranks)}] on {some(list(dict.fromkeys(nodes[rank] for rank in ranks)))}"
+
+        return f"Shard groups: {some([described(ranks) for ranks in self.shard_groups], '; ')}"
+
 
 def _neighbours(workers: int, size: int) -> Groups:
     return [list(range(start, start + size)) for start in range(0, workers, size)]

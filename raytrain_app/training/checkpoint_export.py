@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from raytrain_app.job.errors import JobError, either
-from raytrain_app.job.loading import load_job, refuse_secrets
+from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job
+from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.model import lora
 from raytrain_app.model.loading import Base
 from raytrain_app.model.source import resolve_source

@@ -16,7 +16,7 @@ from raytrain_app.data.order import Order
 from raytrain_app.data.preparation import Map
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job, Sources, SourceSection, updated
+from raytrain_app.job.schema import Job, listed, updated
 from raytrain_app.model import lora
 from raytrain_app.model.probe import packing_obstacle
 from raytrain_app.model.skeleton import skeleton
@@ -100,10 +100,10 @@ def _keeping_choices(job: Job, earlier: Job) -> Job:
         job = updated(job, model={"revision": earlier.model.revision})
     if job.train.precision == "auto":
         job = updated(job, train={"precision": earlier.train.precision})
-    pinned = [*_listed(earlier.data.train), *_listed(earlier.data.eval)]
+    pinned = [*listed(earlier.data.train), *listed(earlier.data.eval)]
     revisions = {source.path: source.revision for source in pinned if source.revision}
     for key in ("train", "eval"):
-        sources = _listed(getattr(job.data, key))
+        sources = listed(getattr(job.data, key))
         if any(source.path in revisions for source in sources):
             kept = [each.model_copy(update={"revision": each.revision or revisions.get(each.path)}) for each in sources]
             job = updated(job, data={key: kept})
@@ -115,11 +115,6 @@ def _refuse_own_inputs(job: Job, folder: RunFolder) -> None:
     for key, location in (("model.path", job.model.path), ("model.init_from", job.model.init_from)):
         if location and f"{_absolute(location).partition('?')[0]}/".startswith(inside):
             raise JobError(f"{key}: --fresh would delete {location}; use another name= instead.")
-
-
-def _listed(sources: Sources | None) -> list[SourceSection]:
-    listed = sources if isinstance(sources, list) else [sources] if sources else []
-    return [SourceSection(path=source) if isinstance(source, str) else source for source in listed]
 
 
 def _absolute(location: str) -> str:

@@ -85,6 +85,8 @@ class Worker:
             if mesh.rank == 0 and (wanted := getattr(asked, key)) != (fitted := getattr(job.parallel, key)):
                 workers = counted(len(nodes), "worker")
                 host.report(Notice(f"parallel.{key}: {wanted} does not fit {workers}; using {fitted}."))
+        if mesh.rank == 0 and len(set(nodes)) > 1:
+            host.report(Notice(layout.describe_shard_groups(nodes)))
         if mesh.rank == 0:
             host.report(Notice(f"Loading {work.source.files.location}"))
         _fetch_weights(work.source, mesh)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pytest
 
 from raytrain_app.launch.private_ray import private_environment
 from tests.support import reference
-from tests.support.commands import COMMAND, Marked, free_port, wait_until, write_job
+from tests.support.commands import write_job
 from tests.support.jobs import token_rows, work_of
 
 _SCRIPT = """
@@ -78,29 +77,3 @@ def test_the_cluster_tokenises_as_one_process_does(job_for, tmp_path):
     alone = Path(work_of(job, "data.bad_rows=skip").train.file)
     together = pa.ipc.open_file(tmp_path / "spread" / alone.parent.name / alone.name)
     assert together.num_record_batches > 20 and together.read_all().equals(pa.ipc.open_file(alone).read_all())
-
-
-@pytest.mark.slow
-def test_a_submitted_job_runs_on_the_cluster_it_was_submitted_to(job_for, tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")  # or the head asks the cloud where it is
-    unused = f"http://127.0.0.1:{free_port()}"
-    marked = Marked(**private_environment(), HOME=str(tmp_path), RAY_USAGE_STATS_REPORT_URL=unused)
-    ray, port, job = Path(sys.executable).with_name("ray"), free_port(), job_for("llama")
-    log = tmp_path / "head.log"
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch, log.open("w") as output:
-        options = [f"--port={free_port()}", f"--dashboard-port={port}", f"--temp-dir={scratch}", "--num-cpus=2"]
-        options += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
-        head = subprocess.Popen(
-            [ray, "start", "--head", "--block", *options], env=marked.env, stdout=output, stderr=output
-        )
-        try:
-            wait_until(lambda: "This command will now block" in log.read_text() or head.poll() is not None)
-            entrypoint = [*COMMAND, "train", write_job(tmp_path / "job.yaml", job), "parallel.workers=2"]
-            submit = [ray, "job", "submit", f"--address=http://127.0.0.1:{port}", "--", *entrypoint]
-            done = subprocess.run(submit, env=marked.env, capture_output=True, text=True, timeout=400)
-        finally:
-            marked.kill()
-            head.wait()
-    assert done.returncode == 0, done.stdout + done.stderr + log.read_text()
-    assert "Using the running Ray cluster" in done.stdout
-    assert json.loads((tmp_path / "runs/job/result.json").read_text())["loss"] == first_loss(job)

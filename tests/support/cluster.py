@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from raytrain_app.launch.private_ray import private_environment
-from tests.support.commands import COMMAND, Marked, free_port, wait_until
+from tests.support.commands import COMMAND, Background, Marked, free_port, wait_until
 
 RAY = Path(sys.executable).with_name("ray")
 # As ray.cluster_utils adds a node. `ray start --address` would have Ray listen beyond loopback.
@@ -35,38 +35,11 @@ def workers_of(marked):
     return found
 
 
-class Running:
-    """`raytrain train`, with what it has said so far."""
+class Running(Background):
+    """`raytrain train`."""
 
     def __init__(self, folder, *arguments, **env):
-        self.marked, self._log = Marked(**env), folder / "stderr"
-        with self._log.open("w") as log:
-            command = [*COMMAND, "train", *map(str, arguments)]
-            self.process = subprocess.Popen(command, env=self.marked.env, stdout=log, stderr=log, process_group=0)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.marked.kill()
-        self.process.wait()
-        print(self.said)
-
-    @property
-    def said(self):
-        return self._log.read_text()
-
-    def wait_for(self, *texts):
-        """Each after the one before."""
-
-        def has_said():
-            rest = self.said
-            for text in texts:
-                _, found, rest = rest.partition(text)
-            return found
-
-        wait_until(lambda: self.process.poll() is not None or has_said())
-        assert has_said(), self.said
+        super().__init__([*COMMAND, "train", *arguments], folder / "stderr", **env)
 
 
 class Cluster:

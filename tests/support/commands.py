@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 
 import psutil
+import pytest
 import yaml
 
 COMMAND = [sys.executable, "-m", "raytrain_app"]
@@ -43,6 +44,49 @@ class Marked:
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
+
+
+class Background:
+    """A command, with what it has said so far."""
+
+    def __init__(self, command, log, **env):
+        self.marked, self._log = Marked(**env), log
+        with log.open("w") as file:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            self.process = subprocess.Popen(list(map(str, command)), env=self.marked.env, process_group=0, **streams)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        print(self.said)
+
+    def kill(self):
+        self.marked.kill()
+        self.process.wait()
+
+    @property
+    def said(self):
+        return self._log.read_text()
+
+    def wait_for(self, *texts):
+        """Each after the one before."""
+
+        def has_said():
+            rest = self.said
+            for text in texts:
+                _, found, rest = rest.partition(text)
+            return found
+
+        wait_until(lambda: self.process.poll() is not None or has_said())
+        assert has_said(), self.said
+
+
+def needs(is_there, what):
+    if not is_there:
+        assert not os.environ.get("CI"), f"CI needs {what}"
+        pytest.skip(f"needs {what}")
 
 
 def free_port():

@@ -9,28 +9,29 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
-
-from tests.support.commands import free_port, wait_until
+from tests.support.commands import free_port, needs, wait_until
 
 KEYS = {"AWS_ACCESS_KEY_ID": "raytrain-tests", "AWS_SECRET_ACCESS_KEY": "a-dummy-secret"}
 
 
-def uri(port, path):
-    return f"s3://bucket/{path}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+def uri(port, path, host="127.0.0.1"):
+    return f"s3://bucket/{path}?endpoint_override={host}:{port}&scheme=http&region=us-east-1"
+
+
+def start_minio(folder, address, wrapper=()):
+    """A server with one empty bucket, called `bucket`."""
+    needs(shutil.which("minio"), "minio on the PATH")
+    (folder / "data/bucket").mkdir(parents=True)
+    env = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off", "HOME": str(folder)}
+    env |= dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), KEYS.values(), strict=True))
+    command = [*wrapper, "minio", "server", "--quiet", "--address", address, folder / "data"]
+    return subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
 def minio(folder):
-    """Yields the port of a server with one empty bucket, called `bucket`."""
-    if not shutil.which("minio"):
-        assert not os.environ.get("CI"), "CI needs minio on the PATH"
-        pytest.skip("needs minio on the PATH")
+    """Yields the port of a server on loopback."""
     port = free_port()
-    (folder / "data/bucket").mkdir(parents=True)
-    env = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off", "HOME": str(folder)}
-    env |= dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), KEYS.values(), strict=True))
-    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
 
     def is_ready():
         try:
@@ -39,7 +40,7 @@ def minio(folder):
         except OSError:
             return False
 
-    with subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL) as server:
+    with start_minio(folder, f"127.0.0.1:{port}") as server:
         try:
             wait_until(is_ready, 60)
             yield port

@@ -16,9 +16,13 @@ _TAG = re.compile(r"\{[{%]")
 _TAKEN = ("messages", "tools", "add_generation_prompt")
 
 
+def names_a_file(given: str) -> bool:
+    return given != BUILT_IN and not _TAG.search(given)
+
+
 def read_template(given: str) -> str:
     """`data.chat_template` with a file's name replaced by its text."""
-    if given == BUILT_IN or _TAG.search(given):
+    if not names_a_file(given):
         return given
     advice = f"give {BUILT_IN}, a Jinja file, a tokenizer_config.json, or the template itself"
     try:

@@ -16,7 +16,7 @@ from raytrain_app.data.sources.json_rows import read_json
 from raytrain_app.data.sources.plain_text import read_documents, read_lines
 from raytrain_app.data.sources.tables import read_table
 from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import Sources, SourceSection
+from raytrain_app.job.schema import Sources, SourceSection, listed
 
 _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "json": read_json,
@@ -34,6 +34,7 @@ class Data:
         self.pinned = pinned  # names the same data from any folder, on any day
         self.notes = notes  # the guesses a user should know of; `rows` adds to them
         self.names = [file.name for file in files]
+        self.paths = [file.path for file in files]
         self._files = files
         self._sizes = [file.path.stat().st_size for file in files]
         self.size = sum(self._sizes)
@@ -77,8 +78,7 @@ def open_sources(key: str, sources: Sources, wanted: Sequence[Collection[str]]) 
 
 def glance_at(key: str, sources: Sources | None, wanted: Sequence[Collection[str]]) -> None:
     """Raises what the first rows of local files would, without the wait for a model and its libraries."""
-    for item in sources if isinstance(sources, list) else [sources] if sources else []:
-        source = SourceSection(path=item) if isinstance(item, str) else item
+    for source in listed(sources):
         if "://" not in source.path and not paths.is_on_hub(source):
             for _ in islice(open_sources(key, source, wanted).rows(), 100):
                 pass

@@ -12,6 +12,7 @@ from raytrain_app.data.sources.formats import format_by_name
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import SourceSection
+from raytrain_app.job.working_folder import is_in_ray_job
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _GLOB = re.compile(r"[*?\[]")
@@ -73,6 +74,10 @@ def _matches(request: Request, location: Location) -> list[Location]:
 
 def _advice(missing: Location) -> str:
     """The nearest name at the first level that is missing."""
+    if is_in_ray_job(missing):
+        return (
+            "ray job submit leaves behind what .gitignore or .rayignore lists; check the path, or use raytrain submit."
+        )
     with suppress(OSError):
         below = ""
         while missing.is_local and not missing.parent.exists():

@@ -1,0 +1,46 @@
+"""A job is printed, stored and sent about, so it may name a secret but never hold one."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from raytrain_app.job.errors import JobError
+
+SECRET_IN_URI = re.compile(r"://.*:.*@|://.*[?&][\w-]*(secret|token|signature|password|key)[\w-]*=", re.I)
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY(_ID)?)$", re.I)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30}")
+
+
+def refuse_secrets(key: str, value: Any) -> None:
+    if isinstance(value, Mapping | list):
+        for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            refuse_secrets(key, item)
+    elif key == "data.chat_template" and re.search(r"\{[{%]", str(value)):
+        return  # the template itself, whose text may well hold a link and an e-mail address
+    elif SECRET_IN_URI.search(str(value)):
+        raise JobError(
+            f"{key}: the URI holds credentials, which would be printed or saved; "
+            "take them out and set them in the environment."
+        )
+
+
+def refuse_secrets_in_cluster(value: Any, key: str = "cluster") -> None:
+    """The section as it was written, before any message about its shape can quote it."""
+    if isinstance(value, list):
+        for item in value:
+            refuse_secrets_in_cluster(item, key)
+    elif isinstance(value, Mapping):
+        variables = value if key == "cluster.env" else {str(value.get("name")): value.get("value")}
+        if name := next((name for name in variables if variables[name] and _SECRET_VARIABLE.search(str(name))), None):
+            raise _in_the_open(f"{key}.{name}", name)
+        for name, item in value.items():
+            refuse_secrets_in_cluster(item, f"{key}.{name}")
+    elif SECRET_IN_URI.search(str(value)) or _HUB_TOKEN.search(str(value)):
+        raise _in_the_open(key, "HF_TOKEN")
+
+
+def _in_the_open(key: str, variable: str) -> JobError:
+    return JobError(
+        f"{key}: this looks like a secret, and would be printed and saved; put it in a Kubernetes Secret, "
+        f"and name that in cluster.secrets, as in {{{variable}: my-secret/key}}."
+    )

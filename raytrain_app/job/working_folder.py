@@ -1,0 +1,26 @@
+"""The copy of its working folder that a Ray job runs in, and that Ray deletes afterwards."""
+
+import re
+from pathlib import Path
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.location import Location
+from raytrain_app.job.schema import Job
+
+_COPIES = re.compile(r"/runtime_resources/working_dir_files/")
+
+
+def is_in_ray_job(location: Location) -> bool:
+    return location.is_local and bool(_COPIES.search(location.text))
+
+
+def refuse_what_ends_with_the_job(job: Job) -> None:
+    gone = "is inside the Ray job's working folder, which is deleted with the job"
+    if is_in_ray_job(Location.of(job.storage)):
+        raise JobError(f"storage: {job.storage} {gone}; use object storage, or a folder that every node mounts.")
+    base = Location.of(job.model.path)
+    if job.model.lora and not job.export.merge and is_in_ray_job(base) and Path(base).is_dir():
+        raise JobError(
+            f"model.path: {job.model.path} {gone}, and the adapter would be left without its base; "
+            "move the model, or set export.merge: true."
+        )

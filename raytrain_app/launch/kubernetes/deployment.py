@@ -1,0 +1,136 @@
+"""What every kind of manifest starts from: the job's name in Kubernetes, its nodes and its ConfigMap."""
+
+import math
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain_app.job import yaml_text
+from raytrain_app.job.errors import JobError, counted, either
+from raytrain_app.job.loading import MAX_JOB_BYTES
+from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, updated
+from raytrain_app.launch.travelling import travelling
+
+Object = dict[str, Any]
+
+JOB_FOLDER = "/etc/raytrain"
+TRAIN = ("-m", "raytrain_app", "train", f"{JOB_FOLDER}/job.yaml")  # the same for every job: a shell may read it
+
+_LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
+_GPUS_PER_NODE = 8
+_PER_WORKER = {"cuda": (4, 24), "cpu": (2, 6)}  # CPUs, and GiB of memory
+
+
+@dataclass(frozen=True)
+class Deployment:
+    job: Job  # with its device and workers resolved
+    name: str
+    per_node: int  # workers
+    least_nodes: int
+    most_nodes: int
+    cpus: int  # of each node
+    memory: str
+
+    @classmethod
+    def of(cls, job: Job, in_one_pod: bool = False) -> "Deployment":
+        cluster, parallel = job.cluster, job.parallel
+        if cluster.image is None:
+            raise JobError(
+                "cluster.image: missing; give an image built from kuberay/Dockerfile, as cluster.image=NAME."
+            )
+        device = "cpu" if parallel.device == "cpu" else "cuda"
+        workers = parallel.workers
+        if workers == "auto":  # the fewest whole nodes that the layout fits
+            sizes = (parallel.context, parallel.shard, cluster.workers_per_node)
+            workers = math.lcm(*(size for size in sizes if isinstance(size, int)))
+        least, most = workers if isinstance(workers, list) else (workers, workers)
+        if in_one_pod and cluster.workers_per_node not in ("auto", most):
+            raise JobError(
+                f"cluster.pipeline.train: in_place has one pod for all {counted(most, 'worker')}; "
+                "take out cluster.workers_per_node, or use rayjob or pytorchjob."
+            )
+        per_node = most if in_one_pod else _workers_per_node(cluster, parallel, device, least, most)
+        cpus_each, gibibytes_each = _PER_WORKER[device]
+        cpus = cpus_each * per_node if cluster.cpus == "auto" else cluster.cpus
+        memory = f"{gibibytes_each * per_node}Gi" if cluster.memory == "auto" else cluster.memory
+        # A CPU node offers Ray only one CPU for each worker, so the workers can't tell what the pod has.
+        threads = max(1, cpus // per_node) if device == "cpu" and parallel.threads == "auto" else parallel.threads
+        job = updated(job, parallel={"device": device, "workers": workers, "threads": threads})
+        return cls(job, _object_name(job.name), per_node, math.ceil(least / per_node), most // per_node, cpus, memory)
+
+    @property
+    def cluster(self) -> ClusterSection:
+        return self.job.cluster
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.job.parallel.device == "cuda"
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.least_nodes < self.most_nodes
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"raytrain/run": self.name}
+
+    def queue(self, scheduler: str) -> str | None:
+        return self.cluster.queue if self.cluster.scheduler == scheduler else None
+
+    def object(self, api: str, kind: str, labels: dict[str, str | None] | None = None, **fields: Any) -> Object:
+        metadata = {
+            "name": self.name,
+            "namespace": self.cluster.namespace,
+            "labels": self.labels | present(labels or {}),
+        }
+        return {"apiVersion": api, "kind": kind, "metadata": present(metadata), **fields}
+
+    def config_map(self) -> Object:
+        text = yaml_text.dump(travelling(self.job))
+        if len(text.encode()) > MAX_JOB_BYTES - 1024:
+            raise JobError("data: the job is too long for a ConfigMap's 1 MiB; shorten its templates or its lists.")
+        config_map = self.object("v1", "ConfigMap", data={"job.yaml": text})
+        config_map["metadata"]["name"] = self.config_map_name
+        return config_map
+
+    @property
+    def config_map_name(self) -> str:
+        return f"{self.name}-raytrain-job"
+
+    def describe(self) -> str:
+        nodes = f"{self.least_nodes} to " * self.is_elastic + counted(self.most_nodes, "pod")
+        workers = counted(self.per_node, "GPU" if self.has_gpus else "worker")
+        return f"{self.name}: trains on {nodes} of {workers}, {counted(self.cpus, 'CPU')} and {self.memory}."
+
+
+def present(fields: dict[str, Any]) -> Object:
+    """Without the fields that have nothing in them."""
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def _workers_per_node(cluster: ClusterSection, parallel: ParallelSection, device: str, least: int, most: int) -> int:
+    if cluster.workers_per_node != "auto":
+        if most % cluster.workers_per_node:
+            sizes = either(size for size in range(1, min(most, 64) + 1) if most % size == 0)
+            raise JobError(
+                f"cluster.workers_per_node: {cluster.workers_per_node} does not divide {counted(most, 'worker')}; "
+                f"use {sizes}, or change parallel.workers."
+            )
+        return cluster.workers_per_node
+    groups = [size for size in (parallel.context, parallel.shard) if isinstance(size, int)]
+
+    def fits(size: int) -> bool:
+        """A group lies inside one node, or is made of whole nodes."""
+        return least % size == most % size == 0 and all(size % group == 0 or group % size == 0 for group in groups)
+
+    return max(filter(fits, range(1, _GPUS_PER_NODE + 1))) if device == "cuda" else 1
+
+
+def _object_name(name: str) -> str:
+    """A DNS-1035 label. A run's name that is not one gets a checksum, so that no two runs share a label."""
+    if len(name) <= _LONGEST_NAME and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        return name
+    stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    stem = stem if stem[:1].isalpha() else f"run-{stem}"
+    return f"{stem[: _LONGEST_NAME - 7].rstrip('-')}-{zlib.crc32(name.encode()) & 0xFFFFFF:06x}"

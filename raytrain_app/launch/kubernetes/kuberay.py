@@ -1,0 +1,88 @@
+"""A RayJob or a RayCluster, for KubeRay 1.7."""
+
+from raytrain_app.launch.kubernetes.deployment import TRAIN, Deployment, Object, present
+from raytrain_app.launch.kubernetes.image import RAY_VERSION
+from raytrain_app.launch.kubernetes.patches import patched
+from raytrain_app.launch.kubernetes.pods import SECONDS_TO_EXIT, UNPRIVILEGED, job_pod, node_resources, pod, resources
+from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
+
+HEAD_CPUS, HEAD_MEMORY = 2, "8Gi"
+PLACEMENT = ("nodeSelector", "tolerations", "affinity", "priorityClassName")
+
+_RESERVED = r"RAY_(AUTH_MODE|AUTH_TOKEN|ADDRESS|CLUSTER_NAME|REDIS_ADDRESS|ENABLE_AUTOSCALER_V2)|REDIS_USERNAME"
+_HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001}  # KubeRay's, until any port is declared
+_SECONDS_TO_PULL = 900  # a new machine, and an image of several GB
+_IDLE_SECONDS = 300  # a node stays through a restart of the workers
+
+
+def rayjob(deployment: Deployment) -> list[Object]:
+    cluster, parallel = _cluster_spec(deployment), deployment.job.parallel
+    spec = {
+        "entrypoint": " ".join(("python", *TRAIN)),
+        "backoffLimit": parallel.retries,  # each on a new cluster, where the run's name finds its checkpoints
+        "preRunningDeadlineSeconds": None if deployment.cluster.queue else int(parallel.wait) + _SECONDS_TO_PULL,
+        "shutdownAfterJobFinishes": True,
+        "rayClusterSpec": cluster,
+        "submitterPodTemplate": _submitter(deployment, cluster["headGroupSpec"]["template"]),
+    }
+    return [deployment.config_map(), _queued(deployment, "RayJob", present(spec))]
+
+
+def raycluster(deployment: Deployment) -> list[Object]:
+    return [deployment.config_map(), _queued(deployment, "RayCluster", _cluster_spec(deployment))]
+
+
+def _queued(deployment: Deployment, kind: str, spec: Object) -> Object:
+    kueue, volcano = deployment.queue("kueue"), deployment.queue("volcano")
+    labels = {"kueue.x-k8s.io/queue-name": kueue, "volcano.sh/queue-name": volcano}
+    queued = deployment.object("ray.io/v1", kind, labels | {"ray.io/scheduler-name": volcano and "volcano"}, spec=spec)
+    if kueue and deployment.is_elastic:  # or Kueue refuses the autoscaler
+        queued["metadata"]["annotations"] = {"kueue.x-k8s.io/elastic-job": "true"}
+    return queued
+
+
+def _cluster_spec(deployment: Deployment) -> Object:
+    head = _node(deployment, "ray-head", resources(HEAD_CPUS, HEAD_MEMORY), "head_patch")
+    worker = _node(deployment, "ray-worker", node_resources(deployment), "worker_patch")
+    refuse_out_of_reach(deployment.job, head, worker)
+    if ports := head["spec"]["containers"][0].get("ports"):
+        taken = [value for port in ports for value in (port.get("name"), port.get("containerPort"))]
+        ports += [{"name": n, "containerPort": p} for n, p in _HEAD_PORTS.items() if n not in taken and p not in taken]
+    group = {
+        "groupName": "workers",
+        "replicas": deployment.least_nodes,  # the job starts once these are ready, and then asks for the rest
+        "minReplicas": deployment.least_nodes,
+        "maxReplicas": deployment.most_nodes,
+        # Ray fills one node before the next, so each offers room for its own workers and no more.
+        "rayStartParams": {"num-gpus" if deployment.has_gpus else "num-cpus": str(deployment.per_node)},
+        "template": worker,
+    }
+    autoscaler = {"version": "v2", "idleTimeoutSeconds": _IDLE_SECONDS, "securityContext": UNPRIVILEGED}
+    return {
+        "rayVersion": RAY_VERSION,
+        "authOptions": {"mode": "token"},
+        **({"enableInTreeAutoscaling": True, "autoscalerOptions": autoscaler} if deployment.is_elastic else {}),
+        "headGroupSpec": {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": head},
+        "workerGroupSpecs": [group],
+    }
+
+
+def _node(deployment: Deployment, name: str, amounts: Object, patch: str) -> Object:
+    seconds = str(deployment.cluster.grace - SECONDS_TO_EXIT)
+    defaults = {
+        # On SIGTERM, `ray start` gives notice of preemption, on which the run saves, and waits this long for it.
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": seconds,
+        "RAY_JOB_STOP_WAIT_TIME_S": seconds,
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    template = job_pod(deployment, {"name": name, "resources": amounts}, defaults)
+    return patched(template, getattr(deployment.cluster, patch), f"cluster.{patch}", _RESERVED)
+
+
+def _submitter(deployment: Deployment, head: Object) -> Object:
+    """KubeRay's own has no pull secrets, and may run as root. This one goes wherever the head may."""
+    template = pod(deployment, {"name": "ray-job-submitter", "resources": resources(1, "1Gi")})
+    kept = (*PLACEMENT, "securityContext", "imagePullSecrets")
+    template["spec"] |= {field: head["spec"][field] for field in kept if field in head["spec"]}
+    template["spec"]["restartPolicy"] = "Never"
+    return template

@@ -1,0 +1,74 @@
+"""The user's patch, merged into a pod template, and the rules that the result has to keep."""
+
+import re
+from typing import Any
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.launch.kubernetes.deployment import Object
+
+_MERGED_BY = dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets", "ports"), "name")
+_MERGED_BY["volumeMounts"] = "mountPath"
+_ADDED_TO = ("envFrom",)
+
+
+def patched(template: Object, patch: Object, key: str, reserved: str) -> Object:
+    """Mappings merge, null deletes, and lists merge by name. A container without a name is raytrain's own.
+
+    `reserved` matches the variables that the operator sets or forbids.
+    """
+    if stray := next((name for name in patch if name not in ("metadata", "spec")), None):
+        raise JobError(f"{key}.{stray}: a pod template has only metadata and spec; did you mean spec.{stray}?")
+    ours = template["spec"]["containers"][0]
+    try:
+        result = _merged(template, patch, "", ours["name"])
+        _check(result["spec"], template["spec"], key, reserved)
+    except (AttributeError, KeyError, TypeError, IndexError):
+        raise JobError(
+            f"{key}: this does not have a pod template's shape; write it as in "
+            "{spec: {nodeSelector: {pool: gpu}, containers: [{env: [{name: A, value: b}]}]}}."
+        ) from None
+    return result
+
+
+def _merged(base: Any, patch: Any, field: str, our_name: str) -> Any:
+    if isinstance(patch, dict):
+        merged = (base or {}) | {name: _merged((base or {}).get(name), patch[name], name, our_name) for name in patch}
+        return {name: value for name, value in merged.items() if value is not None}
+    if patch is None or field not in (*_MERGED_BY, *_ADDED_TO):
+        return patch
+    if field in _ADDED_TO:
+        return (base or []) + patch
+    by = _MERGED_BY[field]
+    items = {item[by]: item for item in base or []}
+    for item in patch:
+        name = item.get(by, our_name if field == "containers" else object())
+        # A variable or volume has one source, so a new one replaces the old.
+        items[name] = _merged(items.get(name) if field == "containers" else None, item, "", our_name)
+    return list(items.values())
+
+
+def _check(spec: Object, unpatched: Object, key: str, reserved: str) -> None:
+    ours, before = spec["containers"][0], unpatched["containers"][0]
+    if any(ours.get(field) != before.get(field) for field in ("command", "args")):
+        raise JobError(f"{key}: raytrain's container keeps its own command; prepare things in an init container.")
+    if spec.get("restartPolicy", "Never") != unpatched.get("restartPolicy", "Never"):
+        raise JobError(
+            f"{key}: retries depend on restartPolicy staying as it is; take it out, and set parallel.retries."
+        )
+    volumes = {volume["name"] for volume in spec.get("volumes", [])}
+    for container in spec["containers"] + spec.get("initContainers", []):
+        if not container.get("image"):
+            raise JobError(
+                f"{key}: the container {container['name']} has no image; give it one, or leave out its name to patch "
+                "raytrain's container."
+            )
+        if mount := next((each for each in container.get("volumeMounts", []) if each["name"] not in volumes), None):
+            raise JobError(f"{key}: {mount['name']} is mounted but is not a volume; add it to spec.volumes.")
+    given = {variable["name"] for variable in before.get("env", [])}
+    for name in (variable["name"] for variable in ours.get("env", [])):
+        if re.fullmatch(reserved, name):
+            raise JobError(f"{'cluster.env' if name in given else key}: {name} is the operator's to set; take it out.")
+    requests, limits = (ours["resources"].get(kind, {}) for kind in ("requests", "limits"))
+    for name in requests.keys() & limits.keys():
+        if requests[name] == before["resources"]["requests"].get(name):  # or a lower limit would make the pod invalid
+            ours["resources"] = ours["resources"] | {"requests": ours["resources"]["requests"] | {name: limits[name]}}

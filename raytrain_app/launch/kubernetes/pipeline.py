@@ -1,0 +1,110 @@
+"""A Kubeflow pipeline: check the data, train, evaluate, publish. Its steps run `steps.py` in the job's image."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kfp import compiler, dsl, kubernetes
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.location import Location
+from raytrain_app.launch.kubernetes.deployment import Deployment, Object
+from raytrain_app.launch.kubernetes.image import USER_ID
+from raytrain_app.launch.kubernetes.kuberay import HEAD_CPUS, HEAD_MEMORY
+from raytrain_app.launch.kubernetes.patches import patched
+from raytrain_app.launch.kubernetes.pods import GPU, job_pod, literal, node_resources, secret_keys
+from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
+from raytrain_app.launch.travelling import travelling
+
+
+def check_data(job: str, totals: dsl.Output[dsl.Metrics]) -> None:
+    from raytrain_app.launch.kubernetes import steps
+
+    steps.check_data(job, totals)
+
+
+def train(job: str, objects: str) -> None:
+    from raytrain_app.launch.kubernetes import steps
+
+    steps.train(job, objects)
+
+
+def evaluate(job: str, workers: int, scores: dsl.Output[dsl.Metrics]) -> None:
+    from raytrain_app.launch.kubernetes import steps
+
+    steps.evaluate(job, workers, scores)
+
+
+def publish(job: str, model: dsl.Output[dsl.Model]) -> None:
+    from raytrain_app.launch.kubernetes import steps
+
+    steps.publish(job, model)
+
+
+def compiled(deployment: Deployment, objects: list[Object]) -> str:
+    """The training step creates `objects` and waits for the last. With none, it trains in its own pod."""
+    cluster = deployment.cluster
+    if cluster.secrets and isinstance(cluster.secrets, list):
+        raise JobError("cluster.secrets: a pipeline needs each variable named, as in {HF_TOKEN: hub/token}.")
+    if name := next((name for name, value in cluster.env.items() if "{{" in value), None):
+        raise JobError(f"cluster.env.{name}: a pipeline would take {{{{ for a placeholder; put the value in a Secret.")
+    if cluster.pipeline.publish and Location.of(cluster.pipeline.publish) == Location.of(deployment.job.storage):
+        raise JobError("cluster.pipeline.publish: that is where the run already is; choose a place other than storage.")
+    unpatched = job_pod(deployment, {"name": "main", "resources": node_resources(deployment)}, {})
+    refuse_out_of_reach(deployment.job, unpatched, unpatched, publishing=True)
+    job = _as_text(travelling(deployment.job) | {"cluster": {"pipeline": cluster.pipeline.model_dump()}})
+
+    def step(function: Callable[..., None], on_a_node: bool, **arguments: Any) -> Any:
+        component = dsl.component(function, base_image=cluster.image, install_kfp_package=False)
+        task = component(job=job, **arguments).set_caching_options(False)  # the data may have changed
+        patch = "worker_patch" if on_a_node else "head_patch"
+        _place(task, patched(unpatched, getattr(cluster, patch), f"cluster.{patch}", "")["spec"])
+        _equip(task, deployment, on_a_node)
+        return task
+
+    @dsl.pipeline(name=deployment.name)
+    def pipeline() -> None:
+        checked = step(check_data, False)
+        trained = step(train, not objects, objects=_as_text(objects)).after(checked)
+        if not objects:
+            trained.set_retry(deployment.job.parallel.retries)
+        has_eval = bool(deployment.job.data.eval or deployment.job.data.eval_fraction)
+        step(publish, False).after(step(evaluate, has_eval, workers=deployment.per_node).after(trained))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        compiler.Compiler().compile(pipeline, path := f"{scratch}/pipeline.yaml")
+        return Path(path).read_text(encoding="utf-8")
+
+
+def _as_text(value: Any) -> str:
+    """JSON in which neither Kubernetes, Argo nor kfp can find a placeholder. Outside its strings there is no `{{`."""
+    return re.sub(r"\$|(?<=\{)\{", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value))
+
+
+def _place(task: Any, spec: Object) -> None:
+    for label, value in spec.get("nodeSelector", {}).items():
+        kubernetes.add_node_selector(task, label, value)
+    for each in spec.get("tolerations", []):
+        kubernetes.add_toleration(task, *map(each.get, ("key", "operator", "value", "effect", "tolerationSeconds")))
+
+
+def _equip(task: Any, deployment: Deployment, on_a_node: bool) -> None:
+    cluster = deployment.cluster
+    cpus, memory = (deployment.cpus, deployment.memory) if on_a_node else (HEAD_CPUS, HEAD_MEMORY)
+    task.set_cpu_request(str(cpus)).set_cpu_limit(str(cpus)).set_memory_request(memory).set_memory_limit(memory)
+    if on_a_node:
+        kubernetes.empty_dir_mount(task, "shared-memory", "/dev/shm", medium="Memory")
+    if on_a_node and deployment.has_gpus:
+        task.set_accelerator_type(GPU).set_accelerator_limit(deployment.per_node)
+    for name, value in cluster.env.items():
+        task.set_env_variable(name, literal(value))
+    for name, (secret, key) in secret_keys(cluster).items():
+        kubernetes.use_secret_as_env(task, secret, {key: name})
+    if cluster.volume_claim:
+        kubernetes.mount_pvc(task, cluster.volume_claim, cluster.volume_path)
+    if cluster.pull_secrets:
+        kubernetes.set_image_pull_secrets(task, cluster.pull_secrets)
+    kubernetes.set_security_context(task, run_as_user=USER_ID, run_as_group=USER_ID, run_as_non_root=True)

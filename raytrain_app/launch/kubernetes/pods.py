@@ -1,0 +1,72 @@
+"""The pod template that every kind builds on."""
+
+from collections.abc import Sequence
+
+from raytrain_app.job.schema import ClusterSection
+from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, Deployment, Object, present
+from raytrain_app.launch.kubernetes.image import USER_ID
+
+GPU = "nvidia.com/gpu"
+SECONDS_TO_EXIT = 10  # of the grace period, kept back so that processes end before Kubernetes kills them
+UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def pod(deployment: Deployment, container: Object, volumes: Sequence[Object] = ()) -> Object:
+    """It meets the `restricted` Pod Security Standard."""
+    cluster = deployment.cluster
+    user = {"runAsNonRoot": True, "runAsUser": USER_ID, "runAsGroup": USER_ID, "fsGroup": USER_ID}
+    security = user | {"fsGroupChangePolicy": "OnRootMismatch", "seccompProfile": {"type": "RuntimeDefault"}}
+    spec = {
+        "serviceAccountName": cluster.service_account,
+        "imagePullSecrets": [{"name": name} for name in cluster.pull_secrets],
+        "securityContext": security,
+        "containers": [present({"name": None, "image": cluster.image, **container, "securityContext": UNPRIVILEGED})],
+        "volumes": list(volumes),
+    }
+    # A mesh's proxy would block the workers' own ports, and outlive the job.
+    metadata = {"labels": deployment.labels, "annotations": {"sidecar.istio.io/inject": "false"}}
+    return {"metadata": metadata, "spec": present(spec)}
+
+
+def job_pod(
+    deployment: Deployment, container: Object, defaults: dict[str, str], *, shared_memory: bool = False
+) -> Object:
+    """With the job, its volume and its environment, in which `cluster.env` wins over `defaults`."""
+    cluster = deployment.cluster
+    volumes = {JOB_FOLDER: {"name": "job", "configMap": {"name": deployment.config_map_name}}}
+    if cluster.volume_claim:
+        volumes[cluster.volume_path] = {"name": "volume", "persistentVolumeClaim": {"claimName": cluster.volume_claim}}
+    if shared_memory:
+        volumes["/dev/shm"] = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
+    variables: Object = {name: {"value": literal(value)} for name, value in (defaults | cluster.env).items()}
+    for name, (secret, key) in secret_keys(cluster).items():
+        variables[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+    whole_secrets = cluster.secrets if isinstance(cluster.secrets, list) else []
+    container = container | {
+        "env": [{"name": name, **source} for name, source in variables.items()],
+        "envFrom": [{"secretRef": {"name": name}} for name in whole_secrets],
+        "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
+    }
+    template = pod(deployment, container, list(volumes.values()))
+    template["spec"]["terminationGracePeriodSeconds"] = cluster.grace
+    return template
+
+
+def resources(cpus: int, memory: str, gpus: int = 0) -> Object:
+    amounts = {"cpu": str(cpus), "memory": memory} | ({GPU: str(gpus)} if gpus else {})
+    return {"requests": amounts, "limits": amounts}
+
+
+def node_resources(deployment: Deployment) -> Object:
+    return resources(deployment.cpus, deployment.memory, deployment.per_node * deployment.has_gpus)
+
+
+def secret_keys(cluster: ClusterSection) -> dict[str, tuple[str, str]]:
+    """By variable, its Secret and its key there."""
+    named = cluster.secrets if isinstance(cluster.secrets, dict) else {}
+    return {name: (given.partition("/")[0], given.partition("/")[2] or name) for name, given in named.items()}
+
+
+def literal(value: str) -> str:
+    """Kubernetes expands `$(NAME)` in a variable's value, and turns `$$` into `$`."""
+    return value.replace("$", "$$")

@@ -1,0 +1,74 @@
+"""Whether pods can reach the job's storage, data and model."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from urllib.parse import unquote
+
+from raytrain_app.data.sources.paths import is_on_hub
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.schema import Job, listed
+from raytrain_app.launch.kubernetes.deployment import Object
+from raytrain_app.launch.travelling import is_uri, model_folders, template_file
+
+_LOOPBACK = re.compile(r"[?&]endpoint_override=(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:|&|$)", re.I)
+_OF_ONE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+_LASTING = ("storage", "cluster.pipeline.publish")
+
+
+def refuse_out_of_reach(job: Job, reader: Object, workers: Object, publishing: bool = False) -> None:
+    """The `reader`'s pod runs the command, and alone reads the data. Both are pod templates."""
+    for key, location in _locations(job, publishing):
+        pods = [reader["spec"]] + [workers["spec"]] * (not key.startswith("data."))
+        if not is_uri(location):
+            _check_path(key, location, pods, job.cluster.image_paths)
+        elif location.startswith(("http://", "https://")):
+            raise JobError(f"{key}: a web address can't be read; use object storage, such as s3://bucket/path.")
+        elif _LOOPBACK.search(unquote(location)) and not all(map(_may_serve_itself, pods)):
+            raise JobError(f"{key}: in a pod, this endpoint is the pod itself; give the server's name in the cluster.")
+
+
+def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
+    yield "storage", job.storage
+    if publishing and job.cluster.pipeline.publish:
+        yield "cluster.pipeline.publish", job.cluster.pipeline.publish
+    for key in ("train", "eval"):
+        yield from ((f"data.{key}", each.path) for each in listed(getattr(job.data, key)) if not is_on_hub(each))
+    if file := template_file(job):
+        yield "data.chat_template", file
+    for key in ("path", "init_from"):
+        if (location := getattr(job.model, key)) and (key in model_folders(job) or is_uri(location)):
+            yield f"model.{key}", location
+
+
+def _check_path(key: str, location: str, pods: Sequence[Object], image_paths: Sequence[str]) -> None:
+    path = PurePosixPath(posixpath.normpath(location.removeprefix("file://")))
+    volumes = [_volume_at(path, pod) for pod in pods]
+    if key in _LASTING:
+        is_shared = all(each and each == volumes[0] for each in volumes)
+        if not is_shared or not _OF_ONE_POD.isdisjoint(volumes[0]) or volumes[0]["readOnly"]:
+            raise JobError(
+                f"{key}: {location} is not on a volume that every pod can write and that outlives them; use object "
+                "storage such as s3://bucket/runs, or set cluster.volume_claim and use a folder in cluster.volume_path."
+            )
+    elif not all(volumes) and not any(path.is_relative_to(folder) for folder in image_paths):
+        raise JobError(
+            f"{key}: a pod can't reach {location}; use object storage or the hub, or an absolute path that is in "
+            "cluster.volume_path (with cluster.volume_claim set) or in the image (listed in cluster.image_paths)."
+        )
+
+
+def _volume_at(path: PurePosixPath, pod: Object) -> Object:
+    """What is mounted there, and how. Empty if nothing is."""
+    mounts = [each for each in pod["containers"][0].get("volumeMounts", []) if path.is_relative_to(each["mountPath"])]
+    if not mounts:
+        return {}
+    mount = max(mounts, key=lambda each: len(each["mountPath"]))
+    volume = next(each for each in pod["volumes"] if each["name"] == mount["name"])
+    inside = PurePosixPath(mount.get("subPath", ""), path.relative_to(mount["mountPath"]))
+    return volume | {"name": None, "inside": inside, "readOnly": bool(mount.get("readOnly"))}
+
+
+def _may_serve_itself(pod: Object) -> bool:
+    return bool(pod.get("hostNetwork") or pod.get("initContainers") or pod["containers"][1:])

@@ -1,0 +1,55 @@
+"""What a pipeline's steps do. Compiled pipelines call these by name, so their signatures stay as they are."""
+
+import json
+import sys
+from typing import Any
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.loading import load_job
+from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.run_folder import RunFolder, finite
+from raytrain_app.launch import api
+from raytrain_app.launch.kubernetes.workloads import run_to_its_end
+from raytrain_app.training.publishing import published
+
+
+def check_data(job: str, totals: Any) -> None:
+    described = api.preview(json.loads(job))
+    for name in ("examples", "tokens", "target_tokens", "dropped", "truncated"):
+        totals.log_metric(name, described[name])
+
+
+def train(job: str, objects: str) -> None:
+    if to_create := json.loads(objects):
+        run_to_its_end(*to_create)
+    else:
+        api.train(json.loads(job))
+
+
+def evaluate(job: str, workers: int, scores: Any) -> None:
+    """Of the export, loaded afresh, and not of the weights that the workers held."""
+    loaded = load_job(json.loads(job))
+    if not (loaded.data.eval or loaded.data.eval_fraction):
+        print("The job has no eval data, so there is nothing to score.", file=sys.stderr)
+        return
+    layout = [f"parallel.workers={workers}", f"parallel.device={loaded.parallel.device}"]
+    for name, value in finite(api.evaluate(str(RunFolder.of(loaded).path), layout).metrics).items():
+        if value is None:
+            raise JobError(f"The export's {name} is not finite, so it is not published; try a wider export.dtype.")
+        scores.log_metric(name, value)
+
+
+def publish(job: str, model: Any) -> None:
+    """Copies `model/` and `adapter/` to `cluster.pipeline.publish`, or else into the pipeline's own artifact."""
+    loaded = load_job(json.loads(job))
+    folder, destination = RunFolder.of(loaded), loaded.cluster.pipeline.publish
+    if (result := folder.result()) is None:
+        raise JobError(f"{folder.path}: this run has not finished; run the pipeline again.")
+    target = Location.of(destination) / loaded.name if destination else Location.of(model.path)
+    for export in (Location(path) for path in (result.model, result.adapter) if path):
+        with storage_errors(target), published(target / export.name, lambda: None) as copy:
+            for name, info in export.listing(recursive=True).items():
+                if info.is_file:
+                    (export / name).download(copy / name)
+    model.metadata |= {"run": result.folder, "location": str(target) if destination else model.uri, **result.metrics}
+    print(f"Published to {model.metadata['location']}", file=sys.stderr)

@@ -1,0 +1,44 @@
+"""Who runs the workers: Ray Train, or torchrun if that started this process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+from raytrain_app.job.schema import ParallelSection
+from raytrain_app.launch import torchrun
+from raytrain_app.launch.cluster import run_on_workers
+from raytrain_app.launch.connection import torchrun_rank
+from raytrain_app.launch.spread import spread
+from raytrain_app.reporting.events import Report
+from raytrain_app.training.work import Work
+from raytrain_app.training.worker import Host
+
+T = TypeVar("T")
+
+
+class Launcher(Protocol):
+    def once(self, function: Callable[[], T]) -> T:
+        """Calls it in one of the command's processes. Each gets what it returns or raises."""
+
+    def spread(self, function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+        """`map`, for use inside `once`."""
+
+    def run(self, task: Callable[[Work, Host], Any], work: Work, report: Report) -> Any:
+        """Runs `task` on every worker, and returns its result. If stopped, raises KeyboardInterrupt."""
+
+
+class _Ray:
+    spread = staticmethod(spread)
+    run = staticmethod(run_on_workers)
+
+    def once(self, function: Callable[[], T]) -> T:
+        return function()
+
+
+@contextmanager
+def launcher_for(parallel: ParallelSection) -> Iterator[Launcher]:
+    if torchrun_rank() is None:
+        yield _Ray()
+    else:
+        with torchrun.joined(parallel) as ranks:
+            yield ranks
