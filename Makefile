@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 NOTE := $$($(BIN)/python -c 'import json; print(json.loads(input())["note"])' < jobs/data/notes-eval.jsonl)
 
-.PHONY: install quickstart test test-all lint
+.PHONY: install quickstart test test-all lint kuberay
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ test: $(INSTALLED)
 
 test-all: test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or gpu'
+
+kuberay: $(INSTALLED)
+	$(BIN)/python kuberay/generate.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

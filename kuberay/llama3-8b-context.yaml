@@ -1,0 +1,203 @@
+# Made by `raytrain manifest kuberay/jobs/llama3-8b-context.yaml`. Change that job, not this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: llama3-8b-context-raytrain-job
+  labels:
+    raytrain/run: llama3-8b-context
+data:
+  job.yaml: |
+    name: llama3-8b-context
+    storage: s3://my-bucket/runs
+    model:
+      path: meta-llama/Meta-Llama-3-8B-Instruct
+    data:
+      train: s3://my-bucket/data/chats.jsonl
+    train:
+      batch_size: 64
+      precision: bf16
+      recompute: 2
+    parallel:
+      workers: 16
+      device: cuda
+      context: 4
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: llama3-8b-context
+  labels:
+    raytrain/run: llama3-8b-context
+spec:
+  entrypoint: python -m raytrain_app train /etc/raytrain/job.yaml
+  backoffLimit: 3
+  preRunningDeadlineSeconds: 1500
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+      template:
+        metadata:
+          labels:
+            raytrain/run: llama3-8b-context
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-head
+            image: raytrain:cuda
+            resources:
+              requests:
+                cpu: "2"
+                memory: 8Gi
+              limits:
+                cpu: "2"
+                memory: 8Gi
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "590"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "590"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: hub
+                  key: HF_TOKEN
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_ACCESS_KEY_ID
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_SECRET_ACCESS_KEY
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: llama3-8b-context-raytrain-job
+          terminationGracePeriodSeconds: 600
+    workerGroupSpecs:
+    - groupName: workers
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      rayStartParams:
+        num-gpus: "8"
+      template:
+        metadata:
+          labels:
+            raytrain/run: llama3-8b-context
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-worker
+            image: raytrain:cuda
+            resources:
+              requests:
+                cpu: "32"
+                memory: 400Gi
+                nvidia.com/gpu: "8"
+              limits:
+                cpu: "32"
+                memory: 400Gi
+                nvidia.com/gpu: "8"
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "590"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "590"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: hub
+                  key: HF_TOKEN
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_ACCESS_KEY_ID
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_SECRET_ACCESS_KEY
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: llama3-8b-context-raytrain-job
+          terminationGracePeriodSeconds: 600
+  submitterPodTemplate:
+    metadata:
+      labels:
+        raytrain/run: llama3-8b-context
+      annotations:
+        sidecar.istio.io/inject: 'false'
+    spec:
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: ray-job-submitter
+        image: raytrain:cuda
+        resources:
+          requests:
+            cpu: "1"
+            memory: 1Gi
+          limits:
+            cpu: "1"
+            memory: 1Gi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+      restartPolicy: Never

@@ -1,0 +1,185 @@
+# Made by `raytrain manifest kuberay/jobs/quickstart.yaml`. Change that job, not this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: quickstart-raytrain-job
+  labels:
+    raytrain/run: quickstart
+data:
+  job.yaml: |
+    name: quickstart
+    storage: /mnt/raytrain/runs
+    model:
+      path: HuggingFaceTB/SmolLM2-135M-Instruct
+      lora: {}
+    data:
+      train: /opt/raytrain/data/notes-train.jsonl
+      eval: /opt/raytrain/data/notes-eval.jsonl
+      prompt: '{note}'
+      completion: '{event}'
+      system: Turn the note into a calendar event.
+    train:
+      batch_size: 8
+      learning_rate: 0.001
+    parallel:
+      workers: 2
+      device: cpu
+      threads: 2
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: quickstart
+  labels:
+    raytrain/run: quickstart
+spec:
+  entrypoint: python -m raytrain_app train /etc/raytrain/job.yaml
+  backoffLimit: 3
+  preRunningDeadlineSeconds: 1500
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+      template:
+        metadata:
+          labels:
+            raytrain/run: quickstart
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-head
+            image: raytrain:cpu
+            resources:
+              requests:
+                cpu: "2"
+                memory: 8Gi
+              limits:
+                cpu: "2"
+                memory: 8Gi
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "290"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "290"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            - name: volume
+              mountPath: /mnt/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: quickstart-raytrain-job
+          - name: volume
+            persistentVolumeClaim:
+              claimName: raytrain
+          terminationGracePeriodSeconds: 300
+    workerGroupSpecs:
+    - groupName: workers
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      rayStartParams:
+        num-cpus: "1"
+      template:
+        metadata:
+          labels:
+            raytrain/run: quickstart
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-worker
+            image: raytrain:cpu
+            resources:
+              requests:
+                cpu: "2"
+                memory: 6Gi
+              limits:
+                cpu: "2"
+                memory: 6Gi
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "290"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "290"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            - name: volume
+              mountPath: /mnt/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: quickstart-raytrain-job
+          - name: volume
+            persistentVolumeClaim:
+              claimName: raytrain
+          terminationGracePeriodSeconds: 300
+  submitterPodTemplate:
+    metadata:
+      labels:
+        raytrain/run: quickstart
+      annotations:
+        sidecar.istio.io/inject: 'false'
+    spec:
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: ray-job-submitter
+        image: raytrain:cpu
+        resources:
+          requests:
+            cpu: "1"
+            memory: 1Gi
+          limits:
+            cpu: "1"
+            memory: 1Gi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+      restartPolicy: Never

@@ -1,0 +1,199 @@
+# Made by `raytrain manifest kuberay/jobs/t5.yaml`. Change that job, not this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: t5-raytrain-job
+  labels:
+    raytrain/run: t5
+data:
+  job.yaml: |
+    name: t5
+    storage: s3://my-bucket/runs
+    model:
+      path: google-t5/t5-small
+    data:
+      train: /opt/raytrain/data/tickets-train.jsonl
+      eval: /opt/raytrain/data/tickets-eval.jsonl
+      prompt: 'summarize: {ticket}'
+      completion: '{summary}'
+    train:
+      batch_size: 8
+      epochs: 4
+    parallel:
+      workers: 4
+      device: cuda
+      shard: node
+    eval:
+      metrics:
+      - rouge
+      max_new_tokens: 24
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: t5
+  labels:
+    raytrain/run: t5
+spec:
+  entrypoint: python -m raytrain_app train /etc/raytrain/job.yaml
+  backoffLimit: 3
+  preRunningDeadlineSeconds: 1500
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+      template:
+        metadata:
+          labels:
+            raytrain/run: t5
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-head
+            image: raytrain:cuda
+            resources:
+              requests:
+                cpu: "2"
+                memory: 8Gi
+              limits:
+                cpu: "2"
+                memory: 8Gi
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "290"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "290"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_ACCESS_KEY_ID
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_SECRET_ACCESS_KEY
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: t5-raytrain-job
+          terminationGracePeriodSeconds: 300
+    workerGroupSpecs:
+    - groupName: workers
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      rayStartParams:
+        num-gpus: "2"
+      template:
+        metadata:
+          labels:
+            raytrain/run: t5
+          annotations:
+            sidecar.istio.io/inject: 'false'
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray-worker
+            image: raytrain:cuda
+            resources:
+              requests:
+                cpu: "8"
+                memory: 48Gi
+                nvidia.com/gpu: "2"
+              limits:
+                cpu: "8"
+                memory: 48Gi
+                nvidia.com/gpu: "2"
+            env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "290"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "290"
+            - name: RAY_USAGE_STATS_ENABLED
+              value: "0"
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_ACCESS_KEY_ID
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: s3
+                  key: AWS_SECRET_ACCESS_KEY
+            volumeMounts:
+            - name: job
+              mountPath: /etc/raytrain
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: job
+            configMap:
+              name: t5-raytrain-job
+          terminationGracePeriodSeconds: 300
+  submitterPodTemplate:
+    metadata:
+      labels:
+        raytrain/run: t5
+      annotations:
+        sidecar.istio.io/inject: 'false'
+    spec:
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: ray-job-submitter
+        image: raytrain:cuda
+        resources:
+          requests:
+            cpu: "1"
+            memory: 1Gi
+          limits:
+            cpu: "1"
+            memory: 1Gi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+      restartPolicy: Never

@@ -1,0 +1,94 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from raytrain_app import load_job
+from tests.launch.kubernetes.jobs import AWKWARD, JOB, objects_of, text_of
+from tests.support.jobs import read_lines, write_rows
+
+
+def arguments(pipeline, task):
+    given = pipeline["root"]["dag"]["tasks"][task]["inputs"]["parameters"]
+    return {name: each["runtimeValue"]["constant"] for name, each in given.items()}
+
+
+@pytest.mark.parametrize("kind", ["rayjob", "pytorchjob"])
+def test_the_pipeline_trains_through_the_kinds_own_manifest(kind):
+    job = JOB | {"data": JOB["data"] | {"system": AWKWARD, "eval_fraction": 0.1}}
+    overrides = [f"cluster.pipeline.train={kind}", "cluster.volume_claim=runs", "cluster.secrets={HF_TOKEN: hub}"]
+    overrides += ["cluster.worker_patch={spec: {nodeSelector: {pool: gpu}, tolerations: [{operator: Exists}]}}"]
+    pipeline, platform = yaml.safe_load_all(text_of("pipeline", *overrides, job=job))
+    tasks = pipeline["root"]["dag"]["tasks"]
+    order = ["check-data", "train", "evaluate", "publish"]
+    assert [tasks[name].get("dependentTasks") for name in order] == [None, *([name] for name in order[:-1])]
+    assert not any(task["cachingOptions"] for task in tasks.values())
+
+    given = arguments(pipeline, "train")
+    assert json.loads(given["objects"]) == objects_of(kind, *overrides, job=job)
+    assert load_job(json.loads(given["job"])).data.system == AWKWARD
+    assert not any(mark in text for text in given.values() for mark in ("$", "{{"))
+
+    containers = pipeline["deploymentSpec"]["executors"]
+    assert [name for name in order if "accelerator" in containers[f"exec-{name}"]["container"]["resources"]] == [
+        "evaluate"
+    ]
+    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    assert [name for name in order if "nodeSelector" in pods[f"exec-{name}"]] == ["evaluate"]
+    assert all(
+        pod["pvcMount"] and pod["secretAsEnv"] and pod["securityContext"]["runAsNonRoot"] for pod in pods.values()
+    )
+
+
+_RUN = """
+import sys
+from kfp import components, local
+
+local.init(local.SubprocessRunner(use_venv=False), pipeline_root=sys.argv[2])
+components.load_component_from_file(sys.argv[1])()
+"""
+
+
+@pytest.mark.slow
+def test_every_step_runs_under_kfps_local_runner(tmp_path, pytestconfig):
+    from peft import AutoPeftModelForCausalLM
+
+    rows = read_lines(pytestconfig.rootpath / "jobs/data/notes-train.jsonl")
+    data = {
+        "train": write_rows(tmp_path / "train.jsonl", rows[:4]),
+        "eval": write_rows(tmp_path / "eval.jsonl", rows[4:6]),
+    }
+    cluster = {"image": "raytrain", "volume_claim": "runs", "volume_path": str(tmp_path)}
+    job = {
+        "name": "notes",
+        "storage": str(tmp_path / "runs"),
+        "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {}},
+        "data": data | {"prompt": "{note}", "completion": "{event}", "system": AWKWARD},
+        "train": {"batch_size": 2, "learning_rate": 1e-3, "precision": "fp32"},
+        "parallel": {"device": "cpu"},
+        "export": {"dtype": "fp32"},
+        "cluster": cluster | {"cpus": 1, "pipeline": {"train": "in_place", "publish": str(tmp_path / "published")}},
+    }
+    (tmp_path / "pipeline.yaml").write_text(text_of("pipeline", job=job))
+    command = [sys.executable, "-c", _RUN, tmp_path / "pipeline.yaml", tmp_path / "outputs"]
+    env = os.environ | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    def output(step):
+        (artifacts,) = json.loads(next(tmp_path.glob(f"outputs/*/{step}/executor_output.json")).read_text())[
+            "artifacts"
+        ].values()
+        return artifacts["artifacts"][0]["metadata"]
+
+    run, published = tmp_path / "runs/notes", tmp_path / "published/notes"
+    result = json.loads((run / "result.json").read_text())
+    assert load_job(run / "job.yaml").data.system == AWKWARD and output("check-data")["examples"] == 4
+    assert output("evaluate")["eval_loss"] == pytest.approx(result["eval_loss"], rel=1e-2)
+    assert result["eval_loss"] < 0.95 * result["initial_eval_loss"] and output("publish")["location"] == str(published)
+    assert subprocess.run(["diff", "-rq", run / "model", published / "model"]).returncode == 0
+    adapted = AutoPeftModelForCausalLM.from_pretrained(published / "adapter")
+    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
