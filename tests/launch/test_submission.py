@@ -24,7 +24,7 @@ def project(tmp_path, monkeypatch):
     for name in (".git/objects/pack", "runs/old/model.safetensors", ".env", "data/README.md", "data/.hidden.jsonl"):
         (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "project" / name).write_text("stays behind")
-    (tmp_path / "project/.gitignore").write_text("data/\nruns/\n")
+    (tmp_path / "project/.gitignore").write_text("/data/\n/runs/\n")
     monkeypatch.chdir(tmp_path / "project")
     write_rows(Path("data/b [$(x)].jsonl"), token_rows()[3:])
     write_rows(Path("data/a.jsonl"), token_rows()[:3])

@@ -101,7 +101,7 @@ def test_a_pipelines_training_step_follows_its_workload(kubectl, kind):
     assert said.startswith("Waiting")
     uid = kubectl.get(*name)["metadata"]["uid"]
     first.kill()
-    assert "is running another job" in step("seed=1")[0].communicate(timeout=60)[1]
+    assert "is running another job" in step("seed=1")[0].stderr.read()
     second, _ = step()
     assert kubectl.get(*name)["metadata"]["uid"] == uid
     end(failed)
