@@ -1,5 +1,6 @@
 """Real processes in a real process group, kept for many cases, since starting them is what takes the time."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -47,6 +48,7 @@ class PlainHost:
 
 
 def _serve(rank, size, device, folder, connection):
+    gc.freeze()  # or each collection walks, and so copies, all that the libraries made before the fork
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if device == "cuda":
         torch.cuda.set_device(rank)

@@ -40,7 +40,7 @@ def test_every_layout_equals_the_reference_and_holds_its_share(job_for, workers,
 
 
 @METHODS
-@pytest.mark.parametrize("family", ["gpt2", "t5", "flan-t5"])
+@pytest.mark.parametrize("family", ["gpt2", "t5", pytest.param("flan-t5", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("workers", "context", "shard"), [(1, 1, "all"), (4, 1, 2), (4, 2, "all"), (4, 2, "data"), (4, 4, "none")]
 )
@@ -75,8 +75,15 @@ def test_t5_labels_with_gaps_feed_the_decoder_as_transformers_does(job_for):
     assert_step_is_exact(2, job_for("t5", rows=rows), "parallel.context=2")
 
 
-@METHODS
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param("llama", [], id="llama-full"),
+        pytest.param("t5", [LORA], id="t5-lora"),
+        pytest.param("llama", [LORA], id="llama-lora", marks=pytest.mark.slow),
+        pytest.param("t5", [], id="t5-full", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     "settings",
     [
