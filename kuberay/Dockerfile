@@ -7,8 +7,8 @@ ARG USER_ID=1000
 ARG DEVICE=cuda
 
 FROM python:${PYTHON_VERSION}-slim AS base
-# KubeRay's health checks use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's health checks use wget, and torch compiles some CUDA kernels when it first needs them.
+RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 COPY constraints.txt /opt/raytrain/
 

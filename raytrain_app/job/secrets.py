@@ -7,7 +7,11 @@ from typing import Any
 from raytrain_app.job.errors import JobError
 
 SECRET_IN_URI = re.compile(r"://.*:.*@|://.*[?&][\w-]*(secret|token|signature|password|key)[\w-]*=", re.I)
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY(_ID)?)$", re.I)
+_SECRET_VARIABLE = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CONNECTION_STRING|(API|ACCESS|ACCOUNT|SECRET|STORAGE|PRIVATE)_?KEY(_ID)?)$",
+    re.I,
+)
+_FLAGS = ("none", "", "0", "1", "true", "false")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30}")
 
 
@@ -31,7 +35,8 @@ def refuse_secrets_in_cluster(value: Any, key: str = "cluster") -> None:
             refuse_secrets_in_cluster(item, key)
     elif isinstance(value, Mapping):
         variables = value if key == "cluster.env" else {str(value.get("name")): value.get("value")}
-        if name := next((name for name in variables if variables[name] and _SECRET_VARIABLE.search(str(name))), None):
+        given = (name for name in variables if str(variables[name]).lower() not in _FLAGS)
+        if name := next((name for name in given if _SECRET_VARIABLE.search(str(name))), None):
             raise _in_the_open(f"{key}.{name}", name)
         for name, item in value.items():
             refuse_secrets_in_cluster(item, f"{key}.{name}")

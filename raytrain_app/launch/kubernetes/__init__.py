@@ -5,6 +5,7 @@ from raytrain_app.job.errors import JobError, suggest
 from raytrain_app.job.schema import Job
 from raytrain_app.launch.kubernetes import kubeflow, kuberay
 from raytrain_app.launch.kubernetes.deployment import Deployment
+from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.reporting.events import Notice, Report
 
 _OBJECTS = {
@@ -14,6 +15,10 @@ _OBJECTS = {
     "trainjob": kubeflow.trainjob,
 }
 KINDS = (*_OBJECTS, "pipeline")
+_PIPELINE_PODS = (
+    "A pipeline can't set its steps' service account or fsGroup. Choose the account when you start a run, "
+    f"and let user {USER_ID} write to any volume."
+)
 
 
 def manifest(job: Job, kind: str, report: Report) -> str:
@@ -30,6 +35,8 @@ def manifest(job: Job, kind: str, report: Report) -> str:
     else:
         text = "---\n".join(map(yaml_text.dump, _OBJECTS[kind](deployment)))
     report(Notice(deployment.describe()))
+    if kind == "pipeline" and (job.cluster.volume_claim or job.cluster.service_account):
+        report(Notice(_PIPELINE_PODS))
     if job.parallel.device == "auto":
         report(Notice("parallel.device: auto asks Kubernetes for GPUs; set cpu if there are none."))
     return text

@@ -75,5 +75,5 @@ def _node(deployment: Deployment, name: str, restart: str) -> Object:
     if deployment.queue("volcano"):
         template["spec"]["schedulerName"] = "volcano"
     template = patched(template, deployment.cluster.worker_patch, "cluster.worker_patch", _RESERVED)
-    refuse_out_of_reach(deployment.job, template, template)
+    refuse_out_of_reach(deployment.job, template)
     return template

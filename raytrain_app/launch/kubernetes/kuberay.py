@@ -29,7 +29,8 @@ def rayjob(deployment: Deployment) -> list[Object]:
 
 
 def raycluster(deployment: Deployment) -> list[Object]:
-    return [deployment.config_map(), _queued(deployment, "RayCluster", _cluster_spec(deployment))]
+    cluster = _cluster_spec(deployment, data_is_sent=True)
+    return [deployment.config_map(), _queued(deployment, "RayCluster", cluster)]
 
 
 def _queued(deployment: Deployment, kind: str, spec: Object) -> Object:
@@ -41,10 +42,10 @@ def _queued(deployment: Deployment, kind: str, spec: Object) -> Object:
     return queued
 
 
-def _cluster_spec(deployment: Deployment) -> Object:
+def _cluster_spec(deployment: Deployment, data_is_sent: bool = False) -> Object:
     head = _node(deployment, "ray-head", resources(HEAD_CPUS, HEAD_MEMORY), "head_patch")
     worker = _node(deployment, "ray-worker", node_resources(deployment), "worker_patch")
-    refuse_out_of_reach(deployment.job, head, worker)
+    refuse_out_of_reach(deployment.job, None if data_is_sent else head, head, worker)
     if ports := head["spec"]["containers"][0].get("ports"):
         taken = [value for port in ports for value in (port.get("name"), port.get("containerPort"))]
         ports += [{"name": n, "containerPort": p} for n, p in _HEAD_PORTS.items() if n not in taken and p not in taken]
@@ -85,4 +86,6 @@ def _submitter(deployment: Deployment, head: Object) -> Object:
     kept = (*PLACEMENT, "securityContext", "imagePullSecrets")
     template["spec"] |= {field: head["spec"][field] for field in kept if field in head["spec"]}
     template["spec"]["restartPolicy"] = "Never"
-    return template
+    image = {field: value for field, value in head["spec"]["containers"][0].items() if field.startswith("image")}
+    template["spec"]["containers"][0] |= image
+    return template | present({"metadata": head.get("metadata")})

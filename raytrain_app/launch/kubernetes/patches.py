@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.launch.kubernetes.deployment import Object
+from raytrain_app.launch.kubernetes.deployment import Object, present
 
 _MERGED_BY = dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets", "ports"), "name")
 _MERGED_BY["volumeMounts"] = "mountPath"
 _ADDED_TO = ("envFrom",)
+_UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
 def patched(template: Object, patch: Object, key: str, reserved: str) -> Object:
@@ -22,7 +23,7 @@ def patched(template: Object, patch: Object, key: str, reserved: str) -> Object:
     try:
         result = _merged(template, patch, "", ours["name"])
         _check(result["spec"], template["spec"], key, reserved)
-    except (AttributeError, KeyError, TypeError, IndexError):
+    except (AttributeError, KeyError, TypeError, IndexError, ValueError):
         raise JobError(
             f"{key}: this does not have a pod template's shape; write it as in "
             "{spec: {nodeSelector: {pool: gpu}, containers: [{env: [{name: A, value: b}]}]}}."
@@ -68,7 +69,25 @@ def _check(spec: Object, unpatched: Object, key: str, reserved: str) -> None:
     for name in (variable["name"] for variable in ours.get("env", [])):
         if re.fullmatch(reserved, name):
             raise JobError(f"{'cluster.env' if name in given else key}: {name} is the operator's to set; take it out.")
-    requests, limits = (ours["resources"].get(kind, {}) for kind in ("requests", "limits"))
-    for name in requests.keys() & limits.keys():
-        if requests[name] == before["resources"]["requests"].get(name):  # or a lower limit would make the pod invalid
-            ours["resources"] = ours["resources"] | {"requests": ours["resources"]["requests"] | {name: limits[name]}}
+    texts = [*spec.get("nodeSelector", {}).values(), *(each["mountPath"] for each in ours.get("volumeMounts", []))]
+    if (value := next((each for each in texts if not isinstance(each, str)), None)) is not None:
+        raise JobError(f"{key}: Kubernetes takes only text where this has {value!r}; put it in quotes.")
+    if not all(isinstance(each, dict) for each in spec.get("tolerations", [])):
+        raise TypeError
+    ours["resources"] = _paired(ours["resources"], before["resources"]["limits"])
+
+
+def _paired(resources: Object, before: Object) -> Object:
+    """Where a patch changes or deletes only a limit or only its request, the other follows, or the pod is invalid."""
+    requests, limits = (dict(resources.get(kind, {})) for kind in ("requests", "limits"))
+    for name, amount in before.items():
+        if requests.get(name) == amount and (name in limits or "/" in name):  # a CPU's request needs no limit
+            requests[name] = limits.get(name)
+        elif limits.get(name) == amount and name in requests:
+            limits[name] = requests[name] if "/" in name else max(requests[name], amount, key=_number)
+    return resources | {"requests": present(requests), "limits": limits}
+
+
+def _number(quantity: object) -> float:
+    digits = str(quantity).rstrip("mkKMGTi")
+    return float(digits) * _UNITS[str(quantity).removeprefix(digits)]

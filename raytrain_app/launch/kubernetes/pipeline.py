@@ -54,7 +54,7 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
     if cluster.pipeline.publish and Location.of(cluster.pipeline.publish) == Location.of(deployment.job.storage):
         raise JobError("cluster.pipeline.publish: that is where the run already is; choose a place other than storage.")
     unpatched = job_pod(deployment, {"name": "main", "resources": node_resources(deployment)}, {})
-    refuse_out_of_reach(deployment.job, unpatched, unpatched, publishing=True)
+    refuse_out_of_reach(deployment.job, unpatched, publishing=True)
     job = _as_text(travelling(deployment.job) | {"cluster": {"pipeline": cluster.pipeline.model_dump()}})
 
     def step(function: Callable[..., None], on_a_node: bool, **arguments: Any) -> Any:

@@ -1,7 +1,9 @@
 """The pod template that every kind builds on."""
 
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
+from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import ClusterSection
 from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import USER_ID
@@ -35,6 +37,8 @@ def job_pod(
     cluster = deployment.cluster
     volumes = {JOB_FOLDER: {"name": "job", "configMap": {"name": deployment.config_map_name}}}
     if cluster.volume_claim:
+        if PurePosixPath(JOB_FOLDER).is_relative_to(cluster.volume_path) or cluster.volume_path == "/dev/shm":
+            raise JobError(f"cluster.volume_path: the pods need {cluster.volume_path} themselves; use /mnt/raytrain.")
         volumes[cluster.volume_path] = {"name": "volume", "persistentVolumeClaim": {"claimName": cluster.volume_claim}}
     if shared_memory:
         volumes["/dev/shm"] = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}

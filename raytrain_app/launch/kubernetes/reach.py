@@ -17,10 +17,12 @@ _OF_ONE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "dow
 _LASTING = ("storage", "cluster.pipeline.publish")
 
 
-def refuse_out_of_reach(job: Job, reader: Object, workers: Object, publishing: bool = False) -> None:
-    """The `reader`'s pod runs the command, and alone reads the data. Both are pod templates."""
+def refuse_out_of_reach(job: Job, reader: Object | None, *others: Object, publishing: bool = False) -> None:
+    """All are pod templates. The `reader` alone reads the data; with none, `raytrain submit` is to bring it."""
     for key, location in _locations(job, publishing):
-        pods = [reader["spec"]] + [workers["spec"]] * (not key.startswith("data."))
+        pods = [each["spec"] for each in (reader, *(() if key.startswith("data.") else others)) if each]
+        if not pods:
+            continue
         if not is_uri(location):
             _check_path(key, location, pods, job.cluster.image_paths)
         elif location.startswith(("http://", "https://")):

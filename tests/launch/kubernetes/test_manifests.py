@@ -225,6 +225,11 @@ def test_what_pods_can_reach_is_kept_as_written(overrides):
         (["cluster.env.RAY_ADDRESS=x"], "cluster.env: RAY_ADDRESS is the operator's"),
         (["cluster.head_patch={nodeSelector: {a: b}}"], "did you mean spec.nodeSelector"),
         (["cluster.head_patch={spec: {containers: {env: 1}}}"], "cluster.head_patch: .* shape"),
+        (["cluster.head_patch={spec: {nodeSelector: {a: 1}}}"], "has 1; put it in quotes"),
+        (["cluster.head_patch={spec: {tolerations: [spot]}}"], "cluster.head_patch: .* shape"),
+        (["cluster.head_patch={spec: {containers: [{volumeMounts: [{name: job}]}]}}"], "cluster.head_patch: .* shape"),
+        ([CLAIM, "cluster.volume_path=/etc/raytrain"], "cluster.volume_path: the pods need"),
+        (["cluster.env.AZURE_STORAGE_KEY=abc"], "looks like a secret"),
         (["cluster.head_patch={spec: null}"], "cluster.head_patch: .* shape"),
         (["cluster.head_patch={spec: {restartPolicy: Always}}"], "restartPolicy"),
         (["cluster.head_patch={spec: {containers: [{args: [x]}]}}"], "keeps its own command"),
@@ -266,11 +271,32 @@ def test_a_patch_merges_into_its_own_role():
     assert worker["containers"][0]["resources"]["requests"] == {"cpu": "8", "memory": "1Gi", "nvidia.com/gpu": "2"}
 
 
+@pytest.mark.parametrize(
+    ("patch", "requests", "limits"),
+    [
+        ("limits: {nvidia.com/gpu: null, amd.com/gpu: 2}", "8 48Gi", "8 48Gi 2"),
+        ("limits: {cpu: null}", "8 48Gi 2", "48Gi 2"),
+        ("requests: {memory: 0.1Ti, cpu: 500m}", "500m 0.1Ti 2", "8 0.1Ti 2"),
+    ],
+)
+def test_requests_and_limits_stay_valid_together(patch, requests, limits):
+    override = f"cluster.worker_patch={{spec: {{containers: [{{resources: {{{patch}}}}}]}}}}"
+    resources = pod_templates(objects_of("raycluster", override))[1]["spec"]["containers"][0]["resources"]
+    assert [" ".join(map(str, resources[kind].values())) for kind in ("requests", "limits")] == [requests, limits]
+
+
+def test_a_raycluster_leaves_the_data_to_submit_but_not_the_storage():
+    assert objects_of("raycluster", "data.train=train.jsonl", "cluster.env.HF_HUB_DISABLE_IMPLICIT_TOKEN=1")
+    with pytest.raises(JobError, match="storage: "):
+        text_of("raycluster", "storage=runs")
+
+
 def test_a_port_on_the_head_keeps_the_usual_ones_and_the_submitter_goes_with_the_head():
-    patch = "{spec: {nodeSelector: {pool: steady}, containers: [{ports: [{containerPort: 6006}]}]}}"
+    patch = "{spec: {nodeSelector: {pool: steady}, containers: [{image: other, ports: [{containerPort: 6006}]}]}}"
     head, _, submitter = pod_templates(objects_of("rayjob", f"cluster.head_patch={patch}", "cluster.pull_secrets=[r]"))
     assert {port["containerPort"] for port in head["spec"]["containers"][0]["ports"]} == {6006, 6379, 8265, 10001}
     assert submitter["spec"]["nodeSelector"] == {"pool": "steady"}
+    assert submitter["spec"]["containers"][0]["image"] == "other"
     assert submitter["spec"]["imagePullSecrets"] == [{"name": "r"}]
 
 
