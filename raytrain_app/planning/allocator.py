@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 # One heap, in huge pages. A fixed threshold keeps large blocks out of it until steps begin: each hole
 # that they left would pin a huge page.
-_AT_START = ("hugetlb=1", "arena_max=1", f"mmap_threshold={128 << 10}")
+# Aligning a tensor leaves scraps on both sides. Cached, they would keep its hole too small for another like it.
+_AT_START = ("hugetlb=1", "arena_max=1", f"mmap_threshold={128 << 10}", "tcache_count=0", "mxfast=0")
 CPU_WORKER_ENVIRONMENT = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _AT_START)}
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
