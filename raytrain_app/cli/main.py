@@ -1,5 +1,7 @@
 """The `raytrain` command. Results go to stdout and progress to stderr."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -30,6 +32,7 @@ app = typer.Typer(
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
 
 
@@ -39,6 +42,22 @@ def train(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> No
     result = api.train(job, overrides or (), fresh=fresh)
     if not torchrun_rank():
         print(to_json(asdict(result), indent=2))
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    device: Annotated[
+        str | None, typer.Option(help="To judge by: a GPU such as H100, or a size such as 24GiB.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's groups, memory and traffic, and whether it fits. Needs no weights and no cluster."""
+    from raytrain_app.planning.display import described
+
+    found = api.plan(job, overrides or (), device=device)
+    print(json.dumps(asdict(found)) if as_json else described(found))
 
 
 @app.command()
@@ -77,7 +96,7 @@ def manifest(
 def data(
     job: JobFile,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what the model will see: the first examples with their targets, lengths and totals."""
     described = api.preview(job, overrides or ())
@@ -145,7 +164,23 @@ def generate(
         print(answerer.answer(prompt, max_new_tokens or finished.job.eval.max_new_tokens), flush=True)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
+    output: Annotated[
+        str | None, typer.Option(help="Default: report.html in the run's folder, or comparison.html here.")
+    ] = None,
+) -> None:
+    """Write an HTML report on runs, finished or not, and print where it is."""
+    from raytrain_app.reporting.page.writing import write_report
+
+    print(write_report(runs, output))
+
+
 def main() -> None:
+    # torch and transformers make a million objects that never go. Searching them for garbage would take seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):

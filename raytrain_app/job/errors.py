@@ -16,6 +16,10 @@ class RunError(RaytrainError):
     """The run failed (exit 1)."""
 
 
+class OutOfMemory(RunError):
+    """Its message is followed by advice, from whoever knows the run's estimate."""
+
+
 def counted(number: int, noun: str) -> str:
     """`1 step`, `2,000 steps`."""
     return f"{number:,} {noun}{'s' * (number != 1)}"

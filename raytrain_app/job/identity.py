@@ -13,6 +13,8 @@ _FREE: dict[str, Any] = {
     "parallel": True,
     "checkpoint": True,
     "eval": True,
+    "report": True,
+    "profile": True,
     "cluster": True,
     "model": {"path", "revision", "init_from", "trust_remote_code"},
     "data": {"train", "eval", "bad_rows"},
@@ -41,13 +43,13 @@ def _settings(job: Job) -> dict[str, Any]:
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
         deciding = {"every", "best", "patience"} | ({"max_new_tokens"} if job.eval.best != "loss" else set())
         settings["eval"] = job.eval.model_dump(include=deciding)
-    return dict(_flat(settings))
+    return dict(flat(settings))
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from flat(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 

@@ -17,7 +17,10 @@ from raytrain_app.job.secrets import refuse_secrets
 
 FORMAT = 1
 # result.json goes first, so that a folder which is half emptied never passes for finished.
-_OUTPUTS = ("result.json", "checkpoints", "model", "adapter", "exports", "metrics.jsonl", "generations.jsonl")
+_OUTPUTS = (
+    *("result.json", "checkpoints", "model", "adapter", "exports", "metrics.jsonl", "generations.jsonl"),
+    *("starts.jsonl", "report.html", "profiles", "tensorboard", ".wandb-step"),
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,26 @@ class RunFolder:
     @property
     def generations(self) -> Location:
         return self.path / "generations.jsonl"
+
+    @property
+    def starts(self) -> Location:
+        return self.path / "starts.jsonl"
+
+    @property
+    def report(self) -> Location:
+        return self.path / "report.html"
+
+    @property
+    def profiles(self) -> Location:
+        return self.path / "profiles"
+
+    @property
+    def tensorboard(self) -> Location:
+        return self.path / "tensorboard"
+
+    @property
+    def offline_step(self) -> Location:
+        return self.path / ".wandb-step"
 
     @property
     def checkpoints(self) -> Location:

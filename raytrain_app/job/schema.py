@@ -14,6 +14,7 @@ Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], Field(min_length=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
 Shard = Literal["all", "node", "data", "context", "none"] | Count
+Recompute = Literal["auto", "none", "all"] | Count
 Metric = Literal["exact_match", "rouge", "bleu"]
 
 
@@ -104,7 +105,7 @@ class TrainSection(Section):
     clip_norm: Amount | None = _key(1.0, "a number above 0, or null for no clipping")
     precision: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
     micro_tokens: Auto | Count = _key("auto", f"auto or {_COUNT}")
-    recompute: Literal["none", "all"] | Count = _key("none", "none, all, or N for every Nth block")
+    recompute: Recompute = _key("auto", "auto, none, all, or N for every Nth block")
 
     @field_validator("warmup")
     @classmethod
@@ -182,6 +183,11 @@ class ExportSection(Section):
     merge: bool = _key(True, _FLAG)
 
 
+class ReportSection(Section):
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = _key([], "a list out of [tensorboard, mlflow, wandb]")
+    project: Text = _key("raytrain", "the name of a project or experiment")
+
+
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{_OBJECT_NAME}$")]
 Label = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
@@ -242,12 +248,18 @@ class Job(Section):
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
     export: ExportSection = ExportSection()
+    report: ReportSection = ReportSection()
+    profile: Count | list[Count] | None = _key(None, "a step, a list of steps such as [3, 4], or null")
     cluster: ClusterSection = ClusterSection()
 
 
 def listed(sources: Sources | None) -> list[SourceSection]:
     items = sources if isinstance(sources, list) else [sources] if sources else []
     return [SourceSection(path=item) if isinstance(item, str) else item for item in items]
+
+
+def profiled_steps(job: Job) -> list[int]:
+    return [job.profile] if isinstance(job.profile, int) else job.profile or []
 
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:

@@ -1,5 +1,6 @@
 """A job is printed, stored and sent about, so it may name a secret but never hold one."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +43,16 @@ def refuse_secrets_in_cluster(value: Any, key: str = "cluster") -> None:
             refuse_secrets_in_cluster(item, f"{key}.{name}")
     elif SECRET_IN_URI.search(str(value)) or _HUB_TOKEN.search(str(value)):
         raise _in_the_open(key, "HF_TOKEN")
+
+
+def without_secrets(text: str) -> str:
+    """For a library's message, which may quote a URI or a key from the environment."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, "***")
+    return re.sub(
+        r"(?<=://)\S*@|(?<=[?&])[\w-]*(secret|token|signature|password|key)[\w-]*=\S*", "***", text, flags=re.I
+    )
 
 
 def _in_the_open(key: str, variable: str) -> JobError:

@@ -15,6 +15,7 @@ from raytrain_app.job.loading import JobSource, load_job
 from raytrain_app.job.run_folder import Result, RunFolder
 from raytrain_app.job.schema import Job
 from raytrain_app.job.working_folder import refuse_what_ends_with_the_job
+from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.progress import ProgressView
 
@@ -33,14 +34,22 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
     folder = RunFolder.of(_glanced_at(job))
 
     from raytrain_app.launch.launchers import launcher_for
+    from raytrain_app.launch.shortage import Shortage
+    from raytrain_app.reporting.trackers import tracking
     from raytrain_app.training.loop import run
     from raytrain_app.training.work import Work, prepare_work
 
-    with ProgressView() as view, launcher_for(job.parallel) as launcher, ExitStack() as claim:
+    with (
+        ProgressView() as view,
+        Shortage(view.show) as shortage,
+        launcher_for(job.parallel) as launcher,
+        ExitStack() as claim,
+    ):
 
         def prepare() -> Work | None:
             work = prepare_work(job, folder, view.show, launcher.spread, fresh=fresh)
             claim.enter_context(folder.claim(work.job, work.record, fresh))
+            claim.enter_context(tracking(job, folder, view.show))
             if folder.result():
                 view.show(Notice(f"The run in {folder.path} has already finished."))
                 return None
@@ -49,11 +58,20 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
             return work
 
         if work := launcher.once(prepare):
-            launcher.run(run, work, view.show)
+            launcher.run(run, work, shortage.watching(work))
         result = launcher.once(folder.result)
     if result is None:
         raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")
     return result
+
+
+def plan(job: JobSource, overrides: Iterable[str] = (), *, device: str | None = None) -> Plan:
+    """What a job would need, from its model's config. `device` is a GPU's name or a size, to judge it by."""
+    job = load_job(job, overrides)
+
+    from raytrain_app.training.forecast import forecast
+
+    return forecast(job, device)
 
 
 def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -77,6 +95,7 @@ def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
 def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     """Evaluates what a run exported, and changes nothing in its folder but the log."""
     from raytrain_app.launch.launchers import launcher_for
+    from raytrain_app.launch.shortage import Shortage
     from raytrain_app.training.evaluation import evaluate_only
     from raytrain_app.training.finished import FinishedRun
     from raytrain_app.training.work import prepare_work
@@ -85,7 +104,7 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     folder, job = finished.folder, finished.job_of_export(overrides)
     if not (job.data.eval or job.data.eval_fraction):
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
-    with ProgressView() as view, launcher_for(job.parallel) as launcher:
+    with ProgressView() as view, Shortage(view.show), launcher_for(job.parallel) as launcher:
         work = launcher.once(lambda: prepare_work(job, folder, view.show, launcher.spread, training=False))
         return launcher.run(evaluate_only, work, view.show)
 

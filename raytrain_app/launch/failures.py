@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.job.errors import OutOfMemory, RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|running low on memory|bad_alloc", re.I)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.I)
-_LESS_MEMORY = "lower train.micro_tokens or eval.batch_size, set train.recompute: all, or add workers"
+LESS_MEMORY = "lower train.micro_tokens or eval.batch_size, set train.recompute: all, or add workers"
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
     # One rank's fault breaks the others' connections to it. Name the fault, not its echoes.
     lost = [rank for rank, failure in failures.items() if type(failure).__module__.startswith("ray.")]
     for rank, failure in failures.items():
-        if advice := out_of_memory(rank, failure):
-            return RunError(f"{advice} See {request.log}")
+        if shortage := out_of_memory(rank, failure):
+            return shortage
         if rank not in lost and not isinstance(failure, RuntimeError | OSError):  # it would only happen again
             return RunError(f"Worker {rank} failed: {type(failure).__name__}: {first_line(failure)}. See {request.log}")
     stall = f"for {request.parallel.timeout:g} s (parallel.timeout)"
@@ -43,17 +43,13 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
     return Mishap(f"Ray Train failed ({first_line(getattr(error, 'controller_failure', error))})")
 
 
-def out_of_memory(rank: int, failure: BaseException) -> str | None:
-    if isinstance(failure, MemoryError) or _OUT_OF_MEMORY.search(str(failure)):
-        return (
-            f"Worker {rank} ran out of memory. To use less, {_LESS_MEMORY}; the run keeps its checkpoints "
-            "through all of these."
-        )
-    return None
+def out_of_memory(rank: int, failure: BaseException) -> OutOfMemory | None:
+    is_short = isinstance(failure, MemoryError) or _OUT_OF_MEMORY.search(str(failure))
+    return OutOfMemory(f"Worker {rank} ran out of memory.") if is_short else None
 
 
 def giving_up(mishap: Mishap, request: Request) -> RunError:
     return RunError(
         f"{mishap.cause}, and parallel.retries ({request.parallel.retries}) is used up. The same command continues "
-        f"from the last checkpoint. If workers are killed for lack of memory, {_LESS_MEMORY}. See {request.log}"
+        f"from the last checkpoint. If workers are killed for lack of memory, {LESS_MEMORY}. See {request.log}"
     )

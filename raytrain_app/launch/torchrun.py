@@ -95,8 +95,8 @@ def joined(parallel: ParallelSection) -> Iterator[Ranks]:
             )
         yield Ranks(device, dist.new_group(backend="gloo", timeout=_PATIENCE))
     except (RuntimeError, MemoryError) as error:
-        if advice := out_of_memory(rank, error):
-            raise RunError(advice) from None
+        if shortage := out_of_memory(rank, error):
+            raise shortage from None
         if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
             raise RunError(
                 f"Worker {rank} lost the others: one failed, was killed, or stalled for {parallel.timeout:g} s "

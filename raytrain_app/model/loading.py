@@ -32,17 +32,21 @@ class Base:
         return cls(model, Weights(source.files.weight_paths(), model, bool(source.added_ids)))
 
 
-def load_sharded(job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Scorer:
+def sharded(model: Any, job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Scorer:
     """O2: trainable shards are fp32 masters, cast as they are gathered. Frozen ones need no master."""
-    base, compute = Base.of(source), DTYPES[job.train.precision]
-    model = base.model
+    compute = DTYPES[job.train.precision]
     if job.model.lora:
         lora.add_adapters(model, job.model.lora, source, frozen_dtype=compute)
     scorer = Scorer(model, packed)
     recompute_blocks(model, job.train.recompute)
     shard(scorer, fsdp_units(model, job.parallel.wrap), mesh, compute, job.parallel.reshard, job.parallel.offload)
     register_fsdp_forward_method(scorer, "generate")
+    return scorer
 
+
+def load_sharded(job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Scorer:
+    base = Base.of(source)
+    model, scorer = base.model, sharded(base.model, job, source, packed, mesh)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     scorer.to_empty(device="cpu" if job.parallel.offload else mesh.device)
     for name, buffer in buffers.items():

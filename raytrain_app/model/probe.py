@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from raytrain_app.parallel.context import Peers
 
 _VOCABULARY, _HEADS, _ROWS = 96, 4, (23, 7, 13)
 _MOST_PARAMETERS = 400_000_000
+_FIRST_LAYERS = 8
 _CEILINGS = {
     r"vocab_size": _VOCABULARY,
     r"_token_id$": 1,
@@ -28,16 +31,44 @@ _CEILINGS = {
 }
 
 
-def packing_obstacle(config: Any, trust_remote_code: bool) -> str | None:
-    """Why the packed and split gradients are not the model's own, or None if they are."""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(0)
+@contextmanager
+def trying_out() -> Iterator[None]:
+    """For small tensors, on which threads only wait for each other. The caller's random state is left alone."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.manual_seed(0)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def packing_obstacle(config: Any, trust_remote_code: bool, at_a_glance: bool = False) -> str | None:
+    """Why the packed and split gradients are not the model's own, or None if they are.
+
+    `at_a_glance` trusts a model whose first layers pass, which will do for a plan but not for training.
+    """
+    if at_a_glance and (shallow := _shallow(config)) and not packing_obstacle(shallow, trust_remote_code):
+        return None
+    with trying_out():
         try:
             return _compare(_narrowed(config), trust_remote_code)
         except JobError:
             raise
         except Exception as error:  # whatever a model can't do, it can't be trusted to do
             return f"a small copy of it fails when packed: {first_line(error)}"
+
+
+def _shallow(config: Any) -> Any | None:
+    layers = vars(config).get("num_hidden_layers", 0)
+    if layers <= _FIRST_LAYERS:
+        return None
+    config = copy.deepcopy(config)
+    by_layer = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers}
+    vars(config).update({name: value[:_FIRST_LAYERS] for name, value in by_layer.items()})
+    config.num_hidden_layers = _FIRST_LAYERS
+    return config
 
 
 def _narrowed(config: Any) -> Any:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.schema import ModelSection
-from raytrain_app.model.files import ADAPTER, MODEL, Files, find_files, inside, names_in
+from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files, inside, names_in
 from raytrain_app.model.files.folder import TOKENIZER_FILES, matching
 
 
@@ -56,9 +56,12 @@ class ModelSource:
         return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
 
 
-def resolve_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
-    """The source, and its tokenizer if it has one."""
-    files, adapter = _starting_files(model)
+def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSource, Any | None]:
+    """The source, and its tokenizer if it has one. Without `weights`, it tells only the model's shape."""
+    if weights:
+        files, adapter = _starting_files(model)
+    else:
+        files, adapter = find_files("model.path", model.path, MODEL_CONFIG, model.revision), None
     settings = files.read_json(MODEL.config)
     if settings.get("quantization_config"):
         raise JobError(f"model.path: {files.location} is quantised, and QLoRA is not supported; use the original.")

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from raytrain_app.data.packing import Cost
 from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.job.schema import Recompute
 
 Wrap = Literal["block"] | list[str] | int
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -65,15 +67,25 @@ def _by_size(candidates: list[nn.Module], least: int) -> list[nn.Module]:
     return units
 
 
-def recompute_blocks(model: nn.Module, recompute: Literal["none", "all"] | int) -> None:
-    if recompute == "none":
-        return
-    for block in blocks(model)[:: 1 if recompute == "all" else recompute]:
+def cost_of(model: Any) -> Cost:
+    layers = blocks(model)
+    per_token = max(1, sum(parameter.numel() for layer in layers for parameter in layer.parameters()))
+    vocabulary, hidden = max(parameter.shape for parameter in model.get_input_embeddings().parameters())
+    return Cost(per_target=vocabulary * hidden / per_token, per_token_pair=len(layers) * hidden / per_token)
+
+
+def recomputed(recompute: Recompute) -> slice:
+    """Which of the blocks."""
+    return slice(None, None, recompute) if isinstance(recompute, int) else slice(None if recompute == "all" else 0)
+
+
+def recompute_blocks(model: nn.Module, recompute: Recompute) -> None:
+    for block in blocks(model)[recomputed(recompute)]:
         # Around `forward`, not the call, so that FSDP's hooks run once.
-        block.forward = partial(_recomputed, block.forward)
+        block.forward = partial(_recomputing, block.forward)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,5 +1,7 @@
 """The one collective of context parallelism: gather the peers' keys and values."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,24 +19,27 @@ class Peers:
     count: int = 1
     held: tuple[int, ...] = (0,)
     group: dist.ProcessGroup | None = None
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def gather(self, local: torch.Tensor, pack_order: torch.Tensor) -> torch.Tensor:
         """[slice tokens, features] -> [pack tokens, features]."""
-        everyones = local if self.group is None else _AllGather.apply(local, self.group)
+        everyones = local if self.group is None else _AllGather.apply(local, self.group, self.waiting)
         return everyones.index_select(0, pack_order)
 
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        ctx.group = group
+    def forward(ctx: Any, local: torch.Tensor, group: dist.ProcessGroup, waiting: Any) -> torch.Tensor:
+        ctx.group, ctx.waiting = group, waiting
         everyones = local.new_empty(group.size() * len(local), *local.shape[1:])
-        dist.all_gather_single(everyones, local.contiguous(), group=group)
+        with waiting():
+            dist.all_gather_single(everyones, local.contiguous(), group=group)
         return everyones
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         everyones = gradient.float().contiguous()  # gradients are reduced in fp32 at any precision
         local = everyones.new_empty(len(gradient) // ctx.group.size(), *gradient.shape[1:])
-        dist.reduce_scatter_single(local, everyones, group=ctx.group)
-        return local.to(gradient.dtype), None
+        with ctx.waiting():
+            dist.reduce_scatter_single(local, everyones, group=ctx.group)
+        return local.to(gradient.dtype), None, None

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from raytrain_app.job.errors import RaytrainError
 from raytrain_app.parallel.layout import Layout
+from raytrain_app.parallel.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Mesh:
     device: torch.device
     parameters: DeviceMesh  # (replica, shard); it covers every rank, context peers included
     context_group: dist.ProcessGroup | None
+    stopwatch: Stopwatch
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device, timeout: float = 1800) -> "Mesh":
@@ -30,7 +32,7 @@ class Mesh:
         peers = dist.new_subgroups_by_enumeration(layout.context_groups)[0] if layout.context > 1 else None
         for group in filter(None, (dist.group.WORLD, peers, *parameters.get_all_groups())):
             group.set_timeout(timedelta(seconds=timeout))
-        return cls(layout, dist.get_rank(), device, parameters, peers)
+        return cls(layout, dist.get_rank(), device, parameters, peers, Stopwatch(device))
 
     @property
     def workers(self) -> int:
@@ -48,7 +50,8 @@ class Mesh:
         """Every rank's scalars, the same on all ranks: [workers, len(values)], float64, on the CPU."""
         mine = torch.stack([torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values])
         gathered = mine.new_empty(self.workers * len(values))
-        dist.all_gather_single(gathered, mine)
+        with self.stopwatch.waiting():
+            dist.all_gather_single(gathered, mine)
         return gathered.view(self.workers, -1).cpu()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import cast
 
 import torch
@@ -40,6 +41,16 @@ def shard(
         unit.set_force_sum_reduction_for_comms(True)
         # A rank whose tokens missed some expert must still reduce the same tensors as the others.
         unit.set_reduce_scatter_unused_params(True, recurse=False)
+        if mesh.workers > 1:
+            _time_collectives(unit, mesh)
+
+
+def _time_collectives(unit: FSDPModule, mesh: Mesh) -> None:
+    """FSDP has no public hook around its collectives. Should these names change, their time counts as compute."""
+    with suppress(AttributeError):
+        for group in unit._get_fsdp_state()._fsdp_param_groups:
+            for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+                setattr(group, name, mesh.stopwatch.waiting()(getattr(group, name)))
 
 
 def release(root: nn.Module) -> None:

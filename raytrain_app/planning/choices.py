@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job, ParallelSection, updated
+from raytrain_app.job.errors import JobError, counted, either
+from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, updated
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,19 @@ class Hardware:
     cores: int  # of its node, shared with the other workers there
     device: str
     has_fast_bf16: bool
+    free_memory: int = 0  # of its GPU, or of its node
+    own_memory: int = 0  # that it holds already, of what an estimate counts
 
 
 def choose_learning_rate(job: Job, config: Any) -> float:
     if job.train.learning_rate != "auto":
         return job.train.learning_rate
     return 3e-4 if config.model_type in _T5_FAMILY else 2e-4 if job.model.lora else 2e-5
+
+
+def choose_steps(job: Job, examples: int) -> int:
+    per_epoch = math.ceil(examples / job.train.batch_size)
+    return job.train.steps or max(1, math.ceil(round(job.train.epochs * per_epoch, 6)))
 
 
 def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:
@@ -60,6 +68,26 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
     return Placement(workers, device)
 
 
+def choose_workers_per_node(
+    cluster: ClusterSection, parallel: ParallelSection, device: str, least: int, most: int
+) -> int:
+    if cluster.workers_per_node != "auto":
+        if most % cluster.workers_per_node:
+            sizes = either(size for size in range(1, min(most, 64) + 1) if most % size == 0)
+            raise JobError(
+                f"cluster.workers_per_node: {cluster.workers_per_node} does not divide {counted(most, 'worker')}; "
+                f"use {sizes}, or change parallel.workers."
+            )
+        return cluster.workers_per_node
+    groups = [size for size in (parallel.context, parallel.shard) if isinstance(size, int)]
+
+    def fits(size: int) -> bool:
+        """A group lies inside one node, or is made of whole nodes."""
+        return least % size == most % size == 0 and all(size % group == 0 or group % size == 0 for group in groups)
+
+    return max(filter(fits, range(1, _GPUS_PER_NODE + 1))) if device == "cuda" else 1
+
+
 def fit_layout(parallel: ParallelSection, nodes: Sequence[str]) -> dict[str, Any]:
     """For an elastic run, the largest context and shard size, not above those asked for, that divide the workers."""
 
@@ -81,7 +109,11 @@ def reusing_choices(job: Job, earlier: Job | None) -> Job:
         return job
     return updated(
         job,
-        train={"micro_tokens": earlier.train.micro_tokens} if job.train.micro_tokens == "auto" else {},
+        train={
+            key: getattr(earlier.train, key)
+            for key in ("micro_tokens", "recompute")
+            if getattr(job.train, key) == "auto"
+        },
         parallel={"threads": earlier.parallel.threads} if job.parallel.threads == "auto" else {},
     )
 
@@ -101,10 +133,6 @@ def choose_precision(job: Job, config: Any, workers: Sequence[Hardware]) -> str:
     if slow is None:
         return "bf16"
     return "fp16" if on_cuda and config.model_type not in _T5_FAMILY else "fp32"
-
-
-def choose_micro_tokens(job: Job, device: str) -> int:
-    return job.train.micro_tokens if job.train.micro_tokens != "auto" else {"cpu": 2048, "cuda": 4096}[device]
 
 
 def choose_threads(job: Job, mine: Hardware, workers: Sequence[Hardware]) -> int:

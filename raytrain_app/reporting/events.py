@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain_app.job.schema import Job
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -15,6 +17,14 @@ class Tokenised:
     key: str
     share: float  # 1 at the end
     rows: int
+
+
+@dataclass(frozen=True)
+class Sized:
+    job: Job  # resolved
+    nodes: list[str]  # of each rank
+    peak: int  # bytes that a worker is estimated to need
+    room: int  # that it has
 
 
 @dataclass(frozen=True)
@@ -43,5 +53,5 @@ class Stopped:
     reason: str
 
 
-Event = Notice | Tokenised | StepDone | Evaluated | Saved | Stopped
+Event = Notice | Tokenised | Sized | StepDone | Evaluated | Saved | Stopped
 Report = Callable[[Event], None]

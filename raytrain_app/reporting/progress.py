@@ -4,13 +4,23 @@ import math
 import sys
 import time
 from collections import deque
-from datetime import timedelta
 from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from raytrain_app.reporting.events import INTERRUPTED, Evaluated, Event, Notice, Saved, StepDone, Stopped, Tokenised
+from raytrain_app.reporting.amounts import duration, size
+from raytrain_app.reporting.events import (
+    INTERRUPTED,
+    Evaluated,
+    Event,
+    Notice,
+    Saved,
+    Sized,
+    StepDone,
+    Stopped,
+    Tokenised,
+)
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -37,6 +47,8 @@ class ProgressView:
         elif isinstance(event, Evaluated):
             when = f"step {event.step}" if event.step else "start"
             self._console.print(f"{when}: " + "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items()))
+        elif isinstance(event, Sized):
+            self._console.print(f"A worker should need {size(event.peak)}, and has room for {size(event.room)}")
         elif isinstance(event, Saved):
             self._console.print(f"step {event.step}: checkpoint saved")
         elif isinstance(event, Stopped):
@@ -53,7 +65,7 @@ class ProgressView:
         step, loss = event.metrics["step"], event.metrics["loss"]
         self._recent.append((event.metrics["tokens"], event.metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
-        left = timedelta(seconds=round((event.steps - step) * seconds / len(self._recent)))
+        left = duration((event.steps - step) * seconds / len(self._recent))
         count, status = f"step {step}/{event.steps}", f"loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
         self._advance(count, step / event.steps, status)
 

@@ -43,7 +43,11 @@ def export_checkpoint(
             )
         target = _target(folder, checkpoint.step, output)
     with storage_errors(target):
-        plan = Export(changed, source, Base.of(source), tuple(checkpoint.manifest.stop_ids), target, lambda: None)
+        history, stop_ids = (
+            History.of(job, checkpoint.manifest.initial, checkpoint.lines()),
+            checkpoint.manifest.stop_ids,
+        )
+        plan = Export(changed, source, Base.of(source), tuple(stop_ids), history, target, lambda: None)
         _write(plan, TensorReader(checkpoint))
     has = {"model": not job.model.lora or changed.export.merge, "adapter": bool(job.model.lora)}
     return {"step": checkpoint.step, **{name: str(target / name) if has[name] else None for name in has}}

@@ -20,6 +20,8 @@ from raytrain_app.model.files import ADAPTER, MODEL
 from raytrain_app.model.files.folder import COMPANION_FILES, matching
 from raytrain_app.model.loading import DTYPES, Base
 from raytrain_app.model.source import ModelSource
+from raytrain_app.reporting.card import model_card
+from raytrain_app.training.history import History
 from raytrain_app.training.publishing import published
 from raytrain_app.training.safetensors_writer import write_model
 
@@ -32,6 +34,7 @@ class Export:
     source: ModelSource
     base: Base
     stop_ids: tuple[int, ...]
+    history: History  # up to the exported step
     folder: Location  # that model/ and adapter/ go in
     refuse: Callable[[], None]  # raises if they are no longer ours to write
 
@@ -48,7 +51,7 @@ def write_lora(export: Export, model: Any, trained: Mapping[Any, torch.Tensor]) 
         }
         (folder / ADAPTER.weights).write_bytes(save(saved, metadata={"format": "pt"}))
         config.save_pretrained(folder)
-        _write_companions(export, folder)
+        _write_companions(export, folder, is_adapter=True)
     adapter = {name: trained[p] for name, p in model.named_parameters(remove_duplicate=False) if p in trained}
 
     def tensor_of(name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -93,7 +96,7 @@ def write_model_folder(export: Export, tensor_of: TensorOf) -> None:
     plan = _checkpoint(export, lambda name, dtype: shapes[name].to("meta", dtype), base.weights.stored.__getitem__)
     with published(export.folder / "model", export.refuse) as folder:
         write_model(folder, dict(plan), _checkpoint(export, tensor_of, base.weights.read_key))
-        _write_companions(export, folder)
+        _write_companions(export, folder, is_adapter=False)
         settings = export.source.settings
         if dtype := DTYPES.get(export.job.export.dtype):
             keys = [key for key in ("dtype", "torch_dtype") if key in settings] or ["torch_dtype"]
@@ -101,9 +104,11 @@ def write_model_folder(export: Export, tensor_of: TensorOf) -> None:
         _write_json(folder / MODEL.config, settings)
 
 
-def _write_companions(export: Export, folder: Path) -> None:
-    """Tokenizer, chat template and stop tokens. Copied where unchanged, so older libraries still read them."""
-    source = export.source
+def _write_companions(export: Export, folder: Path, is_adapter: bool) -> None:
+    """Card, tokenizer, chat template and stop tokens. Copied where unchanged, so older libraries still read them."""
+    source, history, is_pair = export.source, export.history, export.base.model.config.is_encoder_decoder
+    card = model_card(export.job, is_pair, is_adapter, history.initial, history.lines)
+    (folder / "README.md").write_text(card, encoding="utf-8")
     origin = source.files.folder()
     for name in matching(source.files.small, COMPANION_FILES):
         shutil.copyfile(origin / name, folder / name)

@@ -6,10 +6,9 @@ from typing import Any
 
 from raytrain_app.job.run_folder import finite
 from raytrain_app.job.schema import Job
+from raytrain_app.reporting.account import Line, speed
 
 PATIENCE = 3  # non-finite steps in a row
-
-Line = dict[str, Any]  # of metrics.jsonl
 
 
 @dataclass
@@ -35,6 +34,9 @@ class History:
     @property
     def step(self) -> int:
         return len(self.lines)
+
+    def until(self, step: int) -> "History":
+        return History.of(self.job, self.initial, self.lines[:step])
 
     def best_first(self) -> list[int]:
         """The evaluated steps. The earlier wins a tie."""
@@ -70,6 +72,7 @@ class History:
             "skipped_steps": self._skipped_steps(),
             "tokens": sum(line["tokens"] for line in self.lines),
             "seconds": sum(line["seconds"] for line in self.lines),
+            **speed(self.lines),
             "loss": self.lines[-1]["loss"],
             **{f"initial_{name}": value for name, value in self.initial.items()},
             **{name: value for name, value in self.lines[exported_step - 1].items() if name.startswith("eval_")},

@@ -14,7 +14,7 @@ from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job, updated
-from raytrain_app.model.limits import UNLIMITED, PositionLimit, position_limit
+from raytrain_app.model.limits import UNLIMITED, position_limit
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import losses, totals
 
@@ -33,9 +33,8 @@ def prepare_inputs(
     if job.data.chat_template:
         job = updated(job, data={"chat_template": read_template(job.data.chat_template)})
     data, limit = job.data, position_limit(config)
-    lengths = _lengths(job, config, limit)
-    vocabulary = Vocabulary(tokenizer, config.get_text_config().vocab_size, config.is_encoder_decoder)
-    chunks = ChunkEncoder(RowEncoder(data, vocabulary, today), lengths)
+    chunks = chunk_encoder(job, config, tokenizer, today)
+    lengths = chunks.lengths
     preparer = Preparer(chunks, Location.of(job.storage), spread, lambda *state: report(Tokenised(*state)))
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
@@ -64,6 +63,12 @@ def prepare_inputs(
     return Inputs(updated(job, data=resolved), prepared, examples, stop_ids)
 
 
+def chunk_encoder(job: Job, config: Any, tokenizer: Any, today: date) -> ChunkEncoder:
+    lengths = length_limits(job, config)
+    vocabulary = Vocabulary(tokenizer, config.get_text_config().vocab_size, config.is_encoder_decoder)
+    return ChunkEncoder(RowEncoder(job.data, vocabulary, today), lengths)
+
+
 def _summary(prepared: dict[str, Prepared], examples: dict[str, Examples], plain_closers: list[str]) -> Iterator[str]:
     for name, each in examples.items():
         yield f"{name}: {totals(each, prepared.get(name))}"
@@ -75,7 +80,8 @@ def _summary(prepared: dict[str, Prepared], examples: dict[str, Examples], plain
         )
 
 
-def _lengths(job: Job, config: Any, limit: PositionLimit) -> Lengths:
+def length_limits(job: Job, config: Any) -> Lengths:
+    limit = position_limit(config)
     asked = {"max_length": job.data.max_length, "max_target_length": job.data.max_target_length}
     if not config.is_encoder_decoder and asked["max_target_length"] != "auto":
         raise JobError("data.max_target_length: only encoder-decoders have one; use data.max_length.")

@@ -1,20 +1,20 @@
 """A run's account of itself: its files and its reports."""
 
-import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import RunError, counted
+from raytrain_app.job.errors import RunError, counted, first_line
 from raytrain_app.job.run_folder import finite
+from raytrain_app.reporting.account import Account, Line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
+from raytrain_app.reporting.page import report_html
 from raytrain_app.training.evaluation import Evaluation
 from raytrain_app.training.frozen_tokens import frozen_tokens_warning
-from raytrain_app.training.history import History, Line
+from raytrain_app.training.history import History
 from raytrain_app.training.metrics_file import MetricsFile
 from raytrain_app.training.optimizer import Update
 from raytrain_app.training.preflight import Attempt
+from raytrain_app.training.starts import Starts
 from raytrain_app.training.worker import Worker
 
 
@@ -25,12 +25,14 @@ class Journal:
         self._worker, self._attempt, self._history = worker, attempt, history
         self._line: Line = {}
         self._file: MetricsFile | None = None
+        self._starts: Starts | None = None
 
     def __enter__(self) -> "Journal":
         worker, train = self._worker, self._worker.job.train
         if worker.is_first:
             self._file = MetricsFile(self._attempt, self._history.lines)
             self._attempt.folder.store(worker.job, worker.work.record)
+            self._starts = Starts(worker, self._attempt, self._history.step)
             if warning := frozen_tokens_warning(worker.work):
                 worker.report(Notice(warning))
         worker.report(Notice(worker.describe()))
@@ -47,20 +49,10 @@ class Journal:
         if evaluation:
             self._worker.report(Evaluated(0, evaluation.metrics))
             self._history.initial = finite(evaluation.metrics)
+            self._note(initial=self._history.initial)
 
-    def step(self, step: int, examples: Sequence[Example], rate: float, update: Update, started: float) -> None:
-        """A collective."""
-        peak = self._worker.mesh.gather(self._worker.peak_memory_bytes()).max()
-        self._line = {
-            "step": step,
-            "loss": update.loss,
-            "grad_norm": update.grad_norm,
-            "learning_rate": rate,
-            "tokens": sum(example.tokens for example in examples),
-            "target_tokens": sum(example.targets for example in examples),
-            "seconds": time.perf_counter() - started,
-            "peak_memory_bytes": int(peak),
-        }
+    def step(self, step: int, rate: float, update: Update, costs: Line) -> None:
+        self._line = {"step": step, "loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": rate, **costs}
         self._history.bad_steps = self._history.bad_steps + 1 if update.skipped and not update.overflowed else 0
         self._worker.report(StepDone(self._worker.job.train.steps or 0, dict(self._line)))
         if update.skipped:
@@ -81,8 +73,12 @@ class Journal:
             since = f"step {history.best_first()[0]}, in {counted(job.eval.patience or 0, 'evaluation')}"
             self._worker.report(Notice(f"Stopping early: eval_{job.eval.best} has not improved on {since}."))
 
+    def pause(self, reason: str) -> None:
+        self._note(ended=f"paused: {reason}")
+
     def refuse_divergence(self) -> None:
         if self._history.has_diverged:
+            self._note(ended="the loss was not finite")
             self._worker.mesh.gather(0)  # or another rank's error could end the first before it has written
             precision = " or a wider train.precision" if self._worker.job.train.precision != "fp32" else ""
             raise RunError(
@@ -91,6 +87,18 @@ class Journal:
             )
 
     def finish(self, exported_step: int) -> None:
-        if self._worker.is_first:
-            self._attempt.refuse_if_replaced()
-            self._attempt.folder.finish(self._history.result(exported_step))
+        worker, folder = self._worker, self._attempt.folder
+        if not worker.is_first:
+            return
+        result = self._history.result(exported_step)
+        self._note(ended="finished")
+        try:
+            folder.report.write_bytes(report_html([Account.read(folder, worker.job, worker.work.record, result)]))
+        except Exception as error:  # the model is exported, and a page is not worth failing the run for
+            worker.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
+        self._attempt.refuse_if_replaced()
+        folder.finish(result)
+
+    def _note(self, **fields: Any) -> None:
+        if self._starts:
+            self._starts.note(**fields)

@@ -1,6 +1,5 @@
 """The one training loop, for every model, method and layout."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,8 +13,10 @@ from raytrain_app.training.checkpoints.saver import Saver
 from raytrain_app.training.evaluation import evaluate
 from raytrain_app.training.export import export
 from raytrain_app.training.journal import Journal
+from raytrain_app.training.meter import Meter
 from raytrain_app.training.optimizer import Optimizer
 from raytrain_app.training.preflight import Attempt, begin_attempt
+from raytrain_app.training.profiling import profiling
 from raytrain_app.training.schedule import learning_rate
 from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Host, Worker
@@ -32,27 +33,29 @@ def _train(worker: Worker, attempt: Attempt) -> None:
     job, train, optimizer = worker.job, worker.work.train, Optimizer(worker)
     assert train is not None
     order = Order(len(train), job.train.batch_size, job.data.shuffle, job.seed)
-    saver = Saver(worker, optimizer, attempt)
+    saver, meter = Saver(worker, optimizer, attempt), Meter(worker)
     history = saver.restore()
 
     with Journal(worker, attempt, history) as journal, keeping_freed_memory(worker.mesh.device.type):
         if not history.step:
             journal.begin(evaluate(worker))
         while not history.is_over:
-            step, started = history.step + 1, time.perf_counter()
-            examples = train.take(order.rows(step))
-            loss = accumulate_gradients(worker, examples, step, optimizer.scale)
-            rate = learning_rate(job.train, step)
-            update = optimizer.step(loss, rate)
-            journal.step(step, examples, rate, update, started)
+            with profiling(worker, step := history.step + 1):
+                meter.start_step()
+                with worker.data_stopwatch.waiting():
+                    examples = train.take(order.rows(step))
+                loss = accumulate_gradients(worker, examples, step, optimizer.scale)
+                update = optimizer.step(loss, rate := learning_rate(job.train, step))
+                journal.step(step, rate, update, meter.end_step(examples))
             is_due = step == job.train.steps or (job.eval.every and step % job.eval.every == 0)
             journal.end_step(evaluate(worker) if is_due and not history.bad_steps else None)
-            if saver.after_step(history):
-                return
+            with meter.saving():
+                if reason := saver.after_step(history):
+                    return journal.pause(reason)
     saver.save_and_wait(history)
     journal.refuse_divergence()
     exported_step = saver.restore_best(history) if job.export.checkpoint == "best" else history.step
-    export(worker, attempt.refuse_if_replaced)
+    export(worker, history.until(exported_step), attempt.refuse_if_replaced)
     journal.finish(exported_step)
 
 

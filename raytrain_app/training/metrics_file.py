@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain_app.job.errors import RunError
+from raytrain_app.reporting.account import Line
 from raytrain_app.training.checkpoints.store import as_jsonl
-from raytrain_app.training.history import Line
 from raytrain_app.training.preflight import Attempt
 
 _SECONDS_BETWEEN_LOOKS = {True: 2, False: 15}  # on a disk, and in object storage

@@ -1,8 +1,8 @@
 """Everything that can be checked and worked out before a worker starts."""
 
-import math
 import platform
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from importlib import metadata
@@ -12,19 +12,19 @@ from typing import Any
 import torch
 
 from raytrain_app.data.examples import Examples
-from raytrain_app.data.order import Order
 from raytrain_app.data.preparation import Map
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.errors import JobError, counted, first_line
 from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job, listed, updated
+from raytrain_app.job.schema import Job, listed, profiled_steps, updated
 from raytrain_app.model import lora
 from raytrain_app.model.probe import packing_obstacle
 from raytrain_app.model.skeleton import skeleton
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.units import fsdp_units
-from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
+from raytrain_app.planning.choices import choose_learning_rate, choose_steps, refuse_overflowing_precision
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.scores import require_libraries
+from raytrain_app.reporting.trackers import require_trackers
 from raytrain_app.training.inputs import prepare_inputs
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
@@ -55,6 +55,8 @@ def prepare_work(
         if not (job.data.eval or job.data.eval_fraction):
             raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
         require_libraries(job.eval.metrics)
+    if training:
+        require_trackers(job.report.trackers)
     job, started = job.model_copy(update={"storage": str(folder.path.parent)}), date.today()
     if fresh:
         _refuse_own_inputs(job, folder)
@@ -65,15 +67,16 @@ def prepare_work(
     source, tokenizer = resolve_source(job.model)
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
-    _check_against_model(job, source)
+    check_against_model(job, source)
     if job.eval.metrics and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     inputs = prepare_inputs(job, config, tokenizer, started, report, spread, training)
     job = updated(inputs.job, model=_pinned(job, source), train={"learning_rate": choose_learning_rate(job, config)})
     train = inputs.examples["train"] if training else None
-    if train and job.train.steps is None:
-        per_epoch = Order(len(train), job.train.batch_size, job.data.shuffle, job.seed).steps_per_epoch
-        job = updated(job, train={"steps": max(1, math.ceil(round(job.train.epochs * per_epoch, 6)))})
+    if train:
+        job = updated(job, train={"steps": (steps := choose_steps(job, len(train)))})
+        if max(profiled_steps(job), default=0) > steps:
+            raise JobError(f"profile: the run has only {counted(steps, 'step')}; name one of those.")
 
     content = {"model.path": source.files.fingerprint}
     if source.adapter:
@@ -85,7 +88,7 @@ def prepare_work(
         record=Record(started.isoformat(), content, library_versions(), tally.form, secrets.token_hex(8)),
         folder=folder,
         source=source,
-        packed=_can_pack(job, source, report),
+        packed=can_pack(job, source, lambda text: report(Notice(text))),
         train=train,
         eval=inputs.examples.get("eval"),
         stop_ids=inputs.stop_ids,
@@ -130,7 +133,7 @@ def _pinned(job: Job, source: ModelSource) -> dict[str, Any]:
     }
 
 
-def _check_against_model(job: Job, source: ModelSource) -> None:
+def check_against_model(job: Job, source: ModelSource) -> None:
     try:
         model = skeleton(source.config(), source.trust_remote_code)
     except Exception as error:  # whatever the model's constructor raises
@@ -150,17 +153,17 @@ def _check_against_model(job: Job, source: ModelSource) -> None:
         lora.add_adapters(model, job.model.lora, source, torch.float32)
 
 
-def _can_pack(job: Job, source: ModelSource, report: Report) -> bool:
+def can_pack(job: Job, source: ModelSource, note: Callable[[str], None], at_a_glance: bool = False) -> bool:
     config = source.config()
-    obstacle = packing_obstacle(config, source.trust_remote_code)
+    obstacle = packing_obstacle(config, source.trust_remote_code, at_a_glance)
     if obstacle and job.parallel.context > 1:
         raise JobError(f"parallel.context: this model's examples can't be split exactly ({obstacle}); use 1.")
     if obstacle and isinstance(job.parallel.wrap, int):
         raise JobError("parallel.wrap: this model may use a layer's weights outside the layer; use block or classes.")
     if obstacle:
-        report(Notice(f"Training unpacked, through the model's own forward pass ({obstacle})."))
+        note(f"Training unpacked, through the model's own forward pass ({obstacle}).")
     if any("experts" in name and value for name, value in config.get_text_config().to_dict().items()):
-        report(Notice("A mixture of experts trains with no balancing loss, which would depend on the layout."))
+        note("A mixture of experts trains with no balancing loss, which would depend on the layout.")
     return obstacle is None
 
 

@@ -1,10 +1,8 @@
 """One rank, set up to compute: its groups, its shard of the model, and its part of any batch."""
 
-import resource
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -19,19 +17,23 @@ from raytrain_app.model.loading import DTYPES, load_sharded
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.model.scorer import Scorer
 from raytrain_app.model.source import ModelSource
-from raytrain_app.model.units import blocks
+from raytrain_app.model.units import cost_of
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.parallel.mesh import Mesh, everyones
+from raytrain_app.parallel.mesh import Mesh, everyones, from_first
+from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.planning.choices import (
     Hardware,
-    choose_micro_tokens,
     choose_precision,
     choose_threads,
     fit_layout,
     reusing_choices,
 )
+from raytrain_app.planning.devices import free_memory, has_fast_bf16
+from raytrain_app.planning.footprint import Footprint
+from raytrain_app.planning.memory import CPU_PROCESS_BYTES
 from raytrain_app.reporting.events import Event, Notice
+from raytrain_app.training.sizing import size_up
 from raytrain_app.training.work import Work
 
 
@@ -61,24 +63,21 @@ class Worker:
     scorer: Scorer
     collator: Collator
     cost: Cost
+    nodes: list[str]  # of each rank
+    footprint: Footprint | None
+    data_stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @classmethod
     def start(cls, work: Work, host: Host) -> "Worker":
         config, device = work.source.config(), host.device
-        mine = Hardware(host.node, host.cores, device.type, _has_fast_bf16(device))
+        own = CPU_PROCESS_BYTES * (device.type == "cpu")
+        mine = Hardware(host.node, host.cores, device.type, has_fast_bf16(device), free_memory(device), own)
         hardware = everyones(mine)
         nodes, asked = [each.node for each in hardware], work.job.parallel
         job = updated(work.job, parallel={**fit_layout(asked, nodes), "device": device.type})
         job = reusing_choices(job, work.earlier)
         torch.set_num_threads(threads := choose_threads(job, mine, hardware))
-        job = updated(
-            job,
-            train={
-                "precision": choose_precision(job, config, hardware),
-                "micro_tokens": choose_micro_tokens(job, device.type),
-            },
-            parallel={"threads": threads},
-        )
+        job = updated(job, train={"precision": choose_precision(job, config, hardware)}, parallel={"threads": threads})
         layout = Layout.of(nodes, job.parallel.context, job.parallel.shard)
         mesh = Mesh.of(layout, device, asked.timeout)
         for key in ("context", "shard"):
@@ -87,14 +86,16 @@ class Worker:
                 host.report(Notice(f"parallel.{key}: {wanted} does not fit {workers}; using {fitted}."))
         if mesh.rank == 0 and len(set(nodes)) > 1:
             host.report(Notice(layout.describe_shard_groups(nodes)))
+        sizing = from_first(lambda: size_up(work, job, hardware, host.report))
+        job = job.model_copy(update={"train": sizing.job.train})
         if mesh.rank == 0:
             host.report(Notice(f"Loading {work.source.files.location}"))
         _fetch_weights(work.source, mesh)
         scorer = load_sharded(job, work.source, work.packed, mesh)
-        peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group)
+        peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
         use_fused = work.packed and _fused_kernel_works(job, config, mesh, host)
         collator = Collator(config, device, work.packed, peers, use_fused)
-        return cls(work, host, job, mesh, scorer, collator, _cost_of(scorer.model))
+        return cls(work, host, job, mesh, scorer, collator, cost_of(scorer.model), nodes, sizing.model)
 
     @property
     def is_first(self) -> bool:
@@ -107,20 +108,20 @@ class Worker:
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
         """This rank's part. Every rank works out the whole deal, and gets as many as the others."""
         capacity = int(self.job.train.micro_tokens) * self.mesh.layout.context if self.work.packed else 1
-        for packs in deal(examples, self.mesh.layout.data, capacity, self.cost):
-            yield self.collator(packs[self.mesh.data_rank])
-
-    def peak_memory_bytes(self) -> int:
-        if self.mesh.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.mesh.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        with self.data_stopwatch.waiting():
+            dealt = deal(examples, self.mesh.layout.data, capacity, self.cost)
+        for packs in dealt:
+            with self.data_stopwatch.waiting():
+                batch = self.collator(packs[self.mesh.data_rank])
+            yield batch
 
     def describe(self) -> str:
         train, parallel, layout = self.job.train, self.job.parallel, self.mesh.layout
         return (
             f"{counted(self.mesh.workers, f'{parallel.device} worker')} "
             f"(data {layout.data} x context {layout.context}; replicas {layout.replicas} x shards {layout.shards}), "
-            f"{train.precision}, micro_tokens {train.micro_tokens}, threads {parallel.threads}"
+            f"{train.precision}, micro_tokens {train.micro_tokens}, recompute {train.recompute}, "
+            f"threads {parallel.threads}"
         )
 
 
@@ -131,12 +132,6 @@ def _fetch_weights(source: ModelSource, mesh: Mesh) -> None:
         while not everyone_has:
             has = bool(wait([download], timeout=5).done and download.result())
             everyone_has = bool(mesh.gather(has).all())
-
-
-def _has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("amx_bf16"))  # without matrix units, bf16 is the slower
 
 
 def _fused_kernel_works(job: Job, config: Any, mesh: Mesh, host: Host) -> bool:
@@ -150,10 +145,3 @@ def _fused_kernel_works(job: Job, config: Any, mesh: Mesh, host: Host) -> bool:
         cause = fault or "it failed on another worker"
         host.report(Notice(f"Warning: using the slower, portable attention kernel, not the fused one ({cause})."))
     return not faults
-
-
-def _cost_of(model: Any) -> Cost:
-    layers = blocks(model)
-    per_token = max(1, sum(parameter.numel() for layer in layers for parameter in layer.parameters()))
-    vocabulary, hidden = max(parameter.shape for parameter in model.get_input_embeddings().parameters())
-    return Cost(per_target=vocabulary * hidden / per_token, per_token_pair=len(layers) * hidden / per_token)

@@ -58,7 +58,9 @@ def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
     job = write_job(tmp_path / "job.yaml", job_for("qwen2-moe", [(1_000_000, 1)]))  # unpacked, so its mask is square
     done = raytrain("train", job, "data.max_length=1000001")
     assert done.returncode == 1 and "Retry" not in done.stderr
-    assert re.match(r"Worker 0 ran out of memory\. .*train\.micro_tokens", done.stderr.splitlines()[-1])
+    assert re.match(
+        r"Worker 0 ran out of memory\. A worker needs about .*train\.micro_tokens", done.stderr.splitlines()[-1]
+    )
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_usable(job, tmp_path):

@@ -45,6 +45,8 @@ def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_not
         "model",
         "result.json",
         "ray.log",
+        "report.html",
+        "starts.jsonl",
     }
     assert re.search(r"step 3/3  loss \S+  \S+ tokens/s  \S+ left", done.stderr) and len(done.stderr.splitlines()) < 15
     assert "Started training worker group of size 4" in (folder / "ray.log").read_text()

@@ -66,10 +66,14 @@ def _serve(rank, size, device, folder, connection):
         connection.send_bytes(pickle.dumps(reply))
 
 
+def _start_forkserver():
+    with patch.dict(os.environ, CPU_WORKER_ENVIRONMENT):  # ranks allocate as Ray's workers do
+        forkserver.ensure_running()
+
+
 class Pool:
     def __init__(self, size, device="cpu"):
-        with patch.dict(os.environ, CPU_WORKER_ENVIRONMENT):  # ranks allocate as Ray's workers do
-            forkserver.ensure_running()
+        _start_forkserver()
         self._folder = tempfile.TemporaryDirectory()
         self._processes, self._connections = [], []
         self.runs = 0
@@ -117,3 +121,9 @@ def on_ranks(size, function, *args, device="cpu"):
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
+
+
+def on_a_new_process(function, *args):
+    _start_forkserver()
+    with _CONTEXT.Pool(1) as pool:
+        return pool.apply(function, args)

@@ -11,6 +11,7 @@ import torch
 from raytrain_app.parallel.sharding import local
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.training.export import export
+from raytrain_app.training.history import History
 from raytrain_app.training.worker import Worker
 from tests.support.jobs import LORA, job_dict, token_rows, work_of
 from tests.support.models import save_model
@@ -57,7 +58,7 @@ def _load_and_export(work, host):
     with keeping_freed_memory("cpu"):  # as the loop does in between
         pass
     with peak_rise(rises, "export"):
-        export(worker)
+        export(worker, History.of(worker.job, {}, [{"tokens": 1, "loss": 1.0}]))
     return rises, sum(local(parameter).nbytes for parameter in worker.scorer.parameters())
 
 

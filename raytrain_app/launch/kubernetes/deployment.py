@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import JobError, counted, either
+from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.loading import MAX_JOB_BYTES
-from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, updated
+from raytrain_app.job.schema import ClusterSection, Job, updated
 from raytrain_app.launch.travelling import travelling
+from raytrain_app.planning.choices import choose_workers_per_node
 
 Object = dict[str, Any]
 
@@ -18,7 +19,6 @@ JOB_FOLDER = "/etc/raytrain"
 TRAIN = ("-m", "raytrain_app", "train", f"{JOB_FOLDER}/job.yaml")  # the same for every job: a shell may read it
 
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
-_GPUS_PER_NODE = 8
 _PER_WORKER = {"cuda": (4, 24), "cpu": (2, 6)}  # CPUs, and GiB of memory
 
 
@@ -50,7 +50,7 @@ class Deployment:
                 f"cluster.pipeline.train: in_place has one pod for all {counted(most, 'worker')}; "
                 "take out cluster.workers_per_node, or use rayjob or pytorchjob."
             )
-        per_node = most if in_one_pod else _workers_per_node(cluster, parallel, device, least, most)
+        per_node = most if in_one_pod else choose_workers_per_node(cluster, parallel, device, least, most)
         cpus_each, gibibytes_each = _PER_WORKER[device]
         cpus = cpus_each * per_node if cluster.cpus == "auto" else cluster.cpus
         memory = f"{gibibytes_each * per_node}Gi" if cluster.memory == "auto" else cluster.memory
@@ -107,24 +107,6 @@ class Deployment:
 def present(fields: dict[str, Any]) -> Object:
     """Without the fields that have nothing in them."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
-
-
-def _workers_per_node(cluster: ClusterSection, parallel: ParallelSection, device: str, least: int, most: int) -> int:
-    if cluster.workers_per_node != "auto":
-        if most % cluster.workers_per_node:
-            sizes = either(size for size in range(1, min(most, 64) + 1) if most % size == 0)
-            raise JobError(
-                f"cluster.workers_per_node: {cluster.workers_per_node} does not divide {counted(most, 'worker')}; "
-                f"use {sizes}, or change parallel.workers."
-            )
-        return cluster.workers_per_node
-    groups = [size for size in (parallel.context, parallel.shard) if isinstance(size, int)]
-
-    def fits(size: int) -> bool:
-        """A group lies inside one node, or is made of whole nodes."""
-        return least % size == most % size == 0 and all(size % group == 0 or group % size == 0 for group in groups)
-
-    return max(filter(fits, range(1, _GPUS_PER_NODE + 1))) if device == "cuda" else 1
 
 
 def _object_name(name: str) -> str:

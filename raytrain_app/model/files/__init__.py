@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.model.files.folder import ADAPTER, MODEL, Files, Kind, local_files
+from raytrain_app.model.files.folder import ADAPTER, MODEL, MODEL_CONFIG, Files, Kind, local_files
 from raytrain_app.model.files.hub import hub_files
 from raytrain_app.model.files.remote import remote_files, remote_names, remote_path
 
-__all__ = ["ADAPTER", "MODEL", "Files", "find_files", "inside", "names_in"]
+__all__ = ["ADAPTER", "MODEL", "MODEL_CONFIG", "Files", "find_files", "inside", "names_in"]
 
 
 def find_files(key: str, location: str, kind: Kind = MODEL, revision: str | None = None) -> Files:
@@ -19,7 +19,7 @@ def find_files(key: str, location: str, kind: Kind = MODEL, revision: str | None
         return local_files(key, path.resolve(), kind)
     if path.exists() or location.startswith(("/", ".", "~")) or location.count("/") > 1:
         raise JobError(f"{key}: {path} is not a folder; give a model's folder, hub name or URI.")
-    return hub_files(key, location, revision)
+    return hub_files(key, location, kind, revision)
 
 
 def names_in(key: str, location: str) -> set[str]:

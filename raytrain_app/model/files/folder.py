@@ -27,6 +27,7 @@ COMPANION_FILES = (
 class Kind:
     config: str
     weights: str
+    needs_weights: bool = True  # if not, none are listed, read or fingerprinted
 
     @property
     def index(self) -> str:
@@ -38,6 +39,7 @@ class Kind:
 
 
 MODEL = Kind("config.json", "model.safetensors")
+MODEL_CONFIG = Kind(MODEL.config, MODEL.weights, needs_weights=False)
 ADAPTER = Kind("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -87,14 +89,16 @@ def choose(
         if ADAPTER.config in names or "job.yaml" in names:
             advice = "for a run or an adapter, set model.init_from, with its base model as model.path"
         raise JobError(f"{key}: {location} has no {kind.config}; {advice}.")
-    weights = (kind.weights,) if kind.weights in names else listed_weights(kind, names, read)
+    weights = listed_weights(kind, names, read)
     if missing := [name for name in weights if name not in names]:
         raise JobError(f"{key}: {location} has no {missing[0]}; save the weights there whole, as safetensors.")
     return matching(names, kind.small_files), weights
 
 
 def listed_weights(kind: Kind, names: Collection[str], read: Callable[[str], bytes]) -> tuple[str, ...]:
-    if kind.index not in names:
+    if not kind.needs_weights:
+        return ()
+    if kind.weights in names or kind.index not in names:
         return (kind.weights,)
     return tuple(sorted(set(parse_json(read(kind.index), kind.index).get("weight_map", {}).values())))
 

@@ -14,7 +14,7 @@ from huggingface_hub import (
 )
 
 from raytrain_app.job.errors import JobError, RunError, first_line
-from raytrain_app.model.files.folder import MODEL, Files, choose, listed_weights
+from raytrain_app.model.files.folder import Files, Kind, choose, listed_weights
 
 
 class HubFiles(Files):
@@ -33,10 +33,10 @@ class HubFiles(Files):
             ) from None
 
 
-def hub_files(key: str, name: str, revision: str | None) -> Files:
+def hub_files(key: str, name: str, kind: Kind, revision: str | None) -> Files:
     try:
         folder = Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(MODEL.small_files), ignore_patterns=["*/*"])
+            snapshot_download(name, revision=revision, allow_patterns=list(kind.small_files), ignore_patterns=["*/*"])
         )
         commit = folder.name
         names = {path.name for path in folder.glob("*")}
@@ -44,7 +44,7 @@ def hub_files(key: str, name: str, revision: str | None) -> Files:
         def read(file: str) -> bytes:
             return (folder / file).read_bytes()
 
-        weights = listed_weights(MODEL, names, read)
+        weights = listed_weights(kind, names, read)
         # A gated model's small files may be cached or public, so ask for the weights themselves.
         if uncached := [w for w in weights if not isinstance(try_to_load_from_cache(name, w, revision=commit), str)]:
             get_hf_file_metadata(hf_hub_url(name, uncached[0], revision=commit))
@@ -64,5 +64,5 @@ def hub_files(key: str, name: str, revision: str | None) -> Files:
             f"{key}: {name} is not a folder, and the hub does not serve it ({first_line(error)}); "
             "check the name and the network, and set HF_TOKEN if it is private."
         ) from None
-    small, weights = choose(key, name, MODEL, names | set(weights), read)
+    small, weights = choose(key, name, kind, names | set(weights), read)
     return HubFiles(name, small, weights, f"{name}@{commit}", commit)

@@ -42,8 +42,8 @@ class Saver:
         self._worker.report(Notice(f"Resuming after step {checkpoint.step}, from {checkpoint.location.name}"))
         return History.of(self._worker.job, checkpoint.manifest.initial, from_first(checkpoint.lines))
 
-    def after_step(self, history: History) -> bool:
-        """Begins a save if one is due. Returns whether the run was asked to stop, in which case it is saved."""
+    def after_step(self, history: History) -> str | None:
+        """Begins a save if one is due. Returns why the run was asked to stop, if it was, in which case it is saved."""
         settings, now = self._worker.job.checkpoint, time.monotonic()
         flags = self._worker.mesh.gather(
             now - self._saved_at >= 60 * (settings.minutes or math.inf),
@@ -57,17 +57,17 @@ class Saver:
         if history.step > self._saved_step and not history.bad_steps:
             self._prune(history)  # a finite step from the saved weights shows that they are worth more than older ones
         if history.is_over:
-            return False
+            return None
         if may_ask:
             self._asked_at = now
             if reason := next(filter(None, everyones(self._worker.host.stop_requested())), None):
                 self.save_and_wait(history)
                 self._worker.report(Stopped(self._saved_step, reason))
-                return True
+                return reason
         is_due = history.has_just_improved or (settings.every and history.step % settings.every == 0)
         if (is_due or (is_time and not is_writing)) and not history.bad_steps:
             self._begin(history, copy=True)
-        return False
+        return None
 
     def save_and_wait(self, history: History) -> None:
         """Unless the last step was not finite, in which case only a save that is under way is finished."""

@@ -1,0 +1,33 @@
+"""Running out of memory, told with the run's estimate and what to change."""
+
+from typing import Any
+
+from raytrain_app.job.errors import OutOfMemory, RunError
+from raytrain_app.launch.failures import LESS_MEMORY
+from raytrain_app.reporting.events import Event, Report, Sized
+from raytrain_app.training.sizing import advice_on_memory
+from raytrain_app.training.work import Work
+
+
+class Shortage:
+    """The advice is worked out here and only when needed, since the worker that ran out can do no more."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._latest: tuple[Work, Sized] | None = None
+
+    def watching(self, work: Work) -> Report:
+        def report(event: Event) -> None:
+            if isinstance(event, Sized):
+                self._latest = work, event
+            self._report(event)
+
+        return report
+
+    def __enter__(self) -> "Shortage":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, OutOfMemory):
+            advice = advice_on_memory(*self._latest) if self._latest else f"To use less, {LESS_MEMORY}."
+            raise RunError(f"{error} {advice}") from None

@@ -1,0 +1,123 @@
+"""How much memory a device has, and how fast it can multiply."""
+
+import re
+import resource
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from raytrain_app.job.errors import JobError, suggest
+
+_GIB = 1 << 30
+_CUDA_OWN_BYTES = 3 << 29  # the CUDA context and NCCL's buffers, which torch's allocator never sees
+_USABLE = 0.9  # the rest is for holes in the allocator's blocks, and for the estimate's error
+
+# GiB that a program sees, and the maker's dense TFLOP/s in half precision and in fp32. The usual size comes first.
+_GPUS = {
+    "T4": (15, 65, 8.1),
+    "V100-16GB": (16, 125, 15.7),
+    "V100-32GB": (32, 125, 15.7),
+    "A10": (22, 125, 31.2),
+    "A10G": (22, 70, 35),
+    "L4": (22, 121, 30.3),
+    "L40": (44, 181, 90.5),
+    "L40S": (44, 362, 91.6),
+    "RTX3090": (24, 71, 35.6),
+    "RTX4090": (24, 165, 82.6),
+    "A6000": (47, 155, 38.7),
+    "A100-80GB": (79, 312, 19.5),
+    "A100-40GB": (39, 312, 19.5),
+    "H100-80GB": (79, 989, 67),
+    "H100-PCIe": (79, 756, 51),
+    "H100-NVL": (93, 835, 60),
+    "H200": (140, 989, 67),
+    "B200": (178, 2250, 75),
+}
+_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "MI": 1 << 20, "GI": _GIB, "TI": 1 << 40}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # for one worker
+    kind: str | None = None  # cpu or cuda, if the name says
+    has_bf16: bool = True
+
+    def room(self, kind: str) -> int:
+        """What an estimate may come to."""
+        return usable(self.memory - _CUDA_OWN_BYTES * (kind == "cuda"))
+
+
+def usable(memory: float) -> int:
+    return max(0, int(memory * _USABLE))
+
+
+def named_device(text: str) -> Device:
+    """A GPU by its name, or any device by its size."""
+    if size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT]I?)B?", text.strip().upper()):
+        return Device(text.strip(), int(float(size[1]) * _UNITS[size[2]]))
+    if name := _known(text):
+        stated = re.search(r"(?<![A-Z\d])(\d{2,3}) ?GI?B?\b", text.upper())
+        if stated and not 0.9 < _GPUS[name][0] / int(stated[1]) < 1.1:
+            return Device(text.strip(), int(0.98 * int(stated[1]) * _GIB), "cuda", _has_bf16(name))
+        return Device(name, _GPUS[name][0] * _GIB, "cuda", _has_bf16(name))
+    raise JobError(f"--device: {text} is not a known GPU, nor a size such as 24GiB; {suggest(text, _GPUS)}")
+
+
+def _has_bf16(name: str) -> bool:
+    return not name.startswith(("T4", "V100"))
+
+
+def _known(text: str) -> str | None:
+    """Also as a driver spells it: `NVIDIA A100-SXM4-40GB`."""
+    words = re.findall(r"[A-Z\d]+", re.sub(r"RTX[ _-]*(?=\d)", "RTX", text.upper()))
+    words += [f"{word}B" for word in words if re.fullmatch(r"\d+G", word)]
+    of_its_kind = [name for name in _GPUS if name.split("-")[0] in words]
+    return max(of_its_kind, key=lambda name: name.upper().split("-")[-1] in words, default=None)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))  # without matrix units, bf16 is the slower
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_memory(device: torch.device) -> int:
+    """Now. On the CPU it is the node's, within its container's limit, and the node's workers share it."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - _CUDA_OWN_BYTES // 2
+    free = psutil.virtual_memory().available
+    for limit, stat, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        with suppress(OSError, ValueError, KeyError):  # another version of cgroups, or no limit
+            counts = dict(line.split() for line in Path("/sys/fs/cgroup", stat).read_text().splitlines())
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - int(counts[used]))
+    return free
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> float:
+    """A known GPU's by its maker. Otherwise the best of a few products, with the `threads` now set."""
+    if device.type == "cuda" and (name := _known(torch.cuda.get_device_name(device))):
+        return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1]
+    size = 4096 if device.type == "cuda" else 768
+    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
+    while len(seconds) < 8 and sum(seconds) < 0.5:
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # reading it waits for a GPU
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,86 @@
+"""A plan, for a person."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from raytrain_app.job.errors import counted
+from raytrain_app.planning.plan import Plan
+from raytrain_app.reporting.amounts import size
+
+_BAR, _MOST_NODES, _MOST_RANKS = 30, 4, 16
+
+
+def described(plan: Plan) -> str:
+    settings = plan.settings
+    trained = "all" if plan.trained_parameters == plan.parameters else f"{plan.trained_parameters:,}"
+    steps = counted(plan.steps, "step") if plan.steps else "An unknown number of steps"
+    sections = [
+        [
+            f"{plan.parameters:,} parameters, {trained} trained, in {settings['train.precision']}",
+            f"{steps}, of {plan.micro_batches:.3g} micro-batch{'es' * (plan.micro_batches != 1)} "
+            f"(micro_tokens {settings['train.micro_tokens']}, recompute {settings['train.recompute']})",
+            f"A checkpoint takes {size(plan.checkpoint_bytes)}",
+        ],
+        _picture(plan),
+        _memory(plan),
+        _traffic(plan),
+        _verdict(plan),
+        plan.notes,
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _picture(plan: Plan) -> Iterator[str]:
+    workers, shards, context = plan.settings["parallel.workers"], plan.shard_groups, plan.context_groups
+    yield (
+        f"{counted(workers, plan.settings['parallel.device'] + ' worker')} on {counted(len(plan.nodes), 'node')}: "
+        f"data {len(context)} x context {len(context[0])}; replicas {len(shards)} x shards {len(shards[0])}"
+    )
+    rows = {"rank": {rank: rank for rank in range(workers)}}
+    for name, groups in (("shard group", shards), ("context group", context)):
+        rows[name] = {rank: number for number, ranks in enumerate(groups) for rank in ranks}
+    for node in _some(range(len(plan.nodes)), _MOST_NODES):
+        if node is None:
+            yield "  ..."
+            continue
+        for at, (name, values) in enumerate(rows.items()):
+            cells = ("..." if rank is None else values[rank] for rank in _some(plan.nodes[node], _MOST_RANKS))
+            cells_text = "".join(f"{cell:>{len(str(workers)) + 2}}" for cell in cells)
+            yield f"  {'' if at else f'node {node}':10}{name:14}{cells_text}"
+
+
+def _some(items: Sequence[int], most: int) -> Sequence[int | None]:
+    return items if len(items) <= most else [*items[: most - 2], None, items[-1]]
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    yield "Memory per worker"
+    for name, amount in (plan.memory_bytes | {"peak": plan.peak_memory_bytes}).items():
+        if amount:
+            bar = "#" * round(_BAR * amount / plan.peak_memory_bytes)
+            note = "  (the parts don't all peak at once)" * (name == "peak")
+            yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()
+    if plan.host_memory_bytes:
+        yield f"  {'in CPU memory':18}{size(plan.host_memory_bytes):>10}"
+
+
+def _traffic(plan: Plan) -> Iterator[str]:
+    if sent := {name: each for name, each in plan.sent_bytes.items() if any(each.values())}:
+        yield f"{'Sent per worker and step':26}{'within nodes':>14}{'across nodes':>14}"
+    for name, each in sent.items():
+        yield f"  {name.replace('_', ' '):24}{size(each['within_nodes']):>14}{size(each['across_nodes']):>14}"
+
+
+def _verdict(plan: Plan) -> Iterator[str]:
+    if plan.device_room_bytes is None:
+        yield "To see whether it fits, add --device with a GPU's name or a size."
+        return
+    room = f"{plan.device}, which has room for {size(plan.device_room_bytes)}"
+    if plan.fits:
+        yield f"It fits {room}."
+        return
+    yield f"It does not fit {room}. " + (
+        "These would:" if plan.changes else "Try a larger device, or shorter examples."
+    )
+    for change in plan.changes:
+        yield f"  {size(change['peak_memory_bytes']):>10}  {shlex.join(change['overrides'])}"

@@ -1,0 +1,125 @@
+"""What a model holds and computes for a pack, found by running its own code, hollow, on a few short packs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from raytrain_app.data.examples import Example
+from raytrain_app.data.packing import Cost
+from raytrain_app.job.schema import Job
+from raytrain_app.model import lora
+from raytrain_app.model.hollow import hollow_out
+from raytrain_app.model.loading import DTYPES
+from raytrain_app.model.probe import trying_out
+from raytrain_app.model.scorer import Scorer
+from raytrain_app.model.skeleton import skeleton
+from raytrain_app.model.source import ModelSource
+from raytrain_app.model.units import cost_of, fsdp_units
+from raytrain_app.planning.trial import Trial
+
+Rates = NDArray[np.float64]  # [..., terms]: multiplied by a pack's `terms`, they give bytes or operations
+Shapes = Counter[tuple[int, int, bool]]  # of parameters: (rows, elements in a row, whether it is trained)
+
+# (source, target) lengths of the examples in each trial. A decoder has only the first, and needs three trials.
+_TRIALS = ((8, 8), (16, 8), (24, 8), (8, 16), (8, 24), (16, 16))
+
+
+def terms(pack: Sequence[Example], most_keys: float = np.inf) -> NDArray[np.float64]:
+    """1, tokens, and pairs of them. Then, for an encoder-decoder, target tokens, their pairs, and pairs across.
+
+    Pairs count only where the keys are at most `most_keys`.
+    """
+    total = np.zeros(6)
+    for example in pack:
+        source, target = len(example.input_ids), len(example.labels) * example.encoder_decoder
+        source_keys, target_keys = source * (source <= most_keys), target * (target <= most_keys)
+        total += (0, source, source * source_keys, target, target * target_keys, target * source_keys)
+    total[0] = 1
+    return total
+
+
+@dataclass(frozen=True)
+class Footprint:
+    root: Shapes  # what no unit holds: the embeddings, the head and the like
+    units: list[Shapes]
+    vocabulary: int
+    hidden: int
+    heads: int
+    head_is_trained: bool
+    head_is_tied: bool
+    element: int  # bytes, in the precision of computing
+    packed: bool
+    cost: Cost
+    kept: Rates  # [blocks]: bytes saved for the backward pass
+    given: Rates  # [blocks]: bytes of each one's input, which are all that recomputation keeps
+    keys: Rates  # [blocks]: bytes of keys and values
+    widest: Rates  # [blocks]: bytes of the largest tensor saved
+    outside: Rates  # bytes saved outside the blocks
+    flops: Rates  # without the head
+
+    def parameters(self, trained_only: bool = False) -> int:
+        shapes = (item for unit in (self.root, *self.units) for item in unit.items())
+        return sum(count * rows * row for (rows, row, trained), count in shapes if trained or not trained_only)
+
+    def step_flops(self, examples: Sequence[Example]) -> float:
+        """The model's own, whatever the layout: recomputation and fillers don't count."""
+        head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
+        return float(self.flops[1:] @ terms(examples)[1:]) + head * sum(example.targets for example in examples)
+
+
+def trace(job: Job, source: ModelSource, packed: bool) -> Footprint:
+    """`job` has its precision resolved."""
+    model, dtype = skeleton(source.config(), source.trust_remote_code), DTYPES[job.train.precision]
+    head = model.get_output_embeddings()
+    # `transformers` builds Flan-T5 tied, and saves it so, but for the second of these keys.
+    if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    if job.model.lora:
+        lora.add_adapters(model, job.model.lora, source, dtype)
+    cost = cost_of(model)
+    hollow_out(model, dtype)
+    scorer, pair = Scorer(model, packed).train(), model.config.is_encoder_decoder
+
+    packs = [
+        [Example(np.ones(first, np.int32), np.ones(second if pair else first, np.int32), pair)] * (1 + packed)
+        for first, second in _TRIALS[: 6 if pair else 3]
+    ]
+    with trying_out():
+        trials = [Trial(scorer).run(pack) for pack in packs]
+    solve = np.linalg.pinv([terms(pack) for pack in packs])
+
+    def rates(name: str) -> Rates:
+        return np.moveaxis(solve @ np.array([trial[name] for trial in trials], float), 0, -1).round(3).clip(0)
+
+    taken: set[nn.Parameter] = set()
+    *units, root = (_shapes(unit, taken) for unit in (*fsdp_units(model, job.parallel.wrap), model))
+    kept = rates("kept")
+    return Footprint(
+        root,
+        units,
+        vocabulary=head.weight.shape[0],
+        hidden=head.weight.shape[1],
+        heads=getattr(model.config.get_text_config(), "num_attention_heads", 1),
+        head_is_trained=head.weight.requires_grad or bool(source.added_ids),
+        head_is_tied=head.weight is model.get_input_embeddings().weight,
+        element=dtype.itemsize,
+        packed=packed,
+        cost=cost,
+        kept=kept[:-1],
+        given=rates("given")[:-1],
+        keys=rates("keys")[:-1],
+        widest=rates("widest")[:-1],
+        outside=kept[-1],
+        flops=rates("flops").sum(0),
+    )
+
+
+def _shapes(unit: nn.Module, taken: set[nn.Parameter]) -> Shapes:
+    own = set(unit.parameters()) - taken
+    taken |= own
+    return Counter((len(each), each.shape[1:].numel(), each.requires_grad) for each in own)

@@ -1,0 +1,64 @@
+"""The micro-batches that a run will have, as far as its first steps tell."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain_app.data.examples import Examples
+from raytrain_app.data.order import Order
+from raytrain_app.data.packing import Pack, deal
+from raytrain_app.job.schema import Job
+from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING
+from raytrain_app.parallel.layout import Layout
+from raytrain_app.planning.footprint import Footprint, terms
+
+SAMPLED_EXAMPLES = 2048
+
+
+@dataclass(frozen=True)
+class Workload:
+    first_steps: list[Pack]  # each one's examples
+    steps: int | None  # of the whole run, if that is known
+    longest: Pack  # the longest example, if a later step may meet it
+
+    @classmethod
+    def of(cls, job: Job, examples: Examples) -> "Workload":
+        order = Order(len(examples), job.train.batch_size, job.data.shuffle, job.seed)
+        steps = job.train.steps or order.steps_per_epoch
+        sampled = min(steps, order.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / order.batch_size))
+        lengths = examples.lengths() + examples.lengths("labels") * examples.encoder_decoder
+        longest = examples.take([int(lengths.argmax())] if steps > sampled else [])
+        return cls([examples.take(order.rows(step + 1)) for step in range(sampled)], steps, longest)
+
+
+@dataclass(frozen=True)
+class Packs:
+    """A workload as it is dealt under one `micro_tokens`. A pack is that of all the context peers together."""
+
+    rounds: float  # micro-batches in a step, on average
+    accumulates: bool  # some step has several
+    step_terms: NDArray[np.float64]  # [terms]: a data rank's in a step, on average
+    terms: NDArray[np.float64]  # [packs, terms]
+    kept_terms: NDArray[np.float64]  # the same, with only the pairs whose scores a kernel would keep
+    targets: int  # the most in a pack
+    longest: int  # tokens in an example
+
+    @classmethod
+    def of(cls, workload: Workload, footprint: Footprint, layout: Layout, micro_tokens: int) -> "Packs":
+        capacity = micro_tokens * layout.context if footprint.packed else 1
+        dealt = [deal(step, layout.data, capacity, footprint.cost) for step in workload.first_steps]
+        packs = [pack for step in dealt for round_ in step for pack in round_ if pack]
+        every = np.array([terms(pack) for pack in (*packs, workload.longest)])
+        most_keys = KEYS_WORTH_RECOMPUTING if footprint.packed else np.inf
+        packs.append(workload.longest)
+        return cls(
+            rounds=sum(map(len, dealt)) / len(dealt),
+            accumulates=any(len(step) > 1 for step in dealt),
+            step_terms=every[:-1].sum(0) / len(dealt) / layout.data,
+            terms=every,
+            kept_terms=np.array([terms(pack, most_keys) for pack in packs]),
+            targets=max(sum(example.targets for example in pack) for pack in packs),
+            longest=max(len(example.input_ids) for pack in packs for example in pack),
+        )

@@ -1,0 +1,65 @@
+"""What a run's folder says of it, finished or not, and in whichever release wrote it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.run_folder import Record, RunFolder
+from raytrain_app.job.schema import Job
+
+SHARES = ("compute", "communication", "data", "checkpoint")
+
+Line = dict[str, Any]  # of a JSONL file
+
+
+def read_lines(file: Location, skip: int = 0, most: int | None = None) -> list[Line]:
+    """Up to a line that is damaged, or still being written."""
+    lines: list[Line] = []
+    for text in file.read_bytes().splitlines()[skip:][:most] if file.exists() else ():
+        try:
+            lines.append(dict(json.loads(text)))
+        except (ValueError, TypeError):
+            if text.strip():
+                break
+    return lines
+
+
+def speed(lines: list[Line]) -> dict[str, float]:
+    """Over all the steps that measured it."""
+    seconds = sum(line["seconds"] for line in lines)
+    figures = {"tokens_per_second": sum(line["tokens"] for line in lines) / seconds} if seconds else {}
+    if measured := [line for line in lines if line.get("mfu") is not None]:
+        figures["mfu"] = sum(line["mfu"] * line["seconds"] for line in measured) / sum(x["seconds"] for x in measured)
+    if timed := [line for line in lines if "checkpoint_share" in line]:
+        wholes = [line["seconds"] / max(1e-6, 1 - line["checkpoint_share"]) for line in timed]
+        for key in (f"{name}_share" for name in SHARES):
+            figures[key] = sum(line[key] * whole for line, whole in zip(timed, wholes, strict=True)) / sum(wholes)
+    return figures | ({"peak_memory_bytes": max(line["peak_memory_bytes"] for line in lines)} if lines else {})
+
+
+@dataclass(frozen=True)
+class Account:
+    job: Job
+    record: Record
+    lines: list[Line]
+    starts: list[Line]
+    generations: list[Line]  # the first few
+    result: dict[str, Any] | None
+
+    @classmethod
+    def read(cls, folder: RunFolder, job: Job, record: Record, result: dict[str, Any] | None = None) -> "Account":
+        with storage_errors(folder.path):
+            result = result or (finished.metrics if (finished := folder.result()) else None)
+            lines, starts = read_lines(folder.metrics), read_lines(folder.starts)
+            return cls(job, record, lines, starts, read_lines(folder.generations, most=8), result)
+
+    @property
+    def initial(self) -> Line:
+        """The evaluation before training."""
+        named = {key.removeprefix("initial_"): value for key, value in (self.result or {}).items() if "initial_" in key}
+        return named or initial_evaluation(self.starts)
+
+
+def initial_evaluation(starts: list[Line]) -> Line:
+    return next((start["initial"] for start in reversed(starts) if start.get("initial")), {})

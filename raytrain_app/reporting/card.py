@@ -1,0 +1,62 @@
+"""The model card of an export. It may be published, so it names no folder or bucket, and quotes no data."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raytrain_app.job import yaml_text
+from raytrain_app.job.schema import Job
+from raytrain_app.reporting.account import Line
+from raytrain_app.reporting.amounts import figure
+
+
+def model_card(job: Job, is_pair: bool, is_adapter: bool, initial: Line, lines: Sequence[Line]) -> str:
+    """`lines` end at the exported step. Only a hub model has a `model.revision`."""
+    base, train, lora = job.model.path if _is_on_hub(job) else None, job.train, job.model.lora
+    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["raytrain"]}
+    header |= {"base_model": base} if base else {}
+    header |= {} if is_pair else {"pipeline_tag": "text-generation"}
+    method = (
+        f"LoRA of rank {lora.rank} and alpha {lora.alpha:g}{', merged' * (not is_adapter)}" if lora else "Every weight"
+    )
+    training = {
+        "Base model": f"{base} at {job.model.revision}" if base else "A local model",
+        "Method": method + ", starting from an earlier run" * bool(job.model.init_from),
+        "Steps": f"{len(lines):,} of {train.steps:,}, with {train.batch_size:,} examples each",
+        "Tokens": f"{sum(line['tokens'] for line in lines):,}",
+        "Optimizer": f"AdamW with weight decay {train.weight_decay:g}",
+        "Learning rate": f"{train.learning_rate:g}, {train.schedule}",
+        "Precision": train.precision,
+        "Seed": job.seed,
+        "Last loss": figure(lines[-1]["loss"]),
+    }
+    scores = {
+        name.removeprefix("eval_"): [figure(each[name]) if name in each else "" for each in (initial, lines[-1])]
+        for name in lines[-1]
+        if name.startswith("eval_")
+    }
+    loader = f"Auto{'Peft' * is_adapter}ModelFor{'Seq2SeqLM' if is_pair else 'CausalLM'}"
+    parts = [
+        f"---\n{yaml_text.dump(header)}---",
+        f"# {_plain(job.name)}",
+        "Fine-tuned with raytrain. The licence and limits of the base model and of the data still apply.",
+        f"```python\nfrom {header['library_name']} import {loader}",
+        f'model = {loader}.from_pretrained("THIS_FOLDER")\n```',
+        "## Training",
+        _table(["", ""], {name: [value] for name, value in training.items()}),
+        *(["## Evaluation", _table(["", "Before", "After"], scores)] if scores else []),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _is_on_hub(job: Job) -> bool:
+    return bool(job.model.revision and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", job.model.path))
+
+
+def _table(heading: list[str], rows: Mapping[str, Sequence[object]]) -> str:
+    cells = [heading, ["---"] * len(heading), *([_plain(cell) for cell in (name, *row)] for name, row in rows.items())]
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def _plain(text: object) -> str:
+    return re.sub(r"[\\`*_\[\]<>|#&~$@]", r"\\\g<0>", " ".join(str(text).split()))

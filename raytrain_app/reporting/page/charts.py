@@ -1,0 +1,73 @@
+"""Curves as the coordinates of an SVG, which needs no script."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+WIDTH, HEIGHT = 460, 220
+LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 10, HEIGHT - 24
+_MOST_POINTS, _MOST_DOTS = 400, 40
+
+Points = Sequence[tuple[int, float]]  # (step, value)
+
+
+@dataclass(frozen=True)
+class Curve:
+    run: int
+    points: list[tuple[float, float, str]]  # x, y, and what they stand for
+
+    @property
+    def has_dots(self) -> bool:
+        return len(self.points) <= _MOST_DOTS
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    curves: list[Curve]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    restarts: list[tuple[int, float]]  # the run, and x
+
+
+def chart(title: str, series: Sequence[Points], restarts: Sequence[Sequence[int]], from_zero: bool) -> Chart | None:
+    """`series` and `restarts` are by run. None if there is nothing to draw."""
+    thinned = [_thinned(points) for points in series]
+    if not (values := [value for points in thinned for _, value in points]):
+        return None
+    last = max(1, *(points[-1][0] for points in series if points))
+    y_ticks = _ticks(0 if from_zero else min(values), max(values))
+    x_ticks = [tick for tick in _ticks(0, max(last, 4)) if tick <= last]
+    x, y = _scale(0, last, LEFT, RIGHT), _scale(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
+    return Chart(
+        title,
+        [
+            Curve(run, [(x(s), y(v), f"step {s:,.0f}: {v:.5g}") for s, v in points])
+            for run, points in enumerate(thinned)
+        ],
+        [(x(tick), f"{tick:,.0f}") for tick in x_ticks],
+        [(y(tick), f"{tick:,.6g}" if abs(tick) >= 1e-3 or not tick else f"{tick:.2g}") for tick in y_ticks],
+        [(run, x(step)) for run, steps in enumerate(restarts) for step in steps if step <= last],
+    )
+
+
+def _thinned(points: Points) -> Sequence[tuple[float, float]]:
+    """A long run's steps are averaged in equal stretches."""
+    if len(points) <= _MOST_POINTS:
+        return points
+    return [tuple(stretch.mean(0)) for stretch in np.array_split(np.array(points), _MOST_POINTS)]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """A few round numbers that take in both."""
+    span = high - low if high - low > 1e-5 * abs(high) else abs(high) or 1
+    power = 10.0 ** math.floor(math.log10(span / 4))
+    gap = power * next(times for times in (1, 2, 5, 10) if span / (power * times) <= 5)
+    first = math.floor(low / gap + 1e-9)
+    return [gap * number for number in range(first, max(first + 1, math.ceil(high / gap - 1e-9)) + 1)]
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: round(start + (value - low) / (high - low) * (end - start), 1)

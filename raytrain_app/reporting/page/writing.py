@@ -1,0 +1,32 @@
+"""`raytrain report`."""
+
+from collections.abc import Sequence
+
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.location import Location, cause_of
+from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.job.secrets import refuse_secrets
+from raytrain_app.reporting.account import Account
+from raytrain_app.reporting.page import report_html
+
+_COMPARISON = "comparison.html"
+
+
+def write_report(runs: Sequence[str], output: str | None) -> Location:
+    refuse_secrets("--output", output)
+    found = [RunFolder.find(run) for run in runs]
+    target = found[0][0].report if len(found) == 1 and not output else Location.of(output or _COMPARISON)
+    if not target.name.lower().endswith((".html", ".htm")):  # or a slip could replace a job file, or a run's
+        raise JobError(f"--output: {target} is not an HTML file's name; give one such as {_COMPARISON}.")
+    try:
+        html = report_html([Account.read(*each) for each in found])
+    except (KeyError, TypeError, ZeroDivisionError) as error:
+        raise JobError(
+            f"{', '.join(runs)}: a line of metrics.jsonl or starts.jsonl is not as raytrain wrote it "
+            f"({first_line(error)}); restore that file."
+        ) from None
+    try:
+        target.write_bytes(html)
+    except OSError as error:
+        raise JobError(f"--output: can't write {target} ({cause_of(error)}); give another place.") from None
+    return target

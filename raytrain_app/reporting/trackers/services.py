@@ -1,0 +1,138 @@
+"""TensorBoard, MLflow and Weights & Biases behind one interface. Each finds its run again by the run's id."""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from raytrain_app.job.identity import flat
+from raytrain_app.job.location import node_cache
+from raytrain_app.job.run_folder import Record, RunFolder
+from raytrain_app.job.schema import Job
+
+Steps = list[tuple[int, dict[str, float]]]
+
+
+class Tracker(Protocol):
+    last_step: int  # that it has
+
+    def send(self, steps: Steps) -> None: ...
+
+    def close(self, is_finished: bool) -> None: ...
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    return dict(flat(job.model_dump(exclude={"cluster", "report", "profile"})))
+
+
+class TensorBoard:
+    """One file in the run's folder, begun again by each command."""
+
+    def __init__(self, job: Job, record: Record, folder: RunFolder) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self.last_step, self._folder = 0, folder.tensorboard
+        self._folder.delete()
+        self._local = Path(self._folder if self._folder.is_local else tempfile.mkdtemp())
+        self._writer = EventFileWriter(str(self._local))
+
+    def send(self, steps: Steps) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        for step, values in steps:
+            summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
+            self._writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        self._writer.flush()
+        for file in () if self._folder.is_local else self._local.iterdir():
+            (self._folder / file.name).upload(file)
+
+    def close(self, is_finished: bool) -> None:
+        self._writer.close()
+        if not self._folder.is_local:
+            shutil.rmtree(self._local)
+
+
+class MLflow:
+    _TAG, _STEPS_AT_ONCE = "raytrain.run", 40  # a batch is stored whole or not at all, and takes 1,000 values
+
+    def __init__(self, job: Job, record: Record, folder: RunFolder) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self._client = client = MlflowClient()
+        found = client.get_experiment_by_name(job.report.project)
+        experiment = found.experiment_id if found else client.create_experiment(job.report.project)
+        if runs := client.search_runs([experiment], f"tags.`{self._TAG}` = '{record.id}'"):
+            self._id = runs[0].info.run_id
+            client.update_run(self._id, "RUNNING")
+        else:
+            self._id = client.create_run(experiment, tags={self._TAG: record.id}, run_name=job.name).info.run_id
+            settings = [(name, str(value)[:500]) for name, value in _settings(job).items() if name.count(".") < 3]
+            client.log_batch(self._id, params=[Param(*setting) for setting in settings[:100]])
+        self.last_step = max((each.step for each in client.get_metric_history(self._id, "seconds")), default=0)
+
+    def send(self, steps: Steps) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        for start in range(0, len(steps), self._STEPS_AT_ONCE):
+            some = steps[start : start + self._STEPS_AT_ONCE]
+            metrics = [Metric(name, value, now, step) for step, values in some for name, value in values.items()]
+            self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+
+    def close(self, is_finished: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
+
+
+class WeightsAndBiases:
+    """Offline there is no server to ask for the last step, so the run's folder keeps it."""
+
+    def __init__(self, job: Job, record: Record, folder: RunFolder) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        place = os.environ.get("WANDB_DIR") or Path(folder.path if folder.path.is_local else node_cache())
+        # The system that it would watch, and the output that it would take over, are the command's, not a worker's.
+        unwatched = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "disable_git"), True)
+        settings = wandb.Settings(console="off", silent=True, **unwatched)
+        wandb.setup(wandb.Settings(login_timeout=1))  # nobody is waiting to answer its prompt
+        self._run = wandb.init(
+            project=job.report.project,
+            name=job.name,
+            id=record.id,
+            resume="allow",
+            reinit="create_new",
+            config=_settings(job),
+            dir=place,
+            settings=settings,
+        )
+        if self._run.disabled and os.environ.get("WANDB_MODE") != "disabled":
+            raise RuntimeError("it is not logged in; set WANDB_API_KEY, or WANDB_MODE=offline")
+        self._mark = folder.offline_step if self._run.offline else None
+        if self._mark is None:
+            self.last_step = max(0, self._run.step - 1)
+        else:
+            self.last_step = int(self._mark.read_bytes()) if self._mark.exists() else 0
+
+    def send(self, steps: Steps) -> None:
+        for step, values in steps:
+            self._run.log(values, step=step, commit=True)
+        if self._mark:
+            self._mark.write_bytes(b"%d" % steps[-1][0])
+
+    def close(self, is_finished: bool) -> None:
+        self._run.finish(exit_code=0 if is_finished else 1)
+
+
+TRACKERS: dict[str, Callable[[Job, Record, RunFolder], Tracker]] = {
+    "tensorboard": TensorBoard,
+    "mlflow": MLflow,
+    "wandb": WeightsAndBiases,
+}

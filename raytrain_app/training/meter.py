@@ -1,0 +1,57 @@
+"""What a step cost: its time and where that went, its speed, and memory."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from raytrain_app.data.examples import Example
+from raytrain_app.model.loading import DTYPES
+from raytrain_app.planning.devices import peak_flops, peak_memory
+from raytrain_app.reporting.account import Line
+from raytrain_app.training.worker import Worker
+
+
+class Meter:
+    def __init__(self, worker: Worker) -> None:
+        """A collective."""
+        self._worker, mesh, job = worker, worker.mesh, worker.job
+        mesh.gather(0)  # workers that share cores have to measure at the same time
+        self._peak_flops = mesh.gather(peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)).sum()
+        self._started = self._saving = 0.0
+
+    def start_step(self) -> None:
+        self._started = time.perf_counter()
+        self._worker.mesh.stopwatch.start()
+        self._worker.data_stopwatch.start()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A step's line is written before its checkpoint, so the pause counts towards the next."""
+        started = time.perf_counter()
+        yield
+        self._saving = time.perf_counter() - started
+
+    def end_step(self, examples: Sequence[Example]) -> Line:
+        """A collective."""
+        worker, mesh = self._worker, self._worker.mesh
+        waited = mesh.stopwatch.stop() * (mesh.workers > 1)
+        mine = (worker.data_stopwatch.stop(), waited, self._saving, time.perf_counter() - self._started)
+        everyones = mesh.gather(*mine, peak_memory(mesh.device))
+        data, communication, saving, stepping = everyones[:, :4].mean(0).tolist()
+        seconds, tokens = time.perf_counter() - self._started, sum(example.tokens for example in examples)
+        times = {
+            "data": data,
+            "compute": max(0, stepping - data - communication),
+            "communication": communication,
+            "checkpoint": saving,
+        }
+        flops = worker.footprint and worker.footprint.step_flops(examples)
+        return {
+            "tokens": tokens,
+            "target_tokens": sum(example.targets for example in examples),
+            "seconds": seconds,
+            "peak_memory_bytes": int(everyones[:, 4].max()),
+            "tokens_per_second": round(tokens / seconds, 2),
+            "mfu": flops and round(flops / seconds / self._peak_flops.item(), 6),
+            **{f"{name}_share": round(each / sum(times.values()), 6) for name, each in times.items()},
+        }

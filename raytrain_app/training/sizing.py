@@ -1,0 +1,71 @@
+"""A run's memory settings, chosen for the memory that its workers really have."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from shlex import join
+
+from raytrain_app.job.errors import first_line
+from raytrain_app.job.schema import Job, updated
+from raytrain_app.planning.advice import changes_that_fit
+from raytrain_app.planning.choices import Hardware
+from raytrain_app.planning.devices import usable
+from raytrain_app.planning.footprint import Footprint, trace
+from raytrain_app.planning.tuning import Tuner
+from raytrain_app.planning.workload import Workload
+from raytrain_app.reporting.amounts import size
+from raytrain_app.reporting.events import Notice, Report, Sized
+from raytrain_app.training.work import Work
+
+_UNSIZED_MICRO_TOKENS = {"cpu": 2048, "cuda": 4096}
+_AFTER_A_MISS = 0.8  # of an estimate that seemed to fit, and didn't
+
+
+@dataclass(frozen=True)
+class Sizing:
+    job: Job  # with nothing left to resolve
+    model: Footprint | None  # None if the run only evaluates, or its model can't be traced
+
+
+def size_up(work: Work, job: Job, workers: Sequence[Hardware], report: Report) -> Sizing:
+    if work.train is not None:
+        try:
+            tuner = _tuner(work, job, [each.node for each in workers])
+        except Exception as error:  # whatever the model's own code raises; it may still train
+            report(Notice(f"Warning: this model's memory can't be estimated ({first_line(error)})."))
+        else:
+            sharing = Counter(each.node for each in workers if each.device == "cpu")
+            room = usable(min(each.own_memory + each.free_memory / (sharing[each.node] or 1) for each in workers))
+            estimate = tuner.best(job, room)
+            report(sized := Sized(estimate.job, list(tuner.nodes), estimate.memory.peak, room))
+            if sized.peak > room:
+                report(Notice(f"Warning: this may not fit. {_advice(tuner, sized)}"))
+            return Sizing(estimate.job, tuner.model)
+    usual = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
+    return Sizing(updated(job, train={key: usual[key] for key in usual if getattr(job.train, key) == "auto"}), None)
+
+
+def advice_on_memory(work: Work, sized: Sized) -> str:
+    return _advice(_tuner(work, sized.job, sized.nodes), sized)
+
+
+def _tuner(work: Work, job: Job, nodes: Sequence[str]) -> Tuner:
+    assert work.train is not None
+    return Tuner(trace(job, work.source, work.packed), Workload.of(job, work.train), nodes)
+
+
+def _advice(tuner: Tuner, sized: Sized) -> str:
+    parts = tuner.best(sized.job, sized.room).memory.parts
+    largest = max(parts, key=parts.__getitem__)
+    needed = (
+        f"A worker needs about {size(sized.peak)}, with room for {size(sized.room)}; "
+        f"the most goes on {largest.replace('_', ' ')} ({size(parts[largest])})."
+    )
+    room, per_node = min(sized.room, _AFTER_A_MISS * sized.peak if sized.peak <= sized.room else sized.room), 1
+    if sized.job.parallel.device == "cuda":  # more CPU workers need more nodes, or they would share the same memory
+        per_node = max(Counter(sized.nodes).values())
+    changes = changes_that_fit(sized.job, tuner, room, per_node)
+    if not changes:
+        return f"{needed} No train.micro_tokens or layout is enough; use shorter examples, LoRA or larger devices."
+    tries = ", or ".join(f"{join(each['overrides'])} ({size(each['peak_memory_bytes'])})" for each in changes)
+    return f"{needed} Try {tries}."

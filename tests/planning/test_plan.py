@@ -1,0 +1,116 @@
+import json
+
+import pytest
+
+from raytrain_app import JobError, plan
+from raytrain_app.planning.devices import named_device
+from raytrain_app.planning.display import described
+from raytrain_app.training import sampling
+from tests.planning.llamas import llama_job
+from tests.support.commands import raytrain, write_job
+from tests.support.jobs import LORA, train_on, work_of
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def eight(tmp_path):
+    """A quarter of Llama 3 8B's blocks."""
+    job = llama_job(tmp_path, "8B")
+    return job | {"model": job["model"] | {"config": {"num_hidden_layers": 8}}}
+
+
+def test_the_command_needs_only_a_config_and_writes_nothing(eight, tmp_path):
+    job = write_job(tmp_path / "job.yaml", eight | {"storage": str(tmp_path / "runs")})
+    done = raytrain("plan", job, "parallel={workers: 4, context: 2, shard: data}", "--json", "--device", "H100")
+    found = json.loads(done.stdout)
+    assert (found["shard_groups"], found["context_groups"]) == ([[0, 2], [1, 3]], [[0, 1], [2, 3]])
+    assert found["parameters"] == 8_030_261_248 - 24 * 218_112_000 and found["fits"]
+    assert max(found["memory_bytes"].values()) < found["peak_memory_bytes"] < sum(found["memory_bytes"].values())
+    assert found["steps"] is None and "8,192 tokens" in found["notes"][-1] and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
+def test_steps_and_the_checkpoints_size_are_the_runs(job_for, method):
+    job, settings = job_for("t5"), ["train={batch_size: 3, epochs: 2.5}", "data.eval_fraction=0.25", *method]
+    planned, trained = plan(job, settings), train_on(1, job, *settings)
+    assert planned.steps == len(trained.lines) == 5 and not planned.notes
+    (checkpoint,) = (trained.folder / "checkpoints").iterdir()
+    tensors = sum(path.stat().st_size for path in checkpoint.glob("*.distcp"))
+    assert 0 < tensors - planned.checkpoint_bytes < 2000 * 4 * 70  # a header for each tensor
+
+
+def test_much_data_is_sampled(job_for, monkeypatch):
+    rows = [{"prompt": f"sky {number:04}?", "completion": "red " * (1 + number % 7)} for number in range(4000)]
+    job = job_for("llama", rows=rows)
+    monkeypatch.setattr(sampling, "_MOST_TOKENISED", 2000)
+    assert plan(job).steps == work_of(job).job.train.steps == 250
+    monkeypatch.setattr(sampling, "_MOST_ROWS", 100)
+    assert (planned := plan(job)).steps == 250 and "estimate" in planned.notes[-1]
+
+
+def test_traffic_follows_the_groups_across_nodes(eight):
+    def sent(*overrides):
+        found = plan(eight, ["parallel={workers: 8, context: 2}", "cluster.workers_per_node=4", *overrides])
+        assert found.nodes == [[0, 1, 2, 3], [4, 5, 6, 7]] and "across nodes" in described(found)
+        return {
+            name: each["across_nodes"] / total
+            for name, each in found.sent_bytes.items()
+            if (total := sum(each.values()))
+        }
+
+    assert sent() == pytest.approx({"parameters": 2 / 8, "gradients": 2 / 8, "keys_and_values": 0})
+    assert sent("parallel.shard=node") == {"parameters": 0, "gradients": 0, "replicas": 1, "keys_and_values": 0}
+
+
+def test_auto_gives_up_speed_only_as_memory_runs_out(eight):
+    overrides = ["parallel.workers=8", "train.batch_size=64", "data.max_length=2048"]
+    plans = [plan(eight, overrides, device=f"{gibibytes}GiB") for gibibytes in (80, 24, 15)]
+    assert all(each.fits and each.peak_memory_bytes <= each.device_room_bytes for each in plans)
+    chosen = [(each.settings["train.micro_tokens"], each.settings["train.recompute"]) for each in plans]
+    assert chosen[0] == (16384, "none") and len(set(chosen)) == 3
+    assert plan(eight, [*overrides, "train.recompute=2"], device="H200").settings["train.recompute"] == 2
+
+
+def test_each_change_that_is_offered_makes_it_fit(eight):
+    settings = ["parallel={workers: 2, shard: none}", "train.recompute=none"]
+    found = plan(eight, settings, device="L4")
+    assert not found.fits and "does not fit L4" in described(found)
+    offered = [" ".join(change["overrides"]) for change in found.changes]
+    assert "offload=true" in offered[0] and "parallel.workers=4" in offered[1] and "model.lora" in offered[2]
+    for change in found.changes:
+        changed = plan(eight, [*settings, *change["overrides"]], device="L4")
+        assert changed.fits and changed.peak_memory_bytes == pytest.approx(change["peak_memory_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("text", "gibibytes"),
+    [
+        ("a100", 79),
+        ("NVIDIA A100-SXM4-40GB", 39),
+        ("a100 40g", 39),
+        ("NVIDIA H100 80GB HBM3", 79),
+        ("h100_nvl", 93),
+        ("NVIDIA GeForce RTX 4090", 24),
+        ("NVIDIA RTX A6000", 47),
+        ("Tesla V100-SXM2-32GB", 32),
+        ("A10G", 22),
+        ("24 GiB", 24),
+        ("1.5Ti", 1536),
+        ("80GB", 74.5),
+    ],
+)
+def test_a_device_is_named_as_people_and_drivers_name_it(text, gibibytes):
+    assert named_device(text).memory / GIB == pytest.approx(gibibytes, abs=0.1)
+
+
+def test_what_training_would_refuse_is_refused(job_for):
+    for job, overrides, device, message in [
+        (job_for("llama"), [], "H10", "--device: H10 is not a known GPU.*did you mean"),
+        (job_for("llama"), ["train.precision=bf16"], "T4", "have no bf16"),
+        (job_for("llama"), ["parallel.workers=100000"], None, "65,536 at most"),
+        (job_for("mamba"), ["parallel.context=2"], None, "can't be split exactly"),
+        (job_for("gpt2"), ["data.max_length=500"], None, "the model has 128 positions"),
+    ]:
+        with pytest.raises(JobError, match=message):
+            plan(job, overrides, device=device)

@@ -1,0 +1,102 @@
+import re
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from huggingface_hub import ModelCard
+
+from raytrain_app import JobError, load_job
+from raytrain_app.reporting.card import model_card
+from raytrain_app.reporting.page import charts
+from raytrain_app.reporting.page.writing import write_report
+from tests.support.commands import raytrain
+from tests.support.faults import StopAfter
+from tests.support.jobs import LORA, train_on
+
+MARKUP = '</td><script>x</script><img src="http://127.0.0.1:9/a">{{ 7 * 7 }}&amp;'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text())
+        self.text = "|".join(self.texts)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts += [text.strip()] * bool(text.strip())
+
+    def curves(self):
+        return [
+            [tuple(map(float, xy.split(","))) for xy in each["points"].split()]
+            for tag, each in self.tags
+            if tag == "polyline"
+        ]
+
+
+def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_for, tmp_path, monkeypatch):
+    job = job_for("llama", rows=[{"prompt": MARKUP, "completion": "blue"}, {"prompt": "grass?", "completion": "green"}])
+    job["data"] |= {"eval": job["data"]["train"], "system": MARKUP}
+    settings = ["train.steps=5", "eval={metrics: [exact_match], max_new_tokens: 2}", LORA]
+    paused = train_on(1, job, *settings, task=StopAfter(2))
+    assert write_report([str(paused.folder)], None).name == "report.html"
+    assert "Not finished, 2 of 5 steps" in Page(paused.folder / "report.html").text
+
+    trained = train_on(4, job, *settings, "parallel={workers: 4, context: 2, shard: data}")
+    page = Page(trained.folder / "report.html")
+    assert "Finished, 5 of 5 steps" in page.text and "paused: it was interrupted" in page.text
+    assert "node1|rank 2|shard group 0|context group 1|rank 3|shard group 1|context group 1" in page.text
+    assert f"{trained.metrics['initial_eval_loss']:.4g} → {trained.metrics['eval_loss']:.4g}" in page.text
+    heights = [y for _, y in page.curves()[0]]
+    shown, real = (
+        [(each - values[0]) / (values[-1] - values[0]) for each in values] for values in (heights, trained.losses)
+    )
+    assert shown == pytest.approx(real, abs=0.01)
+    assert page.text.count(MARKUP) >= 2 and not {"script", "img"} & {tag for tag, _ in page.tags}
+    links = [value for _, each in page.tags for name, value in each.items() if name in ("src", "href")]
+    assert links == ["data:,"] and not re.search(r"url\(|@import", page.text)
+
+    for kind, library in (("model", "transformers"), ("adapter", "peft")):
+        card = ModelCard.load(trained.folder / kind / "README.md")
+        assert card.data.library_name == library and f"{trained.metrics['eval_loss']:.4g}" in card.text
+        assert str(tmp_path.parent) not in card.content and card.data.base_model is None
+
+
+def test_runs_of_any_release_are_compared_without_torch(job_for, tmp_path, pytestconfig):
+    new = train_on(1, job_for("llama"), "train.steps=3", "train.learning_rate=0.5").folder
+    old = shutil.copytree(pytestconfig.rootpath / "tests/stored/format-1/lora", tmp_path / "old")
+    with (old / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    done = raytrain("report", new, old, cwd=tmp_path)
+    page = Page(tmp_path / "comparison.html")
+    assert done.stdout.strip() == str(tmp_path / "comparison.html") and [len(x) for x in page.curves()[:2]] == [3, 2]
+    differences = page.text.partition("Settings that differ")[2].partition("Curves")[0]
+    assert "train.learning_rate|0.5|" in differences and "weight_decay" not in differences
+
+    for runs, output, message in (
+        ([new], str(new / "job.yaml"), "not an HTML file"),
+        ([tmp_path], None, "no run here"),
+    ):
+        with pytest.raises(JobError, match=message):
+            write_report(list(map(str, runs)), output)
+
+
+@pytest.mark.parametrize("values", [[0.0], [3.0] * 5, [1e-7, 2e-5], [-2, 1e30], [1 + 1e-12, 1], list(range(100_000))])
+@pytest.mark.parametrize("from_zero", [False, True])
+def test_any_curve_stays_in_its_frame_and_is_small(values, from_zero):
+    chart = charts.chart("", [list(enumerate(map(abs, values), 1)), []], [[1], []], from_zero)
+    assert 0 < len(chart.curves[0].points) <= 400 and 2 <= len({label for _, label in chart.y_ticks}) <= 7
+    assert all(
+        charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y, _ in chart.curves[0].points
+    )
+
+
+def test_a_card_names_its_hub_base_and_keeps_a_name_as_text():
+    job = {"name": "a_b_ @c", "model": {"path": "org/base", "revision": "abc"}, "data": {"train": "t"}}
+    job = load_job(job, ["train={steps: 1, learning_rate: 1}"])
+    card = ModelCard(model_card(job, False, False, {}, [{"tokens": 5, "loss": None}]))
+    assert card.data.base_model == "org/base" and r"# a\_b\_ \@c" in card.text
