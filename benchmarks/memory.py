@@ -59,7 +59,7 @@ def job_of(name: str, data: Path, folder: Path) -> tuple[dict, list[str]]:
 
 
 def faults(measured: int, planned: int, budget: int | None) -> list[str]:
-    found = ["over its budget"] * (budget is not None and measured >= (1 + MOST_RISE) * budget)
+    found = ["over its budget"] * (measured >= (1 + MOST_RISE) * (budget or 0))
     return found + ["far from its plan"] * (abs(planned / measured - 1) > MOST_ERROR)
 
 

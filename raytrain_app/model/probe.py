@@ -14,7 +14,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model.micro_batch import Collator
 from raytrain_app.model.scorer import Scorer
-from raytrain_app.model.skeleton import random_model, skeleton
+from raytrain_app.model.skeleton import outline, random_model
 from raytrain_app.parallel.context import Peers
 
 _VOCABULARY, _HEADS, _ROWS = 96, 4, (23, 7, 13)
@@ -90,7 +90,7 @@ def _narrowed(config: Any) -> Any:
 
 
 def _compare(config: Any, trust_remote_code: bool) -> str | None:
-    if skeleton(copy.deepcopy(config), trust_remote_code).num_parameters() > _MOST_PARAMETERS:
+    if outline(copy.deepcopy(config), trust_remote_code).num_parameters() > _MOST_PARAMETERS:
         return "its config can't be shrunk enough to check"
     model = random_model(config, trust_remote_code, "eager").eval()
     with torch.no_grad():

@@ -26,7 +26,7 @@ def changes_that_fit(
 
     def fitting(start: Job, tuner: Tuner, workers: int) -> Estimate | None:
         tuner = Tuner(tuner.model, tuner.workload, nodes_of(workers, per_node))
-        estimates = (tuner.best(each, room) for each in _layouts(start, workers, tuner.model.packed))
+        estimates = (tuner.best(each, room) for each in _layouts(start, workers, per_node, tuner.model.packed))
         return next((each for each in estimates if each.memory.peak <= room), None)
 
     workers, found = len(tuner.nodes), []
@@ -35,7 +35,8 @@ def changes_that_fit(
     elif job.parallel.device == "cuda" and not job.parallel.offload:
         found += filter(None, [fitting(updated(free, parallel={"offload": True}), tuner, workers)])
     more = (fitting(free, tuner, workers << times) for times in range(1, 11) if workers << times <= _MOST_WORKERS)
-    found += filter(None, [next(filter(None, more), None)])
+    if job.parallel.device == "cuda" or workers > per_node:  # on one machine, more CPU workers share the same memory
+        found += filter(None, [next(filter(None, more), None)])
     if retrace and not job.model.lora and not estimate:
         adapted = updated(free, model={"lora": LoraSection()})
         found += filter(None, [fitting(adapted, replace(tuner, model=retrace(adapted)), workers)])
@@ -45,10 +46,12 @@ def changes_that_fit(
     ]
 
 
-def _layouts(job: Job, workers: int, may_split: bool) -> Iterator[Job]:
+def _layouts(job: Job, workers: int, per_node: int, may_split: bool) -> Iterator[Job]:
     """Its own, and then ones that hold less and less, and exchange more and more."""
     yield (job := updated(job, parallel={"workers": workers}))
     yield (job := updated(job, parallel={"reshard": True}))
+    if workers > per_node and workers % per_node == 0:  # less may be more, where few experts are padded to many shards
+        yield updated(job, parallel={"shard": "node"})
     if workers > 1:
         yield (job := updated(job, parallel={"shard": "all"}))
     for context in (job.parallel.context << times for times in range(1, 6)):

@@ -77,7 +77,7 @@ def _has_bf16(name: str) -> bool:
 def _known(text: str) -> str | None:
     """Also as a driver spells it: `NVIDIA A100-SXM4-40GB`."""
     words = re.findall(r"[A-Z\d]+", re.sub(r"RTX[ _-]*(?=\d)", "RTX", text.upper()))
-    words += [f"{word}B" for word in words if re.fullmatch(r"\d+G", word)]
+    words += [f"{size[1]}GB" for word in words if (size := re.fullmatch(r"(\d+)(G|GIB)?", word))]
     of_its_kind = [name for name in _GPUS if name.split("-")[0] in words]
     return max(of_its_kind, key=lambda name: name.upper().split("-")[-1] in words, default=None)
 

@@ -17,7 +17,7 @@ from raytrain_app.model.hollow import hollow_out
 from raytrain_app.model.loading import DTYPES
 from raytrain_app.model.probe import trying_out
 from raytrain_app.model.scorer import Scorer
-from raytrain_app.model.skeleton import skeleton
+from raytrain_app.model.skeleton import outline
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.units import cost_of, fsdp_units
 from raytrain_app.planning.trial import Trial
@@ -74,7 +74,7 @@ class Footprint:
 
 def trace(job: Job, source: ModelSource, packed: bool) -> Footprint:
     """`job` has its precision resolved."""
-    model, dtype = skeleton(source.config(), source.trust_remote_code), DTYPES[job.train.precision]
+    model, dtype = outline(source.config(), source.trust_remote_code), DTYPES[job.train.precision]
     head = model.get_output_embeddings()
     # `transformers` builds Flan-T5 tied, and saves it so, but for the second of these keys.
     if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):

@@ -42,6 +42,10 @@ class Unit:
         return cls(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
 
+def padded_share(model: Footprint, shards: int) -> float:
+    return sum(Unit.of(shapes, shards).total for shapes in (model.root, *model.units)) / model.parameters()
+
+
 def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Workload, packs: Packs) -> Memory:
     """`job` is resolved."""
     shards, element, on_cpu = layout.shards, model.element, job.parallel.device == "cpu"

@@ -1,7 +1,7 @@
 """The micro-batches that a run will have, as far as its first steps tell."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ SAMPLED_EXAMPLES = 2048
 class Workload:
     first_steps: list[Pack]  # each one's examples
     steps: int | None  # of the whole run, if that is known
-    longest: Pack  # the longest example, if a later step may meet it
+    heaviest: Pack  # if there are later steps: the longest example, and those of the step with the most tokens
 
     @classmethod
     def of(cls, job: Job, examples: Examples) -> "Workload":
@@ -29,8 +29,16 @@ class Workload:
         steps = job.train.steps or order.steps_per_epoch
         sampled = min(steps, order.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / order.batch_size))
         lengths = examples.lengths() + examples.lengths("labels") * examples.encoder_decoder
-        longest = examples.take([int(lengths.argmax())] if steps > sampled else [])
-        return cls([examples.take(order.rows(step + 1)) for step in range(sampled)], steps, longest)
+        heaviest = examples.take(heaviest_rows(order, lengths, steps) if steps > sampled else [])
+        return cls([examples.take(order.rows(step + 1)) for step in range(sampled)], steps, heaviest)
+
+
+def heaviest_rows(order: Order, lengths: NDArray[np.int64], steps: int) -> list[int]:
+    """Within the first epoch: the longest row, and then the rest of the heaviest step."""
+    rows = np.array(replace(order, batch_size=order.examples).rows(1)[: steps * order.batch_size])
+    step = np.add.reduceat(lengths[rows], np.arange(0, len(rows), order.batch_size)).argmax()
+    heaviest = sorted(order.rows(int(step) + 1), key=lambda row: -lengths[row])
+    return [int(rows[lengths[rows].argmax()]), *heaviest[1:]]
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,14 @@ class Packs:
         capacity = micro_tokens * layout.context if footprint.packed else 1
         dealt = [deal(step, layout.data, capacity, footprint.cost) for step in workload.first_steps]
         packs = [pack for step in dealt for round_ in step for pack in round_ if pack]
-        every = np.array([terms(pack) for pack in (*packs, workload.longest)])
+        # However a later step is dealt, its fullest pack is about this.
+        tokens = np.cumsum([0, *(example.tokens for example in workload.heaviest)])
+        packs.append(workload.heaviest[: max(1, (tokens[1:] <= min(capacity, tokens[-1] / layout.data)).sum())])
+        every = np.array([terms(pack) for pack in packs])
         most_keys = KEYS_WORTH_RECOMPUTING if footprint.packed else np.inf
-        packs.append(workload.longest)
         return cls(
             rounds=sum(map(len, dealt)) / len(dealt),
-            accumulates=any(len(step) > 1 for step in dealt),
+            accumulates=any(len(step) > 1 for step in dealt) or bool(tokens[-1] > capacity * layout.data),
             step_terms=every[:-1].sum(0) / len(dealt) / layout.data,
             terms=every,
             kept_terms=np.array([terms(pack, most_keys) for pack in packs]),

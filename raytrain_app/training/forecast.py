@@ -12,7 +12,7 @@ from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16, named_device
 from raytrain_app.planning.footprint import Footprint, trace
-from raytrain_app.planning.memory import CPU_PROCESS_BYTES
+from raytrain_app.planning.memory import CPU_PROCESS_BYTES, padded_share
 from raytrain_app.planning.plan import Plan
 from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import Tuner
@@ -58,6 +58,8 @@ def forecast(job: Job, device_name: str | None) -> Plan:
     estimate = tuner.best(job, math.inf if room is None else room)
     job, fits = estimate.job, None if room is None else estimate.memory.peak <= room
     layout, settings = Layout.of(nodes, job.parallel.context, job.parallel.shard), job.model_dump()
+    if (padding := padded_share(model, layout.shards)) > 1.25:
+        notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
     return Plan(
         settings={key: settings[key.split(".")[0]][key.split(".")[1]] for key in (*_SHOWN_LAYOUT, *_SHOWN)},
         parameters=model.parameters(),

@@ -17,7 +17,7 @@ from raytrain_app.job.errors import JobError, counted, first_line
 from raytrain_app.job.schema import Job, listed
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
-from raytrain_app.planning.workload import SAMPLED_EXAMPLES, Workload
+from raytrain_app.planning.workload import SAMPLED_EXAMPLES, Workload, heaviest_rows
 from raytrain_app.training.inputs import chunk_encoder, length_limits
 
 # Each of these takes a second or two.
@@ -69,11 +69,15 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     if not is_whole and len(examples) < batch_size:
         examples = (examples * batch_size)[:batch_size]
     first = [examples[at : at + batch_size] for at in range(0, len(examples), batch_size)][:steps]
-    longest = _examples(chunks, [max(rows, key=lambda row: row.size)])[:1] if steps > len(first) else []
+    heaviest = []
+    if steps > len(first):
+        order = Order(len(rows), batch_size, job.data.shuffle, job.seed)
+        picked = (rows[at] for at in heaviest_rows(order, np.array([row.size for row in rows]), steps))
+        heaviest = _examples(chunks, list(_within(picked, _MOST_TOKENISED)))[:batch_size]
     notes = [] if is_whole else [f"Lengths are from {counted(tokenised, 'row')} of the data."]
     if not is_whole and job.train.steps is None and (share_read < 1 or len(examples) != tokenised):
         notes.append("The number of steps is an estimate.")
-    return Workload(first, steps, longest), notes
+    return Workload(first, steps, heaviest), notes
 
 
 def _within(rows: Iterator[Row], characters: int) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import Hardware
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.footprint import Footprint, trace
-from raytrain_app.planning.tuning import Tuner
+from raytrain_app.planning.tuning import Estimate, Tuner
 from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.amounts import size
 from raytrain_app.reporting.events import Notice, Report, Sized
@@ -36,13 +36,24 @@ def size_up(work: Work, job: Job, workers: Sequence[Hardware], report: Report) -
         else:
             sharing = Counter(each.node for each in workers if each.device == "cpu")
             room = usable(min(each.own_memory + each.free_memory / (sharing[each.node] or 1) for each in workers))
-            estimate = tuner.best(job, room)
+            estimate = _fitting(tuner, job, work.job, room, report)
             report(sized := Sized(estimate.job, list(tuner.nodes), estimate.memory.peak, room))
             if sized.peak > room:
                 report(Notice(f"Warning: this may not fit. {_advice(tuner, sized)}"))
             return Sizing(estimate.job, tuner.model)
     usual = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
     return Sizing(updated(job, train={key: usual[key] for key in usual if getattr(job.train, key) == "auto"}), None)
+
+
+def _fitting(tuner: Tuner, job: Job, asked: Job, room: int, report: Report) -> Estimate:
+    """`job` has an earlier attempt's choices where `asked` has `auto`. They are kept unless only others would fit."""
+    estimate = tuner.best(job, room)
+    if estimate.memory.peak > room:
+        anew = tuner.best(updated(job, train=asked.train.model_dump(include={"micro_tokens", "recompute"})), room)
+        if anew.memory.peak <= room:
+            report(Notice("There is less memory than before, so micro_tokens and recompute are chosen again."))
+            return anew
+    return estimate
 
 
 def advice_on_memory(work: Work, sized: Sized) -> str:
@@ -61,10 +72,8 @@ def _advice(tuner: Tuner, sized: Sized) -> str:
         f"A worker needs about {size(sized.peak)}, with room for {size(sized.room)}; "
         f"the most goes on {largest.replace('_', ' ')} ({size(parts[largest])})."
     )
-    room, per_node = min(sized.room, _AFTER_A_MISS * sized.peak if sized.peak <= sized.room else sized.room), 1
-    if sized.job.parallel.device == "cuda":  # more CPU workers need more nodes, or they would share the same memory
-        per_node = max(Counter(sized.nodes).values())
-    changes = changes_that_fit(sized.job, tuner, room, per_node)
+    room = _AFTER_A_MISS * sized.peak if sized.peak <= sized.room else sized.room
+    changes = changes_that_fit(sized.job, tuner, room, max(Counter(sized.nodes).values()))
     if not changes:
         return f"{needed} No train.micro_tokens or layout is enough; use shorter examples, LoRA or larger devices."
     tries = ", or ".join(f"{join(each['overrides'])} ({size(each['peak_memory_bytes'])})" for each in changes)

@@ -18,7 +18,7 @@ from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job, listed, profiled_steps, updated
 from raytrain_app.model import lora
 from raytrain_app.model.probe import packing_obstacle
-from raytrain_app.model.skeleton import skeleton
+from raytrain_app.model.skeleton import outline
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.units import fsdp_units
 from raytrain_app.planning.choices import choose_learning_rate, choose_steps, refuse_overflowing_precision
@@ -135,7 +135,7 @@ def _pinned(job: Job, source: ModelSource) -> dict[str, Any]:
 
 def check_against_model(job: Job, source: ModelSource) -> None:
     try:
-        model = skeleton(source.config(), source.trust_remote_code)
+        model = outline(source.config(), source.trust_remote_code)
     except Exception as error:  # whatever the model's constructor raises
         raise JobError(
             f"model.path: can't build {source.files.location} as a language model ({first_line(error)}); "

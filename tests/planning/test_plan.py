@@ -5,10 +5,11 @@ import pytest
 from raytrain_app import JobError, plan
 from raytrain_app.planning.devices import named_device
 from raytrain_app.planning.display import described
+from raytrain_app.planning.workload import Workload
 from raytrain_app.training import sampling
 from tests.planning.llamas import llama_job
 from tests.support.commands import raytrain, write_job
-from tests.support.jobs import LORA, train_on, work_of
+from tests.support.jobs import LORA, token_rows, train_on, work_of
 
 GIB = 1 << 30
 
@@ -47,6 +48,22 @@ def test_much_data_is_sampled(job_for, monkeypatch):
     assert plan(job).steps == work_of(job).job.train.steps == 250
     monkeypatch.setattr(sampling, "_MOST_ROWS", 100)
     assert (planned := plan(job)).steps == 250 and "estimate" in planned.notes[-1]
+
+
+def test_long_rows_that_come_late_are_reckoned_with(job_for):
+    short, long = token_rows([(2, 2)]), token_rows([(100, 100)])
+    job, settings = job_for("llama", rows=long * 32), ["train.steps=200", "checkpoint.minutes=null"]
+    wanted = plan(job, settings).memory_bytes["activations"]
+    work = work_of(job := job_for("llama", rows=short * 2400 + long * 32), *settings, "train.micro_tokens=2048")
+    assert plan(job, settings).memory_bytes["activations"] == pytest.approx(wanted, rel=0.3)
+    assert [example.tokens for example in Workload.of(work.job, work.train).heaviest] == [200] * 16
+
+
+def test_a_mixture_of_experts_is_planned_at_its_real_size(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    job = {"model": {"path": str(tmp_path)}, "data": {"train": "absent", "max_length": 2048}}
+    found = plan(job, ["parallel.workers=64"], device="H100")
+    assert found.parameters == 46_702_792_704 and "times as big" in found.notes[1] and not found.fits
 
 
 def test_traffic_follows_the_groups_across_nodes(eight):
@@ -89,6 +106,7 @@ def test_each_change_that_is_offered_makes_it_fit(eight):
         ("a100", 79),
         ("NVIDIA A100-SXM4-40GB", 39),
         ("a100 40g", 39),
+        ("A100-40", 39),
         ("NVIDIA H100 80GB HBM3", 79),
         ("h100_nvl", 93),
         ("NVIDIA GeForce RTX 4090", 24),

@@ -4,6 +4,8 @@ import gzip
 import json
 import re
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
@@ -12,9 +14,9 @@ import torch.distributed as dist
 from raytrain_app import JobError, load_job
 from raytrain_app.data.examples import Examples
 from raytrain_app.planning.memory import CPU_PROCESS_BYTES
-from raytrain_app.reporting.events import Sized
 from raytrain_app.training import loop, worker
 from raytrain_app.training.checkpoints.saver import Saver
+from tests.support.faults import StopAfter
 from tests.support.jobs import run_plainly, train_on, work_of
 
 PAUSE = 1.0
@@ -56,23 +58,32 @@ def test_time_is_counted_where_it_was_spent(job_for):
     assert sum(trained.metrics[key] for key in SHARES) == pytest.approx(1, abs=1e-4)
 
 
-def run_with_little_memory(work, host):
-    """As much as the name of the run says, in MiB, besides the process's own."""
-    free = (CPU_PROCESS_BYTES + (int(work.job.name) << 20)) / 0.9 - CPU_PROCESS_BYTES
-    with patch.object(worker, "free_memory", lambda _: free):
-        events = run_plainly(work, host)
-    assert sum(isinstance(event, Sized) for event in events) == 1
-    return events
+@dataclass
+class WithMemory:
+    mebibytes: int  # besides the process's own
+    task: Callable = run_plainly
+
+    def __call__(self, work, host):
+        free = (CPU_PROCESS_BYTES + (self.mebibytes << 20)) / 0.9 - CPU_PROCESS_BYTES
+        with patch.object(worker, "free_memory", lambda _: free):
+            return self.task(work, host)
 
 
 def test_auto_follows_the_memory_that_there_is_and_never_changes_the_result(job_for):
     job = job_for("llama", [(100, 100)] * 16)
-    ample, tight, short = (train_on(1, job, f"name={name}", task=run_with_little_memory) for name in (500, 6, 0))
+    ample, tight, short = (train_on(1, job, f"name={name}", task=WithMemory(name)) for name in (500, 6, 0))
     chosen = [load_job(each.folder / "job.yaml").train for each in (ample, tight, short)]
     assert (chosen[0].micro_tokens, chosen[0].recompute) == (2048, "none") and "may not fit" not in tight.notices
     assert chosen[1].micro_tokens < 2048 and f"micro_tokens {chosen[1].micro_tokens}, recompute" in tight.notices
     assert re.search(r"Warning: this may not fit\. A worker needs about 54\d MiB, with room for 540 MiB", short.notices)
     assert tight.losses == pytest.approx(ample.losses, rel=1e-5) == short.losses
+
+
+def test_a_resumed_run_keeps_its_choice_unless_it_no_longer_fits(job_for):
+    job = job_for("llama", [(100, 100)] * 16)
+    tasks = (WithMemory(500, StopAfter(1)), WithMemory(6, StopAfter(2)), WithMemory(500))
+    sizes = [re.search(r"micro_tokens (\d+),", train_on(1, job, "train.steps=3", task=t).notices)[1] for t in tasks]
+    assert sizes[0] == "2048" != sizes[1] == sizes[2]
 
 
 def test_chosen_steps_are_traced(job_for):

@@ -44,7 +44,9 @@ class Spans:
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
             self.each.append(Span(piece.positions, (seen,)))
         self._peers = peers
-        self._pack_order = torch.from_numpy(keys.pack_order()).to(device) if peers.count > 1 else None
+        self._pack_order = (
+            torch.from_numpy(keys.pack_order()).to(device, non_blocking=True) if peers.count > 1 else None
+        )
 
     def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """[slice tokens, key heads, head_dim] -> [pack tokens, key heads, head_dim], in one collective."""

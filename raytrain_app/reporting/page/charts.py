@@ -8,7 +8,7 @@ import numpy as np
 
 WIDTH, HEIGHT = 460, 220
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 10, HEIGHT - 24
-_MOST_POINTS, _MOST_DOTS = 400, 40
+_MOST_POINTS, _MOST_DOTS = 400, 20
 
 Points = Sequence[tuple[int, float]]  # (step, value)
 
