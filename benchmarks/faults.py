@@ -1,6 +1,6 @@
 """One run, killed at random moments and continued by the same command, against an unbroken one.
 
-distilgpt2, every weight, dropout on, two workers. It saves after every step, so many kills land in a save.
+Two blocks of distilgpt2, every weight, dropout on, two workers. It saves after every step, so many kills land in a save.
 """
 
 import filecmp
@@ -39,10 +39,12 @@ class Command:
                     found.append(process)
         return found
 
-    def wait_for_a_step(self) -> None:
-        seen = self.log.read_text().count("tokens/s")
-        while self.process.poll() is None and self.log.read_text().count("tokens/s") == seen:
+    def wait_for(self, text: str) -> float:
+        """Until it says that once more. Returns the seconds that took."""
+        seen, started = self.log.read_text().count(text), time.monotonic()
+        while self.process.poll() is None and self.log.read_text().count(text) == seen:
             time.sleep(0.1)
+        return time.monotonic() - started
 
 
 def kill_at_random(job: Path, kills: int, chance: random.Random) -> Counter[str]:
@@ -51,9 +53,11 @@ def kill_at_random(job: Path, kills: int, chance: random.Random) -> Counter[str]
     command = Command(job)
     while sum(done[kind] for kind in ("worker", "driver", "cluster")) < kills:
         kind, is_starting = kinds.pop(), chance.random() < 0.2
-        if not is_starting:
-            command.wait_for_a_step()
-        time.sleep(chance.uniform(0, 25 if is_starting else 8))
+        window = 25.0
+        if not is_starting:  # so that, on a machine of any speed, the kills are spread over the run
+            command.wait_for("tokens/s")
+            window = 1.5 * command.wait_for("checkpoint saved")
+        time.sleep(chance.uniform(0, window))
         if command.process.poll() is not None:
             sys.exit(f"The run ended by itself, with {command.process.returncode}:\n{command.log.read_text()}")
         if not (victims := command.victims(kind)):
@@ -77,7 +81,8 @@ def main() -> None:
     options.add_argument("--kills", type=int, default=20)
     options.add_argument("--seed", type=int, default=0)
     args = options.parse_args()
-    job = gsm8k_job(args.data, steps=2 * args.kills + 5) | {"model": {"path": "distilbert/distilgpt2"}}
+    job = gsm8k_job(args.data, steps=2 * args.kills + 5)
+    job["model"] = {"path": "distilbert/distilgpt2", "config": {"n_layer": 2}}
     job["train"]["batch_size"], job["parallel"]["workers"] = 2, 2
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
