@@ -1,6 +1,6 @@
 """One run, killed at random moments and continued by the same command, against an unbroken one.
 
-Two blocks of distilgpt2, every weight, dropout on, two workers. It saves after every step, so many kills land in a save.
+Two blocks of distilgpt2, every weight, dropout on, two workers. It saves at every step, so many kills land in a save.
 """
 
 import filecmp

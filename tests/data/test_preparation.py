@@ -27,7 +27,7 @@ SAVED = {
     "blank.jsonl": ("\n" + CLEAN.replace("\n", "\n  \n")).encode(),
     "joined.jsonl": CLEAN.replace("\n", "\n\ufeff").encode(),
     "array.jsonl": f"[{CLEAN.replace(chr(10), ',', 1)}]".encode(),
-    "rows.jsonl.gz": gzip.compress(CLEAN.encode()),
+    "rows.jsonl.gz": gzip.compress(CLEAN.encode(), mtime=0),
     "excel.csv": TABLE.encode("utf-16"),
     "excel.txt": TABLE.replace(";", "\t").encode("utf-16"),
     "titled.csv": TABLE.replace("Colours", "Conversation").encode(),
