@@ -22,13 +22,18 @@ RUN = ["train.steps=8", "train.batch_size=3", "train.schedule=cosine", "train.wa
 DROPOUT = "model.config={resid_pdrop: 0.1, attn_pdrop: 0.1}"
 
 
+def without_costs(figures):
+    costs = ("seconds", "peak_memory_bytes", "tokens_per_second", "mfu", "_share")
+    return {name: value for name, value in figures.items() if not name.endswith(costs)}
+
+
 def figures(run):
-    return [{k: v for k, v in line.items() if k not in ("seconds", "peak_memory_bytes")} for line in run.lines]
+    return [without_costs(line) for line in run.lines]
 
 
 def assert_identical(run, unbroken):
     assert figures(run) == figures(unbroken)
-    assert run.metrics | {"seconds": 0} == unbroken.metrics | {"seconds": 0}
+    assert without_costs(run.metrics) == without_costs(unbroken.metrics)
     torch.testing.assert_close(weights_of(run.folder), weights_of(unbroken.folder), rtol=0, atol=0)
 
 
