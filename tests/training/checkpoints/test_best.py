@@ -47,7 +47,9 @@ def test_it_stops_early_and_exports_the_best_also_across_a_resume(overfitting):
 
     train_on(2, job, "export.checkpoint=best", "name=broken", task=StopAfter(best + 3))
     resumed = train_on(2, job, "export.checkpoint=best", "name=broken")
-    assert resumed.losses == run.losses and files_of(resumed.folder / "model") == files_of(run.folder / "model")
+    files = files_of(resumed.folder / "model")
+    files["README.md"] = files["README.md"].replace(b"# broken", b"# run")  # the card is headed by the run's name
+    assert resumed.losses == run.losses and files == files_of(run.folder / "model")
     with pytest.raises(JobError, match=r"eval\.patience: was 3, now 4"):
         train_on(2, job, "export.checkpoint=best", "eval.patience=4")
 
