@@ -106,6 +106,7 @@ class TrainSection(Section):
     precision: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
     micro_tokens: Auto | Count = _key("auto", f"auto or {_COUNT}")
     recompute: Recompute = _key("auto", "auto, none, all, or N for every Nth block")
+    share_prefixes: Auto | bool = _key("auto", "auto, true or false")
 
     @field_validator("warmup")
     @classmethod
@@ -125,7 +126,7 @@ class ParallelSection(Section):
     wrap: Literal["block"] | Names | Count = _key(
         "block", "block, a list of module classes such as [LlamaMLP], or a number of parameters"
     )
-    reshard: bool = _key(True, _FLAG)
+    reshard: bool | Literal["step"] = _key(True, "true, false or step")
     offload: bool = _key(False, _FLAG)
     threads: Auto | Count = _key("auto", f"auto or {_COUNT}")
     retries: Annotated[int, Field(ge=0)] = _key(3, "a whole number from 0 up")

@@ -25,14 +25,16 @@ class LogitRule:
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
 
-def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, rule: LogitRule, factor: float) -> torch.Tensor:
-    """`factor` times the summed token loss, in fp32. hidden: [targets, hidden]; targets: [targets]."""
+def head_loss(
+    hidden: torch.Tensor, head: Any, targets: torch.Tensor, rule: LogitRule, factors: torch.Tensor
+) -> torch.Tensor:
+    """The sum of each token loss times its factor, in fp32. hidden: [targets, hidden]; the others: [targets]."""
     weight, bias = head.weight, getattr(head, "original_module", head).bias  # peft's wrapper shows only the weight
-    return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, targets, rule, factor, torch.is_grad_enabled())
+    return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, targets, rule, factors, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Each chunk yields its gradients at once. `factor` is in them already, which keeps fp16 in range."""
+    """Each chunk yields its gradients at once. The factors are in them already, which keeps fp16 in range."""
 
     @staticmethod
     def forward(
@@ -42,7 +44,7 @@ class _HeadLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         rule: LogitRule,
-        factor: float,
+        factors: torch.Tensor,
         learning: bool,
     ) -> torch.Tensor:
         d_hidden, d_weight, d_bias = (
@@ -52,14 +54,15 @@ class _HeadLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         for start in range(0, len(targets), rows):
-            chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
+            some = slice(start, start + rows)
+            chunk, wanted, factor = hidden[some], targets[some, None], factors[some, None]
             logits = torch.nn.functional.linear(chunk, weight, bias).float()
             if rule.scale != 1:
                 logits *= rule.scale
             if rule.cap:
                 logits.div_(rule.cap).tanh_().mul_(rule.cap)
             log_probabilities = logits.log_softmax(-1)
-            total -= log_probabilities.gather(1, wanted).sum()
+            total -= (log_probabilities.gather(1, wanted) * factor).sum()
             if not learning:
                 continue
             d_logits = log_probabilities.exp_().scatter_add_(1, wanted, logits.new_full(wanted.shape, -1))
@@ -67,14 +70,14 @@ class _HeadLoss(torch.autograd.Function):
                 d_logits *= logits.div_(rule.cap).square_().neg_().add_(1)
             d_logits = d_logits.mul_(factor * rule.scale).to(weight.dtype)
             if d_hidden is not None:
-                torch.mm(d_logits, weight, out=d_hidden[start : start + rows])
+                torch.mm(d_logits, weight, out=d_hidden[some])
             if d_weight is not None:
                 d_weight.addmm_(d_logits.T, chunk)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             del logits, log_probabilities, d_logits  # before the next chunk's are made
         ctx.gradients = (d_hidden, d_weight, d_bias)
-        return total * factor
+        return total
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

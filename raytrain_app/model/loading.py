@@ -39,7 +39,8 @@ def sharded(model: Any, job: Job, source: ModelSource, packed: bool, mesh: Mesh)
         lora.add_adapters(model, job.model.lora, source, frozen_dtype=compute)
     scorer = Scorer(model, packed)
     recompute_blocks(model, job.train.recompute)
-    shard(scorer, fsdp_units(model, job.parallel.wrap), mesh, compute, job.parallel.reshard, job.parallel.offload)
+    reshard = job.parallel.reshard is True
+    shard(scorer, fsdp_units(model, job.parallel.wrap), mesh, compute, reshard, job.parallel.offload)
     register_fsdp_forward_method(scorer, "generate")
     return scorer
 

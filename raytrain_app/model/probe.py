@@ -98,6 +98,7 @@ def _compare(config: Any, trust_remote_code: bool) -> str | None:
             parameter += 0.02 * torch.randn_like(parameter)  # a zero or a one would hide what it multiplies
     random, pair = np.random.default_rng(0), config.is_encoder_decoder
     rows = [random.integers(2, _VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
+    rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
     examples = [Example(row, other if pair else row, pair) for row, other in zip(rows, rows[::-1], strict=True)]
     if not pair:
         _refuse_if_not_causal(model, torch.from_numpy(rows[0]).long()[None])
@@ -106,7 +107,7 @@ def _compare(config: Any, trust_remote_code: bool) -> str | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
     scorer = Scorer(model, packed=True)
     for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1)))):
-        batch = Collator(config, torch.device("cpu"), peers=peers)(examples)
+        batch = Collator(config, torch.device("cpu"), peers=peers, share=peers.count > 1)(examples)
         for name, gradient in _gradients(model, scorer(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
                 return f"when {how}, the gradient of {name} is not the model's own"

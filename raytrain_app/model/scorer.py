@@ -29,7 +29,7 @@ class Scorer(nn.Module):
             logits = self.model(**batch.inputs, use_cache=False).logits[0, batch.scored]
             return F.cross_entropy(logits.float(), batch.targets, reduction="sum") * factor
         hidden = self.hidden_states(batch).index_select(0, batch.scored)
-        return head_loss(hidden, self.model.get_output_embeddings(), batch.targets, self._rule, factor)
+        return head_loss(hidden, self.model.get_output_embeddings(), batch.targets, self._rule, batch.counts * factor)
 
     def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
         """[slice tokens, hidden]: what the model's own forward pass would give its head."""

@@ -53,6 +53,14 @@ def _time_collectives(unit: FSDPModule, mesh: Mesh) -> None:
                 setattr(group, name, mesh.stopwatch.waiting()(getattr(group, name)))
 
 
+def defer(root: nn.Module, *, across_replicas: bool, across_shards: bool) -> None:
+    """What the next backward pass leaves to a later one: summing over replicas, or all summing and resharding."""
+    units = cast(FSDPModule, root)
+    units.set_reshard_after_backward(not across_shards)
+    units.set_requires_gradient_sync(not across_shards)
+    units.set_requires_all_reduce(not (across_replicas or across_shards))
+
+
 def release(root: nn.Module) -> None:
     """Frees gathered parameters, which a forward pass without a backward pass leaves in place."""
     for module in root.modules():

@@ -19,6 +19,7 @@ def described(plan: Plan) -> str:
             f"{plan.parameters:,} parameters, {trained} trained, in {settings['train.precision']}",
             f"{steps}, of {plan.micro_batches:.3g} micro-batch{'es' * (plan.micro_batches != 1)} "
             f"(micro_tokens {settings['train.micro_tokens']}, recompute {settings['train.recompute']})",
+            *["Prefixes that examples share are computed once"] * settings["train.share_prefixes"],
             f"A checkpoint takes {size(plan.checkpoint_bytes)}",
         ],
         _picture(plan),

@@ -11,6 +11,7 @@ from torch import nn
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost
+from raytrain_app.data.prefixes import tails
 from raytrain_app.job.schema import Job
 from raytrain_app.model import lora
 from raytrain_app.model.hollow import hollow_out
@@ -29,15 +30,15 @@ Shapes = Counter[tuple[int, int, bool]]  # of parameters: (rows, elements in a r
 _TRIALS = ((8, 8), (16, 8), (24, 8), (8, 16), (8, 24), (16, 16))
 
 
-def terms(pack: Sequence[Example], most_keys: float = np.inf) -> NDArray[np.float64]:
-    """1, tokens, and pairs of them. Then, for an encoder-decoder, target tokens, their pairs, and pairs across.
+def terms(pack: Sequence[Example], share: bool = False, most_keys: float = np.inf) -> NDArray[np.float64]:
+    """1, tokens computed, and their pairs. Then, for an encoder-decoder, target tokens, their pairs, and pairs across.
 
     Pairs count only where the keys are at most `most_keys`.
     """
     total = np.zeros(6)
-    for example in pack:
-        source, target = len(example.input_ids), len(example.labels) * example.encoder_decoder
-        source_keys, target_keys = source * (source <= most_keys), target * (target <= most_keys)
+    for tail in tails(pack, share):
+        source, target = len(tail.positions), len(tail.example.labels) * tail.example.encoder_decoder
+        source_keys, target_keys = (keys * (keys <= most_keys) for keys in (tail.positions.stop, target))
         total += (0, source, source * source_keys, target, target * target_keys, target * source_keys)
     total[0] = 1
     return total
@@ -54,6 +55,8 @@ class Footprint:
     head_is_tied: bool
     element: int  # bytes, in the precision of computing
     packed: bool
+    can_share: bool  # prefixes
+    is_random: bool  # it has dropout, or the like
     cost: Cost
     kept: Rates  # [blocks]: bytes saved for the backward pass
     given: Rates  # [blocks]: bytes of each one's input, which are all that recomputation keeps
@@ -66,10 +69,11 @@ class Footprint:
         shapes = (item for unit in (self.root, *self.units) for item in unit.items())
         return sum(count * rows * row for (rows, row, trained), count in shapes if trained or not trained_only)
 
-    def step_flops(self, examples: Sequence[Example]) -> float:
-        """The model's own, whatever the layout: recomputation and fillers don't count."""
+    def step_flops(self, examples: Sequence[Example], share: bool = False) -> float:
+        """The least that any layout needs: a shared prefix counts once, and recomputation and fillers don't count."""
         head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
-        return float(self.flops[1:] @ terms(examples)[1:]) + head * sum(example.targets for example in examples)
+        targets = sum(tail.targets for tail in tails(examples, share))
+        return float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
 
 
 def trace(job: Job, source: ModelSource, packed: bool) -> Footprint:
@@ -90,7 +94,9 @@ def trace(job: Job, source: ModelSource, packed: bool) -> Footprint:
         for first, second in _TRIALS[: 6 if pair else 3]
     ]
     with trying_out():
+        state = torch.get_rng_state()
         trials = [Trial(scorer).run(pack) for pack in packs]
+        is_random = not torch.equal(state, torch.get_rng_state())
     solve = np.linalg.pinv([terms(pack) for pack in packs])
 
     def rates(name: str) -> Rates:
@@ -109,6 +115,8 @@ def trace(job: Job, source: ModelSource, packed: bool) -> Footprint:
         head_is_tied=head.weight is model.get_input_embeddings().weight,
         element=dtype.itemsize,
         packed=packed,
+        can_share=packed and not pair,
+        is_random=is_random,
         cost=cost,
         kept=kept[:-1],
         given=rates("given")[:-1],

@@ -62,11 +62,15 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     kept, working = _activations(job, model, layout, packs)
     logits = _logits(job, model, layout, packs)
     head = element * model.vocabulary * model.hidden * model.head_is_trained  # its gradient, before any reduction
-    held = element * (root.total + (unit.total if job.parallel.reshard else sum(each.total for each in units)))
+    reshards, lingers = job.parallel.reshard is True, job.parallel.reshard == "step" and packs.accumulates
+    held = element * (root.total + (unit.total if reshards else sum(each.total for each in units)))
     arriving = element * unit.total * (shards > 1)  # the next unit, in the flat buffer that it is gathered in
     reducing = (element + 4) * unit.trained  # a unit's whole gradients, and their copy in fp32
     earlier = state["gradients"] * packs.accumulates  # from the micro-batches before
     late = max(earlier, state["gradients"] - 4 * root.trained // shards)
+    if lingers:  # all units stay gathered, with their whole gradients, until the step's last backward pass
+        earlier = 4 * trained * shards
+        late = earlier + held - element * root.total
     # The embeddings' gradient is dense. Tied, it is added to the head's, into a third tensor.
     root_reducing = max(
         element * (root.total + root.trained) + 2 * head * model.head_is_tied + 4 * unit.trained,
@@ -74,7 +78,7 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     )
     moments = {
         "gathering the root": earlier + element * root.total * (1 + (shards > 1)) + arriving,
-        "the head": earlier + held - element * unit.total * job.parallel.reshard + arriving + kept + logits + head,
+        "the head": earlier + held - element * unit.total * reshards + arriving + kept + logits + head,
         "the last block, backward": earlier + held + arriving + kept + working + head + reducing,
         "the first block, backward": late + element * (root.total + unit.total) + working + head + reducing,
         "reducing the root": late + root_reducing,
@@ -101,6 +105,9 @@ def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tu
     is_recomputed[recomputed(job.train.recompute)] = True
     keys = packs.terms @ model.keys.T  # [packs, blocks]; every peer holds the whole pack's
     blocks = (packs.kept_terms @ model.kept.T + keys * (context - 1)) / context
+    # Each piece of an example that has a shared prefix gets its own copy of the keys and values that it sees.
+    copied = (packs.repeated + packs.terms[:, 1] * (packs.repeated > 0)) * (1 + (context > 1))
+    blocks += np.outer(copied, model.keys[:, 1])
     inputs = packs.terms @ model.given.T / context
     kept = np.where(is_recomputed, inputs, blocks).sum(1) + packs.kept_terms @ model.outside / context
     if context > 1 and job.parallel.device == "cpu":  # the masks of the slices, which all blocks share

@@ -15,15 +15,17 @@ def estimate_traffic(
 ) -> dict[str, dict[str, int]]:
     """By what is sent, the mean worker's bytes `within_nodes` and `across_nodes`."""
     root, *units = (Unit.of(shapes, layout.shards) for shapes in (model.root, *model.units))
-    gathered = model.element * (root.total + sum(unit.total for unit in units) * (1 + job.parallel.reshard))
+    gathered = model.element * (root.total + sum(unit.total for unit in units) * (1 + (job.parallel.reshard is True)))
     gradients = 4 * sum(unit.trained for unit in (root, *units))
     keys = model.keys @ packs.step_terms  # [blocks]. Their gradients go back in fp32.
     keys = keys.sum() * (1 + 4 / model.element) + keys[recomputed(job.train.recompute)].sum()
     same_shard = [list(ranks) for ranks in zip(*layout.shard_groups, strict=True)]
+    times = 1 if job.parallel.reshard == "step" else packs.rounds
+    replica_times = times if job.parallel.offload else 1
     wholes = {
-        "parameters": (packs.rounds * gathered, layout.shard_groups),
-        "gradients": (packs.rounds * gradients, layout.shard_groups),
-        "replicas": (packs.rounds * 2 * gradients / layout.shards, same_shard),  # a reduce-scatter and an all-gather
+        "parameters": (times * gathered, layout.shard_groups),
+        "gradients": (times * gradients, layout.shard_groups),
+        "replicas": (replica_times * 2 * gradients / layout.shards, same_shard),  # a reduce-scatter and an all-gather
         "keys_and_values": (keys, layout.context_groups),
     }
     return {name: _sent(whole, groups, nodes) for name, (whole, groups) in wholes.items()}

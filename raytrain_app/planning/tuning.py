@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.units import recomputed
@@ -15,6 +14,7 @@ MICRO_TOKENS = {"cpu": (2048, 1024, 512, 256), "cuda": (16384, 8192, 4096, 2048,
 _RECOMPUTE = ("none", 4, 2, "all")
 # Each micro-batch gathers and reduces the whole model, which takes about as long as this many more tokens.
 _TOKENS_PER_ROUND = {"cpu": 128, "cuda": 1024}
+_WORTH_MORE_MEMORY = 0.95  # of the tokens computed
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Tuner:
     model: Footprint
     workload: Workload
     nodes: Sequence[str]  # of each rank
-    _packs: dict[tuple[int, int], Packs] = field(default_factory=dict)
+    _packs: dict[tuple[int, int, bool], Packs] = field(default_factory=dict)
 
     def best(self, job: Job, room: float) -> Estimate:
         """Resolves `auto` to the fastest setting that fits in `room` bytes, or else to the smallest."""
@@ -45,18 +45,37 @@ class Tuner:
         return min((each for each in estimates if each.memory.peak <= 1.02 * least), key=lambda each: each.time)
 
     def _estimates(self, job: Job) -> Iterator[Estimate]:
+        job = updated(job, train={"share_prefixes": self._shares_prefixes(job)})
         train, device = job.train, job.parallel.device
         layout = Layout.of(self.nodes, job.parallel.context, job.parallel.shard)
-        sizes: Sequence[Any] = MICRO_TOKENS[device] if train.micro_tokens == "auto" else [train.micro_tokens]
-        for size in sizes:
-            if (key := (size, layout.context)) not in self._packs:
-                self._packs[key] = Packs.of(self.workload, self.model, layout, size)
-            packs, blocks = self._packs[key], range(len(self.model.kept))
+        for size in self._sizes(job, layout):
+            packs, blocks = self._dealt(job, layout, size), range(len(self.model.kept))
             for recompute in _RECOMPUTE if train.recompute == "auto" else [train.recompute]:
                 resolved = updated(job, train={"micro_tokens": size, "recompute": recompute})
                 again = len(blocks[recomputed(resolved.train.recompute)]) / max(1, len(blocks))
-                tokens = (packs.step_terms[1] + packs.step_terms[3]) / layout.context
-                time = tokens * (1 + again / 3) + packs.rounds * _TOKENS_PER_ROUND[device]
+                time = packs.step_tokens / layout.context * (1 + again / 3) + packs.rounds * _TOKENS_PER_ROUND[device]
                 yield Estimate(
                     resolved, packs, estimate_memory(resolved, self.model, layout, self.workload, packs), time
                 )
+
+    def _shares_prefixes(self, job: Job) -> bool:
+        """Examples that shared a prefix would share its dropout masks too."""
+        asked = job.train.share_prefixes
+        return self.model.can_share and (not self.model.is_random if asked == "auto" else asked)
+
+    def _sizes(self, job: Job, layout: Layout) -> list[int]:
+        """Largest first. Past the usual ones, a size has to pay for its memory by repeating prefixes less often."""
+        if job.train.micro_tokens != "auto":
+            return [job.train.micro_tokens]
+        sizes = list(MICRO_TOKENS[job.parallel.device])
+        for larger in (2 * sizes[0], 4 * sizes[0], 8 * sizes[0]) if job.train.share_prefixes else ():
+            now, then = (self._dealt(job, layout, size).step_tokens for size in (sizes[0], larger))
+            if then < _WORTH_MORE_MEMORY * now:
+                sizes.insert(0, larger)
+        return sizes
+
+    def _dealt(self, job: Job, layout: Layout, size: int) -> Packs:
+        share = job.train.share_prefixes is True
+        if (key := (size, layout.context, share)) not in self._packs:
+            self._packs[key] = Packs.of(self.workload, self.model, layout, size, share)
+        return self._packs[key]

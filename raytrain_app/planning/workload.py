@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.order import Order
 from raytrain_app.data.packing import Pack, deal
+from raytrain_app.data.prefixes import tails
 from raytrain_app.job.schema import Job
 from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING
 from raytrain_app.parallel.layout import Layout
@@ -22,6 +23,7 @@ class Workload:
     first_steps: list[Pack]  # each one's examples
     steps: int | None  # of the whole run, if that is known
     heaviest: Pack  # if there are later steps: the longest example, and those of the step with the most tokens
+    is_made_up: bool = False  # so what its examples have in common means nothing
 
     @classmethod
     def of(cls, job: Job, examples: Examples) -> "Workload":
@@ -50,25 +52,32 @@ class Packs:
     step_terms: NDArray[np.float64]  # [terms]: a data rank's in a step, on average
     terms: NDArray[np.float64]  # [packs, terms]
     kept_terms: NDArray[np.float64]  # the same, with only the pairs whose scores a kernel would keep
+    repeated: NDArray[np.int64]  # [packs]: tokens that examples take from the one before
     targets: int  # the most in a pack
     longest: int  # tokens in an example
 
+    @property
+    def step_tokens(self) -> float:
+        return self.step_terms[1] + self.step_terms[3]
+
     @classmethod
-    def of(cls, workload: Workload, footprint: Footprint, layout: Layout, micro_tokens: int) -> "Packs":
-        capacity = micro_tokens * layout.context if footprint.packed else 1
-        dealt = [deal(step, layout.data, capacity, footprint.cost) for step in workload.first_steps]
+    def of(cls, workload: Workload, footprint: Footprint, layout: Layout, micro_tokens: int, share: bool) -> "Packs":
+        capacity, share = micro_tokens * layout.context if footprint.packed else 1, share and not workload.is_made_up
+        dealt = [deal(step, layout.data, capacity, footprint.cost, share) for step in workload.first_steps]
         packs = [pack for step in dealt for round_ in step for pack in round_ if pack]
         # However a later step is dealt, its fullest pack is about this.
-        tokens = np.cumsum([0, *(example.tokens for example in workload.heaviest)])
+        repeated = {tail.example: tail.shared for tail in tails(workload.heaviest, share)}
+        tokens = np.cumsum([0, *(example.tokens - repeated[example] for example in workload.heaviest)])
         packs.append(workload.heaviest[: max(1, (tokens[1:] <= min(capacity, tokens[-1] / layout.data)).sum())])
-        every = np.array([terms(pack) for pack in packs])
+        every = np.array([terms(pack, share) for pack in packs])
         most_keys = KEYS_WORTH_RECOMPUTING if footprint.packed else np.inf
         return cls(
             rounds=sum(map(len, dealt)) / len(dealt),
             accumulates=any(len(step) > 1 for step in dealt) or bool(tokens[-1] > capacity * layout.data),
             step_terms=every[:-1].sum(0) / len(dealt) / layout.data,
             terms=every,
-            kept_terms=np.array([terms(pack, most_keys) for pack in packs]),
+            kept_terms=np.array([terms(pack, share, most_keys) for pack in packs]),
+            repeated=np.array([sum(tail.shared for tail in tails(pack, share)) for pack in packs]),
             targets=max(sum(example.targets for example in pack) for pack in packs),
             longest=max(len(example.input_ids) for pack in packs for example in pack),
         )

@@ -55,6 +55,6 @@ def _mean_loss(worker: Worker, examples: Examples) -> float:
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
         some = examples.take(range(len(examples))[start : start + _EXAMPLES_AT_ONCE])
         targets += sum(example.targets for example in some)
-        for batch in worker.micro_batches(some):
-            total += worker.scorer(batch)
+        for pack in worker.packs(some):
+            total += worker.scorer(worker.micro_batch(pack))
     return worker.mesh.gather(total).sum().item() / targets

@@ -20,7 +20,7 @@ from raytrain_app.training.sampling import sampled_workload
 from raytrain_app.training.work import can_pack, check_against_model
 
 MOST_WORKERS = 1 << 16
-_SHOWN = ("train.precision", "train.micro_tokens", "train.recompute")
+_SHOWN = ("train.precision", "train.micro_tokens", "train.recompute", "train.share_prefixes")
 _SHOWN_LAYOUT = ("parallel.workers", "parallel.device", "parallel.context", "parallel.shard")
 
 

@@ -64,10 +64,11 @@ def accumulate_gradients(worker: Worker, examples: Sequence[Example], step: int,
     factor = scale / sum(example.targets for example in examples)
     share = torch.zeros((), dtype=torch.float64, device=worker.mesh.device)
     worker.scorer.train()
-    for index, batch in enumerate(worker.micro_batches(examples)):
+    for index, pack in enumerate(packs := worker.packs(examples)):
         dropout_seed = np.random.SeedSequence([worker.job.seed, step, worker.mesh.rank, index])
         torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-        loss = worker.scorer(batch, factor)
+        worker.expect(more_micro_batches=index + 1 < len(packs))
+        loss = worker.scorer(worker.micro_batch(pack), factor)
         loss.backward()
         share += loss.detach()
     return share

@@ -45,7 +45,7 @@ class Meter:
             "communication": communication,
             "checkpoint": saving,
         }
-        flops = worker.footprint and worker.footprint.step_flops(examples)
+        flops = worker.footprint and worker.footprint.step_flops(examples, worker.collator.share)
         return {
             "tokens": tokens,
             "target_tokens": sum(example.targets for example in examples),

@@ -38,7 +38,7 @@ def sampled_workload(job: Job, config: Any, tokenizer: Any) -> tuple[Workload, l
         ]
         source, target = (np.ones(length, np.int32) for length in lengths)
         step = [Example(source, target, config.is_encoder_decoder)] * job.train.batch_size
-        return Workload([step], job.train.steps, []), [
+        return Workload([step], job.train.steps, [], is_made_up=True), [
             f"The data was not read ({first_line(error)}).",
             f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that.",
         ]
@@ -66,7 +66,7 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     count = round(len(examples) / tokenised * len(rows) / share_read)
     steps = choose_steps(job, count)
     is_whole = tokenised == len(rows) and share_read == 1
-    if not is_whole and len(examples) < batch_size:
+    if is_repeated := not is_whole and len(examples) < batch_size:
         examples = (examples * batch_size)[:batch_size]
     first = [examples[at : at + batch_size] for at in range(0, len(examples), batch_size)][:steps]
     heaviest = []
@@ -77,7 +77,7 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     notes = [] if is_whole else [f"Lengths are from {counted(tokenised, 'row')} of the data."]
     if not is_whole and job.train.steps is None and (share_read < 1 or len(examples) != tokenised):
         notes.append("The number of steps is an estimate.")
-    return Workload(first, steps, heaviest), notes
+    return Workload(first, steps, heaviest, is_repeated), notes
 
 
 def _within(rows: Iterator[Row], characters: int) -> Iterator[Row]:

@@ -42,7 +42,11 @@ def size_up(work: Work, job: Job, workers: Sequence[Hardware], report: Report) -
                 report(Notice(f"Warning: this may not fit. {_advice(tuner, sized)}"))
             return Sizing(estimate.job, tuner.model)
     usual = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
-    return Sizing(updated(job, train={key: usual[key] for key in usual if getattr(job.train, key) == "auto"}), None)
+    chosen = {key: usual[key] for key in usual if getattr(job.train, key) == "auto"}
+    # Evaluating has no dropout. Whether training has any is not known here.
+    share = work.train is None if job.train.share_prefixes == "auto" else job.train.share_prefixes
+    can_share = work.packed and not work.source.config().is_encoder_decoder
+    return Sizing(updated(job, train={**chosen, "share_prefixes": share and can_share}), None)
 
 
 def _fitting(tuner: Tuner, job: Job, asked: Job, room: int, report: Report) -> Estimate:

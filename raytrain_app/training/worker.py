@@ -1,6 +1,6 @@
 """One rank, set up to compute: its groups, its shard of the model, and its part of any batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Cost, deal
+from raytrain_app.data.packing import Cost, Pack, deal
 from raytrain_app.job.errors import counted
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job, updated
@@ -21,6 +21,7 @@ from raytrain_app.model.units import cost_of
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, everyones, from_first
+from raytrain_app.parallel.sharding import defer
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.planning.choices import (
     Hardware,
@@ -94,8 +95,9 @@ class Worker:
         scorer = load_sharded(job, work.source, work.packed, mesh)
         peers = Peers(layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
         use_fused = work.packed and _fused_kernel_works(job, config, mesh, host)
-        collator = Collator(config, device, work.packed, peers, use_fused)
-        return cls(work, host, job, mesh, scorer, collator, cost_of(scorer.model), nodes, sizing.model)
+        collator = Collator(config, device, work.packed, peers, use_fused, job.train.share_prefixes is True)
+        cost = sizing.model.cost if sizing.model else cost_of(scorer.model)
+        return cls(work, host, job, mesh, scorer, collator, cost, nodes, sizing.model)
 
     @property
     def is_first(self) -> bool:
@@ -105,15 +107,25 @@ class Worker:
         if self.is_first:
             self.host.report(event)
 
-    def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
-        """This rank's part. Every rank works out the whole deal, and gets as many as the others."""
+    def packs(self, examples: Sequence[Example]) -> list[Pack]:
+        """This rank's. Every rank works out the whole deal, and gets as many as the others."""
         capacity = int(self.job.train.micro_tokens) * self.mesh.layout.context if self.work.packed else 1
         with self.data_stopwatch.waiting():
-            dealt = deal(examples, self.mesh.layout.data, capacity, self.cost)
-        for packs in dealt:
-            with self.data_stopwatch.waiting():
-                batch = self.collator(packs[self.mesh.data_rank])
-            yield batch
+            dealt = deal(examples, self.mesh.layout.data, capacity, self.cost, self.collator.share)
+        return [packs[self.mesh.data_rank] for packs in dealt]
+
+    def micro_batch(self, pack: Pack) -> MicroBatch:
+        with self.data_stopwatch.waiting():
+            return self.collator(pack)
+
+    def expect(self, more_micro_batches: bool) -> None:
+        """Replicas add their gradients up once, unless the sums so far may not wait on the device."""
+        parallel = self.job.parallel
+        defer(
+            self.scorer,
+            across_replicas=more_micro_batches and not parallel.offload,
+            across_shards=more_micro_batches and parallel.reshard == "step",
+        )
 
     def describe(self) -> str:
         train, parallel, layout = self.job.train, self.job.parallel, self.mesh.layout
@@ -121,7 +133,7 @@ class Worker:
             f"{counted(self.mesh.workers, f'{parallel.device} worker')} "
             f"(data {layout.data} x context {layout.context}; replicas {layout.replicas} x shards {layout.shards}), "
             f"{train.precision}, micro_tokens {train.micro_tokens}, recompute {train.recompute}, "
-            f"threads {parallel.threads}"
+            f"threads {parallel.threads}{', sharing prefixes' * self.collator.share}"
         )
 
 

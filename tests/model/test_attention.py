@@ -8,7 +8,7 @@ import torch
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.attention import fused, portable
-from raytrain_app.model.attention.spans import Scoring, Span, Spans
+from raytrain_app.model.attention.spans import Scoring, Spans
 from raytrain_app.model.micro_batch import Collator
 from raytrain_app.model.scorer import Scorer
 from raytrain_app.parallel.context import Peers
@@ -93,12 +93,12 @@ def test_the_fused_kernels_index_arithmetic(peers, options):
 
 
 @pytest.mark.parametrize("attend", [portable.attend, lambda *inputs: fused.attend(*inputs, kernel=dense_varlen)])
-def test_a_span_may_attend_to_several_ranges(attend):
-    slices = Slices.of([9], 1)
-    spans = Spans(slices, slices, True, Peers(), CPU)
-    spans.each = [Span(range(6), (range(6),)), Span(range(4, 7), (range(4), range(6, 9)))]
-    q, k, v = torch.randn(3, 9, 2, 8)
-    allowed = torch.ones(9, 9).tril().bool()
+@pytest.mark.parametrize("own", [3, 600])
+def test_a_span_may_attend_to_several_ranges(attend, own):
+    slices = Slices.of([6, own], 1)
+    spans = Spans(slices, slices, True, Peers(), CPU, prefixes=[(), (range(4),)])
+    q, k, v = torch.randn(3, 6 + own, 2, 8)
+    allowed = torch.ones(6 + own, 6 + own).tril().bool()
     allowed[6:, 4:6] = False
     torch.testing.assert_close(attend(q, k, v, spans, Scoring(0.4)), dense(q, k, v, allowed, 0.4))
 

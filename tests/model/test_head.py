@@ -16,12 +16,13 @@ def test_the_chunked_loss_equals_the_plain_one(monkeypatch, targets, rule):
         torch.randint(50, (targets,)),
     )
     logits = layer(hidden) * rule.scale
-    expected = 0.25 * F.cross_entropy(
-        rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits, wanted, reduction="sum"
+    factors = torch.rand(targets)
+    expected = factors @ F.cross_entropy(
+        rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits, wanted, reduction="none"
     )
     ours, theirs = (
         (loss, *torch.autograd.grad(3 * loss, (hidden, layer.weight, layer.bias)))
-        for loss in (head_loss(hidden, layer, wanted, rule, 0.25), expected)
+        for loss in (head_loss(hidden, layer, wanted, rule, factors), expected)
     )
     torch.testing.assert_close(ours, theirs)
 
@@ -30,5 +31,5 @@ def test_all_logits_never_exist_at_once(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1000 * 16)
     layer, hidden = torch.nn.Linear(4, 1000), torch.randn(512, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        head_loss(hidden, layer, torch.randint(1000, (512,)), LogitRule(), 1.0).backward()
+        head_loss(hidden, layer, torch.randint(1000, (512,)), LogitRule(), torch.ones(512)).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 1000 * 16 * 4

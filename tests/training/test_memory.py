@@ -92,7 +92,7 @@ def test_loading_and_exporting_take_a_shard_and_two_units_at_most(big_model, tmp
 def _activation_bytes(work, host):
     """Everything that the forward pass keeps for the backward pass, bar the parameters."""
     worker, kept = Worker.start(work, host), {}
-    (batch,) = worker.micro_batches(work.train.take([0]))
+    batch = worker.micro_batch(work.train.take([0]))
     parameters = set()
     for module in worker.scorer.modules():  # they are other tensors while gathered
         module.register_forward_pre_hook(

@@ -34,10 +34,11 @@ class Offsets:
         keys = [sum(map(len, span.keys)) for span in spans.each]
         index = torch.cat([torch.arange(run.start, run.stop) for span in spans.each for run in span.keys])
         query_offsets, key_offsets = (
-            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device) for counts in (queries, keys)
+            torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(device, non_blocking=True)
+            for counts in (queries, keys)
         )
-        in_place = torch.equal(index, torch.arange(pack_tokens))
-        return cls(query_offsets, key_offsets, max(queries), max(keys), None if in_place else index.to(device))
+        key_index = None if torch.equal(index, torch.arange(pack_tokens)) else index.to(device, non_blocking=True)
+        return cls(query_offsets, key_offsets, max(queries), max(keys), key_index)
 
 
 def serves(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:

@@ -73,6 +73,9 @@ def _hidden(offsets: torch.Tensor, window: int | None) -> torch.Tensor:
 def _sdpa(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: Spans, scoring: Scoring, window: int | None
 ) -> torch.Tensor:
+    # On the CPU, `is_causal` skips half of a long square and a mask skips nothing, so a short prefix is made up.
+    if spans.causal and q.is_cpu and not window and 0 < 4 * (missing := len(k) - len(q)) <= len(q) > QUERY_BLOCK:
+        return _sdpa(F.pad(q, (0, 0, 0, 0, missing, 0)), k, v, spans, scoring, None)[missing:]
     mask = None
     if spans.causal and (window or len(q) != len(k)):  # `is_causal` aligns at the start, spans at the end
         shape = (len(q), len(k), window, q.dtype)

@@ -1,5 +1,6 @@
 """The one idea: a span of queries attends to a list of key ranges, causally or fully."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,14 @@ class Spans:
     """
 
     def __init__(
-        self, queries: Slices, keys: Slices, causal: bool, peers: Peers, device: torch.device, fused: bool = False
+        self,
+        queries: Slices,
+        keys: Slices,
+        causal: bool,
+        peers: Peers,
+        device: torch.device,
+        fused: bool = False,
+        prefixes: Sequence[tuple[range, ...]] = (),  # by example, the ranges of others' keys that it begins with
     ) -> None:
         self.causal = causal
         self.fused = fused
@@ -42,7 +50,11 @@ class Spans:
         for piece in (piece for peer in peers.held for piece in queries.pieces[peer]):
             example = keys.examples[piece.example]
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
-            self.each.append(Span(piece.positions, (seen,)))
+            prefix = prefixes[piece.example] if prefixes else ()
+            shared = sum(map(len, prefix))
+            self.each.append(
+                Span(range(shared + piece.positions.start, shared + piece.positions.stop), (*prefix, seen))
+            )
         self._peers = peers
         self._pack_order = (
             torch.from_numpy(keys.pack_order()).to(device, non_blocking=True) if peers.count > 1 else None
