@@ -15,6 +15,7 @@ from raytrain_app.job.loading import JobSource, load_job
 from raytrain_app.job.run_folder import Result, RunFolder
 from raytrain_app.job.schema import Job
 from raytrain_app.job.working_folder import refuse_what_ends_with_the_job
+from raytrain_app.launch.private_ray import PrivateRay
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.progress import ProgressView
@@ -32,7 +33,11 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
     job = load_job(job, overrides)
     refuse_what_ends_with_the_job(job)
     folder = RunFolder.of(_glanced_at(job))
+    with PrivateRay(job) as private_ray:
+        return _train(job, folder, fresh, private_ray)
 
+
+def _train(job: Job, folder: RunFolder, fresh: bool, private_ray: PrivateRay) -> Result:
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.shortage import Shortage
     from raytrain_app.reporting.trackers import tracking
@@ -42,7 +47,7 @@ def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False)
     with (
         ProgressView() as view,
         Shortage(view.show) as shortage,
-        launcher_for(job.parallel) as launcher,
+        launcher_for(job.parallel, private_ray) as launcher,
         ExitStack() as claim,
     ):
 
@@ -104,7 +109,12 @@ def evaluate(run: str, overrides: Iterable[str] = ()) -> "Evaluation":
     folder, job = finished.folder, finished.job_of_export(overrides)
     if not (job.data.eval or job.data.eval_fraction):
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
-    with ProgressView() as view, Shortage(view.show), launcher_for(job.parallel) as launcher:
+    with (
+        PrivateRay(job) as private_ray,
+        ProgressView() as view,
+        Shortage(view.show),
+        launcher_for(job.parallel, private_ray) as launcher,
+    ):
         work = launcher.once(lambda: prepare_work(job, folder, view.show, launcher.spread, training=False))
         return launcher.run(evaluate_only, work, view.show)
 

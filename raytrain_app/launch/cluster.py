@@ -12,9 +12,9 @@ import torch
 
 from raytrain_app.job.location import node_cache, storage_errors
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.launch import private_ray
 from raytrain_app.launch.connection import connected, has_cluster
 from raytrain_app.launch.interrupts import stopping_gently
+from raytrain_app.launch.private_ray import PrivateRay
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import choose_placement
 from raytrain_app.reporting.events import Notice, Report
@@ -22,7 +22,7 @@ from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Host
 
 
-def run_on_workers(task: Callable[[Work, Host], Any], work: Work, report: Report) -> Any:
+def run_on_workers(task: Callable[[Work, Host], Any], work: Work, report: Report, private_ray: PrivateRay) -> Any:
     """Runs `task` on every worker, and returns what the first one returned. If stopped, raises KeyboardInterrupt."""
     parallel = work.job.parallel
     if has_cluster() and parallel.device == "auto" and work.earlier and work.earlier.parallel.device == "cuda":

@@ -8,6 +8,7 @@ from raytrain_app.job.schema import ParallelSection
 from raytrain_app.launch import torchrun
 from raytrain_app.launch.cluster import run_on_workers
 from raytrain_app.launch.connection import torchrun_rank
+from raytrain_app.launch.private_ray import PrivateRay
 from raytrain_app.launch.spread import spread
 from raytrain_app.reporting.events import Report
 from raytrain_app.training.work import Work
@@ -29,16 +30,21 @@ class Launcher(Protocol):
 
 class _Ray:
     spread = staticmethod(spread)
-    run = staticmethod(run_on_workers)
+
+    def __init__(self, private_ray: PrivateRay) -> None:
+        self._private_ray = private_ray
+
+    def run(self, task: Callable[[Work, Host], Any], work: Work, report: Report) -> Any:
+        return run_on_workers(task, work, report, self._private_ray)
 
     def once(self, function: Callable[[], T]) -> T:
         return function()
 
 
 @contextmanager
-def launcher_for(parallel: ParallelSection) -> Iterator[Launcher]:
+def launcher_for(parallel: ParallelSection, private_ray: PrivateRay) -> Iterator[Launcher]:
     if torchrun_rank() is None:
-        yield _Ray()
+        yield _Ray(private_ray)
     else:
         with torchrun.joined(parallel) as ranks:
             yield ranks

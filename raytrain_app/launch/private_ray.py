@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,48 +20,80 @@ from pathlib import Path
 
 import psutil
 
-from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.job.errors import RaytrainError
+from raytrain_app.job.schema import Job
+from raytrain_app.launch.connection import has_cluster, torchrun_rank
 from raytrain_app.launch.failures import Mishap, giving_up
 from raytrain_app.launch.interrupts import stopping_gently
 from raytrain_app.launch.request import Request
-from raytrain_app.planning.choices import usable_cores
+from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 from raytrain_app.reporting.events import Notice, Report
 
 _LONGEST_TEMP_PATH = 24  # Ray adds some 65 characters to make socket paths, which may have 107
 _DIED = Mishap("Ray ended without a word")
 
 
-def run(request: Request, report: Report) -> bytes | None:
-    """As `Supervisor.run`. If Ray itself dies, another is started."""
-    for retry in range(request.parallel.retries + 1):
-        if retry:
-            report(Notice(f"{_DIED.cause}. Retry {retry} of {request.parallel.retries}."))
-        with suppress(EOFError, ConnectionError):
-            return _run_once(request, report)
-    raise giving_up(_DIED, request)
+class PrivateRay:
+    """Entering it starts the child, if there will be no other Ray. Ray itself starts only in `run`."""
+
+    def __init__(self, job: Job) -> None:
+        self._libraries = ["peft"] if job.model.lora else []
+        self._waiting: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def __enter__(self) -> "PrivateRay":
+        if torchrun_rank() is None and not has_cluster():
+            self._waiting = self._start_child()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._waiting:
+            child, connection = self._waiting
+            child.kill()
+            child.wait()
+            connection.close()
+
+    def run(self, request: Request, report: Report) -> bytes | None:
+        """As `Supervisor.run`. If Ray itself dies, another is started."""
+        for retry in range(request.parallel.retries + 1):
+            if retry:
+                report(Notice(f"{_DIED.cause}. Retry {retry} of {request.parallel.retries}."))
+            started, self._waiting = self._waiting or self._start_child(), None
+            with suppress(EOFError, ConnectionError):
+                return _run_once(*started, request, report)
+        raise giving_up(_DIED, request)
+
+    def _start_child(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            child = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "raytrain_app.launch.private_head",
+                    str(theirs.fileno()),
+                    *self._libraries,
+                ],
+                env={**os.environ, **private_environment(), **CPU_WORKER_ENVIRONMENT, "PYTHONPATH": _import_path()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return child, ours
 
 
-def _run_once(request: Request, report: Report) -> bytes | None:
-    ours, theirs = Pipe()
-    scratch = tempfile.mkdtemp(prefix="rt-", dir=None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp")
-    with request.log.open("ab") as log, theirs:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), scratch],
-            env={**os.environ, **private_environment(), "PYTHONPATH": _import_path()},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    stop = threading.Event()
+def _run_once(child: subprocess.Popen[bytes], ours: Connection, request: Request, report: Report) -> bytes | None:
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    scratch, stop = Path(tempfile.mkdtemp(prefix="rt-", dir=None if is_short else "/tmp")), threading.Event()
 
     def ask_to_stop() -> None:
         stop.set()
         ours.send("stop")
 
     try:
-        ours.send(replace(request, rendezvous=Path(scratch)))
+        ours.send(replace(request, rendezvous=scratch))
         with stopping_gently(ask_to_stop, report) as watching:
             while not isinstance(message := ours.recv(), bytes | RaytrainError | None):
                 watching(message)
@@ -72,7 +103,7 @@ def _run_once(request: Request, report: Report) -> bytes | None:
         raise
     finally:
         ours.close()  # on which the child ends its session, should a second Ctrl-C cut this short
-        _end_session(child.pid, scratch)
+        end_session(child.pid, scratch)
         child.wait()
     if isinstance(message, RaytrainError):
         raise message
@@ -87,6 +118,8 @@ def private_environment() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds Ray to loopback, on Linux too
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_enable_worker_prestart": "0",  # those would lack our runtime environment, and never be used
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_COLOR_PREFIX": "0",
         "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # each second, with no dashboard
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -95,30 +128,32 @@ def private_environment() -> dict[str, str]:
     }
 
 
-def start_ray(scratch: Path, cpus: int) -> None:
+def start_ray(scratch: Path, cpus: int, python: str = sys.executable) -> None:
     """A Ray head asks the cloud's metadata service where it is, unless its home has a bootstrap file."""
     import ray
 
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    with _home_at(scratch) as real_home:
+    runtime = {"env_vars": {"HOME": str(Path.home())}} | ({"py_executable": python} if python != sys.executable else {})
+    with _starting_with(scratch, python):
         ray.init(
             address="local",
             num_cpus=cpus,
             object_store_memory=min(psutil.virtual_memory().available // 4, 2 << 30),  # macOS allows no more
             include_dashboard=False,
-            runtime_env={"env_vars": {"HOME": real_home}},
+            runtime_env=runtime,
             _temp_dir=str(scratch),
         )
 
 
 @contextmanager
-def _home_at(folder: Path) -> Iterator[str]:
-    real = str(Path.home())
-    os.environ["HOME"] = str(folder)
+def _starting_with(home: Path, python: str) -> Iterator[None]:
+    """Ray has no setting for either, and starts its own services with `sys.executable`."""
+    real = str(Path.home()), sys.executable
+    os.environ["HOME"], sys.executable = str(home), python
     try:
-        yield real
+        yield
     finally:
-        os.environ["HOME"] = real
+        os.environ["HOME"], sys.executable = real
 
 
 def _import_path() -> str:
@@ -126,7 +161,7 @@ def _import_path() -> str:
     return os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
 
 
-def _end_session(session: int, scratch: str) -> None:
+def end_session(session: int, scratch: Path) -> None:
     """Kills the child's session. Ray's workers leave its process group, but stay in that."""
 
     def members() -> Iterator[psutil.Process]:
@@ -143,32 +178,3 @@ def _end_session(session: int, scratch: str) -> None:
                 process.kill()
         time.sleep(0.05)
     shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _serve(parent: Connection, scratch: str) -> None:
-    def end_with_parent() -> None:
-        with suppress(EOFError, OSError):
-            while parent.recv():
-                stop.set()
-        _end_session(os.getpid(), scratch)
-        os._exit(0)
-
-    request: Request = parent.recv()
-    stop, watchdog = threading.Event(), threading.Thread(target=end_with_parent)
-    watchdog.start()
-    try:
-        start_ray(Path(scratch), max(usable_cores(), request.placement.workers))
-        from raytrain_app.launch.supervisor import Supervisor
-
-        parent.send(Supervisor(request, parent.send, stop).run())
-    except RaytrainError as error:
-        parent.send(error)
-    except BaseException as error:
-        traceback.print_exc()
-        parent.send(RunError(f"Ray failed: {first_line(error)}. See {request.log}"))
-    watchdog.join()
-
-
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])

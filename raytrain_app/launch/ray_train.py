@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import shlex
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -82,9 +84,15 @@ class Fit:
                 storage_path=storage,
                 storage_filesystem=filesystem,
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": CPU_WORKER_ENVIRONMENT} if device == "cpu" else None,
+                worker_runtime_env=self._runtime(),
             ),
         )
+
+    def _runtime(self) -> dict[str, Any] | None:
+        if self._request.placement.device == "cpu":
+            return {"env_vars": CPU_WORKER_ENVIRONMENT}
+        # A private Ray would fork its workers, and CUDA can't be used in a fork once an import has looked for it.
+        return {"py_executable": shlex.quote(sys.executable)} if self._request.rendezvous else None
 
     def _clear_bookkeeping(self) -> None:
         for name in _BOOKKEEPING:

@@ -1,0 +1,81 @@
+"""An executable that stands in for `python`, by forking a process that has imported the libraries already.
+
+A Ray and one `TorchTrainer` run are some fifteen Python processes, most of which wait for the one before. Each would
+take seconds to import Ray, pandas or torch.
+"""
+
+import marshal
+import os
+import runpy
+import select
+import shlex
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+_SCRIPT = """#!/bin/sh
+case "$1" in -u) script=$2 ;; *) script=$1 ;; esac
+case "$script" in {scripts}/*.py) exec {python} -I -S {client} {address} "$@" ;; esac
+exec {python} "$@"
+"""
+
+
+def start(folder: Path, scripts: Path, when_orphaned: Callable[[], None]) -> str:
+    """Forks the server, so call it before starting threads. Returns the executable, which lies in the private `folder`.
+
+    Only files under `scripts` are run in forks, and their exit status is lost. Where there can be no forks, this
+    returns plain Python.
+    """
+    executable, address = folder / "python", folder / "forks"
+    words = {"python": sys.executable, "client": Path(__file__).with_name("fork_client.py")}
+    words |= {"scripts": scripts, "address": address}
+    executable.write_text(_SCRIPT.format_map({name: shlex.quote(str(word)) for name, word in words.items()}))
+    executable.chmod(0o700)
+    if sys.platform != "linux" or not os.access(executable, os.X_OK):  # a folder may be mounted noexec
+        return sys.executable
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(address))
+        listener.listen()
+        lifeline, held = os.pipe()  # this process holds its end open for as long as it lives
+        if not os.fork():
+            try:
+                os.close(held)
+                _serve(listener, lifeline)
+                when_orphaned()
+            finally:
+                os._exit(1)
+    return str(executable)
+
+
+def _serve(listener: socket.socket, lifeline: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so ended forks need no waiting for
+    while lifeline not in select.select([listener.fileno(), lifeline], [], [])[0]:
+        with listener.accept()[0] as client:
+            if not os.fork():
+                listener.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _become(client)
+
+
+def _become(client: socket.socket) -> NoReturn:
+    """The process that `client` would have been."""
+    client.set_inheritable(True)  # the client waits for this to close, so it has to outlast an exec
+    for number, stream in enumerate(socket.recv_fds(client, 1, 3)[1]):
+        os.dup2(stream, number)
+        os.close(stream)
+    arguments, environment, folder = marshal.loads(client.makefile("rb").read())
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.argv = arguments[arguments[0] == "-u" :]
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(0)
