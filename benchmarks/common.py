@@ -5,6 +5,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +40,43 @@ def run_job(job: dict, folder: Path, *overrides: str) -> tuple[list[dict], dict]
     """The lines of metrics.jsonl, and the final metrics."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "job.yaml").write_text(json.dumps({**job, "storage": str(folder), "name": "run"}))
-    command = [sys.executable, "-m", "raytrain_app", "train", str(folder / "job.yaml"), *overrides]
-    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    command = [*_launcher(folder / "job.yaml", overrides), "-m", "raytrain_app", "train", folder / "job.yaml"]
+    result = json.loads(subprocess.run([*command, *overrides], check=True, stdout=subprocess.PIPE).stdout)
     lines = Path(result["folder"], "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], result["metrics"]
+
+
+def _launcher(job: Path, overrides: tuple[str, ...]) -> list[str]:
+    if find_spec("ray"):
+        return [sys.executable]
+    from raytrain_app import load_job
+
+    workers = load_job(job, overrides).parallel.workers
+    return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={workers}"]
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A run, step by step."""
+
+    tokens: list[int]
+    seconds: list[float]
+    losses: list[float]
+    peak_memory: int  # of the worst worker
+    mfu: float | None = None
+
+    @property
+    def speed(self) -> float:
+        return sum(self.tokens[1:]) / sum(self.seconds[1:])
+
+    def __str__(self) -> str:
+        share = f", {self.mfu:.0%} of the matmul peak" if self.mfu else ""
+        return f"{self.speed:.1f} tokens/s, {self.peak_memory >> 20:,} MiB{share}"
+
+
+def timed_job(job: dict, *overrides: str) -> Timed:
+    with tempfile.TemporaryDirectory() as folder:
+        lines, _ = run_job(job, Path(folder), *overrides)
+    tokens, seconds, losses = ([line[key] for line in lines] for key in ("tokens", "seconds", "loss"))
+    mfu = sum(line["mfu"] * line["seconds"] for line in lines[1:]) / sum(seconds[1:])
+    return Timed(tokens, seconds, losses, lines[-1]["peak_memory_bytes"], mfu)

@@ -1,112 +1,90 @@
-"""Tokens per second of raytrain and of TRL's SFTTrainer, in turn, on the same rows, model and cores.
+"""raytrain against TRL (for T5, Seq2SeqTrainer) at its best, in turn, on the same examples, model and cores.
 
-raytrain alternates with the best of a sweep of TRL's settings. The first step of each run is not timed.
+It fails if their losses disagree. The first step of each run is not timed.
 """
 
-import json
-import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from itertools import islice
-from pathlib import Path
-from unittest.mock import patch
 
-from common import SMOL, gsm8k_job, parser, run_job
+import rivals
+import torch
+from cases import NAMES, job_of
+from common import Timed, parser, timed_job
 
-from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
-
-SWEEP = [
-    {"per_device_train_batch_size": 1},
-    {"per_device_train_batch_size": 2},
-    {"per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
-]
+from raytrain_app import Job, load_job
+from raytrain_app.data.order import Order
+from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.job.schema import updated
+from raytrain_app.planning.choices import Hardware, choose_precision
+from raytrain_app.planning.devices import has_fast_bf16
+from raytrain_app.training.work import prepare_work
 
 
-def trl_steps(data: Path, steps: int, settings: dict, allocator: bool) -> tuple[list[float], float]:
-    """Each step's seconds, and the first loss."""
-    import torch
-    from datasets import Dataset
-    from transformers import AutoModelForCausalLM, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
-
-    with (data / "gsm8k/train.jsonl").open() as file:
-        rows = [json.loads(line) for line in islice(file, 16 * steps)]
-    chats = [
-        {
-            "prompt": [{"role": "user", "content": row["question"]}],
-            "completion": [{"role": "assistant", "content": row["answer"]}],
-        }
-        for row in rows
-    ]
-    seconds: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args: object, **kwargs: object) -> None:
-            self.started = time.perf_counter()
-
-        def on_step_end(self, *args: object, **kwargs: object) -> None:
-            seconds.append(time.perf_counter() - self.started)
-
+def resolved(job: dict) -> tuple[Job, list[list[dict]], bool]:
+    """As raytrain will resolve it here, with each step's rows, and whether the model is an encoder-decoder."""
     with tempfile.TemporaryDirectory() as folder:
-        config = SFTConfig(
-            folder,
-            max_steps=steps,
-            gradient_accumulation_steps=16 // settings["per_device_train_batch_size"],
-            gradient_checkpointing=False,
-            train_sampling_strategy="sequential",
-            learning_rate=2e-5,
-            lr_scheduler_type="constant",
-            use_cpu=True,
-            bf16=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
-        )
-        model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-        trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(chats), callbacks=[Clock()])
-        with keeping_freed_memory("cpu") if allocator else nullcontext():
-            trainer.train()
-    return seconds, trainer.state.log_history[0]["loss"]
+        loaded = load_job({**job, "storage": folder})
+        work = prepare_work(loaded, RunFolder.of(loaded), lambda event: None)
+    device, config = torch.device("cuda" if torch.cuda.is_available() else "cpu"), work.source.config()
+    precision = choose_precision(work.job, config, [Hardware("", 1, device.type, has_fast_bf16(device))])
+    job = updated(work.job, train={"precision": precision}, parallel={"device": device.type})
+    order = Order(len(work.train), job.train.batch_size, job.data.shuffle, job.seed)
+    steps = [work.train.take(order.rows(step + 1)) for step in range(job.train.steps)]
+    rows = [[{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in steps]
+    return job, rows, config.is_encoder_decoder
+
+
+def losses_agree(job: Job, ours: Timed, theirs: Timed) -> bool:
+    """Adapters start from different random values, so with LoRA only the first loss is the same."""
+    differences = [abs(one / other - 1) for one, other in zip(ours.losses, theirs.losses, strict=True)]
+    worst = differences[0] if job.model.lora else max(differences)
+    agree = worst < (1e-4 if job.train.precision == "fp32" else 2e-2)
+    print(f"   losses {'agree' if agree else 'DISAGREE'}: {worst:.1e} apart", flush=True)
+    return agree
+
+
+def compare(name: str, args) -> bool:
+    wanted = job_of(name, args.data, args.steps)
+    job, steps, is_pair = resolved(wanted)
+    print(f"== {name}: {job.parallel.device}, {job.train.precision}", flush=True)
+    best = rivals.Setting(args.batch, args.padding_free)
+    if not args.batch:
+        best = rivals.in_a_new_process(rivals.sweep, job, steps[0], is_pair)
+    agreed, ratios = [], []
+    for _ in range(args.repeats):
+        ours = timed_job(wanted, *args.set)
+        print(f"   raytrain: {ours}", flush=True)
+        theirs = rivals.in_a_new_process(rivals.train, job, steps, best)
+        print(f"   rival, {best}: {theirs}", flush=True)
+        ratios.append(ours.speed / theirs.speed)
+        if not is_pair:
+            agreed.append(losses_agree(job, ours, theirs))
+    if is_pair and ratios:  # its dropout is on above, as it is for users
+        plain = updated(job, model={"config": {"dropout_rate": 0.0}})
+        ours = timed_job(wanted, *args.set, "model.config={dropout_rate: 0.0}", "train.steps=2")
+        agreed.append(losses_agree(job, ours, rivals.in_a_new_process(rivals.train, plain, steps[:2], best)))
+    if ratios:
+        print(f"   ratio: median {statistics.median(ratios):.2f} of {[round(each, 2) for each in ratios]}", flush=True)
+    return all(agreed)
 
 
 def main() -> None:
     options = parser(__doc__)
+    options.add_argument("names", nargs="*", metavar="CASE", help=f"of {', '.join(NAMES)}; default: all")
     options.add_argument("--steps", type=int, default=3)
-    options.add_argument("--repeats", type=int, default=2)
-    options.add_argument("--no-sweep", action="store_true", help="take TRL's batch 1 x accumulation 16 as its best")
+    options.add_argument("--repeats", type=int, default=3, help="0 only sweeps")
+    options.add_argument("--batch", type=int, help="the rival's best, if a sweep has found it already")
+    options.add_argument("--padding-free", action="store_true", help="with --batch")
+    options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for raytrain alone")
     args = options.parse_args()
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
-    def ours() -> tuple[float, int]:
-        with tempfile.TemporaryDirectory() as folder:
-            lines, _ = run_job(gsm8k_job(args.data, args.steps), Path(folder), "parallel.workers=1")
-        tokens = sum(line["tokens"] for line in lines[1:])
-        speed = tokens / sum(line["seconds"] for line in lines[1:])
-        print(f"== raytrain: {speed:.1f} tokens/s, first loss {lines[0]['loss']:.4f}", flush=True)
-        return speed, tokens
-
-    def theirs(settings: dict, tokens: int, allocator: bool = False) -> float:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, loss = pool.submit(trl_steps, args.data, args.steps, settings, allocator).result()
-        speed = tokens / sum(seconds[1:])
-        note = " given raytrain's allocator settings" * allocator
-        print(f"== TRL {settings}{note}: {speed:.1f} tokens/s, first loss {loss:.4f}", flush=True)
-        return speed
-
-    speed, tokens = ours()
-    swept = [theirs(settings, tokens) for settings in SWEEP[: 1 if args.no_sweep else None]]
-    best = SWEEP[swept.index(max(swept))]
-    pairs = [(speed, max(swept)), *((ours()[0], theirs(best, tokens)) for _ in range(args.repeats - 1))]
-    with patch.dict(os.environ, CPU_WORKER_ENVIRONMENT):
-        theirs(best, tokens, allocator=True)
-    ratios = [mine / other for mine, other in pairs]
-    print(f"== ratio to TRL's best: median {statistics.median(ratios):.2f}, each {[round(r, 2) for r in ratios]}")
+    if unknown := set(args.names) - set(NAMES):
+        options.error(f"no case is named {unknown.pop()}; use {', '.join(NAMES)}")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # the rival would take them all
+    agreed = [compare(name, args) for name in args.names or NAMES]
+    sys.exit(not all(agreed))
 
 
 if __name__ == "__main__":
