@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from raytrain_app.model.products import linear
+
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
@@ -56,7 +58,7 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(targets), rows):
             some = slice(start, start + rows)
             chunk, wanted, factor = hidden[some], targets[some, None], factors[some, None]
-            logits = torch.nn.functional.linear(chunk, weight, bias).float()
+            logits = linear(chunk, weight, bias).float()
             if rule.scale != 1:
                 logits *= rule.scale
             if rule.cap:
@@ -70,7 +72,7 @@ class _HeadLoss(torch.autograd.Function):
                 d_logits *= logits.div_(rule.cap).square_().neg_().add_(1)
             d_logits = d_logits.mul_(factor * rule.scale).to(weight.dtype)
             if d_hidden is not None:
-                torch.mm(d_logits, weight, out=d_hidden[some])
+                d_hidden[some] = linear(d_logits, weight.T)
             if d_weight is not None:
                 d_weight.addmm_(d_logits.T, chunk)
             if d_bias is not None:

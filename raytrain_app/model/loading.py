@@ -8,6 +8,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from raytrain_app.job.schema import Job
 from raytrain_app.model import lora
+from raytrain_app.model.layers import speed_up
 from raytrain_app.model.scorer import Scorer
 from raytrain_app.model.skeleton import skeleton
 from raytrain_app.model.source import ModelSource
@@ -48,6 +49,7 @@ def sharded(model: Any, job: Job, source: ModelSource, packed: bool, mesh: Mesh)
 def load_sharded(job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Scorer:
     base = Base.of(source)
     model, scorer = base.model, sharded(base.model, job, source, packed, mesh)
+    speed_up(model, mesh.device)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     scorer.to_empty(device="cpu" if job.parallel.offload else mesh.device)
     for name, buffer in buffers.items():

@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from raytrain_app.model.head import CHUNK_LOGITS
 from raytrain_app.model.loading import sharded
 from raytrain_app.model.micro_batch import Collator
 from raytrain_app.model.skeleton import skeleton
@@ -89,6 +90,7 @@ def simulate(job, examples):
         with (
             ledger.fake,
             ledger,
+            patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
             patch.object(torch.UntypedStorage, "resize_", lambda it, size: ledger.note(resize(it, size))),
             ledger.counting("all_gather_single"),
             ledger.counting("reduce_scatter_single"),

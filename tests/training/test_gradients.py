@@ -95,6 +95,8 @@ def test_t5_labels_with_gaps_feed_the_decoder_as_transformers_does(job_for):
         ["parallel.wrap=[{attention}]", "train.recompute=all"],
         ["parallel.wrap=1000000000"],
         ["parallel.offload=true"],
+        ["parallel.reshard=step", "train.recompute=2"],
+        ["parallel.reshard=step", "parallel.shard=2", "parallel.offload=true"],
     ],
     ids=" ".join,
 )

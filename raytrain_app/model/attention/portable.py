@@ -9,6 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from raytrain_app.model.attention.spans import Scoring, Span, Spans
+from raytrain_app.model.layers import dropout
 
 QUERY_BLOCK = 512
 KEYS_WORTH_RECOMPUTING = 256  # below this, scores take less memory than the rest of a block
@@ -114,5 +115,5 @@ def _explicit(
         scores = scores + F.embedding(offsets.clamp(-reach, reach) + reach, scoring.bias).permute(2, 0, 1)
     if causal:
         scores = scores.masked_fill(_hidden(offsets, scoring.window), -torch.inf)
-    weights = F.dropout(scores.softmax(-1).to(v.dtype), scoring.dropout)
+    weights = dropout(scores.softmax(-1).to(v.dtype), scoring.dropout)
     return torch.bmm(weights.reshape(key_heads, -1, keys), v.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)

@@ -1,0 +1,23 @@
+"""Matrix products by the fastest back end. For fp32 on x86 that is oneDNN, though torch itself calls MKL."""
+
+import platform
+
+import torch
+import torch.nn.functional as F
+
+LEAST_FOR_ONEDNN = 64  # on each of a product's three sides; below it, rearranging the operands costs more than it saves
+
+# torch reaches oneDNN's product of plain tensors only from its compiler. Should this name go, MKL serves.
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
+    is_plain = type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32
+    return HAS_ONEDNN and is_plain and min(*left.shape, *right.shape) >= LEAST_FOR_ONEDNN
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """[rows, in] by [out, in], to [rows, out]. Not differentiable."""
+    if _suits_onednn(inputs, weight):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return F.linear(inputs, weight, bias)
