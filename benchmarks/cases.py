@@ -8,7 +8,7 @@ from common import SMOL
 NAMES = ("gsm8k", "gsm8k-lora", "system-prompt", "t5")
 
 
-def job_of(name: str, data: Path, steps: int) -> dict:
+def job_of(name: str, data: Path, steps: int, on_cpu: bool = False) -> dict:
     gsm8k = data / "gsm8k/train.jsonl"
     job = {
         "model": {"path": SMOL},
@@ -16,6 +16,8 @@ def job_of(name: str, data: Path, steps: int) -> dict:
         "train": {"steps": steps, "batch_size": 16, "schedule": "constant", "warmup": 0},
         "parallel": {"workers": 1},
     }
+    if on_cpu:
+        job["parallel"]["device"], job["train"]["precision"] = "cpu", "fp32"
     if name == "gsm8k-lora":
         job["model"]["lora"] = {"rank": 16, "alpha": 32}
     if name == "system-prompt":

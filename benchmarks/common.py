@@ -22,20 +22,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def gsm8k_job(data: Path, steps: int) -> dict:
-    return {
-        "model": {"path": SMOL},
-        "data": {
-            "train": str(data / "gsm8k/train.jsonl"),
-            "prompt": "{question}",
-            "completion": "{answer}",
-            "shuffle": False,
-        },
-        "train": {"steps": steps, "batch_size": 16, "precision": "fp32", "schedule": "constant", "warmup": 0},
-        "parallel": {"device": "cpu"},
-    }
-
-
 def run_job(job: dict, folder: Path, *overrides: str) -> tuple[list[dict], dict]:
     """The lines of metrics.jsonl, and the final metrics."""
     folder.mkdir(parents=True, exist_ok=True)

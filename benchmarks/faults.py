@@ -17,7 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from common import gsm8k_job, parser, run_job
+from cases import job_of
+from common import parser, run_job
 
 
 class Command:
@@ -81,7 +82,7 @@ def main() -> None:
     options.add_argument("--kills", type=int, default=20)
     options.add_argument("--seed", type=int, default=0)
     args = options.parse_args()
-    job = gsm8k_job(args.data, steps=2 * args.kills + 5)
+    job = job_of("gsm8k", args.data, steps=2 * args.kills + 5, on_cpu=True)
     job["model"] = {"path": "distilbert/distilgpt2", "config": {"n_layer": 2}}
     job["train"]["batch_size"], job["parallel"]["workers"] = 2, 2
     with tempfile.TemporaryDirectory() as scratch:

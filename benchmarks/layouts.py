@@ -4,11 +4,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import gsm8k_job, parser, run_job
+from cases import job_of
+from common import parser, run_job
 
 
 def main() -> None:
-    job = gsm8k_job(parser(__doc__).parse_args().data, steps=3)
+    job = job_of("gsm8k", parser(__doc__).parse_args().data, steps=3, on_cpu=True)
     losses = []
     for layout in (["parallel.workers=1"], ["parallel.workers=4", "parallel.context=2"]):
         with tempfile.TemporaryDirectory() as folder:

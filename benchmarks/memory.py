@@ -51,8 +51,8 @@ def job_of(name: str, data: Path, folder: Path) -> tuple[dict, list[str]]:
     rows = {"train": str(data / "gsm8k/train.jsonl"), "prompt": "{question}", "completion": "{answer}"}
     if length:
         labels = {"labels": list(range(100, 100 + length // 2))} if model == "t5" else {}
-        row = json.dumps({"input_ids": list(range(100, 100 + length))} | labels)
-        (folder / "rows.jsonl").write_text(f"{row}\n" * 32)
+        unlike = [{"input_ids": list(range(first, first + length))} | labels for first in range(100, 132)]
+        (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in unlike))
         rows = {"train": str(folder / "rows.jsonl")}
     job = {"model": {"path": MODELS[model]}, "data": rows, "train": {"steps": 3}}
     return job, [*overrides, "parallel.device=cpu", "train.precision=fp32"]

@@ -16,6 +16,7 @@ from common import Timed
 from raytrain_app import Job
 
 _WORTH_GOING_ON = 0.97  # of the best speed so far
+_ENOUGH_TOKENS = 1500  # in a step, for the optimizer's share of it to be small
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,24 @@ def in_a_new_process(function: Callable, *args: object):
 
 
 def sweep(job: Job, rows: list[dict], is_pair: bool) -> Setting:
-    """Each kind of batch is doubled until it falls behind. A setting takes one step, of fewer rows if it can."""
+    """Each kind of batch is doubled until it falls behind, and the best two are timed again. Steps are short."""
     import torch
 
     def speed(setting: Setting) -> float:
-        size = max(setting.batch, job.train.batch_size // (1 if is_pair else 2))
+        size = max(setting.batch, enough)
         try:
             run = train(job, [rows[:size]] * (1 + 2 * is_pair), setting)
         except torch.OutOfMemoryError:
             return 0 if setting.recompute else speed(Setting(setting.batch, setting.padding_free, True))
-        speeds[setting] = found = sum(run.tokens) / sum(run.seconds)
+        found = sum(run.tokens) / sum(run.seconds)
+        speeds[setting] = max(found, speeds.get(setting, 0))
         print(f"   sweep: {setting}: {found:.1f} tokens/s", flush=True)
         return found
 
     speeds: dict[Setting, float] = {}
     train(job, [rows[:1]], Setting(1))  # the first call of everything is slow
     sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if job.train.batch_size % size == 0]
+    enough = next((n for n in sizes if sum(len(row["input_ids"]) for row in rows[:n]) >= _ENOUGH_TOKENS), sizes[-1])
     kinds = [[Setting(size) for size in sizes], [Setting(size, True) for size in sizes[1:]]]
     for settings in [kinds[0][::-1]] if is_pair else kinds:  # short rows do best in large batches
         best = 0.0
@@ -57,6 +60,8 @@ def sweep(job: Job, rows: list[dict], is_pair: bool) -> Setting:
             if (found := speed(setting)) < _WORTH_GOING_ON * best:
                 break
             best = max(best, found)
+    for setting in sorted(speeds, key=speeds.__getitem__)[-2:]:
+        speed(setting)
     return max(speeds, key=speeds.__getitem__)
 
 

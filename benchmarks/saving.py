@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import gsm8k_job, parser
+from cases import job_of
+from common import parser
 
 from raytrain_app import load_job
 from raytrain_app.job.run_folder import RunFolder
@@ -55,7 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, (args.data / "gsm8k/train.jsonl").open() as source:
         (rows := Path(scratch, "rows.jsonl")).write_text("".join(islice(source, 16)))
         settings = [f"data.train={rows}", f"storage={args.storage}", "name=saving", f"checkpoint.every={EVERY}"]
-        job = load_job(gsm8k_job(args.data, STEPS), settings)
+        job = load_job(job_of("gsm8k", args.data, STEPS, on_cpu=True), settings)
         dist.init_process_group("gloo", Path(scratch, "store").as_uri(), rank=0, world_size=1)
         work, clock = prepare_work(job, RunFolder.of(job), print, fresh=True), Clock()
         with work.folder.claim(work.job, work.record, fresh=True):
