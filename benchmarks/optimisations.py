@@ -40,7 +40,7 @@ class Quiet:
 
 def timed(job: dict, added: list[str]) -> Timed:
     if "layers" not in added:
-        loading.speed_up, products.HAS_ONEDNN, portable.dropout = lambda *_: None, False, F.dropout
+        loading.speed_up, products.USE_ONEDNN, portable.dropout = lambda *_: None, False, F.dropout
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", Path(folder, "store").as_uri(), world_size=1, rank=0)
         settings = [f"storage={folder}", f"train.share_prefixes={'auto' if 'prefixes' in added else 'false'}"]

@@ -15,7 +15,7 @@ from common import Timed
 
 from raytrain_app import Job
 
-_WORTH_GOING_ON = 0.97  # of the best speed so far
+_WORTH_GOING_ON = 0.95  # of the best speed so far
 _ENOUGH_TOKENS = 1500  # in a step, for the optimizer's share of it to be small
 
 
@@ -35,22 +35,20 @@ def in_a_new_process(function: Callable, *args: object):
 
 
 def sweep(job: Job, rows: list[dict], is_pair: bool) -> Setting:
-    """Each kind of batch is doubled until it falls behind, and the best two are timed again. Steps are short."""
+    """Each kind of batch is doubled until it falls behind. Steps are short, and the first is not timed."""
     import torch
 
     def speed(setting: Setting) -> float:
         size = max(setting.batch, enough)
         try:
-            run = train(job, [rows[:size]] * (1 + 2 * is_pair), setting)
+            run = train(job, [rows[:size]] * (2 + is_pair), setting)
         except torch.OutOfMemoryError:
             return 0 if setting.recompute else speed(Setting(setting.batch, setting.padding_free, True))
-        found = sum(run.tokens) / sum(run.seconds)
-        speeds[setting] = max(found, speeds.get(setting, 0))
-        print(f"   sweep: {setting}: {found:.1f} tokens/s", flush=True)
-        return found
+        speeds[setting] = run.speed
+        print(f"   sweep: {setting}: {run.speed:.1f} tokens/s", flush=True)
+        return run.speed
 
     speeds: dict[Setting, float] = {}
-    train(job, [rows[:1]], Setting(1))  # the first call of everything is slow
     sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if job.train.batch_size % size == 0]
     enough = next((n for n in sizes if sum(len(row["input_ids"]) for row in rows[:n]) >= _ENOUGH_TOKENS), sizes[-1])
     kinds = [[Setting(size) for size in sizes], [Setting(size, True) for size in sizes[1:]]]
@@ -60,8 +58,6 @@ def sweep(job: Job, rows: list[dict], is_pair: bool) -> Setting:
             if (found := speed(setting)) < _WORTH_GOING_ON * best:
                 break
             best = max(best, found)
-    for setting in sorted(speeds, key=speeds.__getitem__)[-2:]:
-        speed(setting)
     return max(speeds, key=speeds.__getitem__)
 
 

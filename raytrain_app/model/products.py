@@ -1,6 +1,4 @@
-"""Matrix products by the fastest back end. For fp32 on x86 that is oneDNN, though torch itself calls MKL."""
-
-import platform
+"""Matrix products by the fastest back end. torch calls MKL on x86, which on AMD's processors is slower than oneDNN."""
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +6,13 @@ import torch.nn.functional as F
 LEAST_FOR_ONEDNN = 64  # on each of a product's three sides; below it, rearranging the operands costs more than it saves
 
 # torch reaches oneDNN's product of plain tensors only from its compiler. Should this name go, MKL serves.
-HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+USE_ONEDNN = HAS_ONEDNN and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
     is_plain = type(left) is torch.Tensor and left.is_cpu and left.dtype == right.dtype == torch.float32
-    return HAS_ONEDNN and is_plain and min(*left.shape, *right.shape) >= LEAST_FOR_ONEDNN
+    return USE_ONEDNN and is_plain and min(*left.shape, *right.shape) >= LEAST_FOR_ONEDNN
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -8,12 +8,18 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
+from raytrain_app.model import products
 from raytrain_app.model.layers import dropout, speed_up
 from raytrain_app.model.products import LEAST_FOR_ONEDNN
 from tests.support.jobs import LORA, assert_step_is_exact, job_dict, token_rows
 from tests.support.models import save_model
 
 WIDE = LEAST_FOR_ONEDNN + 7
+
+
+@pytest.fixture(autouse=True)
+def _as_on_amd(monkeypatch):
+    monkeypatch.setattr(products, "USE_ONEDNN", products.HAS_ONEDNN)
 
 
 @pytest.mark.parametrize("adapted", [False, True])
