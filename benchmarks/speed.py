@@ -64,7 +64,8 @@ def compare(name: str, args) -> bool:
     if is_pair and ratios:  # its dropout is on above, as it is for users
         plain = updated(job, model={"config": {"dropout_rate": 0.0}})
         ours = timed_job(wanted, *args.set, "model.config={dropout_rate: 0.0}", "train.steps=2")
-        agreed.append(losses_agree(job, ours, rivals.in_a_new_process(rivals.train, plain, steps[:2], best)))
+        whole = rivals.Setting(job.train.batch_size)  # when it accumulates, it adds up the batches' mean losses
+        agreed.append(losses_agree(job, ours, rivals.in_a_new_process(rivals.train, plain, steps[:2], whole)))
     if ratios:
         print(f"   ratio: median {statistics.median(ratios):.2f} of {[round(each, 2) for each in ratios]}", flush=True)
     return all(agreed)

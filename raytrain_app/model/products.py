@@ -7,7 +7,8 @@ LEAST_FOR_ONEDNN = 64  # on each of a product's three sides; below it, rearrangi
 
 # torch reaches oneDNN's product of plain tensors only from its compiler. Should this name go, MKL serves.
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-USE_ONEDNN = HAS_ONEDNN and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}  # torch 2.9 has none
+USE_ONEDNN = HAS_ONEDNN and "AMD" in _CPU.get("cpu_name", "")
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -111,12 +111,12 @@ def free_memory(device: torch.device) -> int:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> float:
-    """A known GPU's by its maker. Otherwise the best of a few products, with the `threads` now set."""
+    """A known GPU's by its maker. Otherwise the best of many products, with the `threads` now set."""
     if device.type == "cuda" and (name := _known(torch.cuda.get_device_name(device))):
         return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1]
     size = 4096 if device.type == "cuda" else 768
     matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
-    while len(seconds) < 8 and sum(seconds) < 0.5:
+    while sum(seconds) < 0.5:  # for the first moments, threads that have just woken may share a core
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()  # reading it waits for a GPU
         seconds.append(time.perf_counter() - started)
