@@ -120,7 +120,7 @@ class ParallelSection(Section):
     workers: Auto | Count | Annotated[list[Count], Field(min_length=2, max_length=2)] = _key(
         "auto", f"auto, {_COUNT}, or a range such as [2, 8]"
     )
-    device: Literal["auto", "cpu", "cuda"] = _key("auto", "auto, cpu or cuda")
+    device: Literal["auto", "cpu", "cuda", "xla"] = _key("auto", "auto, cpu, cuda or xla")
     context: Count = _key(1, _COUNT)
     shard: Shard = _key("all", "all, node, data, context, none or a number of workers")
     wrap: Literal["block"] | Names | Count = _key(

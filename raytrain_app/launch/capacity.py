@@ -10,6 +10,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from raytrain_app.job.errors import RunError, counted
 from raytrain_app.planning.choices import Placement
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.training.backend import backend_for
 
 _SECONDS_TO_SETTLE = 5  # nodes that come together don't come at the same instant
 
@@ -82,9 +83,9 @@ class Capacity:
 
 
 def _resources(placement: Placement) -> dict[str, float]:
-    if placement.device == "cuda":
-        return {"GPU": 1}
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if accelerators := backend_for(placement.device).accelerators(placement.device, alive):
+        return accelerators
     # One machine can't grow, so its workers share what CPUs it has. A cluster gives each a whole one.
-    alive = [node for node in ray.nodes() if node["Alive"]]
-    cpus = alive[0]["Resources"].get("CPU", 0) if len(alive) == 1 else 0
+    cpus = alive[0].get("CPU", 0) if len(alive) == 1 else 0
     return {"CPU": int(1000 * cpus / placement.workers) / 1000 if 0 < cpus < placement.workers else 1}

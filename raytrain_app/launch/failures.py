@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from raytrain_app.job.errors import OutOfMemory, RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|running low on memory|bad_alloc", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|running low on memory|bad_alloc|allocating device buffer", re.I
+)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.I)
 LESS_MEMORY = "lower train.micro_tokens or eval.batch_size, set train.recompute: all, or add workers"
 

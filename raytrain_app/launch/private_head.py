@@ -16,7 +16,12 @@ from raytrain_app.launch.private_ray import end_session, start_ray
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import usable_cores
 
-_LIBRARIES = ("raytrain_app.launch.supervisor", "raytrain_app.training.loop", "transformers.modeling_layers")
+_LIBRARIES = (
+    "raytrain_app.launch.supervisor",
+    "raytrain_app.training.loop",
+    "raytrain_app.training.fsdp.starting",
+    "transformers.modeling_layers",
+)
 
 
 def _import(names: list[str]) -> None:

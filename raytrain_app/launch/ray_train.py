@@ -16,9 +16,9 @@ from ray.train.torch import TorchTrainer
 
 from raytrain_app.job.location import storage_errors
 from raytrain_app.launch.mailbox import Mailbox
-from raytrain_app.launch.ray_worker import Config, on_worker
+from raytrain_app.launch.ray_worker import ALONE, Config, on_worker
 from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
-from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
+from raytrain_app.training.backend import backend_for
 
 # Ray Train's own list of checkpoints. It refuses to start if one on the list has since been pruned.
 _BOOKKEEPING = ("checkpoint_manager_snapshot.json", ".validate_storage_marker")
@@ -70,14 +70,20 @@ class Fit:
     def _trainer(self) -> TorchTrainer:
         request, device = self._request, self._request.placement.device
         config = Config(BACKENDS[device], timeout_s=int(request.parallel.timeout + START_SECONDS))
-        config.rendezvous = (request.rendezvous / uuid.uuid4().hex).as_uri() if request.rendezvous else None
+        if self._workers == 1:
+            config.rendezvous = ALONE
+        elif request.rendezvous:
+            config.rendezvous = (request.rendezvous / uuid.uuid4().hex).as_uri()
         filesystem, storage = request.folder.parent.opened()
         return TorchTrainer(
             on_worker,
             train_loop_config={"request": ray.put(request), "mailbox": self._mailbox, "rendezvous": config.rendezvous},
             torch_config=config,
             scaling_config=ScalingConfig(
-                num_workers=self._workers, use_gpu=device == "cuda", resources_per_worker=self._each
+                num_workers=self._workers,
+                use_gpu="GPU" in self._each,
+                use_tpu="TPU" in self._each,
+                resources_per_worker=self._each,
             ),
             run_config=RunConfig(
                 name=request.folder.name,
@@ -89,10 +95,12 @@ class Fit:
         )
 
     def _runtime(self) -> dict[str, Any] | None:
-        if self._request.placement.device == "cpu":
-            return {"env_vars": CPU_WORKER_ENVIRONMENT}
+        device = self._request.placement.device
+        runtime: dict[str, Any] = {"env_vars": found} if (found := backend_for(device).environment(device)) else {}
         # A private Ray would fork its workers, and CUDA can't be used in a fork once an import has looked for it.
-        return {"py_executable": shlex.quote(sys.executable)} if self._request.rendezvous else None
+        if self._request.rendezvous and device != "cpu":
+            runtime["py_executable"] = shlex.quote(sys.executable)
+        return runtime or None
 
     def _clear_bookkeeping(self) -> None:
         for name in _BOOKKEEPING:

@@ -21,6 +21,7 @@ from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import PREEMPTED, Event
 
+ALONE = "alone"
 _terminated = threading.Event()
 
 
@@ -30,9 +31,9 @@ class Returned:
 
 
 class Config(TorchConfig):
-    """Where `rendezvous` is set, leaves the process group to the workers, who meet at that file.
+    """Where `rendezvous` is set, leaves the process group to the workers, who meet at that file, or are ALONE.
 
-    torch's TCP rendezvous would listen on every interface.
+    torch's TCP rendezvous would listen on every interface, and Ray's set-up of a TPU's worker needs TorchTPU.
     """
 
     rendezvous: str | None = None
@@ -103,9 +104,10 @@ def on_worker(config: dict[str, Any]) -> None:
     if rank == 0:
         threading.Thread(target=host.listen, daemon=True).start()
     task, work = pickle.loads(request.task)
-    if config["rendezvous"]:
+    if rendezvous := config["rendezvous"]:
         timeout = timedelta(seconds=request.parallel.timeout + START_SECONDS)
-        dist.init_process_group(BACKENDS[kind], config["rendezvous"], timeout, context.get_world_size(), rank)
+        file, store = (None, dist.HashStore()) if rendezvous == ALONE else (rendezvous, None)
+        dist.init_process_group(BACKENDS[kind], file, timeout, context.get_world_size(), rank, store)
     result = None
     try:
         result = task(work, host)

@@ -7,7 +7,7 @@ from raytrain_app.job.location import Location
 from raytrain_app.job.schema import ParallelSection
 from raytrain_app.planning.choices import Placement
 
-BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xla": "gloo"}
 START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries
 
 

@@ -107,7 +107,7 @@ def joined(parallel: ParallelSection) -> Iterator[Ranks]:
 
 def _device(parallel: ParallelSection) -> torch.device:
     gpus, here = torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
-    if parallel.device == "cpu" or (parallel.device == "auto" and not gpus):
+    if not (parallel.device == "cuda" or (parallel.device == "auto" and gpus)):
         return torch.device("cpu")
     if here > gpus:
         raise JobError(

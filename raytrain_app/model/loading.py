@@ -52,17 +52,25 @@ def load_sharded(job: Job, source: ModelSource, packed: bool, mesh: Mesh) -> Sco
     speed_up(model, mesh.device)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     scorer.to_empty(device="cpu" if job.parallel.offload else mesh.device)
-    for name, buffer in buffers.items():
+    fill_buffers(base, buffers, mesh.device)
+    for name, parameter in model.named_parameters():
+        local(parameter).copy_(starting_value(job, source, base, name, parameter, local_rows(parameter, mesh)))
+    return scorer
+
+
+def fill_buffers(base: Base, computed: dict[str, torch.Tensor], device: torch.device) -> None:
+    for name, buffer in computed.items():
         if name in base.weights.origins:
             buffer = base.weights.read(name).to(buffer.dtype, copy=True)
         elif buffer.is_meta:  # peft's spare copy of the rows it trains, which only unmerging reads
             buffer = torch.zeros_like(buffer, device="cpu")
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(mesh.device))
-    for name, parameter in model.named_parameters():
-        rows = local_rows(parameter, mesh)
-        if job.model.lora and parameter.requires_grad:
-            local(parameter).copy_(lora.initial_value(name, parameter.shape, job.seed, source, base.weights)[rows])
-        else:
-            local(parameter).copy_(base.weights.read(lora.base_name(name), rows))
-    return scorer
+        setattr(base.model.get_submodule(owner), attribute, buffer.to(device))
+
+
+def starting_value(
+    job: Job, source: ModelSource, base: Base, name: str, parameter: torch.Tensor, rows: slice = slice(None)
+) -> torch.Tensor:
+    if job.model.lora and parameter.requires_grad:
+        return lora.initial_value(name, parameter.shape, job.seed, source, base.weights)[rows]
+    return base.weights.read(lora.base_name(name), rows)

@@ -49,6 +49,8 @@ class Mesh:
     def gather(self, *values: torch.Tensor | float) -> torch.Tensor:
         """Every rank's scalars, the same on all ranks: [workers, len(values)], float64, on the CPU."""
         mine = torch.stack([torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values])
+        if self.workers == 1:
+            return mine[None].cpu()
         gathered = mine.new_empty(self.workers * len(values))
         with self.stopwatch.waiting():
             dist.all_gather_single(gathered, mine)

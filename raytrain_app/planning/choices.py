@@ -18,7 +18,7 @@ _GPUS_PER_NODE = 8
 @dataclass(frozen=True)
 class Placement:
     workers: int
-    device: str  # cpu or cuda
+    device: str  # not auto
     most: int | None = None  # for an elastic run, in which `workers` is the least
 
 

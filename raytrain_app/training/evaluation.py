@@ -8,7 +8,6 @@ import torch
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.parallel.mesh import from_first
-from raytrain_app.parallel.sharding import release
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.scores import Generation, score
 from raytrain_app.training.generation import generate_replies
@@ -29,7 +28,7 @@ class Evaluation:
 
 def evaluate_only(work: Work, host: Host) -> Evaluation | None:
     worker = Worker.start(work, host)
-    worker.report(Notice(worker.describe()))
+    worker.report(Notice(worker.engine.describe()))
     return evaluate(worker)
 
 
@@ -39,13 +38,12 @@ def evaluate(worker: Worker) -> Evaluation | None:
     examples, wanted = worker.work.eval, worker.job.eval.metrics
     if examples is None:
         return None
-    worker.scorer.eval()
-    loss = _mean_loss(worker, examples)
+    with worker.engine.evaluating():
+        loss = _mean_loss(worker, examples)
+        generations = generate_replies(worker, examples) if wanted and math.isfinite(loss) else []
     metrics = {"loss": loss, "perplexity": math.exp(loss) if not loss > 700 else math.inf}
-    generations = generate_replies(worker, examples) if wanted and math.isfinite(loss) else []
     if generations:
         metrics |= from_first(lambda: score(wanted, generations))
-    release(worker.scorer)
     return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, generations)
 
 
@@ -55,6 +53,5 @@ def _mean_loss(worker: Worker, examples: Examples) -> float:
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
         some = examples.take(range(len(examples))[start : start + _EXAMPLES_AT_ONCE])
         targets += sum(example.targets for example in some)
-        for pack in worker.packs(some):
-            total += worker.scorer(worker.micro_batch(pack))
+        total += worker.added_up([worker.engine.score(pack) for pack in worker.engine.packs(some)])
     return worker.mesh.gather(total).sum().item() / targets

@@ -21,11 +21,10 @@ from raytrain_app.model.files.folder import COMPANION_FILES, matching
 from raytrain_app.model.loading import DTYPES, Base
 from raytrain_app.model.source import ModelSource
 from raytrain_app.reporting.card import model_card
+from raytrain_app.training.backend import TensorOf
 from raytrain_app.training.history import History
 from raytrain_app.training.publishing import published
 from raytrain_app.training.safetensors_writer import write_model
-
-TensorOf = Callable[[str, torch.dtype], torch.Tensor]  # by the plain model's name
 
 
 @dataclass(frozen=True)

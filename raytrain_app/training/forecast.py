@@ -15,7 +15,8 @@ from raytrain_app.planning.footprint import Footprint, trace
 from raytrain_app.planning.memory import CPU_PROCESS_BYTES, padded_share
 from raytrain_app.planning.plan import Plan
 from raytrain_app.planning.traffic import estimate_traffic
-from raytrain_app.planning.tuning import Tuner
+from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
+from raytrain_app.training.backend import backend_for
 from raytrain_app.training.sampling import sampled_workload
 from raytrain_app.training.work import can_pack, check_against_model
 
@@ -25,6 +26,12 @@ _SHOWN_LAYOUT = ("parallel.workers", "parallel.device", "parallel.context", "par
 
 
 def forecast(job: Job, device_name: str | None) -> Plan:
+    if job.parallel.device not in ("auto", *MICRO_TOKENS):
+        raise JobError(
+            f"parallel.device: there are estimates for cpu and cuda, not for {job.parallel.device}; "
+            "add parallel.device=cuda for a rough guide."
+        )
+    backend_for(job.parallel.device).check(job)
     device = named_device(device_name) if device_name else None
     job, per_node, notes = _placed(job, device)
     workers, kind = job.parallel.workers, job.parallel.device

@@ -20,7 +20,7 @@ Prompt = tuple[int, ...]
 def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
     """A collective. One for each distinct prompt, in file order; rows that share it are its references."""
     source, mesh = worker.work.source, worker.mesh
-    tokenizer, config = source.tokenizer(), worker.scorer.model.config
+    tokenizer, config = source.tokenizer(), worker.engine.model.config
     assert tokenizer is not None
     references: dict[Prompt, list[str]] = {}
     for example in examples.take(range(len(examples))):
@@ -40,8 +40,7 @@ def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
         for start in range(0, len(batches), mesh.workers):
             # Every rank takes part in each gather of parameters, so one with no batch left repeats another's.
             batch = batches[min(start + mesh.rank, len(batches) - 1)]
-            replies = greedy(worker.scorer, config, batch, new_tokens, stops, mesh.device, synced=mesh.workers > 1)
-            mine |= zip(batch, replies, strict=True)
+            mine |= zip(batch, worker.engine.greedy(batch, new_tokens, stops), strict=True)
     replied = {prompt: reply for theirs in everyones(mine) for prompt, reply in theirs.items()}
     return [
         Generation(tokenizer.decode(list(prompt)), reply_text(tokenizer, replied[prompt]), texts)

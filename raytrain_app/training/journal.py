@@ -35,7 +35,7 @@ class Journal:
             self._starts = Starts(worker, self._attempt, self._history.step)
             if warning := frozen_tokens_warning(worker.work):
                 worker.report(Notice(warning))
-        worker.report(Notice(worker.describe()))
+        worker.report(Notice(worker.engine.describe()))
         plan = f"{counted(train.steps or 0, 'step')} of {counted(train.batch_size, 'example')}"
         worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
         return self

@@ -36,7 +36,7 @@ def _train(worker: Worker, attempt: Attempt) -> None:
     saver, meter = Saver(worker, optimizer, attempt), Meter(worker)
     history = saver.restore()
 
-    with Journal(worker, attempt, history) as journal, keeping_freed_memory(worker.mesh.device.type):
+    with Journal(worker, attempt, history) as journal, keeping_freed_memory(job.parallel.device):
         if not history.step:
             journal.begin(evaluate(worker))
         while not history.is_over:
@@ -62,13 +62,9 @@ def _train(worker: Worker, attempt: Attempt) -> None:
 def accumulate_gradients(worker: Worker, examples: Sequence[Example], step: int, scale: float = 1.0) -> torch.Tensor:
     """Leaves the gradient of `scale` times the step's loss on the shards. Returns this rank's share of that."""
     factor = scale / sum(example.targets for example in examples)
-    share = torch.zeros((), dtype=torch.float64, device=worker.mesh.device)
-    worker.scorer.train()
-    for index, pack in enumerate(packs := worker.packs(examples)):
+    packs, losses = worker.engine.packs(examples), []
+    for index, pack in enumerate(packs):
         dropout_seed = np.random.SeedSequence([worker.job.seed, step, worker.mesh.rank, index])
         torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
-        worker.expect(more_micro_batches=index + 1 < len(packs))
-        loss = worker.scorer(worker.micro_batch(pack), factor)
-        loss.backward()
-        share += loss.detach()
-    return share
+        losses.append(worker.engine.learn(pack, factor, is_last=index + 1 == len(packs)))
+    return worker.added_up(losses)

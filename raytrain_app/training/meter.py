@@ -18,9 +18,10 @@ class Meter:
         mesh.gather(0)  # workers that share cores have to measure at the same time
         self._peak_flops = mesh.gather(peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)).sum()
         self._started = self._saving = 0.0
+        self._totals: dict[str, float] = {}
 
     def start_step(self) -> None:
-        self._started = time.perf_counter()
+        self._totals, self._started = self._worker.engine.totals(), time.perf_counter()
         self._worker.mesh.stopwatch.start()
         self._worker.data_stopwatch.start()
 
@@ -34,6 +35,7 @@ class Meter:
     def end_step(self, examples: Sequence[Example]) -> Line:
         """A collective."""
         worker, mesh = self._worker, self._worker.mesh
+        rises = {name: round(total - self._totals[name], 6) for name, total in worker.engine.totals().items()}
         waited = mesh.stopwatch.stop() * (mesh.workers > 1)
         mine = (worker.data_stopwatch.stop(), waited, self._saving, time.perf_counter() - self._started)
         everyones = mesh.gather(*mine, peak_memory(mesh.device))
@@ -45,7 +47,7 @@ class Meter:
             "communication": communication,
             "checkpoint": saving,
         }
-        flops = worker.footprint and worker.footprint.step_flops(examples, worker.collator.share)
+        flops = worker.footprint and worker.footprint.step_flops(examples, worker.job.train.share_prefixes is True)
         return {
             "tokens": tokens,
             "target_tokens": sum(example.targets for example in examples),
@@ -54,4 +56,5 @@ class Meter:
             "tokens_per_second": round(tokens / seconds, 2),
             "mfu": flops and round(flops / seconds / self._peak_flops.item(), 6),
             **{f"{name}_share": round(each / sum(times.values()), 6) for name, each in times.items()},
+            **rises,
         }

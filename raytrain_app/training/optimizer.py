@@ -1,12 +1,10 @@
-"""The update: one global gradient norm, clipping, and fused AdamW on the fp32 master shards."""
+"""The update: one global gradient norm, clipping, and AdamW on the fp32 master shards."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from raytrain_app.parallel.sharding import local, sum_of_squares
 from raytrain_app.training.worker import Worker
 
 
@@ -39,45 +37,22 @@ class Optimizer:
     def __init__(self, worker: Worker) -> None:
         train = worker.job.train
         self._mesh, self._clip_norm = worker.mesh, train.clip_norm
-        self._named = {name: p for name, p in worker.scorer.model.named_parameters() if p.requires_grad}
-        self.parameters = list(self._named.values())
+        self.adamw = worker.engine.adamw()
         self.loss_scale = LossScale() if train.precision == "fp16" else None
-        groups = [  # biases and norm gains don't decay
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": train.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.adamw = torch.optim.AdamW(groups, fused=True)
 
     @property
     def scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint holds, by parameter name: the live tensors, to be copied or filled in place."""
-        for parameter in self.parameters:
-            if not self.adamw.state[parameter]:  # as AdamW's first step would make it
-                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-                self.adamw.state[parameter] = {"step": torch.zeros((), device=local(parameter).device), **moments}
-        return {
-            "model": {name: parameter.detach() for name, parameter in self._named.items()},
-            "optimizer": {name: dict(self.adamw.state[parameter]) for name, parameter in self._named.items()},
-        }
-
     def step(self, scaled_loss: torch.Tensor, learning_rate: float) -> Update:
         """A collective. `scaled_loss` is this rank's share; the gradients are already summed over ranks."""
         scale = self.scale
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        loss, squares = self._mesh.gather(scaled_loss, sum_of_squares(gradients)).sum(0).tolist()
+        loss, squares = self._mesh.gather(scaled_loss, self.adamw.sum_of_squares()).sum(0).tolist()
         norm = math.sqrt(squares / self._mesh.layout.replicas) / scale
         update = Update(loss / scale, norm, overflowed=math.isfinite(loss) and not math.isfinite(norm) and scale > 1)
         if not update.skipped:
             factor = (min(1.0, self._clip_norm / (norm + 1e-6)) if self._clip_norm else 1.0) / scale
-            if factor != 1:
-                for gradient in gradients:
-                    local(gradient).mul_(factor)
-            for group in self.adamw.param_groups:
-                group["lr"] = learning_rate
-            self.adamw.step()
+            self.adamw.step(factor, learning_rate)
         self.adamw.zero_grad()
         if self.loss_scale:
             self.loss_scale.update(update.skipped)

@@ -16,7 +16,7 @@ class Starts:
         self.note(
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             after_step=after_step,
-            settings=worker.describe(),
+            settings=worker.engine.describe(),
             nodes=worker.nodes,
             shard_groups=layout.shard_groups,
             context_groups=layout.context_groups,

@@ -25,6 +25,7 @@ from raytrain_app.planning.choices import choose_learning_rate, choose_steps, re
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
+from raytrain_app.training.backend import backend_for
 from raytrain_app.training.inputs import prepare_inputs
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
@@ -49,6 +50,7 @@ class Work:
 def prepare_work(
     job: Job, folder: RunFolder, report: Report, spread: Map = map, *, training: bool = True, fresh: bool = False
 ) -> Work:
+    backend_for(job.parallel.device).check(job)
     if training and job.export.checkpoint == "best" and not job.eval.every:
         raise JobError("export.checkpoint: best needs evaluations on the way; set eval.every.")
     if job.eval.metrics or job.eval.every:

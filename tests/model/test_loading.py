@@ -29,10 +29,10 @@ def _loaded(work, host):
         worker = Worker.start(work, host)
     finally:
         torch.use_deterministic_algorithms(False)
-    model = worker.scorer.model
+    model = worker.engine.model
     weights = {name: whole(parameter, worker.mesh).clone() for name, parameter in model.named_parameters()}
     with torch.no_grad():
-        loss = worker.scorer(worker.collator(work.train.take([0])), 1 / 60).item()
+        loss = worker.engine.scorer(worker.engine.collator(work.train.take([0])), 1 / 60).item()
     return weights, dict(model.named_buffers()), loss
 
 

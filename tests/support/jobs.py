@@ -101,7 +101,7 @@ class Step:
 
 def wake_adapters(worker):
     """LoRA's B starts at zero, which makes every gradient of A zero too."""
-    for name, parameter in worker.scorer.model.named_parameters():
+    for name, parameter in worker.engine.model.named_parameters():
         if "lora_B" in name:
             values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
             local(parameter).copy_(0.05 * values[local_rows(parameter, worker.mesh)])
@@ -111,14 +111,15 @@ def _one_step(work, host):
     worker = Worker.start(work, host)
     optimizer, mesh = Optimizer(worker), worker.mesh
     wake_adapters(worker)
-    trainable = {name: p for name, p in worker.scorer.model.named_parameters() if p.requires_grad}
+    trainable = {name: p for name, p in worker.engine.model.named_parameters() if p.requires_grad}
     adapter = {name: whole(p, mesh).cpu().clone() for name, p in trainable.items() if "lora_" in name}
     loss = accumulate_gradients(worker, work.train.take(range(len(work.train))), 1, optimizer.scale)
     gradients = {name: whole(p.grad, mesh).cpu() / optimizer.scale for name, p in trainable.items()}
     kinds = {"gradients": [p.grad for p in trainable.values()], "trainable": list(trainable.values())}
     update = optimizer.step(loss, 1e-3)
-    kinds["frozen"] = [p for p in worker.scorer.parameters() if not p.requires_grad]
-    kinds["optimizer"] = [state[key] for state in optimizer.adamw.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    kinds["frozen"] = [p for p in worker.engine.scorer.parameters() if not p.requires_grad]
+    states = optimizer.adamw.state()["optimizer"].values()
+    kinds["optimizer"] = [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
     return Step(
         update.loss,
         update.grad_norm,

@@ -22,8 +22,9 @@ from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import local
+from raytrain_app.parallel.stopwatch import Stopwatch
+from raytrain_app.training.fsdp.engine import FsdpEngine
 from raytrain_app.training.loop import accumulate_gradients
-from raytrain_app.training.optimizer import Optimizer
 from raytrain_app.training.work import Work
 from raytrain_app.training.worker import Worker
 
@@ -85,7 +86,8 @@ def simulate(job, examples):
         scorer = sharded(model, job, source, True, mesh)
         collator = Collator(model.config, mesh.device, True, Peers(layout.context, (0,), mesh.context_group))
         work = Work(job, None, None, source, True, None, None, (), ())
-        worker = Worker(work, None, job, mesh, scorer, collator, cost_of(model), [], None)
+        engine = FsdpEngine(job, mesh, scorer, collator, cost_of(model), Stopwatch(mesh.device))
+        worker = Worker(work, None, job, mesh, engine, [], None, engine.data_stopwatch)
         ledger.fake = FakeTensorMode(allow_non_fake_inputs=True)
         with (
             ledger.fake,
@@ -97,12 +99,12 @@ def simulate(job, examples):
             ledger.counting("all_reduce", passes=2),
         ):
             scorer.to_empty(device="cpu")
-            optimizer = Optimizer(worker)
-            moments = [each[name] for each in optimizer.state()["optimizer"].values() for name in each if "avg" in name]
+            adamw = engine.adamw()
+            moments = [each[name] for each in adamw.state()["optimizer"].values() for name in each if "avg" in name]
             accumulate_gradients(worker, examples, 1)
             parts = {
                 "parameters": scorer.parameters(),
-                "gradients": [parameter.grad for parameter in optimizer.parameters],
+                "gradients": [parameter.grad for parameter in adamw.parameters],
                 "optimizer": moments,
             }
             state = {name: sum(local(tensor).nbytes for tensor in tensors) for name, tensors in parts.items()}

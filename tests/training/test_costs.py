@@ -14,8 +14,9 @@ import torch.distributed as dist
 from raytrain_app import JobError, load_job
 from raytrain_app.data.examples import Examples
 from raytrain_app.planning.memory import CPU_PROCESS_BYTES
-from raytrain_app.training import loop, worker
+from raytrain_app.training import loop
 from raytrain_app.training.checkpoints.saver import Saver
+from raytrain_app.training.fsdp import starting
 from tests.support.faults import StopAfter
 from tests.support.jobs import run_plainly, train_on, work_of
 
@@ -65,7 +66,7 @@ class WithMemory:
 
     def __call__(self, work, host):
         free = (CPU_PROCESS_BYTES + (self.mebibytes << 20)) / 0.9 - CPU_PROCESS_BYTES
-        with patch.object(worker, "free_memory", lambda _: free):
+        with patch.object(starting, "free_memory", lambda _: free):
             return self.task(work, host)
 
 

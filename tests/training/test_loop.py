@@ -84,7 +84,7 @@ def test_evaluating_does_not_disturb_training(job_for, reshard):
 def _adapters_at_steps_0_and_3(work, host):
     worker = Worker.start(work, host)
     optimizer = Optimizer(worker)
-    named = {name: p for name, p in worker.scorer.named_parameters() if p.requires_grad}
+    named = {name: p for name, p in worker.engine.scorer.named_parameters() if p.requires_grad}
     initial = {name: whole(p, worker.mesh).clone() for name, p in named.items()}
     shards = [{name: local(p).clone() for name, p in named.items()}]
     for step in (1, 2, 3):

@@ -59,7 +59,7 @@ def _load_and_export(work, host):
         pass
     with peak_rise(rises, "export"):
         export(worker, History.of(worker.job, {}, [{"tokens": 1, "loss": 1.0}]))
-    return rises, sum(local(parameter).nbytes for parameter in worker.scorer.parameters())
+    return rises, sum(local(parameter).nbytes for parameter in worker.engine.scorer.parameters())
 
 
 @pytest.fixture(scope="module")
@@ -92,9 +92,9 @@ def test_loading_and_exporting_take_a_shard_and_two_units_at_most(big_model, tmp
 def _activation_bytes(work, host):
     """Everything that the forward pass keeps for the backward pass, bar the parameters."""
     worker, kept = Worker.start(work, host), {}
-    batch = worker.micro_batch(work.train.take([0]))
+    batch = worker.engine.collator(work.train.take([0]))
     parameters = set()
-    for module in worker.scorer.modules():  # they are other tensors while gathered
+    for module in worker.engine.scorer.modules():  # they are other tensors while gathered
         module.register_forward_pre_hook(
             lambda m, _: parameters.update(p.untyped_storage()._cdata for p in m.parameters(False))
         )
@@ -106,7 +106,7 @@ def _activation_bytes(work, host):
 
     before = private_bytes()
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = worker.scorer(batch)
+        loss = worker.engine.scorer(batch)
     grown = private_bytes() - before
     assert loss.requires_grad
     return sum(size for key, size in kept.items() if key not in parameters), grown

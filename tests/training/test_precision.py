@@ -68,12 +68,14 @@ def _steps_with_an_inf_on_one_rank(work, host):
     worker = Worker.start(work, host)
     optimizer, seen = Optimizer(worker), []
     for step in (1, 2):
-        before = [local(parameter).clone() for parameter in optimizer.parameters]
+        before = [local(parameter).clone() for parameter in optimizer.adamw.parameters]
         loss = accumulate_gradients(worker, work.train.take(range(8)), step, optimizer.scale)
         if step == 1 and worker.mesh.rank == 3:
-            local(optimizer.parameters[0].grad)[0, 0] = torch.inf
+            local(optimizer.adamw.parameters[0].grad)[0, 0] = torch.inf
         update = optimizer.step(loss, 1e-3)
-        moved = any(not torch.equal(old, local(new)) for old, new in zip(before, optimizer.parameters, strict=True))
+        moved = any(
+            not torch.equal(old, local(new)) for old, new in zip(before, optimizer.adamw.parameters, strict=True)
+        )
         seen.append((update.skipped, update.overflowed, moved, optimizer.scale))
     return seen
 

@@ -53,7 +53,7 @@ def test_learned_positions_windows_caps_experts_and_unpacked_models(job_for, fam
 
 def tokens_computed(work, host):
     worker, counts = Worker.start(work, host), []
-    worker.scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel()))
+    worker.engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel()))
     accumulate_gradients(worker, work.train.take(range(len(work.train))), 1)
     return sum(counts)
 

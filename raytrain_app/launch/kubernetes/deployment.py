@@ -39,7 +39,12 @@ class Deployment:
             raise JobError(
                 "cluster.image: missing; give an image built from kuberay/Dockerfile, as cluster.image=NAME."
             )
-        device = "cpu" if parallel.device == "cpu" else "cuda"
+        device = "cuda" if parallel.device == "auto" else parallel.device
+        if device not in _PER_WORKER:
+            raise JobError(
+                f"parallel.device: manifests ask for cpu or cuda, not {device}; "
+                "use raytrain submit with a Ray cluster that has the devices."
+            )
         workers = parallel.workers
         if workers == "auto":  # the fewest whole nodes that the layout fits
             sizes = (parallel.context, parallel.shard, cluster.workers_per_node)

@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch.nn.attention.varlen import varlen_attn
 
 from raytrain_app.job.errors import first_line
 from raytrain_app.model.attention import portable
@@ -16,6 +15,12 @@ from raytrain_app.parallel.slices import Slices
 
 Kernel = Callable[..., Any]
 _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced mask over 0.3
+
+
+def varlen_attn(*args: Any, **kwargs: Any) -> Any:
+    from torch.nn.attention import varlen  # the torch that PyTorch/XLA needs has none
+
+    return varlen.varlen_attn(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,8 @@ import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
-from typing import Any
 
 import torch
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from raytrain_app.job.errors import RunError
 from raytrain_app.parallel.mesh import everyones, from_first
@@ -34,7 +32,8 @@ class Saver:
 
     def restore(self) -> History:
         """Puts the latest checkpoint into the model and optimizer, and returns the run up to it."""
-        if not (checkpoint := self._store.restore_latest(self._optimizer.state())) or not checkpoint.manifest:
+        checkpoint = self._optimizer.adamw.restore(self._store.restore_latest, ("model", "optimizer"))
+        if not checkpoint or not checkpoint.manifest:
             return History(self._worker.job)
         if checkpoint.manifest.loss_scale:
             self._optimizer.loss_scale = LossScale(**checkpoint.manifest.loss_scale)
@@ -84,7 +83,7 @@ class Saver:
         """Puts the best checkpoint's weights into the model, and returns its step."""
         if (best_first := history.best_first())[:1] in ([], [history.step]):
             return history.step
-        checkpoint = self._store.restore_best({"model": self._optimizer.state()["model"]}, best_first)
+        checkpoint = self._optimizer.adamw.restore(lambda state: self._store.restore_best(state, best_first), ["model"])
         step = checkpoint.step if checkpoint else history.step
         lost = f"Warning: step {best_first[0]} was the best, but its checkpoint is gone. " * (step != best_first[0])
         self._worker.report(Notice(f"{lost}Exporting step {step}."))
@@ -94,8 +93,7 @@ class Saver:
         """The steps wait only for the save before, and for a copy of this rank's state."""
         self._settle(history)
         self._prune(history)
-        state: dict[str, Any] = self._optimizer.state()
-        state = BlockingAsyncStager().stage(state) if copy else state
+        state = self._optimizer.adamw.state(copy)
         future = self._background.submit(self._store.write, state, self._manifest(history), list(history.lines))
         self._writing = Saved(history.step), future
         self._saved_at = time.monotonic()

@@ -114,7 +114,7 @@ def _overflowing(work, host):
 
     def noting(optimizer, loss, rate):
         if not any(is_step(event, 1) for event in host.events):
-            optimizer.parameters[0].grad.mul_(torch.inf)
+            optimizer.adamw.parameters[0].grad.mul_(torch.inf)
         return step(optimizer, loss, rate)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,14 @@
+# One worker drives all of a TPU host's chips. It needs the xla extra; see docs/xla.md.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: jobs/data/notes-train.jsonl
+  eval: jobs/data/notes-eval.jsonl
+  prompt: "{note}"
+  completion: "{event}"
+train:
+  batch_size: 8
+  learning_rate: 1e-4
+parallel:
+  device: xla
+  shard: all

@@ -1,0 +1,51 @@
+"""torch's fused AdamW, on this rank's shards."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from raytrain_app.parallel.sharding import local, sum_of_squares
+from raytrain_app.training.backend import State, T
+
+
+class FusedAdamW:
+    def __init__(self, model: torch.nn.Module, weight_decay: float) -> None:
+        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.parameters = list(self._named.values())
+        groups = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, fused=True)
+
+    def sum_of_squares(self) -> torch.Tensor:
+        return sum_of_squares(self._gradients())
+
+    def step(self, gradient_factor: float, learning_rate: float) -> None:
+        if gradient_factor != 1:
+            for gradient in self._gradients():
+                local(gradient).mul_(gradient_factor)
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        self._adamw.step()
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+
+    def state(self, copy: bool = False) -> State:
+        for parameter in self.parameters:
+            if not self._adamw.state[parameter]:  # as AdamW's first step would make it
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                self._adamw.state[parameter] = {"step": torch.zeros((), device=local(parameter).device), **moments}
+        live = {
+            "model": {name: parameter.detach() for name, parameter in self._named.items()},
+            "optimizer": {name: dict(self._adamw.state[parameter]) for name, parameter in self._named.items()},
+        }
+        return BlockingAsyncStager().stage(live) if copy else live
+
+    def restore(self, fill: Callable[[State], T | None], parts: Sequence[str]) -> T | None:
+        return fill({part: live for part, live in self.state().items() if part in parts})
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]

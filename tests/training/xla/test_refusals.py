@@ -1,0 +1,54 @@
+"""What needs no PyTorch/XLA to be found out."""
+
+import pytest
+
+from raytrain_app import JobError, plan
+from raytrain_app.training.backend import backend_for
+from tests.support.commands import raytrain, write_job
+from tests.support.jobs import work_of
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("parallel.context=2", "parallel.context: xla has no context parallelism; use 1"),
+        ("parallel.workers=2", "parallel.workers: xla runs on one host"),
+        ("parallel.workers=[1, 4]", "parallel.workers: xla runs on one host"),
+        ("parallel.shard=2", "parallel.shard: .* use all or none"),
+        ("parallel.offload=true", "parallel.offload: "),
+        ("train.precision=fp16", "train.precision: .* use bf16 or fp32"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(job_for, setting, reason):
+    with pytest.raises(JobError, match=reason):
+        work_of(job_for("llama"), "parallel.device=xla", setting)
+
+
+def test_without_its_libraries_the_command_exits_2_and_writes_nothing(job_for, tmp_path):
+    done = raytrain("train", write_job(tmp_path / "job.yaml", job_for("llama")), "parallel.device=xla")
+    assert done.returncode == 2 and not (tmp_path / "runs/job").exists()
+    assert "needs torch and torch_xla 2.9" in done.stderr and "no torch_xla" in done.stderr and "[xla]" in done.stderr
+
+
+def test_a_torch_xla_beside_another_torch_is_not_imported(job_for, tmp_path, monkeypatch):
+    (installed := tmp_path / "site/torch_xla-2.9.0.dist-info").mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: torch_xla\nVersion: 2.9.0\n")
+    monkeypatch.syspath_prepend(installed.parent)
+    with pytest.raises(JobError, match=r"here are torch 2\.1\d\S* and torch_xla 2\.9\.0"):
+        work_of(job_for("llama"), "parallel.device=xla")
+
+
+def test_there_is_no_plan_or_manifest_for_it(job_for, tmp_path):
+    with pytest.raises(JobError, match="estimates for cpu and cuda, not for xla"):
+        plan(job_for("llama"), ["parallel.device=xla"])
+    done = raytrain("manifest", "kuberay/jobs/t5.yaml", "parallel.device=xla")
+    assert done.returncode == 2 and "manifests ask for cpu or cuda, not xla" in done.stderr
+
+
+@pytest.mark.parametrize(("hardware", "taken"), [(None, {"TPU": 4}), ("TPU", {"TPU": 4}), ("CPU", {})])
+def test_the_worker_takes_all_of_a_hosts_chips(hardware, taken, monkeypatch):
+    monkeypatch.delenv("PJRT_DEVICE", raising=False)
+    if hardware:
+        monkeypatch.setenv("PJRT_DEVICE", hardware)
+    assert backend_for("xla").accelerators("xla", [{"CPU": 2}, {"CPU": 96, "TPU": 4}]) == taken
+    assert backend_for("xla").accelerators("xla", [{"CPU": 2}]) == {}
