@@ -15,10 +15,8 @@ def speed_up(model: Any, device: torch.device) -> None:
     for module in model.modules():
         if _is_plainly_adapted(module):
             module.forward = partial(_adapted, module)
-        elif type(module) is nn.Linear and device.type == "cpu":
-            module.forward = partial(_plain, module)
-        elif type(module) is nn.Dropout and device.type == "cpu":
-            module.forward = partial(_dropping, module)
+        elif device.type == "cpu" and (forward := {nn.Linear: _plain, nn.Dropout: _dropping}.get(type(module))):
+            module.forward = partial(forward, module)
 
 
 def _is_plainly_adapted(module: Any) -> bool:
