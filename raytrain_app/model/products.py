@@ -1,4 +1,4 @@
-"""Matrix products by the fastest back end. torch calls MKL on x86, which on AMD's processors is slower than oneDNN."""
+"""Matrix products by the fastest back end. torch calls MKL, which oneDNN beats on AMD's AVX-512 processors."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ LEAST_FOR_ONEDNN = 64  # on each of a product's three sides; below it, rearrangi
 # torch reaches oneDNN's product of plain tensors only from its compiler. Should this name go, MKL serves.
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}  # torch 2.9 has none
-USE_ONEDNN = HAS_ONEDNN and "AMD" in _CPU.get("cpu_name", "")
+USE_ONEDNN = HAS_ONEDNN and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
