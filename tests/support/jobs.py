@@ -97,6 +97,7 @@ class Step:
     held: dict  # bytes on this rank, by kind
     total: dict
     dtypes: dict
+    shares_prefixes: bool
 
 
 def wake_adapters(worker):
@@ -128,6 +129,7 @@ def _one_step(work, host):
         held={kind: sum(local(tensor).nbytes for tensor in tensors) for kind, tensors in kinds.items()},
         total={kind: sum(tensor.numel() * tensor.itemsize for tensor in tensors) for kind, tensors in kinds.items()},
         dtypes={kind: {tensor.dtype for tensor in tensors} for kind, tensors in kinds.items()},
+        shares_prefixes=worker.job.train.share_prefixes,
     )
 
 
