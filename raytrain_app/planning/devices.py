@@ -116,8 +116,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> 
         return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1]
     size = 4096 if device.type == "cuda" else 768
     matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
-    while sum(seconds) < 0.5:  # for the first moments, threads that have just woken may share a core
+    product = torch.empty_like(matrix)  # faulting in a new one each time would cost a fifth of the speed
+    while sum(seconds) < 0.5:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # reading it waits for a GPU
+        torch.mm(matrix, matrix, out=product)[0, 0].item()  # reading it waits for a GPU
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)

@@ -46,7 +46,8 @@ def _train(worker: Worker, attempt: Attempt) -> None:
                     examples = train.take(order.rows(step))
                 loss = accumulate_gradients(worker, examples, step, optimizer.scale)
                 update = optimizer.step(loss, rate := learning_rate(job.train, step))
-                journal.step(step, rate, update, meter.end_step(examples))
+                cost = meter.end_step(examples)
+            journal.step(step, rate, update, meter.with_mfu(cost, examples))
             is_due = step == job.train.steps or (job.eval.every and step % job.eval.every == 0)
             journal.end_step(evaluate(worker) if is_due and not history.bad_steps else None)
             with meter.saving():

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.loading import DTYPES
@@ -13,10 +14,7 @@ from raytrain_app.training.worker import Worker
 
 class Meter:
     def __init__(self, worker: Worker) -> None:
-        """A collective."""
-        self._worker, mesh, job = worker, worker.mesh, worker.job
-        mesh.gather(0)  # workers that share cores have to measure at the same time
-        self._peak_flops = mesh.gather(peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)).sum()
+        self._worker = worker
         self._started = self._saving = 0.0
         self._totals: dict[str, float] = {}
 
@@ -47,14 +45,25 @@ class Meter:
             "communication": communication,
             "checkpoint": saving,
         }
-        flops = worker.footprint and worker.footprint.step_flops(examples, worker.job.train.share_prefixes is True)
         return {
             "tokens": tokens,
             "target_tokens": sum(example.targets for example in examples),
             "seconds": seconds,
             "peak_memory_bytes": int(everyones[:, 4].max()),
             "tokens_per_second": round(tokens / seconds, 2),
-            "mfu": flops and round(flops / seconds / self._peak_flops.item(), 6),
             **{f"{name}_share": round(each / sum(times.values()), 6) for name, each in times.items()},
             **rises,
         }
+
+    def with_mfu(self, cost: Line, examples: Sequence[Example]) -> Line:
+        """A collective, which the first time measures the peak."""
+        worker = self._worker
+        flops = worker.footprint and worker.footprint.step_flops(examples, worker.job.train.share_prefixes is True)
+        return cost | {"mfu": flops and round(flops / cost["seconds"] / self._peak_flops, 6)}
+
+    @cached_property
+    def _peak_flops(self) -> float:
+        """Not before a step: for their first seconds, cores that have been idle may run at half their speed."""
+        mesh, job = self._worker.mesh, self._worker.job
+        mesh.gather(0)  # workers that share cores have to measure at the same time
+        return mesh.gather(peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)).sum().item()
