@@ -31,12 +31,17 @@ def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def _part(rows: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """Even a slice of everything would have its gradient zeroed and copied."""
+    return rows if start == 0 and stop >= len(rows) else rows[start:stop]
+
+
 def _reader(pack: torch.Tensor, spans: Spans) -> Callable[[Span], torch.Tensor]:
     """Splits once, where ranges start: slicing the pack per span would cost a pack-sized gradient each."""
     starts = sorted({0, *(keys.start for span in spans.each for keys in span.keys)})
     sizes = [stop - start for start, stop in pairwise([*starts, len(pack)])]
     segments = dict(zip(starts, pack.split(sizes), strict=True))
-    return lambda span: _joined([segments[keys.start][: len(keys)] for keys in span.keys])
+    return lambda span: _joined([_part(segments[keys.start], 0, len(keys)) for keys in span.keys])
 
 
 def _attend_span(
@@ -48,11 +53,11 @@ def _attend_span(
     if not explicit and window is None:
         return [_sdpa(q, k, v, spans, scoring, None)]
     outputs = []
-    for index, block in enumerate(q.split(QUERY_BLOCK)):
+    for index, block in enumerate(q.split(QUERY_BLOCK) if len(q) > QUERY_BLOCK else [q]):
         first = span.positions[index * QUERY_BLOCK]
         start = max(0, first - window + 1) if window else 0
-        seen = slice(start, first + len(block) if spans.causal else None)
-        inputs = (block, k[seen], v[seen])
+        stop = first + len(block) if spans.causal else len(k)
+        inputs = (block, _part(k, start, stop), _part(v, start, stop))
         if not explicit:
             outputs.append(_sdpa(*inputs, spans, scoring, window))
         elif len(k) > KEYS_WORTH_RECOMPUTING and torch.is_grad_enabled():
@@ -106,7 +111,9 @@ def _explicit(
 ) -> torch.Tensor:
     (queries, heads, _), (keys, key_heads, _) = q.shape, k.shape
     grouped = q.transpose(0, 1).reshape(key_heads, -1, q.shape[-1])
-    scores = torch.bmm(grouped, k.permute(1, 2, 0)).view(heads, queries, keys).float() * scoring.scale
+    scores = torch.bmm(grouped, k.permute(1, 2, 0)).view(heads, queries, keys).float()
+    if scoring.scale != 1:
+        scores = scores * scoring.scale
     if scoring.cap is not None:
         scores = torch.tanh(scores / scoring.cap) * scoring.cap
     offsets = _offsets(queries, keys, lead, q.device)
