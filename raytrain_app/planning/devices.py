@@ -110,8 +110,11 @@ def free_memory(device: torch.device) -> int:
 
 
 @cache
-def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> float:
-    """A known GPU's by its maker. Otherwise the best of many products, with the `threads` now set."""
+def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str, is_warm: bool = False) -> float:
+    """A known GPU's by its maker. Otherwise the best of many products, with the `threads` now set.
+
+    It is measured once for each value of `is_warm`.
+    """
     if device.type == "cuda" and (name := _known(torch.cuda.get_device_name(device))):
         return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1]
     size = 4096 if device.type == "cuda" else 768

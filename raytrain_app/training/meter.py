@@ -14,7 +14,9 @@ from raytrain_app.training.worker import Worker
 
 class Meter:
     def __init__(self, worker: Worker) -> None:
+        """A collective."""
         self._worker = worker
+        self._first_peak = self._measured_peak(is_warm=False)
         self._started = self._saving = 0.0
         self._totals: dict[str, float] = {}
 
@@ -56,14 +58,18 @@ class Meter:
         }
 
     def with_mfu(self, cost: Line, examples: Sequence[Example]) -> Line:
-        """A collective, which the first time measures the peak."""
+        """A collective, which the first time measures the peak again."""
         worker = self._worker
         flops = worker.footprint and worker.footprint.step_flops(examples, worker.job.train.share_prefixes is True)
         return cost | {"mfu": flops and round(flops / cost["seconds"] / self._peak_flops, 6)}
 
     @cached_property
     def _peak_flops(self) -> float:
-        """Not before a step: for their first seconds, cores that have been idle may run at half their speed."""
+        """For their first seconds, cores that have been idle may run at half their speed."""
+        return max(self._first_peak, self._measured_peak(is_warm=True))
+
+    def _measured_peak(self, is_warm: bool) -> float:
         mesh, job = self._worker.mesh, self._worker.job
         mesh.gather(0)  # workers that share cores have to measure at the same time
-        return mesh.gather(peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)).sum().item()
+        mine = peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads, is_warm)
+        return mesh.gather(mine).sum().item()
