@@ -68,10 +68,10 @@ def wrong_rows(job: dict, expected: list[list[str]]) -> list[int]:
     tokenizer, loaded = AutoTokenizer.from_pretrained(SMOL), load_job(job)
     examples = prepare_run(loaded, RunFolder.of(loaded), lambda event: None).train
     wrong = []
-    for number, (example, replies) in enumerate(zip(examples.take(range(len(examples))), expected, strict=True), 1):
-        runs = [list(run) for is_target, run in groupby(example.labels.tolist(), lambda x: x != -100) if is_target]
-        # A reply that begins with a space shares a token with the newline before it.
-        if [tokenizer.decode(run).lstrip() for run in runs] != [f"{reply.lstrip()}<|im_end|>" for reply in replies]:
+    for number, replies in enumerate(expected, 1):
+        labels = [label for example in examples.take_rows([number - 1]) for label in example.labels.tolist()]
+        runs = [list(run) for is_target, run in groupby(labels, lambda label: label != -100) if is_target]
+        if [tokenizer.decode(run) for run in runs] != [f"{reply}<|im_end|>" for reply in replies]:
             wrong.append(number)
     return wrong
 

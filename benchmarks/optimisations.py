@@ -19,7 +19,7 @@ from rivals import in_a_new_process
 from raytrain_app import load_job
 from raytrain_app.backends.fsdp import loading
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.data.sampler import ShuffledList
+from raytrain_app.data.sampler import sampler_for
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.model import products
 from raytrain_app.model.attention import portable
@@ -48,10 +48,10 @@ def timed(job: dict, added: list[str]) -> Timed:
         loaded = load_job(job, settings)
         spec = prepare_run(loaded, RunFolder.of(loaded), Quiet().report)
         updater = Updater.of(worker := start_worker(replace(spec, packed="packing" in added), Quiet()))
-        order, tokens, seconds = ShuffledList(len(spec.train), loaded.train.batch_size, loaded.data.shuffle, 0), [], []
+        order, tokens, seconds = sampler_for(loaded, spec.train.rows_by_source()), [], []
         with keeping_freed_memory("cpu") if "allocator" in added else nullcontext():
             for step in range(1, loaded.train.steps + 1):
-                examples, started = spec.train.take(order.rows(step)), time.perf_counter()
+                examples, started = spec.train.take_rows(order.rows(step)), time.perf_counter()
                 updater.step(accumulate_gradients(worker, examples, step), spec.job.train.learning_rate)
                 seconds.append(time.perf_counter() - started)
                 tokens.append(sum(example.tokens for example in examples))

@@ -14,7 +14,7 @@ from cases import NAMES, job_of
 from common import Timed, parser, timed_job
 
 from raytrain_app import Job, load_job
-from raytrain_app.data.sampler import ShuffledList
+from raytrain_app.data.sampler import sampler_for
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import updated
 from raytrain_app.planning.choices import Hardware, choose_precision
@@ -32,8 +32,8 @@ def resolved(job: dict) -> tuple[Job, list[list[dict]], bool]:
         spec.job.train.precision, config, [Hardware("", 1, device.type, has_fast_bf16(device))]
     )
     job = updated(spec.job, train={"precision": precision}, parallel={"device": device.type})
-    order = ShuffledList(len(spec.train), job.train.batch_size, job.data.shuffle, job.seed)
-    steps = [spec.train.take(order.rows(step + 1)) for step in range(job.train.steps)]
+    order = sampler_for(job, spec.train.rows_by_source())
+    steps = [spec.train.take_rows(order.rows(step + 1)) for step in range(job.train.steps)]
     rows = [[{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in steps]
     return job, rows, config.is_encoder_decoder
 

@@ -9,7 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytrain_app.data.forms import Forms
+from raytrain_app.data.forms import forms_by_source
 from raytrain_app.data.sources import check_first_rows
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.loading import JobSource, load_job
@@ -95,20 +95,15 @@ def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     job = load_job(job, overrides)
     _check_sources(job)
 
-    from raytrain_app.data.stats import DataStats
     from raytrain_app.launch.parallel_map import parallel_map
-    from raytrain_app.model.source import config_and_tokenizer
+    from raytrain_app.model.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
-    from raytrain_app.reporting.preview import describe
+    from raytrain_app.reporting.preview import describe_data
 
-    config, tokenizer = config_and_tokenizer(job.model)
+    config, vocabulary = config_and_vocabulary(job.model)
     with ProgressView() as view:
-        inputs = prepare_inputs(job, config, tokenizer, date.today(), view.show, parallel_map)
-    stats = {name: prepared.stats for name, prepared in inputs.prepared.items()}
-    described = {
-        name: describe(examples, stats.get(name, DataStats()), tokenizer) for name, examples in inputs.examples.items()
-    }
-    return described["train"] | {"eval": described.get("eval")}
+        inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
+    return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
 
 
 def evaluate(run: str, overrides: Iterable[str] = (), output: Path | None = None) -> "Evaluation":
@@ -141,4 +136,5 @@ def evaluate(run: str, overrides: Iterable[str] = (), output: Path | None = None
 
 def _check_sources(job: Job) -> None:
     for key in ("train", "eval"):
-        check_first_rows(f"data.{key}", getattr(job.data, key), Forms(job.data).wanted_columns())
+        for source, forms in forms_by_source(job.data, f"data.{key}", getattr(job.data, key)):
+            check_first_rows(f"data.{key}", source, forms.wanted_columns())

@@ -29,7 +29,7 @@ _ABANDONED_SECONDS = 24 * 3600
 def cache_file(storage: Location, content: str, chunks: ChunkEncoder) -> Location:
     encoder = chunks.encoder
     settings = encoder.data.model_dump(exclude=_KEYS_LEFT_OUT)
-    template = encoder.template and encoder.template.source
+    template = encoder.renderer and encoder.renderer.template.source
     parts: list[Any] = [content, settings, template, encoder.vocabulary.description(), asdict(chunks.lengths)]
     parts += [_code_fingerprint(), type(encoder).__name__, Path(inspect.getfile(chunks.encode_row)).read_bytes()]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
@@ -43,6 +43,19 @@ def _code_fingerprint() -> list[str]:
     files = sorted([*(package / "data").rglob("*.py"), package / "job/encoding.py"])
     ours = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     return [ours, *map(metadata.version, ("transformers", "tokenizers", "jinja2"))]
+
+
+def digest_tokens(batch: pa.RecordBatch, digest: Any) -> None:
+    columns = [(batch[name].offsets.to_pylist(), batch[name].values.to_numpy()) for name in ("input_ids", "labels")]
+    for index in range(batch.num_rows):
+        for offsets, values in columns:
+            tokens = values[offsets[index] : offsets[index + 1]]
+            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
+
+
+def fingerprint(examples: int, digest: Any) -> str:
+    """Returns what a run records of its tokens. Stored runs are compared by it, so its form must not change."""
+    return f"{examples} examples, tokens {digest.hexdigest()[:16]}"
 
 
 def read_summary(file: Location) -> dict[str, Any] | None:

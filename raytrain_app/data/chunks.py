@@ -3,36 +3,52 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.encoding import Encoded, Lengths, RowEncoder
-from raytrain_app.data.examples import Example, record_batch
-from raytrain_app.data.forms import TEXT
+from raytrain_app.data.examples import Example, Origin, record_batch
+from raytrain_app.data.forms import TEXT, Forms
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.stats import DataStats
+from raytrain_app.data.templates import MissingColumn
 from raytrain_app.job.errors import JobError
 
 CHUNK_CHARACTERS = 1 << 19
 _ROW_OVERHEAD = 200  # a row costs about as much as this many more characters
 
-Chunk = tuple[int, list[Row]]  # with its first row's number
-Batch = tuple[pa.RecordBatch, DataStats]
+
+class Chunk(NamedTuple):
+    """Consecutive rows of one source."""
+
+    rows: list[Row]
+    forms: Forms
+    source: int = 0  # the source's position in the job's list
+    first: int = 0  # the first row's number, counted over all sources
 
 
-def chunked(rows: Iterable[Row]) -> Iterator[Chunk]:
-    first, size = 0, 0
-    chunk: list[Row] = []
-    for row in rows:
-        chunk.append(row)
-        size += row.size + _ROW_OVERHEAD
-        if size >= CHUNK_CHARACTERS:
-            yield first, chunk
-            first, size, chunk = first + len(chunk), 0, []
-    if chunk:
-        yield first, chunk
+class Batch(NamedTuple):
+    examples: pa.RecordBatch
+    stats: DataStats
+    source: int
+
+
+def chunked(sources: Iterable[tuple[Iterable[Row], Forms]]) -> Iterator[Chunk]:
+    first = 0
+    for source, (rows, forms) in enumerate(sources):
+        chunk: list[Row] = []
+        size = 0
+        for row in rows:
+            chunk.append(row)
+            size += row.size + _ROW_OVERHEAD
+            if size >= CHUNK_CHARACTERS:
+                yield Chunk(chunk, forms, source, first)
+                first, size, chunk = first + len(chunk), 0, []
+        if chunk:
+            yield Chunk(chunk, forms, source, first)
+        first += len(chunk)
 
 
 @dataclass(frozen=True)
@@ -42,38 +58,54 @@ class ChunkEncoder:
     encode_row: Callable[[RowEncoder, Mapping[str, Any]], Encoded] = RowEncoder.encode  # set by the objective
 
     def __call__(self, chunk: Chunk) -> Batch:
-        first, rows = chunk
-        forms: Counter[str] = Counter()
-        closers: Counter[str] = Counter()
-        stats = DataStats(len(rows), forms=forms, closers=closers)
+        stats = DataStats(len(chunk.rows))
         examples: list[Example] = []
-        numbers: list[int] = []
-        for number, row in enumerate(rows, first):
-            if encoded := self._encoded(row, stats):
-                forms[encoded.form] += 1
-                closers.update(sorted(encoded.closers))
-                kept = self._fitted(row, encoded, stats)
-                examples += kept
-                numbers += [number] * len(kept)
-        batch = record_batch(examples, numbers)
+        origins: list[Origin] = []
+        for number, (kept, are_joined) in enumerate(self.examples_by_row(chunk, stats), chunk.first):
+            examples += kept
+            origins += [Origin(number, are_joined and index > 0, chunk.source) for index in range(len(kept))]
+        batch = record_batch(examples, origins)
         if (tokenizer := self.encoder.vocabulary.tokenizer) is not None:
             tokens = self.encoder.tokens_read(*(batch[name].values.to_numpy() for name in ("input_ids", "labels")))
             counts = np.bincount(tokens, minlength=len(tokenizer))
             stats.added_ids = sorted(token for token in tokenizer.get_added_vocab().values() if counts[token])
             if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
                 stats.unknown_tokens = int(counts[tokenizer.unk_token_id])
-        return batch, stats
+        return Batch(batch, stats, chunk.source)
 
-    def _encoded(self, row: Row, stats: DataStats) -> Encoded | None:
+    def examples_by_row(self, chunk: Chunk, stats: DataStats) -> Iterator[tuple[list[Example], bool]]:
+        """Yields each row's examples, and whether they belong in one step. Adds to `stats` as it goes."""
+        encoder, inner_ids = self.encoder.reading(chunk.forms), set()
+        forms: Counter[str] = Counter()
+        closers: Counter[str] = Counter()
+        for row in chunk.rows:
+            encoded = self._encoded(encoder, row, stats)
+            if encoded is None or not encoded.examples:
+                stats.left_out += encoded is not None
+                yield [], False
+                continue
+            forms[encoded.form] += 1
+            closers.update(sorted(encoded.closers))
+            inner_ids |= encoded.inner_ids
+            for finding in sorted(encoded.findings):
+                stats.note_finding(finding, row.place)
+            kept = self._fitted(row, encoded, stats)
+            stats.kept += bool(kept)
+            stats.split += len(kept) > 1 and encoded.form != TEXT
+            yield kept, encoded.form != TEXT
+        stats.add(DataStats(forms=forms, closers=closers, inner_ids=sorted(inner_ids)))
+
+    def _encoded(self, encoder: RowEncoder, row: Row, stats: DataStats) -> Encoded | None:
         try:
             if row.problem:
                 raise BadRow(row.problem)
-            return self.encode_row(self.encoder, row.columns)
-        except UnfitJob as error:
-            raise JobError(f"{row.place}: {error}") from None
+            return self.encode_row(encoder, row.columns)
         except BadRow as error:
-            if self.encoder.data.bad_rows != "skip":
-                raise JobError(f"{row.place}: {error} To leave out such rows, set data.bad_rows: skip.") from None
+            if encoder.data.bad_rows != "skip":
+                # If the job is at fault, skipping would lose every row like this one.
+                is_unfit = isinstance(error, UnfitJob) or (isinstance(error, MissingColumn) and not stats.kept)
+                advice = "" if is_unfit else " To leave out such rows, set data.bad_rows: skip."
+                raise JobError(f"{row.place}: {error}{advice}") from None
             stats.skipped += 1
             stats.bad.append(f"{row.place}: {error}")
             return None

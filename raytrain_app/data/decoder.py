@@ -1,15 +1,16 @@
 """Encodes rows for a decoder: prompt and replies form one sequence, in which only the replies are targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.replies import Reply
+from raytrain_app.data.chat.renderer import Rendered
+from raytrain_app.data.chat.tokens import ChatTokens
 from raytrain_app.data.encoding import Encoded, RowEncoder, checked_masks
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.forms import ALPACA, Pair, Tokenised
+from raytrain_app.data.forms import ALPACA, Pair, Segments, Tokenised
+from raytrain_app.data.prefixes import common_prefix_length
 from raytrain_app.data.rows import BadRow
 
 
@@ -32,43 +33,67 @@ class DecoderRows(RowEncoder):
         is_kept, is_target = checked_masks(row, len(tokens))
         return Example(tokens[is_kept], np.where(is_target, labels, np.int32(IGNORED))[is_kept])
 
-    def _from_chat(self, form: str, chat: Chat, text: str, replies: Sequence[Reply]) -> Encoded:
-        last = chat.messages[chat.trained_turns[-1]]
-        reference = last["content"]
-        if "tool_calls" in last:
-            reference = text[replies[-1].start : replies[-1].stop].removesuffix(replies[-1].closer)
-        example = Example(*self._labelled(text, replies, add_special_tokens=False), reference)
-        end = self.vocabulary.needed_tokenizer.eos_token
-        closers = {end if end and reply.closer.endswith(end) else reply.closer.strip() for reply in replies}
-        return Encoded(form, [example], closers - {""})
+    def _from_chat(self, rendered: Rendered) -> Encoded:
+        transcripts, tokens = rendered.transcripts, ChatTokens(self.vocabulary, rendered.findings)
+        *earlier, last = tokens.examples(transcripts)
+        # Only the last reply is scored, however many examples the template makes of the chat.
+        answer = rendered.answer(transcripts[-1], transcripts[-1].replies[-1])
+        examples = [*(replace(example, references=[]) for example in earlier), replace(last, references=[answer])]
+        if self.data.targets == "all":
+            examples = list(_with_all_targets(examples))
+        closers = {reply.closer for transcript in transcripts for reply in transcript.replies}
+        return Encoded(examples, closers - {""}, tokens.inside_replies, rendered.findings)
 
-    def _from_completion(self, prompt: str, completion: str) -> Example:
+    def _from_completion(self, prompt: str, completion: str) -> Encoded:
         text = prompt + completion  # tokenised together, since tokens may merge across the join
-        tokens, labels = self._labelled(text, [Reply(len(prompt), len(text), "")], add_special_tokens=True)
-        tokens = self.vocabulary.ended(tokens)
-        return Example(tokens, np.append(labels[: len(tokens) - 1], tokens[-1]), completion)
+        tokens, _, ends = self.vocabulary.located_tokens(text, add_special_tokens=True)
+        repeated = self.vocabulary.repeats_bos(tokens, text)
+        in_reply = np.flatnonzero(ends[repeated:] > len(prompt))
+        tokens, closer = self._ended(tokens[repeated:], text)
+        reply_start = int(in_reply.min(initial=len(tokens) - 1))
+        has_targets = np.arange(len(tokens)) >= (0 if self.data.targets == "all" else reply_start)
+        example = Example(tokens, np.where(has_targets, tokens, np.int32(IGNORED)), [completion], reply_start)
+        return Encoded([example], {closer})
 
-    def _from_document(self, text: str) -> Example:
-        tokens = self.vocabulary.ended(self.vocabulary.document_tokens(text))
-        return Example(tokens, tokens)
+    def _from_text(self, text: str | Segments) -> Encoded:
+        if isinstance(text, Segments):  # these spell out every token that they want
+            parts = [self.vocabulary.tokens(part, add_special_tokens=False) for part, _ in text.texts]
+            is_target = np.repeat([label for _, label in text.texts], list(map(len, parts)))
+            tokens = np.concatenate(parts)
+            return Encoded([Example(tokens, np.where(is_target, tokens, np.int32(IGNORED)))])
+        tokens = self.vocabulary.document_tokens(text)
+        tokens, closer = self._ended(tokens[self.vocabulary.repeats_bos(tokens, text) :], text)
+        return Encoded([Example(tokens, tokens)], {closer})
+
+    def _ended(self, tokens: Tokens, text: str) -> tuple[Tokens, str]:
+        """Returns the tokens with one end token, and that token. Text that is already templated has its own."""
+        tokenizer, ending = self.vocabulary.needed_tokenizer, text[-200:].rstrip()
+        ends = self.renderer.end_tokens if self.renderer else self.vocabulary.stop_tokens
+        own = next((token for token in sorted(ends) if ending.endswith(token)), None)
+        if own is None:
+            return self.vocabulary.ended(tokens), tokenizer.eos_token
+        adds_end = self.vocabulary.tokens("a")[-1] == tokenizer.eos_token_id
+        return tokens[:-1] if adds_end else tokens, own
 
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]:
+        if is_chat:
+            return self.vocabulary.chat_tokens(prompt).ids.tolist()
         # In training, a trailing space was part of the reply's first token.
-        tokens = self.vocabulary.tokens(prompt.removesuffix(" "), add_special_tokens=not is_chat).tolist()
-        has_added_end = not is_chat and tokens[-1:] == [self.vocabulary.needed_tokenizer.eos_token_id]
-        return tokens[:-1] if has_added_end else tokens
+        found = self.vocabulary.tokens(prompt.removesuffix(" "))
+        tokens = found[self.vocabulary.repeats_bos(found, prompt) :].tolist()
+        return tokens[:-1] if tokens[-1:] == [self.vocabulary.needed_tokenizer.eos_token_id] else tokens
 
     def _plain_prompt(self, form: str, row: Pair) -> str:
         if form == ALPACA:  # these rows have nothing that marks where the reply begins
             row = replace(row, prompt=f"### Instruction:\n{row.prompt}\n\n### Response:\n")
         return super()._plain_prompt(form, row)
 
-    def _labelled(self, text: str, replies: Sequence[Reply], add_special_tokens: bool) -> tuple[Tokens, Tokens]:
-        """Returns tokens and labels. A token is a target if any of its characters lies in a reply."""
-        tokens, starts, ends = self.vocabulary.located_tokens(text, add_special_tokens)
-        labels = np.full_like(tokens, IGNORED)
-        for reply in replies:
-            # Some tokenizers trim spaces from offsets, which leaves a token of spaces empty, at its end.
-            inside = (ends > reply.start) & ((starts < reply.stop) | (ends == reply.stop))
-            labels[inside] = tokens[inside]
-        return tokens, labels
+
+def _with_all_targets(examples: list[Example]) -> Iterator[Example]:
+    """Makes every token of a chat a target. What an example shares with the one before it counts only there."""
+    previous = np.zeros(0, np.int32)
+    for example in examples:
+        labels = example.input_ids.copy()
+        labels[: min(common_prefix_length(previous, labels), len(labels) - 1)] = IGNORED
+        previous = example.input_ids
+        yield replace(example, labels=labels)

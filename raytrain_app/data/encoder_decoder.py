@@ -1,17 +1,19 @@
 """Encodes rows for an encoder-decoder: the prompt is the source, and each reply is a target sequence of its own."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from typing import Self
 
 import numpy as np
 
-from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.replies import Reply
+from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.encoding import Encoded, Lengths, RowEncoder, checked_masks
 from raytrain_app.data.examples import IGNORED, Example, Length, Tokens
-from raytrain_app.data.forms import TOKENISED, Tokenised
+from raytrain_app.data.forms import TOKENISED, Segments, Tokenised
 from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.schema import DataSection
 
 
 class EncoderDecoderExample(Example):
@@ -52,6 +54,13 @@ class EncoderDecoderRows(RowEncoder):
     length_keys = ("max_length", "max_target_length")
     uses_own_template = False
 
+    def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
+        if data.targets == "all":
+            raise JobError("data.targets: an encoder-decoder does not predict its source; use replies or last.")
+        if data.special_tokens == "text":
+            raise JobError("data.special_tokens: text is only for decoder-only models; leave this key out.")
+        super().__init__(data, vocabulary, today)
+
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         source = example.input_ids
         if len(source) > lengths.max_length and encoded.form != TOKENISED:
@@ -72,19 +81,24 @@ class EncoderDecoderRows(RowEncoder):
         is_kept, _ = checked_masks(row, len(source))
         return EncoderDecoderExample(source[is_kept], target)
 
-    def _from_chat(self, form: str, chat: Chat, text: str, replies: Sequence[Reply]) -> Encoded:
-        examples = [
-            self._from_completion(text[: reply.start], text[reply.start : reply.stop].removesuffix(reply.closer))
-            for reply in replies
-        ]
-        return Encoded(form, examples, is_chat=True)
+    def _from_chat(self, rendered: Rendered) -> Encoded:
+        replies = [(reply, transcript) for transcript in rendered.transcripts for reply in transcript.replies]
+        examples = []
+        for reply, transcript in sorted(replies, key=lambda pair: pair[0].turn):
+            text = transcript.text[reply.start : reply.stop].removesuffix(reply.closer)
+            target = text.removesuffix(rendered.format.closer.removesuffix(reply.closer))
+            examples.append(self._example(transcript.text[: reply.start], target, rendered.answer(transcript, reply)))
+        return Encoded(examples, findings=rendered.findings, is_chat=True)
 
-    def _from_completion(self, prompt: str, completion: str) -> Example:
-        target = self.vocabulary.ended(self.vocabulary.tokens(completion, is_target=True))
-        return EncoderDecoderExample(self.vocabulary.tokens(prompt), target, completion)
+    def _from_completion(self, prompt: str, completion: str) -> Encoded:
+        return Encoded([self._example(prompt, completion, completion)], {self.vocabulary.needed_tokenizer.eos_token})
 
-    def _from_document(self, text: str) -> Example:
+    def _from_text(self, text: str | Segments) -> Encoded:
         raise UnfitJob("an encoder-decoder can't learn from text alone; set data.prompt and data.completion.")
 
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]:
         return self.vocabulary.tokens(prompt).tolist()
+
+    def _example(self, source: str, target: str, reference: str) -> Example:
+        labels = self.vocabulary.ended(self.vocabulary.tokens(target, is_target=True))
+        return EncoderDecoderExample(self.vocabulary.tokens(source), labels, [reference])

@@ -1,20 +1,23 @@
 """Turns a row into examples. The two subclasses of `RowEncoder` are in `decoder.py` and `encoder_decoder.py`."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.replies import Reply, find_replies
-from raytrain_app.data.chat.template import ChatTemplate, refuse_omissions, shape_of
+from raytrain_app.data.chat.reading import read_chat
+from raytrain_app.data.chat.renderer import Rendered, Renderer
+from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
+from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.forms import PAIR, TEXT, Forms, Pair, Tokenised
+from raytrain_app.data.forms import PAIR, TEXT, Content, Forms, Pair, Segments, Tokenised
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.schema import DataSection
@@ -22,10 +25,14 @@ from raytrain_app.job.schema import DataSection
 
 @dataclass(frozen=True)
 class Encoded:
-    form: str
-    examples: list[Example]  # an encoder-decoder gets one for each reply of a chat
+    """A row's examples. A chat may have several, and a row that is marked as a bad answer has none."""
+
+    examples: list[Example]
     closers: set[str] = field(default_factory=set)  # the text that ends its replies
+    inner_ids: set[int] = field(default_factory=set)  # added tokens that its replies have before their ends
+    findings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
     is_chat: bool = False
+    form: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,45 +53,53 @@ class RowEncoder(ABC):
         self.data = data
         self.vocabulary = vocabulary
         self.forms = Forms(data)
-        self.template: ChatTemplate | None = None
-        self._checked_shapes: set[Hashable] = set()
+        self.renderer: Renderer | None = None
         is_asked_for = data.chat_template or data.chat_template_args
         if is_asked_for or (vocabulary.tokenizer is not None and self.uses_own_template):
             source = choose_template(data, vocabulary.needed_tokenizer)
-            self.template = ChatTemplate(source, vocabulary.tokenizer, today) if source else None
+            if source:
+                template = ChatTemplate(source, vocabulary.tokenizer, today)
+                self.renderer = Renderer(template, vocabulary, data.special_tokens == "text")
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        if self.renderer:
+            return self.renderer.format
+        return ReplyFormat(special_tokens=special_tokens_of(self.vocabulary.tokenizer))
+
+    def reading(self, forms: Forms) -> Self:
+        """Returns an encoder for the rows of one source."""
+        encoder = copy.copy(self)
+        encoder.forms = forms
+        return encoder
 
     def encode(self, columns: Mapping[str, Any]) -> Encoded:
         form, content = self.forms.read(columns)
-        if isinstance(content, Pair) and self.template:
-            turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
-            content = Chat(turns).with_system(content.system)
-        if isinstance(content, Chat):
-            encoded = self._from_chat(form, content, *self._render(content))
-        elif isinstance(content, Tokenised):
-            encoded = Encoded(form, [self._from_tokens(content)])
-        elif isinstance(content, str):
-            encoded = Encoded(form, [self._from_document(content)], {self.vocabulary.needed_tokenizer.eos_token})
-        else:
-            example = self._from_completion(self._plain_prompt(form, content), content.completion)
-            encoded = Encoded(form, [example], {self.vocabulary.needed_tokenizer.eos_token})
+        if self.forms.is_marked_bad(columns):
+            return Encoded([], form=form)
+        encoded = self._from_content(form, content)
         for example in encoded.examples:
-            self.vocabulary.check(int(max(example.input_ids.max(), example.labels.max())))
             if not example.targets:
                 raise BadRow("no token is a target; set some labels (a decoder's first is not scored) or remove it.")
-        return encoded
+            self.vocabulary.check(int(max(example.input_ids.max(), example.labels.max())))
+        if references := self.forms.references(columns):
+            encoded.examples[-1] = replace(encoded.examples[-1], references=references)
+        return replace(encoded, form=form, findings=encoded.findings | self.forms.findings(form, columns))
 
     def encode_prompt(self, prompt: str, form: str = PAIR) -> list[int]:
         """Returns the tokens that training would have put before a reply to this prompt."""
         if form == TEXT:
             return self._prompt_tokens(prompt, is_chat=False)
-        if self.template:
-            chat = Chat([{"role": "user", "content": prompt}]).with_system(self.data.system)
-            return self._prompt_tokens(self.template.text(chat, as_prompt=True), is_chat=True)
-        return self._prompt_tokens(self._plain_prompt(form, Pair(prompt, "", self.data.system)), is_chat=False)
+        if self.renderer:
+            chat = Chat([{"role": "user", "content": prompt}]).with_system(self.forms.system)
+            return self._prompt_tokens(self.renderer.prompt(chat), is_chat=True)
+        return self._prompt_tokens(self._plain_prompt(form, Pair(prompt, "", self.forms.system)), is_chat=False)
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         """Cuts an example to the limits. Returns None if that would make it meaningless."""
         input_ids = example.input_ids[: lengths.max_length]
+        if example.reply_start >= len(input_ids):  # the last reply is gone, so an earlier one is scored
+            example = replace(example, references=None if example.references else [], reply_start=0)
         return replace(example, input_ids=input_ids, labels=example.labels[: lengths.max_target_length])
 
     @abstractmethod
@@ -95,29 +110,38 @@ class RowEncoder(ABC):
     def _from_tokens(self, row: Tokenised) -> Example: ...
 
     @abstractmethod
-    def _from_chat(self, form: str, chat: Chat, text: str, replies: Sequence[Reply]) -> Encoded: ...
+    def _from_chat(self, rendered: Rendered) -> Encoded: ...
 
     @abstractmethod
-    def _from_completion(self, prompt: str, completion: str) -> Example: ...
+    def _from_completion(self, prompt: str, completion: str) -> Encoded: ...
 
     @abstractmethod
-    def _from_document(self, text: str) -> Example: ...
+    def _from_text(self, text: str | Segments) -> Encoded: ...
 
     @abstractmethod
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]: ...
+
+    def _from_content(self, form: str, content: Content) -> Encoded:
+        if isinstance(content, Pair) and self.renderer:
+            turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
+            arguments = read_chat("the row", turns, None, content.arguments).arguments if content.arguments else {}
+            content = Chat(turns, None, arguments).with_system(content.system)
+        if isinstance(content, Chat):
+            return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
+        if isinstance(content, Tokenised):
+            return Encoded([self._from_tokens(content)])
+        if isinstance(content, Pair):
+            return self._from_completion(self._plain_prompt(form, content), content.completion)
+        return self._from_text(content)
 
     def _plain_prompt(self, form: str, row: Pair) -> str:
         """Returns the prompt for a model without a chat template."""
         return row.prompt if row.system is None else f"{row.system}\n\n{row.prompt}"
 
-    def _render(self, chat: Chat) -> tuple[str, Sequence[Reply]]:
-        if self.template is None:
+    def _needed_renderer(self) -> Renderer:
+        if self.renderer is None:
             raise UnfitJob("this row is a chat, and the model has no chat template; set data.chat_template: chatml.")
-        shape = shape_of(chat)
-        if shape not in self._checked_shapes:
-            refuse_omissions(self.template, chat)
-            self._checked_shapes.add(shape)
-        return find_replies(self.template, chat)
+        return self.renderer
 
     def _checked_tokens(self, column: str, values: Any) -> Tokens:
         if not isinstance(values, list) or set(map(type, values)) != {int}:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,9 +24,12 @@ SCHEMA = pa.schema(
     [
         ("input_ids", pa.large_list(pa.int32())),
         ("labels", pa.large_list(pa.int32())),
-        ("reference", pa.large_string()),
+        ("references", pa.large_list(pa.large_string())),
+        ("reply_start", pa.int32()),
         ("targets", pa.int32()),
-        ("row", pa.int64()),  # a document's windows share a row number
+        ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
+        ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
+        ("source", pa.int32()),
     ]
 )
 
@@ -40,7 +43,9 @@ class Example:
 
     input_ids: Tokens
     labels: Tokens
-    reference: str | None = field(default=None, repr=False)  # the last reply as the row wrote it
+    # What the last reply should say. None means its own tokens, and an empty list that it is not scored.
+    references: list[str] | None = field(default=None, repr=False)
+    reply_start: int = 0  # the index of the last reply's first token, or 0 if the labels tell
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -81,8 +86,9 @@ class Example:
         """Returns the prompt of the last reply, and that reply."""
         targets = np.flatnonzero(self.labels != IGNORED)
         reply_starts = targets[np.diff(targets, prepend=-2) > 1]
-        start = max(1, reply_starts[-1])
-        return self.input_ids[:start], self.labels[start : targets[-1] + 1]
+        start = self.reply_start or max(1, reply_starts[-1])
+        reply = self.labels[start:]
+        return self.input_ids[:start], reply[reply != IGNORED]
 
     def marked_tokens(self) -> list[tuple[int, bool]]:
         """Returns each token in reading order, with whether it is a target."""
@@ -91,33 +97,66 @@ class Example:
         return [(token, False) if label == IGNORED else (label, True) for token, label in tokens]
 
 
-def record_batch(examples: Sequence[Example], rows: Sequence[int]) -> pa.RecordBatch:
-    columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names[:-1]}
-    return pa.record_batch({**columns, "row": rows}, schema=SCHEMA)
+class Origin(NamedTuple):
+    """Where an example comes from. These are the last columns of `SCHEMA`."""
+
+    row: int
+    joins_previous: bool
+    source: int
+
+
+def record_batch(examples: Sequence[Example], origins: Sequence[Origin]) -> pa.RecordBatch:
+    columns = {
+        name: [getattr(item, name) for item in (origins if name in Origin._fields else examples)]
+        for name in SCHEMA.names
+    }
+    return pa.record_batch(columns, schema=SCHEMA)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """A tokenised data set. Only its location is pickled; each process maps the file, so a node holds one copy."""
+    """A tokenised data set. Only its location is pickled; each process maps the file, so a node holds one copy.
+
+    A sampler draws rows, and the examples of a split chat are one row. Each window of a long document is a row here.
+    """
 
     file: Location
     example_class: type[Example]
     eval_fraction: float | None = None
     is_held_out: bool = False  # whether this is the eval side of that split
+    joins_rows: bool = True  # false for a stored run that began by sampling every example alone
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Examples, (self.file, self.example_class, self.eval_fraction, self.is_held_out)
+        return Examples, (self.file, self.example_class, self.eval_fraction, self.is_held_out, self.joins_rows)
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        input_ids, labels, references = self._table.columns[:3]
-        indices = [int(self._indices[number]) for number in numbers]
+        input_ids, labels, references, reply_starts = self._table.columns[:4]
         return [
-            self.example_class(input_ids[at].values.to_numpy(), labels[at].values.to_numpy(), references[at].as_py())
-            for at in indices
+            self.example_class(
+                input_ids[at].values.to_numpy(),
+                labels[at].values.to_numpy(),
+                references[at].as_py(),
+                reply_starts[at].as_py(),
+            )
+            for at in (int(self._indices[number]) for number in numbers)
         ]
+
+    def take_rows(self, rows: Iterable[int]) -> list[Example]:
+        return self.take(number for row in rows for number in range(*self._row_bounds[row : row + 2]))
+
+    def sum_by_row(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Sums a value for each example over the examples of each row."""
+        return np.add.reduceat(values, self._row_bounds[:-1])
+
+    def sources(self) -> NDArray[np.int32]:
+        """Returns the position of each example's source in the job's list. The positions ascend."""
+        return self._table["source"].to_numpy()[self._indices]
+
+    def rows_by_source(self) -> tuple[int, ...]:
+        return tuple(np.bincount(self.sources()[self._row_bounds[:-1]]).tolist())
 
     def lengths(self, column: str = "input_ids") -> NDArray[np.int64]:
         return pc.list_value_length(self._table[column]).to_numpy()[self._indices]
@@ -125,11 +164,14 @@ class Examples:
     def token_counts(self) -> NDArray[np.int64]:
         return self.example_class.count_tokens(self.lengths(), self.lengths("labels"))
 
-    def tokens(self) -> int:
-        return int(self.token_counts().sum())
+    def target_counts(self) -> NDArray[np.int64]:
+        return self._table["targets"].to_numpy()[self._indices].astype(np.int64)
 
-    def targets(self) -> int:
-        return int(self._table["targets"].to_numpy()[self._indices].sum(dtype=np.int64))
+    @cached_property
+    def _row_bounds(self) -> NDArray[np.intp]:
+        """Each row's first example, followed by the number of examples."""
+        joins = self._table["joins_previous"].to_numpy()[self._indices] & self.joins_rows
+        return np.append(np.flatnonzero(~joins), len(self))
 
     @cached_property
     def _table(self) -> pa.Table:

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app.data.chat.messages import Chat, read_chat, unpacked
-from raytrain_app.data.rows import MASKS, BadRow, find_column
-from raytrain_app.data.templates import Template, as_text, field_of, is_null
-from raytrain_app.job.schema import DataSection
+from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.reading import read_chat, unpacked
+from raytrain_app.data.other_kinds import is_marked_bad, refuse_preferences, unused_columns
+from raytrain_app.data.rows import MASKS, BadRow, Cells
+from raytrain_app.data.templates import MissingColumn, Template, as_text, field_of
+from raytrain_app.job.schema import FORM_KEYS, DataSection, Sources, SourceSection, listed
 
 PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
+_QUERY, _SEGMENTS = "query and response", "segments"
 # The columns that identify each form. The first match wins.
 _KNOWN = {
     ("input_ids",): TOKENISED,
@@ -21,6 +24,8 @@ _KNOWN = {
     ("instruction", "output"): ALPACA,
     ("instruction", "response"): ALPACA,
     ("text",): TEXT,
+    ("query", "response"): _QUERY,
+    ("segments",): _SEGMENTS,
 }
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*', re.DOTALL)
 
@@ -37,17 +42,41 @@ class Pair:
     prompt: str
     completion: str
     system: str | None
+    arguments: Any = None  # for the chat template
 
 
-Content = Tokenised | Pair | Chat | str  # a str is a plain document
+@dataclass(frozen=True)
+class Segments:
+    texts: list[tuple[str, bool]]  # each with whether it is a target
+
+
+Content = Tokenised | Pair | Chat | Segments | str  # a str is a plain document
+
+
+def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
+    """Returns each source of `key`, such as `data.train`, with the way that its rows are read."""
+    items = listed(sources)
+    names = [f"{key}[{index}]" if len(items) > 1 else key for index in range(len(items))]
+    return [(item, Forms(data, item, name, len(items) > 1)) for item, name in zip(items, names, strict=True)]
 
 
 class Forms:
-    def __init__(self, data: DataSection) -> None:
-        self.prompt = Template("data.prompt", data.prompt or "{prompt}")
-        self._completion = Template("data.completion", data.completion or "{completion}")
-        self._text = Template("data.text", data.text or "{text}")
-        self._data = data
+    """Reads the rows of one source. The source's own templates take the place of the `data` section's."""
+
+    def __init__(self, data: DataSection, source: SourceSection | None = None, key: str = "data", mixed: bool = False):
+        own = {name: value for name in (*FORM_KEYS, "system", "references") if (value := getattr(source, name, None))}
+        replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
+        if "prompt" in own or "completion" in own:  # the other half may still come from the section
+            replaced -= {"prompt", "completion"}
+        self._data = data.model_copy(update=dict.fromkeys(replaced) | own)
+        self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in (*FORM_KEYS, "references")}
+        self._key, self._is_mixed = key, mixed
+        self._shares_templates = mixed and not replaced
+        self.system = self._data.system
+        self.prompt, self._completion, self._text = (
+            Template(self._keys[name], getattr(self._data, name) or f"{{{name}}}")
+            for name in ("prompt", "completion", "text")
+        )
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""
@@ -59,72 +88,124 @@ class Forms:
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         """Returns the name of the row's form, and the row's content."""
-        data = self._data
-        if data.prompt or data.completion:
-            return PAIR, Pair(self.prompt.fill(columns), self._completion.fill(columns), data.system)
+        cells = Cells(columns)
+        if not any(getattr(self._data, name) for name in FORM_KEYS):
+            return self._detected(cells)
+        try:
+            return self._as_told(cells)
+        except MissingColumn as error:
+            if not self._shares_templates:
+                raise
+            raise MissingColumn(
+                f"{error} The templates under data apply to every source; move them into the sources that have their "
+                'columns, as in {path: ..., prompt: "{question}", completion: "{answer}"}.'
+            ) from None
+
+    def is_marked_bad(self, columns: Mapping[str, Any]) -> bool:
+        """Tells whether the row is an answer to avoid. A template may use such a column for anything, though."""
+        return not (self._data.prompt or self._data.completion or self._data.text) and is_marked_bad(Cells(columns))
+
+    def findings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
+        """Describes the columns that suggest another kind of data, unless the job has said what to read."""
+        is_told = any(getattr(self._data, name) for name in FORM_KEYS)
+        return set() if is_told or form == TOKENISED else set(unused_columns(Cells(columns), form == TEXT))
+
+    def references(self, columns: Mapping[str, Any]) -> list[str] | None:
+        """Returns the texts in the `references` column, or None if the job names none."""
+        if not self._data.references:
+            return None
+        key, path = self._keys["references"], self._data.references.strip().removeprefix("{").removesuffix("}")
+        value = field_of(key, columns, path)
+        value = unpacked(path, value) if isinstance(value, str) and value.lstrip().startswith('["') else value
+        texts = [as_text(path, item) for item in (value if isinstance(value, list) else [value])]
+        if not any(map(str.strip, texts)):
+            raise BadRow(f"{key} names {path}, which is blank; fill it in or remove the row.")
+        return list(filter(str.strip, texts))
+
+    def _as_told(self, cells: Cells) -> tuple[str, Content]:
+        data, columns = self._data, cells.columns
         if data.text:
             return TEXT, self._text.fill(columns)
         if data.messages:
-            return "messages", self._chat(columns, data.messages, field_of("data.messages", columns, data.messages))
-        present = [names for names in _KNOWN if all(find_column(columns, name) is not None for name in names)]
-        # A table that mixes forms leaves the other forms' cells empty.
-        filled = [names for names in present if any(_cell(columns, name) is not None for name in names)]
-        if not (names := next(iter(filled or present), None)):
-            raise BadRow(
-                f"the columns ({', '.join(list(columns)[:20])}) are not a known form; name them with templates, "
-                'such as data.prompt: "{question}" and data.completion: "{answer}", or with data.messages.'
-            )
-        return _KNOWN[names], self._known(_KNOWN[names], names, columns)
+            turns = field_of(self._keys["messages"], columns, data.messages)
+            return "messages", self._chat(cells, data.messages, turns)
+        prompt, completion = self.prompt.fill(columns), self._completion.fill(columns)
+        return PAIR, Pair(prompt, completion, data.system, cells["chat_template_kwargs"])
 
-    def _known(self, form: str, names: tuple[str, ...], columns: Mapping[str, Any]) -> Content:
-        first, last = _cell(columns, names[0]), _cell(columns, names[-1])
+    def _detected(self, cells: Cells) -> tuple[str, Content]:
+        present = [names for names in _KNOWN if all(name in cells for name in names)]
+        # A table that mixes forms leaves the other forms' cells empty.
+        filled = [names for names in present if any(cells[name] is not None for name in names)]
+        names = next(iter(filled or present), None)
+        form = _KNOWN[names] if names else None
+        content = self._known(form, names, cells) if form and names else None
+        if content is None or (isinstance(content, Chat) and content.messages[-1]["role"] != "assistant"):
+            refuse_preferences(cells)
+        if form is None or content is None:
+            raise BadRow(
+                f"the columns ({', '.join(list(cells.columns)[:20])}) are not a known form; name them with templates"
+                + (
+                    f' in {self._key}, as in {{path: ..., prompt: "{{question}}", completion: "{{answer}}"}}.'
+                    if self._is_mixed
+                    else ', such as data.prompt: "{question}" and data.completion: "{answer}", or with data.messages.'
+                )
+            )
+        return form, content
+
+    def _known(self, form: str, names: tuple[str, ...], cells: Cells) -> Content:
+        first, last = cells[names[0]], cells[names[-1]]
         if form == TOKENISED:
-            masks = {name: unpacked(name, mask) for name in MASKS if (mask := _cell(columns, name)) is not None}
-            return Tokenised(unpacked("input_ids", first), unpacked("labels", _cell(columns, "labels")), masks)
+            masks = {name: unpacked(name, cells[name]) for name in MASKS if cells[name] is not None}
+            return Tokenised(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
         if form == TEXT:
-            if half := [name for name in ("prompt", "completion", "instruction") if _cell(columns, name) is not None]:
+            if half := [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]:
+                refuse_preferences(cells)
                 raise BadRow(f"the row has {half[0]} beside text; say what to train on with data.text or data.prompt.")
-            return self._text.fill(columns)
-        if form == ALPACA:
-            return self._alpaca(columns, as_text(names[0], first), as_text(names[1], last))
+            return self._text.fill(cells.columns)
+        if form == _SEGMENTS:
+            return _segments(unpacked("segments", first))
+        if form in (ALPACA, _QUERY):
+            given = [as_text(name, cells[name]) for name in (names[0], *("input", "context") * (form == ALPACA))]
+            return self._with_history(cells, names, "\n\n".join(filter(str.strip, given)), as_text(names[1], last))
         if form != PAIR:
-            return self._chat(columns, names[0], first)
+            return self._chat(cells, names[0], first)
         if _are_messages(first):
             context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in unpacked("prompt", first)]
             reply = unpacked("completion", last) if _are_messages(last) else [{"role": "assistant", "content": last}]
-            return self._chat(columns, "prompt", context + reply)
-        return self._turns(columns, [self.prompt.fill(columns), self._completion.fill(columns)])
+            return self._chat(cells, "prompt", context + reply)
+        return self._turns(cells, [self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
 
-    def _alpaca(self, columns: Mapping[str, Any], instruction: str, output: str) -> Content:
-        given = [as_text(name, _cell(columns, name)) for name in ("input", "context")]
-        prompt = "\n\n".join(part for part in (instruction, *given) if part.strip())
-        if not prompt or not output.strip():
-            raise BadRow(f"the {'output' if prompt else 'instruction'} is blank; fill it in or remove the row.")
-        history = unpacked("history", _cell(columns, "history")) or []
+    def _with_history(self, cells: Cells, names: tuple[str, ...], prompt: str, reply: str) -> Content:
+        if not prompt or not reply.strip():
+            refuse_preferences(cells)
+            raise BadRow(f"the {names[1] if prompt else names[0]} is blank; fill it in or remove the row.")
+        history = unpacked("history", cells["history"]) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadRow('history is not a list of pairs; write [["question", "answer"], ...].')
-        return self._turns(columns, [text for pair in (*history, (prompt, output)) for text in pair])
+        return self._turns(cells, [text for pair in (*history, (prompt, reply)) for text in pair])
 
-    def _turns(self, columns: Mapping[str, Any], texts: list[str]) -> Content:
+    def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
-        if len(texts) == 2 and not unpacked("tools", _cell(columns, "tools")):
-            return Pair(texts[0], texts[1], self._system(columns))
+        if len(texts) == 2 and not unpacked("tools", cells["tools"]):
+            return Pair(texts[0], texts[1], self._system(cells), cells["chat_template_kwargs"])
         turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-        return self._chat(columns, "the row", turns)
+        return self._chat(cells, "the row", turns)
 
-    def _chat(self, columns: Mapping[str, Any], name: str, turns: Any) -> Chat:
-        tools = _cell(columns, "tools") or _cell(columns, "functions")
-        return read_chat(name, turns, tools).with_system(self._system(columns))
+    def _chat(self, cells: Cells, name: str, turns: Any) -> Chat:
+        chat = read_chat(name, turns, cells["tools"] or cells["functions"], cells["chat_template_kwargs"])
+        return chat.with_system(self._system(cells))
 
-    def _system(self, columns: Mapping[str, Any]) -> str | None:
-        own = as_text("system", _cell(columns, "system"))
+    def _system(self, cells: Cells) -> str | None:
+        own = as_text("system", cells["system"])
         return own if own.strip() else self._data.system
 
 
-def _cell(columns: Mapping[str, Any], name: str) -> Any:
-    """Returns the cell's value, or None if the cell is absent or empty."""
-    value = None if (column := find_column(columns, name)) is None else columns[column]
-    return None if is_null(value) or value == "" else value
+def _segments(given: Any) -> Segments:
+    """Reads Axolotl's template-free format."""
+    items = given if isinstance(given, list) else []
+    if not items or not all(isinstance(i, dict) and isinstance(i.get("text"), str) and "label" in i for i in items):
+        raise BadRow('segments is not a list of objects; write [{"text": "...", "label": true}, ...].')
+    return Segments([(item["text"], bool(item["label"])) for item in items])
 
 
 def _are_messages(value: Any) -> bool:

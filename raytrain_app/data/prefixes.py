@@ -34,7 +34,7 @@ def unshared_suffixes(examples: Sequence[Example], share: bool) -> list[Suffix]:
     if not share:
         return [Suffix(example, range(len(example.input_ids))) for example in examples]
     rows = sorted(((_needed_tokens(example), example) for example in examples), key=lambda pair: pair[0].tobytes())
-    shared = [0, *(_common_prefix_length(left, right) for (left, _), (right, _) in pairwise(rows))]
+    shared = [0, *(common_prefix_length(left, right) for (left, _), (right, _) in pairwise(rows))]
     return [Suffix(example, range(start, len(row))) for (row, example), start in zip(rows, shared, strict=False)]
 
 
@@ -58,6 +58,6 @@ def _needed_tokens(example: Example) -> Tokens:
     return example.input_ids[: np.flatnonzero(example.labels != IGNORED).max(initial=1)]
 
 
-def _common_prefix_length(left: Tokens, right: Tokens) -> int:
+def common_prefix_length(left: Tokens, right: Tokens) -> int:
     length = min(len(left), len(right))
     return int(np.flatnonzero(left[:length] != right[:length]).min(initial=length))

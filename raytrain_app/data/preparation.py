@@ -3,20 +3,19 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from typing import Any
-
-import pyarrow as pa
 
 from raytrain_app.data import cache
 from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
 from raytrain_app.data.examples import Examples
+from raytrain_app.data.forms import Forms, forms_by_source
 from raytrain_app.data.sources import Data, open_sources
 from raytrain_app.data.stats import DataStats
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.schema import Sources
+from raytrain_app.job.schema import DataSection, Sources, listed
 
 Map = Callable[[Callable[[Chunk], Batch], Iterator[Chunk]], Iterator[Batch]]  # as `map`: lazy, and in order
 Progress = Callable[[str, float, int], None]  # the key, the fraction that is done, and the rows so far
@@ -27,10 +26,17 @@ FEW_CHUNKS = 8  # this many are tokenised sooner than other processes could star
 @dataclass(frozen=True)
 class Prepared:
     examples: Examples
-    stats: DataStats
+    stats: DataStats  # of all sources together
+    by_source: list[DataStats]
     fingerprint: str  # a hash of the tokens: the tokenizer and templates affect it, file names and line ends don't
     sources: Sources  # with absolute paths and hub commits
-    was_cached: bool
+    was_cached: bool = True
+
+
+def open_data(section: DataSection, key: str, sources: Sources) -> tuple[Data, list[Forms]]:
+    """Finds the files of `data.train` or `data.eval`. Returns them, and the way that each source's rows are read."""
+    forms = [forms for _, forms in forms_by_source(section, key, sources)]
+    return open_sources(key, sources, *(each.wanted_columns() for each in forms)), forms
 
 
 @dataclass(frozen=True)
@@ -42,73 +48,83 @@ class Preparer:
 
     def prepare(self, key: str, sources: Sources) -> Prepared:
         encoder = self.chunks.encoder
-        data = open_sources(key, sources, encoder.forms.wanted_columns())
+        data, forms = open_data(encoder.data, key, sources)
         file = cache.cache_file(self.storage, data.fingerprint, self.chunks)
         try:
             with storage_errors(file.parent):
                 existed = file.exists()
                 cached = cache.read_summary(file) if existed else None
-                summary = cached or self._tokenise(key, data, file)
+                summary = cached or self._tokenise(key, data, forms, file)
         except JobError as error:  # a guess in reading may be the cause
             raise JobError("\n".join([*data.notes, str(error)])) from None
-        examples = Examples(file, encoder.example_class)
-        stats = DataStats(**summary["stats"])
-        stats.rename(zip(summary["names"], data.names, strict=True))
+        prepared = self.from_cache(file, summary, data)
         # These notes are about this attempt, so the cache does not keep them.
         if existed and not cached:
-            stats.notes.append(f"The token cache {file} was damaged, so the data was tokenised again.")
+            prepared.stats.notes.append(f"The token cache {file} was damaged, so the data was tokenised again.")
         if data.grown:
-            stats.notes.append(f"{data.grown[0]} grew while it was read; what was added is left out.")
-        return Prepared(examples, stats, summary["fingerprint"], data.pinned, bool(cached))
+            prepared.stats.notes.append(f"{data.grown[0]} grew while it was read; what was added is left out.")
+        return replace(prepared, was_cached=bool(cached))
 
-    def _tokenise(self, key: str, data: Data, file: Location) -> dict[str, Any]:
-        stats = DataStats()
+    def from_cache(self, file: Location, summary: dict[str, Any], data: Data) -> Prepared:
+        by_source = [DataStats(**each) for each in summary["by_source"]]
+        stats = DataStats.total(by_source)
+        stats.notes = summary["notes"]
+        stats.rename(zip(summary["names"], data.names, strict=True))
+        examples = Examples(file, self.chunks.encoder.example_class)
+        return Prepared(examples, stats, by_source, summary["fingerprint"], data.pinned)
+
+    def _tokenise(self, key: str, data: Data, forms: list[Forms], file: Location) -> dict[str, Any]:
+        by_source = [DataStats() for _ in forms]
         digest = hashlib.sha256()
-        examples = 0
+        examples = rows = 0
         fractions: deque[float] = deque()  # the progress at each chunk, since reading runs ahead of tokenising
 
         def read_chunks() -> Iterator[Chunk]:
-            for chunk in chunked(data.rows()):
+            for chunk in chunked(zip(data.rows_by_source(), forms, strict=True)):
                 fractions.append(min(data.progress, 0.99))
                 yield chunk
 
         chunks = read_chunks()
-        first = list(islice(chunks, FEW_CHUNKS + 1))
-        parallel_map: Map = self.parallel_map if len(first) > FEW_CHUNKS else map
+        first = list(islice(chunks, FEW_CHUNKS + len(forms)))
+        parallel_map: Map = self.parallel_map if len(first) == FEW_CHUNKS + len(forms) else map
         with cache.writing(file) as writer:
-            for batch, chunk_stats in parallel_map(self.chunks, chain(first, chunks)):
-                writer.write_batch(batch)
-                _digest_tokens(batch, digest)
-                stats.add(chunk_stats)
-                examples += batch.num_rows
-                if len(first) > 1:
-                    self.progress(key, fractions.popleft(), stats.rows)
-            self.progress(key, 1.0, stats.rows)
+            for batch in parallel_map(self.chunks, chain(first, chunks)):
+                writer.write_batch(batch.examples)
+                cache.digest_tokens(batch.examples, digest)
+                by_source[batch.source].add(batch.stats)
+                examples += batch.examples.num_rows
+                rows += batch.stats.rows
+                if len(first) > len(forms):
+                    self.progress(key, fractions.popleft(), rows)
+            self.progress(key, 1.0, rows)
             data.refuse_changes()
-            self._refuse_lost_rows(key, stats, examples)
-            stats.notes = data.notes
-            fingerprint = f"{examples} examples, tokens {digest.hexdigest()[:16]}"
-            summary = {"stats": asdict(stats), "fingerprint": fingerprint, "names": data.names}
+            self._refuse_lost_rows(key, data, by_source)
+            summary = {
+                "by_source": list(map(asdict, by_source)),
+                "notes": data.notes,
+                "fingerprint": cache.fingerprint(examples, digest),
+                "names": data.names,
+            }
             cache.write_summary(writer, summary)
         return summary
 
-    def _refuse_lost_rows(self, key: str, stats: DataStats, examples: int) -> None:
-        if stats.overlong and self.chunks.encoder.data.overlong == "error":
+    def _refuse_lost_rows(self, key: str, data: Data, by_source: list[DataStats]) -> None:
+        total = DataStats.total(by_source)
+        if total.overlong and self.chunks.encoder.data.overlong == "error":
             raise JobError(
-                f"{key}: {stats.dropped:,} of {stats.rows:,} rows are too long; {stats.overlong[0]}. "
+                f"{key}: {total.dropped:,} of {total.rows:,} rows are too long; {total.overlong[0]}. "
                 "Set data.overlong to drop or truncate, or raise the limit if the model allows."
             )
-        if not examples and stats.overlong:
-            raise JobError(f"{key}: no row has a target within the length limit; {stats.overlong[0]}. Raise the limit.")
-        if not examples and stats.bad:
-            raise JobError(f"{key}: every row is bad. {stats.bad[0]}")
-        if not examples:
+        if not total.rows:
             raise JobError(f"{key}: the data has no rows; give a file that has some.")
-
-
-def _digest_tokens(batch: pa.RecordBatch, digest: Any) -> None:
-    columns = [(batch[name].offsets.to_pylist(), batch[name].values.to_numpy()) for name in ("input_ids", "labels")]
-    for index in range(batch.num_rows):
-        for offsets, values in columns:
-            tokens = values[offsets[index] : offsets[index + 1]]
-            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
+        for index, (source, stats) in enumerate(zip(listed(data.pinned), by_source, strict=True)):
+            name = f"{key}[{index}] ({source.path.partition('?')[0]})" if len(by_source) > 1 else key
+            if stats.kept or not stats.rows:
+                continue
+            if stats.overlong:
+                raise JobError(
+                    f"{name}: no row has a target within the length limit; {stats.overlong[0]}. Raise the limit."
+                )
+            if stats.bad:
+                raise JobError(f"{name}: every row is bad. {stats.bad[0]}")
+            raise JobError(f"{name}: every row is marked as a bad answer, so none is left; give rows to learn from.")

@@ -16,7 +16,7 @@ class BadRow(Exception):
 
 
 class UnfitJob(BadRow):
-    """The row is valid, but the job's settings can't handle it. Such rows are never skipped, which would hide that."""
+    """The row is valid, but the job's settings can't handle it. Skipping is allowed, but is not the advice."""
 
 
 class Number(float):
@@ -54,3 +54,23 @@ def find_column(columns: Mapping[str, Any], name: str) -> str | None:
     if len(matches) > 1:
         raise BadRow(f"{name} could mean the column {matches[0]!r} or {matches[1]!r}; rename one, or name it exactly.")
     return matches[0] if matches else None
+
+
+def is_null(value: Any) -> bool:
+    return value is None or value != value  # NaN, which is how pandas writes an empty cell
+
+
+class Cells:
+    """Looks up a row's cells by lower-case name, however the row spells it. An absent or empty cell is None."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self.columns = columns
+        self._names = set(map(folded, columns))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        column = find_column(self.columns, name) if name in self._names else None
+        value = None if column is None else self.columns[column]
+        return None if is_null(value) or value == "" else value

@@ -1,6 +1,7 @@
-"""Chooses each step's examples, as a pure function of seed and step, so that no layout can change them."""
+"""Chooses each step's rows, as a pure function of seed and step, so that no layout can change them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -8,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, listed
 
 
 class Sampler(Protocol):
@@ -19,31 +20,34 @@ class Sampler(Protocol):
     def steps_per_epoch(self) -> int: ...
 
     def epoch(self, number: int) -> NDArray[np.intp]:
-        """Returns the examples of a whole epoch, in order. Epochs count from 0."""
+        """Returns the rows of a whole epoch, in order. Epochs count from 0."""
 
     def rows(self, step: int) -> list[int]:
-        """Returns the examples of a step. Steps count from 1, and an epoch's last step may be short."""
+        """Returns the rows of a step. Steps count from 1, and an epoch's last step may be short."""
 
 
-def sampler_for(job: Job, examples: int) -> Sampler:
-    return ShuffledList(examples, job.train.batch_size, job.data.shuffle, job.seed)
+def sampler_for(job: Job, rows_by_source: Sequence[int], repeats: Sequence[float] | None = None) -> Sampler:
+    """Returns the job's sampler. `repeats` replaces the sources' own."""
+    repeats = repeats or [source.repeat for source in listed(job.data.train)]
+    sources = tuple(zip(rows_by_source, repeats, strict=False))
+    return Mixture(sources, job.train.batch_size, job.data.shuffle, job.seed)
 
 
 @dataclass(frozen=True)
-class ShuffledList:
-    """Takes every example once in each epoch."""
+class Mixture:
+    """Takes each source's rows `repeat` times in an epoch. The fraction of a repeat is a new sample in each epoch."""
 
-    examples: int
+    sources: tuple[tuple[int, float], ...]  # each source's number of rows, and its repeat
     batch_size: int
     shuffle: bool
     seed: int
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.examples / self.batch_size)
+        return math.ceil(sum(drawn(rows, repeat) for rows, repeat in self.sources) / self.batch_size)
 
     def epoch(self, number: int) -> NDArray[np.intp]:
-        return _order(self.examples, self.shuffle, self.seed, number)
+        return _order(self.sources, self.shuffle, self.seed, number)
 
     def rows(self, step: int) -> list[int]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
@@ -51,9 +55,21 @@ class ShuffledList:
         return self.epoch(epoch)[start : start + self.batch_size].tolist()
 
 
+def drawn(rows: int, repeat: float) -> int:
+    """Returns how many rows an epoch draws from a source. Even the smallest repeat draws one."""
+    return min(rows, 1) * max(1, round(rows * repeat))
+
+
 @lru_cache(maxsize=1)
-def _order(examples: int, shuffle: bool, seed: int, epoch: int) -> NDArray[np.intp]:
-    return _permutation(examples, [seed, epoch]) if shuffle else np.arange(examples)
+def _order(sources: tuple[tuple[int, float], ...], shuffle: bool, seed: int, epoch: int) -> NDArray[np.intp]:
+    parts, first = [], 0
+    for position, (rows, repeat) in enumerate(sources):
+        copies, more = divmod(drawn(rows, repeat), max(rows, 1))
+        sample = np.sort(_permutation(rows, [seed, epoch, 2, position])[:more]) if more else np.arange(0)
+        parts += [np.tile(np.arange(first, first + rows), copies), first + sample]
+        first += rows
+    order = np.concatenate(parts)
+    return order[_permutation(len(order), [seed, epoch])] if shuffle else order
 
 
 def _permutation(length: int, seed: list[int]) -> NDArray[np.intp]:

@@ -1,10 +1,11 @@
-"""Statistics on how the rows were read and tokenised."""
+"""Statistics on how the rows of a source were read and tokenised."""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 PLACES_NAMED = 3
+_MOST_FINDINGS = 50
 
 
 @dataclass
@@ -12,33 +13,60 @@ class DataStats:
     """Holds only JSON values, so that the token cache can store it."""
 
     rows: int = 0
+    kept: int = 0  # rows that gave an example
     dropped: int = 0  # rows dropped for their length
     truncated: int = 0
     windowed: int = 0  # documents that were cut into windows
+    split: int = 0  # chats that became several examples
     skipped: int = 0  # bad rows
+    left_out: int = 0  # rows that are marked as bad answers
     unknown_tokens: int = 0
     forms: dict[str, int] = field(default_factory=dict)
     closers: dict[str, int] = field(default_factory=dict)  # the tokens that end replies
+    findings: dict[str, int] = field(default_factory=dict)  # the number of rows that have each peculiarity
+    first_places: dict[str, str] = field(default_factory=dict)  # by finding
     overlong: list[str] = field(default_factory=list)  # the first few overlong rows, each with its place
     bad: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the readers had to guess
     added_ids: list[int] = field(default_factory=list)  # the tokenizer's added tokens that occur
+    inner_ids: list[int] = field(default_factory=list)  # those that occur in a reply, before its end
+
+    @classmethod
+    def total(cls, parts: Iterable["DataStats"]) -> "DataStats":
+        total = cls()
+        for part in parts:
+            total.add(part)
+        return total
 
     def add(self, other: "DataStats") -> None:
-        added_ids = sorted({*self.added_ids, *other.added_ids})
-        for name in vars(other):
+        for name in (each.name for each in fields(self)):
             current, extra = getattr(self, name), getattr(other, name)
-            total = dict(Counter(current) + Counter(extra)) if isinstance(current, dict) else current + extra
-            setattr(self, name, total[:PLACES_NAMED] if isinstance(total, list) else total)
-        self.added_ids = added_ids
+            if name == "first_places":
+                total = extra | current
+            elif name.endswith("_ids"):
+                total = sorted({*current, *extra})
+            elif isinstance(current, dict):
+                total = dict(Counter(current) + Counter(extra))
+            else:
+                total = (current + extra)[:PLACES_NAMED] if isinstance(current, list) else current + extra
+            setattr(self, name, total)
+
+    def note_finding(self, finding: str, place: str) -> None:
+        if finding in self.findings or len(self.findings) < _MOST_FINDINGS:
+            self.findings[finding] = self.findings.get(finding, 0) + 1
+            self.first_places.setdefault(finding, place)
 
     def rename(self, names: Iterable[tuple[str, str]]) -> None:
         """Updates the file names in the messages, since cached content may have been tokenised under other names."""
         new = dict(names)
+
+        def renamed(line: str) -> str:
+            old = max((name for name in new if line.startswith(name)), key=len, default=None)
+            return line if old is None else new[old] + line.removeprefix(old)
+
         for lines in (self.overlong, self.bad, self.notes):
-            for index, line in enumerate(lines):
-                if old := max((name for name in new if line.startswith(name)), key=len, default=None):
-                    lines[index] = new[old] + line.removeprefix(old)
+            lines[:] = map(renamed, lines)
+        self.first_places = {finding: renamed(place) for finding, place in self.first_places.items()}
 
     @property
     def form(self) -> str:

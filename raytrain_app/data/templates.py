@@ -5,12 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column
+from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column, is_null
 from raytrain_app.job.errors import JobError, counted, suggest
 
 _PART = re.compile(r"""\{\{|\}\}|\{([^{}"\n]+)\}|[{}]""")
 _STEP = re.compile(r"[^.\[\]]+")
 _INDEX = re.compile(r"\s*-?[0-9]{1,9}\s*")
+
+
+class MissingColumn(BadRow):
+    """A template names a column that the row lacks."""
 
 
 class Template:
@@ -42,10 +46,6 @@ class Template:
         return as_text(name, value)
 
 
-def is_null(value: Any) -> bool:
-    return value is None or value != value  # NaN, which is how pandas writes an empty cell
-
-
 def as_text(name: str, value: Any) -> str:
     if is_null(value) or isinstance(value, str):
         return value if isinstance(value, str) else ""
@@ -64,7 +64,7 @@ def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:
         if isinstance(value, Mapping):
             if (column := find_column(value, name)) is None:
                 what = f"the field {name} of {holder}" if holder else f"the column {name}"
-                raise BadRow(f"{key} names {what}, which this row lacks; {suggest(name, list(value)[:50])}")
+                raise MissingColumn(f"{key} names {what}, which this row lacks; {suggest(name, list(value)[:50])}")
             value = value[column]
         elif isinstance(value, list) and _INDEX.fullmatch(name):
             if not -len(value) <= int(name) < len(value):

@@ -1,9 +1,11 @@
 """The model's tokenizer and vocabulary size, which are all that the data pipeline needs of the model."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +15,64 @@ from raytrain_app.job.errors import JobError
 
 MAX_TEXT_CHARACTERS = 8 << 20  # the tokenizer uses about 150 bytes of memory per character
 _PIECE_CHARACTERS = 1 << 20
+_SHORT_TEXT, _MOST_SHORT_TEXTS = 64, 256  # these limit the cache of generation prompts
+_PLAIN = re.compile("\ufdd0(.*?)\ufdd1")  # Unicode reserves these two characters for a program's internal use
+
+
+def as_plain_text(token: str) -> str:
+    """Marks a special token in a chat's text, so that `chat_tokens` spells it out."""
+    return f"\ufdd0{token}\ufdd1"
+
+
+def unmarked(text: str) -> str:
+    return _PLAIN.sub(r"\1", text)
+
+
+class Located(NamedTuple):
+    """Tokens, with the character offsets at which each starts and ends."""
+
+    ids: Tokens
+    starts: Tokens
+    ends: Tokens
+
+    @classmethod
+    def empty(cls) -> "Located":
+        return cls(*np.zeros((3, 0), np.int32))
+
+    def first(self, count: int) -> "Located":
+        return Located(self.ids[:count], self.starts[:count], self.ends[:count])
+
+    def then(self, other: "Located", offset: int) -> "Located":
+        """Appends the tokens of a text that begins at `offset`."""
+        if not offset and not len(self.ids):
+            return other
+        shifted = (other.ids, other.starts + offset, other.ends + offset)
+        return Located(*(np.concatenate(pair) for pair in zip(self, shifted, strict=True)))
+
+    def within(self, start: int, stop: int) -> slice:
+        """Returns the tokens that have a character in the range. The offsets must ascend."""
+        # Some tokenizers trim spaces from offsets, which leaves a token of spaces empty, at its end.
+        last = max(self.starts.searchsorted(stop), self.ends.searchsorted(stop, "right"))
+        return slice(int(self.ends.searchsorted(start, "right")), int(last))
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
     size: int
+    stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
+    _short_texts: dict[str, Located] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(self.needed_tokenizer.get_added_vocab().values())
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[str]:
+        """The tokens at which a server stops the base model."""
+        tokenizer = self.needed_tokenizer
+        ids = [token for token in (*self.stop_ids, tokenizer.eos_token_id) if token in self.added_ids]
+        return frozenset(filter(str.strip, tokenizer.convert_ids_to_tokens(ids)))
 
     @property
     def needed_tokenizer(self) -> Any:
@@ -43,18 +97,49 @@ class Vocabulary:
             start = stop
         return np.concatenate(pieces)
 
-    def located_tokens(self, text: str, add_special_tokens: bool) -> tuple[Tokens, Tokens, Tokens]:
-        """Returns the tokens, and the character offsets at which each token starts and ends."""
+    def located_tokens(self, text: str, add_special_tokens: bool, **options: Any) -> Located:
         if not self.needed_tokenizer.is_fast:
             raise JobError("model.path: the tokenizer can't tell where its tokens lie; give tokenised rows.")
-        encoded = self._encode(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
+        encoded = self._encode(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, **options)
         offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int32)
-        return np.array(encoded["input_ids"], np.int32), offsets[0::2], offsets[1::2]
+        return Located(np.array(encoded["input_ids"], np.int32), offsets[0::2], offsets[1::2])
+
+    def chat_tokens(self, text: str) -> Located:
+        """Tokenises text from a chat template, which has written any special tokens that it wants."""
+        if len(text) > _SHORT_TEXT:
+            return self._spelling_out(text)
+        if text not in self._short_texts:
+            if len(self._short_texts) == _MOST_SHORT_TEXTS:
+                self._short_texts.clear()
+            self._short_texts[text] = self._spelling_out(text)
+        return self._short_texts[text]
+
+    def continued_tokens(self, text: str, **options: Any) -> Located:
+        """Tokenises text that follows other tokens, without the space that SentencePiece puts at a text's start."""
+        before = "a" if text[:1].isspace() else "\n"  # a character that does not merge with the text's first
+        ids, starts, ends = self._spelling_out(before + text, **options)
+        first = ends.searchsorted(1, "right")
+        return Located(ids[first:], np.maximum(starts[first:] - 1, 0), ends[first:] - 1)
+
+    def _spelling_out(self, text: str, **options: Any) -> Located:
+        marked = list(_PLAIN.finditer(text))
+        tokens = self.located_tokens(text[: marked[0].start()] if marked else text, False, **options)
+        for token, following in zip(marked, [*marked[1:], None], strict=False):
+            tokens = tokens.then(self.continued_tokens(token[1], split_special_tokens=True), token.start(1))
+            after = text[token.end() : following.start() if following else None]
+            tokens = tokens.then(self.continued_tokens(after), token.end())
+        return tokens
 
     def ended(self, tokens: Tokens) -> Tokens:
         if (end := self.needed_tokenizer.eos_token_id) is None:
             raise JobError("model.path: the tokenizer has no end token; set eos_token in tokenizer_config.json.")
         return tokens if tokens[-1:].tolist() == [end] else np.append(tokens, np.int32(end))
+
+    def repeats_bos(self, tokens: Tokens, text: str) -> int:
+        """Returns 1 if the tokenizer added a BOS token to a text that began with its own, or else 0."""
+        bos = self.needed_tokenizer.bos_token
+        is_doubled = tokens[:2].tolist() == [self.needed_tokenizer.bos_token_id] * 2
+        return int(is_doubled and text.startswith(bos) and not text.startswith(bos * 2))
 
     def check(self, *tokens: int) -> None:
         for token in tokens:
@@ -74,7 +159,7 @@ class Vocabulary:
             rules = tokenizer.get_vocab()
         options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
         options = {name: value for name, value in options.items() if "local" not in name}
-        return [self.size, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
+        return [self.size, self.stop_ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
     def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:
         if len(text) > MAX_TEXT_CHARACTERS:

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
+from raytrain_app.data.forms import forms_by_source
 from raytrain_app.data.rows import BadRow
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import updated
-from raytrain_app.model.architectures import row_encoder
+from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.building import auto_class
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.training.evaluation.generation import greedy, reply_text, room_to_reply
+from raytrain_app.training.evaluation.generation import greedy, reply_parts, room_to_reply
 
 
 class Generator:
@@ -23,7 +24,9 @@ class Generator:
             job = updated(job, model={"add_tokens": []})
         source, self._tokenizer = resolve_source(job.model)
         self._config = source.config()
-        self._encoder = row_encoder(run.job.data, self._config, self._tokenizer, run.started)
+        encoder = architecture_of(self._config).rows(run.job.data, source.vocabulary(self._tokenizer), run.started)
+        (_, forms), *others = forms_by_source(run.job.data, "data.train", run.job.data.train)
+        self._encoder = encoder if others else encoder.reading(forms)
         self._form = run.form
         self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,7 +43,7 @@ class Generator:
         if room < 1:
             raise JobError(f"PROMPT: its {len(prompt)} tokens leave the model no room to reply; shorten it.")
         (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device)
-        return reply_text(self._tokenizer, reply)
+        return reply_parts(self._tokenizer, self._encoder.reply_format, prompt, reply)[1]
 
     def _fill_prompt(self, text: str) -> str:
         template = self._encoder.forms.prompt

@@ -14,6 +14,7 @@ from raytrain_app.job.schema import Job
 
 FORMAT = 1
 ID_BYTES = 8
+TOKENISATION = 2  # since 2, replies are trained as they are served, and a chat is sampled as one row
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Record:
     content: dict[str, str]  # see identity.differences
     versions: dict[str, str]
     form: str | None = None  # the commonest form of training row, which decides how a prompt is formatted
+    tokenisation: int = 1  # the rules that the run began under, and keeps
     id: str = ""  # tells this run's checkpoints from those of an earlier run with the same name
 
 

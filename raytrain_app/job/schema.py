@@ -62,32 +62,62 @@ class ModelSection(Section):
     trust_remote_code: bool = _key(False, _FLAG)
 
 
-class SourceSection(Section):
+FORM_KEYS = ("prompt", "completion", "text", "messages")
+MOST_REPEATS = 1000
+
+
+class RowReading(Section):
+    """The keys that say how a row is read. The `data` section sets them for all sources, and a source for itself."""
+
+    prompt: Text | None = _key(None, _TEMPLATE)
+    completion: Text | None = _key(None, _TEMPLATE)
+    text: Text | None = _key(None, _TEMPLATE)
+    messages: Text | None = _key(None, "the name of the column that holds the chat")
+    system: Text | None = _key(None, "text in quotes, or null")
+    references: Text | None = _key(None, "the name of a column that holds a list of right answers")
+
+    def refuse_several_forms(self, key: str) -> None:
+        forms = [name for name in ("prompt" if self.prompt else "completion", *FORM_KEYS[2:]) if getattr(self, name)]
+        if len(forms) > 1:
+            raise ValueError(f"{key}.{forms[1]}: {key}.{forms[0]} already says how to read a row; keep one of the two.")
+
+
+class _SourceRows(Section):
     path: Text = _key(..., "a file, folder, glob, URI or hub data set")
     config: Text | None = _key(None, "the name of one of the data set's configurations")
-    split: Text | None = _key(None, "the name of one of the data set's splits")
+    split: Text | None = _key(None, 'the name of one of the data set\'s splits, or a slice such as "train[:10%]"')
     revision: Text | None = _key(None, "a branch, tag or commit of the hub data set, in quotes")
-    format: Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "text", "lines"] = _key(
-        "auto", "auto, json, jsonl, csv, tsv, parquet, text or lines"
+    format: Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "xlsx", "text", "lines"] = _key(
+        "auto", "auto, json, jsonl, csv, tsv, parquet, xlsx, text or lines"
     )
     columns: Names | None = _key(None, "a list such as [question, answer]")
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = _key(None, 'one character, such as ";"')
     encoding: Text | None = _key(None, "the name of an encoding, such as shift_jis")
+    sheet: Text | None = _key(None, "the name of one of the workbook's sheets")
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")] | None = _key(
+        None, "a name made of up to 64 letters, digits, dots, dashes and underscores"
+    )
+    repeat: Annotated[float, Field(gt=0, le=MOST_REPEATS)] = _key(1.0, f"a number above 0, up to {MOST_REPEATS:,}")
+    limit: Annotated[int, Field(gt=0, lt=2**62)] | None = _key(None, f"{_COUNT}, or null")
+
+
+class SourceSection(RowReading, _SourceRows):
+    """One source: which rows to take, and how to read them. The last base's keys are written first."""
 
 
 Sources = Text | SourceSection | Annotated[list[Text | SourceSection], Field(min_length=1)]
 _SOURCES = "a file, folder, glob, URI or hub data set, a mapping such as {path: org/name, split: test}, or a list"
 
 
-class DataSection(Section):
+class _DataSources(Section):
     train: Sources = _key(..., _SOURCES)
     eval: Sources | None = _key(None, _SOURCES)
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = _key(None, "a number between 0 and 1, such as 0.05")
-    prompt: Text | None = _key(None, _TEMPLATE)
-    completion: Text | None = _key(None, _TEMPLATE)
-    text: Text | None = _key(None, _TEMPLATE)
-    messages: Text | None = _key(None, "the name of the column that holds the chat")
-    system: Text | None = _key(None, "text in quotes, or null")
+
+
+class DataSection(RowReading, _DataSources):
+    targets: Literal["replies", "last", "all"] = _key("replies", "replies, last or all")
+    special_tokens: Literal["keep", "text"] = _key("keep", "keep or text")
     chat_template: Text | None = _key(None, "chatml, a Jinja file, or the template itself")
     chat_template_args: dict[str, JsonValue] = _key({}, "a mapping such as {enable_thinking: false}")
     bad_rows: Literal["error", "skip"] = _key("error", "error or skip")
@@ -100,10 +130,14 @@ class DataSection(Section):
     def _one_of_each(self) -> "DataSection":
         if self.eval and self.eval_fraction:
             raise ValueError("data.eval_fraction: data.eval already names the eval set; keep one of the two.")
-        keys = ("prompt" if self.prompt else "completion", "text", "messages")
-        forms = [key for key in keys if getattr(self, key)]
-        if len(forms) > 1:
-            raise ValueError(f"data.{forms[1]}: data.{forms[0]} already says how to read a row; keep one of the two.")
+        self.refuse_several_forms("data")
+        for part in ("train", "eval"):
+            sources = listed(getattr(self, part))
+            for index, source in enumerate(sources):
+                key = f"data.{part}[{index}]" if len(sources) > 1 else f"data.{part}"
+                source.refuse_several_forms(key)
+                if part == "eval" and source.repeat != 1:
+                    raise ValueError(f"{key}.repeat: evaluation counts each row once; use limit to take fewer rows.")
         return self
 
 

@@ -14,12 +14,14 @@ OTHER_NAMES = {
     "model.lora.dropout": "lora_dropout",
     "model.lora.targets": "target_modules lora_target lora_target_modules",
     "data.train": "dataset datasets train_file train_dataset",
+    "data.train.limit": "max_samples num_samples",
+    "data.targets": "train_on_inputs train_on_prompt mask_history",
     "data.eval": "eval_dataset validation validation_file",
     "data.eval_fraction": "val_size val_set_size test_size",
     "data.max_length": "max_seq_length max_seq_len sequence_len seq_length cutoff_len max_source_length",
     "train.batch_size": "global_batch_size",
     "train.epochs": "num_epochs num_train_epochs max_epochs",
-    "train.steps": "max_steps num_steps limit max_samples",
+    "train.steps": "max_steps num_steps",
     "train.learning_rate": "lr",
     "train.schedule": "lr_scheduler lr_scheduler_type",
     "train.warmup": "warmup_steps warmup_ratio",
@@ -41,6 +43,7 @@ _HINTS = {
     "train.micro_tokens": " It counts tokens, not examples, and train.batch_size sets the examples in a step.",
     "train.recompute": " Its values are none, all, or N for every Nth layer.",
     "train.steps": " It ends the run after that many steps, of train.batch_size examples each.",
+    "data.targets": " Its values are replies, last and all.",
 }
 _CLOSE = 0.8  # of difflib's ratio; at its usual 0.6, `limit` is a misspelt `delimiter`
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import ModelSection
@@ -60,6 +61,9 @@ class ModelSource:
         both = (self.generation_settings().get("eos_token_id"), learned)
         return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
 
+    def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
+        return Vocabulary(tokenizer, self.config().get_text_config().vocab_size, tuple(self.stop_ids(None)))
+
 
 def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSource, Any | None]:
     """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape."""
@@ -68,10 +72,10 @@ def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSour
     return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
 
 
-def config_and_tokenizer(model: ModelSection) -> tuple[Any, Any | None]:
-    """Returns the config and tokenizer that training starts with, `init_from` included. It reads no model weights."""
+def config_and_vocabulary(model: ModelSection) -> tuple[Any, Vocabulary]:
+    """Returns the config and vocabulary that training starts with, `init_from` included. It reads no model weights."""
     source, tokenizer = _resolved(model, *_starting_files(model, MODEL_CONFIG))
-    return source.config(), tokenizer
+    return source.config(), source.vocabulary(tokenizer)
 
 
 def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple[ModelSource, Any | None]:

@@ -41,8 +41,7 @@ def choose_learning_rate(train: TrainSection, config: Any, method_default: float
     return 3e-4 if config.model_type in _T5_FAMILY else method_default
 
 
-def choose_steps(train: TrainSection, examples: int) -> int:
-    per_epoch = math.ceil(examples / train.batch_size)
+def choose_steps(train: TrainSection, per_epoch: int) -> int:
     steps = train.steps or round(train.epochs * per_epoch, 6)
     if steps > _MOST_STEPS:
         key = "steps" if train.steps else "epochs"

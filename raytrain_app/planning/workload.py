@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint, t
 
 _SAMPLED_EXAMPLES = 2048
 
-Take = Callable[[list[int]], Pack]  # returns the examples of some rows
+Take = Callable[[list[int]], list[Pack]]  # returns the examples of each row
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,22 @@ class Workload:
     is_made_up: bool = False  # the examples are synthetic, so their common prefixes mean nothing
 
     @classmethod
-    def of(cls, sampler: Sampler, steps: int, first: Pack, lengths: NDArray[np.int64], take: Take) -> "Workload":
-        """Makes a workload from `first`, the examples of `sampled_rows`. `lengths` has a size for every row."""
+    def of(cls, sampler: Sampler, steps: int, first: list[Pack], lengths: NDArray[np.int64], take: Take) -> "Workload":
+        """Makes a workload from `first`, the examples of each of `sampled_rows`. `lengths` has every row's size."""
         size = sampler.batch_size
-        first_steps = [first[at : at + size] for at in range(0, len(first), size)][:steps]
-        heaviest = take(_heaviest_rows(sampler, lengths, steps))[:size] if steps > len(first_steps) else []
-        return cls(first_steps, steps, heaviest)
+        first_steps = [list(chain(*first[at : at + size])) for at in range(0, len(first), size)][:steps]
+        heaviest = take(_heaviest_rows(sampler, lengths, steps)) if steps > len(first_steps) else []
+        return cls(first_steps, steps, list(chain(*heaviest[:size])))
 
     @classmethod
     def of_examples(cls, job: Job, examples: Examples) -> "Workload":
-        sampler = sampler_for(job, len(examples))
+        def take(rows: list[int]) -> list[Pack]:
+            return [examples.take_rows([row]) for row in rows]
+
+        sampler = sampler_for(job, examples.rows_by_source())
         steps = job.train.steps or sampler.steps_per_epoch
-        first = examples.take(sampled_rows(sampler)[: steps * sampler.batch_size])
-        return cls.of(sampler, steps, first, examples.token_counts(), examples.take)
+        first = take(sampled_rows(sampler)[: steps * sampler.batch_size])
+        return cls.of(sampler, steps, first, examples.sum_by_row(examples.token_counts()), take)
 
 
 def sampled_rows(sampler: Sampler) -> list[int]:

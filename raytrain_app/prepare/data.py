@@ -1,24 +1,31 @@
 """Turning a job's data into the examples that its model will see."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from raytrain_app.data.chat.choice import read_template
+from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.chunks import ChunkEncoder
 from raytrain_app.data.encoding import Lengths
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Prepared, Preparer
+from raytrain_app.data.sampler import sampler_for
+from raytrain_app.data.stats import DataStats
+from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
-from raytrain_app.job.schema import DataSection, Job, updated
-from raytrain_app.model.architectures import architecture_of, row_encoder
+from raytrain_app.job.schema import DataSection, Job, Sources, updated
+from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED, position_limit
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
 from raytrain_app.training.optim.schedule import warmup_note
+
+Prepare = Callable[[Preparer, str, Sources], Prepared]
 
 
 @dataclass(frozen=True)
@@ -27,20 +34,33 @@ class Inputs:
     prepared: dict[str, Prepared]  # by key: train, eval
     examples: dict[str, Examples]  # by the same keys, once any eval fraction is split off
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
+    reply_format: ReplyFormat
+
+    @property
+    def steps(self) -> int:
+        sampler = sampler_for(self.job, self.examples["train"].rows_by_source())
+        return choose_steps(self.job.train, sampler.steps_per_epoch)
 
 
 def prepare_inputs(
-    job: Job, config: Any, tokenizer: Any, today: date, report: Report, parallel_map: Map = map, training: bool = True
+    job: Job,
+    config: Any,
+    vocabulary: Vocabulary,
+    today: date,
+    report: Report,
+    parallel_map: Map = map,
+    training: bool = True,
+    prepare: Prepare = Preparer.prepare,
 ) -> Inputs:
     if job.data.chat_template:
         job = updated(job, data={"chat_template": read_template(job.data.chat_template)})
     data = job.data
     limit = position_limit(config)
-    chunks = chunk_encoder(job, config, tokenizer, today)
+    chunks = chunk_encoder(job, config, vocabulary, today)
     preparer = Preparer(chunks, Location.of(job.storage), parallel_map, lambda *state: report(Tokenised(*state)))
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
-    prepared = {name: preparer.prepare(f"data.{name}", files) for name, files in sources.items() if files}
+    prepared = {name: prepare(preparer, f"data.{name}", files) for name, files in sources.items() if files}
     examples = {name: part.examples for name, part in prepared.items()}
     for name, dataset in examples.items():
         if limit.kind == "rescaled" and (longest := dataset.lengths().max()) > limit.tokens:
@@ -54,26 +74,40 @@ def prepare_inputs(
         if not len(split):
             raise JobError(f"data.eval_fraction: {data.eval_fraction} leaves no row to train on; lower it or add rows.")
 
-    added = tokenizer.get_added_vocab() if tokenizer else {}
-    closers = sorted({closer for part in prepared.values() for closer in part.stats.closers})
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))
         for line in data_warnings(prepared[name].stats) if name in prepared else ():
             report(Notice(f"  {line}"))
-    if plain_closers := [closer for closer in closers if closer not in added]:
-        warning = f"Warning: replies end with {plain_closers[0]!r}, which is not a token of its own, so generation"
-        report(Notice(f"{warning} won't stop there; list it in model.add_tokens."))
-    if training and (note := warmup_note(job.train, choose_steps(job.train, len(examples["train"])))):
-        report(Notice(note))
+    stats = DataStats.total(part.stats for part in prepared.values())
+    stop_ids = tuple(sorted(_stop_ids(stats, vocabulary, report)))
     resolved: dict[str, Any] = {name: part.sources for name, part in prepared.items()}
     resolved |= {key: getattr(chunks.lengths, key) for key in chunks.encoder.length_keys}
-    stop_ids = tuple(sorted(added[closer] for closer in closers if closer in added))
-    return Inputs(updated(job, data=resolved), prepared, examples, stop_ids)
+    inputs = Inputs(updated(job, data=resolved), prepared, examples, stop_ids, chunks.encoder.reply_format)
+    if training and (note := warmup_note(job.train, inputs.steps)):
+        report(Notice(note))
+    return inputs
 
 
-def chunk_encoder(job: Job, config: Any, tokenizer: Any, today: date) -> ChunkEncoder:
+def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Iterator[int]:
+    """Yields the tokens that end the replies, except any that would also stop a model in the middle of a reply."""
+    added = vocabulary.tokenizer.get_added_vocab() if vocabulary.tokenizer else {}
+    for closer in sorted(stats.closers):
+        if closer not in added:
+            cause = "is not a token of its own, so generation won't stop there; list it in model.add_tokens"
+        elif added[closer] in stats.inner_ids and added[closer] not in vocabulary.stop_ids:
+            cause = (
+                "also occurs inside a reply, so it is not made a stop token, and generation won't stop there; "
+                "if it is typed in the messages, take it out, or set data.special_tokens: text"
+            )
+        else:
+            yield added[closer]
+            continue
+        report(Notice(f"Warning: replies end with {closer!r}, which {cause}."))
+
+
+def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
-    encoder = row_encoder(job.data, config, tokenizer, today)
+    encoder = architecture_of(config).rows(job.data, vocabulary, today)
     return ChunkEncoder(encoder, lengths, objective_for(job.objective).encode_row)
 
 

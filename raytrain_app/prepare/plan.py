@@ -51,7 +51,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     job = updated(job, train={"precision": choices.choose_precision(job.train.precision, config, [hardware])})
     check_against_model(job, source)
     packed = can_pack(job.parallel, source, notes.append, first_layers_only=True)
-    workload, guesses = sampled_workload(job, config, tokenizer)
+    workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))
 
     def traced(job: Job) -> Footprint:
         try:

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.backends import backend_for
-from raytrain_app.data.preparation import Map
+from raytrain_app.data.preparation import Map, Preparer
 from raytrain_app.job.errors import JobError, counted
-from raytrain_app.job.job_record import ID_BYTES
+from raytrain_app.job.job_record import ID_BYTES, TOKENISATION
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job, listed, profiled_steps, updated
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
-from raytrain_app.planning.choices import choose_learning_rate, choose_steps, refuse_overflowing_precision
+from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
 from raytrain_app.prepare.data import prepare_inputs
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
 from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
@@ -52,12 +53,16 @@ def prepare_run(
     check_against_model(job, source)
     if job.eval.metrics and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
-    inputs = prepare_inputs(job, config, tokenizer, started, report, parallel_map, training)
+    tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
+    is_older = stored and tokenisation < TOKENISATION
+    prepare = StoredTokens(folder, stored[1], report).prepare if stored and is_older else Preparer.prepare
+    vocabulary = source.vocabulary(tokenizer)
+    inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)
     rate = choose_learning_rate(job.train, config, tuning_method_for(job, source).default_learning_rate)
     job = updated(inputs.job, model=_pinned_model(job, source), train={"learning_rate": rate})
     train = inputs.examples["train"] if training else None
     if train:
-        steps = choose_steps(job.train, len(train))
+        steps = inputs.steps
         job = updated(job, train={"steps": steps})
         if max(profiled_steps(job), default=0) > steps:
             raise JobError(f"profile: the run has only {counted(steps, 'step')}; name one of those.")
@@ -66,10 +71,14 @@ def prepare_run(
     if source.adapter:
         content["model.init_from"] = source.adapter.fingerprint
     content |= {f"data.{name}": part.fingerprint for name, part in inputs.prepared.items()}
+    if train and any(each.repeat != 1 for each in listed(job.data.train)):
+        repeats = zip(train.rows_by_source(), listed(job.data.train), strict=False)
+        content["data.train.repeat"] = ", ".join(f"{rows} rows x {each.repeat!r}" for rows, each in repeats)
     stats = next(iter(inputs.prepared.values())).stats
+    run_id = secrets.token_hex(ID_BYTES)
     return RunSpec(
         job=job,
-        record=Record(started.isoformat(), content, library_versions(), stats.form, secrets.token_hex(ID_BYTES)),
+        record=Record(started.isoformat(), content, library_versions(), stats.form, tokenisation, run_id),
         folder=folder,
         source=source,
         objective=objective_for(job.objective),
@@ -80,6 +89,7 @@ def prepare_run(
         stop_ids=inputs.stop_ids,
         added_ids=tuple(stats.added_ids),
         earlier=stored[0] if stored and training else None,
+        reply_format=inputs.reply_format,
     )
 
 

@@ -1,20 +1,24 @@
 """A job's first steps, from a sample of its data, so that a plan never waits for all of it to be tokenised."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import compress, islice, takewhile
+from math import ceil, inf
 from typing import Any
 
 import numpy as np
 
-from raytrain_app.data.chunks import ChunkEncoder
-from raytrain_app.data.examples import Example
+from raytrain_app.data.chunks import Chunk, ChunkEncoder
+from raytrain_app.data.forms import Forms, forms_by_source
+from raytrain_app.data.packing import Pack
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sampler import held_out, sampler_for
 from raytrain_app.data.sources import open_sources, paths
+from raytrain_app.data.stats import DataStats
+from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, counted, first_line
-from raytrain_app.job.schema import Job, listed
+from raytrain_app.job.schema import Job, SourceSection, listed
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
@@ -26,13 +30,13 @@ _MOST_ROWS, _MOST_READ, _MOST_TOKENISED = 100_000, 50_000_000, 1_500_000  # the 
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
 
 
-def sampled_workload(job: Job, config: Any, tokenizer: Any) -> tuple[Workload, list[str]]:
+def sampled_workload(job: Job, config: Any, vocabulary: Vocabulary) -> tuple[Workload, list[str]]:
     """Returns the workload, and notes on what was guessed."""
     limits = length_limits(job.data, config)
     try:
         if any("://" in each.path.removeprefix("file://") or paths.is_on_hub(each) for each in listed(job.data.train)):
             raise JobError("a plan downloads no data")
-        return _sampled(job, chunk_encoder(job, config, tokenizer, date.today()))
+        return _sampled(job, chunk_encoder(job, config, vocabulary, date.today()))
     except JobError as error:
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
@@ -44,37 +48,60 @@ def sampled_workload(job: Job, config: Any, tokenizer: Any) -> tuple[Workload, l
         ]
 
 
+@dataclass(frozen=True)
+class _Head:
+    """The first rows of a source."""
+
+    rows: list[Row]
+    forms: Forms
+    share: float  # of all its rows
+
+    @classmethod
+    def read(cls, job: Job, source: SourceSection, forms: Forms, sources: int) -> "_Head":
+        data = open_sources("data.train", source, forms.wanted_columns())
+        stream = data.rows()
+        rows = list(islice(_take_characters(stream, _MOST_READ // sources), max(_MOST_ROWS // sources, 1)))
+        share = data.progress  # progress moves a block at a time, so the rest of this block's rows are counted too
+        counted_rows = len(rows) + sum(1 for _ in takewhile(lambda _: data.progress == share, stream))
+        total = counted_rows if not next(stream, None) else min(counted_rows / max(share, 1e-9), source.limit or inf)
+        return cls(rows, forms, len(rows) / total if rows else 1)
+
+
 def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
-    data = open_sources("data.train", job.data.train, chunks.encoder.forms.wanted_columns())
-    stream = data.rows()
-    rows = list(islice(_take_characters(stream, _MOST_READ), _MOST_ROWS))
-    share = data.progress  # progress moves a block at a time, so the rest of this block's rows are counted too
-    counted_rows = len(rows) + sum(1 for _ in takewhile(lambda _: data.progress == share, stream))
-    total_rows = counted_rows if data.progress == 1 and not next(stream, None) else counted_rows / max(share, 1e-9)
-    share_read = len(rows) / max(total_rows, 1)
+    sources = forms_by_source(job.data, "data.train", job.data.train)
+    heads = [_Head.read(job, source, forms, len(sources)) for source, forms in sources]
+    rows = [(row, index) for index, head in enumerate(heads) for row in head.rows]
     if job.data.eval_fraction and rows:
         rows = list(compress(rows, np.logical_not(held_out(len(rows), job.data.eval_fraction))))
 
-    def within_budget(numbers: list[int]) -> list[Row]:
-        return list(_take_characters((rows[number] for number in numbers), _MOST_TOKENISED))
+    def within_budget(numbers: list[int]) -> list[int]:
+        return numbers[: sum(1 for _ in _take_characters((rows[number][0] for number in numbers), _MOST_TOKENISED))]
 
-    sampler = sampler_for(job, len(rows))
+    def take(numbers: list[int]) -> list[Pack]:
+        chosen = (rows[number] for number in within_budget(numbers))
+        return [pack for row, index in chosen for pack in _sampled_together(chunks, row, heads[index].forms)]
+
+    # A source of which less was read is repeated more, so that the sample has the proportions of the whole.
+    share_read = max(head.share for head in heads if head.rows) if rows else 1
+    repeats = [source.repeat * share_read / head.share for (source, _), head in zip(sources, heads, strict=True)]
+    counts = np.bincount([index for _, index in rows], minlength=len(heads)).tolist()
+    sampler = sampler_for(job, counts, repeats)
     sample = within_budget(sampled_rows(sampler))
-    examples = _examples(chunks, sample)
-    tokenised = len(sample)
-    if not examples:
+    first = take(sample)
+    if not first:
         raise JobError("none of its first rows makes an example")
 
-    steps = choose_steps(job.train, round(len(examples) / tokenised * len(rows) / share_read))
-    is_whole = tokenised == len(rows) and share_read == 1
-    is_repeated = not is_whole and len(examples) < sampler.batch_size
-    if is_repeated:
-        examples = (examples * sampler.batch_size)[: sampler.batch_size]
-    sizes = np.array([row.size for row in rows])
-    workload = Workload.of(sampler, steps, examples, sizes, lambda numbers: _examples(chunks, within_budget(numbers)))
-    notes = [] if is_whole else [f"Lengths are from {counted(tokenised, 'row')} of the data."]
-    if not is_whole and job.train.steps is None and (share_read < 1 or len(examples) != tokenised):
+    epoch = len(sampler.epoch(0))
+    steps = choose_steps(job.train, ceil(round(len(first) / len(sample) * epoch / share_read) / sampler.batch_size))
+    is_all_read = all(head.share == 1 for head in heads)
+    is_whole = len(sample) == epoch and is_all_read
+    notes = [] if is_whole else [f"Lengths are from {counted(len(sample), 'row')} of the data."]
+    if not is_whole and job.train.steps is None and (not is_all_read or len(first) != len(sample)):
         notes.append("The number of steps is an estimate.")
+    is_repeated = not is_whole and len(first) < sampler.batch_size
+    if is_repeated:
+        first = (first * sampler.batch_size)[: sampler.batch_size]
+    workload = Workload.of(sampler, steps, first, np.array([row.size for row, _ in rows]), take)
     return replace(workload, is_made_up=is_repeated), notes
 
 
@@ -86,10 +113,10 @@ def _take_characters(rows: Iterator[Row], characters: int) -> Iterator[Row]:
             return
 
 
-def _examples(chunks: ChunkEncoder, rows: list[Row]) -> list[Example]:
-    batch, stats = chunks((0, rows))
+def _sampled_together(chunks: ChunkEncoder, row: Row, forms: Forms) -> list[Pack]:
+    """Returns a row's examples, in the groups that a sampler draws."""
+    stats = DataStats()
+    ((examples, are_joined),) = chunks.examples_by_row(Chunk([row], forms), stats)
     if stats.overlong and chunks.encoder.data.overlong == "error":
         raise JobError(stats.overlong[0])
-    example_class = chunks.encoder.example_class
-    columns = zip(batch["input_ids"], batch["labels"], strict=True)
-    return [example_class(tokens.values.to_numpy(), labels.values.to_numpy()) for tokens, labels in columns]
+    return [examples] if examples and are_joined else [[example] for example in examples]

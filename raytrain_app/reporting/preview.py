@@ -6,21 +6,26 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
 from raytrain_app.data.examples import Example, Examples
 from raytrain_app.data.preparation import Prepared
+from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
 from raytrain_app.job.errors import counted, printable
+from raytrain_app.job.schema import Job, listed
 
 SAMPLES = 5
+_COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "split", "windowed", "unknown_tokens")
 _BINS, _BAR = 10, 40
 _SHOWN = 1200  # characters shown of each target or non-target span
 
 
 def totals(examples: Examples, prepared: Prepared | None) -> str:
-    counts = [(len(examples), "example"), (examples.tokens(), "token"), (examples.targets(), "target")]
+    tokens, targets = int(examples.token_counts().sum()), int(examples.target_counts().sum())
+    counts = [(len(examples), "example"), (tokens, "token"), (targets, "target")]
     origin = "split off by data.eval_fraction"
     if prepared:
         origin = f"rows of {', '.join(prepared.stats.forms)}" + "; cached" * prepared.was_cached
@@ -35,6 +40,12 @@ def data_warnings(stats: DataStats) -> Iterator[str]:
         yield f"{', '.join(cut)}; {stats.overlong[0]}"
     if stats.windowed:
         yield f"{counted(stats.windowed, 'document')} cut into windows"
+    if stats.split:
+        yield f"{counted(stats.split, 'chat')} split into several examples, so that each reply has its own prompt"
+    if stats.left_out:
+        yield f"{counted(stats.left_out, 'row')} left out, since label or kto_tag marks the answer as bad"
+    for finding, count in stats.findings.items():
+        yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {finding} ({stats.first_places[finding]})"
     if stats.skipped:
         yield f"{counted(stats.skipped, 'bad row')} skipped:"
         yield from (f"  {line}" for line in stats.bad + ["..."] * (stats.skipped > len(stats.bad)))
@@ -42,20 +53,47 @@ def data_warnings(stats: DataStats) -> Iterator[str]:
         yield f"{counted(stats.unknown_tokens, 'token')} unknown to the tokenizer, whose text the model never sees"
 
 
-def describe(examples: Examples, stats: DataStats, tokenizer: Any) -> dict[str, Any]:
-    lengths = examples.lengths()
-    shortest, longest = int(lengths.min()), int(lengths.max())
+def describe_data(
+    job: Job, examples: dict[str, Examples], prepared: dict[str, Prepared], tokenizer: Any
+) -> dict[str, Any]:
+    """Describes the first epoch of the training data, with the eval data under `eval`."""
+    described = {}
+    for name, dataset in examples.items():
+        times = np.ones(len(dataset), np.int64)
+        if name == "train":
+            rows = dataset.rows_by_source()
+            drawn = np.bincount(sampler_for(job, rows).epoch(0), minlength=sum(rows))
+            times = np.repeat(drawn, dataset.sum_by_row(times))
+        sources = listed(getattr(job.data, name) or job.data.train)
+        by_source = prepared[name].by_source if name in prepared else [DataStats() for _ in sources]
+        positions = dataset.sources()
+        described[name] = _described(dataset, times, DataStats.total(by_source), tokenizer)
+        described[name]["sources"] = [
+            {"path": source.path.partition("?")[0], "name": source.name, "repeat": source.repeat}
+            | _described(dataset, times * (positions == position), stats, tokenizer)
+            for position, (source, stats) in enumerate(zip(sources, by_source, strict=True))
+        ]
+    return described["train"] | {"eval": described.get("eval")}
+
+
+def _described(examples: Examples, times: NDArray[np.int64], stats: DataStats, tokenizer: Any) -> dict[str, Any]:
+    """`times` says how often each example counts."""
+    counted_ones = np.flatnonzero(times)
+    lengths = examples.lengths()[counted_ones]
+    shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
     width = (longest - shortest) // _BINS + 1
-    bins = zip(range(shortest, longest + 1, width), np.bincount((lengths - shortest) // width).tolist(), strict=True)
+    counts = np.bincount((lengths - shortest) // width, times[counted_ones]).astype(int).tolist()
+    bins = zip(range(shortest, longest + 1, width), counts, strict=False)
     return {
-        "examples": len(examples),
-        "tokens": examples.tokens(),
-        "target_tokens": examples.targets(),
-        **{name: getattr(stats, name) for name in ("dropped", "truncated", "skipped", "windowed", "unknown_tokens")},
+        "examples": int(times.sum()),
+        "tokens": int(examples.token_counts() @ times),
+        "target_tokens": int(examples.target_counts() @ times),
+        **{name: getattr(stats, name) for name in _COUNTS},
         "forms": stats.forms,
+        "findings": stats.findings,
         "longest": longest,
         "histogram": [{"from": low, "to": low + width - 1, "examples": count} for low, count in bins],
-        "samples": [_sample(example, tokenizer) for example in examples.take(range(min(SAMPLES, len(examples))))],
+        "samples": [_sample(example, tokenizer) for example in examples.take(counted_ones[:SAMPLES])],
     }
 
 
@@ -78,18 +116,28 @@ def _sample(example: Example, tokenizer: Any) -> dict[str, Any]:
 
 
 def show(console: Console, name: str, described: dict[str, Any], samples: int = SAMPLES) -> None:
-    """Prints the result of `describe`. Targets are between ⟦ and ⟧, and also green on a terminal."""
-    for number, sample in enumerate(described["samples"][:samples], 1):
-        console.print(Text(f"── {name} example {number} (targets are ⟦marked⟧)", "bold"))
-        parts = [(_shortened(part["text"]), part["target"]) for part in sample["parts"]]
-        console.print(Text.assemble(*((f"⟦{text}⟧", "bold green") if target else text for text, target in parts)))
+    """Prints a part of `describe_data`. Targets are between ⟦ and ⟧, and also green on a terminal."""
+    sources = described["sources"]
+    labels = [printable(source["name"] or source["path"]) for source in sources]
+    for label, source in zip(labels, sources, strict=True):
+        whose, most = (f" of {label}", min(samples, 2)) if len(sources) > 1 else ("", samples)
+        for number, sample in enumerate(source["samples"][:most], 1):
+            console.print(Text(f"── {name} example {number}{whose} (targets are ⟦marked⟧)", "bold"))
+            parts = [(_shortened(part["text"]), part["target"]) for part in sample["parts"]]
+            console.print(Text.assemble(*((f"⟦{text}⟧", "bold green") if target else text for text, target in parts)))
     console.print(Text(f"── {name} lengths, in tokens", "bold"))
     most = max(each["examples"] for each in described["histogram"])
     for each in described["histogram"]:
         bar = "█" * math.ceil(_BAR * each["examples"] / most)
         console.print(Text(f"{each['from']:>7,} - {each['to']:<7,} {each['examples']:>9,} {bar}".rstrip()))
+    for label, source in zip(labels, sources, strict=True) if len(sources) > 1 else ():
+        console.print(Text(f"{label}: rows {source['rows']:,}  repeat {source['repeat']:g}  {_counts(source)}"))
+    console.print(Text(f"{name}: {_counts(described)}\n"))
+
+
+def _counts(described: dict[str, Any]) -> str:
     names = ("examples", "tokens", "target_tokens", "dropped", "truncated", "skipped")
-    console.print(Text(f"{name}: " + "  ".join(f"{key} {described[key]:,}" for key in names) + "\n"))
+    return "  ".join(f"{key} {described[key]:,}" for key in names)
 
 
 def _shortened(text: str) -> str:

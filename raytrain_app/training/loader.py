@@ -16,7 +16,7 @@ class Loader:
         examples, steps = worker.spec.train, worker.job.train.steps
         assert examples is not None and steps
         self._examples, self._last_step, self._engine = examples, steps, worker.engine
-        self._sampler = sampler_for(worker.job, len(examples))
+        self._sampler = sampler_for(worker.job, examples.rows_by_source())
         self._ready: dict[int, Batch] = {}
 
     def take(self, step: int) -> Batch:
@@ -28,5 +28,5 @@ class Loader:
 
     def _load(self, step: int) -> Batch:
         with self._engine.data_stopwatch.waiting():
-            examples = self._examples.take(self._sampler.rows(step))
+            examples = self._examples.take_rows(self._sampler.rows(step))
         return examples, self._engine.micro_batches(examples)

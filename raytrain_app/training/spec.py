@@ -1,9 +1,10 @@
 """What the driver hands to every worker."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 
+from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job
@@ -30,6 +31,7 @@ class RunSpec:
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
     added_ids: tuple[int, ...]  # the tokenizer's added tokens that the training data uses
     earlier: Job | None = None  # the job as the previous attempt resolved it
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
     @property
     def tuning_method(self) -> TuningMethod:

@@ -26,7 +26,7 @@ def rows(tmp_path):
 
 def tokens(examples):
     return [
-        (example.input_ids.tolist(), example.labels.tolist(), example.reference) for example in everything(examples)
+        (example.input_ids.tolist(), example.labels.tolist(), example.references) for example in everything(examples)
     ]
 
 
@@ -101,14 +101,14 @@ def test_a_worker_replaces_its_damaged_copy_and_refuses_a_damaged_original(rows,
 
 def before_reading(monkeypatch, action):
     """Runs `action` once, between the hashing of the files and the reading of their rows."""
-    real = Data.rows
+    real = Data.rows_by_source
 
     def rows(data):
-        monkeypatch.setattr(Data, "rows", real)
+        monkeypatch.setattr(Data, "rows_by_source", real)
         action()
         return real(data)
 
-    monkeypatch.setattr(Data, "rows", rows)
+    monkeypatch.setattr(Data, "rows_by_source", rows)
 
 
 @pytest.mark.parametrize("packed", [bytes, gzip.compress], ids=["plain", "gzip"])

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.data.rows import BadRow
-from tests.support.encoding import encode, encoder_for
+from tests.support.encoding import encode, encoder_for, served
 from tests.support.models import CHATML, tiny_tokenizer
 
 CHAT = [
@@ -47,7 +47,7 @@ def test_a_chat_is_scored_on_its_replies_and_their_end_of_turn_tokens():
             CHATML.replace(
                 "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}[think]{% endif %}{{ m.content }}"
             ),
-            ["blue<|im_end|>", "red,\n\nor green<|im_end|>", "[think]user<|im_end|>"],
+            [f"[think]{reply}<|im_end|>" for reply in REPLIES],
         ),
         (  # as Command R7B: one token ends the reply, and another the turn
             CHATML.replace("<|im_end|>", "<|im_end|></s>"),
@@ -57,15 +57,14 @@ def test_a_chat_is_scored_on_its_replies_and_their_end_of_turn_tokens():
             CHATML.replace("m.content", "m.content.replace('\\n\\n', '\\n')"),
             ["blue<|im_end|>", "red,\nor green<|im_end|>", "user<|im_end|>"],
         ),
-        (  # no end-of-turn token at all
+        (  # no end-of-turn token, and no generation prompt, so a served model writes the header too
             "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}",
-            ["blue", "red,\n\nor green", "user\n</s>"],
+            [f"assistant:\n{reply}\n</s>" for reply in REPLIES],
         ),
     ],
 )
 def test_templates_of_other_shapes(template, expected):
-    _, targets = encode({"messages": CHAT}, tiny_tokenizer(template))
-    assert [target.lstrip() for target in targets] == expected
+    assert [reply.lstrip() for _, reply in served({"messages": CHAT}, tiny_tokenizer(template))] == expected
 
 
 def test_a_reply_of_weight_zero_and_a_last_word_from_the_user_are_not_targets():
@@ -120,7 +119,7 @@ def test_an_encoder_decoder_gets_a_source_and_a_target():
 )
 def test_real_tokenizers(model, expected):
     row = {"prompt": "Say it:", "completion": "  naïve 😀 "}
-    assert [target.lstrip("\n") for target in encode(row, AutoTokenizer.from_pretrained(model))[1]] == [expected]
+    assert encode(row, AutoTokenizer.from_pretrained(model))[1] == [expected]
 
 
 @pytest.mark.parametrize(

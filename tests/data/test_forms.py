@@ -89,6 +89,7 @@ def test_a_chat_needs_a_template_and_an_encoder_decoder_then_learns_each_reply()
     with pytest.raises(UnfitJob, match=r"set data\.chat_template: chatml"):
         encode(row, tokenizer, pair=True)
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
     first, second = encoder_for(tokenizer, True, chat_template=template).encode(row).examples
     assert decoded(first, tokenizer) == ("user: sky?\n\nat night</s>assistant: </s>", ["red</s>"])
     assert decoded(second, tokenizer)[0].count("at night") == 2 and second.labels.tolist() == first.labels.tolist()

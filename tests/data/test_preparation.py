@@ -67,7 +67,7 @@ def test_skipping_hides_neither_a_wrong_template_nor_one_that_leaves_out_tools(t
     write_rows(tmp_path / "rows.jsonl", [chat()])
     with pytest.raises(JobError, match=r"every row is bad\. .*line 1: data\.text names the column txt"):
         prepared(tmp_path / "rows.jsonl", bad_rows="skip", text="{txt}")
-    with pytest.raises(JobError, match="line 1: the chat template leaves out"):
+    with pytest.raises(JobError, match=r"every row is bad\. .*line 1: the chat template leaves out"):
         prepared(tmp_path / "rows.jsonl", tiny_tokenizer(), bad_rows="skip")
 
 
@@ -80,7 +80,12 @@ def test_an_empty_file(tmp_path):
 def test_overlong_rows_follow_the_setting_and_are_counted(tmp_path):
     def counts(overlong):
         done = prepared(path, limits=(10, 10), overlong=overlong)
-        return done.examples.tokens(), done.examples.targets(), done.stats.dropped, done.stats.truncated
+        return (
+            done.examples.token_counts().sum(),
+            done.examples.target_counts().sum(),
+            done.stats.dropped,
+            done.stats.truncated,
+        )
 
     path = tmp_path / "rows.jsonl"
     write_rows(path, token_rows([(4, 6), (4, 7), (10, 2)]))
@@ -149,8 +154,8 @@ def test_a_folders_split_is_taken_by_its_exact_name(tmp_path):
         write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
     data = open_sources("data.train", SourceSection(path=str(tmp_path), split="train_sft"), [["text"]])
     assert [row.columns["text"] for row in data.rows()] == ["train_sft"] and "extra.jsonl" in data.notes[0]
-    with pytest.raises(JobError, match=r"is named for train\[:1\]"):
-        open_sources("data.train", SourceSection(path=str(tmp_path), split="train[:1]"), [["text"]])
+    with pytest.raises(JobError, match=r"is named for train_dpo"):
+        open_sources("data.train", SourceSection(path=str(tmp_path), split="train_dpo"), [["text"]])
 
 
 def test_a_row_of_five_megabytes_loads(tmp_path):

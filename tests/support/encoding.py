@@ -13,14 +13,16 @@ from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import DataSection
 from tests.support.models import tiny_tokenizer
+from tests.support.templates import replies_in
 
 _usual_tokenizer = cache(tiny_tokenizer)
 
 
-def encoder_for(tokenizer=None, pair=False, **data):
+def encoder_for(tokenizer=None, pair=False, stops=(), **data):
     tokenizer = tokenizer or _usual_tokenizer()
     rows = EncoderDecoderRows if pair else DecoderRows
-    return rows(DataSection(train="-", **data), Vocabulary(tokenizer, len(tokenizer)), date.today())
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), tuple(tokenizer.convert_tokens_to_ids(list(stops))))
+    return rows(DataSection(train="-", **data), vocabulary, date.today())
 
 
 def decoded(example, tokenizer):
@@ -33,6 +35,13 @@ def encode(row, tokenizer=None, pair=False, **data):
     encoder = encoder_for(tokenizer, pair, **data)
     (example,) = encoder.encode(row).examples
     return decoded(example, encoder.vocabulary.tokenizer)
+
+
+def served(row, tokenizer=None, **data):
+    """Each reply of a row, as the text before it and its own."""
+    encoder = encoder_for(tokenizer, **data)
+    decode = encoder.vocabulary.tokenizer.decode
+    return [(decode(context), decode(reply)) for context, reply in replies_in(encoder.encode(row).examples)]
 
 
 def prepared(path, tokenizer=None, *, limits=(100, 100), pair=False, storage=None, parallel_map=map, **data):

@@ -106,8 +106,8 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
         report(Notice("Compiling the model, and comparing it with eager mode. This may take a few minutes."))
         compiler = Compiler()
         engine = load(compiler)
-        first_rows = sampler_for(job, len(spec.train)).rows(1)
-        fault = compile_fault(engine, spec.train.take(first_rows))
+        first_rows = sampler_for(job, spec.train.rows_by_source()).rows(1)
+        fault = compile_fault(engine, spec.train.take_rows(first_rows))
         if not fault:
             compiler.on_fault = warn if mesh.rank == 0 else warnings.warn
             return engine

@@ -1,116 +1,223 @@
-"""Finds the assistant's replies in a rendered chat.
+"""Writes each reply of a chat as a served model would generate it, after the prompt that a server would build.
 
-Templates rarely mark the replies, so they are found by rendering the chat again with a marker in
-place of each. What lies between the markers is the template's own text.
+Many templates render a turn differently once another follows it. So each reply is rendered as the last message, and
+replies share a transcript only where the later prompt repeats the earlier prompt and reply exactly.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
 
-from raytrain_app.data.chat.messages import Chat, with_arguments
-from raytrain_app.data.chat.template import MARKER, ChatTemplate, omission
+from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, shape_of, without_reasoning
+from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Tags, Thinking
+from raytrain_app.data.chat.template import MARKER, ChatTemplate, Refused
 from raytrain_app.data.rows import BadRow
 
-_MARKED_REPLY = {"role": "assistant", "content": MARKER}
-_LOST = "the chat template rewrites a reply beyond recognition; set data.chat_template, or give input_ids and labels."
+MAX_SPLIT_CHARACTERS = 256 << 20  # of all of a chat's transcripts
+_LONG_HISTORY = 16  # messages
+_INLINE = re.compile(rf"\s*({THINK})?(.*?){END_THINK}\s*(.*)", re.DOTALL)
+
+UNASKED = "an assistant turn that no server would ask for, since no prompt can precede it; it is context only"
+THINKS_ANYWAY = (
+    "reasoning after a prompt that turns thinking off; it is trained as it is, but if you will serve with thinking on, "
+    "set the template's variable in data.chat_template_args, as in {enable_thinking: true}"
+)
 
 
 @dataclass(frozen=True)
 class Reply:
+    turn: int
     start: int
     stop: int
-    closer: str  # the reply's end-of-turn token, with any spaces before the token
+    closer: str  # the token at which a server stops, or the plain text that stands in for one
+    masked: tuple[tuple[int, int], ...] = ()  # ranges of the transcript that the row leaves out of the loss
 
 
-def find_replies(template: ChatTemplate, chat: Chat) -> tuple[str, list[Reply]]:
-    """Returns the chat's text, and the character span of each trained reply."""
-    text, turns = template.text(chat), chat.trained_turns
-    text_turns = [turn for turn in turns if "tool_calls" not in chat.messages[turn]]
-    marked = template.text(chat.replacing({turn: {**chat.messages[turn], **_MARKED_REPLY} for turn in text_turns}))
-    between = marked.split(MARKER)
-    if len(between) != len(text_turns) + 1:
-        raise BadRow("the chat template leaves out or repeats a reply; set data.chat_template to one that doesn't.")
+@dataclass
+class Transcript:
+    """A text in which all that precedes each reply is that reply's prompt."""
 
-    last = len(chat.messages) - 1
-    if last not in text_turns:
-        marked = template.text(chat.until(turns[-1] + 1).replacing({turns[-1]: _MARKED_REPLY}))
-    ending = marked.rpartition(MARKER)[2]
-    closer = template.leading_token(ending) or ending.rstrip()
-    if (end := template.tokenizer.eos_token) and closer and ending.startswith(closer + end):
-        closer += end  # one token closes the reply, and the next the turn
-
-    replies = list(_text_replies(template, chat, text_turns, text, between, closer))
-    replies += [_tool_call_reply(template, chat, turn, text, closer) for turn in turns if turn not in text_turns]
-    replies.sort(key=lambda reply: reply.start)
-    if not closer and turns[-1] == last and end:  # or the model would never learn to stop
-        text += end
-        replies[-1] = Reply(replies[-1].start, len(text), end)
-    return text, replies
+    text: str
+    replies: list[Reply]
 
 
-def _text_replies(
-    template: ChatTemplate, chat: Chat, turns: list[int], text: str, between: list[str], closer: str
-) -> Iterator[Reply]:
-    position = 0
-    for turn, before, after in zip(turns, between, between[1:], strict=False):
-        content = chat.messages[turn]["content"]
-        start = position + _shared_length(text[position:], before)
-        position = _end_of_reply(text, start, content, after)
-        # What the template adds past its generation prompt (an empty thinking block) is part of the reply.
-        start = _end_of_prompt(template, chat, turn, text[: start - 1]) or start
-        if text[start:position] != content and _visible_length(text[start:position]) < _visible_length(content):
-            raise omission(f"part of message {turn + 1} (assistant), such as its thinking")
-        closing = closer if closer and after.startswith(closer) else template.leading_token(after)
-        yield Reply(start, position + len(closing), closing)
+@dataclass
+class ReplyWriter:
+    """Writes the replies of one chat."""
+
+    template: ChatTemplate
+    tags: Tags
+    format: ReplyFormat
+    stops: Collection[str]
+    chat: Chat
+    findings: set[str] = field(default_factory=set)
+    _is_local: dict[Hashable, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.chat = with_reasoning_fields(self.chat, self.format, self.template.source)
+        self._whole = self.template.text(self.chat)
+
+    def transcripts(self, last_only: bool = False) -> list[Transcript]:
+        """Returns the chat's transcripts, in the order of their last replies."""
+        found: list[Transcript] = []
+        size = 0
+        for turn in reversed(self.chat.trained_turns):
+            if not (served := self.served(turn)):
+                self.findings.add(UNASKED)
+                continue
+            text, reply = served
+            candidates = found[-1:] + found[:1]
+            holder = next((t for t in candidates if reply.stop <= t.replies[0].start and t.text.startswith(text)), None)
+            if holder:
+                holder.replies.insert(0, reply)
+            else:
+                found.append(Transcript(self._whole if not found and self._whole.startswith(text) else text, [reply]))
+                size += len(text) * (len(found) > 1)
+            if size > MAX_SPLIT_CHARACTERS:
+                raise BadRow(
+                    "the chat template rewrites earlier turns, so each reply needs its own copy of them, and the "
+                    f"copies may hold {MAX_SPLIT_CHARACTERS >> 20} MiB of text at most; split the chat."
+                )
+            if last_only:
+                break
+        if not found:
+            raise BadRow("there is no assistant message to train on; add one after a user's, or remove the row.")
+        return found[::-1]
+
+    def served(self, turn: int) -> tuple[str, Reply] | None:
+        """Returns the turn's prompt followed by its reply, or None if the template can build no such prompt."""
+        try:
+            prompt = self.template.text(self.chat.until(turn), as_prompt=True)
+        except Refused:
+            return None
+        message, thinking = self.chat.messages[turn], self.format.thinking
+        text, closer = self._ended(self._generated(turn, prompt), turn)
+        if REASONING in message and thinking and thinking.is_closed_by(prompt):
+            self.findings.add(THINKS_ANYWAY)
+        start = len(prompt)
+        return prompt + text, Reply(turn, start, start + len(text), closer, _masked(message, text, start))
+
+    def _generated(self, turn: int, prompt: str) -> str:
+        """Returns what follows the prompt. In a long chat, that is usually the same after the last exchange alone."""
+        messages = self.chat.messages
+        if turn < _LONG_HISTORY:
+            return self._continuation(self.chat, turn, prompt)
+        asked = next((index for index in range(turn, 0, -1) if messages[index]["role"] == "user"), 0)
+        recent = [*(message for message in messages[:1] if message["role"] == "system"), *messages[asked : turn + 1]]
+        shape, short = tuple(map(shape_of, recent)), None
+        if asked and self._is_local.get(shape, True):
+            try:
+                window = self.chat.with_messages(recent)
+                short = self._continuation(
+                    window, len(recent) - 1, self.template.text(window.until(-1), as_prompt=True)
+                )
+            except Refused:
+                pass
+        if short is not None and shape in self._is_local:
+            return short
+        full = self._continuation(self.chat, turn, prompt)
+        self._is_local[shape] = short == full
+        return full
+
+    def _continuation(self, chat: Chat, turn: int, prompt: str) -> str:
+        message, thinking = chat.messages[turn], self.format.thinking
+        reasoning = None
+        if thinking and not self.format.shows_reasoning["tool_calls" in message]:
+            # The template would drop the reasoning, though the model generates it, so it is written here.
+            shown = message if self.format.keeps_inline[0] else _with_reasoning_field(message, self.template.source)
+            if REASONING in shown:
+                reasoning, message = shown[REASONING], without_reasoning(shown)
+        text = self._as_last(chat, turn, message, prompt)
+        if text.startswith(prompt):
+            body, is_aligned = text[len(prompt) :], True
+        else:
+            body, is_aligned = self._realigned(chat.until(turn, message), prompt, text), False
+        if thinking and reasoning:
+            return _with_reasoning(thinking, prompt, reasoning, body)
+        if thinking and not is_aligned and thinking.is_opened_by(prompt):
+            body = body.removeprefix(thinking.opening_tag)
+            # Unless the block is closed, a server takes the whole answer for reasoning.
+            return body if thinking.closing_tag in body else thinking.closer.lstrip() + body
+        return body
+
+    def _as_last(self, chat: Chat, turn: int, message: Message, prompt: str) -> str:
+        """Renders the chat with `message` as its last."""
+        if chat is self.chat and turn == len(chat.messages) - 1 and message is chat.messages[turn]:
+            return self._whole
+        try:
+            return self.template.text(chat.until(turn, message))
+        except Refused:  # the template may insist that something follows, as it does in the whole chat
+            end = self._whole.find(self.format.closer, len(prompt)) if self.format.closer else -1
+            if end < 0 or not self._whole.startswith(prompt):
+                raise
+            return self._whole[:end] + self.format.closer + self.format.trailer
+
+    def _realigned(self, chat: Chat, prompt: str, text: str) -> str:
+        """Returns the last message's part of `text`, which does not begin with `prompt`."""
+        history = prompt.removesuffix(self.format.prompt_only)
+        if text.startswith(history):
+            return text[len(history) :]
+        # The reply may have changed how earlier turns are written, so only what follows the previous turn is compared.
+        *earlier, previous, reply = chat.messages
+        marked = chat.with_messages([*earlier, previous | {"content": previous["content"] + MARKER}, reply])
+        prompt = self.template.text(marked.until(-1), as_prompt=True).rpartition(MARKER)[2]
+        text = self.template.text(marked).rpartition(MARKER)[2]
+        start = self.tags.shared_length(prompt, text)
+        thinking = self.format.thinking
+        if thinking and REASONING in reply and thinking.is_closed_by(prompt):
+            opened = text.rfind(thinking.opening_tag, 0, start + len(thinking.opening_tag))
+            start = start if opened < 0 else opened
+        return text[start:]
+
+    def _ended(self, body: str, turn: int) -> tuple[str, str]:
+        """Ends a reply at the token at which a server stops. Returns the reply and that token."""
+        closer, tags = self.format.closer, self.tags
+        if closer:
+            body = body.removesuffix(self.format.trailer).rstrip()
+        token = tags.last_token(body)
+        if closer and body.endswith(closer.strip()):
+            return body, token or closer.strip()
+        if token in self.stops or (closer and token and token not in self.format.between_calls):
+            return body, token  # a call has a closer of its own
+        if not closer and turn < len(self.chat.messages) - 1:  # the model stops at the token that opens the next turn
+            closer = self.format.next_turn["tool_calls" in self.chat.messages[turn]]
+        closer = closer or self.template.tokenizer.eos_token or ""
+        return body + closer, tags.last_token(closer) or closer.strip()
 
 
-def _tool_call_reply(template: ChatTemplate, chat: Chat, turn: int, text: str, closer: str) -> Reply:
-    """Finds a reply with tool calls. The template decides their format, so a marker goes in as an extra argument."""
-    if not (start := _end_of_prompt(template, chat, turn, text)):
-        before = template.text(chat.replacing({turn: _MARKED_REPLY})).partition(MARKER)[0]
-        start = _shared_length(text, before)
-        if start < len(before.rstrip()):
-            raise BadRow(_LOST)
-    *calls, last = chat.messages[turn]["tool_calls"]
-    calls.append(with_arguments(last, {**last["function"]["arguments"], MARKER: MARKER}))
-    marked = chat.replacing({turn: {**chat.messages[turn], "tool_calls": calls}})
-    _, found, rest = template.text(marked).rpartition(MARKER)
-    # The turn's own text is what follows the marker whether or not the chat goes on.
-    own = rest[: _shared_length(rest, template.text(marked.until(turn + 1)).rpartition(MARKER)[2])].rstrip()
-    if (closer := closer.strip()) and 0 <= (index := rest.find(closer)) <= len(own):
-        own = rest[: index + len(closer)]
-    else:
-        closer = next((token for token in template.added_tokens if own.endswith(token)), "")
-    stop = len(text) - len(rest) + len(own)
-    if not found or stop <= start or text[stop:] != rest[len(own) :]:
-        raise BadRow(_LOST)
-    return Reply(start, stop, closer)
+def with_reasoning_fields(chat: Chat, format: ReplyFormat, source: str) -> Chat:
+    """Moves `<think>` text from the replies' content to their reasoning, as a server does, if the template has both."""
+    is_indifferent = format.keeps_inline[1] and format.thinking and format.thinking.opening_tag == THINK
+    if not format.shows_reasoning[0] or (is_indifferent and not format.prompt_only and not format.opening):
+        return chat
+    return replace(chat, messages=[_with_reasoning_field(message, source) for message in chat.messages])
 
 
-def _end_of_prompt(template: ChatTemplate, chat: Chat, turn: int, text: str) -> int | None:
-    """Returns where the turn's generation prompt ends, or None if there is none or `text` does not begin with it."""
-    if not turn:
-        return None
-    prompt = template.text(chat.until(turn), as_prompt=True)
-    return len(prompt) if text.startswith(prompt) and prompt != template.text(chat.until(turn)) else None
+def _with_reasoning_field(message: Message, source: str) -> Message:
+    content = message["content"]
+    if message["role"] != "assistant" or END_THINK not in content or REASONING in message or MASKED in message:
+        return message
+    opening_tag, reasoning, answer = _INLINE.findall(content)[0]
+    # A prompt may have opened the block. Under any other template, a lone closing tag is just text.
+    if not opening_tag and (END_THINK not in source or THINK in reasoning):
+        return message
+    return message | {"content": answer} | ({REASONING: reasoning.strip()} if reasoning.strip() else {})
 
 
-def _end_of_reply(text: str, start: int, content: str, after: str) -> int:
-    for form in (content, content.strip()):
-        if text.startswith(form + after, start):
-            return start + len(form)
-    # The template rewrote the reply, or the next one's opening; its closing text still follows.
-    for following in (after, after.partition("\n")[0]):
-        if following and (end := text.find(following, start)) >= 0:
-            return end
-    raise BadRow(_LOST)
+def _with_reasoning(thinking: Thinking, prompt: str, reasoning: str, body: str) -> str:
+    """Puts the reasoning before a reply that was rendered without it, in place of any empty block."""
+    empty_block = rf"\A\s*(?:{re.escape(thinking.opener.strip())})?\s*{re.escape(thinking.closing_tag)}\s*"
+    opener = "" if thinking.is_opened_by(prompt) else thinking.opener
+    return opener + reasoning.strip() + thinking.closer + re.sub(empty_block, "", body)
 
 
-def _shared_length(text: str, other: str) -> int:
-    if text.startswith(other):
-        return len(other)
-    return next((i for i, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
-
-
-def _visible_length(text: str) -> int:
-    return len("".join(text.split()))
+def _masked(message: Message, text: str, start: int) -> tuple[tuple[int, int], ...]:
+    if MASKED not in message:
+        return ()
+    content = message["content"]
+    found = text.rfind(content.strip())
+    if found < 0:
+        raise BadRow("the chat template rewrites a reply that is trained only in part; train on all of it, or none.")
+    first, last = start + found, start + found + len(content.strip())
+    origin = first - (len(content) - len(content.lstrip()))
+    return tuple((max(origin + begin, first), min(origin + end, last)) for begin, end in message[MASKED])

@@ -4,8 +4,10 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import islice
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, cycle, islice
+from typing import Any
 
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sources import formats, paths
@@ -14,7 +16,9 @@ from raytrain_app.data.sources.file import DataFile, Notes, Request
 from raytrain_app.data.sources.hub import hub_files
 from raytrain_app.data.sources.json_rows import read_json
 from raytrain_app.data.sources.plain_text import read_documents, read_lines
+from raytrain_app.data.sources.selection import Selection, split_and_selection
 from raytrain_app.data.sources.tables import read_table
+from raytrain_app.data.sources.workbooks import read_workbook
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import Sources, SourceSection, listed
 
@@ -26,22 +30,33 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "arrow": read_columnar,
     "text": read_documents,
     "lines": read_lines,
+    "xlsx": read_workbook,
 }
+_NOT_IN_THE_TOKENS = {"path", "config", "split", "revision", "format", "repeat", "name"}
+
+Wanted = Sequence[Collection[str]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    files: list[DataFile]
+    selection: Selection
 
 
 class Data:
     """The files of `data.train` or `data.eval`, read in order."""
 
-    def __init__(self, files: list[DataFile], pinned: Sources, notes: Notes) -> None:
+    def __init__(self, sources: list[_Source], pinned: Sources, notes: Notes) -> None:
         self.pinned = pinned  # the sources with absolute paths and hub commits
         self.grown: list[str] = []  # files that were appended to while being read; set by `refuse_changes`
         self._notes = notes
-        self.names = [file.name for file in files]
-        self.paths = [file.path for file in files]
-        self._files = files
-        self._sizes = [file.first_stat.st_size for file in files]
-        self.size = sum(self._sizes)
-        self._bytes_done = self._index = 0
+        self._sources = sources
+        self._files = [file for source in sources for file in source.files]
+        self.names = [file.name for file in self._files]
+        self.paths = [file.path for file in self._files]
+        self.size = sum(file.first_stat.st_size for file in self._files)
+        self._bytes_done = 0
+        self._current: DataFile | None = None
 
     @property
     def notes(self) -> list[str]:
@@ -50,12 +65,13 @@ class Data:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Hashes what determines the rows. The path, split, config and revision only select files."""
-        parts = []
-        for file in self._files:
-            source = file.request.source
-            with _reporting_os_errors(file.request.key, file.name):
-                parts.append([file.digest, file.format, source.columns, source.delimiter, source.encoding])
+        """Hashes what determines the rows and how they are read. Other settings only select files or weigh them."""
+        parts: list[Any] = []
+        for source, section in zip(self._sources, listed(self.pinned), strict=True):
+            parts.append([section.model_dump(exclude=_NOT_IN_THE_TOKENS), source.selection.bounds])
+            for file in source.files:
+                with _reporting_os_errors(file.request.key, file.name):
+                    parts.append([file.digest, file.format])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def refuse_changes(self) -> None:
@@ -72,13 +88,24 @@ class Data:
 
     @property
     def progress(self) -> float:
-        if self._index == len(self._files):
-            return 1.0
-        return (self._bytes_done + self._files[self._index].progress * self._sizes[self._index]) / max(self.size, 1)
+        current = self._current.progress * self._current.first_stat.st_size if self._current else 0
+        return (self._bytes_done + current) / self.size if self.size else 1.0
 
     def rows(self) -> Iterator[Row]:
-        self._bytes_done = self._index = 0
-        for file, size in zip(self._files, self._sizes, strict=True):
+        return chain.from_iterable(self.rows_by_source())
+
+    def rows_by_source(self) -> Iterator[Iterator[Row]]:
+        """Yields the rows of each source. Finish one before taking the next."""
+        done = 0
+        for source in self._sources:
+            yield source.selection.of(partial(self._rows_of, source.files, done))
+            done += sum(file.first_stat.st_size for file in source.files)
+        self._bytes_done, self._current = done, None
+
+    def _rows_of(self, files: list[DataFile], bytes_before: int) -> Iterator[Row]:
+        self._bytes_done = bytes_before
+        for file in files:
+            self._current, file.progress = file, 0.0
             with _reporting_os_errors(file.request.key, file.name):
                 rows = _READERS[file.format](file)
                 if first := next(rows, None):
@@ -86,30 +113,28 @@ class Data:
                     yield from rows
                 elif len(self._files) > 1:
                     file.note("has no rows.")
-            self._bytes_done += size
-            self._index += 1
-            file.progress = 0.0
+            self._bytes_done += file.first_stat.st_size
 
 
-def open_sources(key: str, sources: Sources, wanted: Sequence[Collection[str]]) -> Data:
-    """Finds the sources' files. `wanted` lists the sets of columns that the job can use, to locate a header."""
-    files: list[DataFile] = []
-    notes = Notes()
+def open_sources(key: str, sources: Sources, *wanted: Wanted) -> Data:
+    """Finds the sources' files. `wanted` has, for each source or for all, the sets of columns that locate a header."""
+    opened, notes = [], Notes()
     pinned: list[str | SourceSection] = []
-    for item in sources if isinstance(sources, list) else [sources]:
+    for item, columns in zip(sources if isinstance(sources, list) else [sources], cycle(wanted)):
         source = SourceSection(path=item) if isinstance(item, str) else item
-        found, pins = _open(Request(key, source, wanted, notes))
-        files += found
+        split, selection = split_and_selection(key, source)
+        files, pins = _open(Request(key, source.model_copy(update={"split": split}), columns, notes))
+        opened.append(_Source(files, selection))
         pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
-    return Data(files, pinned if isinstance(sources, list) else pinned[0], notes)
+    return Data(opened, pinned if isinstance(sources, list) else pinned[0], notes)
 
 
-def check_first_rows(key: str, sources: Sources | None, wanted: Sequence[Collection[str]]) -> None:
-    """Reads the first rows of local sources, so that a bad file fails before the model is loaded."""
-    for source in listed(sources):
-        if "://" not in source.path and not paths.is_on_hub(source):
-            for _ in islice(open_sources(key, source, wanted).rows(), 100):
-                pass
+def check_first_rows(key: str, source: SourceSection, wanted: Wanted) -> None:
+    """Reads the first rows of a local source, so that a bad file fails before the model is loaded."""
+    if "://" not in source.path and not paths.is_on_hub(source):
+        from_the_start = source.model_copy(update={"split": split_and_selection(key, source)[0]})
+        for _ in islice(open_sources(key, from_the_start, wanted).rows(), 100):
+            pass
 
 
 def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:

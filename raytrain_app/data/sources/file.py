@@ -19,6 +19,7 @@ from raytrain_app.job.errors import JobError, counted, first_line
 from raytrain_app.job.schema import SourceSection
 
 BLOCK_BYTES = 1 << 20
+BINARY_FORMATS = ("parquet", "arrow", "xlsx")
 _MAX_NOTES_PER_FILE = 3
 
 
@@ -100,7 +101,7 @@ class DataFile:
         now, first = self.path.stat(), self.first_stat
         if (now.st_size, now.st_mtime_ns) == (first.st_size, first.st_mtime_ns):
             return False
-        is_text = self.format not in ("parquet", "arrow")  # these keep their index at the end of the file
+        is_text = self.format not in BINARY_FORMATS  # these keep their index at the end of the file
         return not (is_text and self.has_grown() and self._digest_now() == self.digest)
 
     def blocks(self, size: int = BLOCK_BYTES, track: bool = False) -> Iterator[bytes]:

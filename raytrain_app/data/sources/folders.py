@@ -111,12 +111,14 @@ def _of_one_format(request: Request, names: list[str]) -> list[str]:
         kind = {"jsonl": "json", "lines": "text"}.get(asked, asked)
         return [name for name in names if format_by_name(name) == kind] or names
     examples = {format_by_name(name): name for name in reversed(names) if format_by_name(name)}
+    if len(examples) > 1:  # a workbook beside other data is usually where that data came from
+        examples.pop("xlsx", None)
     if len(examples) > 1:
         raise JobError(
             f"{request.key}: {request.source.path} holds files of several formats, such as "
             f"{' and '.join(sorted(examples.values())[:2])}; choose with format or a glob, or list the files."
         )
-    return [name for name in names if format_by_name(name)]
+    return [name for name in names if format_by_name(name) in examples]
 
 
 def _split_of(name: str) -> str | None:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from raytrain_app.data.sources.file import DataFile, Request
+from raytrain_app.data.sources.file import BINARY_FORMATS, DataFile, Request
 from raytrain_app.data.sources.header import DELIMITERS, TITLE_LINES, cells_of
+from raytrain_app.data.sources.workbooks import is_workbook
 from raytrain_app.job.encoding import detect_encoding
 from raytrain_app.job.errors import JobError
 
@@ -17,10 +18,13 @@ _SUFFIXES = {
     "parquet": (".parquet", ".pq"),
     "arrow": (".arrow", ".feather"),
     "text": (".txt", ".text", ".md"),
+    "xlsx": (".xlsx", ".xlsm"),
 }
 _COLUMNAR = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _REFUSED = {
-    rb"PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)|\xd0\xcf\x11\xe0": "an Excel or office file; save it as CSV",
+    rb"PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)|\xd0\xcf\x11\xe0": (
+        "an office file, but not an Excel workbook that can be read; save it as .xlsx with no password, or as CSV"
+    ),
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]": "a zip or other archive; unpack it, and give the folder",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "compressed, and not by one round of gzip; unpack it",
     rb"%PDF-": "a PDF file; save its text as .txt",
@@ -39,11 +43,13 @@ def format_of(file: DataFile) -> str:
     head = next(file.blocks(4096), b"")
     asked = file.request.source.format.replace("jsonl", "json")
     named = format_by_name(file.name)
-    columnar = next((kind for magic, kind in _COLUMNAR.items() if head.startswith(magic)), None)
-    if columnar and b"\0" in head:
-        if asked not in ("auto", columnar):
-            raise JobError(f"{file.request.key}.format: {file.name} is {columnar.title()}, not {asked}; take it out.")
-        return columnar
+    binary = next((kind for magic, kind in _COLUMNAR.items() if head.startswith(magic) and b"\0" in head), None)
+    if head.startswith(b"PK\x03\x04") and is_workbook(file, named == "xlsx"):
+        binary = "xlsx"
+    if binary and asked not in ("auto", binary):
+        raise JobError(f"{file.request.key}.format: {file.name} is {binary.title()}, not {asked}; take it out.")
+    if binary:
+        return binary
     for magic, problem in _REFUSED.items():
         if re.match(magic, head, re.DOTALL):
             raise JobError(f"{file.request.key}: {file.name} is {problem}.")
@@ -52,11 +58,11 @@ def format_of(file: DataFile) -> str:
         raise JobError(f"{file.request.key}: {file.name} is not text; save the data as JSONL, CSV or Parquet.")
     if asked != "auto":
         return asked
-    found = _by_content(file.request, text, named)
+    found = _by_content(file.request, text, "csv" if named == "xlsx" else named)  # a CSV file may have been renamed
     if not found:
         raise JobError(
             f"{file.request.key}: can't tell the format of {file.name}; give it, as in {{path: ..., format: csv}}: "
-            "json, jsonl, csv, tsv, parquet, text or lines."
+            "json, jsonl, csv, tsv, parquet, xlsx, text or lines."
         )
     if named and found != named:
         file.note(f"read as {'JSON' if found == 'json' else 'a table'}, going by its content; set format if wrong.")
@@ -93,6 +99,8 @@ def check_values(request: Request) -> None:
 def check_options(request: Request, files: Sequence[DataFile]) -> None:
     formats = {file.format for file in files}
     if formats.isdisjoint(("csv", "tsv")):
-        request.refuse(("columns", "delimiter"), "which is not CSV or TSV")
-    if formats <= {"parquet", "arrow"}:
+        request.refuse(("delimiter",) if "xlsx" in formats else ("columns", "delimiter"), "which is not CSV or TSV")
+    if "xlsx" not in formats:
+        request.refuse(("sheet",), "which is not an Excel workbook")
+    if formats <= set(BINARY_FORMATS):
         request.refuse(("encoding",), "which is not text")

@@ -11,7 +11,7 @@ from itertools import chain, count, islice
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sources.decoding import NOT_UTF8, Text
 from raytrain_app.data.sources.file import DataFile, check_size
-from raytrain_app.data.sources.json_values import BracketScanner, Parser, refuse_too_many_values
+from raytrain_app.data.sources.json_values import BracketScanner, Parser, is_bare_chat, refuse_too_many_values
 from raytrain_app.job.errors import JobError
 
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep a byte-order mark where each began
@@ -24,7 +24,7 @@ def read_json(file: DataFile) -> Iterator[Row]:
     text = Text(file)
     blocks = text.blocks()
     head = next(blocks, "")
-    read = _read_multiline if _spans_lines(head) else _read_jsonl
+    read = _read_multiline if _spans_lines(head) and not _begins_with_a_chat(file, head) else _read_jsonl
     rows = read(file, text, chain([head], blocks))
     first = list(islice(rows, 2))
     yield from _unwrap(file, first[0]) if len(first) == 1 else chain(first, rows)
@@ -36,6 +36,17 @@ def _spans_lines(head: str) -> bool:
     last = first.rstrip()[-1:]
     continued = last in ("{", "[") or (last in (",", ":") and not rest.lstrip().startswith("{"))
     return first.startswith("[") or (first.startswith("{") and continued)
+
+
+def _begins_with_a_chat(file: DataFile, head: str) -> bool:
+    """Tells whether the first line is a list of messages, and not the file's whole array of rows."""
+    first, _, rest = _PREAMBLE.sub("", head, 1).partition("\n")
+    try:
+        value = json.loads(first, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    is_wanted = file.request.matched(["messages"]) or rest.strip()
+    return is_bare_chat(value) and bool(is_wanted) and not file.request.matched(value[0])
 
 
 def _skip_separators(text: str, start: int) -> int:

@@ -27,6 +27,8 @@ class Parser:
             raise _too_deep(place) from None
         if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH:
             _check_depth(value, place)
+        if is_bare_chat(value):
+            value = {"messages": value}
         if type(value) is list:
             problem = "a JSON array, not a JSON object; give each row as {...}, with a name for each column."
         elif type(value) is not dict:
@@ -42,6 +44,12 @@ class Parser:
         if len(value) < len(pairs):
             self._duplicate_key = next((key for key, item in pairs if item != value[key]), self._duplicate_key)
         return value
+
+
+def is_bare_chat(value: Any) -> bool:
+    """Tells whether a value is a list of messages, which stands for a row with just that chat."""
+    items = value if type(value) is list else []
+    return bool(items) and all(type(item) is dict and ("role" in item or "from" in item) for item in items)
 
 
 class BracketScanner:

@@ -35,13 +35,22 @@ def located(path: str) -> Location:
     return Location(os.path.realpath(local) if local.name in ("", "..") else str(local.parent.resolve() / local.name))
 
 
+def split_name(source: SourceSection) -> str | None:
+    """Returns the source's split without any slice. As in `datasets`, `train[:10%]` of a file slices its rows."""
+    name, bracket, _ = (source.split or "").partition("[")
+    if bracket and name.strip() == "train" and not is_on_hub(source) and not located(source.path).is_dir():
+        return None
+    return name.strip() or None
+
+
 def files_named_by(key: str, sources: Sources | None) -> list[Location]:
     """Returns the sources' files without fetching them. A source that can't be read has none."""
     found = []
     for source in listed(sources):
         if not is_on_hub(source):
             with suppress(JobError, OSError):  # the error is reported when the source is read
-                found += locations_at(Request(key, source, ()), located(source.path))
+                whole = source.model_copy(update={"split": split_name(source)})
+                found += locations_at(Request(key, whole, ()), located(source.path))
     return found
 
 

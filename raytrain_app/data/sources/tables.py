@@ -18,7 +18,7 @@ def read_table(file: DataFile) -> Iterator[Row]:
     width, known = len(names), sorted(_folded_names(names))
     # A row may have as many trailing empty cells as the other rows. Any more suggests an unquoted delimiter.
     widths = {width, len(header.names), max(header.usual_width, width)}
-    unused = _columns_to_drop(file, names, header.skip)
+    unused = columns_to_drop(file, names, file.place(max(header.skip, 1)))
     if dialect.delimiter == "\t":
         dialect = detect_tsv_quoting(file, dialect, header.skip, width)
 
@@ -52,14 +52,14 @@ def _without_empty_tail(names: list[str]) -> list[str]:
     return names[: max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)]
 
 
-def _columns_to_drop(file: DataFile, names: list[str], line: int) -> set[str]:
+def columns_to_drop(file: DataFile, names: list[str], place: str) -> set[str]:
     """Returns the columns to drop: the unnamed and the duplicated. Raises if the job needs a duplicated column."""
     repeated = [name for name, count in Counter(names).items() if count > 1 and name.strip()]
     forms = file.request.wanted
     for name in repeated:
         is_optional = len(forms) > 1 and folded(name) in OPTIONAL_COLUMNS
         if is_optional or any(folded(name) in map(folded, form) for form in forms):
-            raise JobError(f"{file.place(max(line, 1))}: two columns are named {name!r}; rename one.")
+            raise JobError(f"{place}: two columns are named {name!r}; rename one.")
         file.note(f"the columns named {name!r} are passed over, since there are several.", "repeated columns")
     return {*repeated, *(name for name in names if not name.strip())}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.sources import check_first_rows, open_sources, paths
+from raytrain_app.data.sources.selection import split_and_selection
 from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.schema import Job, SourceSection, listed, updated
@@ -58,15 +59,16 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
     if source.path.startswith("/") and not Path(source.path).exists() and not glob.glob(source.path, recursive=True):  # noqa: PTH207
         report(Notice(f"data.{key}: {source.path} is not on this machine, so the cluster's head needs it."))
         return source
-    wanted = Forms(job.data).wanted_columns()
+    wanted = Forms(job.data, source).wanted_columns()
     check_first_rows(f"data.{key}", source, wanted)
     data = open_sources(f"data.{key}", source, wanted)
     for note in data.notes:
         report(Notice(note))
+    _, selection = split_and_selection(f"data.{key}", source)
     # Numbered, so that the glob takes just these files, in this order, whatever they are called.
     folder = f"data/{key}/{len(files)}"
     files |= {f"{folder}/{number:06}-{path.name}": path for number, path in enumerate(data.paths)}
-    return source.model_copy(update={"path": f"{folder}/*", "split": None})
+    return source.model_copy(update={"path": f"{folder}/*", "split": selection.as_slice})
 
 
 def _too_big(size: int) -> JobError:

@@ -1,13 +1,10 @@
 """Architectures: all that differs between kinds of model. `architecture_of` chooses one from the model's config."""
 
-from datetime import date
 from typing import Any, Protocol
 
 import torch
 
 from raytrain_app.data.encoding import RowEncoder
-from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.schema import DataSection
 from raytrain_app.model.architectures.decoder import Decoder
 from raytrain_app.model.architectures.encoder_decoder import EncoderDecoder
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
@@ -38,11 +35,6 @@ class Architecture(Protocol):
 
 def architecture_of(config: Any) -> Architecture:
     return EncoderDecoder() if config.is_encoder_decoder else Decoder()
-
-
-def row_encoder(data: DataSection, config: Any, tokenizer: Any, today: date) -> RowEncoder:
-    vocabulary = Vocabulary(tokenizer, config.get_text_config().vocab_size)
-    return architecture_of(config).rows(data, vocabulary, today)
 
 
 def collator_for(config: Any, device: torch.device, packed: bool = True, **options: Any) -> Collator:

@@ -105,7 +105,7 @@ def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
     ]
     evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
     wanted = {"loss": ("Loss", 1)} | {name: (_title(name), 1) for name in evaluated} | _CHARTS
-    wanted.pop("eval_perplexity", None)  # it is the loss again
+    wanted = {name: chart for name, chart in wanted.items() if not name.endswith("_perplexity")}  # the loss again
     restarts = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]
     for name, (title, factor) in wanted.items():
         series = [[(line["step"], line[name] * factor) for line in run if line.get(name) is not None] for run in runs]

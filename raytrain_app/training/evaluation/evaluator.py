@@ -7,9 +7,10 @@ import torch
 
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import to_json
+from raytrain_app.job.schema import SourceSection, listed
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.scores import Generation, score
-from raytrain_app.training.evaluation.generation import generate_replies
+from raytrain_app.training.evaluation.generation import Replies
 from raytrain_app.training.watchdog import watched
 from raytrain_app.training.worker import Worker
 
@@ -28,23 +29,41 @@ class Evaluation:
 @torch.no_grad()
 def evaluate(worker: Worker) -> Evaluation | None:
     """Evaluates the model, or returns None if the job has no eval data. This is a collective."""
-    examples, metric_names = worker.spec.eval, worker.job.eval.metrics
+    examples, job = worker.spec.eval, worker.job
     if examples is None:
         return None
+    parts = _parts_by_name(examples, listed(job.data.eval or job.data.train))
     with worker.engine.evaluating(), watched(worker.engine.model):
-        loss = _mean_loss(worker, examples)
-        generations = generate_replies(worker, examples) if metric_names and math.isfinite(loss) else []
-    metrics = {"loss": loss, **worker.spec.objective.metrics(loss)}
-    if generations:
-        metrics |= on_rank_zero(lambda: score(metric_names, generations))
-    return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, generations)
+        sums = {name: _summed_loss(worker, examples, numbers) for name, numbers in parts.items()}
+        total, denominator = map(sum, zip(*sums.values(), strict=True))
+        replies = Replies(worker, examples) if job.eval.metrics and math.isfinite(total) else None
+
+    def measured(loss: float, generations: list[Generation]) -> dict[str, float]:
+        scores = on_rank_zero(lambda: score(job.eval.metrics, generations)) if generations else {}
+        return {"loss": loss, **worker.spec.objective.metrics(loss), **scores}
+
+    generations = replies.to(range(len(examples))) if replies else []
+    metrics = {f"eval_{key}": value for key, value in measured(total / denominator, generations).items()}
+    for name in filter(None, parts):
+        alone = measured(sums[name][0] / sums[name][1], replies.to(parts[name]) if replies else [])
+        metrics |= {f"eval_{name}_{key}": value for key, value in alone.items()}
+    return Evaluation(metrics, generations)
 
 
-def _mean_loss(worker: Worker, examples: Examples) -> float:
+def _parts_by_name(examples: Examples, sources: list[SourceSection]) -> dict[str | None, list[int]]:
+    """Returns the examples of each named source, and under None all the others."""
+    parts: dict[str | None, list[int]] = {}
+    for number, source in enumerate(examples.sources().tolist()):
+        parts.setdefault(sources[source].name, []).append(number)
+    return parts
+
+
+def _summed_loss(worker: Worker, examples: Examples, numbers: list[int]) -> tuple[float, float]:
+    """Returns the examples' summed loss, and what it is divided by."""
     total = torch.zeros((), dtype=torch.float64, device=worker.mesh.device)
     denominator = 0.0
-    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
-        chunk = examples.take(range(len(examples))[start : start + _EXAMPLES_AT_ONCE])
+    for start in range(0, len(numbers), _EXAMPLES_AT_ONCE):
+        chunk = examples.take(numbers[start : start + _EXAMPLES_AT_ONCE])
         denominator += worker.spec.objective.denominator(chunk)
         total += worker.sum_losses([worker.engine.forward(pack) for pack in worker.engine.packs(chunk)])
-    return worker.mesh.gather_from_device(total).sum().item() / denominator
+    return worker.mesh.gather_from_device(total).sum().item(), denominator

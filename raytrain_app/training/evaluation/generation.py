@@ -1,12 +1,13 @@
 """Greedy replies to the eval set's prompts, from the sharded model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import position_limit
@@ -17,36 +18,53 @@ from raytrain_app.training.worker import Worker
 Prompt = tuple[int, ...]
 
 
-def generate_replies(worker: Worker, examples: Examples) -> list[Generation]:
-    """Returns a reply to each distinct prompt, in file order, with its rows' references. This is a collective."""
-    source, mesh = worker.spec.source, worker.mesh
-    tokenizer, config = source.tokenizer(), worker.engine.model.config
-    assert tokenizer is not None
-    references: dict[Prompt, list[str]] = {}
-    for example in examples.take(range(len(examples))):
-        prompt_ids, reply_ids = example.last_turn()
-        reference = example.reference or tokenizer.decode(reply_ids.tolist(), skip_special_tokens=True)
-        references.setdefault(tuple(prompt_ids.tolist()), []).append(reference)
+class Replies:
+    """The model's reply to each distinct prompt of the eval set. Making this object is a collective."""
+
+    def __init__(self, worker: Worker, examples: Examples) -> None:
+        self._tokenizer: Any = worker.spec.source.tokenizer()
+        self._format = worker.spec.reply_format
+        self._asked: dict[int, tuple[Prompt, list[str]]] = {}  # each scored example's prompt and references
+        for number, example in enumerate(examples.take(range(len(examples)))):
+            if example.references != []:
+                prompt, reply = (tuple(tokens.tolist()) for tokens in example.last_turn())
+                self._asked[number] = prompt, example.references or [self._answer(prompt, reply)]
+        prompts = list(dict.fromkeys(prompt for prompt, _ in self._asked.values()))
+        self._replied = generate_on_all_ranks(worker, prompts, worker.job.eval.max_new_tokens)
+
+    def to(self, numbers: Iterable[int]) -> list[Generation]:
+        """Returns a reply to each distinct prompt of these examples, in order, with its rows' references."""
+        references: dict[Prompt, list[str]] = {}
+        for prompt, texts in (self._asked[number] for number in numbers if number in self._asked):
+            references.setdefault(prompt, []).extend(texts)
+        return [
+            Generation(self._tokenizer.decode(list(prompt)), self._answer(prompt, self._replied[prompt]), texts)
+            for prompt, texts in references.items()
+        ]
+
+    def _answer(self, prompt: Sequence[int], reply: Sequence[int]) -> str:
+        return reply_parts(self._tokenizer, self._format, prompt, reply)[1]
+
+
+def generate_on_all_ranks(worker: Worker, prompts: list[Prompt], max_new_tokens: int) -> dict[Prompt, list[int]]:
+    """Returns the greedy reply to each prompt. This is a collective."""
+    mesh, config = worker.mesh, worker.engine.model.config
 
     def token_limit(prompt: Prompt) -> int:
-        return room_to_reply(config, len(prompt), worker.job.eval.max_new_tokens)
+        return room_to_reply(config, len(prompt), max_new_tokens)
 
     # Batches are made before they are assigned to ranks, so the layout can't change them. Similar lengths pad least.
     size = worker.job.eval.batch_size if worker.spec.packed else 1
-    stops = source.stop_ids(worker.spec.stop_ids)
+    stops = worker.spec.source.stop_ids(worker.spec.stop_ids)
     local_replies: dict[Prompt, list[int]] = {}
     # A rank that has finished keeps stepping until all have, so concurrent batches need the same token limit.
-    for new_tokens, (*prompts,) in groupby(sorted(references, key=len), key=token_limit):
-        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    for new_tokens, (*alike,) in groupby(sorted(prompts, key=len), key=token_limit):
+        batches = [alike[start : start + size] for start in range(0, len(alike), size)]
         for start in range(0, len(batches), mesh.workers):
             # Every rank takes part in each gather of parameters, so a rank with no batch left repeats another's.
             batch = batches[min(start + mesh.rank, len(batches) - 1)]
             local_replies |= zip(batch, worker.engine.greedy(batch, new_tokens, stops), strict=True)
-    replied = {prompt: reply for replies in all_gather_objects(local_replies) for prompt, reply in replies.items()}
-    return [
-        Generation(tokenizer.decode(list(prompt)), reply_text(tokenizer, replied[prompt]), texts)
-        for prompt, texts in references.items()
-    ]
+    return {prompt: reply for replies in all_gather_objects(local_replies) for prompt, reply in replies.items()}
 
 
 def room_to_reply(config: Any, prompt_tokens: int, wanted: int) -> int:
@@ -56,8 +74,9 @@ def room_to_reply(config: Any, prompt_tokens: int, wanted: int) -> int:
     return min(wanted, limit.tokens - architecture_of(config).prompt_positions(prompt_tokens))
 
 
-def reply_text(tokenizer: Any, reply: list[int]) -> str:
-    return tokenizer.decode(reply, skip_special_tokens=True).strip()
+def reply_parts(tokenizer: Any, format: ReplyFormat, prompt: Sequence[int], reply: Sequence[int]) -> tuple[str, str]:
+    """Returns a reply's reasoning and its answer."""
+    return format.split(tokenizer.decode(list(reply)), tokenizer.decode(list(prompt[-20:])))
 
 
 def greedy(

@@ -51,7 +51,6 @@ SHAPES = {
     ),
     "its own end token": (template(AS_JSON, ending="</s>"), f"sky{ARGUMENTS}</s>"),
     "an added token inside": (template(AS_JSON + "<pad>"), f"sky{ARGUMENTS}<pad><|im_end|>"),
-    "no generation prompt": (template(AS_JSON, prompt=""), f"sky{ARGUMENTS}<|im_end|>"),
     "content must be absent": (
         template(AS_JSON).replace("if m.tool_calls", "if m.content is not defined"),
         f"sky{ARGUMENTS}<|im_end|>",
@@ -125,9 +124,9 @@ THINKING = {"messages": [chat()["messages"][0], {"role": "assistant", "content":
         (template(AS_JSON).replace("{{ tools | tojson }}", ""), chat(), "sky in tools"),
         (template(AS_JSON).replace("in m.tool_calls", "in m.tool_calls[:1]"), chat(call({}), call({})), "tool call 2"),
         (template(AS_JSON).replace("in messages", "in messages if m.role != 'tool'"), chat(), r"message 3 \(tool\)"),
-        (template(AS_JSON), chat(reasoning_content="hm"), "the reasoning of message 2"),
+        (template(AS_JSON), chat(reasoning_content="hm"), r"the reasoning \(reasoning_content, .*\) of message 2"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), THINKING | {"system": "x"}, "system"),
-        (CHATML.replace("m.content", "m.content.split('</think>')[-1]"), THINKING, "part of message 2"),
+        (CHATML.replace("m.content", "m.content.split('night')[-1]"), THINKING, "part of the content of message 2"),
     ],
 )
 def test_a_template_that_leaves_something_out_is_refused(source, row, lost):

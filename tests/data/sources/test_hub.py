@@ -90,6 +90,8 @@ class Hub(BaseHTTPRequestHandler):
 CASES = [
     ({"config": "table"}, [COMMIT, ["NA", "007"]]),
     ({"config": "table", "split": "test", "revision": "main"}, [COMMIT, ["q", "1.50"]]),
+    ({"config": "table", "split": "test[-100%:]"}, [COMMIT, ["q", "1.50"]]),
+    ({"config": "table", "split": "train[1:]"}, [COMMIT]),
     ({"config": "nested", "key": "data.eval"}, [COMMIT, ["a", "b"]]),
     ({"config": "table", "key": "data.eval"}, "data.eval: org/set has several splits; choose train or test"),
     ({"config": "table", "split": "tests"}, "did you mean test?"),

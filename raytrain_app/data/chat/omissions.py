@@ -1,0 +1,101 @@
+"""Checks that a template shows all of a chat. Many silently drop tools, reasoning or a whole role."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, is_trained, shape_of, with_arguments
+from raytrain_app.data.chat.replies import ReplyWriter, Transcript
+from raytrain_app.data.chat.reply_format import END_THINK, THINK
+from raytrain_app.data.chat.template import MARKER, Refused
+from raytrain_app.data.rows import UnfitJob
+
+
+class _Part(NamedTuple):
+    turn: int  # the index of its message; the tools come before the first
+    kind: str
+    marker: str
+
+
+def refuse_omissions(writer: ReplyWriter) -> None:
+    """Raises if no prompt or reply would hold some part of the chat, found by putting a marker in every part.
+
+    A template may drop a part from the history, as it does earlier reasoning, provided that it was there at first.
+    """
+    chat = writer.chat
+    marked, parts = _marked(chat.until(chat.trained_turns[-1] + 1))
+    try:
+        missing = list(_missing(replace(writer, chat=marked, findings=set()), parts))
+    except Refused:  # the template objects to the markers, which is no fault of the row
+        return
+    if missing:
+        raise omission(" and ".join(dict.fromkeys(_described(chat, part) for part in (missing[0], missing[-1]))))
+
+
+def refuse_shortened(chat: Chat, transcripts: list[Transcript]) -> None:
+    """Raises if the template cut something out of a reply's text, which no marker would reveal."""
+    for transcript in transcripts:
+        for reply in transcript.replies:
+            content = chat.messages[reply.turn]["content"].replace(THINK, "").replace(END_THINK, "")
+            text = transcript.text[reply.start : reply.stop].removesuffix(reply.closer)
+            if content not in text and _visible_length(text.replace(END_THINK, "")) < _visible_length(content):
+                raise omission(f"part of the content of message {reply.turn + 1} (assistant)")
+
+
+def omission(what: str) -> UnfitJob:
+    return UnfitJob(
+        f"the chat template leaves out {what}, so the model would never see it; set data.chat_template to one "
+        "that shows it, such as the built-in chatml, or take it out of the data."
+    )
+
+
+def _missing(writer: ReplyWriter, parts: list[_Part]) -> Iterator[_Part]:
+    messages, turns = writer.chat.messages, writer.chat.trained_turns
+    whole = writer.template.text(writer.chat).lower()
+    checked = set()
+    for part in parts:
+        case = (part.kind, shape_of(messages[part.turn]))
+        if case in checked or part.marker in whole:
+            continue
+        checked.add(case)
+        served = (writer.served(turn) for turn in turns if turn >= part.turn)
+        first = next(filter(None, served), None)
+        if first and part.marker not in first[0].lower():
+            yield part
+
+
+def _marked(chat: Chat) -> tuple[Chat, list[_Part]]:
+    parts: list[_Part] = []
+
+    def marker(turn: int, kind: str) -> str:
+        parts.append(_Part(turn, kind, f"{MARKER[:-1]}{len(parts)}z"))
+        return parts[-1].marker
+
+    def marked(turn: int, message: Message) -> Message:
+        changed = {key: value for key, value in message.items() if key != MASKED}
+        if message["content"].strip():
+            changed["content"] = marker(turn, "the content")
+        if REASONING in message and is_trained(message) and turn:
+            changed[REASONING] = marker(turn, "the reasoning (reasoning_content, reasoning or thinking)")
+        if calls := message.get("tool_calls"):
+            changed["tool_calls"] = [
+                with_arguments(call, {"a": marker(turn, f"tool call {index} in the tool_calls")})
+                for index, call in enumerate(calls, 1)
+            ]
+        return changed
+
+    tools = []
+    for tool in chat.tools or ():  # a template may show only a function's name, or only its description
+        name = marker(0, f"the function {tool['function']['name']} in tools")
+        tools.append(tool | {"function": tool["function"] | {"name": name, "description": name}})
+    messages = [marked(turn, message) for turn, message in enumerate(chat.messages)]
+    return Chat(messages, tools or None, chat.arguments), parts
+
+
+def _described(chat: Chat, part: _Part) -> str:
+    whose = f" of message {part.turn + 1} ({chat.messages[part.turn]['role']})"
+    return part.kind if part.kind.endswith(" in tools") else part.kind + whose
+
+
+def _visible_length(text: str) -> int:
+    return len("".join(text.split()))

@@ -1,0 +1,108 @@
+"""Turns chats into transcripts and prompts, with what has been learned of one template."""
+
+import json
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from raytrain_app.data.chat.messages import Chat, shape_of
+from raytrain_app.data.chat.omissions import refuse_omissions, refuse_shortened
+from raytrain_app.data.chat.replies import Reply, ReplyWriter, Transcript, with_reasoning_fields
+from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Tags, learn_format, special_tokens_of
+from raytrain_app.data.chat.special_tokens import TypedTokens
+from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
+from raytrain_app.data.rows import BadRow
+from raytrain_app.data.vocabulary import Vocabulary, unmarked
+
+_MOST_FORMATS = 64  # one for each set of template arguments
+_TAKEN_FOR_REAL = "the model reads as the real token; to tokenise it as ordinary text, set data.special_tokens: text"
+_PROBE = [QUESTION | {"content": MARKER.upper()}]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    chat: Chat  # as the template was given it
+    transcripts: list[Transcript]
+    format: ReplyFormat
+    findings: set[str]  # what the user should know about this chat
+
+    def answer(self, transcript: Transcript, reply: Reply) -> str:
+        """Returns what a generated reply is compared with: its text and calls, without its reasoning."""
+        message, text = self.chat.messages[reply.turn], transcript.text
+        if "tool_calls" not in message and END_THINK not in message["content"]:
+            return unmarked(message["content"])
+        generated = text[reply.start : reply.stop].removesuffix(reply.closer)
+        return unmarked(self.format.split(generated, text[max(reply.start - 100, 0) : reply.start])[1])
+
+
+class Renderer:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, special_tokens_as_text: bool) -> None:
+        self.template = template
+        self._stops = vocabulary.stop_tokens
+        self._tags = Tags(template.tokenizer.get_added_vocab())
+        self._as_text = special_tokens_as_text
+        self._formats: dict[str, ReplyFormat] = {}
+        self._checked_shapes: set[Hashable] = set()
+
+    @cached_property
+    def format(self) -> ReplyFormat:
+        """The format of a reply to a row with no template arguments of its own."""
+        try:
+            return self._format_for(Chat(_PROBE))
+        except Refused:
+            return ReplyFormat(special_tokens=special_tokens_of(self.template.tokenizer))
+
+    @cached_property
+    def end_tokens(self) -> frozenset[str]:
+        """The tokens that end a turn: the base's stop tokens, and the template's own."""
+        return (self._stops | {self._tags.last_token(self.format.closer)}) - {""}
+
+    def render(self, chat: Chat, last_only: bool = False) -> Rendered:
+        if not chat.trained_turns:
+            raise BadRow("there is no assistant message to train on; add one or remove the row.")
+        chat, findings = self._cleaned(chat)
+        writer = ReplyWriter(self.template, self._tags, self._format_for(chat), self._stops, chat, findings)
+        transcripts = writer.transcripts(last_only)
+        shape = hash((*map(shape_of, writer.chat.messages), bool(chat.tools), repr(chat.arguments)))
+        if shape not in self._checked_shapes:
+            refuse_omissions(writer)
+            self._checked_shapes.add(shape)
+        refuse_shortened(writer.chat, transcripts)
+        return Rendered(writer.chat, transcripts, writer.format, findings)
+
+    def prompt(self, chat: Chat) -> str:
+        """Returns the prompt for a reply to the chat, as training builds it."""
+        chat, _ = self._cleaned(chat)
+        chat = with_reasoning_fields(chat, self._format_for(chat), self.template.source)
+        return self.template.text(chat, as_prompt=True)
+
+    def _cleaned(self, chat: Chat) -> tuple[Chat, set[str]]:
+        """Deals with template arguments that can't apply and with typed special tokens, and says what it found."""
+        unused = [name for name in chat.arguments if not self.template.has_variable(name)]
+        findings = {f"{name:.60} in chat_template_kwargs, which the chat template does not read" for name in unused}
+        if unused:
+            chat = replace(
+                chat, arguments={name: value for name, value in chat.arguments.items() if name not in unused}
+            )
+        typed = self._typed_tokens.found_in(chat)
+        fate = "is tokenised as ordinary text" if self._as_text else _TAKEN_FOR_REAL
+        findings |= {f"the special token {token} typed in a message, which {fate}" for token in typed}
+        return self._typed_tokens.made_plain(chat) if typed and self._as_text else chat, findings
+
+    @cached_property
+    def _typed_tokens(self) -> TypedTokens:
+        return TypedTokens({*special_tokens_of(self.template.tokenizer), *self.end_tokens} - {THINK, END_THINK})
+
+    def _format_for(self, chat: Chat) -> ReplyFormat:
+        key = json.dumps(chat.arguments, default=str) if chat.arguments else ""
+        if key not in self._formats:
+            if len(self._formats) == _MOST_FORMATS:
+                self._formats.clear()
+            try:
+                self._formats[key] = learn_format(
+                    self.template, self._tags, self._stops, Chat(_PROBE, None, chat.arguments)
+                )
+            except Refused:  # the template insists on something, such as a system message, that the row may have
+                context = chat.until(chat.trained_turns[-1]) if chat.trained_turns else chat
+                return learn_format(self.template, self._tags, self._stops, context)
+        return self._formats[key]

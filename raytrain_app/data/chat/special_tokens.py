@@ -1,0 +1,37 @@
+"""Special tokens that are typed in a message, such as `<|im_end|>`. The tokenizer would read each as the real token."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from raytrain_app.data.chat.messages import REASONING, Chat
+from raytrain_app.data.vocabulary import as_plain_text
+
+_TYPED = ("content", REASONING, "tool_calls")
+
+
+class TypedTokens:
+    def __init__(self, tokens: Collection[str]) -> None:
+        self._pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+        self._first_characters = {token[0] for token in tokens}
+
+    def found_in(self, chat: Chat) -> list[str]:
+        text = "\n".join(str(message[key]) for message in chat.messages for key in _TYPED if key in message)
+        may_have_one = any(character in text for character in self._first_characters)
+        return sorted(set(self._pattern.findall(text))) if may_have_one else []
+
+    def made_plain(self, chat: Chat) -> Chat:
+        """Marks the typed tokens, so that they are tokenised as ordinary text."""
+        return chat.with_messages(
+            [
+                message | {key: self._plain(message[key]) for key in _TYPED if key in message}
+                for message in chat.messages
+            ]
+        )
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._plain(item) for item in value]
+        return self._pattern.sub(lambda token: as_plain_text(token[0]), value) if isinstance(value, str) else value

@@ -1,0 +1,85 @@
+"""Tokenises a chat's transcripts, so that each reply follows the very tokens that a server would send."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raytrain_app.data.chat.replies import Reply, Transcript
+from raytrain_app.data.chat.reply_format import common_length
+from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.data.vocabulary import Located, Vocabulary
+
+OTHER_TOKENS = (
+    "a prompt whose last characters the tokenizer groups differently once a reply follows; the text is the same, "
+    "and a template whose generation prompt ends in a special token or a single newline avoids this"
+)
+
+
+@dataclass
+class ChatTokens:
+    """Tokenises the transcripts of one chat."""
+
+    vocabulary: Vocabulary
+    findings: set[str]
+    inside_replies: set[int] = field(default_factory=set)  # added tokens that a reply has before its last token
+
+    def examples(self, transcripts: Sequence[Transcript]) -> list[Example]:
+        """Returns the examples in the order of their last replies. Only the replies are targets."""
+        examples: list[tuple[int, Example]] = []
+        for transcript, tokens in self._tokenised(transcripts):
+            joined, apart = [], []
+            for reply in transcript.replies:
+                own = self._apart(transcript.text, tokens, reply, is_split=len(transcripts) > 1)
+                if own is None:
+                    joined.append(reply)
+                elif reply is transcript.replies[-1]:  # no later reply depends on the joint tokens
+                    joined.append(reply)
+                    tokens = own
+                else:
+                    apart.append((reply.turn, self._labelled(own, [reply])))
+            examples += [*apart, (joined[-1].turn, self._labelled(tokens, joined))]
+        return [example for _, example in sorted(examples, key=lambda pair: pair[0])]
+
+    def _tokenised(self, transcripts: Sequence[Transcript]) -> Iterator[tuple[Transcript, Located]]:
+        """Tokenises each transcript from where it leaves the previous one, or a long chat would take minutes."""
+        previous, tokens = "", Located.empty()
+        for transcript in transcripts:
+            kept, start = self._last_added_token(tokens, common_length(previous, transcript.text))
+            tokens = tokens.first(kept).then(self.vocabulary.chat_tokens(transcript.text[start:]), start)
+            previous = transcript.text
+            yield transcript, tokens
+
+    def _apart(self, text: str, tokens: Located, reply: Reply, is_split: bool) -> Located | None:
+        """Tokenises a reply apart from its prompt. Returns None if tokenising them together gives the same prompt."""
+        kept, start = self._last_added_token(tokens, reply.start)
+        end_of_prompt = self.vocabulary.chat_tokens(text[start : reply.start])
+        joint = tokens.ids[kept : tokens.ends.searchsorted(reply.start, "right")]
+        if joint.tobytes() == end_of_prompt.ids.tobytes():
+            return None
+        decode = self.vocabulary.needed_tokenizer.decode
+        if not is_split and decode(joint) == decode(end_of_prompt.ids):
+            self.findings.add(OTHER_TOKENS)  # the chat keeps the tokens that `apply_chat_template` gives it
+            return None
+        generated = self.vocabulary.continued_tokens(text[reply.start : reply.stop])
+        return tokens.first(kept).then(end_of_prompt, start).then(generated, reply.start)
+
+    def _last_added_token(self, tokens: Located, limit: int) -> tuple[int, int]:
+        """Returns the index and offset of the last added token within `limit` characters, or zeros.
+
+        A tokenizer splits a text at added tokens first, so nothing before one affects the tokens from there on.
+        """
+        index, added = int(tokens.ends.searchsorted(limit, "right")) - 1, self.vocabulary.added_ids
+        while index > 0 and tokens.ids[index] not in added:
+            index -= 1
+        return (index, int(tokens.starts[index])) if index > 0 else (0, 0)
+
+    def _labelled(self, tokens: Located, replies: Sequence[Reply]) -> Example:
+        labels = np.full_like(tokens.ids, IGNORED)
+        for reply in replies:
+            targets = tokens.within(reply.start, reply.stop)
+            labels[targets] = tokens.ids[targets]
+            self.inside_replies |= self.vocabulary.added_ids.intersection(tokens.ids[targets][:-1].tolist())
+            for start, stop in reply.masked:
+                labels[(tokens.ends > start) & (tokens.ends <= stop)] = IGNORED
+        return Example(tokens.ids, labels, reply_start=targets.start)

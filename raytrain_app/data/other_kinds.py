@@ -1,0 +1,45 @@
+"""Recognises rows that were made for preference tuning or classification, which supervised tuning would misread."""
+
+from collections.abc import Iterator
+
+from raytrain_app.data.rows import Cells, UnfitJob
+
+_VERDICTS = ("label", "kto_tag")
+_PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_REJECTED = ("rejected", "rejected_response", "rejected_messages")
+
+
+def is_marked_bad(cells: Cells) -> bool:
+    """Tells whether a row with an answer is marked false, as KTO data marks an answer to avoid."""
+    return "text" not in cells and any(_verdict(cells[name]) is False for name in _VERDICTS)
+
+
+def refuse_preferences(cells: Cells) -> None:
+    for better, worse in _PAIRS:
+        if cells[better] is not None and cells[worse] is not None:
+            reply = cells[better]
+            is_chat = isinstance(reply, list) and len(reply) > 1
+            how = f"data.messages: {better}" if is_chat else f'data.prompt, and data.completion: "{{{better}}}"'
+            if isinstance(reply, dict | list) and not is_chat:
+                how = f"data.prompt and data.completion to the fields that hold the question and the text of {better}"
+            raise UnfitJob(
+                f"this is preference data, with the columns {better} and {worse}, and the objective learns from one "
+                f"answer; to train on the better answers alone, set {how}."
+            )
+
+
+def unused_columns(cells: Cells, is_text: bool) -> Iterator[str]:
+    """Yields a description of each column that the row's author probably meant to be trained on."""
+    if cells["label"] is not None and (is_text or _verdict(cells["label"]) is None):
+        advice = '; to teach the label, set data.prompt: "{text}" and data.completion: "{label}"'
+        yield f"a label, as in classification data, which is not trained on{advice * is_text}"
+    for name in _REJECTED:
+        if cells[name] is not None:
+            yield f"a {name} column, as in preference data, which is not trained on"
+
+
+def _verdict(value: object) -> bool | None:
+    """Returns the boolean in a cell, which a table holds as text. A number may be a class, so it is no verdict."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
