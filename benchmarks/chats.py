@@ -31,6 +31,7 @@ def cases(data: Path) -> dict[str, tuple[str | None, list[dict]]]:
         "one exchange": (None, [{"prompt": row["question"], "completion": row["answer"]} for row in maths]),
         "short chats": (None, talks),
         "short chats, llama3_2": (template("llama3_2"), talks),
+        "8 exchanges": (None, [{"messages": turns[start : start + 16]} for start in range(0, 1000, 2)]),
         "tool chats, qwen2_5": (template("qwen2_5"), tools),
         "short chats, qwen3 (split)": (template("qwen3"), talks),
         "2,000 messages": (None, [{"messages": turns}]),
@@ -40,12 +41,12 @@ def cases(data: Path) -> dict[str, tuple[str | None, list[dict]]]:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--repeats", type=int, default=3)
+    options.add_argument("--repeats", type=int, default=5)
     args = options.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     for name, (source, rows) in cases(args.data).items():
         seconds = []
-        for _ in range(args.repeats if len(rows) > 1 else 1):
+        for _ in range(args.repeats if len(rows) > 1 else 2):
             started = time.perf_counter()
             vocabulary = Vocabulary(tokenizer, len(tokenizer))
             encoder = DecoderRows(DataSection(train="-", chat_template=source), vocabulary, date.today())

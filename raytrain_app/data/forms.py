@@ -133,7 +133,7 @@ class Forms:
         return PAIR, Pair(prompt, completion, data.system, cells["chat_template_kwargs"])
 
     def _detected(self, cells: Cells) -> tuple[str, Content]:
-        present = [names for names in _KNOWN if all(name in cells for name in names)]
+        present = [names for names in _KNOWN if cells.names.issuperset(names)]
         # A table that mixes forms leaves the other forms' cells empty.
         filled = [names for names in present if any(cells[name] is not None for name in names)]
         names = next(iter(filled or present), None)

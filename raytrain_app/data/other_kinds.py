@@ -11,7 +11,7 @@ _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 
 def is_marked_bad(cells: Cells) -> bool:
     """Tells whether a row with an answer is marked false, as KTO data marks an answer to avoid."""
-    return "text" not in cells and any(_verdict(cells[name]) is False for name in _VERDICTS)
+    return "text" not in cells.names and any(_verdict(cells[name]) is False for name in _VERDICTS)
 
 
 def refuse_preferences(cells: Cells) -> None:

@@ -65,12 +65,10 @@ class Cells:
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self.columns = columns
-        self._names = set(map(folded, columns))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
+        self.names = set(map(folded, columns))
 
     def __getitem__(self, name: str) -> Any:
-        column = find_column(self.columns, name) if name in self._names else None
-        value = None if column is None else self.columns[column]
+        if name not in self.names:
+            return None
+        value = self.columns[find_column(self.columns, name) or name]
         return None if is_null(value) or value == "" else value

@@ -15,7 +15,7 @@ from raytrain_app.job.errors import JobError
 
 MAX_TEXT_CHARACTERS = 8 << 20  # the tokenizer uses about 150 bytes of memory per character
 _PIECE_CHARACTERS = 1 << 20
-_SHORT_TEXT, _MOST_SHORT_TEXTS = 64, 256  # these limit the cache of generation prompts
+_MOST_TAILS = 1024
 _PLAIN = re.compile("\ufdd0(.*?)\ufdd1")  # Unicode reserves these two characters for a program's internal use
 
 
@@ -61,7 +61,7 @@ class Vocabulary:
     tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
     size: int
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
-    _short_texts: dict[str, Located] = field(default_factory=dict, compare=False)
+    _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 
     @cached_property
     def added_ids(self) -> frozenset[int]:
@@ -104,24 +104,8 @@ class Vocabulary:
         offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int32)
         return Located(np.array(encoded["input_ids"], np.int32), offsets[0::2], offsets[1::2])
 
-    def chat_tokens(self, text: str) -> Located:
+    def chat_tokens(self, text: str, **options: Any) -> Located:
         """Tokenises text from a chat template, which has written any special tokens that it wants."""
-        if len(text) > _SHORT_TEXT:
-            return self._spelling_out(text)
-        if text not in self._short_texts:
-            if len(self._short_texts) == _MOST_SHORT_TEXTS:
-                self._short_texts.clear()
-            self._short_texts[text] = self._spelling_out(text)
-        return self._short_texts[text]
-
-    def continued_tokens(self, text: str, **options: Any) -> Located:
-        """Tokenises text that follows other tokens, without the space that SentencePiece puts at a text's start."""
-        before = "a" if text[:1].isspace() else "\n"  # a character that does not merge with the text's first
-        ids, starts, ends = self._spelling_out(before + text, **options)
-        first = ends.searchsorted(1, "right")
-        return Located(ids[first:], np.maximum(starts[first:] - 1, 0), ends[first:] - 1)
-
-    def _spelling_out(self, text: str, **options: Any) -> Located:
         marked = list(_PLAIN.finditer(text))
         tokens = self.located_tokens(text[: marked[0].start()] if marked else text, False, **options)
         for token, following in zip(marked, [*marked[1:], None], strict=False):
@@ -129,6 +113,25 @@ class Vocabulary:
             after = text[token.end() : following.start() if following else None]
             tokens = tokens.then(self.continued_tokens(after), token.end())
         return tokens
+
+    def tail_tokens(self, text: str) -> Located:
+        """Returns `continued_tokens` of the end of a prompt, which is remembered."""
+        if text not in self._tails:
+            if len(self._tails) == _MOST_TAILS:
+                self._tails.clear()
+            self._tails[text] = self.continued_tokens(text)
+        return self._tails[text]
+
+    def continued_tokens(self, text: str, **options: Any) -> Located:
+        """Tokenises text that follows other tokens, without the space that SentencePiece puts at a text's start."""
+        before = "a" if text[:1].isspace() else "\n"  # a character that does not merge with the text's first
+        ids, starts, ends = self.chat_tokens(before + text, **options)
+        first = ends.searchsorted(1, "right")
+        return Located(ids[first:], np.maximum(starts[first:] - 1, 0), ends[first:] - 1)
+
+    def spelled(self, tokens: Tokens) -> str:
+        """Joins the tokens' own spellings, which is enough to compare two texts, and much faster than decoding."""
+        return "".join(map(self.needed_tokenizer.backend_tokenizer.id_to_token, tokens.tolist()))
 
     def ended(self, tokens: Tokens) -> Tokens:
         if (end := self.needed_tokenizer.eos_token_id) is None:

@@ -116,6 +116,8 @@ def _bare_calls(what: str, content: Any, given: Message) -> Any:
 
 def _reply(what: str, content: Any, given: Message) -> Message:
     """Returns an assistant's message, with its reasoning under one key and its weight under another."""
+    if isinstance(content, str) and not given:
+        return {"role": "assistant", "content": content}
     thoughts = [thought for key in _REASONING_KEYS if (thought := given.pop(key, None))][:1]
     masked = _masked_ranges(what, given.pop("train_detail", None) or [])
     if isinstance(content, list):
@@ -141,6 +143,8 @@ def _reply(what: str, content: Any, given: Message) -> Message:
 
 
 def _is_weighted(what: str, given: Message) -> bool:
+    if given.keys().isdisjoint(_WEIGHT_KEYS):
+        return True
     for key in _WEIGHT_KEYS:
         if key.endswith(("weight", "scale")) and given.get(key, 1) not in (0, 1):
             raise BadRow(f"{what} has the {key} {given[key]!r}; use 1 to train on it or 0 not to.")

@@ -91,11 +91,19 @@ class ReplyWriter:
         except Refused:
             return None
         message, thinking = self.chat.messages[turn], self.format.thinking
-        text, closer = self._ended(self._generated(turn, prompt), turn)
+        text, closer = self._ended(self._as_in_history(turn, prompt) or self._generated(turn, prompt), turn)
         if REASONING in message and thinking and thinking.is_closed_by(prompt):
             self.findings.add(THINKS_ANYWAY)
         start = len(prompt)
         return prompt + text, Reply(turn, start, start + len(text), closer, _masked(message, text, start))
+
+    def _as_in_history(self, turn: int, prompt: str) -> str | None:
+        """Returns a plain answer to a user, if the whole chat has it in the form of a new one. This saves a render."""
+        previous, message = self.chat.messages[turn - 1 : turn + 1]
+        if previous["role"] != "user" or message.keys() != {"role", "content"} or self.format.prompt_only:
+            return None
+        text = self.format.opening + message["content"] + self.format.closer
+        return text + self.format.trailer if self.format.closer and self._whole.startswith(prompt + text) else None
 
     def _generated(self, turn: int, prompt: str) -> str:
         """Returns what follows the prompt. In a long chat, that is usually the same after the last exchange alone."""

@@ -45,10 +45,9 @@ class ChatTemplate:
         self._has_developer_role = bool(re.search(r"""["']developer["']""", source))
 
     def text(self, chat: Chat, *, as_prompt: bool = False) -> str:
-        messages = chat.messages
-        if any("tool_calls" in message for message in messages):
-            messages = _with_call_style(messages, self._call_style)
-        return self._render(chat.with_messages(messages), self._wants_parts, as_prompt)
+        if "tool_calls" in set().union(*chat.messages):
+            chat = chat.with_messages(_with_call_style(chat.messages, self._call_style))
+        return self._render(chat, self._wants_parts, as_prompt)
 
     def has_variable(self, name: str) -> bool:
         """Tells whether a row may set `name`: the template reads it, and it is no option of the rendering itself."""

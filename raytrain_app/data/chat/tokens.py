@@ -7,8 +7,10 @@ import numpy as np
 
 from raytrain_app.data.chat.replies import Reply, Transcript
 from raytrain_app.data.chat.reply_format import common_length
-from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.data.examples import IGNORED, Example, Tokens
 from raytrain_app.data.vocabulary import Located, Vocabulary
+
+_TAIL = 6  # tokens
 
 OTHER_TOKENS = (
     "a prompt whose last characters the tokenizer groups differently once a reply follows; the text is the same, "
@@ -52,17 +54,27 @@ class ChatTokens:
 
     def _apart(self, text: str, tokens: Located, reply: Reply, is_split: bool) -> Located | None:
         """Tokenises a reply apart from its prompt. Returns None if tokenising them together gives the same prompt."""
+        first = int(tokens.ends.searchsorted(reply.start, "right"))
+        if first > _TAIL:  # the reply can affect only the prompt's last tokens, which are the same in most prompts
+            tail = self.vocabulary.tail_tokens(text[tokens.ends[first - _TAIL - 1] : reply.start])
+            if self._may_stay_joint(tokens.ids[first - _TAIL : first], tail.ids, is_split):
+                return None
         kept, start = self._last_added_token(tokens, reply.start)
         end_of_prompt = self.vocabulary.chat_tokens(text[start : reply.start])
-        joint = tokens.ids[kept : tokens.ends.searchsorted(reply.start, "right")]
-        if joint.tobytes() == end_of_prompt.ids.tobytes():
-            return None
-        decode = self.vocabulary.needed_tokenizer.decode
-        if not is_split and decode(joint) == decode(end_of_prompt.ids):
-            self.findings.add(OTHER_TOKENS)  # the chat keeps the tokens that `apply_chat_template` gives it
+        if self._may_stay_joint(tokens.ids[kept:first], end_of_prompt.ids, is_split):
             return None
         generated = self.vocabulary.continued_tokens(text[reply.start : reply.stop])
         return tokens.first(kept).then(end_of_prompt, start).then(generated, reply.start)
+
+    def _may_stay_joint(self, joint: Tokens, alone: Tokens, is_split: bool) -> bool:
+        """Compares the end of a prompt as it is tokenised before its reply, and alone."""
+        if joint.tobytes() == alone.tobytes():
+            return True
+        if is_split or self.vocabulary.spelled(joint) != self.vocabulary.spelled(alone):
+            return False
+        if joint[-1] != alone[-1]:
+            self.findings.add(OTHER_TOKENS)
+        return True  # a chat that is one example keeps the tokens that `apply_chat_template` gives it
 
     def _last_added_token(self, tokens: Located, limit: int) -> tuple[int, int]:
         """Returns the index and offset of the last added token within `limit` characters, or zeros.
