@@ -13,9 +13,13 @@ from raytrain_app.launch.ray.local.session import private_environment
 from tests.support.commands import COMMAND, Background, Marked, free_port, wait_until
 
 RAY = Path(sys.executable).with_name("ray")
+FORKING_RAY = [sys.executable, "-P", str(Path(__file__).with_name("forking.py"))]
 # As ray.cluster_utils adds a node. `ray start --address` would have Ray listen beyond loopback.
 _NODE = """
 import signal, sys
+from tests.support.forking import forking_python
+
+sys.executable = forking_python()
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -57,7 +61,7 @@ class Cluster:
 
     def start_head(self):
         options = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self._scratch}", "--num-cpus=0"]
-        self._start([RAY, "start", "--block", *options, "--include-dashboard=false", "--disable-usage-stats"])
+        self._start([*FORKING_RAY, "start", "--block", *options, "--include-dashboard=false", "--disable-usage-stats"])
         self.env["RAY_ADDRESS"] = self.address
 
     def add_node(self, wrapper=()):
@@ -66,7 +70,10 @@ class Cluster:
 
     def _start(self, command):
         name = f"node{len(self.nodes)}"
-        marked, log = Marked(**self.env, XDG_CACHE_HOME=str(self._folder / name)), self._folder / f"{name}.log"
+        marked, log = (
+            Marked(**self.env, XDG_CACHE_HOME=str(self._folder / name), TMPDIR=self._scratch),
+            self._folder / f"{name}.log",
+        )
         with log.open("w") as output:
             process = subprocess.Popen(command, env=marked.env, stdout=output, stderr=output)
         self.nodes.append((marked, process))

@@ -1,6 +1,7 @@
 """What KubeRay, Kubeflow and the kubelet make of a manifest, going by their source. No operator runs."""
 
 import re
+import shlex
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import psutil
 import yaml
 
 from tests.support import storage
+from tests.support.cluster import FORKING_RAY
 
 SECRETS = {"s3": storage.KEYS}
 
@@ -91,7 +93,7 @@ class RayJob:
         limits = pod.container["resources"]["limits"]
         given = {"num-cpus": limits["cpu"], "memory": int(limits["memory"].removesuffix("Gi")) << 30}
         flags += [f"--{name}={value}" for name, value in (given | group["rayStartParams"]).items()]
-        command = f"ulimit -n 65536; ray start --block {' '.join(flags)}"
+        command = f"ulimit -n 65536; {shlex.join(FORKING_RAY)} start --block {' '.join(flags)}"
         pod.start(["bash", "-c", "--", command], RAY_ADDRESS=f"{head}:6379", **self._auth)
         return pod
 

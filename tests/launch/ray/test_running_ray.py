@@ -19,9 +19,10 @@ import json, signal, sys, tempfile
 from pathlib import Path
 import ray, raytrain_app
 from raytrain_app.launch.ray.local.session import start_ray
+from tests.support.forking import forking_python
 
 with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-    start_ray(Path(scratch), cpus=1)
+    start_ray(Path(scratch), 1, forking_python(scratch))
     result = raytrain_app.train(sys.argv[1], ["parallel.workers=2"])
     assert ray.is_initialized() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     print(json.dumps(result.metrics))
@@ -53,11 +54,12 @@ from raytrain_app.data import chunks
 from raytrain_app.launch import parallel_map
 from raytrain_app.api import preview
 from raytrain_app.launch.ray.local.session import start_ray
+from tests.support.forking import forking_python
 
 chunks.CHUNK_CHARACTERS = 1000
 del parallel_map._on_forks
 with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-    start_ray(Path(scratch), cpus=2)
+    start_ray(Path(scratch), 2, forking_python(scratch))
     preview(sys.argv[1], ["data.bad_rows=skip", "storage=" + sys.argv[2]])
     try:
         preview(sys.argv[1])
