@@ -3,85 +3,175 @@
 Heavy libraries are imported late, so that a mistake in the job is reported at once.
 """
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytrain_app.data import in_memory
 from raytrain_app.data.forms import forms_by_source
+from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.sources import check_first_rows
 from raytrain_app.job.errors import JobError, RunError
-from raytrain_app.job.loading import JobSource, load_job
+from raytrain_app.job.loading import JobSource, Overrides, as_list, key_of, load_job
+from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import Result, RunFolder
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, exported_folders
+from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.job.working_folder import refuse_what_ends_with_the_job
+from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.events import Notice
+from raytrain_app.reporting.heartbeat import Heartbeat
+from raytrain_app.reporting.own_callbacks import Callback, OwnCallbacks
+from raytrain_app.reporting.own_metrics import Metric
 from raytrain_app.reporting.progress import ProgressView
+from raytrain_app.reporting.run_state import RunState
 
 if TYPE_CHECKING:
     from raytrain_app.training.evaluation.evaluator import Evaluation
 
 
-def train(job: JobSource, overrides: Iterable[str] = (), *, fresh: bool = False) -> Result:
+def train(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    fresh: bool = False,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    callbacks: Iterable[Callback] = (),
+    metrics: Sequence[Metric] = (),
+) -> Result:
     """Trains a job (a `Job`, a path or a dict), showing progress on stderr.
 
-    An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. Raises
-    `JobError` if the job or its data is wrong, and `RunError` if the run fails.
+    `data` and `eval_data` are a `datasets.Dataset` or a list of rows, and take the place of the job's `data.train` and
+    `data.eval`. `metrics` are computed at each evaluation, beside the job's own.
+
+    An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. A run that `raytrain stop`
+    or a callback stops is returned with the state `stopped`. Raises `JobError` if the job or its data is wrong, and
+    `RunError` if the run fails.
     """
-    job = load_job(job, overrides)
+    job = _with_rows(job, overrides, {"data.train": data, "data.eval": eval_data})
     refuse_what_ends_with_the_job(job)
     _check_sources(job)
-    folder = RunFolder.of(job)
+    stop = StopRequest()
+    own_callbacks = OwnCallbacks(callbacks, stop.make)
     with LocalRay(job) as local_ray:
-        return _train(job, folder, fresh, local_ray)
+        result = _train(job, fresh, local_ray, stop, own_callbacks, metrics)
+    own_callbacks.raise_any_error()
+    return result
 
 
-def _train(job: Job, folder: RunFolder, fresh: bool, local_ray: LocalRay) -> Result:
+def _train(
+    job: Job, fresh: bool, local_ray: LocalRay, stop: StopRequest, own: OwnCallbacks, metrics: Sequence[Metric]
+) -> Result:
     from raytrain_app.backends.tasks import run_training
     from raytrain_app.launch.acceptance import check_launchable
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
     from raytrain_app.prepare.run import prepare_run
     from raytrain_app.reporting.callbacks import Callbacks
+    from raytrain_app.training.export import hub
     from raytrain_app.training.spec import RunSpec
 
+    folder, view = RunFolder.of(job), ProgressView()
+    heartbeat = Heartbeat(folder, view.show, stop.make)
+    show = heartbeat.show
     with (
-        ProgressView() as view,
+        view,
         ResourceErrors() as resource_errors,
-        launcher_for(job.parallel, local_ray) as launcher,
+        launcher_for(job.parallel, local_ray, stop) as launcher,
         ExitStack() as claim,
-        Callbacks(view.show) as callbacks,
+        Callbacks(show, own.report) as callbacks,
     ):
 
         def prepare() -> RunSpec | None:
-            spec = prepare_run(job, folder, view.show, launcher.parallel_map, fresh=fresh)
+            spec = prepare_run(job, folder, show, launcher.parallel_map, fresh=fresh, metrics=metrics)
             if folder.needs_training(spec.job, spec.record, fresh):
-                check_launchable(spec, view.show, replaces_a_run=fresh and bool(folder.path.listing()))
+                check_launchable(spec, show, replaces_a_run=fresh and bool(folder.path.listing()))
+            hub.check_access(job.export)
             claim.enter_context(folder.claim(spec.job, spec.record, fresh))
             if folder.restore_job_file():
-                view.show(Notice(f"{folder.job_file} was missing or cut short, and is restored from its spare copy."))
+                show(Notice(f"{folder.job_file} was missing or cut short, and is restored from its spare copy."))
             callbacks.start(job, folder)
             if folder.result():
                 if missing := folder.missing_exports(spec.job):
                     raise folder.export_is_gone(missing[0])
-                view.show(Notice(f"The run in {folder.path} has already finished."))
+                show(Notice(f"The run in {folder.path} has already finished."))
                 return None
             if fresh:
-                view.show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
+                show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
+            claim.enter_context(heartbeat.beating(spec.job.train.steps))
             return spec
 
+        def finish() -> Result:
+            if (result := folder.result()) is None:
+                raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")
+            hub.upload(job.export, [folder.path / name for name in exported_folders(job)], show)
+            return result
+
         if spec := launcher.once(prepare):
-            launcher.run(run_training, spec, resource_errors.watching(spec, callbacks.report))
-        result = launcher.once(folder.result)
-    if result is None:
-        raise RunError(f"The workers finished, but {folder.result_file} is missing; run the command again.")
-    return result
+            try:
+                launcher.run(run_training, spec, resource_errors.watching(spec, callbacks.report))
+            except StoppedOnRequest:
+                return launcher.once(lambda: folder.result() or _stopped(folder))
+        return launcher.once(finish)
 
 
-def plan(job: JobSource, overrides: Iterable[str] = (), *, device: str | None = None) -> Plan:
+def _stopped(folder: RunFolder) -> Result:
+    reached = RunState.read(folder.path)
+    return Result(str(folder.path), None, None, {"steps": reached.step, "loss": reached.loss}, "stopped")
+
+
+def _with_rows(job: JobSource, overrides: Overrides, given: Mapping[str, Rows | None]) -> Job:
+    """Loads the job, with each key of `given` naming a file of those rows."""
+    rows = {key: value for key, value in given.items() if value is not None}
+    loaded = load_job(job, [*as_list(overrides), *as_list(dict.fromkeys(rows, "rows"))])
+    files = {key: in_memory.saved(key, value, Location.of(loaded.storage)) for key, value in rows.items()}
+    return load_job(loaded, files) if files else loaded
+
+
+def predict(
+    run: str | os.PathLike[str] | Result,
+    rows: str | os.PathLike[str] | Rows,
+    output: str | os.PathLike[str],
+    overrides: Overrides = (),
+) -> int:
+    """Writes each row again with a finished run's `prediction`, in order, and returns the number of rows.
+
+    `rows` is a file, folder, glob, URI or hub data set, a mapping of a source's options, a `datasets.Dataset` or a list
+    of rows. The suffix of `output` chooses JSONL, CSV or Parquet. If this is cut short, the same call continues.
+    """
+    from raytrain_app.inference.finished import FinishedRun
+
+    finished = FinishedRun.open(run.folder if isinstance(run, Result) else os.fspath(run))
+    job = finished.job_for_questions(overrides)
+    if not isinstance(rows, str | os.PathLike | Mapping) or (isinstance(rows, Mapping) and "path" not in rows):
+        rows = in_memory.saved("rows", rows, finished.folder.path.parent)
+    sources = load_job({"model": {"path": "-"}, "data": {"train": rows}}).data.train
+    refuse_secrets("--output", os.fspath(output))
+    target = Location.of(output)
+    with LocalRay(job) as local_ray, ProgressView() as view:
+        from raytrain_app.inference.prediction import PredictionTask
+        from raytrain_app.launch.launchers import launcher_for
+        from raytrain_app.launch.resource_errors import ResourceErrors
+        from raytrain_app.prepare.prediction import check_output, prepare_prediction, write_predictions
+
+        with ResourceErrors(), launcher_for(job.parallel, local_ray) as launcher:
+            launcher.once(lambda: check_output(target, sources, finished))
+            prepared = launcher.once(
+                lambda: prepare_prediction(finished, job, sources, view.show, launcher.parallel_map)
+            )
+            if launcher.once(prepared.parts.missing):
+                is_open = not any(key_of(each) in ("parallel", "parallel.reshard") for each in as_list(overrides))
+                launcher.run(PredictionTask(prepared.parts, is_open), prepared.spec, view.show)
+            return launcher.once(lambda: write_predictions(prepared, target))
+
+
+def plan(job: JobSource, overrides: Overrides = (), *, device: str | None = None) -> Plan:
     """Estimates what a job needs from its model's config. `device` is the GPU name or memory size to plan for."""
     job = load_job(job, overrides)
 
@@ -90,7 +180,7 @@ def plan(job: JobSource, overrides: Iterable[str] = (), *, device: str | None = 
     return make_plan(job, device)
 
 
-def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
+def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     """Describes the training data as the model will see it, with the eval data under `eval`. Fills the token cache."""
     job = load_job(job, overrides)
     _check_sources(job)
@@ -106,7 +196,7 @@ def preview(job: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
 
 
-def evaluate(run: str, overrides: Iterable[str] = (), output: Path | None = None) -> "Evaluation":
+def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) -> "Evaluation":
     """Evaluates a run's export, changing only the log in its folder. Generated replies are saved to `output`."""
     from raytrain_app.backends.tasks import run_evaluation
     from raytrain_app.inference.finished import FinishedRun

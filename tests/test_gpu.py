@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 
-from raytrain_app.backends.fsdp.cuda import kernel_faults
+from raytrain_app.backends.fsdp.cuda import local_faults
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.training import loop
@@ -41,7 +41,7 @@ def needs(workers):
 @pytest.mark.parametrize("dtype", HALF.values())
 @pytest.mark.parametrize("head_dim", [16, 64, 128])
 def test_the_fast_kernels_agree_with_the_portable_one(dtype, head_dim):
-    faults = kernel_faults(config_of("llama", head_dim=head_dim), torch.device(DEVICE, 0), dtype)
+    faults = local_faults(config_of("llama", head_dim=head_dim), torch.device(DEVICE, 0), dtype)
     has_flash = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     assert faults == {"bucketed": None} | ({"flash": None} if has_flash else {})
 

@@ -11,7 +11,7 @@ from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.model.base import DTYPES
-from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
@@ -28,10 +28,7 @@ def check_kernels(worker: Worker) -> Iterator[Check]:
     mesh = worker.mesh
     if mesh.device.type != "cuda" or not worker.spec.packed:
         return
-    local_faults = kernel_faults(worker.engine.model.config, mesh.device, DTYPES[worker.job.train.precision])
-    faults_by_rank = all_gather_objects(local_faults, mesh.host_group)
-    for name in faults_by_rank[0]:
-        fault = next(filter(None, (faults.get(name) for faults in faults_by_rank)), None)
+    for name, fault in kernel_faults(worker.engine.model.config, mesh, DTYPES[worker.job.train.precision]).items():
         advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
         yield Check.judged(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,8 @@ import typer
 from rich.console import Console
 
 from raytrain_app import api
+from raytrain_app.cli import inference, operating
+from raytrain_app.cli.arguments import AsJson, JobFile, Overrides, Run
 from raytrain_app.job.errors import JobError, RunError
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.run_folder import to_json
@@ -27,21 +30,30 @@ from raytrain_app.reporting.streams import protect_stderr
 app = typer.Typer(
     help="Fine-tune Hugging Face models with FSDP on Ray Train.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 
-JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")]
 Check = Annotated[bool, typer.Option("--check", help="Run raytrain check there, in place of training.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
 Device = Annotated[str | None, typer.Option(help="To judge by: a GPU such as H100, or a size such as 24GiB.")]
 Kind = Annotated[str, typer.Option(help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")]
 Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: export.checkpoint.")]
 ExportFolder = Annotated[str | None, typer.Option(help="A folder or URI for model/ and adapter/.")]
 RepliesFile = Annotated[Path | None, typer.Option(help="Save the generated replies here, as JSONL.", dir_okay=False)]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("raytrain", next((found.version for found in metadata.distributions(name="raytrain")), "(not installed)"))
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
+@app.callback()
+def _options(version: Version = False) -> None:
+    pass
 
 
 @app.command()
@@ -144,26 +156,6 @@ def evaluate(run: Run, overrides: Overrides = None, output: RepliesFile = None) 
 
 
 @app.command()
-def generate(
-    run: Run,
-    prompts: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[PROMPT]...", help="Fills the job's data.prompt. Default: each line of stdin."),
-    ] = None,
-    base: Annotated[bool, typer.Option("--base", help="Ask the model that the run started from.")] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the job's eval.max_new_tokens.")] = None,
-) -> None:
-    """Print a run's greedy reply to each prompt."""
-    from raytrain_app.inference.finished import FinishedRun
-    from raytrain_app.inference.generator import Generator
-
-    finished = FinishedRun.open(run)
-    generator = Generator(finished, base)
-    for prompt in prompts or filter(None, map(str.strip, sys.stdin)):
-        print(generator.answer(prompt, max_new_tokens or finished.job.eval.max_new_tokens), flush=True)
-
-
-@app.command()
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
     output: Annotated[
@@ -174,6 +166,23 @@ def report(
     from raytrain_app.reporting.page.writing import write_report
 
     print(write_report(runs, output))
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An Axolotl or LLaMA-Factory config.")],
+    workers: Annotated[int | None, typer.Option(min=1, help="The GPUs that it ran on. Default: 1.")] = None,
+) -> None:
+    """Print another trainer's config as a job file, with what became of each key."""
+    from raytrain_app.importing import import_config
+
+    translation = import_config(file, workers)
+    sys.stdout.buffer.write(translation.job_file().encode())  # UTF-8, whatever the locale
+    print(translation.summary(), file=sys.stderr)
+
+
+for command in (*inference.COMMANDS, *operating.COMMANDS):
+    app.command()(command)
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ _KEYS_LEFT_OUT = {"train", "eval", "eval_fraction", "shuffle", "chat_template", 
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def cache_file(storage: Location, content: str, chunks: ChunkEncoder) -> Location:
+def cache_file(storage: Location, content: Any, chunks: ChunkEncoder) -> Location:
     encoder = chunks.encoder
     settings = encoder.data.model_dump(exclude=_KEYS_LEFT_OUT)
     template = encoder.renderer and encoder.renderer.template.source

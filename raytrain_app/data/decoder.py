@@ -34,8 +34,8 @@ class DecoderRows(RowEncoder):
         return Example(tokens[is_kept], np.where(is_target, labels, np.int32(IGNORED))[is_kept])
 
     def _from_chat(self, rendered: Rendered) -> Encoded:
-        transcripts, tokens = rendered.transcripts, ChatTokens(self.vocabulary, rendered.findings)
-        *earlier, last = tokens.examples(transcripts)
+        transcripts, tokens = rendered.transcripts, ChatTokens(self.vocabulary, rendered)
+        *earlier, last = tokens.examples()
         # Only the last reply is scored, however many examples the template makes of the chat.
         answer = rendered.answer(transcripts[-1], transcripts[-1].replies[-1])
         examples = [*(replace(example, references=[]) for example in earlier), replace(last, references=[answer])]
@@ -81,7 +81,9 @@ class DecoderRows(RowEncoder):
         # In training, a trailing space was part of the reply's first token.
         found = self.vocabulary.tokens(prompt.removesuffix(" "))
         tokens = found[self.vocabulary.repeats_bos(found, prompt) :].tolist()
-        return tokens[:-1] if tokens[-1:] == [self.vocabulary.needed_tokenizer.eos_token_id] else tokens
+        tokenizer = self.vocabulary.needed_tokenizer
+        tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+        return tokens or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
     def _plain_prompt(self, form: str, row: Pair) -> str:
         if form == ALPACA:  # these rows have nothing that marks where the reply begins

@@ -87,7 +87,8 @@ class EncoderDecoderRows(RowEncoder):
         for reply, transcript in sorted(replies, key=lambda pair: pair[0].turn):
             text = transcript.text[reply.start : reply.stop].removesuffix(reply.closer)
             target = text.removesuffix(rendered.format.closer.removesuffix(reply.closer))
-            examples.append(self._example(transcript.text[: reply.start], target, rendered.answer(transcript, reply)))
+            example = self._example(transcript.text[: reply.start], target, rendered.answer(transcript, reply))
+            examples.append(replace(example, calls=rendered.calls(transcript, [(reply, None)])))
         return Encoded(examples, findings=rendered.findings, is_chat=True)
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.reading import read_chat
+from raytrain_app.data.chat.reading import read_arguments
 from raytrain_app.data.chat.renderer import Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.forms import PAIR, TEXT, Content, Forms, Pair, Segments, Tokenised
+from raytrain_app.data.forms import Content, Forms, Pair, Segments, Tokenised
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.schema import DataSection
@@ -86,14 +86,18 @@ class RowEncoder(ABC):
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
         return replace(encoded, form=form, findings=encoded.findings | self.forms.findings(form, columns))
 
-    def encode_prompt(self, prompt: str, form: str = PAIR) -> list[int]:
-        """Returns the tokens that training would have put before a reply to this prompt."""
-        if form == TEXT:
-            return self._prompt_tokens(prompt, is_chat=False)
-        if self.renderer:
-            chat = Chat([{"role": "user", "content": prompt}]).with_system(self.forms.system)
-            return self._prompt_tokens(self.renderer.prompt(chat), is_chat=True)
-        return self._prompt_tokens(self._plain_prompt(form, Pair(prompt, "", self.forms.system)), is_chat=False)
+    def encode_question(self, form: str, content: Content) -> list[int]:
+        """Returns the tokens that training would have put before a reply to this content."""
+        chat = self._templated(content)
+        if isinstance(chat, Chat):
+            chat = chat.until(-1) if isinstance(content, Pair) else chat  # a pair's completion is not asked about
+            return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
+        if isinstance(content, Tokenised):
+            if content.labels is None:
+                return self._checked_tokens("input_ids", content.input_ids).tolist()
+            return self._from_tokens(content).last_turn()[0].tolist()
+        assert isinstance(content, str | Pair)
+        return self._prompt_tokens(content if isinstance(content, str) else self._plain_prompt(form, content), False)
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         """Cuts an example to the limits. Returns None if that would make it meaningless."""
@@ -121,11 +125,15 @@ class RowEncoder(ABC):
     @abstractmethod
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]: ...
 
+    def _templated(self, content: Content) -> Content:
+        """Makes a prompt and its completion a chat, if there is a chat template."""
+        if not (isinstance(content, Pair) and self.renderer):
+            return content
+        turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
+        return Chat(turns, None, read_arguments(content.arguments)).with_system(content.system)
+
     def _from_content(self, form: str, content: Content) -> Encoded:
-        if isinstance(content, Pair) and self.renderer:
-            turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
-            arguments = read_chat("the row", turns, None, content.arguments).arguments if content.arguments else {}
-            content = Chat(turns, None, arguments).with_system(content.system)
+        content = self._templated(content)
         if isinstance(content, Chat):
             return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
         if isinstance(content, Tokenised):

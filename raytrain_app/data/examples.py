@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         ("labels", pa.large_list(pa.int32())),
         ("references", pa.large_list(pa.large_string())),
         ("reply_start", pa.int32()),
+        ("calls", pa.large_string()),
         ("targets", pa.int32()),
         ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
         ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
@@ -46,6 +47,8 @@ class Example:
     # What the last reply should say. None means its own tokens, and an empty list that it is not scored.
     references: list[str] | None = field(default=None, repr=False)
     reply_start: int = 0  # the index of the last reply's first token, or 0 if the labels tell
+    # For the tool_calls metric, as JSON: each calling turn's `start`, its `calls`, and the template's `text` for them.
+    calls: str | None = field(default=None, repr=False)
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -133,13 +136,14 @@ class Examples:
         return len(self._indices)
 
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        input_ids, labels, references, reply_starts = self._table.columns[:4]
+        input_ids, labels, references, reply_starts, calls = self._table.columns[:5]
         return [
             self.example_class(
                 input_ids[at].values.to_numpy(),
                 labels[at].values.to_numpy(),
                 references[at].as_py(),
                 reply_starts[at].as_py(),
+                calls[at].as_py(),
             )
             for at in (int(self._indices[number]) for number in numbers)
         ]
@@ -154,6 +158,13 @@ class Examples:
     def sources(self) -> NDArray[np.int32]:
         """Returns the position of each example's source in the job's list. The positions ascend."""
         return self._table["source"].to_numpy()[self._indices]
+
+    def row_numbers(self) -> NDArray[np.int64]:
+        """Returns the position of each example's row among all rows of the sources, including those left out."""
+        return self._table["row"].to_numpy()[self._indices]
+
+    def has_calls(self) -> bool:
+        return bool(self._table["calls"].is_valid().to_numpy()[self._indices].any())
 
     def rows_by_source(self) -> tuple[int, ...]:
         return tuple(np.bincount(self.sources()[self._row_bounds[:-1]]).tolist())

@@ -10,7 +10,7 @@ from raytrain_app.data.chat.reading import read_chat, unpacked
 from raytrain_app.data.other_kinds import is_marked_bad, refuse_preferences, unused_columns
 from raytrain_app.data.rows import MASKS, BadRow, Cells
 from raytrain_app.data.templates import MissingColumn, Template, as_text, field_of
-from raytrain_app.job.schema import FORM_KEYS, DataSection, Sources, SourceSection, listed
+from raytrain_app.job.schema import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 
 PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
 _QUERY, _SEGMENTS = "query and response", "segments"
@@ -68,28 +68,34 @@ class Forms:
         replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
         if "prompt" in own or "completion" in own:  # the other half may still come from the section
             replaced -= {"prompt", "completion"}
-        self._data = data.model_copy(update=dict.fromkeys(replaced) | own)
+        self.data = data.model_copy(update=dict.fromkeys(replaced) | own)
         self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in (*FORM_KEYS, "references")}
         self._key, self._is_mixed = key, mixed
         self._shares_templates = mixed and not replaced
-        self.system = self._data.system
-        self.prompt, self._completion, self._text = (
-            Template(self._keys[name], getattr(self._data, name) or f"{{{name}}}")
+        self.is_told = any(getattr(self.data, name) for name in FORM_KEYS)  # or else each row's form is detected
+        self.system = self.data.system
+        self.prompt, self._completion, self.text = (
+            Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
             for name in ("prompt", "completion", "text")
         )
 
+    @property
+    def settings(self) -> list[Any]:
+        """All that decides how a row is read."""
+        return [getattr(self.data, name) for name in RowReading.model_fields]
+
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""
-        if self._data.prompt or self._data.completion:
+        if self.data.prompt or self.data.completion:
             return [(*self.prompt.fields, *self._completion.fields)]
-        if self._data.text or self._data.messages:
-            return [(self._data.messages,) if self._data.messages else tuple(self._text.fields)]
+        if self.data.text or self.data.messages:
+            return [(self.data.messages,) if self.data.messages else tuple(self.text.fields)]
         return list(_KNOWN)
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         """Returns the name of the row's form, and the row's content."""
         cells = Cells(columns)
-        if not any(getattr(self._data, name) for name in FORM_KEYS):
+        if not self.is_told:
             return self._detected(cells)
         try:
             return self._as_told(cells)
@@ -103,18 +109,17 @@ class Forms:
 
     def is_marked_bad(self, columns: Mapping[str, Any]) -> bool:
         """Tells whether the row is an answer to avoid. A template may use such a column for anything, though."""
-        return not (self._data.prompt or self._data.completion or self._data.text) and is_marked_bad(Cells(columns))
+        return not (self.data.prompt or self.data.completion or self.data.text) and is_marked_bad(Cells(columns))
 
     def findings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
         """Describes the columns that suggest another kind of data, unless the job has said what to read."""
-        is_told = any(getattr(self._data, name) for name in FORM_KEYS)
-        return set() if is_told or form == TOKENISED else set(unused_columns(Cells(columns), form == TEXT))
+        return set() if self.is_told or form == TOKENISED else set(unused_columns(Cells(columns), form == TEXT))
 
     def references(self, columns: Mapping[str, Any]) -> list[str] | None:
         """Returns the texts in the `references` column, or None if the job names none."""
-        if not self._data.references:
+        if not self.data.references:
             return None
-        key, path = self._keys["references"], self._data.references.strip().removeprefix("{").removesuffix("}")
+        key, path = self._keys["references"], self.data.references.strip().removeprefix("{").removesuffix("}")
         value = field_of(key, columns, path)
         value = unpacked(path, value) if isinstance(value, str) and value.lstrip().startswith('["') else value
         texts = [as_text(path, item) for item in (value if isinstance(value, list) else [value])]
@@ -123,9 +128,9 @@ class Forms:
         return list(filter(str.strip, texts))
 
     def _as_told(self, cells: Cells) -> tuple[str, Content]:
-        data, columns = self._data, cells.columns
+        data, columns = self.data, cells.columns
         if data.text:
-            return TEXT, self._text.fill(columns)
+            return TEXT, self.text.fill(columns)
         if data.messages:
             turns = field_of(self._keys["messages"], columns, data.messages)
             return "messages", self._chat(cells, data.messages, turns)
@@ -161,7 +166,7 @@ class Forms:
             if half := [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]:
                 refuse_preferences(cells)
                 raise BadRow(f"the row has {half[0]} beside text; say what to train on with data.text or data.prompt.")
-            return self._text.fill(cells.columns)
+            return self.text.fill(cells.columns)
         if form == _SEGMENTS:
             return _segments(unpacked("segments", first))
         if form in (ALPACA, _QUERY):
@@ -169,9 +174,9 @@ class Forms:
             return self._with_history(cells, names, "\n\n".join(filter(str.strip, given)), as_text(names[1], last))
         if form != PAIR:
             return self._chat(cells, names[0], first)
-        if _are_messages(first):
+        if are_messages(first):
             context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in unpacked("prompt", first)]
-            reply = unpacked("completion", last) if _are_messages(last) else [{"role": "assistant", "content": last}]
+            reply = unpacked("completion", last) if are_messages(last) else [{"role": "assistant", "content": last}]
             return self._chat(cells, "prompt", context + reply)
         return self._turns(cells, [self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
 
@@ -179,10 +184,13 @@ class Forms:
         if not prompt or not reply.strip():
             refuse_preferences(cells)
             raise BadRow(f"the {names[1] if prompt else names[0]} is blank; fill it in or remove the row.")
+        return self._turns(cells, [*self._history(cells), prompt, reply])
+
+    def _history(self, cells: Cells) -> list[str]:
         history = unpacked("history", cells["history"]) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadRow('history is not a list of pairs; write [["question", "answer"], ...].')
-        return self._turns(cells, [text for pair in (*history, (prompt, reply)) for text in pair])
+        return [text for pair in history for text in pair]
 
     def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
@@ -197,7 +205,7 @@ class Forms:
 
     def _system(self, cells: Cells) -> str | None:
         own = as_text("system", cells["system"])
-        return own if own.strip() else self._data.system
+        return own if own.strip() else self.system
 
 
 def _segments(given: Any) -> Segments:
@@ -208,7 +216,7 @@ def _segments(given: Any) -> Segments:
     return Segments([(item["text"], bool(item["label"])) for item in items])
 
 
-def _are_messages(value: Any) -> bool:
+def are_messages(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_MESSAGES_AS_TEXT.fullmatch(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

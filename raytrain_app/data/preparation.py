@@ -45,11 +45,12 @@ class Preparer:
     storage: Location
     parallel_map: Map = map
     progress: Progress = lambda *_: None
+    open: Callable[[DataSection, str, Sources], tuple[Data, list[Forms]]] = open_data
 
     def prepare(self, key: str, sources: Sources) -> Prepared:
         encoder = self.chunks.encoder
-        data, forms = open_data(encoder.data, key, sources)
-        file = cache.cache_file(self.storage, data.fingerprint, self.chunks)
+        data, forms = self.open(encoder.data, key, sources)
+        file = cache.cache_file(self.storage, [data.fingerprint, *(each.settings for each in forms)], self.chunks)
         try:
             with storage_errors(file.parent):
                 existed = file.exists()

@@ -29,11 +29,11 @@ class Template:
             )
         self.fields = list(dict.fromkeys(part[1].strip() for part in parts if part[1]))
 
-    def fill(self, columns: Mapping[str, Any]) -> str:
+    def fill(self, columns: Mapping[str, Any], may_be_blank: bool = False) -> str:
         if not self.fields and find_column(columns, self.text) is not None:
             raise UnfitJob(f'{self.key} would be the very word {self.text}; for that column, write "{{{self.text}}}".')
         cells = {name: self._text(name, field_of(self.key, columns, name)) for name in self.fields}
-        if cells and not any(cell.strip() for cell in cells.values()):
+        if cells and not may_be_blank and not any(cell.strip() for cell in cells.values()):
             raise BadRow(f"{self.key} has only blank columns ({', '.join(cells)}); fill them or remove the row.")
         return _PART.sub(lambda part: cells[part[1].strip()] if part[1] else part[0][0], self.text)
 

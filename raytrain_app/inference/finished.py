@@ -1,15 +1,14 @@
 """A finished run's job and exported files, opened for evaluation or inference."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from raytrain_app.data.forms import PAIR
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.loading import load_job
+from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, exported_folders, updated
+from raytrain_app.job.schema import FORM_KEYS, Job, exported_folders, listed, updated
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.files.folder import parse_json
 
@@ -38,7 +37,7 @@ class FinishedRun:
             raise self.folder.export_is_gone(file)
         return parse_json(file.read_bytes(), file)
 
-    def job_of_export(self, overrides: Iterable[str] = ()) -> Job:
+    def job_of_export(self, overrides: Overrides = ()) -> Job:
         """Returns the run's job, changed to start from its export and to choose its layout anew."""
         if self.folder.model.is_dir():
             model = {"path": str(self.folder.model), "trust_remote_code": self.job.model.trust_remote_code}
@@ -48,7 +47,21 @@ class FinishedRun:
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
         evaluate_once = {"every": None, "patience": None, "best": "loss"}
         job = updated(self.job, train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
-        overrides = list(overrides)
-        if any(override.startswith(("data.eval=", "data.eval.")) for override in overrides):
+        overrides = as_list(overrides)
+        if any(f"{key_of(override)}.".startswith("data.eval.") for override in overrides):
             job = updated(job, data={"eval_fraction": None})
         return load_job({**job.model_dump(exclude={"parallel"}), "model": model}, overrides)
+
+    def job_for_questions(self, overrides: Overrides = ()) -> Job:
+        """Returns `job_of_export`, without the training settings that would get in the way of new prompts."""
+        overrides, data = as_list(overrides), self.job.data
+        changes: dict[str, Any] = {"eval.metrics": [], "data.targets": "replies"}
+        if self.job.train.precision == "fp32":
+            changes["train.precision"] = "fp32"
+        if data.max_target_length == "auto":  # only a limit on a source of its own says what the model was taught
+            changes["data.max_length"] = "auto"
+        if any(key_of(override).removeprefix("data.") in FORM_KEYS for override in overrides):
+            # A new template takes the place of all the run's own.
+            changes |= {f"data.{key}": None for key in (*FORM_KEYS, "eval")}
+            changes["data.train"] = listed(data.train)[0].model_dump(include={"path", "system"})
+        return self.job_of_export([*as_list(changes), *overrides])

@@ -1,12 +1,16 @@
 """Generation from a finished run, in one process with plain `transformers`. Prompts are built as in training."""
 
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from raytrain_app.data.forms import forms_by_source
-from raytrain_app.data.rows import BadRow
+from raytrain_app.data.forms import Content
+from raytrain_app.data.questions import Questions
+from raytrain_app.data.rows import BadRow, Number
+from raytrain_app.data.sources.json_values import is_bare_chat
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import updated
@@ -14,47 +18,58 @@ from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.building import auto_class
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.training.evaluation.generation import greedy, reply_parts, room_to_reply
+from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
+from raytrain_app.training.evaluation.generation import greedy, room_to_reply
+from raytrain_app.training.evaluation.sampling import sampler_for
 
 
 class Generator:
-    def __init__(self, run: FinishedRun, base: bool = False) -> None:
-        job = run.job if base else run.job_of_export()
+    def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
+        self.job = run.job_for_questions(overrides)
+        job = run.job if base else self.job
         if job.model.init_from is None:  # then the weights already have any added tokens, or never had them
             job = updated(job, model={"add_tokens": []})
-        source, self._tokenizer = resolve_source(job.model)
+        source, self.tokenizer = resolve_source(job.model)
         self._config = source.config()
-        encoder = architecture_of(self._config).rows(run.job.data, source.vocabulary(self._tokenizer), run.started)
-        (_, forms), *others = forms_by_source(run.job.data, "data.train", run.job.data.train)
-        self._encoder = encoder if others else encoder.reading(forms)
-        self._form = run.form
+        self.encoder = architecture_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
+        self.questions = Questions(self.job.data, run.form)
+        self._parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
         self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model = _load_model(source, "auto" if self._device.type == "cuda" else torch.float32)
         tuning_method_for(job, source).load_for_inference(model)
         self._model = model.to(self._device).eval()
+        self._replies = 0
 
     def answer(self, text: str, max_new_tokens: int) -> str:
+        return self.reply_to_line(text, max_new_tokens)[1].answer
+
+    def reply_to_line(self, text: str, max_new_tokens: int) -> tuple[dict[str, Any], Parsed]:
+        """Replies to a row that is written as JSON, or else to a text. Returns the row too."""
+        row = self._row_in(text)
         try:
-            prompt = self._encoder.encode_prompt(self._fill_prompt(text), self._form)
+            question = self.questions.read_text(text) if row is None else self.questions.read(row)
+            return row or {"prompt": text}, self.reply(*question, max_new_tokens)
         except BadRow as error:
             raise JobError(f"PROMPT: {error}") from None
+
+    def reply(self, form: str, content: Content, max_new_tokens: int, streamer: Any = None) -> Parsed:
+        prompt = self.encoder.encode_question(form, content)
         room = room_to_reply(self._config, len(prompt), max_new_tokens)
         if room < 1:
-            raise JobError(f"PROMPT: its {len(prompt)} tokens leave the model no room to reply; shorten it.")
-        (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device)
-        return reply_parts(self._tokenizer, self._encoder.reply_format, prompt, reply)[1]
+            raise BadRow(f"its {len(prompt)} tokens leave the model no room to reply; shorten it.")
+        self._replies += 1
+        options = {"sampler": sampler_for(self.job.sampling, self.job.seed, [self._replies]), "streamer": streamer}
+        (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device, **options)
+        return self._parser.parse(prompt, reply)
 
-    def _fill_prompt(self, text: str) -> str:
-        template = self._encoder.forms.prompt
-        names = template.fields
-        if len(names) <= 1:
-            return template.fill(dict.fromkeys(names, text))
-        try:
-            return template.fill(dict(json.loads(text)))
-        except (ValueError, TypeError):
-            example = json.dumps(dict.fromkeys(names, "..."))
-            raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {example}") from None
+    def _row_in(self, text: str) -> dict[str, Any] | None:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text, parse_float=Number, strict=False)
+            row = {"messages": value} if is_bare_chat(value) else value
+            if self.questions.is_a_row(row):
+                return row
+        return None
 
 
 def _load_model(source: ModelSource, dtype: torch.dtype | str) -> Any:

@@ -8,7 +8,10 @@ from raytrain_app.job.schema import Job
 
 # These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.
 _EXCLUDED: dict[str, Any] = {
-    **dict.fromkeys(("name", "storage", "parallel", "checkpoint", "eval", "report", "profile", "cluster"), True),
+    **dict.fromkeys(
+        ("name", "storage", "parallel", "checkpoint", "eval", "sampling", "report", "profile", "cluster"), True
+    ),
+    "export": {"hub", "private"},
     "model": {"path", "revision", "init_from", "trust_remote_code"},
     "data": {"train", "eval", "bad_rows"},
     "train": {"epochs", "micro_tokens", "recompute", "share_prefixes", "compile"},

@@ -15,8 +15,9 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.keys import KeyPath, dotted, fields_at, match_spelling, types_at, value_at, wants_text
 from raytrain_app.job.schema import Job
 from raytrain_app.job.secrets import SECRET_IN_URI, refuse_secrets, refuse_secrets_in_cluster
-from raytrain_app.job.unknown_keys import advice_on_unknown_key
+from raytrain_app.job.unknown_keys import advice_on_unknown_key, other_trainer
 
+Overrides = Iterable[str] | Mapping[str, Any]
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_JOB_BYTES = 1 << 20
@@ -26,9 +27,9 @@ _LOCATIONS = ("storage", "model.path", "model.init_from", "data.train", "data.ev
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def load_job(job: JobSource, overrides: Iterable[str] = ()) -> Job:
-    """Reads and checks a job. `overrides` are as on the command line: `["train.steps=3"]`."""
-    overrides = list(overrides)
+def load_job(job: JobSource, overrides: Overrides = ()) -> Job:
+    """Reads and checks a job. `overrides` are as on the command line, `["train.steps=3"]`, or `{"train.steps": 3}`."""
+    overrides = as_list(overrides)
     if isinstance(job, Job | Mapping):
         return _validate(job.model_dump() if isinstance(job, Job) else job, overrides, {})
     path = Path(job).expanduser()
@@ -42,6 +43,21 @@ def load_job(job: JobSource, overrides: Iterable[str] = ()) -> Job:
         return _validate(_parse_mapping(text, path), overrides, defaults)
     except JobError:  # repair comes second, so that it never changes a valid file
         return _validate(_parse_mapping(yaml_text.repair_layout(text), path), overrides, defaults)
+
+
+def as_list(overrides: Overrides) -> list[Any]:
+    """Returns each override as `key=value` text, or as a pair of a key and a Python value."""
+    if not isinstance(overrides, Mapping):
+        return [overrides] if isinstance(overrides, str) else list(overrides)
+    pairs: list[Any] = []
+    for key, value in overrides.items():  # a section is merged, so {"train": {"steps": 3}} keeps its other keys
+        is_section = isinstance(value, Mapping) and fields_at((key,))
+        pairs += [(f"{key}.{name}", item) for name, item in value.items()] if is_section else [(key, value)]
+    return pairs
+
+
+def key_of(override: Any) -> str:
+    return str(override.partition("=")[0] if isinstance(override, str) else override[0]).strip().lower()
 
 
 def parse_yaml(content: bytes, place: object) -> dict[str, Any]:
@@ -65,7 +81,11 @@ def _parse_mapping(text: str, place: object) -> dict[str, Any]:
     return raw
 
 
-def _validate(given: Mapping[str, Any], overrides: list[str], defaults: dict[str, Any]) -> Job:
+def _validate(given: Mapping[str, Any], overrides: list[Any], defaults: dict[str, Any]) -> Job:
+    if "model" not in given and (trainer := other_trainer(given)):
+        raise JobError(
+            f"This is a config for {trainer}, not a job file; convert it with: raytrain import FILE > job.yaml"
+        )
     raw = defaults | _normalize({key: value for key, value in given.items() if key != RECORD_KEY}, ())
     for override in overrides:
         raw = _normalize(_apply_override(raw, override), ())
@@ -79,20 +99,22 @@ def _validate(given: Mapping[str, Any], overrides: list[str], defaults: dict[str
         raise _to_job_error(error, raw) from None
 
 
-def _apply_override(raw: dict[str, Any], override: str) -> dict[str, Any]:
-    key, equals, text = override.partition("=")
+def _apply_override(raw: dict[str, Any], override: Any) -> dict[str, Any]:
+    key, equals, text = override.partition("=") if isinstance(override, str) else (str(override[0]), "=", None)
     names = key.strip().split(".")
     if not equals or not all(names):
         raise JobError(f"{key}: an override is key=value, such as train.steps=100.")
     path: KeyPath = ()
     for name in names:
         path = (*path, match_spelling(name, fields_at(path)))
+    if path == ("train", "epochs"):
+        raw = _set(raw, ("train", "steps"), None)  # the file's train.steps would take precedence
+    if text is None:
+        return _set(raw, path, override[1])
     # `data.prompt={question}` and `data.system=Answer: briefly` are text, whatever YAML makes of them.
     quoted = re.fullmatch(r""""([^"\\]|\\.)*"|'([^']|'')*'""", text)
     structured = fields_at(path) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", text, re.DOTALL)
     literal = wants_text(path) and text not in ("", "null") and not quoted and not structured
-    if path == ("train", "epochs"):
-        raw = _set(raw, ("train", "steps"), None)  # the file's train.steps would take precedence
     return _set(raw, path, text if literal else yaml_text.parse(text, key))
 
 
@@ -132,10 +154,10 @@ def _normalize(value: Any, path: KeyPath) -> Any:
 
 
 def _coerce(text: str, kinds: list[Any]) -> Any:
-    """Converts `text` to the choice, boolean or number that the key expects. Free text is unchanged."""
-    if str in kinds:
-        return text
+    """Converts `text` to the choice, boolean or number that the key expects. Other text is unchanged."""
     words: dict[Any, Any] = {word: word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)}
+    if str in kinds:
+        return match_spelling(text, words)
     words |= (_BOOLEANS if bool in kinds else {}) | ({"null": None} if NoneType in kinds else {})
     word = match_spelling(text, words)
     if word in words and not text.lstrip().startswith("-"):

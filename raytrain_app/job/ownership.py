@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from raytrain_app.job import attempts
+from raytrain_app.job import attempts, status
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 
@@ -83,6 +83,8 @@ def delete_outputs(run: Location) -> None:
         (run / name).delete()
     for name in filter(CHECKPOINT.fullmatch, (run / "checkpoints").listing()):
         delete_checkpoint(run / "checkpoints" / name)
+    for name in filter(status.FILE.fullmatch, (run / attempts.FOLDER).listing()):
+        (run / attempts.FOLDER / name).delete()
     for name in _IN_A_FOLDER:
         delete_from(run / name)
     steps = _exported_steps(run)

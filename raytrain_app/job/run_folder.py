@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from raytrain_app.job import attempts, identity, job_record, ownership
 from raytrain_app.job.errors import JobError
@@ -22,12 +22,13 @@ _SPARE = ".job.yaml"  # a second copy, so that a damaged job.yaml does not lose 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `model` is None for LoRA without merging, `adapter` without LoRA."""
+    """How a run ended. `model` is None for LoRA without merging, `adapter` without LoRA, and both if it was stopped."""
 
     folder: str
     model: str | None
     adapter: str | None
     metrics: dict[str, Any]
+    state: Literal["finished", "stopped"] = "finished"
 
 
 class RunFolder:

@@ -17,7 +17,9 @@ Names = Annotated[list[Text], Field(min_length=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
 Shard = Literal["all", "node", "data", "context", "none"] | Count
 Recompute = Literal["auto", "none", "all"] | Count
-Metric = Literal["exact_match", "rouge", "bleu"]
+Metric = Literal["exact_match", "rouge", "bleu", "tool_calls"]
+FunctionName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+(\.\w+)*$")]
+Interval = Count | Literal["epoch"] | None
 
 
 def _key(default: Any, accepts: str) -> Any:
@@ -37,6 +39,7 @@ def _where(is_valid: Callable[[Any], bool]) -> AfterValidator:
 Warmup = Annotated[Amount, _where(lambda warmup: warmup < 1 or warmup == int(warmup))]
 _COUNT = "a whole number above 0"
 _SECONDS = "a number of seconds from 1 to 1,000,000"
+_INTERVAL = "a number of steps, epoch, or null"
 _FLAG = "true or false"
 _TEMPLATE = 'a template in quotes, such as "{question}"'
 
@@ -197,26 +200,44 @@ class ParallelSection(Section):
 
 class CheckpointSection(Section):
     minutes: Annotated[float, Field(gt=0)] | None = _key(10.0, "a number above 0, or null")
-    every: Count | None = _key(None, "a number of steps, or null")
+    every: Interval = _key(None, _INTERVAL)
     keep: Count = _key(2, _COUNT)
 
 
+# The built-in scores, and what `eval.metrics` must list for each.
+_SCORES = {
+    name: name.rstrip("12L") for name in ("loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL", "tool_calls")
+}
+
+
 class EvalSection(Section):
-    every: Count | None = _key(None, "a number of steps, or null")
-    metrics: list[Metric] = _key([], "a list out of [exact_match, rouge, bleu]")
+    every: Interval = _key(None, _INTERVAL)
+    metrics: list[Metric | FunctionName] = _key(
+        [], "a list out of [exact_match, rouge, bleu, tool_calls], or of your own functions as module:function"
+    )
     max_new_tokens: Count = _key(128, _COUNT)
     batch_size: Count = _key(16, _COUNT)
-    best: Literal["loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL"] = _key(
-        "loss", "loss, exact_match, bleu, rouge1, rouge2 or rougeL"
+    best: Literal["loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL", "tool_calls"] | Text = _key(
+        "loss", "the name of a metric, such as loss or exact_match"
     )
     patience: Count | None = _key(None, "a number of evaluations, or null")
 
     @model_validator(mode="after")
-    def _is_measured(self) -> "EvalSection":
-        if (metric := self.best.rstrip("12L")) not in ("loss", *self.metrics):
-            raise ValueError(f"eval.best: {self.best} is not measured; add {metric} to eval.metrics.")
+    def _can_stop_early(self) -> "EvalSection":
         if self.patience and not self.every:
             raise ValueError("eval.patience: stopping early needs evaluations on the way; set eval.every.")
+        return self
+
+
+class SamplingSection(Section):
+    temperature: Amount = _key(0.0, "0 for greedy decoding, or a number such as 0.7")
+    top_p: Annotated[float, Field(gt=0, le=1)] = _key(1.0, "a number above 0, up to 1")
+    top_k: Count | None = _key(None, f"{_COUNT}, or null")
+
+    @model_validator(mode="after")
+    def _has_a_temperature(self) -> "SamplingSection":
+        if not self.temperature and (self.top_k or self.top_p < 1):
+            raise ValueError("sampling.temperature: top_p and top_k have no effect at 0; set a number such as 1.")
         return self
 
 
@@ -224,11 +245,17 @@ class ExportSection(Section):
     checkpoint: Literal["last", "best"] = _key("last", "last or best")
     dtype: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
     merge: bool = _key(True, _FLAG)
+    hub: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=192)] | None = _key(
+        None, "a repository on the Hugging Face Hub, as owner/name"
+    )
+    private: bool = _key(True, _FLAG)
 
 
 class ReportSection(Section):
     trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = _key([], "a list out of [tensorboard, mlflow, wandb]")
     project: Text = _key("raytrain", "the name of a project or experiment")
+    entity: Text | None = _key(None, "the name of a W&B team or user")
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = _key([], "a list of short texts, such as [lora]")
 
 
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -299,10 +326,21 @@ class Job(Section):
     parallel: ParallelSection = ParallelSection()
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
+    sampling: SamplingSection = SamplingSection()
     export: ExportSection = ExportSection()
     report: ReportSection = ReportSection()
     profile: Count | list[Count] | None = _key(None, "a step, a list of steps such as [3, 4], or null")
     cluster: ClusterSection = ClusterSection()
+
+    @model_validator(mode="after")
+    def _best_is_measured(self) -> "Job":
+        names = [source.name for source in listed(self.data.eval or self.data.train) if source.name]
+        metrics = [self.eval.best, *(self.eval.best.removeprefix(f"{name}_") for name in names)]
+        needed = next(filter(None, map(_SCORES.get, metrics)), None)
+        if needed not in ("loss", *self.eval.metrics) and (needed or not any(":" in m for m in self.eval.metrics)):
+            fix = f"add {needed} to eval.metrics" if needed else f"use {either(_SCORES)}"
+            raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
+        return self
 
 
 def listed(sources: Sources | None) -> list[SourceSection]:

@@ -1,7 +1,7 @@
 """Suggests a replacement for an unknown key: the key with the same meaning, or with a close spelling."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from raytrain_app.job.errors import either
 from raytrain_app.job.keys import KeyPath, all_keys, dotted, fields_at
@@ -35,6 +35,7 @@ OTHER_NAMES = {
     "checkpoint.every": "save_steps",
     "checkpoint.keep": "save_total_limit",
     "eval.every": "eval_steps",
+    "export.hub": "hub_model_id push_to_hub",
     "report.trackers": "report_to",
     "storage": "output_dir",
 }
@@ -46,6 +47,11 @@ _HINTS = {
     "data.targets": " Its values are replies, last and all.",
 }
 _CLOSE = 0.8  # of difflib's ratio; at its usual 0.6, `limit` is a misspelt `delimiter`
+
+
+def other_trainer(settings: Mapping[str, object]) -> str | None:
+    """Returns the trainer whose config this is, going by its key for the model."""
+    return "Axolotl" if "base_model" in settings else "LLaMA-Factory" if "model_name_or_path" in settings else None
 
 
 def advice_on_unknown_key(path: KeyPath) -> str:

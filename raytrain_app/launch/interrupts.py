@@ -6,12 +6,37 @@ A second Ctrl-C or SIGTERM also aborts. SIGHUP is not counted, since a terminal 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from raytrain_app.reporting.events import Event, Report, StepDone
 
 # A KeyboardInterrupt is lost if it is raised in a destructor, or under a library's bare `except`, as in an import.
 _was_interrupted = threading.Event()
+
+
+class StoppedOnRequest(KeyboardInterrupt):
+    """The run saved and stopped because of a `StopRequest`. Unlike an interruption, this is no cause for a retry."""
+
+
+class StopRequest:
+    """Lets `raytrain stop` or a callback, on any thread, ask whichever launcher is running to save and stop."""
+
+    def __init__(self) -> None:
+        self.is_made = False
+        self._listener: Callable[[], None] = lambda: None
+
+    def make(self) -> None:
+        was_made, self.is_made = self.is_made, True
+        if not was_made:
+            with suppress(OSError):  # the workers have just ended
+                self._listener()
+
+    @contextmanager
+    def heard_by(self, listener: Callable[[], None]) -> Iterator[None]:
+        self._listener = listener
+        if self.is_made:
+            listener()
+        yield
 
 
 def _stop_signals() -> list[signal.Signals]:

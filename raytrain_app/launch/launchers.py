@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from raytrain_app.job.schema import ParallelSection
 from raytrain_app.launch import torchrun
 from raytrain_app.launch.connection import torchrun_rank
+from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.launch.ray.cluster import RayLauncher
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.reporting.events import Report
@@ -28,9 +29,9 @@ class Launcher(Protocol):
 
 
 @contextmanager
-def launcher_for(parallel: ParallelSection, local_ray: LocalRay) -> Iterator[Launcher]:
+def launcher_for(parallel: ParallelSection, local_ray: LocalRay, stop: StopRequest | None = None) -> Iterator[Launcher]:
     if torchrun_rank() is None:
-        yield RayLauncher(local_ray)
+        yield RayLauncher(local_ray, stop or StopRequest())
     else:
-        with torchrun.joined(parallel) as ranks:
+        with torchrun.joined(parallel, stop) as ranks:
             yield ranks

@@ -15,7 +15,7 @@ from raytrain_app.job.errors import JobError, RunError, counted, first_line
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import ParallelSection
 from raytrain_app.launch.failures import out_of_memory
-from raytrain_app.launch.interrupts import on_interrupt
+from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt
 from raytrain_app.launch.parallel_map import local_parallel_map
 from raytrain_app.launch.request import BACKENDS, START_SECONDS
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
@@ -61,6 +61,7 @@ class _Host:
 class TorchrunLauncher:
     device: torch.device
     wait_group: Any  # a gloo group of all ranks, with `_LONG_TIMEOUT`
+    stop: StopRequest
 
     parallel_map = staticmethod(local_parallel_map)
 
@@ -73,17 +74,21 @@ class TorchrunLauncher:
             started = counted(workers, "worker")
             report(Notice(f"parallel.workers: torchrun started {started}, not {requested}; using those."))
         host = _Host(self.device, f"{socket.gethostname()} ({os.environ['GROUP_RANK']})", usable_cores(), report)
-        with on_interrupt(host.ask_to_stop, lambda: host.is_stepping), stdout_to_stderr():
+        with (
+            on_interrupt(host.ask_to_stop, lambda: host.is_stepping),
+            self.stop.heard_by(host.ask_to_stop),
+            stdout_to_stderr(),
+        ):
             result = task(spec, host)
             # No rank exits before rank 0 has written everything, since torchrun would then end the rest.
-            has_stopped = any(all_gather_objects(host.has_stopped, self.wait_group))
+            has_stopped, was_asked = all_gather_objects((host.has_stopped, self.stop.is_made), self.wait_group)[0]
         if has_stopped:  # raised on every node, or a node that got no signal would appear to have finished
-            raise KeyboardInterrupt
+            raise StoppedOnRequest if was_asked else KeyboardInterrupt
         return result
 
 
 @contextmanager
-def joined(parallel: ParallelSection) -> Iterator[TorchrunLauncher]:
+def joined(parallel: ParallelSection, stop: StopRequest | None = None) -> Iterator[TorchrunLauncher]:
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if not isinstance(parallel.workers, list) and (problem := parallel.layout_problem(workers)):
         raise JobError(problem.replace("parallel.workers", "torchrun's --nproc-per-node"))
@@ -97,7 +102,7 @@ def joined(parallel: ParallelSection) -> Iterator[TorchrunLauncher]:
                 device_id = device if device.type == "cuda" else None
                 dist.init_process_group(BACKENDS[device.type], timeout=timeout, device_id=device_id)
             wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
-        yield TorchrunLauncher(device, wait_group)
+        yield TorchrunLauncher(device, wait_group, stop or StopRequest())
     except (RuntimeError, MemoryError) as error:
         if oom_error := out_of_memory(rank, error):
             raise oom_error from None

@@ -115,7 +115,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> 
 
 def rated_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """Returns the maker's FLOP/s for dense matrix products, or None for an unknown device."""
-    name = _known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return rated_flops_of(torch.cuda.get_device_name(device), dtype) if device.type == "cuda" else None
+
+
+def rated_flops_of(gpu: str, dtype: torch.dtype) -> float | None:
+    name = _known_gpu(gpu)
     return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1] if name else None
 
 

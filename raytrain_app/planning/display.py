@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_app.job.errors import counted, printable
 from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.planning.plan import Plan
-from raytrain_app.reporting.amounts import size
+from raytrain_app.reporting.amounts import duration, size
 
 _BAR, _MOST_NODES, _MOST_RANKS = 30, 4, 16
 
@@ -28,6 +28,7 @@ def format_plan(plan: Plan) -> str:
         _memory(plan),
         _pod(plan),
         _traffic(plan),
+        _time(plan),
         _verdict(plan),
         plan.notes,
     ]
@@ -87,6 +88,12 @@ def _traffic(plan: Plan) -> Iterator[str]:
         yield f"{'Sent per worker and step':26}{'within nodes':>14}{'across nodes':>14}"
     for name, amounts in sent.items():
         yield f"  {name.replace('_', ' '):24}{size(amounts['within_nodes']):>14}{size(amounts['across_nodes']):>14}"
+
+
+def _time(plan: Plan) -> Iterator[str]:
+    if plan.seconds is not None:
+        yield f"The steps should take about {duration(plan.seconds)}."
+    yield plan.seconds_basis
 
 
 def _verdict(plan: Plan) -> Iterator[str]:

@@ -180,5 +180,6 @@ def _saves_during_training(job: Job, model: Footprint, workload: Workload) -> bo
     """Tells whether a checkpoint is saved before the last step. Only such a background save copies the state."""
     steps = workload.steps or math.inf
     seconds = steps * model.step_flops(workload.first_steps[0]) / _CPU_FLOPS
-    every = min(job.checkpoint.every or math.inf, job.eval.every or math.inf)
+    intervals = {"epoch": steps / job.train.epochs if job.train.steps is None else 0, None: math.inf}
+    every = min(each if isinstance(each, int) else intervals[each] for each in (job.checkpoint.every, job.eval.every))
     return every < steps or seconds > 60 * (job.checkpoint.minutes or math.inf)

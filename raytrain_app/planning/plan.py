@@ -47,3 +47,5 @@ class Plan:
     changes: list[dict[str, Any]]  # ways to make the job fit, each with `overrides` and `peak_memory_bytes`
     notes: list[str]
     pod: PodNeeds | None = None
+    seconds: float | None = None  # of all steps
+    seconds_basis: str = ""  # what that estimate rests on, or why there is none

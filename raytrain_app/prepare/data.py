@@ -37,9 +37,12 @@ class Inputs:
     reply_format: ReplyFormat
 
     @property
+    def steps_per_epoch(self) -> int:
+        return sampler_for(self.job, self.examples["train"].rows_by_source()).steps_per_epoch
+
+    @property
     def steps(self) -> int:
-        sampler = sampler_for(self.job, self.examples["train"].rows_by_source())
-        return choose_steps(self.job.train, sampler.steps_per_epoch)
+        return choose_steps(self.job.train, self.steps_per_epoch)
 
 
 def prepare_inputs(

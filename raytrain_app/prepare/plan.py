@@ -12,6 +12,7 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16, named_device
+from raytrain_app.planning.duration import estimate_seconds
 from raytrain_app.planning.footprint import Footprint, trace
 from raytrain_app.planning.memory import CPU_PROCESS_BYTES, padded_share
 from raytrain_app.planning.plan import Plan
@@ -74,6 +75,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     dumped = job.model_dump()
     if (padding := padded_share(model, layout.shards)) > 1.25:
         notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
+    seconds, basis = estimate_seconds(job, model, workload, device)
     return Plan(
         settings={f"{section}.{key}": dumped[section][key] for section, keys in _SHOWN.items() for key in keys},
         parameters=model.parameters(),
@@ -94,6 +96,8 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
         changes=changes_that_fit(job, tuner, room, per_node, traced) if room is not None and not fits else [],
         notes=notes + guesses,
         pod=estimate_pod(job, source, model, estimate.memory, per_node, layout.shards),
+        seconds=seconds,
+        seconds_basis=basis,
     )
 
 

@@ -1,12 +1,14 @@
 """Everything that can be checked and worked out before a worker starts."""
 
 import secrets
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from raytrain_app.backends import backend_for
-from raytrain_app.data.preparation import Map, Preparer
+from raytrain_app.data.examples import Examples
+from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.job_record import ID_BYTES, TOKENISATION
 from raytrain_app.job.run_folder import Record, RunFolder
@@ -20,6 +22,7 @@ from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
 from raytrain_app.prepare.model import can_pack, check_against_model
 from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
 from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
 from raytrain_app.training.optim import optimizer_for
@@ -27,12 +30,20 @@ from raytrain_app.training.spec import RunSpec, library_versions
 
 
 def prepare_run(
-    job: Job, folder: RunFolder, report: Report, parallel_map: Map = map, *, training: bool = True, fresh: bool = False
+    job: Job,
+    folder: RunFolder,
+    report: Report,
+    parallel_map: Map = map,
+    *,
+    training: bool = True,
+    fresh: bool = False,
+    metrics: Sequence[Metric] = (),
 ) -> RunSpec:
     backend_for(job.parallel.device).check(job)
     if training and job.export.checkpoint == "best" and not job.eval.every:
         raise JobError("export.checkpoint: best needs evaluations on the way; set eval.every.")
-    if job.eval.metrics or job.eval.every:
+    metrics = [*imported(job.eval.metrics), *metrics]
+    if job.eval.metrics or job.eval.every or metrics:
         if not (job.data.eval or job.data.eval_fraction):
             raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
         require_libraries(job.eval.metrics)
@@ -51,7 +62,7 @@ def prepare_run(
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     check_against_model(job, source)
-    if job.eval.metrics and tokenizer is None:
+    if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
     is_older = stored and tokenisation < TOKENISATION
@@ -63,9 +74,13 @@ def prepare_run(
     train = inputs.examples["train"] if training else None
     if train:
         steps = inputs.steps
-        job = updated(job, train={"steps": steps})
+        by_epoch = [name for name in ("eval", "checkpoint") if getattr(job, name).every == "epoch"]
+        job = updated(job, train={"steps": steps}, **{name: {"every": inputs.steps_per_epoch} for name in by_epoch})
         if max(profiled_steps(job), default=0) > steps:
             raise JobError(f"profile: the run has only {counted(steps, 'step')}; name one of those.")
+
+    if "tool_calls" in job.eval.metrics and not inputs.examples["eval"].has_calls():
+        raise JobError("eval.metrics: tool_calls needs eval chats in which the assistant calls a tool; add some.")
 
     content = {"model.path": source.files.fingerprint}
     if source.adapter:
@@ -90,7 +105,14 @@ def prepare_run(
         added_ids=tuple(stats.added_ids),
         earlier=stored[0] if stored and training else None,
         reply_format=inputs.reply_format,
+        own_metrics=OwnMetrics(pickled(metrics), _eval_rows(job, inputs.examples["eval"])) if metrics else None,
     )
+
+
+def _eval_rows(job: Job, examples: Examples) -> dict[int, dict[str, Any]]:
+    key, sources = ("data.eval", job.data.eval) if job.data.eval else ("data.train", job.data.train)
+    wanted, rows = set(examples.row_numbers().tolist()), open_data(job.data, key, sources)[0].rows()
+    return {number: row.columns for number, row in enumerate(rows) if number in wanted}
 
 
 def _with_earlier_choices(job: Job, earlier: Job) -> Job:

@@ -16,9 +16,9 @@ CALLBACKS: list[Callback] = [tracking]
 class Callbacks(ExitStack):
     """Passes events to the progress display, which exists before the run does, and then to `CALLBACKS` too."""
 
-    def __init__(self, progress: Report) -> None:
+    def __init__(self, progress: Report, *others: Report) -> None:
         super().__init__()
-        self._listeners = [progress]
+        self._listeners = [progress, *others]
 
     def start(self, job: Job, folder: RunFolder) -> None:
         for callback in CALLBACKS:

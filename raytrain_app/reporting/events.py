@@ -57,5 +57,11 @@ class Stopped:
     reason: str
 
 
-Event = Notice | Tokenised | MemoryEstimated | StepDone | Evaluated | Saved | Stopped
+@dataclass(frozen=True)
+class Predicted:
+    rows: int
+    total: int
+
+
+Event = Notice | Tokenised | Predicted | MemoryEstimated | StepDone | Evaluated | Saved | Stopped
 Report = Callable[[Event], None]

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from contextlib import AbstractContextManager
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,11 +18,18 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 class ProgressView(AbstractContextManager["ProgressView"]):
-    def __init__(self) -> None:
-        stream = best_effort(sys.stderr)
+    def __init__(self, log: TextIO | None = None) -> None:
+        """Shows progress on stderr, or writes it to `log` as plain lines."""
         self._console = Console(
-            file=stream, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True
+            file=best_effort(log or sys.stderr),
+            force_terminal=False if log else None,
+            force_jupyter=False,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
         )
+        self._first_prediction: tuple[int, float] | None = None  # rows, and when
         self._bar: Progress | None = None
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # (tokens, seconds)
         self._last_line = -math.inf
@@ -47,8 +55,16 @@ class ProgressView(AbstractContextManager["ProgressView"]):
             if event.share < 1 or self._is_tokenising:  # data that is tokenised in one go needs no bar
                 self._is_tokenising = event.share < 1
                 self._advance(f"tokenising {event.key}", event.share, f"{event.share:.0%}  {event.rows:,} rows")
+        elif isinstance(event, events.Predicted):
+            self._show_predicted(event)
         else:
             self._show_step(event)
+
+    def _show_predicted(self, event: events.Predicted) -> None:
+        rows, since = self._first_prediction = self._first_prediction or (event.rows, time.monotonic())
+        speed = (event.rows - rows) / max(time.monotonic() - since, 1e-9)
+        status = f"{speed:,.1f} rows/s  {duration((event.total - event.rows) / speed)} left" if speed > 0 else ""
+        self._advance(f"predicted {event.rows:,}/{event.total:,}", event.rows / event.total, status)
 
     def _show_step(self, event: events.StepDone) -> None:
         step, loss = event.metrics["step"], event.metrics["loss"]

@@ -7,7 +7,10 @@ from typing import Any
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job
+from raytrain_app.job.status import State
+from raytrain_app.reporting.run_state import RunState
 
+SAMPLES = 8  # of the generated replies, in the report
 SHARES = ("compute", "communication", "data", "checkpoint")
 
 Line = dict[str, Any]  # one line of a JSONL file
@@ -46,6 +49,7 @@ class StoredRun:
     starts: list[Line]
     generations: list[Line]  # the first few
     result: dict[str, Any] | None
+    state: State = "finished"
 
     @classmethod
     def read(cls, folder: RunFolder, job: Job, record: Record, result: dict[str, Any] | None = None) -> "StoredRun":
@@ -54,7 +58,13 @@ class StoredRun:
                 finished = folder.result()
                 result = finished.metrics if finished else None
             lines, starts = read_lines(folder.metrics), read_lines(folder.starts)
-            return cls(job, record, lines, starts, read_lines(folder.generations, most=8), result)
+            state = "finished" if result else RunState.read(folder.path).state
+            return cls(job, record, lines, starts, read_lines(folder.generations, most=SAMPLES), result, state)
+
+    @property
+    def initial_replies(self) -> list[str]:
+        """The replies to the first prompts of `generations`, from before training."""
+        return next((start["initial_replies"] for start in reversed(self.starts) if "initial_replies" in start), [])
 
     @property
     def initial(self) -> Line:

@@ -67,8 +67,10 @@ class Engine(Protocol):
     def forward(self, pack: Pack) -> torch.Tensor:
         """Returns the objective's summed loss."""
 
-    def greedy(self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int]) -> list[list[int]]:
-        """Returns each prompt's reply, without its stop token."""
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    ) -> list[list[int]]:
+        """Returns each prompt's reply, without its stop token. A `sampler` chooses the tokens in place of the model."""
 
     def weights(self) -> ReadTensor:
         """Returns a function that gathers a trained parameter or a buffer."""

@@ -12,6 +12,7 @@ from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TuningMethod
 from raytrain_app.objectives import Objective
+from raytrain_app.reporting.own_metrics import OwnMetrics
 from raytrain_app.training.optim import Optimizer
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
@@ -32,6 +33,12 @@ class RunSpec:
     added_ids: tuple[int, ...]  # the tokenizer's added tokens that the training data uses
     earlier: Job | None = None  # the job as the previous attempt resolved it
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    own_metrics: OwnMetrics | None = None
+
+    @property
+    def generates(self) -> bool:
+        """Tells whether an evaluation generates replies."""
+        return bool(self.job.eval.metrics or self.own_metrics)
 
     @property
     def tuning_method(self) -> TuningMethod:

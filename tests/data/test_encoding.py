@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
+from raytrain_app.data.forms import PAIR, Pair
 from raytrain_app.data.rows import BadRow
 from tests.support.encoding import encode, encoder_for, served
 from tests.support.models import CHATML, tiny_tokenizer
@@ -102,7 +103,10 @@ def test_a_prompt_alone_gets_the_tokens_that_came_before_its_reply_in_training(t
     tokenizer = tiny_tokenizer(template, adds="<s> $A </s>")
     encoder = encoder_for(tokenizer, system="hi")
     (example,) = encoder.encode({"prompt": "it is ", "completion": "the sky"}).examples
-    assert encoder.encode_prompt("it is ") == example.input_ids[: -example.targets - bool(template)].tolist()
+    assert (
+        encoder.encode_question(PAIR, Pair("it is ", "", "hi"))
+        == example.input_ids[: -example.targets - bool(template)].tolist()
+    )
 
 
 def test_an_encoder_decoder_gets_a_source_and_a_target():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from raytrain_app.data.forms import Pair
 from raytrain_app.data.rows import BadRow, UnfitJob
 from tests.support.encoding import decoded, encode, encoder_for
 from tests.support.models import tiny_tokenizer
@@ -46,14 +47,14 @@ def test_without_a_chat_template_alpaca_marks_where_the_reply_begins_for_generat
     tokenizer = tiny_tokenizer(None)
     prompt = "### Instruction:\nsky?\n\n### Response:\n"
     assert encode({"instruction": "sky?", "input": "", "output": "red"}, tokenizer) == (f"{prompt}red</s>", ["red</s>"])
-    assert tokenizer.decode(encoder_for(tokenizer).encode_prompt("sky?", "Alpaca")) == prompt
+    assert tokenizer.decode(encoder_for(tokenizer).encode_question("Alpaca", Pair("sky?", "", None))) == prompt
 
 
 def test_text_is_all_targets_and_never_goes_through_the_chat_template():
     tokenizer = tiny_tokenizer(adds="<s> $A")
     assert encode({"text": "the sky"}, tokenizer) == ("<s>the sky</s>", ["<s>the sky</s>"])
     assert encode({"a": "the", "b": "sky"}, tokenizer, text="{a} {b}")[0] == "<s>the sky</s>"
-    assert tokenizer.decode(encoder_for(tokenizer).encode_prompt("the", "text")) == "<s>the"
+    assert tokenizer.decode(encoder_for(tokenizer).encode_question("text", "the")) == "<s>the"
 
 
 ROW = {"a": [{"b": ["One.", "Two."], "c": None}, {"b": [3]}], "a.b": "dotted", "n": 5}

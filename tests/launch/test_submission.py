@@ -17,6 +17,7 @@ from tests.launch.kubernetes.jobs import AWKWARD
 from tests.support import reference, storage
 from tests.support.cluster import RAY, workers_of
 from tests.support.commands import COMMAND, free_port, raytrain, write_job
+from tests.support.faults import kept_steps
 from tests.support.hosts import PACKAGE
 from tests.support.jobs import read_lines, spec_of, token_rows, train_on, write_rows
 
@@ -58,6 +59,15 @@ def test_the_bundle_has_the_package_the_job_and_its_data_and_gives_the_same_run(
     shutil.rmtree(project)
     there = spec_of("job.yaml")
     assert there.record.content == here.record.content and there.folder.path == here.folder.path
+
+
+def test_the_bundle_keeps_a_slice_and_has_the_module_of_a_metric(project, job_for, tmp_path, monkeypatch):
+    Path("scoring.py").write_text("def ours(predictions, rows): return 1")
+    job = job_for("llama") | {"eval": {"metrics": ["scoring:ours"]}}
+    overrides = ['data.train={path: data, split: "[1:3]"}', "data.eval=data/a.jsonl"]
+    assert "scoring.py" in bundled(job, tmp_path / "sent", *overrides)
+    monkeypatch.chdir(tmp_path / "sent")
+    assert len(spec_of("job.yaml").train) == 2
 
 
 def test_what_is_not_on_this_machine_is_left_for_the_cluster(project, job_for, tmp_path):
@@ -167,11 +177,19 @@ def test_both_commands_on_a_head_and_two_nodes_that_share_only_minio(network, pr
         done = ray_job(*ray_job_submit(*overrides))
         assert done.returncode and "failed" in done.stdout and message in done.stdout
     (project / ".gitignore").write_text("runs/\n")
-    command, *rest = ray_job_submit("name=plain")
+    command, *rest = ray_job_submit("name=plain", "train.steps=1000000", "parallel.workers=2")
     plain = network.start([*network.beside, RAY, "job", command, address, *rest], **auth, PYTHONUNBUFFERED="1")
-    plain.wait_for("Loading")
-    assert [len(workers_of(node.marked)) for node in nodes] == [2, 2]
-    assert plain.process.wait(300) == 0
+    plain.wait_for("tokens/s")
+    assert sum(len(workers_of(node.marked)) for node in nodes) == 2
+
+    def states():
+        listed = json.loads(network.run([*COMMAND, "runs", network.uri("runs"), "--json"]).stdout)
+        return {each["name"]: each["state"] for each in listed}
+
+    assert states() == {"plain": "running", "sent": "finished"}
+    assert network.run([*COMMAND, "stop", network.uri("runs/plain")]).returncode == 0
+    assert plain.process.wait(120) == 0 and "succeeded" in plain.said  # so an operator would not retry it
+    assert states()["plain"] == "stopped"
     assert not [
         path
         for host in network.hosts
@@ -182,12 +200,14 @@ def test_both_commands_on_a_head_and_two_nodes_that_share_only_minio(network, pr
     jobs = ray_job("list").stdout
     assert re.search(rf"submission_id='{detached}'.*?status=<JobStatus\.(\w+)", jobs)[1] == "FAILED"
     folder = network.download("runs")
-    for name in ("sent", "plain"):
-        losses = [line["loss"] for line in read_lines(folder / name / "metrics.jsonl")]
-        assert losses == pytest.approx(local.losses, rel=1e-5)
-        exported, expected = (reference.load(each / "model").state_dict() for each in (folder / name, local.folder))
-        assert reference.distance(exported, expected) < 1e-4
+    sent, stopped = (
+        [line["loss"] for line in read_lines(folder / name / "metrics.jsonl")] for name in ("sent", "plain")
+    )
+    assert sent == pytest.approx(local.losses, rel=1e-5) and kept_steps(folder / "plain") == [len(stopped)]
+    assert stopped[:4] == pytest.approx(local.losses[: len(stopped)], rel=1e-5)
+    exported, expected = (reference.load(each / "model").state_dict() for each in (folder / "sent", local.folder))
+    assert reference.distance(exported, expected) < 1e-4
     written = (said + jobs + plain.said).encode() + b"".join(
-        path.read_bytes() for path in folder.glob("*/*.*") if path.is_file()
+        path.read_bytes() for path in (*folder.glob("*/*.*"), *folder.glob("*/.attempts/*")) if path.is_file()
     )
     assert not any(secret.encode() in written for secret in (network.token, storage.KEYS["AWS_SECRET_ACCESS_KEY"]))

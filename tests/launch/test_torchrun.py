@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from raytrain_app.operating.following import log_of, stop
+from raytrain_app.operating.listing import list_runs
 from tests.support import reference
-from tests.support.commands import Marked, free_port, wait_until, write_job
+from tests.support.commands import Background, Marked, free_port, wait_until, write_job
 from tests.support.faults import kept_steps
 from tests.support.jobs import read_lines, token_rows
 
@@ -78,3 +80,14 @@ def test_a_hangup_saves_though_nothing_can_be_printed(job_for, tmp_path):
         finally:
             marked.kill()
     assert kept_steps(metrics.parent) == [len(read_lines(metrics))]
+
+
+def test_stop_reaches_it_through_object_storage_and_every_rank_exits_with_0(job_for, s3, tmp_path):
+    job, run = write_job(tmp_path / "job.yaml", job_for("llama")), s3("runs/job")
+    command = command_for("train", job, "train.steps=1000000", f"storage={s3('runs')}")
+    with Background(command, tmp_path / "log", GLOO_SOCKET_IFNAME=LOOPBACK) as training:
+        training.wait_for("tokens/s")
+        assert [each.state for each in list_runs(s3("runs"))] == ["running"]
+        stopped = stop(run, print)
+        assert training.process.wait(60) == 0 and '"state": "stopped"' in training.said
+    assert stopped.state == "stopped" and f"saved up to step {stopped.step} " in "".join(log_of(run, follow=False))

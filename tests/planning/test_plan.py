@@ -8,6 +8,7 @@ from raytrain_app.planning.display import format_plan
 from raytrain_app.planning.workload import Workload
 from raytrain_app.prepare import sampling
 from tests.planning.llamas import llama_job
+from tests.support import reference
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA, spec_of, token_rows, train_on, write_rows
 
@@ -145,3 +146,18 @@ def test_flash_attentions_backward_buffers_over_repeated_prefixes_are_counted(tm
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 3000 + [6 + n] * 10} for n in range(64)])
     per_head = 64 * 3010 * 2 * 128 * 2  # keys, their two gradients, the head size, and bf16
     assert activations("cuda") - activations("cpu") == pytest.approx((32 + 8) * per_head, rel=0.05)
+
+
+def test_the_time_follows_the_arithmetic_and_the_devices_and_says_so(job_for):
+    def planned(device, *more):
+        return plan(job_for("llama"), ["train.steps=1000000", "train.recompute=none", *more], device=device)
+
+    one = planned("H100", "train.precision=bf16")
+    rows = token_rows()
+    model = reference.load(job_for("llama")["model"]["path"])
+    in_layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+    tokens, targets = sum(len(row["labels"]) for row in rows), sum(x != -100 for row in rows for x in row["labels"])
+    at_least = 6e6 * (tokens * in_layers + targets * model.lm_head.weight.numel()) / (0.35 * 989e12)
+    assert 0.95 * at_least < one.seconds < 2 * at_least and "35% of the 989 TFLOP/s" in one.seconds_basis
+    assert planned("H100", "train.precision=bf16", "parallel.workers=4").seconds == pytest.approx(one.seconds / 4)
+    assert planned("24GiB").seconds is None and "as measured on this machine" in planned(None).seconds_basis

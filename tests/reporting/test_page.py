@@ -11,7 +11,7 @@ from raytrain_app.reporting.page import charts
 from raytrain_app.reporting.page.writing import write_report
 from tests.support.commands import raytrain
 from tests.support.faults import StopAfter
-from tests.support.jobs import LORA, train_on
+from tests.support.jobs import LORA, read_lines, train_on
 
 MARKUP = '</td><script>x</script><img src="http://127.0.0.1:9/a">{{ 7 * 7 }}&amp;'
 
@@ -43,7 +43,7 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_fo
     settings = ["train.steps=5", "eval={metrics: [exact_match], max_new_tokens: 2}", LORA]
     paused = train_on(1, job, *settings, task=StopAfter(2))
     assert write_report([str(paused.folder)], None).name == "report.html"
-    assert "Not finished, 2 of 5 steps" in Page(paused.folder / "report.html").text
+    assert "Stopped, 2 of 5 steps" in Page(paused.folder / "report.html").text
 
     trained = train_on(4, job, *settings, "parallel={workers: 4, context: 2, shard: data}")
     page = Page(trained.folder / "report.html")
@@ -51,6 +51,10 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_fo
     assert "node1|rank 2|shard group 0|context group 1|rank 3|shard group 1|context group 1" in page.text
     before, after = trained.metrics["initial_eval_loss"], trained.metrics["eval_loss"]
     assert f"{before:.4g} (step 0) → {after:.4g} (step 5)" in page.text and "From step 5." in page.text
+    initial = read_lines(trained.folder / "starts.jsonl")[0]["initial_replies"]
+    final = read_lines(trained.folder / "generations.jsonl")[0]["text"]
+    assert "Before training|After training" in page.text and initial[0] != final
+    assert "|".join(filter(None, (initial[0], final, "blue"))) in page.text
     heights = [y for _, y in page.curves()[0]]
     shown, real = (
         [(each - values[0]) / (values[-1] - values[0]) for each in values] for values in (heights, trained.losses)

@@ -80,12 +80,16 @@ def from_wandb(folder, name):
 
 
 def test_each_tracker_has_one_run_with_each_step_once(job):
-    said, all_three = [], "report.trackers=[tensorboard, mlflow, wandb]"
+    said, all_three = [], "report={trackers: [tensorboard, mlflow, wandb], entity: team, tags: [first, second]}"
     with pytest.raises(EOFError):
         tracked(job, all_three, said=said, task=DieAt(4, saved=2))
     assert len(read_lines(RunFolder.of(load_job(job)).metrics)) == 3
     trained = tracked(job, all_three, said=said)
     assert said == [] and "Resuming after step" in trained.notices
+    described = [
+        each.run for file in trained.folder.glob("wandb/offline-run-*/*.wandb") for each in wandb_records(file)
+    ]
+    assert {(run.entity, *run.tags) for run in described if run.run_id} == {("team", "first", "second")}
 
     evaluations = [trained.metrics["initial_eval_loss"], trained.lines[2]["eval_loss"], trained.lines[5]["eval_loss"]]
     for read in (from_tensorboard, from_mlflow, from_wandb):

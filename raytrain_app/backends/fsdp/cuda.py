@@ -7,6 +7,7 @@ import torch
 
 from raytrain_app.model.attention import fused, verification
 from raytrain_app.parallel import compat
+from raytrain_app.parallel.mesh import Mesh, all_gather_objects
 
 
 def configure_cuda() -> None:
@@ -18,8 +19,14 @@ def configure_cuda() -> None:
         compat.set_allocator_settings(f"{given},expandable_segments:True".lstrip(","))
 
 
-def kernel_faults(config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """Maps each kernel that applies to this model, device and precision to its fault, or to None if it works."""
+def kernel_faults(config: Any, mesh: Mesh, dtype: torch.dtype) -> dict[str, str | None]:
+    """Maps each kernel that applies on every rank to its first fault, or to None if it works. This is a collective."""
+    by_rank = all_gather_objects(local_faults(config, mesh.device, dtype), mesh.host_group)
+    names = [name for name in by_rank[0] if all(name in faults for faults in by_rank)]
+    return {name: next(filter(None, (faults[name] for faults in by_rank)), None) for name in names}
+
+
+def local_faults(config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
     config = config.get_text_config()
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     faults = {}

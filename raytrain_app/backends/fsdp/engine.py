@@ -103,9 +103,11 @@ class FsdpEngine:
     def forward(self, pack: Pack) -> torch.Tensor:
         return self.objective.loss(_Outputs(self.root, self._micro_batch(pack)), 1.0)
 
-    def greedy(self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int]) -> list[list[int]]:
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    ) -> list[list[int]]:
         mesh = self.mesh
-        return greedy(self.root, self.model.config, prompts, new_tokens, stops, mesh.device, synced=mesh.workers > 1)
+        return greedy(self.root, self.model.config, prompts, new_tokens, stops, mesh.device, mesh.workers > 1, sampler)
 
     def weights(self) -> ReadTensor:
         state = self.model.state_dict()

@@ -121,12 +121,8 @@ def _trusted_kernels(spec: RunSpec, mesh: Mesh, report: Report) -> Kernels:
     """Returns the kernels that work on every rank. This is a collective."""
     if not spec.packed or (mesh.device.type == "cpu" and not spec.job.train.compile):
         return PORTABLE  # which is the fastest kernel in eager mode on a CPU
-    local_faults = kernel_faults(spec.source.config(), mesh.device, DTYPES[spec.job.train.precision])
-    faults_by_rank = all_gather_objects(local_faults, mesh.host_group)
-    trusted = {}
-    for name in ("flash", "bucketed"):
-        fault = next(filter(None, (faults.get(name) for faults in faults_by_rank)), None)
+    faults = kernel_faults(spec.source.config(), mesh, DTYPES[spec.job.train.precision])
+    for name, fault in faults.items():
         if fault:
             report(Notice(f"Warning: using a slower attention kernel than the {name} one ({fault})."))
-        trusted[name] = not fault and all(name in faults for faults in faults_by_rank)
-    return Kernels(**trusted)
+    return Kernels(**{name: name in faults and not faults[name] for name in ("flash", "bucketed")})

@@ -18,7 +18,7 @@ from raytrain_app.backends.xla.loading import Loaded
 from raytrain_app.backends.xla.shapes import Arrays, Shapes
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.packing import Pack
-from raytrain_app.job.errors import counted
+from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.schema import Job
 from raytrain_app.model.tuning.method import ReadTensor
 from raytrain_app.objectives import Objective
@@ -80,8 +80,12 @@ class XlaEngine:
         torch_xla.sync()
         return loss
 
-    def greedy(self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int]) -> list[list[int]]:
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    ) -> list[list[int]]:
         """Runs a whole forward pass for each token, since a growing KV cache would be compiled at each length."""
+        if sampler:
+            raise JobError("sampling.temperature: the XLA back end decodes only greedily; use 0, or another device.")
         batch_size = self._job.eval.batch_size
         inputs, growing, last = self._shapes.for_generation(self.model.config, prompts, batch_size, new_tokens)
         replies: list[list[int]] = [[] for _ in prompts]

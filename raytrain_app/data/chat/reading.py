@@ -22,7 +22,7 @@ _CALL_TEXT = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def read_chat(column: str, turns: Any, tools: Any = None, arguments: Any = None) -> Chat:
+def read_chat(column: str, turns: Any, tools: Any = None, arguments: Any = None, may_be_blank: bool = False) -> Chat:
     turns = unpacked(column, turns)
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f'{column} is not a list of objects; write [{{"role": "user", "content": "..."}}, ...].')
@@ -36,12 +36,28 @@ def read_chat(column: str, turns: Any, tools: Any = None, arguments: Any = None)
         else:
             messages.append(message)
     asked = [message["content"] for message in messages if message["role"] == "user"]
-    if asked and not any(map(str.strip, asked)):
+    if asked and not may_be_blank and not any(map(str.strip, asked)):
         raise BadRow("every message of the user's is blank; fill one in or remove the row.")
+    return Chat(messages, read_tools(tools), read_arguments(arguments))
+
+
+def without_last_reply(turns: Any) -> Any:
+    """Returns a row's messages up to the assistant's final turn, which is the one to generate."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return turns
+    messages = [message for _, message in _single_turns(turns)]
+    while (
+        len(messages) > 1 and _ROLES.get(folded(str(messages[-1].get("role", messages[-1].get("from"))))) == "assistant"
+    ):
+        messages.pop()
+    return messages
+
+
+def read_arguments(arguments: Any) -> dict[str, Any]:
     arguments = unpacked("chat_template_kwargs", arguments) or {}
     if not isinstance(arguments, dict):
         raise BadRow('chat_template_kwargs is not an object; write one such as {"enable_thinking": false}.')
-    return Chat(messages, _tools(tools), arguments)
+    return arguments
 
 
 def unpacked(what: str, value: Any) -> Any:
@@ -194,7 +210,7 @@ def _call(what: str, call: Any) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _tools(tools: Any) -> list[dict[str, Any]] | None:
+def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     tools = unpacked("tools", tools.strip() if isinstance(tools, str) else tools)
     if not tools:
         return None

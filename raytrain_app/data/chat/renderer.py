@@ -1,7 +1,7 @@
 """Turns chats into transcripts and prompts, with what has been learned of one template."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,6 +33,16 @@ class Rendered:
             return unmarked(message["content"])
         generated = text[reply.start : reply.stop].removesuffix(reply.closer)
         return unmarked(self.format.split(generated, text[max(reply.start - 100, 0) : reply.start])[1])
+
+    def calls(self, transcript: Transcript, starts: Iterable[tuple[Reply, int | None]]) -> str | None:
+        """Describes the replies that call tools, as `Example.calls`. Each is given with the length of its prompt."""
+        turns = []
+        for reply, start in starts:
+            message = self.chat.messages[reply.turn]
+            if "tool_calls" in message:
+                text = self.answer(transcript, reply).replace(unmarked(message["content"]).strip(), "", 1)
+                turns.append({"start": start, "calls": [c["function"] for c in message["tool_calls"]], "text": text})
+        return unmarked(json.dumps(turns, ensure_ascii=False, default=str)) if turns else None
 
 
 class Renderer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.chat.replies import Reply, Transcript
 from raytrain_app.data.chat.reply_format import common_length
 from raytrain_app.data.examples import IGNORED, Example, Tokens
@@ -23,11 +24,12 @@ class ChatTokens:
     """Tokenises the transcripts of one chat."""
 
     vocabulary: Vocabulary
-    findings: set[str]
+    rendered: Rendered
     inside_replies: set[int] = field(default_factory=set)  # added tokens that a reply has before its last token
 
-    def examples(self, transcripts: Sequence[Transcript]) -> list[Example]:
+    def examples(self) -> list[Example]:
         """Returns the examples in the order of their last replies. Only the replies are targets."""
+        transcripts = self.rendered.transcripts
         examples: list[tuple[int, Example]] = []
         for transcript, tokens in self._tokenised(transcripts):
             joined, apart = [], []
@@ -39,8 +41,8 @@ class ChatTokens:
                     joined.append(reply)
                     tokens = own
                 else:
-                    apart.append((reply.turn, self._labelled(own, [reply])))
-            examples += [*apart, (joined[-1].turn, self._labelled(tokens, joined))]
+                    apart.append((reply.turn, self._labelled(transcript, own, [reply])))
+            examples += [*apart, (joined[-1].turn, self._labelled(transcript, tokens, joined))]
         return [example for _, example in sorted(examples, key=lambda pair: pair[0])]
 
     def _tokenised(self, transcripts: Sequence[Transcript]) -> Iterator[tuple[Transcript, Located]]:
@@ -73,7 +75,7 @@ class ChatTokens:
         if is_split or self.vocabulary.spelled(joint) != self.vocabulary.spelled(alone):
             return False
         if joint[-1] != alone[-1]:
-            self.findings.add(OTHER_TOKENS)
+            self.rendered.findings.add(OTHER_TOKENS)
         return True  # a chat that is one example keeps the tokens that `apply_chat_template` gives it
 
     def _last_added_token(self, tokens: Located, limit: int) -> tuple[int, int]:
@@ -86,12 +88,13 @@ class ChatTokens:
             index -= 1
         return (index, int(tokens.starts[index])) if index > 0 else (0, 0)
 
-    def _labelled(self, tokens: Located, replies: Sequence[Reply]) -> Example:
-        labels = np.full_like(tokens.ids, IGNORED)
+    def _labelled(self, transcript: Transcript, tokens: Located, replies: Sequence[Reply]) -> Example:
+        labels, starts = np.full_like(tokens.ids, IGNORED), []
         for reply in replies:
             targets = tokens.within(reply.start, reply.stop)
+            starts.append((reply, targets.start))
             labels[targets] = tokens.ids[targets]
             self.inside_replies |= self.vocabulary.added_ids.intersection(tokens.ids[targets][:-1].tolist())
             for start, stop in reply.masked:
                 labels[(tokens.ends > start) & (tokens.ends <= stop)] = IGNORED
-        return Example(tokens.ids, labels, reply_start=targets.start)
+        return Example(tokens.ids, labels, reply_start=targets.start, calls=self.rendered.calls(transcript, starts))

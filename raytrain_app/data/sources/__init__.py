@@ -116,14 +116,14 @@ class Data:
             self._bytes_done += file.first_stat.st_size
 
 
-def open_sources(key: str, sources: Sources, *wanted: Wanted) -> Data:
+def open_sources(key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False) -> Data:
     """Finds the sources' files. `wanted` has, for each source or for all, the sets of columns that locate a header."""
     opened, notes = [], Notes()
     pinned: list[str | SourceSection] = []
     for item, columns in zip(sources if isinstance(sources, list) else [sources], cycle(wanted)):
         source = SourceSection(path=item) if isinstance(item, str) else item
         split, selection = split_and_selection(key, source)
-        files, pins = _open(Request(key, source.model_copy(update={"split": split}), columns, notes))
+        files, pins = _open(Request(key, source.model_copy(update={"split": split}), columns, notes, keeps_blank_rows))
         opened.append(_Source(files, selection))
         pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
     return Data(opened, pinned if isinstance(sources, list) else pinned[0], notes)

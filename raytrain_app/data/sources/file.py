@@ -52,6 +52,7 @@ class Request:
     source: SourceSection
     wanted: Sequence[Collection[str]]
     notes: Notes = field(default_factory=Notes)
+    keeps_blank_rows: bool = False  # whether `""` in a table of one column is a row
 
     def note(self, sentence: str) -> None:
         self.notes.add(sentence, self.source.path, sentence)

@@ -29,7 +29,7 @@ def read_table(file: DataFile) -> Iterator[Row]:
             _check_quotes(file, record, dialect.delimiter, width, fits)
         if record.problem:
             yield Row(place, {}, size, record.problem)
-        elif not any(map(str.strip, cells)):
+        elif not any(map(str.strip, cells)) and not (file.request.keeps_blank_rows and record.lines == ['""']):
             continue
         elif len(cells[0]) < 200 and folded(cells[0]) in known and sorted(_folded_names(cells)) == known:
             file.note("rows that repeat the header are passed over.")

@@ -15,7 +15,7 @@ from raytrain_app.job.location import node_cache
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.launch.acceptance import wanted_layout
 from raytrain_app.launch.connection import connected, has_cluster
-from raytrain_app.launch.interrupts import graceful_stop
+from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, graceful_stop
 from raytrain_app.launch.parallel_map import parallel_map
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.launch.request import Request
@@ -31,6 +31,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RayLauncher:
     local_ray: LocalRay
+    stop: StopRequest
 
     parallel_map = staticmethod(parallel_map)
 
@@ -46,23 +47,25 @@ class RayLauncher:
                 return Request(pickle.dumps((task, spec)), placement, parallel, spec.folder.path, log)
 
             if has_cluster():
-                returned = _on_cluster(make_request, log, report)
+                returned = _on_cluster(make_request, log, report, self.stop)
             else:
                 request = make_request(torch.cuda.device_count(), False)
                 report(Notice(f"Starting a local Ray instance, which logs to {log}"))
-                returned = self.local_ray.run(request, report)
+                returned = self.local_ray.run(request, report, self.stop)
         if returned is None:
-            raise KeyboardInterrupt
+            raise StoppedOnRequest if self.stop.is_made else KeyboardInterrupt
         return pickle.loads(returned)
 
 
-def _on_cluster(make_request: Callable[[int, bool], Request], log: Path, report: Report) -> bytes | None:
+def _on_cluster(
+    make_request: Callable[[int, bool], Request], log: Path, report: Report, asked: StopRequest
+) -> bytes | None:
     import ray
 
     from raytrain_app.launch.ray.supervisor import Supervisor
 
     stop = threading.Event()
-    with _redirect_output(log), connected(), graceful_stop(stop.set, report) as watching:
+    with _redirect_output(log), connected(), graceful_stop(stop.set, report) as watching, asked.heard_by(stop.set):
         request = make_request(int(ray.cluster_resources().get("GPU", 0)), True)
         report(Notice(f"Using the running Ray cluster, which logs to {log}"))
         return Supervisor(request, watching, stop).run()

@@ -38,6 +38,9 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
         sources = [_add_source(job, key, source, files, report) for source in listed(getattr(job.data, key))]
         job = updated(job, data={key: sources or None})
 
+    for name in (metric.partition(":")[0].partition(".")[0] for metric in job.eval.metrics if ":" in metric):
+        files |= {str(path): path for path in (Path(f"{name}.py"), *Path(name).rglob("*.py")) if path.is_file()}
+
     size = sum(path.stat().st_size for path in files.values())
     if size > MAX_BYTES:
         raise _too_big(size)

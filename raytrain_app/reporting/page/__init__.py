@@ -65,11 +65,11 @@ def _table(columns: list[dict[str, Any]], show: Any = _as_text) -> dict[str, lis
 
 
 def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]:
-    job, lines, result = stored_run.job, stored_run.lines, stored_run.result
+    job, lines = stored_run.job, stored_run.lines
     done = f"{len(lines):,} of {counted(job.train.steps or 0, 'step')}"
     exported, latest = stored_run.exported_step or len(lines), stored_run.evaluation
     return {
-        "State": f"Finished, {done}" if result else f"Not finished, {done}",
+        "State": f"{stored_run.state.capitalize()}, {done}",
         "Exported": f"Step {exported:,}" if exported != len(lines) else None,
         "Model": job.model.path,
         "Method": f"{describe_method(job.model)}, {job.train.precision}",

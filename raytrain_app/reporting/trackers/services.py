@@ -28,7 +28,7 @@ class Tracker(Protocol):
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    return dict(flat(job.model_dump(exclude={"cluster", "report", "profile"})))
+    return dict(flat(job.model_dump(exclude={"cluster", "report", "profile", "sampling"})))
 
 
 class TensorBoard(Tracker):
@@ -122,6 +122,8 @@ class WeightsAndBiases(Tracker):
         wandb.setup(wandb.Settings(login_timeout=1))  # nobody is waiting to answer its prompt
         self._run = wandb.init(
             project=job.report.project,
+            entity=job.report.entity,
+            tags=job.report.tags or None,
             name=job.name,
             id=record.id,
             resume="allow",

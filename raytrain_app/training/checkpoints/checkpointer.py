@@ -14,7 +14,7 @@ from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.reporting.events import Notice, Saved, Stopped
 from raytrain_app.training.checkpoints.catalog import Manifest
 from raytrain_app.training.checkpoints.store import TRIES, Store
-from raytrain_app.training.metrics.history import History
+from raytrain_app.training.metrics.history import History, is_due
 from raytrain_app.training.optim.step import LossScale, Updater
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
@@ -71,8 +71,8 @@ class Checkpointer:
                 self.save_and_wait(history)
                 self._worker.report(Stopped(self._saved_step, reason))
                 return reason
-        is_due = history.has_just_improved or (settings.every and history.step % settings.every == 0)
-        if (is_due or (is_interval_over and not is_writing)) and not history.bad_steps:
+        is_wanted = history.has_just_improved or is_due(history.step, settings.every)
+        if (is_wanted or (is_interval_over and not is_writing)) and not history.bad_steps:
             self._begin(history, copy=True)
         return None
 

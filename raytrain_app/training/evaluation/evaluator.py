@@ -1,6 +1,7 @@
 """Evaluation, spread over the workers, with each example counted once."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 import torch
@@ -9,8 +10,8 @@ from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.job.schema import SourceSection, listed
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.reporting.scores import Generation, score
-from raytrain_app.training.evaluation.generation import Replies
+from raytrain_app.reporting.scores import Generation
+from raytrain_app.training.evaluation.replies import Replies
 from raytrain_app.training.watchdog import watched
 from raytrain_app.training.worker import Worker
 
@@ -36,18 +37,18 @@ def evaluate(worker: Worker) -> Evaluation | None:
     with worker.engine.evaluating(), watched(worker.engine.model):
         sums = {name: _summed_loss(worker, examples, numbers) for name, numbers in parts.items()}
         total, denominator = map(sum, zip(*sums.values(), strict=True))
-        replies = Replies(worker, examples) if job.eval.metrics and math.isfinite(total) else None
+        replies = Replies(worker, examples) if worker.spec.generates and math.isfinite(total) else None
 
-    def measured(loss: float, generations: list[Generation]) -> dict[str, float]:
-        scores = on_rank_zero(lambda: score(job.eval.metrics, generations)) if generations else {}
+    def measured(loss: float, numbers: Iterable[int]) -> dict[str, float]:
+        scores = on_rank_zero(lambda: replies.scores(numbers)) if replies else {}
         return {"loss": loss, **worker.spec.objective.metrics(loss), **scores}
 
-    generations = replies.to(range(len(examples))) if replies else []
-    metrics = {f"eval_{key}": value for key, value in measured(total / denominator, generations).items()}
+    everything = range(len(examples))
+    metrics = {f"eval_{key}": value for key, value in measured(total / denominator, everything).items()}
     for name in filter(None, parts):
-        alone = measured(sums[name][0] / sums[name][1], replies.to(parts[name]) if replies else [])
+        alone = measured(sums[name][0] / sums[name][1], parts[name])
         metrics |= {f"eval_{name}_{key}": value for key, value in alone.items()}
-    return Evaluation(metrics, generations)
+    return Evaluation(metrics, replies.to(everything) if replies else [])
 
 
 def _parts_by_name(examples: Examples, sources: list[SourceSection]) -> dict[str | None, list[int]]:

@@ -18,6 +18,7 @@ from raytrain_app.model.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader
+from raytrain_app.training.export import hub
 from raytrain_app.training.export.files import Export, write_export
 from raytrain_app.training.metrics.history import History
 
@@ -29,10 +30,12 @@ def export_checkpoint(
 ) -> dict[str, Any]:
     """Exports the checkpoint that `which` names (last, best or a step). Returns its step and the export's folders."""
     folder, job, record = RunFolder.find(run)
+    overrides = list(overrides)
     if fixed := [override for override in overrides if not override.startswith(_MAY_CHANGE)]:
         raise JobError(f"{fixed[0].partition('=')[0]}: an export takes only export.*, model.path and model.init_from.")
     refuse_secrets("--output", output)
     changed = load_job(job, overrides)
+    is_uploaded = any(override.startswith("export.hub=") for override in overrides)  # the run's own names its result
     with storage_errors(folder.path):
         checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or changed.export.checkpoint, report)
         assert checkpoint.manifest
@@ -43,6 +46,8 @@ def export_checkpoint(
                 "give that one, as in model.path=FOLDER."
             )
         target = _target(folder, checkpoint.step, output, job, changed)
+    if is_uploaded:
+        hub.check_access(changed.export)
     with storage_errors(target):
         history = History.of(job, checkpoint.manifest.initial, checkpoint.lines())
         stop_ids = tuple(checkpoint.manifest.stop_ids)
@@ -50,6 +55,8 @@ def export_checkpoint(
         export = Export(job, source, Base.of(source), stop_ids, history, target, lambda: None)
         write_export(export, _tuned_weights(export, TensorReader(checkpoint)))
     folders = {name: str(target / name) for name in exported_folders(job)}
+    if is_uploaded:
+        hub.upload(changed.export, [target / name for name in exported_folders(job)], report)
     return {"step": checkpoint.step, "model": None, "adapter": None, **folders}
 
 

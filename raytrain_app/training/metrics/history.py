@@ -11,6 +11,11 @@ from raytrain_app.reporting.stored_run import Line, speed
 PATIENCE = 3  # non-finite steps in a row
 
 
+def is_due(step: int, every: int | str | None) -> bool:
+    """Tells whether an interval ends at this step. The driver has turned `epoch` into a number of steps."""
+    return isinstance(every, int) and step % every == 0
+
+
 @dataclass
 class History:
     steps: int | None  # the length of the whole run
@@ -33,7 +38,7 @@ class History:
         line = finite(line)
         self.lines.append(line)
         if (score := line.get(f"eval_{self.eval.best}")) is not None:
-            self._scores[self.step] = score if self.eval.best == "loss" else -score
+            self._scores[self.step] = score if self.eval.best.endswith(("loss", "perplexity")) else -score
 
     @property
     def step(self) -> int:
@@ -43,7 +48,7 @@ class History:
         return History(self.steps, self.eval, self.initial)._extended(self.lines[:step])
 
     def is_eval_due(self, step: int) -> bool:
-        is_scheduled = step == self.steps or bool(self.eval.every and step % self.eval.every == 0)
+        is_scheduled = step == self.steps or is_due(step, self.eval.every)
         return is_scheduled and not self.bad_steps
 
     def best_first(self) -> list[int]:

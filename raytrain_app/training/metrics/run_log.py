@@ -4,11 +4,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from raytrain_app.job.errors import RunError, counted, first_line
+from raytrain_app.job.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.job.run_folder import finite
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
-from raytrain_app.reporting.stored_run import Line, StoredRun, read_lines
+from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun, read_lines
 from raytrain_app.training.checkpoints.store import as_jsonl
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.frozen_tokens import frozen_tokens_warning
@@ -17,6 +17,8 @@ from raytrain_app.training.metrics.metrics_file import MetricsFile
 from raytrain_app.training.optim.step import Update
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
+
+_LONGEST_SAMPLE = 2000  # characters
 
 
 class RunLog:
@@ -58,7 +60,12 @@ class RunLog:
         if evaluation:
             self._worker.report(Evaluated(0, evaluation.metrics))
             self._history.initial = finite(evaluation.metrics)
-            self._update_start_line(initial=self._history.initial)
+            replies = [generation.text[:_LONGEST_SAMPLE] for generation in evaluation.generations[:SAMPLES]]
+            self._update_start_line(initial=self._history.initial, **({"initial_replies": replies} if replies else {}))
+            best = f"eval_{self._worker.job.eval.best}"
+            if best not in evaluation.metrics and evaluation.generations:
+                names = either(name.removeprefix("eval_") for name in evaluation.metrics)
+                raise JobError(f"eval.best: no metric is named {self._worker.job.eval.best}; use {names}.")
 
     def step(self, step: int, update: Update, costs: Line) -> None:
         learning = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}

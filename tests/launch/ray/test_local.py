@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from raytrain_app.job.status import KILLED
+from raytrain_app.operating.listing import list_runs
 from tests.support import reference
 from tests.support.commands import COMMAND, Marked, raytrain, wait_until, write_job
 from tests.support.jobs import read_lines, train_on
@@ -120,14 +122,17 @@ def test_it_listens_on_loopback_only_with_a_token_and_ctrl_c_saves_though_it_end
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     assert process.wait(60) == 130
     assert marked.processes() == [] and not scratch.exists()
-    assert saved_step(tmp_path) > 0
+    assert saved_step(tmp_path) > 0 and list_runs(str(tmp_path / "runs/job"))[0].state == "stopped"
 
 
 @pytest.mark.slow
-def test_a_killed_command_takes_its_ray_with_it(running):
+def test_a_killed_command_takes_its_ray_with_it_and_shows_as_failed(running, tmp_path):
     process, marked = running
+    assert [run.state for run in list_runs(str(tmp_path / "runs"))] == ["running"]
     process.kill()
     wait_until(lambda: marked.processes() == [], 30)
+    (run,) = list_runs(str(tmp_path / "runs"))
+    assert (run.state, run.reason) == ("failed", KILLED) and run.step > 0
 
 
 @pytest.mark.slow

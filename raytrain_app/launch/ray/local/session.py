@@ -25,7 +25,7 @@ from raytrain_app.job.location import cause_of
 from raytrain_app.job.schema import Job, exported_folders
 from raytrain_app.launch.connection import has_cluster, torchrun_rank
 from raytrain_app.launch.failures import IF_KILLED, TransientFailure, giving_up
-from raytrain_app.launch.interrupts import graceful_stop
+from raytrain_app.launch.interrupts import StopRequest, graceful_stop
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 from raytrain_app.reporting.events import Notice, Report
@@ -53,7 +53,7 @@ class LocalRay:
             child.wait()
             connection.close()
 
-    def run(self, request: Request, report: Report) -> bytes | None:
+    def run(self, request: Request, report: Report, asked: StopRequest) -> bytes | None:
         """Returns what `Supervisor.run` returns in the child. If Ray itself dies, another is started."""
         for retry in range(request.parallel.retries + 1):
             if retry:
@@ -62,7 +62,7 @@ class LocalRay:
             started = self._idle_child or self._start_child()
             self._idle_child = None
             with suppress(EOFError, ConnectionError):
-                return _run_once(*started, scratch, request, report)
+                return _run_once(*started, scratch, request, report, asked)
         raise giving_up(_DIED, request)
 
     def _start_child(self) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -94,7 +94,12 @@ def _make_scratch() -> Path:
 
 
 def _run_once(
-    child: subprocess.Popen[bytes], connection: Connection, scratch: Path, request: Request, report: Report
+    child: subprocess.Popen[bytes],
+    connection: Connection,
+    scratch: Path,
+    request: Request,
+    report: Report,
+    asked: StopRequest,
 ) -> bytes | None:
     stop = threading.Event()
 
@@ -104,7 +109,7 @@ def _run_once(
 
     try:
         connection.send(replace(request, rendezvous=scratch))
-        with graceful_stop(ask_to_stop, report) as watching:
+        with graceful_stop(ask_to_stop, report) as watching, asked.heard_by(ask_to_stop):
             message = connection.recv()
             while not isinstance(message, bytes | RaytrainError | None):
                 watching(message)

@@ -1,0 +1,50 @@
+"""Sweeps a job's learning rate with Ray Tune, and stops the worse trials early.
+
+    python jobs/sweep.py JOB STORAGE RATE [RATE ...]
+
+The job needs eval data. Each trial is a run of its own in STORAGE, so a stopped trial can be continued later.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+import raytrain_app
+
+
+class ReportToTune(raytrain_app.Callback):
+    def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        if step:  # if the scheduler has stopped the trial, this raises, and raytrain saves the run and stops it
+            tune.report({"step": step, "eval_loss": metrics["eval_loss"]})
+
+
+def trial(config: dict[str, float], job: raytrain_app.Job, folder: str) -> None:
+    os.chdir(folder)  # the job's relative paths start there
+    rate = config["learning_rate"]
+    raytrain_app.train(job, {"name": f"rate-{rate:g}", "train.learning_rate": rate}, callbacks=[ReportToTune()])
+
+
+def sweep(job_file: str, storage: str, rates: list[float]) -> float:
+    """Returns the learning rate whose trial reached the lowest eval loss."""
+    storage = str(Path(storage).absolute())
+    job = raytrain_app.load_job(job_file, {"storage": storage})
+    job = raytrain_app.load_job(job, {"eval.every": job.eval.every or "epoch"})
+    tuner = tune.Tuner(
+        tune.with_parameters(trial, job=job, folder=str(Path.cwd())),
+        param_space={"learning_rate": tune.grid_search(rates)},
+        tune_config=tune.TuneConfig(
+            metric="eval_loss",
+            mode="min",
+            scheduler=ASHAScheduler(max_t=10**6, grace_period=1, reduction_factor=2),
+            max_concurrent_trials=1,  # raise this if the cluster has room for several runs' workers
+        ),
+        run_config=tune.RunConfig(name=".tune", storage_path=storage),
+    )
+    return tuner.fit().get_best_result().config["learning_rate"]
+
+
+if __name__ == "__main__":
+    print(f"The best learning rate is {sweep(sys.argv[1], sys.argv[2], [float(rate) for rate in sys.argv[3:]]):g}.")

@@ -1,0 +1,136 @@
+"""Reads a row as a question for the model: as training would read it, but with no answer needed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
+from raytrain_app.data.encoding import Encoded, RowEncoder
+from raytrain_app.data.forms import (
+    ALPACA,
+    PAIR,
+    TEXT,
+    TOKENISED,
+    Content,
+    Forms,
+    Pair,
+    Tokenised,
+    are_messages,
+    forms_by_source,
+)
+from raytrain_app.data.rows import BadRow, Cells
+from raytrain_app.data.templates import as_text, field_of
+from raytrain_app.job.schema import DataSection, listed
+
+_CHATS = ("messages", "conversations", "conversation")
+_ASKING = ("input_ids", *_CHATS, "prompt", "instruction", "query", "text")
+
+
+class Questions(Forms):
+    """Reads a row by the first of a run's templates that its columns fit, or else as one of the known forms."""
+
+    def __init__(self, data: DataSection, usual_form: str) -> None:
+        super().__init__(data)
+        own = [
+            forms for key in ("train", "eval") for _, forms in forms_by_source(data, f"data.{key}", getattr(data, key))
+        ]
+        self._told = [forms for forms in (*own, Forms(data)) if forms.is_told]
+        self._usual_form = usual_form
+        trained = own[: len(listed(data.train))]
+        self._first = trained[0] if all(each.settings == trained[0].settings for each in trained) else Forms(data)
+        self.system = self._first.system
+
+    @property
+    def settings(self) -> list[Any]:
+        return ["questions", self._usual_form, self.system, *(forms.settings for forms in self._told)]
+
+    def wanted_columns(self) -> list[tuple[str, ...]]:
+        return [*filter(None, map(_columns_of, self._told)), *((name,) for name in _ASKING)]
+
+    def is_a_row(self, value: Any) -> bool:
+        """Tells whether parsed JSON is a row, and not just a prompt that happens to be JSON."""
+        return isinstance(value, dict) and any(_has(value, names) for names in self.wanted_columns())
+
+    def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
+        cells = Cells(columns)
+        for forms in self._told:
+            if _has(columns, _columns_of(forms)):
+                return self._as_told_by(forms, cells)
+        present = [name for name in _ASKING if name in cells.names]
+        name = next(iter([name for name in present if cells[name] is not None] or present), None)
+        if name is None:
+            wanted = " or ".join(dict.fromkeys(", ".join(names) for names in self.wanted_columns()[:3]))
+            raise BadRow(
+                f"the columns ({', '.join(list(columns)[:20])}) hold no question; give the row {wanted}, "
+                'or name its columns with a template, such as data.prompt: "{question}".'
+            )
+        if name == "input_ids":
+            return TOKENISED, Tokenised(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
+        if name in _CHATS or are_messages(cells[name]):
+            return "messages", self._asking(cells, name, cells[name], self._system(cells))
+        if name == "text":
+            return self.read_text(as_text(name, cells[name]))
+        given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
+        prompt = "\n\n".join(filter(str.strip, given)) if name == "instruction" else given[0]
+        form = ALPACA if name == "instruction" else PAIR
+        history = [] if name == "prompt" else self._history(cells)
+        if not history and not unpacked("tools", cells["tools"]):
+            return form, Pair(prompt, "", self._system(cells), cells["chat_template_kwargs"])
+        turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate([*history, prompt])]
+        return form, self._asking(cells, "the row", turns, self._system(cells))
+
+    def read_text(self, text: str) -> tuple[str, Content]:
+        """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
+        if not self._first.is_told or self._first.data.messages:
+            is_document = self._usual_form == TEXT
+            return self._usual_form, text if is_document else Pair(text, "", self.system)
+        if self._first.data.text:
+            return TEXT, text
+        names = self._first.prompt.fields
+        if len(names) > 1:
+            example = ", ".join(f'"{name}": "..."' for name in names)
+            raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {{{example}}}")
+        return self._as_told_by(self._first, Cells(dict.fromkeys(names, text)))
+
+    def read_message(self, text: str) -> tuple[str, Content]:
+        """Reads what a user says in a conversation. A template with several columns can't apply to that."""
+        return (PAIR, Pair(text, "", self.system)) if len(self._first.prompt.fields) > 1 else self.read_text(text)
+
+    def _as_told_by(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
+        if column := forms.data.messages:
+            own = as_text("system", cells["system"]).strip() and cells["system"]
+            turns = field_of("data.messages", cells.columns, column)
+            return "messages", self._asking(cells, column, turns, own or forms.system)
+        if forms.data.text:
+            return TEXT, forms.text.fill(cells.columns, may_be_blank=True)
+        prompt = forms.prompt.fill(cells.columns, may_be_blank=True)
+        return PAIR, Pair(prompt, "", forms.system, cells["chat_template_kwargs"])
+
+    def _asking(self, cells: Cells, name: str, turns: Any, system: str | None) -> Content:
+        turns = without_last_reply(unpacked(name, turns))
+        tools, arguments = cells["tools"] or cells["functions"], cells["chat_template_kwargs"]
+        return read_chat(name, turns, tools, arguments, may_be_blank=True).with_system(system)
+
+
+def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+    """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
+    form, content = encoder.forms.read(columns)
+    prompt = np.array(encoder.encode_question(form, content), np.int32)
+    example = encoder.example_class.from_reply(prompt, np.zeros(1, np.int32))
+    return Encoded([replace(example, references=[])], is_chat=not isinstance(content, Pair), form=form)
+
+
+def _columns_of(forms: Forms) -> tuple[str, ...]:
+    template = forms.text if forms.data.text else forms.prompt
+    return (forms.data.messages,) if forms.data.messages else tuple(template.fields)
+
+
+def _has(columns: Mapping[str, Any], paths: Sequence[str]) -> bool:
+    try:
+        for path in paths:
+            field_of("", columns, path)
+    except BadRow:
+        return False
+    return True

@@ -1,0 +1,25 @@
+"""`raytrain import`: translates an Axolotl or LLaMA-Factory config into a job file."""
+
+from pathlib import Path
+
+from raytrain_app.importing import axolotl, llama_factory
+from raytrain_app.importing.translation import Translation
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.loading import MAX_JOB_BYTES, parse_yaml
+from raytrain_app.job.unknown_keys import other_trainer
+
+_TRANSLATORS = {"Axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate}
+
+
+def import_config(file: Path, workers: int | None) -> Translation:
+    try:
+        with file.expanduser().open("rb") as opened:
+            config = parse_yaml(opened.read(MAX_JOB_BYTES + 1), file)
+    except OSError as error:
+        raise JobError(f"{file}: {error.strerror}; give the path of a YAML config.") from None
+    if not (trainer := other_trainer(config)):
+        raise JobError(f"{file}: this has neither Axolotl's base_model nor LLaMA-Factory's model_name_or_path.")
+    translation = Translation(trainer, file, config, workers)
+    _TRANSLATORS[trainer](translation)
+    translation.finish()
+    return translation

@@ -1,0 +1,172 @@
+"""Axolotl's keys."""
+
+import re
+from typing import Any
+
+from raytrain_app.importing.common import judge_the_rest, set_global_batch, translate_common
+from raytrain_app.importing.translation import NOT_NEEDED, Translation
+
+SAME_VALUE = {
+    "base_model": "model.path",
+    "revision_of_model": "model.revision",
+    "overrides_of_model_config": "model.config",
+    "model_config": "model.config",
+    "tokens": "model.add_tokens",
+    "lora_model_dir": "model.init_from",
+    "sequence_len": "data.max_length",
+    "chat_template_kwargs": "data.chat_template_args",
+    "default_system_message": "data.system",
+    "shuffle_merged_datasets": "data.shuffle",
+    "num_epochs": "train.epochs",
+    "context_parallel_size": "parallel.context",
+    "sequence_parallel_degree": "parallel.context",
+    "wandb_project": "report.project",
+    "wandb_entity": "report.entity",
+    "mlflow_experiment_name": "report.project",
+}
+LORA = {"lora_r": "model.lora.rank", "lora_alpha": "model.lora.alpha", "lora_dropout": "model.lora.dropout"}
+_SOURCE = {"name": "config", "split": "split", "revision": "revision", "field_messages": "messages"}
+_DETECTED = ("chat_template", "sharegpt", "input_output")
+# The values for which rows are read here as they are there.
+_AS_USUAL = {
+    r"message_field_role|message_property_mappings\.role": ("role", "from"),
+    r"message_field_content|message_property_mappings\.content": ("content", "value"),
+    r"field_thinking|template_thinking_key": ("reasoning_content", "reasoning", "thinking"),
+    "field_tools": ("tools",),
+    "field_system": ("system",),
+    "message_field_training": ("train", "training"),
+    "message_field_training_detail": ("train_detail",),
+    "roles_to_train": (["assistant"], ["gpt"], ["assistant", "gpt"], ["gpt", "assistant"]),
+    "train_on_eos|train_on_eot": ("turn",),
+    "split_thinking": (True,),
+    "chat_template": ("tokenizer_default",),
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/(?!.*\.(jsonl?|csv|parquet|txt)$)[\w.-]+")
+_SPEED_PLUGINS = re.compile(r"liger|cut_cross_entropy|kernels", re.IGNORECASE)
+
+
+def translate(t: Translation) -> None:
+    t.carry_all(SAME_VALUE)
+    translate_common(t)
+    _lora(t)
+    _data(t)
+    context = int(t.number("context_parallel_size", t.number("sequence_parallel_degree", 1)))
+    set_global_batch(t, "micro_batch_size", 1, context)
+    for key, target in (("evals_per_epoch", "eval.every"), ("saves_per_epoch", "checkpoint.every")):
+        if t.number(key):
+            t.carry(key, target, "epoch", "" if t.get(key) == 1 else "once an epoch; for more, give a number of steps")
+    for key in t.expand("fsdp_config"):
+        if key.endswith("offload_params") and t.get(key):
+            t.carry(key, "parallel.offload")
+    switches = {"wandb": "wandb_project", "mlflow": "use_mlflow", "tensorboard": "use_tensorboard"}
+    trackers = [name for name, key in switches.items() if t.get(key) or t.get(f"use_{name}")]
+    if trackers:
+        t.settings["report.trackers"] = trackers
+    for name in trackers:
+        t.used(f"use_{name}", "report.trackers")
+    for key in ("wandb_name", "mlflow_run_name"):
+        t.not_needed(key, "the run's name is used")
+    for key in t.expand("plugins"):
+        if _SPEED_PLUGINS.search(str(t.get(key))):
+            t.not_needed(key, "it only affects speed or memory")
+    t.judge_by_name(NOT_NEEDED, {r"loss_watchdog_\w+": "a run stops if its loss is not finite"})
+    judge_the_rest(t)
+
+
+def _lora(t: Translation) -> None:
+    if t.get("adapter") not in ("lora", "qlora"):
+        t.judge_by_name(NOT_NEEDED, {r"lora_\w+": "there is no adapter"})
+        return
+    t.carry("adapter", "model.lora", {})
+    if t.get("adapter") == "qlora":
+        t.unsupported("adapter", "the job uses LoRA on the unquantised model, which needs more memory")
+    t.carry_all(LORA)
+    if t.get("lora_target_linear"):
+        t.carry("lora_target_linear", "model.lora.targets", "all-linear")
+        t.not_needed("lora_target_modules", "every linear layer is a target")
+    elif isinstance(t.get("lora_target_modules"), list):
+        t.carry("lora_target_modules", "model.lora.targets")
+    else:
+        t.unsupported("lora_target_modules", "it is a pattern; every linear layer of the language model is a target")
+
+
+def _data(t: Translation) -> None:
+    for key, target in (
+        ("pretraining_dataset", "data.train"),
+        ("datasets", "data.train"),
+        ("test_datasets", "data.eval"),
+    ):
+        if sources := [source for item in t.expand(key) for source in _sources(t, item, target)]:
+            t.settings[target] = sources
+    t.settings["data.overlong"] = "drop"
+    overlong = {"drop": "drop", "truncate": "truncate", "raise": "error"}
+    t.choose("excess_length_strategy", "data.overlong", overlong, "long rows are dropped")
+    if 0 < t.number("val_set_size") < 1:
+        t.carry("val_set_size", "data.eval_fraction")
+    elif t.number("val_set_size"):
+        t.unsupported("val_set_size", "it counts rows; give data.eval_fraction as a fraction")
+    t.choose("train_on_inputs", "data.targets", {True: "all", False: "replies"}, "only replies are targets")
+    template = t.get("chat_template")
+    if t.get("chat_template_jinja"):
+        t.carry("chat_template_jinja", "data.chat_template")
+        t.used("chat_template", "data.chat_template")
+    elif template == "chatml":
+        t.carry("chat_template", "data.chat_template")
+    elif str(template).startswith("tokenizer_default"):
+        t.not_needed("chat_template", "the tokenizer's own template is the default")
+    else:
+        t.unsupported("chat_template", "the tokenizer's own template is used; for another, set data.chat_template")
+    t.not_needed("eot_tokens", "the end-of-turn token is found in the chat template")
+    for key in t.expand("special_tokens"):
+        if key.endswith((".pad_token", ".eos_token")):
+            t.not_needed(key, "nothing is padded, and the token that ends the replies becomes a stop token")
+
+
+def _sources(t: Translation, item: str, target: str) -> list[dict[str, Any]]:
+    """Returns the sources that one entry of `datasets` stands for."""
+    given = t.get(item)
+    if not isinstance(given, dict) or "path" not in given:
+        return []
+    t.expand(item)
+    source = {ours: given[theirs] for theirs, ours in _SOURCE.items() if given.get(theirs)}
+    for name in ("path", *_SOURCE):
+        t.used(f"{item}.{name}", target)
+    source |= _templates(t, item, given, target)
+    t.not_needed(f"{item}.ds_type", "the format is detected")
+    t.expand(f"{item}.message_property_mappings")
+    for key in [key for key in t.given if key.startswith(f"{item}.")]:
+        usual = next((values for names, values in _AS_USUAL.items() if re.fullmatch(names, key[len(item) + 1 :])), ())
+        if key not in t.verdicts and t.get(key) in usual:
+            t.not_needed(key, "rows are read that way by default")
+    paths, files = [given["path"]], given.get("data_files")
+    if files and not _HUB_NAME.fullmatch(str(given["path"])) and isinstance(files, str | list):
+        folder = "" if given["path"] in ("json", "csv", "parquet", "text", "arrow") else f"{given['path']}/"
+        paths = [f"{folder}{file}" for file in ([files] if isinstance(files, str) else files)]
+        t.used(f"{item}.data_files", target)
+    is_on_hub = paths == [given["path"]] and _HUB_NAME.fullmatch(str(given["path"]))
+    if source.get("split") == "train" and not is_on_hub:  # `datasets` calls any file that
+        del source["split"]
+    return [{"path": path, **source} for path in paths]
+
+
+def _templates(t: Translation, item: str, given: dict[str, Any], target: str) -> dict[str, str]:
+    kind, key = given.get("type"), f"{item}.type"
+    if kind in ("completion", "pretrain"):
+        column = next((name for name in ("field", "text_column") if given.get(name)), None)
+        t.used(key, target)
+        t.used(f"{item}.{column}", target)
+        return {"text": f"{{{given[column] if column else 'text'}}}"}
+    if isinstance(kind, dict):
+        fields = {name: kind.get(f"field_{name}") or name for name in ("instruction", "input", "output")}
+        prompt = str(kind.get("format") or "{instruction}")
+        prompt = re.sub(r"\{(instruction|input)\}", lambda found: f"{{{fields[found[1]]}}}", prompt)
+        t.used(key, target, "the prompt also goes through the model's chat template, if it has one")
+        system = {"system": kind["system_prompt"]} if kind.get("system_prompt") else {}
+        return {"prompt": prompt, "completion": f"{{{fields['output']}}}", **system}
+    if kind in _DETECTED:
+        t.not_needed(key, "the format is detected")
+    elif str(kind).startswith("alpaca"):
+        t.used(key, target, "rows go through the model's chat template, not through Alpaca's prompt")
+    else:
+        t.unsupported(key, "the format is detected instead; check the result with raytrain data")
+    return {}

@@ -1,0 +1,97 @@
+"""`raytrain chat`: a conversation with a finished run's model, on the terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from raytrain_app.data.chat.messages import REASONING, Chat, Message
+from raytrain_app.data.forms import Pair
+from raytrain_app.data.rows import BadRow
+from raytrain_app.inference.generator import Generator
+from raytrain_app.job.errors import printable
+from raytrain_app.reporting.tool_calls import Parsed
+
+_HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
+
+
+class _Streamer:
+    """Prints a reply as `generate` makes it. The first call passes the prompt."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._tokens: list[int] | None = None
+        self._printed = 0
+
+    def put(self, tokens: Any) -> None:
+        self._tokens = [] if self._tokens is None else [*self._tokens, *tokens.flatten().tolist()]
+        self._print(self._text().rstrip("\ufffd"))  # a character's bytes may take several tokens
+
+    def end(self) -> None:
+        self._print(self._text() + "\n")
+
+    def _text(self) -> str:
+        return self._tokenizer.decode(self._tokens or [], skip_special_tokens=True).lstrip()
+
+    def _print(self, text: str) -> None:
+        print(printable(text[self._printed :]), end="", flush=True)
+        self._printed = max(self._printed, len(text))
+
+
+def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+    has_history = generator.encoder.renderer is not None
+    print(_HELP if has_history else "The model has no chat template, so each line stands alone.", file=sys.stderr)
+    history: list[Message] = []
+    for line in _lines():
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/clear":
+            history = []
+            continue
+        try:
+            history = _after_reply(generator, history, line, max_new_tokens, tools)
+        except BadRow as error:
+            print(printable(f"There is no reply: {error} To start again, type /clear."), file=sys.stderr)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            print("\nThat exchange is left out of the conversation.", file=sys.stderr)
+
+
+def _after_reply(
+    generator: Generator, history: list[Message], line: str, max_new_tokens: int, tools: list[dict[str, Any]] | None
+) -> list[Message]:
+    """Streams the reply to a line, and returns the conversation with both."""
+    form, content = generator.questions.read_message(line)
+    if not isinstance(content, Pair) or generator.encoder.renderer is None:
+        generator.reply(form, content, max_new_tokens, _Streamer(generator.tokenizer))
+        return []
+    said: Message = {"role": "user", "content": content.prompt}
+    if line.startswith("/tool "):
+        said = {"role": "tool", "content": line.removeprefix("/tool ")}
+    conversation = Chat([*history, said], tools).with_system(content.system)
+    reply = generator.reply(form, conversation, max_new_tokens, _Streamer(generator.tokenizer))
+    return [*history, said, _as_message(reply)]
+
+
+def _as_message(reply: Parsed) -> Message:
+    """Returns a reply as a server would hand it to its client."""
+    message: Message = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message[REASONING] = reply.reasoning
+    if reply.content != reply.answer:  # otherwise any calls are still in the text
+        message["tool_calls"] = [{"type": "function", "function": call} for call in reply.calls]
+    return message
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from filter(None, map(str.strip, sys.stdin))
+        return
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` line editing and a history
+    with suppress(EOFError):
+        while True:
+            if line := input("> ").strip():
+                yield line

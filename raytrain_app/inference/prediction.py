@@ -1,0 +1,98 @@
+"""Batch prediction on the training workers. Finished parts are kept in the run's storage, so a kill loses little."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from raytrain_app.backends.tasks import start_worker
+from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.schema import updated
+from raytrain_app.model.building import meta_model
+from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.planning.devices import free_memory
+from raytrain_app.reporting.events import Notice, Predicted
+from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
+from raytrain_app.training.evaluation.generation import generate_on_all_ranks
+from raytrain_app.training.spec import RunSpec
+from raytrain_app.training.watchdog import watched
+from raytrain_app.training.worker import Host
+
+PREDICTION, REASONING, CALLS = "prediction", "prediction_reasoning", "prediction_tool_calls"
+
+_BATCHES_IN_A_PART = 4  # a part's prompts are sorted by length, so that its batches pad little
+_BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The files that hold the predictions so far. Each has the same number of prompts, whatever the layout."""
+
+    folder: Location
+    prompts: int
+    batch_size: int
+
+    @property
+    def size(self) -> int:
+        return _BATCHES_IN_A_PART * self.batch_size
+
+    def missing(self) -> list[range]:
+        """Returns the numbers of the prompts in each part that is still to be made."""
+        present = self.folder.listing()
+        firsts = (first for first in range(0, self.prompts, self.size) if f"{first}.json" not in present)
+        return [range(first, min(first + self.size, self.prompts)) for first in firsts]
+
+    def write(self, part: range, predictions: list[tuple[int, dict[str, Any]]]) -> None:
+        (self.folder / f"{part.start}.json").write_bytes(json.dumps(predictions).encode())
+
+    def read(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields each predicted row's number and its new columns, in order."""
+        for first in range(0, self.prompts, self.size):
+            yield from json.loads((self.folder / f"{first}.json").read_bytes())
+
+
+@dataclass(frozen=True)
+class PredictionTask:
+    parts: Parts
+    chooses_resharding: bool  # whether the user left `parallel.reshard` open
+
+    @torch.no_grad()
+    def __call__(self, spec: RunSpec, host: Host) -> None:
+        if self.chooses_resharding and _fits_each_worker(spec, host):
+            spec = replace(spec, job=updated(spec.job, parallel={"reshard": False}))
+        worker, parts, examples = start_worker(spec, host), self.parts, spec.eval
+        assert examples is not None
+        worker.report(Notice(worker.engine.describe()))
+        parser, rows = ReplyParser(spec.source.tokenizer(), spec.reply_format), examples.row_numbers()
+        with storage_errors(parts.folder), worker.engine.evaluating():
+            missing = on_rank_zero(parts.missing)
+            done = parts.prompts - sum(map(len, missing))
+            for start in range(0, len(missing), worker.mesh.workers):
+                some = missing[start : start + worker.mesh.workers]
+                numbers = [number for part in some for number in part]
+                prompts = {
+                    n: tuple(e.last_turn()[0].tolist()) for n, e in zip(numbers, examples.take(numbers), strict=True)
+                }
+                with watched(worker.engine.model):
+                    replies = generate_on_all_ranks(worker, prompts, parts.size, worker.job.sampling)
+                for part in some if worker.is_rank_zero else ():
+                    parts.write(part, [(int(rows[n]), columns_of(parser.parse(prompts[n], replies[n]))) for n in part])
+                done += len(numbers)
+                worker.report(Predicted(done, parts.prompts))
+
+
+def columns_of(reply: Parsed) -> dict[str, Any]:
+    """Returns the columns that a reply adds to its row."""
+    optional = {REASONING: reply.reasoning, CALLS: reply.calls}
+    return {PREDICTION: reply.content} | {name: value for name, value in optional.items() if value}
+
+
+def _fits_each_worker(spec: RunSpec, host: Host) -> bool:
+    """Tells whether every worker can keep the whole model, which saves gathering it for each token."""
+    model = meta_model(spec.source.config(), spec.source.trust_remote_code)
+    rooms = all_gather_objects((host.node, free_memory(host.device)))
+    sharing = [sum(node == other for other, _ in rooms) if host.device.type == "cpu" else 1 for node, _ in rooms]
+    room = min(free / sharers for (_, free), sharers in zip(rooms, sharing, strict=True))
+    return _BYTES_TO_STAY_GATHERED * sum(parameter.numel() for parameter in model.parameters()) < room

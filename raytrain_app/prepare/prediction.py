@@ -1,0 +1,172 @@
+"""The driver's part of `raytrain predict`: rows become prompts, and the workers' replies are joined back to them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+from raytrain_app.backends import backend_for
+from raytrain_app.data.forms import Forms
+from raytrain_app.data.preparation import Map, Prepared, Preparer
+from raytrain_app.data.questions import Questions, encode_question
+from raytrain_app.data.sources import Data, open_sources
+from raytrain_app.data.sources.paths import files_named_by
+from raytrain_app.inference.finished import FinishedRun
+from raytrain_app.inference.output import WRITERS
+from raytrain_app.inference.prediction import CALLS, PREDICTION, REASONING, Parts
+from raytrain_app.job import ownership
+from raytrain_app.job.errors import JobError, RunError, counted, either
+from raytrain_app.job.location import Location, cause_of, storage_errors
+from raytrain_app.job.run_folder import Record
+from raytrain_app.job.schema import Job, Sources
+from raytrain_app.model.source import resolve_source
+from raytrain_app.objectives import objective_for
+from raytrain_app.prepare.data import chunk_encoder
+from raytrain_app.prepare.input_files import data_inputs, first_inside
+from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.reporting.events import Notice, Report, Tokenised
+from raytrain_app.reporting.preview import data_warnings
+from raytrain_app.training.optim import optimizer_for
+from raytrain_app.training.spec import RunSpec, library_versions
+
+FOLDER = ".raytrain-predictions"
+_KEY = "INPUT"
+
+
+@dataclass(frozen=True)
+class Input:
+    """The rows to predict, and how they are read."""
+
+    sources: Sources
+    questions: Questions
+
+    def open(self, *_: object) -> tuple[Data, list[Forms]]:
+        data = open_sources(_KEY, self.sources, self.questions.wanted_columns(), keeps_blank_rows=True)
+        return data, [self.questions] * (len(self.sources) if isinstance(self.sources, list) else 1)
+
+
+@dataclass(frozen=True)
+class PreparedPrediction:
+    spec: RunSpec
+    parts: Parts
+    input: Input
+    content: str  # the fingerprint of the input's files
+
+
+def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
+    """Raises `JobError` unless the predictions can be saved there, and saving them loses nothing."""
+    if PurePath(output.name.lower()).suffix not in WRITERS:
+        raise JobError(f"--output: the name {output.name} tells no format; end it in {either(WRITERS)}.")
+    inputs = [*((_KEY, file) for file in files_named_by(_KEY, sources)), *data_inputs(run.job)]
+    if found := first_inside([output], inputs):
+        raise JobError(f"--output: {output} is read as {found[0]}; choose another file.")
+    if output.is_within(run.folder.path / name for name in ownership.OUTPUTS):
+        raise JobError(f"--output: {output} belongs to the run; choose another file.")
+    with storage_errors(output):
+        if output.is_local and not output.parent.is_dir():
+            raise JobError(f"--output: there is no folder {output.parent}; make it, or choose another.")
+        if output.exists() and (output.is_dir() or (output.info().size and not _holds_predictions(output))):
+            raise JobError(
+                f"--output: {output} exists, and is not a file of predictions; choose another, or remove it."
+            )
+
+
+def prepare_prediction(
+    run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
+) -> PreparedPrediction:
+    backend_for(job.parallel.device).check(job)
+    given = Input(sources, Questions(job.data, run.form))
+    data, _ = given.open()
+    for row in islice(data.rows(), 100):
+        if taken := next((name for name in (PREDICTION, REASONING, CALLS) if name in row.columns), None):
+            raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
+    source, tokenizer = resolve_source(job.model)
+    if tokenizer is None:
+        raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
+    check_against_model(job, source)
+    storage = run.folder.path.parent
+    chunks = chunk_encoder(job, source.config(), source.vocabulary(tokenizer), run.started)
+    chunks = replace(chunks, encode_row=encode_question)
+    preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
+    prepared = preparer.prepare(_KEY, sources)
+    report(Notice(f"Predicting {counted(len(prepared.examples), 'row')}"))
+    for line in data_warnings(prepared.stats):
+        report(Notice(f"  {line}"))
+
+    stops = tuple(source.stop_ids(run.exported("generation_config.json").get("eos_token_id")))
+    spec = RunSpec(
+        job=job,
+        record=Record(run.started.isoformat(), {}, library_versions()),
+        folder=run.folder,
+        source=source,
+        objective=objective_for(job.objective),
+        optimizer=optimizer_for(job.train.optimizer),
+        packed=can_pack(job.parallel, source, lambda _: None),
+        train=None,
+        eval=prepared.examples,
+        stop_ids=stops,
+        added_ids=(),
+        reply_format=chunks.encoder.reply_format,
+    )
+    parts = Parts(storage / FOLDER / _identity(spec, prepared), len(prepared.examples), job.eval.batch_size)
+    with storage_errors(storage):
+        if done := parts.prompts - sum(map(len, parts.missing())):
+            report(Notice(f"Continuing after the {counted(done, 'row')} that an earlier command predicted"))
+    return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint)
+
+
+def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
+    """Writes each input row with its prediction, and then deletes the parts. Returns the number of rows."""
+    parts, (data, _) = prepared.parts, prepared.input.open()
+    if data.fingerprint != prepared.content:
+        raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
+    with storage_errors(parts.folder):
+        found = {name for _, columns in parts.read() for name in columns}
+    empty = {name: None for name in (PREDICTION, REASONING, CALLS) if name in found}
+    count = 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal count
+        predictions = parts.read()
+        waiting, columns = next(predictions)
+        for count, row in enumerate(data.rows(), 1):
+            if count - 1 == waiting:
+                yield row.columns | empty | columns
+                waiting, columns = next(predictions, (-1, {}))
+            else:  # the row was skipped or dropped
+                yield row.columns | empty
+
+    write = WRITERS[PurePath(output.name.lower()).suffix]
+    try:
+        output.write_with(lambda stream: write(rows, stream))
+    except OSError as error:
+        raise RunError(
+            f"--output: can't write {output} ({cause_of(error)}). The predictions are kept, so the same command with "
+            "another --output only writes them."
+        ) from None
+    with storage_errors(parts.folder):
+        parts.folder.delete()
+        ownership.delete_if_empty(parts.folder.parent)
+        assert prepared.spec.eval
+        prepared.spec.eval.file.delete()
+    return count
+
+
+def _identity(spec: RunSpec, prepared: Prepared) -> str:
+    """Hashes all that the predictions depend on, so that parts are only reused for the same predictions."""
+    job, source = spec.job, spec.source
+    model = [source.files.fingerprint, source.adapter and source.adapter.fingerprint, source.settings, spec.stop_ids]
+    settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
+    everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
+    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]
+
+
+def _holds_predictions(file: Location) -> bool:
+    try:
+        first = next(open_sources("--output", str(file), [(PREDICTION,)]).rows(), None)
+    except JobError:
+        return False
+    return first is not None and PREDICTION in first.columns

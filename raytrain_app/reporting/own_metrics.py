@@ -1,0 +1,87 @@
+"""Metrics that the user writes: functions of the eval set's predictions and rows."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, cast
+
+from raytrain_app.job.errors import JobError, first_line
+
+Metric = Callable[[list[str], list[dict[str, Any]]], float | Mapping[str, float]]
+"""Scores the replies to the eval set, given those replies and their rows. It returns one number, or several by name."""
+
+
+@dataclass(frozen=True)
+class OwnMetrics:
+    pickled: bytes  # the functions, by value wherever the workers may lack their source
+    rows: dict[int, dict[str, Any]]  # the eval set's, by their numbers in the token cache
+
+    def score(self, predictions: Mapping[int, str]) -> dict[str, float]:
+        """Calls the functions. `predictions` has the reply to some of the rows, by number."""
+        scores: dict[str, float] = {}
+        for function in pickle.loads(self.pickled):
+            name = getattr(function, "__name__", type(function).__name__).strip("<>")
+            try:
+                value = function(list(predictions.values()), [self.rows[number] for number in predictions])
+            except Exception as error:
+                raise JobError(f"eval.metrics: {name} raised {type(error).__name__}: {first_line(error)}.") from error
+            for key, number in (value if isinstance(value, Mapping) else {name: value}).items():
+                if not isinstance(number, Real) or key in ("loss", *scores):
+                    raise JobError(
+                        f"eval.metrics: {name} gave {number!r:.40} as {key}; return a number, or a dict of numbers, "
+                        "under a name that no other metric has."
+                    )
+                scores[str(key)] = float(number)
+        return scores
+
+
+def imported(names: Iterable[str]) -> list[Metric]:
+    """Returns the functions that the job names as `module:function`. A module may lie in the working folder."""
+    functions = []
+    for name in (name for name in names if ":" in name):
+        try:
+            with _importing_from_here():
+                functions.append(resolve_name(name))
+        except Exception as error:  # whatever the module raises when it runs
+            raise JobError(
+                f"eval.metrics: can't import {name} ({first_line(error)}); "
+                "put its module in the working folder, or install it."
+            ) from None
+        if not callable(functions[-1]):
+            raise JobError(f"eval.metrics: {name} is not a function; name one that takes predictions and rows.")
+    return functions
+
+
+def pickled(functions: Sequence[Metric]) -> bytes:
+    import cloudpickle
+
+    modules = {sys.modules.get(getattr(function, "__module__", "")) for function in functions}
+    own = [
+        each for each in modules if each and "site-packages" not in (getattr(each, "__file__", None) or "site-packages")
+    ]
+    try:
+        for module in own:
+            cloudpickle.register_pickle_by_value(module)
+        return cast(bytes, cloudpickle.dumps(list(functions)))
+    except Exception as error:
+        raise JobError(
+            f"eval.metrics: a metric can't be sent to the workers ({first_line(error)}); "
+            "create such objects inside the function."
+        ) from None
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(Path.cwd()))

@@ -1,0 +1,100 @@
+"""A run's state and progress, read from its folder alone with a few requests."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pyarrow.fs import FileInfo
+
+from raytrain_app.job import attempts
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.location import Location
+from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.job.status import KILLED, CommandFiles, State
+
+_TAIL_BYTES = 16 << 10
+_QUIET_SECONDS = 600  # for a run with no status, which an earlier release may be training
+
+
+@dataclass(frozen=True)
+class RunState:
+    """One line of `raytrain runs`."""
+
+    name: str
+    state: State
+    reason: str | None  # why it stopped or failed
+    step: int
+    steps: int | None
+    loss: float | None
+    tokens_per_second: float | None  # over the last steps
+    seconds_left: float | None
+    size_bytes: int
+    folder: str
+
+    @classmethod
+    def read(cls, run: Location) -> "RunState":
+        files = {name: info for name, info in run.listing(recursive=True).items() if info.is_file}
+        inside = (name.removeprefix(f"{attempts.FOLDER}/") for name in files if name.startswith(attempts.FOLDER))
+        commands = CommandFiles.oldest_first(run, inside)
+        status = commands[-1].read_status() if commands else None
+        lines = [line for line in _last_lines(run, "metrics.jsonl", files) if {"step", "seconds"} <= line.keys()]
+        step = lines[-1]["step"] if lines else 0
+        state: State
+        if "result.json" in files:
+            state, reason = "finished", None
+        elif status is None:
+            state, reason = _without_status(run, files)
+        elif status.state == "running" and not status.is_alive:
+            state, reason = "failed", KILLED
+        else:
+            state, reason = status.state, status.reason
+        steps = status.steps if status else step if state == "finished" else _planned_steps(run)
+        seconds = sum(line["seconds"] for line in lines)
+        return cls(
+            name=run.name,
+            state=state,
+            reason=reason,
+            step=step,
+            steps=steps,
+            loss=lines[-1].get("loss") if lines else None,
+            tokens_per_second=sum(line.get("tokens", 0) for line in lines) / seconds if seconds else None,
+            seconds_left=(steps - step) * seconds / len(lines) if steps and lines and state != "finished" else None,
+            size_bytes=sum(info.size for info in files.values()),
+            folder=str(run),
+        )
+
+
+def _without_status(run: Location, files: Mapping[str, FileInfo]) -> tuple[State, str | None]:
+    """Judges a run that an earlier release wrote, or that was copied without its hidden files."""
+    ended = next((start.get("ended") for start in reversed(_last_lines(run, "starts.jsonl", files))), None)
+    if ended and ended.startswith("paused: "):
+        return "stopped", ended.removeprefix("paused: ")
+    latest = max(((info.mtime_ns or 0) / 1e9 for info in files.values()), default=0)
+    if not ended and time.time() - latest < _QUIET_SECONDS and "starts.jsonl" in files:
+        return "running", None
+    return "failed", ended or KILLED
+
+
+def _planned_steps(run: Location) -> int | None:
+    with suppress(JobError):
+        if stored := RunFolder(run).stored():
+            return stored[0].train.steps
+    return None
+
+
+def _last_lines(run: Location, name: str, files: Mapping[str, FileInfo]) -> list[dict[str, Any]]:
+    """Returns the whole lines at the end of a JSONL file."""
+
+    def tail(file: Any) -> bytes:
+        size = min(file.size(), _TAIL_BYTES)
+        return file.read_at(size, file.size() - size) if size else b""
+
+    lines = []
+    with suppress(FileNotFoundError):
+        for text in (run / name).read_with(tail).splitlines() if name in files else ():
+            with suppress(ValueError, TypeError):
+                lines.append(dict(json.loads(text)))
+    return lines

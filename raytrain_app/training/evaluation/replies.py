@@ -1,0 +1,65 @@
+"""The model's replies to the eval set, and their scores."""
+
+import json
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+
+from raytrain_app.data.examples import Example, Examples
+from raytrain_app.reporting.scores import Generation, score
+from raytrain_app.reporting.tool_calls import Parsed, ReplyParser, are_the_right_calls
+from raytrain_app.training.evaluation.generation import Prompt, generate_on_all_ranks
+from raytrain_app.training.worker import Worker
+
+
+class Replies:
+    """The model's reply to each distinct prompt of the eval set. Making this object is a collective."""
+
+    def __init__(self, worker: Worker, examples: Examples) -> None:
+        self._spec, self._rows = worker.spec, examples.row_numbers().tolist()
+        self._parser = ReplyParser(worker.spec.source.tokenizer(), worker.spec.reply_format)
+        self._asked: dict[int, tuple[Prompt, list[str]]] = {}  # each scored example's prompt and references
+        self._calling: dict[int, list[tuple[Prompt, dict[str, Any]]]] = {}  # each example's turns with tool calls
+        for number, example in enumerate(examples.take(range(len(examples)))):
+            if example.references != []:
+                prompt, reply = (tuple(tokens.tolist()) for tokens in example.last_turn())
+                self._asked[number] = prompt, example.references or [self._parser.parse(prompt, reply).answer]
+            if example.calls and "tool_calls" in worker.job.eval.metrics:
+                self._calling[number] = _turns_with_calls(example)
+        turns = [*self._asked.values(), *(turn for turns in self._calling.values() for turn in turns)]
+        prompts = list(dict.fromkeys(prompt for prompt, _ in turns))
+        replies = generate_on_all_ranks(worker, dict(enumerate(prompts)))
+        self._replied = {prompt: replies[number] for number, prompt in enumerate(prompts)}
+
+    def to(self, numbers: Iterable[int]) -> list[Generation]:
+        """Returns a reply to each distinct prompt of these examples, in order, with its rows' references."""
+        references: dict[Prompt, list[str]] = {}
+        for prompt, texts in (self._asked[number] for number in numbers if number in self._asked):
+            references.setdefault(prompt, []).extend(texts)
+        decode = self._parser.tokenizer.decode
+        return [
+            Generation(decode(list(prompt)), self._parsed(prompt).answer, texts) for prompt, texts in references.items()
+        ]
+
+    def scores(self, numbers: Iterable[int]) -> dict[str, float]:
+        """Returns the job's metrics over these examples."""
+        numbers = list(numbers)
+        generations = self.to(numbers)
+        scores = score(self._spec.job.eval.metrics, generations) if generations else {}
+        if turns := [turn for number in numbers for turn in self._calling.get(number, ())]:
+            hits = (are_the_right_calls(self._parsed(prompt), each["calls"], each["text"]) for prompt, each in turns)
+            scores["tool_calls"] = 100 * fmean(hits)
+        if self._spec.own_metrics and generations:
+            prompts = {self._rows[number]: self._asked[number][0] for number in numbers if number in self._asked}
+            scores |= self._spec.own_metrics.score(
+                {row: self._parsed(prompt).answer for row, prompt in prompts.items()}
+            )
+        return scores
+
+    def _parsed(self, prompt: Prompt) -> Parsed:
+        return self._parser.parse(prompt, self._replied[prompt])
+
+
+def _turns_with_calls(example: Example) -> list[tuple[Prompt, dict[str, Any]]]:
+    tokens, turns = example.input_ids.tolist(), json.loads(example.calls or "[]")
+    return [(tuple(tokens[: turn["start"]]), turn) for turn in turns if (turn["start"] or 0) < len(tokens)]
