@@ -94,6 +94,9 @@ class _Unclosed(io.RawIOBase):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
+    def writable(self) -> bool:
+        return True
+
     def write(self, content: Any) -> int:
         self._stream.write(content)
         return len(content)

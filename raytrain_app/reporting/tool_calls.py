@@ -27,9 +27,10 @@ class ReplyParser:
     def parse(self, prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
         text, end_of_prompt = self.tokenizer.decode(list(reply)), self.tokenizer.decode(list(prompt[-64:]))
         reasoning, answer = self.format.split(text, end_of_prompt)
-        if getattr(self.tokenizer, "response_template", None):
+        # The reply lacks its stop token, which some parsers need to close a call.
+        for ending in ("", self.format.closer) if getattr(self.tokenizer, "response_template", None) else ():
             with suppress(Exception):  # a model may write anything, and the parser has no one type for its errors
-                parsed = self.tokenizer.parse_response(text, prefix=end_of_prompt)
+                parsed = self.tokenizer.parse_response(text + ending, prefix=end_of_prompt)
                 if calls := [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]:
                     return Parsed(answer, (parsed.get("content") or "").strip(), reasoning, calls)
         return Parsed(answer, answer, reasoning, calls_in(answer))
@@ -54,7 +55,9 @@ def are_the_right_calls(generated: Parsed, expected: list[Call], as_written: str
     `as_written` is the template's text for those calls. It is compared if the calls can't be parsed.
     """
     if not generated.calls:
-        return not calls_in(as_written) and "".join(as_written.split()) in "".join(generated.answer.split())
+        wanted, given = "".join(as_written.split()), "".join(generated.answer.split())
+        opener = wanted.partition(expected[0]["name"])[0]  # counted, so that a further call is noticed
+        return not calls_in(as_written) and wanted in given and given.count(opener) == wanted.count(opener)
     remaining = list(expected)
     for call in generated.calls:
         if call not in remaining:

@@ -19,8 +19,7 @@ def test_a_chat_remembers_until_it_is_cleared(fitted):
     said = run(
         "chat", fitted, "--max-new-tokens=16", lines=["sky?", "who asks?", "/clear", "who asks?", "/exit", "sky?"]
     )
-    (with_history,) = plain(fitted, [asking("Q: sky?", "blue", "Q: who asks?")])
-    assert [line.strip() for line in said] == ["blue", with_history, "the user"] and with_history != "the user"
+    assert [line.strip() for line in said] == ["blue", "you again", "the user"]
 
 
 def test_generate_reads_a_json_line_as_a_row_and_other_json_as_text(fitted):

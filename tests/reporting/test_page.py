@@ -40,7 +40,7 @@ class Page(HTMLParser):
 def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_for, tmp_path, monkeypatch):
     job = job_for("llama", rows=[{"prompt": MARKUP, "completion": "blue"}, {"prompt": "grass?", "completion": "green"}])
     job["data"] |= {"eval": job["data"]["train"], "system": MARKUP}
-    settings = ["train.steps=5", "eval={metrics: [exact_match], max_new_tokens: 2}", LORA]
+    settings = ["train={steps: 5, learning_rate: 0.05}", "eval={metrics: [exact_match], max_new_tokens: 2}", LORA]
     paused = train_on(1, job, *settings, task=StopAfter(2))
     assert write_report([str(paused.folder)], None).name == "report.html"
     assert "Stopped, 2 of 5 steps" in Page(paused.folder / "report.html").text
