@@ -7,7 +7,9 @@ The job needs eval data. Each trial is a run of its own in STORAGE, so a stopped
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from queue import Queue
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
@@ -15,16 +17,40 @@ from ray.tune.schedulers import ASHAScheduler
 import raytrain_app
 
 
-class ReportToTune(raytrain_app.Callback):
+class Evaluations(raytrain_app.Callback):
+    """Queues a run's evaluations, and stops the run when it is told to."""
+
+    def __init__(self) -> None:
+        self.queue: Queue[dict[str, float] | None] = Queue()
+        self.should_stop = False
+
     def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        if step:  # if the scheduler has stopped the trial, this raises, and raytrain saves the run and stops it
-            tune.report({"step": step, "eval_loss": metrics["eval_loss"]})
+        if step:
+            self.queue.put({"step": step, "eval_loss": metrics["eval_loss"]})
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> bool:
+        return self.should_stop
 
 
-def trial(config: dict[str, float], job: raytrain_app.Job, folder: str) -> None:
-    os.chdir(folder)  # the job's relative paths start there
-    rate = config["learning_rate"]
-    raytrain_app.train(job, {"name": f"rate-{rate:g}", "train.learning_rate": rate}, callbacks=[ReportToTune()])
+class Trial(tune.Trainable):
+    """Trains in a thread. Tune would kill a trial that is a plain function, but it waits for `cleanup`."""
+
+    def setup(self, config: dict[str, float], job: raytrain_app.Job, folder: str) -> None:
+        os.chdir(folder)  # the job's relative paths start there
+        rate = config["learning_rate"]
+        overrides = {"name": f"rate-{rate:g}", "train.learning_rate": rate}
+        self.evaluations = Evaluations()
+        self.run = ThreadPoolExecutor().submit(raytrain_app.train, job, overrides, callbacks=[self.evaluations])
+        self.run.add_done_callback(lambda _: self.evaluations.queue.put(None))
+
+    def step(self) -> dict[str, float]:
+        if evaluation := self.evaluations.queue.get():
+            return evaluation
+        return {"eval_loss": self.run.result().metrics["eval_loss"], "done": True}
+
+    def cleanup(self) -> None:
+        self.evaluations.should_stop = True
+        wait([self.run])
 
 
 def sweep(job_file: str, storage: str, rates: list[float]) -> float:
@@ -33,7 +59,7 @@ def sweep(job_file: str, storage: str, rates: list[float]) -> float:
     job = raytrain_app.load_job(job_file, {"storage": storage})
     job = raytrain_app.load_job(job, {"eval.every": job.eval.every or "epoch"})
     tuner = tune.Tuner(
-        tune.with_parameters(trial, job=job, folder=str(Path.cwd())),
+        tune.with_parameters(Trial, job=job, folder=str(Path.cwd())),
         param_space={"learning_rate": tune.grid_search(rates)},
         tune_config=tune.TuneConfig(
             metric="eval_loss",
@@ -41,7 +67,9 @@ def sweep(job_file: str, storage: str, rates: list[float]) -> float:
             scheduler=ASHAScheduler(max_t=10**6, grace_period=1, reduction_factor=2),
             max_concurrent_trials=1,  # raise this if the cluster has room for several runs' workers
         ),
-        run_config=tune.RunConfig(name=".tune", storage_path=storage),
+        run_config=tune.RunConfig(
+            name=".tune", storage_path=storage, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
+        ),
     )
     return tuner.fit().get_best_result().config["learning_rate"]
 

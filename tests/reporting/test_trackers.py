@@ -80,7 +80,8 @@ def from_wandb(folder, name):
 
 
 def test_each_tracker_has_one_run_with_each_step_once(job):
-    said, all_three = [], "report={trackers: [tensorboard, mlflow, wandb], entity: team, tags: [first, second]}"
+    said, all_three = [], "report.trackers=[tensorboard, mlflow, wandb]"
+    job["report"] = {"entity": "team", "tags": ["first", "second"]}
     with pytest.raises(EOFError):
         tracked(job, all_three, said=said, task=DieAt(4, saved=2))
     assert len(read_lines(RunFolder.of(load_job(job)).metrics)) == 3
