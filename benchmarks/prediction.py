@@ -1,4 +1,7 @@
-"""`raytrain predict` on GSM8K's questions: its speed against a plain loop, and its memory at ten times the rows."""
+"""`raytrain predict` on GSM8K's questions: its speed against a plain loop, and its memory at ten times the rows.
+
+Both sides use one thread, because on a shared host two threads generate more slowly than one.
+"""
 
 import json
 import statistics
@@ -29,7 +32,7 @@ def write_rows(file: Path, rows: list[dict], count: int) -> Path:
 def trained(model: str, rows: list[dict], folder: Path) -> Path:
     data = {"train": str(write_rows(folder / "train.jsonl", rows, 2)), "prompt": "{question}", "completion": "{answer}"}
     job = {"model": {"path": model}, "data": data, "train": {"steps": 1}, "export": {"dtype": "fp32"}}
-    run_job(job, folder, "parallel.workers=1")
+    run_job(job, folder, "parallel={workers: 1, threads: 1}")
     return folder / "run"
 
 
@@ -37,14 +40,14 @@ def predict(run: Path, rows: Path, *overrides: str) -> tuple[float, int, list[st
     """Returns the whole command's seconds, the peak private memory of all its processes, and the predictions."""
     output, peak, start = rows.with_name("predicted.jsonl"), 0, time.monotonic()
     command = [sys.executable, "-m", "raytrain_app", "predict", run, rows, "--output", output, *overrides]
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    process = psutil.Popen([*command, "parallel.threads=1"], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
             memory = [each.memory_info() for each in (process, *process.children(recursive=True))]
             peak = max(peak, sum(each.rss - each.shared for each in memory))
         time.sleep(0.5)
     seconds = time.monotonic() - start
-    return seconds, peak, [json.loads(line)["prediction"] for line in output.read_text().splitlines()]
+    return seconds, peak, [json.loads(line)["prediction"] for line in output.read_bytes().splitlines()]
 
 
 @torch.no_grad()
@@ -62,7 +65,7 @@ def plain_loop(run: Path, questions: list[str]) -> tuple[float, list[str]]:
 
 def speed(rows: list[dict], folder: Path, repeats: int) -> None:
     run, file, ratios = trained(SMOL, rows, folder), write_rows(folder / "rows.jsonl", rows, 256), []
-    questions = [json.loads(line)["question"] for line in file.read_text().splitlines()[:24]]
+    questions = [json.loads(line)["question"] for line in file.read_text().splitlines()[:16]]
     for _ in range(repeats):
         loop_seconds, replies = plain_loop(run, questions)
         seconds, _, predictions = predict(run, file, f"eval.max_new_tokens={NEW_TOKENS}")
@@ -80,7 +83,7 @@ def memory(rows: list[dict], folder: Path) -> None:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "tiny")
     run = trained(str(folder / "tiny"), rows, folder)
-    for count in (5_000, 50_000):
+    for count in (3_000, 30_000):
         file = write_rows(folder / "rows.jsonl", rows, count)
         seconds, peak, _ = predict(run, file, "eval={max_new_tokens: 1, batch_size: 64}")
         print(f"{count:,} rows: {seconds:.0f} s, {peak / 1e6:,.0f} MB", flush=True)
@@ -91,6 +94,7 @@ if __name__ == "__main__":
     options.add_argument("part", choices=["speed", "memory"])
     options.add_argument("--repeats", type=int, default=3)
     arguments = options.parse_args()
+    torch.set_num_threads(1)
     gsm8k = [json.loads(line) for line in (arguments.data / "gsm8k/train.jsonl").read_text().splitlines()]
     with tempfile.TemporaryDirectory() as scratch:
         speed(gsm8k, Path(scratch), arguments.repeats) if arguments.part == "speed" else memory(gsm8k, Path(scratch))

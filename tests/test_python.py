@@ -1,8 +1,6 @@
 """The Python API's rows, overrides, metrics and callbacks."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from raytrain_app import Callback, JobError, api, load_job
 from raytrain_app.cli.main import app
 from raytrain_app.launch.ray.local.session import private_environment
 from raytrain_app.operating.listing import list_runs
-from tests.support.commands import write_job
+from tests.support.commands import Background, write_job
 from tests.support.faults import kept_steps
 from tests.support.jobs import read_lines, spec_of, train_on
 
@@ -132,8 +130,9 @@ def test_the_sweep_finds_the_better_rate_and_stops_the_worse_early(job_for, tmp_
     job = job_for("llama", rows=ROWS) | {"eval": {"every": 20}}
     job["data"]["eval"], job["train"]["steps"] = job["data"]["train"], 300
     command = [sys.executable, "-c", _SWEEP, write_job(tmp_path / "job.yaml", job), tmp_path / "sweep", "1e-2", "1e-6"]
-    done = subprocess.run(command, env=os.environ | private_environment(), capture_output=True, text=True, timeout=400)
-    assert "The best learning rate is 0.01." in done.stdout, done.stderr
+    with Background(command, tmp_path / "log", **private_environment()) as sweep:
+        sweep.process.wait(400)
+    assert "The best learning rate is 0.01." in (tmp_path / "log").read_text()
     good, bad = list_runs(str(tmp_path / "sweep"))
     assert (good.state, bad.state) == ("finished", "stopped") and kept_steps(bad.folder)[-1] == bad.step < 300
     assert json.loads(Path(good.folder, "result.json").read_text())["steps"] == 300

@@ -118,7 +118,7 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
     form, content = encoder.forms.read(columns)
     prompt = np.array(encoder.encode_question(form, content), np.int32)
-    example = encoder.example_class.from_reply(prompt, np.zeros(1, np.int32))
+    example = encoder.example_class.from_reply(prompt, prompt[-1:])
     return Encoded([replace(example, references=[])], is_chat=not isinstance(content, Pair), form=form)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,9 @@ class Translation:
     def number(self, key: str, default: float = 0) -> Any:
         """Returns the key's value if it is a number above zero, or else `default`."""
         value = self.get(key)
+        if isinstance(value, str):  # a number in quotes
+            with suppress(ValueError):
+                value = int(value) if value.isdecimal() else float(value)
         return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e15 else default
 
     def expand(self, key: str) -> list[str]:

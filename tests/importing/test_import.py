@@ -28,7 +28,7 @@ datasets:
 val_set_size: 0.1
 sequence_len: 512
 sample_packing: true
-micro_batch_size: 2
+micro_batch_size: "2"
 gradient_accumulation_steps: 4
 context_parallel_size: 2
 num_epochs: 2
