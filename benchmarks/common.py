@@ -57,13 +57,14 @@ class Timed:
     losses: list[float]
     peak_memory: int  # of the worst worker
     mfu: float | None = None
+    eval_loss: float | None = None
 
     @classmethod
     def of(cls, lines: list[dict]) -> "Timed":
         """From the lines of metrics.jsonl."""
         tokens, seconds, losses = ([line[key] for line in lines] for key in ("tokens", "seconds", "loss"))
         mfu = sum(line["mfu"] * line["seconds"] for line in lines[1:]) / sum(seconds[1:])
-        return cls(tokens, seconds, losses, lines[-1]["peak_memory_bytes"], mfu)
+        return cls(tokens, seconds, losses, lines[-1]["peak_memory_bytes"], mfu, lines[-1].get("eval_loss"))
 
     @property
     def speed(self) -> float:

@@ -37,14 +37,14 @@ def trained(model: str, rows: list[dict], folder: Path) -> Path:
 
 
 def predict(run: Path, rows: Path, *overrides: str) -> tuple[float, int, list[str]]:
-    """Returns the whole command's seconds, the peak private memory of all its processes, and the predictions."""
+    """Returns the whole command's seconds, the peak memory (PSS) of all its processes, and the predictions."""
     output, peak, start = rows.with_name("predicted.jsonl"), 0, time.monotonic()
     command = [sys.executable, "-m", "raytrain_app", "predict", run, rows, "--output", output, *overrides]
     process = psutil.Popen([*command, "parallel.threads=1"], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
-            memory = [each.memory_info() for each in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(each.rss - each.shared for each in memory))
+            memory = [each.memory_full_info() for each in (process, *process.children(recursive=True))]
+            peak = max(peak, sum(each.pss for each in memory))
         time.sleep(0.5)
     seconds = time.monotonic() - start
     return seconds, peak, [json.loads(line)["prediction"] for line in output.read_bytes().splitlines()]

@@ -8,7 +8,7 @@ import math
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -81,7 +81,7 @@ def sweep(job: Job, rows: list[dict], is_pair: bool, liger: bool = False, deadli
     return max(speeds, key=speeds.__getitem__)
 
 
-def train(job: Job, steps: list[list[dict]], setting: Setting) -> Timed:
+def train(job: Job, steps: list[list[dict]], setting: Setting, held_out: Sequence[dict] = ()) -> Timed:
     """`job` is resolved, and `steps` has each one's rows."""
     import torch
     import transformers as tf
@@ -112,6 +112,10 @@ def train(job: Job, steps: list[list[dict]], setting: Setting) -> Timed:
         "attn_implementation": attention,
         "device_map": "cuda" if device.type == "cuda" else None,
     }
+    if job.model.quantize:
+        format_ = {"bnb_4bit_quant_type": job.model.quantize, "bnb_4bit_compute_dtype": dtype}
+        options["quantization_config"] = tf.BitsAndBytesConfig(load_in_4bit=True, **format_)
+        options["device_map"] = device.type
     model = kind.from_pretrained(job.model.path, config=config, **options)
     has_new_name = "activation_checkpointing" in tf.TrainingArguments.__dataclass_fields__  # from transformers 5.23
     tokenizer = tf.AutoTokenizer.from_pretrained(job.model.path)
@@ -149,4 +153,16 @@ def train(job: Job, steps: list[list[dict]], setting: Setting) -> Timed:
         seconds=[end - start for start, end in pairwise(times)],
         losses=[line["loss"] for line in trainer.state.log_history if "loss" in line],
         peak_memory=peak_memory(device),
+        eval_loss=mean_loss(trainer.model, held_out) if held_out else None,
     )
+
+
+def mean_loss(model: object, rows: Sequence[dict]) -> float:
+    """A decoder's loss over all the rows' targets, one row at a time."""
+    import torch
+
+    targets = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
+    with torch.no_grad():
+        tensors = ({key: torch.tensor([row[key]], device=model.device) for key in row} for row in rows)
+        losses = [model.eval()(**each).loss.item() for each in tensors]
+    return sum(loss * count for loss, count in zip(losses, targets, strict=True)) / sum(targets)

@@ -38,7 +38,7 @@ def save(uri: str, layers: int) -> tuple[int, int, float]:
     linears = [torch.nn.Linear(2048, 2048, bias=False) for _ in range(layers)]
     model = torch.nn.Sequential(torch.nn.Embedding(32768, 2048), *linears)
     fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
-    adamw = FsdpOptimizer(model, AdamW(), weight_decay=0.0)
+    adamw = FsdpOptimizer(model, AdamW(), weight_decay=0.0, precision="fp32")
     adamw.state()  # makes the moments, as a first step would
     staged = 3 * sum(parameter.nbytes for parameter in adamw.parameters)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()

@@ -15,10 +15,11 @@ from raytrain_app.backends.fsdp.cuda import local_faults
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.training import loop
+from tests.model.quantization import test_qlora
 from tests.support import reference
 from tests.support.faults import StopAfter
-from tests.support.jobs import LORA, assert_step_is_exact, read_lines, spec_of, step_on, train_on
-from tests.support.models import config_of
+from tests.support.jobs import LORA, assert_step_is_exact, job_dict, read_lines, spec_of, step_on, token_rows, train_on
+from tests.support.models import config_of, save_model
 from tests.support.ranks import on_ranks
 from tests.training.test_precision import HALF, assert_as_near_as_autocast
 from tests.training.test_prefixes import NESTED
@@ -53,6 +54,25 @@ def test_the_fast_kernels_agree_with_the_portable_one(dtype, head_dim):
 def test_fp32_equals_the_reference(job_for, family, workers, context, settings):
     needs(workers)
     assert_step_is_exact(workers, job_for(family), f"parallel.context={context}", *settings, device=DEVICE)
+
+
+@on_gpus
+@pytest.mark.parametrize("settings", [[], ["parallel.offload=true", "train.recompute=all"]], ids=str)
+@pytest.mark.parametrize(("workers", "context"), LAYOUTS)
+def test_qlora_equals_the_reference(job_for, workers, context, settings):
+    needs(workers)
+    test_qlora.assert_step_is_exact(workers, job_for("llama"), f"parallel.context={context}", *settings, device=DEVICE)
+
+
+@on_gpus
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("kind", ["adamw8bit", "muon"])
+def test_an_optimizer_trains_as_it_does_on_the_cpu(tmp_path, kind, offload):
+    job = job_dict(tmp_path, save_model(tmp_path / "base", "llama", intermediate_size=300), token_rows())
+    settings = [f"train.optimizer={kind}", "train.steps=4"]
+    on_cpu = train_on(1, job, *settings, "name=cpu")
+    run = train_on(min(GPUS, 4), job, *settings, f"parallel.offload={offload}", device=DEVICE)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3) and run.losses[-1] < 0.99 * run.losses[0]
 
 
 @on_gpus

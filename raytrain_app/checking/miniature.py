@@ -40,9 +40,15 @@ def narrow_config(job: Job) -> Any:
     """Returns the model's config with narrow layers and no dropout, and fewer layers if those stand for the rest."""
     config = resolve_source(job.model, weights=False)[0].config()
     shallow = probe.shallow(config)
-    if shallow and not probe.why_not_packable(shallow, job.model.trust_remote_code):
+    if shallow and not _names_a_layer(job) and not probe.why_not_packable(shallow, job.model.trust_remote_code):
         config = shallow
     return _without_randomness(probe.with_narrow_layers(config))
+
+
+def _names_a_layer(job: Job) -> bool:
+    """Tells whether a pattern picks layers by their number, and so might match none in a shallower model."""
+    method = job.model.model_dump_json(include={"freeze": True, "lora": {"targets", "also_train"}})
+    return bool(re.search(r"\.[\d?\[]", method))
 
 
 def _without_randomness(config: Any) -> Any:

@@ -11,6 +11,7 @@ from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.quantization.choice import scale_dtype_of
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
 from raytrain_app.training.loop import accumulate_gradients
@@ -47,8 +48,11 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     def compare() -> Check:
         source, precision = worker.spec.source, worker.job.train.precision
         model = reference.load(source.files, source.config(), source.trust_remote_code)
+        reference.quantize(model, worker.spec.tuning_method.quantized_layers(model), scale_dtype_of(source))
         if worker.job.model.lora:
             reference.add_adapters(model, worker.job.model.lora, adapters)
+        for parameter_name, parameter in model.named_parameters():
+            parameter.requires_grad = parameter_name in trained
         distinct = examples.take(range(DISTINCT_ROWS))
         loss, expected = reference.loss_and_gradients(model, distinct)
         norm = _norm(expected.values())
@@ -93,6 +97,7 @@ def _features_used(worker: Worker) -> Iterator[str]:
         "shared prefixes": job.train.share_prefixes,
         "recomputation": job.train.recompute != "none",
         "LoRA": job.model.lora,
+        "4-bit base": job.model.quantize,
         "offload": job.parallel.offload,
     }
     return (name for name, has_run in ran.items() if has_run)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from raytrain_app.importing.common import judge_the_rest, set_global_batch, translate_common
+from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
 
 SAME_VALUE = {
@@ -24,7 +24,14 @@ SAME_VALUE = {
     "wandb_entity": "report.entity",
     "mlflow_experiment_name": "report.project",
 }
-LORA = {"lora_r": "model.lora.rank", "lora_alpha": "model.lora.alpha", "lora_dropout": "model.lora.dropout"}
+LORA = {
+    "lora_r": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "lora_dropout": "model.lora.dropout",
+    "peft_use_dora": "model.lora.dora",
+    "peft_use_rslora": "model.lora.rslora",
+    "lora_modules_to_save": "model.lora.also_train",
+}
 _SOURCE = {"name": "config", "split": "split", "revision": "revision", "field_messages": "messages"}
 _DETECTED = ("chat_template", "sharegpt", "input_output")
 # The values for which rows are read here as they are there.
@@ -78,8 +85,8 @@ def _lora(t: Translation) -> None:
         t.judge_by_name(NOT_NEEDED, {r"lora_\w+": "there is no adapter"})
         return
     t.carry("adapter", "model.lora", {})
-    if t.get("adapter") == "qlora":
-        t.unsupported("adapter", "the job uses LoRA on the unquantised model, which needs more memory")
+    if t.get("adapter") == "qlora" or t.get("load_in_4bit"):
+        quantize(t, "load_in_4bit")
     t.carry_all(LORA)
     if t.get("lora_target_linear"):
         t.carry("lora_target_linear", "model.lora.targets", "all-linear")
@@ -87,7 +94,10 @@ def _lora(t: Translation) -> None:
     elif isinstance(t.get("lora_target_modules"), list):
         t.carry("lora_target_modules", "model.lora.targets")
     else:
-        t.unsupported("lora_target_modules", "it is a pattern; every linear layer of the language model is a target")
+        t.unsupported(
+            "lora_target_modules",
+            "it is a regular expression; every linear layer is a target, unless you list patterns",
+        )
 
 
 def _data(t: Translation) -> None:

@@ -4,6 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from raytrain_app.importing.translation import NOT_NEEDED, UNSUPPORTED, Translation
+from raytrain_app.job.schema import BETAS
 
 SAME_VALUE = {
     "trust_remote_code": "model.trust_remote_code",
@@ -11,6 +12,7 @@ SAME_VALUE = {
     "learning_rate": "train.learning_rate",
     "weight_decay": "train.weight_decay",
     "max_grad_norm": "train.clip_norm",
+    "adam_epsilon": "train.optimizer.eps",
     "warmup_ratio": "train.warmup",
     "warmup_steps": "train.warmup",
     "torch_compile": "train.compile",
@@ -19,8 +21,15 @@ SAME_VALUE = {
     "hub_private_repo": "export.private",
 }
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
-_OPTIMIZERS = dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw")
-_ADAMW = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
+_SCHEDULES |= {"cosine_with_min_lr": "cosine", "warmup_stable_decay": "wsd"}
+_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"), "adamw"),
+    **dict.fromkeys(
+        ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "ao_adamw_8bit", "paged_adamw_8bit"), "adamw8bit"
+    ),
+    "muon": "muon",
+}
+_FORMAT = "the format is NF4 with 16-bit scales, and train.precision sets the rest"
 
 _NOT_NEEDED = {
     r"(eval_)?sample_packing\w* packing neat_packing pad_to_sequence_len group_by_length batch_flattening": (
@@ -47,11 +56,12 @@ _NOT_NEEDED = {
 }
 _UNSUPPORTED = {
     r"load_in_[48]bit quantiz\w+ \w+_quantization\w* bnb_\w+ gptq qat fp8\w*": (
-        "the model is not quantised, so it needs more memory; check the job with raytrain plan"
+        "the only quantisation is model.quantize: nf4, with LoRA; check the job's memory with raytrain plan"
     ),
     r"rl trl pref_\w+ dpo_\w+ kto_\w+ orpo_\w+ simpo_\w+ reward_model\w* process_reward_model": (
         "the job does supervised fine-tuning only"
     ),
+    r"unfrozen_parameters freeze_(trainable|extra)_\w+": "every weight trains; list the others in model.freeze",
     r"(tensor|pipeline|expert)(_model)?_parallel_size": "use parallel.shard and parallel.context",
 }
 
@@ -62,12 +72,8 @@ def translate_common(t: Translation) -> None:
         t.carry("max_steps", "train.steps")
     else:
         t.not_needed("max_steps", "the epochs decide")
-    for key in ("lr_scheduler", "lr_scheduler_type"):
-        t.choose(key, "train.schedule", _SCHEDULES, "the schedule is cosine")
-    for key in ("optimizer", "optim"):
-        t.choose(key, "train.optimizer", _OPTIMIZERS, "the optimizer is AdamW with fp32 state")
-    for key, value in _ADAMW.items():
-        (t.not_needed if t.get(key) == value else t.unsupported)(key, f"it is always {value:g}")
+    _optimizer(t)
+    _schedule(t)
     for key, precision in (("fp16", "fp16"), ("bf16", "bf16"), ("pure_bf16", "bf16"), ("bfloat16", "bf16")):
         if t.get(key):
             t.carry(key, "train.precision", "auto" if t.get(key) == "auto" else precision)
@@ -90,6 +96,38 @@ def translate_common(t: Translation) -> None:
             t.not_needed(f"{kind}_strategy", f"{section}.every says it")
     t.carry("early_stopping_patience", "eval.patience")
     t.choose("load_best_model_at_end", "export.checkpoint", {True: "best", False: "last"}, "the last step is exported")
+
+
+def _optimizer(t: Translation) -> None:
+    t.settings["train.optimizer.betas"] = betas = [t.number("adam_beta1", BETAS[0]), t.number("adam_beta2", BETAS[1])]
+    if tuple(betas) == BETAS:
+        del t.settings["train.optimizer.betas"]
+    for key in ("adam_beta1", "adam_beta2"):
+        if t.number(key):
+            t.used(key, "train.optimizer.betas")
+    for key in ("optimizer", "optim"):
+        t.choose(key, "train.optimizer.kind", _OPTIMIZERS, "the optimizer is AdamW with fp32 state")
+
+
+def _schedule(t: Translation) -> None:
+    for key in ("lr_scheduler", "lr_scheduler_type"):
+        t.choose(key, "train.schedule", _SCHEDULES, "the schedule is cosine")
+    t.expand("lr_scheduler_kwargs")
+    t.carry("lr_scheduler_kwargs.min_lr", "train.min_learning_rate")
+    t.carry("lr_scheduler_kwargs.num_decay_steps", "train.decay", note="the decay is linear")
+    for key in ("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr_ratio"):
+        if t.number(key) and t.number("learning_rate"):
+            t.carry(key, "train.min_learning_rate", float(f"{t.number(key) * t.number('learning_rate'):.12g}"))
+
+
+def quantize(t: Translation, *keys: str) -> None:
+    """Makes the job QLoRA, on account of these keys."""
+    t.settings["model.quantize"] = "nf4"
+    for key in keys:
+        t.used(key, "model.quantize")
+    t.judge_by_name(
+        NOT_NEEDED, {r"double_quantization bnb_4bit_(use_double_quant|compute_dtype|quant_storage)": _FORMAT}
+    )
 
 
 def set_global_batch(t: Translation, micro_key: str, default: int, context: int = 1) -> None:

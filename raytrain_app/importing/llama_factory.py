@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.importing.common import judge_the_rest, set_global_batch, translate_common
+from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
 from raytrain_app.job import encoding
 from raytrain_app.job.errors import JobError, first_line
@@ -18,7 +18,13 @@ SAME_VALUE = {
     "num_train_epochs": "train.epochs",
     "export_hub_model_id": "export.hub",
 }
-LORA = {"lora_rank": "model.lora.rank", "lora_alpha": "model.lora.alpha", "lora_dropout": "model.lora.dropout"}
+LORA = {
+    "lora_rank": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "lora_dropout": "model.lora.dropout",
+    "use_dora": "model.lora.dora",
+    "use_rslora": "model.lora.rslora",
+}
 # Its defaults, where they differ from ours.
 _DEFAULTS = {"data.max_length": 2048, "data.overlong": "truncate", "train.epochs": 3, "train.learning_rate": 5e-5}
 _DEFAULTS |= {"train.schedule": "linear", "train.warmup": 0}
@@ -35,6 +41,8 @@ def translate(t: Translation) -> None:
         t.carry("stage", "objective", "sft")
     else:
         t.unsupported("stage", "the job does supervised fine-tuning only")
+    if t.get("use_muon"):
+        t.carry("use_muon", "train.optimizer.kind", "muon")
     _method(t)
     _data(t)
     asked = _names(t.get("report_to", []))
@@ -57,7 +65,7 @@ def _method(t: Translation) -> None:
     if method != "lora":
         t.carry("finetuning_type", "model.lora", None)
         if method != "full":
-            t.unsupported("finetuning_type", "all weights are trained; or set model.lora")
+            t.unsupported("finetuning_type", "all weights are trained; or set model.freeze or model.lora")
         t.judge_by_name(NOT_NEEDED, {r"lora_\w+": "there is no adapter"})
         return
     rank = t.number("lora_rank", 8)
@@ -66,6 +74,10 @@ def _method(t: Translation) -> None:
     t.carry_all(LORA)
     targets = _names(t.get("lora_target"))
     t.carry("lora_target", "model.lora.targets", "all-linear" if targets == ["all"] else targets)
+    t.carry("additional_target", "model.lora.also_train", _names(t.get("additional_target")))
+    is_bnb = t.get("quantization_method", "bnb") in ("bnb", "bitsandbytes")
+    if t.number("quantization_bit") == 4 and is_bnb and t.get("quantization_type", "nf4") == "nf4":
+        quantize(t, "quantization_bit", "quantization_method", "quantization_type")
 
 
 def _data(t: Translation) -> None:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from raytrain_app.data.forms import PAIR
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
+from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import FORM_KEYS, Job, exported_folders, listed, updated
 from raytrain_app.model.files import ADAPTER
@@ -32,17 +34,26 @@ class FinishedRun:
 
     def exported(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the exported model, or of the adapter if the run exported no model."""
-        file = (self.folder.model if self.folder.model.is_dir() else self.folder.adapter) / name
+        return self._read((self.folder.model if self.folder.model.is_dir() else self.folder.adapter) / name)
+
+    def _can_stay_quantized(self) -> bool:
+        """Tells whether a QLoRA run's adapter and base are still there. The merged model may be too large to load."""
+        if not (self.job.model.quantize and self.folder.adapter.is_dir()):
+            return False
+        base = Path(self._read(self.folder.adapter / ADAPTER.config)["base_model_name_or_path"])
+        return base.exists() or not base.is_absolute()
+
+    def _read(self, file: Location) -> dict[str, Any]:
         if not file.exists():
             raise self.folder.export_is_gone(file)
         return parse_json(file.read_bytes(), file)
 
     def job_of_export(self, overrides: Overrides = ()) -> Job:
         """Returns the run's job, changed to start from its export and to choose its layout anew."""
-        if self.folder.model.is_dir():
+        if self.folder.model.is_dir() and not self._can_stay_quantized():
             model = {"path": str(self.folder.model), "trust_remote_code": self.job.model.trust_remote_code}
         else:
-            adapter = self.exported(ADAPTER.config)
+            adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
         evaluate_once = {"every": None, "patience": None, "best": "loss"}

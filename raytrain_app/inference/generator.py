@@ -15,9 +15,12 @@ from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import updated
 from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.building import auto_class
-from raytrain_app.model.source import ModelSource, resolve_source
+from raytrain_app.model.base import DTYPES
+from raytrain_app.model.loading import load_for_inference
+from raytrain_app.model.source import resolve_source
 from raytrain_app.model.tuning import tuning_method_for
+from raytrain_app.planning.choices import Hardware, choose_precision
+from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
 from raytrain_app.training.evaluation.generation import greedy, room_to_reply
 from raytrain_app.training.evaluation.sampling import sampler_for
@@ -36,9 +39,10 @@ class Generator:
         self._parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
         self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        model = _load_model(source, "auto" if self._device.type == "cuda" else torch.float32)
-        tuning_method_for(job, source).load_for_inference(model)
-        self._model = model.to(self._device).eval()
+        precision = "fp32"
+        if self._device.type == "cuda":
+            precision = choose_precision("auto", self._config, [Hardware("", 1, "cuda", has_fast_bf16(self._device))])
+        self._model = load_for_inference(source, tuning_method_for(job, source), DTYPES[precision], self._device)
         self._replies = 0
 
     def answer(self, text: str, max_new_tokens: int) -> str:
@@ -70,16 +74,3 @@ class Generator:
             if self.questions.is_a_row(row):
                 return row
         return None
-
-
-def _load_model(source: ModelSource, dtype: torch.dtype | str) -> Any:
-    source.files.weight_paths()  # downloads the weights if they are not on this machine
-    config, base_config = source.config(), source.base_config()
-    rows, stored_rows = config.get_text_config().vocab_size, base_config.get_text_config().vocab_size
-    config.get_text_config().vocab_size = stored_rows
-    model = auto_class(config).from_pretrained(
-        source.files.folder(), config=config, dtype=dtype, trust_remote_code=source.trust_remote_code
-    )
-    if rows > stored_rows:  # added tokens, whose rows the adapter holds
-        model.resize_token_embeddings(rows)
-    return model

@@ -9,4 +9,6 @@ OBJECTIVES = {
 
 OPTIMIZERS = {
     "adamw": "raytrain_app.training.optim.adamw:AdamW",
+    "adamw8bit": "raytrain_app.training.optim.adamw8bit:AdamW8bit",
+    "muon": "raytrain_app.training.optim.muon:Muon",
 }

@@ -124,8 +124,8 @@ def _set(parent: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
     above = path[:depth]
     if isinstance(parent, list) and fields_at((*above, 0)):
         raise JobError(f"{dotted(path)}: {dotted(above)} is a list; set the whole list instead.")
-    if isinstance(parent, str) and wants_text(above) and "path" in fields_at(above):
-        parent = {"path": parent}
+    if isinstance(parent, str) and wants_text(above):  # the text is short for a mapping with that one key
+        parent = {key: parent for key in ("path", "kind") if key in fields_at(above)}
     parent = parent if isinstance(parent, Mapping) else {}
     return {**parent, path[depth]: _set(parent.get(path[depth]), path, value, depth + 1)}
 

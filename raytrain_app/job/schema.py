@@ -36,7 +36,8 @@ def _where(is_valid: Callable[[Any], bool]) -> AfterValidator:
     return AfterValidator(check)
 
 
-Warmup = Annotated[Amount, _where(lambda warmup: warmup < 1 or warmup == int(warmup))]
+Phase = Annotated[Amount, _where(lambda length: length < 1 or length == int(length))]
+_PHASE = "a fraction of the run below 1, or a whole number of steps"
 _COUNT = "a whole number above 0"
 _SECONDS = "a number of seconds from 1 to 1,000,000"
 _INTERVAL = "a number of steps, epoch, or null"
@@ -53,6 +54,9 @@ class LoraSection(Section):
     alpha: Annotated[float, Field(gt=0)] = _key(32.0, "a number above 0")
     dropout: Annotated[float, Field(ge=0, lt=1)] = _key(0.0, "a number from 0 to below 1")
     targets: Literal["all-linear"] | Names = _key("all-linear", "all-linear or a list like [q_proj, v_proj]")
+    dora: bool = _key(False, _FLAG)
+    rslora: bool = _key(False, _FLAG)
+    also_train: list[Text] = _key([], "a list of modules, such as [embed_tokens, lm_head]")
 
 
 class ModelSection(Section):
@@ -60,9 +64,25 @@ class ModelSection(Section):
     revision: Text | None = _key(None, "a branch, tag or commit of the hub model, in quotes")
     config: dict[str, JsonValue] = _key({}, "a mapping such as {attention_dropout: 0.1}")
     lora: LoraSection | None = _key(None, "a mapping such as {rank: 16, alpha: 32}, or null")
+    quantize: Literal["nf4"] | None = _key(None, "nf4 or null")
+    freeze: list[Text] = _key([], 'a list of names or patterns, such as [embed_tokens, "layers.[0-7]"]')
     add_tokens: list[Text] = _key([], 'a list such as ["<tool>", "</tool>"]')
     init_from: Text | None = _key(None, "the folder or URI of an earlier run")
     trust_remote_code: bool = _key(False, _FLAG)
+
+    @model_validator(mode="after")
+    def _is_one_method(self) -> "ModelSection":
+        if self.quantize and not self.lora:
+            raise ValueError(
+                "model.quantize: 4-bit weights can't be trained, so an adapter has to be; "
+                "add model.lora: {}, or use null."
+            )
+        if self.freeze and self.lora:
+            raise ValueError(
+                "model.freeze: LoRA freezes the base already; "
+                "choose what trains with model.lora.targets and model.lora.also_train."
+            )
+        return self
 
 
 FORM_KEYS = ("prompt", "completion", "text", "messages")
@@ -144,14 +164,30 @@ class DataSection(RowReading, _DataSources):
         return self
 
 
+BETAS, EPS = (0.9, 0.999), 1e-8
+OptimizerKind = Annotated[str, _where(lambda name: name in OPTIMIZERS)]
+
+
+class OptimizerSection(Section):
+    kind: OptimizerKind = _key("adamw", either(OPTIMIZERS))
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = _key(
+        list(BETAS), "two numbers from 0 to below 1, such as [0.9, 0.95]"
+    )
+    eps: Annotated[float, Field(ge=1e-30)] = _key(EPS, "a number of at least 1e-30, such as 1e-8")
+
+
 class TrainSection(Section):
     batch_size: Count = _key(16, _COUNT)
     epochs: Count | Annotated[float, Field(gt=0)] = _key(1, "a number above 0")
     steps: Count | None = _key(None, f"{_COUNT}, or null")
-    optimizer: Annotated[str, _where(lambda name: name in OPTIMIZERS)] = _key("adamw", either(OPTIMIZERS))
+    optimizer: OptimizerKind | OptimizerSection = _key(
+        "adamw", f"{either(OPTIMIZERS)}, or a mapping such as {{kind: adamw, betas: [0.9, 0.95]}}"
+    )
     learning_rate: Auto | Amount = _key("auto", "auto or a number such as 2e-5")
-    schedule: Literal["cosine", "linear", "constant"] = _key("cosine", "cosine, linear or constant")
-    warmup: Warmup = _key(0.03, "a fraction of the run below 1, or a whole number of steps")
+    min_learning_rate: Amount = _key(0.0, "a number from 0 up, such as 2e-6")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = _key("cosine", "cosine, linear, constant or wsd")
+    warmup: Phase = _key(0.03, _PHASE)
+    decay: Phase = _key(0.1, _PHASE)
     weight_decay: Amount = _key(0.0, "a number from 0 up")
     clip_norm: Amount | None = _key(1.0, "a number above 0, or null for no clipping")
     precision: Auto | Precision = _key("auto", "auto, fp32, bf16 or fp16")
@@ -348,6 +384,10 @@ def listed(sources: Sources | None) -> list[SourceSection]:
     return [SourceSection(path=item) if isinstance(item, str) else item for item in items]
 
 
+def optimizer_settings(optimizer: str | OptimizerSection) -> OptimizerSection:
+    return OptimizerSection(kind=optimizer) if isinstance(optimizer, str) else optimizer
+
+
 def profiled_steps(job: Job) -> list[int]:
     return [job.profile] if isinstance(job.profile, int) else job.profile or []
 
@@ -361,7 +401,13 @@ def exported_folders(job: Job) -> list[str]:
 
 def describe_method(model: ModelSection) -> str:
     """Describes which weights train, for the report and the model card."""
-    return f"LoRA of rank {model.lora.rank} and alpha {model.lora.alpha:g}" if model.lora else "Full fine-tuning"
+    lora = model.lora
+    if lora is None:
+        return f"Fine-tuning with {', '.join(model.freeze)} frozen" if model.freeze else "Full fine-tuning"
+    name = f"{'Rank-stabilised ' * lora.rslora}{'Q' * bool(model.quantize)}{'DoRA' if lora.dora else 'LoRA'}"
+    base = f" on a 4-bit {model.quantize.upper()} base" if model.quantize else ""
+    whole = f", with {', '.join(lora.also_train)} trained whole" if lora.also_train else ""
+    return f"{name} of rank {lora.rank} and alpha {lora.alpha:g}{base}{whole}"
 
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:

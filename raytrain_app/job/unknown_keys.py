@@ -13,6 +13,11 @@ OTHER_NAMES = {
     "model.lora.alpha": "lora_alpha",
     "model.lora.dropout": "lora_dropout",
     "model.lora.targets": "target_modules lora_target lora_target_modules",
+    "model.lora.dora": "use_dora peft_use_dora",
+    "model.lora.rslora": "use_rslora peft_use_rslora",
+    "model.lora.also_train": "modules_to_save lora_modules_to_save additional_target",
+    "model.quantize": "load_in_4bit qlora quantise quantization quantization_bit quantization_config",
+    "model.freeze": "frozen frozen_parameters",
     "data.train": "dataset datasets train_file train_dataset",
     "data.train.limit": "max_samples num_samples",
     "data.targets": "train_on_inputs train_on_prompt mask_history",
@@ -22,7 +27,10 @@ OTHER_NAMES = {
     "train.batch_size": "global_batch_size",
     "train.epochs": "num_epochs num_train_epochs max_epochs",
     "train.steps": "max_steps num_steps",
+    "train.optimizer.betas": "adam_beta1 adam_beta2 beta1 beta2",
+    "train.optimizer.eps": "adam_epsilon epsilon",
     "train.learning_rate": "lr",
+    "train.min_learning_rate": "min_lr",
     "train.schedule": "lr_scheduler lr_scheduler_type",
     "train.warmup": "warmup_steps warmup_ratio",
     "train.clip_norm": "max_grad_norm gradient_clipping",
@@ -41,6 +49,7 @@ OTHER_NAMES = {
 }
 # These keys take different values from their counterparts in other trainers.
 _HINTS = {
+    "model.quantize": " Its value is nf4, beside model.lora.",
     "train.micro_tokens": " It counts tokens, not examples, and train.batch_size sets the examples in a step.",
     "train.recompute": " Its values are none, all, or N for every Nth layer.",
     "train.steps": " It ends the run after that many steps, of train.batch_size examples each.",
@@ -67,7 +76,7 @@ def advice_on_unknown_key(path: KeyPath) -> str:
 
 
 def _misspelt(name: str, known: Iterable[str]) -> str | None:
-    """Returns the key that `name` misspells. A name with an extra word, such as `min_learning_rate`, is no typo."""
+    """Returns the key that `name` misspells. A name with an extra word, such as `max_learning_rate`, is no typo."""
     candidates = [key for key in known if not set(key.split("_")) < set(name.split("_"))]
     transposed = [key for key in candidates if sorted(key) == sorted(name)]
     return next(iter(transposed or difflib.get_close_matches(name, candidates, 1, _CLOSE)), None)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.building import empty_model
 from raytrain_app.model.source import ModelSource
+from raytrain_app.model.weight_files import WeightFiles
 from raytrain_app.model.weights import Weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,8 +23,13 @@ class Base:
 
     @classmethod
     def of(cls, source: ModelSource) -> "Base":
-        model = empty_model(source.config(), source.trust_remote_code)
-        return cls(model, Weights(source.files.weight_paths(), model, bool(source.added_ids)))
+        config = source.config()
+        dtype = config.dtype if config.dtype in DTYPES.values() else torch.bfloat16  # building the model changes it
+        model = empty_model(config, source.trust_remote_code)
+        files = WeightFiles(source.files.weight_paths())
+        if source.quantization:
+            files.dequantize(source.quantization, dtype, any(isinstance(each, Conv1D) for each in model.modules()))
+        return cls(model, Weights(files, model, bool(source.added_ids)))
 
     def fill_buffers(self, computed: dict[str, torch.Tensor], device: torch.device) -> None:
         """Sets each buffer to its stored value, or else to the value that the model computed for it."""

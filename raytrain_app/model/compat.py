@@ -111,6 +111,11 @@ def computed_parameters(model: Any, stored: Collection[str]) -> dict[str, torch.
     return computed
 
 
+def modules_kept_in_fp32(model: Any) -> set[str]:
+    """Returns the last names of the modules that `transformers` never quantises, such as T5's `wo`."""
+    return set(model._keep_in_fp32_modules or ())
+
+
 def attention_of(model: Any) -> str:
     return model.config._attn_implementation
 

@@ -31,7 +31,8 @@ class Compiler:
         """Compiles each block's `forward`, not FSDP's hooks. Call this before gradient checkpointing wraps it."""
         for block in blocks(root.model):
             block.forward = self._with_fallback(block.forward)
-            block.register_forward_pre_hook(_input_needs_gradient)
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_forward_pre_hook(_input_needs_gradient)
         compiled = self._with_fallback(chunk_loss)
         root.chunk_loss = lambda logits, *rest: (compiled if len(logits) > 1 else chunk_loss)(logits, *rest)
 

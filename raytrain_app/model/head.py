@@ -13,6 +13,12 @@ from torch import Tensor
 from raytrain_app.model.products import linear
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+# Each chunk passes over a trained head's whole gradient. A frozen head has none, so smaller chunks cost little.
+FROZEN_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}
+
+
+def rows_in_a_chunk(device: str, vocabulary: int, head_is_trained: bool) -> int:
+    return max(1, (CHUNK_LOGITS if head_is_trained else FROZEN_CHUNK_LOGITS)[device] // vocabulary)
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class _HeadLoss(torch.autograd.Function):
         with_grad: bool,
         loss_of_chunk: ChunkLoss,
     ) -> Tensor:
-        rows = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight))
+        rows = rows_in_a_chunk("cpu" if hidden.is_cpu else "cuda", len(weight), weight.requires_grad)
         sum_dtype = torch.float32 if len(targets) > rows else weight.dtype  # half precision would lose small terms
         d_hidden = torch.zeros_like(hidden) if with_grad and ctx.needs_input_grad[0] else None
         d_weight, d_bias = (

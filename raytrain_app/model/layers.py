@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_app.model.products import linear
+from raytrain_app.model.quantization.nf4 import Nf4Linear
 
 
 def patch_layers(model: Any, device: torch.device) -> None:
     cpu_forwards = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
     for module in model.modules():
-        if "default" in getattr(module, "lora_A", ()) and type(module.base_layer) is nn.Linear:
+        is_plain_lora = "default" in getattr(module, "lora_A", ()) and not module.lora_variant
+        if is_plain_lora and type(module.base_layer) in (nn.Linear, Nf4Linear):
             module.forward = partial(_lora_forward, module)
         elif device.type == "cpu" and type(module) in cpu_forwards:
             module.forward = partial(cpu_forwards[type(module)], module)
@@ -28,6 +30,8 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Runs a LoRA layer. Unlike peft, it scales the low-rank activations, not the output, and adds in place."""
     base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
     low_rank = F.linear(layer.lora_dropout["default"](inputs.to(a.dtype)), a) * layer.scaling["default"]
+    if isinstance(base, Nf4Linear):
+        return base(_rows(inputs)).addmm_(_rows(low_rank), b.T).view(*inputs.shape[:-1], len(b))
     return _Linear.apply(inputs, base.weight, base.bias, low_rank, b)
 
 

@@ -15,6 +15,7 @@ from raytrain_app.job.location import Location
 from raytrain_app.job.schema import ModelSection
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
 from raytrain_app.model.files.folder import TOKENIZER_FILES, Kind, matching, names_in
+from raytrain_app.model.quantization.published import refuse_unknown_format
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ModelSource:
     added_tokens: tuple[str, ...] = ()
     added_ids: tuple[int, ...] = ()
     adapter: Files | None = None  # LoRA weights to start from
+    quantization: dict[str, Any] | None = None  # the base's quantization_config, which `settings` leaves out
 
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
@@ -40,7 +42,7 @@ class ModelSource:
 
     def base_config(self) -> Any:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
-        return replace(self, settings=self.files.read_json(MODEL.config)).config()
+        return replace(self, settings=_without_quantization(self.files.read_json(MODEL.config))[0]).config()
 
     def tokenizer(self) -> Any | None:
         if not matching(self.files.small, TOKENIZER_FILES):
@@ -79,10 +81,10 @@ def config_and_vocabulary(model: ModelSection) -> tuple[Any, Vocabulary]:
 
 
 def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple[ModelSource, Any | None]:
-    settings = files.read_json(MODEL.config)
-    if settings.get("quantization_config"):
-        raise JobError(f"model.path: {files.location} is quantised, and QLoRA is not supported; use the original.")
-    source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), adapter=adapter)
+    settings, quantization = _without_quantization(files.read_json(MODEL.config))
+    if quantization:
+        refuse_unknown_format(quantization, files.location)
+    source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), (), adapter, quantization)
     try:
         config, tokenizer = source.config(), source.tokenizer()
     except Exception as error:  # transformers has no one type for a model that it can't read
@@ -109,6 +111,16 @@ def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple
         ids = sorted(set(tokenizer.convert_tokens_to_ids(model.add_tokens)))
         source = replace(source, settings=grown, added_ids=tuple(ids))
     return source, tokenizer
+
+
+def _without_quantization(settings: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Returns a config.json without its `quantization_config`, and that key's value."""
+    plain = dict(settings)
+    quantization = plain.pop("quantization_config") if plain.get("quantization_config") else None
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"], inner = _without_quantization(plain["text_config"])
+        quantization = quantization or inner
+    return plain, quantization
 
 
 def _starting_files(model: ModelSection, kind: Kind) -> tuple[Files, Files | None]:

@@ -1,29 +1,28 @@
 """A safetensors checkpoint under the model's own parameter names, read some rows at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.errors import JobError
 from raytrain_app.model.compat import Origin, computed_parameters, in_natural_order, match_keys
+from raytrain_app.model.quantization.published import refuse_raw_codes
+from raytrain_app.model.weight_files import WeightFiles
 
 _ALL = slice(None)
 _CHUNK_ELEMENTS = 1 << 22
 
 
 class Weights:
-    def __init__(self, paths: Sequence[Path], model: Any, grown_vocabulary: bool) -> None:
+    def __init__(self, files: WeightFiles, model: Any, grown_vocabulary: bool) -> None:
         """Indexes the checkpoint, and unties what it stores apart: a config can't be trusted on that (Flan-T5)."""
         self._config = model.config
-        self._paths: dict[str, Path] = {}
-        self.stored: dict[str, torch.Tensor] = {}  # meta tensors, by checkpoint key
-        for path in paths:
-            self._index_file(path)
+        self.stored = files.stored  # meta tensors, by checkpoint key
+        self.read_key = files.read
         self.origins: dict[str, Origin] = {}  # by parameter or buffer name
         self.unused: list[str] = []  # the keys that the model has no place for
         self._stored_shapes: dict[str, torch.Size] = {}
@@ -31,7 +30,7 @@ class Weights:
         self._resolve_ties(model)
         self._model_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._computed = computed_parameters(model, self.origins.keys())
-        self._check(model, paths[0].parent, grown_vocabulary)
+        self._check(model, files.folder, grown_vocabulary)
 
     def read(self, name: str, rows: slice = _ALL) -> torch.Tensor:
         """Returns rows of a parameter, in the checkpoint's dtype. Rows of added tokens are the mean of the others."""
@@ -46,22 +45,6 @@ class Weights:
         total = sum(chunk.sum(0, keepdim=True, dtype=torch.float64) for chunk in self._chunks(name))
         mean = torch.as_tensor(total / self._stored_shapes[name][0]).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(missing, *tensor.shape[1:])])
-
-    def read_key(self, key: str) -> torch.Tensor:
-        """Returns a memory-mapped tensor: only the pages that are used get read, and they are freed with it."""
-        with safe_open(self._paths[key], "pt") as file:
-            return file.get_tensor(key)
-
-    def _index_file(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    self._paths[key] = path
-                    self.stored[key] = file.get_tensor(key).to("meta")
-        except (SafetensorError, OSError) as error:
-            raise JobError(
-                f"model.path: can't read {path} ({first_line(error)}); every node needs that file, whole."
-            ) from None
 
     def _match_names(self, model: Any) -> None:
         found = match_keys(model, self.stored)
@@ -121,6 +104,7 @@ class Weights:
                     f"model.path: {folder} has no weights for {name}; give a whole {type(model).__name__} "
                     "checkpoint, and leave sizes out of model.config."
                 )
+            refuse_raw_codes(name, self.stored[self.origins[name].first_key], folder)
             stored, wanted = self._stored_shapes[name], parameter.shape
             grown = grown_vocabulary and wanted[0] == vocabulary > stored[0] and wanted[1:] == stored[1:]
             if stored != wanted and not grown:

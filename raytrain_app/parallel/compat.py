@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -22,6 +24,7 @@ _VARLEN = "torch.nn.attention.varlen"
 _varlen_attn: Any = import_module(_VARLEN).varlen_attn if find_spec(_VARLEN) else None
 _VARLEN_OPTIONS = set(inspect.signature(_varlen_attn).parameters) if _varlen_attn else set()
 HAS_VARLEN_ATTENTION = "window_size" in _VARLEN_OPTIONS
+_SHARDS_INTEGERS = torch.__version__ >= "2.13"
 
 
 def all_gather(output: torch.Tensor, local: torch.Tensor, group: Any = None) -> None:
@@ -51,6 +54,29 @@ def set_allocator_settings(settings: str) -> None:
     """Changes what PYTORCH_CUDA_ALLOC_CONF sets, in a process that may have read that variable already."""
     apply = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
     apply(settings)
+
+
+def fully_shard(module: nn.Module, **options: Any) -> None:
+    """Calls FSDP's `fully_shard`, for a module that may have frozen parameters of bytes.
+
+    Older releases make each sharded parameter require a gradient at first, and cast bytes to the precision.
+    """
+    if _SHARDS_INTEGERS:
+        fsdp.fully_shard(module, **options)
+        return
+    defaults = nn.Parameter.__new__.__defaults__
+    nn.Parameter.__new__.__defaults__ = (None, False)  # FSDP sets `requires_grad` afterwards
+    try:
+        fsdp.fully_shard(module, **options)
+    finally:
+        nn.Parameter.__new__.__defaults__ = defaults
+    for parameter in (each for group in parameter_groups(module) for each in group.fsdp_params):
+        if not parameter.sharded_param.is_floating_point():
+            parameter.init_dtype_attrs = partial(_without_casting, parameter.init_dtype_attrs)
+
+
+def _without_casting(init_dtype_attrs: Callable[[Any], None], policy: Any) -> None:
+    init_dtype_attrs(fsdp.MixedPrecisionPolicy())
 
 
 def parameter_groups(unit: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
 
 from raytrain_app.parallel import compat
@@ -24,7 +24,7 @@ def shard(
     for module in (*units, root):
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.
         is_layer = isinstance(module, nn.Linear)
-        fully_shard(
+        compat.fully_shard(
             module,
             mesh=mesh.parameters,
             reshard_after_forward=reshard and module is not root,
@@ -47,8 +47,10 @@ def allocate_parameters(root: nn.Module, device: torch.device) -> None:
     """Gives a model on the meta device its memory, unfilled. Tied parameters stay tied."""
     for parameter in root.parameters():
         if not isinstance(parameter, DTensor):  # `to_empty` would make a new one for each of its names
-            torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device), False))
-    root.to_empty(device=device)
+            allocated = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, allocated)
+    if isinstance(root, FSDPModule):
+        root.to_empty(device=device)
 
 
 def defer_gradient_sync(root: nn.Module, *, across_replicas: bool, across_shards: bool, resharding: bool) -> None:

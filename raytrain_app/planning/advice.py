@@ -1,8 +1,11 @@
 """Suggests changes that would make a job fit in memory, the cheapest first."""
 
+import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import Job, LoraSection, updated
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.tuning import Estimate, Tuner
@@ -15,11 +18,11 @@ def nodes_of(workers: int, per_node: int) -> list[str]:
 
 
 def changes_that_fit(
-    job: Job, tuner: Tuner, room: float, per_node: int, retrace: Callable[[Job], Footprint] | None = None
+    job: Job, tuner: Tuner, room: float, per_node: int, retrace: Callable[[Job], Footprint]
 ) -> list[dict[str, Any]]:
     """Returns up to three changes, each with its `overrides` and `peak_memory_bytes`. `job` has no `auto` left.
 
-    LoRA is offered only if `retrace` is given, and last, since it makes a different run.
+    LoRA, or QLoRA if that is not enough, comes last and has `changes_result`, since it makes a different run.
     """
 
     def first_fit(start: Job, model: Footprint, workers: int) -> Estimate | None:
@@ -37,10 +40,33 @@ def changes_that_fit(
         counts = (workers << doublings for doublings in range(1, 11))
         on_more_workers = (first_fit(untuned, tuner.model, count) for count in counts if count <= _MAX_WORKERS)
         found.append(next(filter(None, on_more_workers), None))
-    if retrace and not job.model.lora and not on_same_workers:
-        with_lora = updated(untuned, model={"lora": LoraSection()})
-        found.append(first_fit(with_lora, retrace(with_lora), workers))
-    return [{"overrides": _overrides(job, fit.job), "peak_memory_bytes": fit.memory.peak} for fit in found if fit]
+    if not on_same_workers:
+        with_adapters = (first_fit(smaller, retrace(smaller), workers) for smaller in _smaller_methods(untuned))
+        with suppress(JobError):  # LoRA's default targets don't suit every model
+            found.append(next(filter(None, with_adapters), None))
+    return [
+        {
+            "overrides": _overrides(job, fit.job),
+            "peak_memory_bytes": fit.memory.peak,
+            "changes_result": fit.job.model != job.model,
+        }
+        for fit in found
+        if fit
+    ]
+
+
+def describe_change(change: dict[str, Any]) -> str:
+    overrides = change["overrides"]
+    method = "QLoRA" if "model.quantize=nf4" in overrides else "LoRA"
+    return shlex.join(overrides) + f" ({method}, which changes the result)" * change["changes_result"]
+
+
+def _smaller_methods(job: Job) -> Iterator[Job]:
+    if not job.model.lora:
+        job = updated(job, model={"lora": LoraSection(), "freeze": []})
+        yield job
+    if not job.model.quantize:
+        yield updated(job, model={"quantize": "nf4"})
 
 
 def _layouts(job: Job, workers: int, per_node: int, may_split: bool) -> Iterator[Job]:

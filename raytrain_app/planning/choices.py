@@ -36,9 +36,14 @@ class Hardware:
 
 
 def choose_learning_rate(train: TrainSection, config: Any, method_default: float) -> float:
-    if train.learning_rate != "auto":
-        return train.learning_rate
-    return 3e-4 if config.model_type in _T5_FAMILY else method_default
+    default = 3e-4 if config.model_type in _T5_FAMILY else method_default
+    rate = default if train.learning_rate == "auto" else train.learning_rate
+    if train.min_learning_rate > rate:
+        raise JobError(
+            f"train.min_learning_rate: {train.min_learning_rate:g} is above the learning rate of {rate:g}; "
+            f"give a rate, not a ratio, such as {rate / 10:g}."
+        )
+    return rate
 
 
 def choose_steps(train: TrainSection, per_epoch: int) -> int:

@@ -1,11 +1,11 @@
 """Formats a plan for the terminal."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain_app.job.errors import counted, printable
 from raytrain_app.parallel.layout import group_by_rank
+from raytrain_app.planning.advice import describe_change
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.amounts import duration, size
 
@@ -109,4 +109,4 @@ def _verdict(plan: Plan) -> Iterator[str]:
     advice = "These would:" if plan.changes else "Try a larger device, or shorter examples."
     yield f"It does not fit {room}. {advice}"
     for change in plan.changes:
-        yield f"  {size(change['peak_memory_bytes']):>10}  {shlex.join(change['overrides'])}"
+        yield f"  {size(change['peak_memory_bytes']):>10}  {describe_change(change)}"

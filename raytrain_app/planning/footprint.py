@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ from raytrain_app.model.units import blocks, cost_of, fsdp_units
 from raytrain_app.model.with_loss import ModelWithLoss
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
-Shapes = Counter[tuple[int, int, bool]]  # counts parameters by (rows, elements in a row, requires_grad)
+Kind = Literal["trained", "frozen", "quantized"]
+Shapes = Counter[tuple[int, int, Kind]]  # counts parameters by (rows, elements in a row, kind)
 
 TOKENS, PAIRS, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
 _OUTSIDE = -1  # the index, after the blocks, for whatever lies outside them
@@ -66,7 +67,8 @@ class Footprint:
     head_is_trained: bool
     head_is_tied: bool
     itemsize: int  # bytes in an element of the compute dtype
-    optimizer_bytes: int  # optimizer state for each trained parameter
+    optimizer_bytes: int  # of the whole optimizer state
+    temporary_weights: int  # elements of the weights that a layer makes and drops: dequantised, or merged for DoRA
     packed: bool
     can_share_prefixes: bool
     is_random: bool  # the forward pass draws random numbers, as dropout does
@@ -80,10 +82,10 @@ class Footprint:
 
     def parameters(self, trained_only: bool = False) -> int:
         shapes = (item for unit in (self.root, *self.units) for item in unit.items())
-        return sum(count * rows * row for (rows, row, trained), count in shapes if trained or not trained_only)
+        return sum(count * rows * row for (rows, row, kind), count in shapes if kind == "trained" or not trained_only)
 
     def checkpoint_bytes(self) -> int:
-        return (4 + self.optimizer_bytes) * self.parameters(trained_only=True)
+        return 4 * self.parameters(trained_only=True) + self.optimizer_bytes
 
     def step_flops(self, examples: Sequence[Example], share: bool = False) -> float:
         """Returns the FLOPs that any layout needs: shared prefixes count once; recomputation and padding don't."""
@@ -92,15 +94,20 @@ class Footprint:
         return float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
 
 
-def trace(job: Job, source: ModelSource, packed: bool, optimizer_bytes: int) -> Footprint:
-    """Measures the footprint of the job's model. `train.precision` must not be `auto`."""
+def trace(job: Job, source: ModelSource, packed: bool, state_bytes: Callable[[nn.Module], int]) -> Footprint:
+    """Measures the footprint of the job's model. `train.precision` must not be `auto`.
+
+    `state_bytes` sizes the optimizer's state. Quantised layers run as plain ones, which save the same activations.
+    """
     model = meta_model(source.config(), source.trust_remote_code)
     dtype = DTYPES[job.train.precision]
     head = model.get_output_embeddings()
     # `transformers` builds and saves Flan-T5 as tied. Only the second of these keys shows that it is not.
     if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
         head.weight = nn.Parameter(torch.empty_like(head.weight))
-    tuning_method_for(job, source).apply(model, dtype)
+    method = tuning_method_for(job, source)
+    quantized_layers = method.quantized_layers(model).values()
+    method.apply(model, dtype)
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
     with_loss = ModelWithLoss(model, packed).train()
@@ -121,7 +128,10 @@ def trace(job: Job, source: ModelSource, packed: bool, optimizer_bytes: int) -> 
         return (pseudoinverse @ np.array([trial[name] for trial in trials], float)).T.round(3).clip(0)
 
     claimed: set[nn.Parameter] = set()
-    *units, root = (_claim_parameters(unit, claimed) for unit in (*fsdp_units(model, job.parallel.wrap), model))
+    quantized: set[Any] = {layer.weight for layer in quantized_layers}
+    modules = (*fsdp_units(model, job.parallel.wrap), model)
+    *units, root = (_claim_parameters(unit, claimed, quantized) for unit in modules)
+    with_dora = [module.weight for module in model.modules() if getattr(module, "lora_magnitude_vector", None)]
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
     return Footprint(
         root,
@@ -133,7 +143,8 @@ def trace(job: Job, source: ModelSource, packed: bool, optimizer_bytes: int) -> 
         head_is_trained=head.weight.requires_grad or bool(source.added_ids),
         head_is_tied=head.weight is model.get_input_embeddings().weight,
         itemsize=dtype.itemsize,
-        optimizer_bytes=optimizer_bytes,
+        optimizer_bytes=state_bytes(model),
+        temporary_weights=sum(max((each.numel() for each in weights), default=0) for weights in (quantized, with_dora)),
         packed=packed,
         can_share_prefixes=packed and architecture.can_share_prefixes,
         is_random=is_random,
@@ -147,11 +158,15 @@ def trace(job: Job, source: ModelSource, packed: bool, optimizer_bytes: int) -> 
     )
 
 
-def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> Shapes:
+def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter], quantized: set[nn.Parameter]) -> Shapes:
     """Returns the shapes of the parameters that no inner unit has claimed, and adds those parameters to `claimed`."""
     own = set(unit.parameters()) - claimed
     claimed |= own
-    return Counter((len(parameter), parameter.shape[1:].numel(), parameter.requires_grad) for parameter in own)
+    shapes: Shapes = Counter()
+    for parameter in own:
+        kind: Kind = "trained" if parameter.requires_grad else "quantized" if parameter in quantized else "frozen"
+        shapes[len(parameter), parameter.shape[1:].numel(), kind] += 1
+    return shapes
 
 
 class _DryRun:
@@ -191,7 +206,7 @@ class _DryRun:
         """Runs two blocks of each kind, as the first may pay for tensors that all share. The rest copy the second."""
         hidden = args[0] if args else kwargs["hidden_states"]
         shapes = tuple((name, each.shape, each.requires_grad) for name, each in self._blocks[index].named_parameters())
-        outputs = self._outputs[hidden.shape, shapes]
+        outputs = self._outputs[hidden.shape, hidden.requires_grad, shapes]
         if len(outputs) == 2:
             second, output = outputs[1]
             for figures in self._figures.values():

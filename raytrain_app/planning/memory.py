@@ -1,6 +1,7 @@
 """Estimates a worker's memory by adding up what is live at each point of a step where it may peak."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from raytrain_app.job.schema import Job
 from raytrain_app.model.attention.buckets import GPU_SCORES
 from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
-from raytrain_app.model.head import CHUNK_LOGITS
+from raytrain_app.model.head import rows_in_a_chunk
+from raytrain_app.model.quantization import nf4
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, PAIRS, TOKENS, Footprint
@@ -33,24 +35,33 @@ class Memory:
 
 @dataclass(frozen=True)
 class Unit:
-    """The number of elements in an FSDP unit when it is all-gathered."""
+    """The size of an FSDP unit when it is all-gathered."""
 
-    total: int
-    trained: int
+    trained: int  # elements
+    frozen_bytes: int
+
+    def gathered_bytes(self, itemsize: int) -> int:
+        return itemsize * self.trained + self.frozen_bytes
 
 
 def padded_units(model: Footprint, shards: int) -> list[Unit]:
     """Returns the FSDP units, root first. FSDP pads each parameter's rows to a multiple of `shards`."""
     units = []
     for shapes in (model.root, *model.units):
-        sizes = [(n * math.ceil(rows / shards) * shards * row, trained) for (rows, row, trained), n in shapes.items()]
-        units.append(Unit(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)))
+        sizes: Counter[str] = Counter()
+        for (rows, row, kind), count in shapes.items():
+            if kind == "quantized":  # its rows are blocks
+                rows, row = math.ceil(rows * row / nf4.BLOCK), nf4.BLOCK
+            sizes[kind] += count * math.ceil(rows / shards) * shards * row
+        frozen_bytes = model.itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["quantized"])
+        units.append(Unit(sizes["trained"], frozen_bytes))
     return units
 
 
 def padded_share(model: Footprint, shards: int) -> float:
     """Returns the size of the parameters with FSDP's padding, relative to their size without it."""
-    return sum(unit.total for unit in padded_units(model, shards)) / model.parameters()
+    padded, plain = (sum(unit.gathered_bytes(model.itemsize) for unit in padded_units(model, n)) for n in (shards, 1))
+    return padded / plain
 
 
 def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Workload, packs: Packs) -> Memory:
@@ -60,10 +71,10 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
 
     # The sharded state.
     root, *units = padded_units(model, shards)
-    frozen = sum(unit.total - unit.trained for unit in (root, *units)) // shards
+    frozen = sum(unit.frozen_bytes for unit in (root, *units)) // shards
     trained = sum(unit.trained for unit in (root, *units)) // shards
-    optimizer = model.optimizer_bytes * trained
-    state = {"parameters": 4 * trained + itemsize * frozen, "gradients": 4 * trained, "optimizer": optimizer}
+    optimizer = model.optimizer_bytes * trained // max(1, model.parameters(trained_only=True))
+    state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
     checkpoint_copy = 4 * trained + optimizer if not on_cpu or _saves_during_training(job, model, workload) else 0
     host = 0 if on_cpu else checkpoint_copy
     if job.parallel.offload and not on_cpu:
@@ -72,18 +83,19 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
 
     # Unsharded parameters and gradients.
     if shards == 1 and not job.parallel.offload:  # frozen parameters are used in place, with no gathered copy
-        root, *units = (Unit(unit.trained, unit.trained) for unit in (root, *units))
-    largest = max(units, key=lambda unit: unit.total, default=Unit(0, 0))
-    root_bytes, unit_bytes = itemsize * root.total, itemsize * largest.total
+        root, *units = (Unit(unit.trained, 0) for unit in (root, *units))
+    largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
+    root_bytes, unit_bytes = root.gathered_bytes(itemsize), largest.gathered_bytes(itemsize)
     reshards = job.parallel.reshard is True
-    gathered = root_bytes + (unit_bytes if reshards else itemsize * sum(unit.total for unit in units))
+    gathered = root_bytes + (unit_bytes if reshards else sum(unit.gathered_bytes(itemsize) for unit in units))
     prefetched = unit_bytes if shards > 1 else 0  # the next unit, in its flat all-gather buffer
-    unit_grads = (itemsize + 4) * largest.trained  # a unit's unsharded gradients, and their fp32 copy for the reduction
+    most_trained = max((unit.trained for unit in units), default=0)
+    unit_grads = (itemsize + 4) * most_trained  # a unit's unsharded gradients, and their fp32 copy for the reduction
     head_grad = itemsize * model.vocabulary * model.hidden if model.head_is_trained else 0  # before any reduction
     # The embeddings' gradient is dense. If they are tied, it is added to the head's gradient, into a third tensor.
     tied_grads = 2 * head_grad if model.head_is_tied else 0
     root_reduction = max(
-        root_bytes + itemsize * root.trained + tied_grads + 4 * largest.trained,
+        root_bytes + itemsize * root.trained + tied_grads + 4 * most_trained,
         root.trained * (4 + max(itemsize, 4 / shards)),
     )
 
@@ -96,6 +108,7 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
         held_at_end += gathered - root_bytes
 
     saved, temporary = _activations(job, model, layout, packs)
+    temporary += itemsize * model.temporary_weights
     logits = _logits(job, model, layout, packs)
     gathered_at_head = root_bytes if reshards else gathered
     peaks = {
@@ -168,7 +181,7 @@ def _logits(job: Job, model: Footprint, layout: Layout, packs: Packs) -> float:
     # but no more than its share of the tokens.
     tokens = (packs.terms[:, TOKENS] + packs.terms[:, DECODER_TOKENS] + packs.shared_tokens).max()
     targets = min(packs.max_targets, min(2 * packs.max_targets, tokens) / layout.context)
-    chunk_rows = min(targets, max(1, CHUNK_LOGITS[job.parallel.device] // model.vocabulary))
+    chunk_rows = min(targets, rows_in_a_chunk(job.parallel.device, model.vocabulary, model.head_is_trained))
     is_half = model.itemsize < 4
     chunk = chunk_rows * model.vocabulary * (2 * 4 + (model.itemsize if is_half else 0))
     sums_in_fp32 = model.head_is_trained and is_half and targets > chunk_rows  # the head's gradient, over the chunks

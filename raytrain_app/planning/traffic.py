@@ -16,7 +16,8 @@ def estimate_traffic(
     """Returns the mean bytes per worker, `within_nodes` and `across_nodes`, for each kind of tensor sent."""
     root, *units = padded_units(model, layout.shards)
     gathers = 2 if job.parallel.reshard is True else 1  # a resharded unit is gathered again for the backward pass
-    parameters = model.itemsize * (root.total + gathers * sum(unit.total for unit in units))
+    root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in (root, *units))
+    parameters = root_bytes + gathers * sum(unit_bytes)
     gradients = 4 * sum(unit.trained for unit in (root, *units))
     kv_by_block = model.kv @ packs.step_terms
     # The gradients of keys and values go back in fp32, and a recomputed block gathers its keys and values again.

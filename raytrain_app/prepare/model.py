@@ -1,11 +1,12 @@
 """Checks of a job against its model, which need no weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import Job, ParallelSection
 from raytrain_app.model.building import has_experts, meta_model
 from raytrain_app.model.probe import why_not_packable
+from raytrain_app.model.quantization.published import format_of
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import fsdp_units
@@ -26,6 +27,17 @@ def check_against_model(job: Job, source: ModelSource) -> None:
             )
     fsdp_units(model, job.parallel.wrap)
     tuning_method_for(job, source).check(model)
+
+
+def quantization_notes(job: Job, source: ModelSource) -> Iterator[str]:
+    """Yields a note wherever the weights take more memory than the user may expect."""
+    if source.quantization and not job.model.quantize:
+        yield (
+            f"This model is stored in {format_of(source.quantization)}, and is dequantised as it loads. "
+            "For QLoRA, set model.quantize: nf4 beside model.lora."
+        )
+    if job.model.quantize and has_experts(source.config()):
+        yield "model.quantize: fused experts are not linear layers, so they stay in the run's precision."
 
 
 def can_pack(

@@ -1,6 +1,7 @@
 """A job's plan, from its model's config and a sample of its data. No weights are read, and no worker starts."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -19,9 +20,9 @@ from raytrain_app.planning.plan import Plan
 from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
-from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.prepare.model import can_pack, check_against_model, quantization_notes
 from raytrain_app.prepare.sampling import sampled_workload
-from raytrain_app.training.optim import optimizer_for
+from raytrain_app.training.optim import optimizer_for, state_bytes
 
 MOST_WORKERS = 1 << 16
 _SHOWN = {
@@ -51,12 +52,13 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     hardware = choices.Hardware(device.name if device else "", 1, kind, has_bf16)
     job = updated(job, train={"precision": choices.choose_precision(job.train.precision, config, [hardware])})
     check_against_model(job, source)
+    notes += quantization_notes(job, source)
     packed = can_pack(job.parallel, source, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))
 
     def traced(job: Job) -> Footprint:
         try:
-            return trace(job, source, packed, optimizer_for(job.train.optimizer).state_bytes)
+            return trace(job, source, packed, partial(state_bytes, optimizer_for(job.train.optimizer)))
         except JobError:
             raise
         except Exception as error:  # whatever the model's own code raises

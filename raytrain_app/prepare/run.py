@@ -19,7 +19,7 @@ from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
 from raytrain_app.prepare.data import prepare_inputs
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
-from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.prepare.model import can_pack, check_against_model, quantization_notes
 from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
@@ -62,6 +62,8 @@ def prepare_run(
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     check_against_model(job, source)
+    for note in quantization_notes(job, source):
+        report(Notice(note))
     if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     tokenisation = stored[1].tokenisation if stored and training else TOKENISATION

@@ -3,15 +3,19 @@
 import json
 
 from raytrain_app.model.base import Base
+from raytrain_app.model.building import meta_model
 from raytrain_app.model.untrained import untrained_tokens
 from raytrain_app.training.spec import RunSpec
 
 
 def frozen_tokens_warning(spec: RunSpec) -> str | None:
-    frozen = [token for token in spec.added_ids if token not in spec.source.added_ids]
-    if spec.tuning_method.trains_embeddings or not frozen or (tokenizer := spec.source.tokenizer()) is None:
+    source = spec.source
+    frozen = [token for token in spec.added_ids if token not in source.added_ids]
+    if not frozen or spec.tuning_method.trains_embeddings(meta_model(source.config(), source.trust_remote_code)):
         return None
-    suspects = set(untrained_tokens(Base.of(spec.source), frozen))
+    if (tokenizer := source.tokenizer()) is None:
+        return None
+    suspects = set(untrained_tokens(Base.of(source), frozen))
     if spec.job.data.chat_template:  # rows still at their random start look like any others
         common = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
         special = {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}

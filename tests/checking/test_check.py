@@ -21,6 +21,7 @@ from raytrain_app.parallel import compat
 from raytrain_app.training.export import files as export_files
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA
+from tests.support.models import save_model
 from tests.support.ranks import on_ranks
 
 ALL = ["storage", "workers", "matmul", "shard group", "context group", "transport", "fp32", "resume", "export"]
@@ -68,6 +69,22 @@ def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny
     assert "(packed, context 2, recomputation, LoRA)" in checks["bf16"].detail
     assert checks["bf16"].figures["gradient_error"] > 100 * checks["fp32"].figures["gradient_error"]
     assert not list((tmp_path / "runs").iterdir())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [LORA, "model.quantize=nf4", "model.lora.dora=true", "model.lora.also_train=[lm_head]", "train.optimizer=muon"],
+        ["model.freeze=[layers.9]", "train.optimizer={kind: adamw8bit, betas: [0.9, 0.95]}"],
+    ],
+    ids=["qdora", "frozen"],
+)
+def test_it_covers_the_jobs_tuning_method_and_optimizer(tmp_path, settings):
+    model = save_model(tmp_path / "base", "llama", num_hidden_layers=2 if LORA in settings else 10)
+    job = write_job(tmp_path / "job.yaml", {"model": {"path": model}, "data": {"train": "missing.jsonl"}})
+    checks = checked(tmp_path / "runs", job, *settings)
+    assert list(checks) == ALL and not failures(checks)
+    assert ("4-bit base" in checks["fp32"].detail) == (LORA in settings)
 
 
 def a_collective_that_drops_a_term():

@@ -20,6 +20,11 @@ adapter: qlora
 load_in_4bit: true
 load_in_8bit: false
 lora_r: 8
+peft_use_dora: true
+lora_modules_to_save: [lm_head]
+optimizer: paged_adamw_8bit
+adam_beta2: 0.95
+cosine_min_lr_ratio: 0.1
 lora_alpha: 16
 lora_target_modules: [q_proj, v_proj]
 datasets:
@@ -56,7 +61,11 @@ def test_an_axolotl_config_becomes_a_job_and_every_key_is_accounted_for(tmp_path
     assert yaml.safe_load(done.stdout) == {
         "name": "first try",
         "storage": "./out",
-        "model": {"path": "owner/model", "lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"]}},
+        "model": {
+            "path": "owner/model",
+            "quantize": "nf4",
+            "lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"], "dora": True, "also_train": ["lm_head"]},
+        },
         "data": {
             "train": [
                 {"path": "talks.jsonl", "messages": "turns"},
@@ -66,17 +75,22 @@ def test_an_axolotl_config_becomes_a_job_and_every_key_is_accounted_for(tmp_path
             "max_length": 512,
             "overlong": "drop",
         },
-        "train": {"batch_size": 2 * 4 * 8 // 2, "epochs": 2, "steps": 30, "learning_rate": 2e-4},
+        "train": {
+            "batch_size": 2 * 4 * 8 // 2,
+            "epochs": 2,
+            "steps": 30,
+            "learning_rate": 2e-4,
+            "min_learning_rate": 2e-5,
+            "optimizer": {"kind": "adamw8bit", "betas": [0.9, 0.95]},
+        },
         "parallel": {"context": 2, "offload": True},
         "eval": {"every": "epoch"},
         "report": {"trackers": ["wandb"], "project": "sums"},
     }
     assert all(f"#   {key}" in done.stdout for key in yaml.safe_load(AXOLOTL) if "\n" not in key)
-    assert "hunter2" not in done.output and "packed sequences" in done.stderr and "load_in_4bit" in done.stderr
+    assert "hunter2" not in done.output and "packed sequences" in done.stderr and "lr_scheduler" in done.stderr
     translation = import_config(file, None)
     unsupported = {
-        "adapter",
-        "load_in_4bit",
         "datasets[1].shards",
         "lr_scheduler",
         "weight_decay",
@@ -100,12 +114,14 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains_on_its_catalogs_fi
     (tmp_path / "examples").mkdir()
     config = {"model_name_or_path": tiny("llama"), "stage": "sft", "dataset": "sums, talks", "max_samples": 5}
     config |= {"lora_rank": 4, "per_device_train_batch_size": 2, "mask_history": True, "output_dir": f"{tmp_path}/a/b"}
+    config |= {"quantization_bit": 4, "use_rslora": True, "additional_target": "lm_head,norm", "use_muon": True}
     translation = import_config(Path(write_job(tmp_path / "examples/sft.yaml", config)), None)
     assert verdicts_of(translation, CARRIED) == config.keys()
     (tmp_path / "job.yaml").write_text(translation.job_file())
     job = (spec := spec_of(tmp_path / "job.yaml")).job
     assert spec.train.rows_by_source() == (5, 1) and spec.folder.path.text == f"{tmp_path}/a/b"
     assert (job.model.lora.alpha, job.train.steps, job.train.learning_rate, job.data.targets) == (8, 9, 5e-5, "last")
+    assert (job.model.quantize, job.model.lora.also_train, spec.optimizer.name) == ("nf4", ["lm_head", "norm"], "Muon")
 
     unlisted = import_config(
         Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other", "stage": "dpo"})), None

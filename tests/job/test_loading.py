@@ -105,7 +105,10 @@ def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
         (["data.train=[a, {path: x, text: t, messages: m}]"], "data.train[1].messages: data.train[1].text already"),
         (["train.final_learning_rate=0"], "train.final_learning_rate: unknown key; use batch_size, "),
         (["model.lora.rnak=8"], "model.lora.rnak: unknown key; did you mean rank?"),
-        (["model.lora.r=8"], "model.lora.r: unknown key; use rank, alpha, dropout or targets."),
+        (
+            ["model.lora.r=8"],
+            "model.lora.r: unknown key; use rank, alpha, dropout, targets, dora, rslora or also_train.",
+        ),
         (["train.batch_size=many"], "train.batch_size: 'many' is not valid; use a whole number above 0."),
         (["train.batch_size=true"], "train.batch_size: true is not valid; use a whole number above 0."),
         (["train.learning_rate=.nan"], "train.learning_rate: nan is not valid; use auto or a number such as 2e-5."),

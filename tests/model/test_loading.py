@@ -122,11 +122,6 @@ def test_max_length_past_learned_positions_is_refused(job_for):
         spec_of(job_for("gpt2"), "data.max_length=129")
 
 
-def test_a_quantised_model_is_refused(copy_of):
-    with pytest.raises(JobError, match="QLoRA is not supported"):
-        spec_of(copy_of("llama", quantization_config={"quant_method": "bitsandbytes"}))
-
-
 _OWN_CODE = """
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM

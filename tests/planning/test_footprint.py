@@ -20,7 +20,7 @@ UNPACKED = ("qwen2-moe", "llama4", "mamba", "bart")
 
 def traced(job_for, family, *overrides):
     job = load_job(job_for(family), overrides)
-    return trace(job, resolve_source(job.model, weights=False)[0], family not in UNPACKED, 8), job
+    return trace(job, resolve_source(job.model, weights=False)[0], family not in UNPACKED, lambda model: 0), job
 
 
 def pack_of(family, lengths):

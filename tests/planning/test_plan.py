@@ -90,6 +90,18 @@ def test_auto_gives_up_speed_only_as_memory_runs_out(eight):
     assert plan(eight, [*overrides, "train.recompute=2"], device="H200").settings["train.recompute"] == 2
 
 
+@pytest.mark.parametrize(("size", "workers", "device"), [("8B", 1, "10GiB"), ("70B", 1, "H100"), ("70B", 4, "24GiB")])
+def test_qlora_is_offered_when_nothing_else_fits_these_workers_and_it_fits(tmp_path, size, workers, device):
+    job, settings = llama_job(tmp_path, size), [f"parallel.workers={workers}", "data.max_length=2048"]
+    found = plan(job, settings, device=device)
+    *exact, qlora = found.changes
+    assert {"model.lora={}", "model.quantize=nf4"} <= set(qlora["overrides"]) and qlora["changes_result"]
+    assert format_plan(found).count("(QLoRA, which changes the result)") == 1
+    assert not any(change["changes_result"] for change in exact)
+    print(size, device, qlora, found.device_room_bytes)
+    assert qlora["peak_memory_bytes"] <= found.device_room_bytes
+
+
 def test_each_change_that_is_offered_makes_it_fit(eight):
     settings = ["parallel={workers: 2, shard: none}", "train.recompute=none"]
     found = plan(eight, settings, device="L4")

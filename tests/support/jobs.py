@@ -14,6 +14,7 @@ from raytrain_app.backends.tasks import run_training, start_worker
 from raytrain_app.data.encoder_decoder import EncoderDecoderExample
 from raytrain_app.data.examples import Example
 from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import Notice
@@ -22,6 +23,8 @@ from raytrain_app.training.optim.step import Updater
 from tests.support import reference
 from tests.support.models import VOCABULARY
 from tests.support.ranks import on_ranks
+
+bitsandbytes()  # before a reference imports it plainly, which may download a kernel
 
 LORA = "model.lora={rank: 3, alpha: 5}"
 # (prompt tokens, targets). Rows of equal length would hide every fault of normalisation.

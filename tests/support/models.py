@@ -40,6 +40,7 @@ _T5 = {
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 _CAPS = {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+_OSS = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2}
 
 _BART = (
     {**_TOKENS, "d_model": 32, "dropout": 0.0, "max_position_embeddings": 128}
@@ -84,6 +85,7 @@ FAMILIES = {
 _EXPORT_FAMILIES = {
     "pegasus": ("pegasus", {**_BART, "decoder_start_token_id": 0}),  # its positions are a frozen parameter
     "marian": ("marian", {**_BART, "decoder_start_token_id": 0}),  # and its checkpoint leaves them out
+    "gpt-oss": ("gpt_oss", {**_DECODER, **_WINDOWS, **_OSS}),
     "qwen3.5": ("qwen3_5_text", _QWEN3_5),
     "qwen3.5-moe": ("qwen3_5_moe_text", {**_QWEN3_5, **_EXPERTS, "num_experts": 12}),
 }

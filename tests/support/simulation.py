@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import shard_model
 from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import empty_model
-from raytrain_app.model.head import CHUNK_LOGITS
+from raytrain_app.model.head import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
 from raytrain_app.model.source import resolve_source
 from raytrain_app.model.units import cost_of
 from raytrain_app.objectives.supervised import Supervised
@@ -86,8 +85,7 @@ def simulate(job, examples):
             mesh = Mesh.of(layout, torch.device("cpu"))
         model = empty_model(source.config(), False)
         spec = RunSpec(job, None, None, source, Supervised(), AdamW(), True, None, None, (), ())
-        spec.tuning_method.apply(model, DTYPES[job.train.precision])
-        root = shard_model(model, True, mesh, job.train, job.parallel, None)
+        root = shard_model(model, spec, mesh)
         peers = Peers(layout.context, (0,), mesh.context_group)
         collator = collator_for(model.config, mesh.device, peers=peers)
         engine = FsdpEngine(job.train, job.parallel, spec.objective, mesh, root, collator, cost_of(model))
@@ -97,6 +95,7 @@ def simulate(job, examples):
             ledger.fake,
             ledger,
             patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
+            patch.dict(FROZEN_CHUNK_LOGITS, cpu=FROZEN_CHUNK_LOGITS["cuda"]),
             patch.object(torch.UntypedStorage, "resize_", lambda it, size: ledger.note(resize(it, size))),
             patch("raytrain_app.parallel.context.object_of", return_value=peers),  # a fake handle has no value
             ledger.counting("all_gather_single"),

@@ -9,7 +9,9 @@ OPTIMIZERS["momentum"] = f"{__name__}:Momentum"
 
 class Momentum:
     name = "SGD with momentum"
-    state_bytes = 4
+
+    def rule_for(self, shape, role):
+        return self
 
     def build(self, groups):
         return torch.optim.SGD(groups, momentum=0.9)

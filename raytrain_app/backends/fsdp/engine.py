@@ -92,7 +92,7 @@ class FsdpEngine:
         return loss.detach()
 
     def build_optimizer(self, optimizer: Optimizer) -> FsdpOptimizer:
-        return FsdpOptimizer(self.model, optimizer, self.train.weight_decay)
+        return FsdpOptimizer(self.model, optimizer, self.train.weight_decay, self.train.precision)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

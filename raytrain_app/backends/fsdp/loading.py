@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from raytrain_app.job.schema import ParallelSection, TrainSection
 from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.layers import patch_layers
+from raytrain_app.model.quantization.choice import scale_dtype_of
+from raytrain_app.model.quantization.nf4 import quantize_layers
 from raytrain_app.model.units import fsdp_units, recompute_blocks
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.mesh import Mesh
@@ -16,25 +17,30 @@ from raytrain_app.parallel.sharding import allocate_parameters, local_rows, loca
 from raytrain_app.training.spec import RunSpec
 
 
-def shard_model(
-    model: Any, packed: bool, mesh: Mesh, train: TrainSection, parallel: ParallelSection, compiler: Compiler | None
-) -> ModelWithLoss:
-    """Applies FSDP. Trained shards are fp32 master weights, which are cast to the precision as they are gathered."""
-    root = ModelWithLoss(model, packed)
+def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) -> ModelWithLoss:
+    """Applies the tuning method and FSDP to a base model on the meta device.
+
+    Trained shards are fp32 master weights, which are cast to the precision as they are gathered.
+    """
+    train, parallel, method = spec.job.train, spec.job.parallel, spec.tuning_method
+    dtype = DTYPES[train.precision]
+    quantized = method.quantized_layers(model)
+    method.apply(model, dtype)
+    root = ModelWithLoss(model, spec.packed)
     if compiler:
         compiler.attach(root)
     recompute_blocks(model, train.recompute)
     units = fsdp_units(model, parallel.wrap)
-    shard(root, units, mesh, DTYPES[train.precision], parallel.reshard is True, parallel.offload)
+    quantize_layers(quantized.values(), scale_dtype_of(spec.source), dtype)  # last, as `wrap` goes by the plain layers
+    shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload)
     register_fsdp_forward_method(root, "generate")
     return root
 
 
 def load_sharded(spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) -> ModelWithLoss:
-    train, parallel, method = spec.job.train, spec.job.parallel, spec.tuning_method
+    parallel, method = spec.job.parallel, spec.tuning_method
     base = Base.of(spec.source)
-    method.apply(base.model, DTYPES[train.precision])
-    root = shard_model(base.model, spec.packed, mesh, train, parallel, compiler)
+    root = shard_model(base.model, spec, mesh, compiler)
     if not compiler:  # the compiler does better with the plain layers, and would compile these once for each layer
         patch_layers(base.model, mesh.device)
     buffers = dict(base.model.named_buffers(remove_duplicate=False))

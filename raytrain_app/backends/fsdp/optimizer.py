@@ -1,4 +1,4 @@
-"""A torch optimizer over this rank's shards, and the copy of its state that a checkpoint is written from."""
+"""Torch optimizers over this rank's shards, and the copy of their state that a checkpoint is written from."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,21 +10,27 @@ import torch
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
 from raytrain_app.parallel.sharding import local_shard, sum_of_squares
 from raytrain_app.training.engine import State, T
-from raytrain_app.training.optim import Optimizer
+from raytrain_app.training.optim import Optimizer, rules_by_name
 
 _ALIGNMENT = 64
 
 
 class FsdpOptimizer:
-    def __init__(self, model: torch.nn.Module, rule: Optimizer, weight_decay: float) -> None:
-        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizer, weight_decay: float, precision: str) -> None:
+        rules = rules_by_name(optimizer, model)
+        self._named = {name: model.get_parameter(name) for name in rules}
         self.parameters = list(self._named.values())
-        groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._optimizer = rule.build(groups)
-        self._rule = rule
+        self._built: list[torch.optim.Optimizer] = []
+        self._rules: dict[str, tuple[Optimizer, torch.optim.Optimizer]] = {}
+        for name, rule in rules.items():
+            if name not in self._rules:
+                named = {other: self._named[other] for other in rules if rules[other] == rule}
+                groups = [
+                    {"params": [p for p in named.values() if p.ndim > 1], "weight_decay": weight_decay},
+                    {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0.0},
+                ]
+                self._built.append(rule.build([group | {"precision": precision} for group in groups]))
+                self._rules |= dict.fromkeys(named, (rule, self._built[-1]))
         self._buffer: torch.Tensor | None = None  # for staging: allocated by the first save, and then reused
 
     def sum_of_squares(self) -> torch.Tensor:
@@ -33,25 +39,33 @@ class FsdpOptimizer:
     def step(self, gradient_factor: float, learning_rate: float) -> None:
         if gradient_factor != 1:
             multiply_all([local_shard(gradient) for gradient in self._gradients()], gradient_factor)
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        self._optimizer.step()
+        self._states()
+        for optimizer in self._built:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
 
     def zero_grad(self) -> None:
-        self._optimizer.zero_grad()
+        for optimizer in self._built:
+            optimizer.zero_grad()
 
     def state(self, copy: bool = False) -> State:
-        for parameter in self.parameters:
-            if not self._optimizer.state[parameter]:  # torch would make it only in the first step
-                self._optimizer.state[parameter] = self._rule.initial_state(parameter)
         live = {
             "model": {name: parameter.detach() for name, parameter in self._named.items()},
-            "optimizer": {name: dict(self._optimizer.state[parameter]) for name, parameter in self._named.items()},
+            "optimizer": {name: dict(state) for name, state in self._states().items()},
         }
         return self._stage(live) if copy else live
 
     def restore(self, fill: Callable[[State], T | None], parts: Sequence[str]) -> T | None:
         return fill({part: live for part, live in self.state().items() if part in parts})
+
+    def _states(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Returns each parameter's state, and makes any that does not exist yet."""
+        states = {}
+        for name, parameter in self._named.items():
+            rule, optimizer = self._rules[name]
+            states[name] = optimizer.state[parameter] = optimizer.state[parameter] or rule.initial_state(parameter)
+        return states
 
     def _gradients(self) -> list[torch.Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from shlex import join
+from functools import partial
 
 from raytrain_app.job.errors import first_line
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.architectures import architecture_of
-from raytrain_app.planning.advice import changes_that_fit
+from raytrain_app.planning.advice import changes_that_fit, describe_change
 from raytrain_app.planning.choices import Hardware
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.footprint import Footprint, trace
@@ -16,6 +16,7 @@ from raytrain_app.planning.tuning import Estimate, Tuner
 from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.amounts import size
 from raytrain_app.reporting.events import MemoryEstimated, Notice, Report
+from raytrain_app.training.optim import state_bytes
 from raytrain_app.training.spec import RunSpec
 
 _UNSIZED_MICRO_TOKENS = {"cpu": 2048, "cuda": 4096}
@@ -43,7 +44,7 @@ def choose_memory_settings(spec: RunSpec, job: Job, workers: Sequence[Hardware],
             sized = MemoryEstimated(fitting.job, list(tuner.nodes), estimate.memory.peak, room)
             report(sized)
             if sized.peak > room:
-                report(Notice(f"Warning: this may not fit. {_advice(tuner, sized)}"))
+                report(Notice(f"Warning: this may not fit. {_advice(spec, tuner, sized)}"))
             return Sizing(estimate.job, tuner.model)
     defaults = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
     chosen = {key: defaults[key] for key in defaults if getattr(job.train, key) == "auto"}
@@ -66,16 +67,19 @@ def _fitting_estimate(tuner: Tuner, job: Job, asked: Job, room: int, report: Rep
 
 
 def advice_on_memory(spec: RunSpec, sized: MemoryEstimated) -> str:
-    return _advice(_tuner(spec, sized.job, sized.nodes), sized)
+    return _advice(spec, _tuner(spec, sized.job, sized.nodes), sized)
 
 
 def _tuner(spec: RunSpec, job: Job, nodes: Sequence[str]) -> Tuner:
     assert spec.train is not None
-    footprint = trace(job, spec.source, spec.packed, spec.optimizer.state_bytes)
-    return Tuner(footprint, Workload.of_examples(job, spec.train), nodes)
+    return Tuner(_trace(spec, job), Workload.of_examples(job, spec.train), nodes)
 
 
-def _advice(tuner: Tuner, sized: MemoryEstimated) -> str:
+def _trace(spec: RunSpec, job: Job) -> Footprint:
+    return trace(job, spec.source, spec.packed, partial(state_bytes, spec.optimizer))
+
+
+def _advice(spec: RunSpec, tuner: Tuner, sized: MemoryEstimated) -> str:
     parts = tuner.best(sized.job, sized.room).memory.parts
     largest = max(parts, key=parts.__getitem__)
     needed = (
@@ -83,8 +87,8 @@ def _advice(tuner: Tuner, sized: MemoryEstimated) -> str:
         f"the most goes on {largest.replace('_', ' ')} ({size(parts[largest])})."
     )
     room = _MARGIN_AFTER_OOM * sized.peak if sized.peak <= sized.room else sized.room
-    changes = changes_that_fit(sized.job, tuner, room, max(Counter(sized.nodes).values()))
+    changes = changes_that_fit(sized.job, tuner, room, max(Counter(sized.nodes).values()), partial(_trace, spec))
     if not changes:
-        return f"{needed} No train.micro_tokens or layout is enough; use shorter examples, LoRA or larger devices."
-    tries = ", or ".join(f"{join(change['overrides'])} ({size(change['peak_memory_bytes'])})" for change in changes)
+        return f"{needed} No train.micro_tokens or layout is enough; use shorter examples or larger devices."
+    tries = ", or ".join(f"{describe_change(change)} ({size(change['peak_memory_bytes'])})" for change in changes)
     return f"{needed} Try {tries}."

@@ -60,7 +60,7 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     sizing = on_rank_zero(lambda: choose_memory_settings(spec, job, hardware, report))
     report(Notice(f"Loading {spec.source.files.location}"))
     _fetch_weights(spec.source, mesh)
-    job = updated(job, train=sizing.job.train.model_dump(), parallel={"reshard": sizing.job.parallel.reshard})
+    job = updated(job, train=dict(sizing.job.train), parallel={"reshard": sizing.job.parallel.reshard})
     engine = _load_engine(replace(spec, job=job), mesh, sizing.model.cost if sizing.model else None, report)
     job = updated(job, train={"compile": engine.compiler is not None})
     return Worker(replace(spec, job=job), host, mesh, engine, nodes, sizing.model)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, optimizer_settings
 
 if TYPE_CHECKING:
     from raytrain_app.training.spec import RunSpec
@@ -22,13 +22,14 @@ ONE_HOST = "xla runs on one host, whose devices one worker drives"
 
 def check(job: Job) -> None:
     """Refuses what this back end can't do, without loading `torch_xla`."""
-    parallel = job.parallel
+    parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
     for is_refused, reason in (
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.workers not in ("auto", 1), f"parallel.workers: {ONE_HOST}; use 1."),
         (isinstance(parallel.shard, int), "parallel.shard: xla shards over all devices or none; use all or none."),
         (parallel.offload, "parallel.offload: xla keeps all state on its devices; use false."),
-        (job.train.optimizer != "adamw", "train.optimizer: xla has only its own, traced AdamW; use adamw."),
+        (optimizer != "adamw", "train.optimizer: xla has only its own, traced AdamW; use adamw."),
+        (job.model.quantize, "model.quantize: bitsandbytes has no 4-bit kernels for xla; use null, or cuda."),
         (job.train.precision == "fp16", "train.precision: xla has no fp16; use bf16 or fp32."),
     ):
         if is_refused:

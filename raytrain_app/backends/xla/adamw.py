@@ -12,18 +12,19 @@ import torch_xla
 from raytrain_app.backends.xla.clock import Clock
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.backends.xla.loading import Trained
+from raytrain_app.job.schema import TrainSection, optimizer_settings
 from raytrain_app.training.engine import State, T
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's defaults
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TracedAdamW:
-    def __init__(self, trained: dict[str, Trained], weight_decay: float, devices: Devices, clock: Clock) -> None:
+    def __init__(self, trained: dict[str, Trained], train: TrainSection, devices: Devices, clock: Clock) -> None:
         def zeros() -> dict[str, torch.Tensor]:
             return {name: devices.weight(torch.zeros(weight.master.shape)) for name, weight in trained.items()}
 
-        self.trained, self._weight_decay, self._devices, self._clock = trained, weight_decay, devices, clock
+        self.trained, self._weight_decay, self._devices, self._clock = trained, train.weight_decay, devices, clock
+        self._settings = optimizer_settings(train.optimizer)
         # The gradients always exist, in fp32, so a step's first micro-batch has the same graph as the rest.
         self.gradients = zeros()
         self.moments = {kind: zeros() for kind in _MOMENTS}
@@ -49,18 +50,19 @@ class TracedAdamW:
     @torch.no_grad()
     def step(self, gradient_factor: float, learning_rate: float) -> None:
         self._steps += 1
-        first, second = (1 - beta**self._steps for beta in _BETAS)
+        betas = self._settings.betas
+        first, second = (1 - beta**self._steps for beta in betas)
         numbers = [gradient_factor, 1 - learning_rate * self._weight_decay, learning_rate / first, math.sqrt(second)]
         with self._clock.tracing():
             factor, decay, rate, correction = torch.tensor(numbers).to(torch_xla.device())
             for name, weight in self.trained.items():
                 gradient = self.gradients[name] * factor
                 mean, square = (self.moments[kind][name] for kind in _MOMENTS)
-                mean.mul_(_BETAS[0]).add_(gradient * (1 - _BETAS[0]))
-                square.mul_(_BETAS[1]).add_(gradient * gradient * (1 - _BETAS[1]))
+                mean.mul_(betas[0]).add_(gradient * (1 - betas[0]))
+                square.mul_(betas[1]).add_(gradient * gradient * (1 - betas[1]))
                 if weight.master.ndim > 1:
                     weight.master.mul_(decay)
-                weight.master.sub_(rate * mean / (square.sqrt() / correction + _EPSILON))
+                weight.master.sub_(rate * mean / (square.sqrt() / correction + self._settings.eps))
                 if weight.working is not weight.master:
                     weight.working.copy_(weight.master.to(weight.working.dtype))
 

@@ -67,7 +67,7 @@ class XlaEngine:
         return loss
 
     def build_optimizer(self, optimizer: Optimizer) -> TracedAdamW:
-        self._adamw = TracedAdamW(self.loaded.trained, self._job.train.weight_decay, self._devices, self._clock)
+        self._adamw = TracedAdamW(self.loaded.trained, self._job.train, self._devices, self._clock)
         return self._adamw
 
     @contextmanager

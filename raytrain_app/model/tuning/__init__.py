@@ -8,4 +8,5 @@ from raytrain_app.model.tuning.method import TuningMethod
 
 
 def tuning_method_for(job: Job, source: ModelSource) -> TuningMethod:
-    return Lora(job.model.lora, source, job.seed) if job.model.lora else FullTuning()
+    model = job.model
+    return Lora(model.lora, source, job.seed, bool(model.quantize)) if model.lora else FullTuning(model.freeze)

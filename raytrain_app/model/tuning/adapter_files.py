@@ -10,6 +10,11 @@ from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import whole_model
 
+# How the names of peft's parameters end in a model.
+A, B = ".lora_A.default.weight", ".lora_B.default.weight"
+MAGNITUDE = ".lora_magnitude_vector.default.weight"
+TOKENS = ".token_adapter.trainable_tokens_delta.default"
+
 _PREFIX, _SAVED_B = "base_model.model.", ".lora_B.weight"
 
 
@@ -40,7 +45,7 @@ def changed_layers(source: ModelSource, besides: Collection[str]) -> set[str]:
 
 
 def _key(name: str) -> str:
-    return _PREFIX + name.replace(".default", "")
+    return _PREFIX + name.replace(MAGNITUDE, ".lora_magnitude_vector").replace(".default", "")
 
 
 def _open_files(source: ModelSource) -> Iterator[Any]:

@@ -1,33 +1,51 @@
-"""Full fine-tuning: every parameter trains, unless the model itself freezes it."""
+"""Full fine-tuning: every parameter trains, unless `model.freeze` or the model itself freezes it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from raytrain_app.job.errors import JobError
 from raytrain_app.model.base import Base
+from raytrain_app.model.patterns import matched
 from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
 
 
+@dataclass
 class FullTuning:
+    freeze: Sequence[str] = ()
+
     default_learning_rate = 2e-5
-    trains_embeddings = True
 
     def check(self, model: Any) -> None:
-        """Accepts any model that can be built."""
+        self.apply(model, torch.float32)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise JobError("model.freeze: these patterns freeze every parameter; leave some to train.")
+
+    def trains_embeddings(self, model: Any) -> bool:
+        return True  # or the job has frozen them on purpose
+
+    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+        return {}
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
-        """Does nothing: the model trains as it is."""
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        modules = dict(model.named_modules(remove_duplicate=False))
+        names = [*filter(None, modules), *parameters]
+        for name in matched("model.freeze", self.freeze, names, "the model has no module or parameter"):
+            for parameter in modules[name].parameters() if name in modules else [parameters[name]]:
+                parameter.requires_grad = False
+                parameter.data = parameter.data.to(frozen_dtype)
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         return base.weights.read(name, rows)
 
     def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
-        frozen = {name for name, p in base.model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
             return base.weights.read(name).to(dtype) if name in frozen else read_trained(name, dtype)
 
         return TunedWeights(read, is_collective=True)
-
-    def load_for_inference(self, model: Any) -> None:
-        """Does nothing: the model's own weights are complete."""

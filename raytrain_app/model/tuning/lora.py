@@ -1,8 +1,9 @@
-"""LoRA through `peft`: how adapters are added, how they start, and how they are saved and merged."""
+"""LoRA and QLoRA through `peft`: how adapters are added, how they start, and how they are saved."""
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from transformers.pytorch_utils import Conv1D
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.base import Base
+from raytrain_app.model.quantization.choice import quantizable_layers, scale_dtype_of
+from raytrain_app.model.quantization.library import bitsandbytes
+from raytrain_app.model.quantization.nf4 import Nf4Linear, as_quantized
 from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tuning.adapter_files import read_parameter, saved_name
-from raytrain_app.model.tuning.lora_config import check_continues, peft_config, saved_config
+from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
+from raytrain_app.model.tuning.continuing import check_continues
+from raytrain_app.model.tuning.lora_config import peft_config, saved_config
+from raytrain_app.model.tuning.merging import merged
 from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
-
-_A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
-_TOKENS = ".token_adapter.trainable_tokens_delta.default"
+from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 
 
 @dataclass
@@ -27,46 +31,75 @@ class Lora:
     settings: LoraSection
     source: ModelSource
     seed: int
+    is_quantized: bool = False
 
     default_learning_rate = 2e-4
-    trains_embeddings = False  # except for the rows of `model.add_tokens`
 
     def check(self, model: Any) -> None:
+        if self.is_quantized and not self.quantized_layers(model):
+            raise JobError("model.quantize: this model has no frozen linear layer to quantise; use null.")
         if self.source.adapter:
             check_continues(self.source, model, self.settings)
         self.apply(model, torch.float32)
 
+    def trains_embeddings(self, model: Any) -> bool:
+        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        return ends <= self._trained_whole(model)
+
+    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+        return quantizable_layers(model, self._trained_whole(model)) if self.is_quantized else {}
+
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
         from peft import inject_adapter_in_model
 
-        self._check_added_tokens(model)
+        if find_spec("bitsandbytes"):  # peft is about to import it
+            bitsandbytes()
         layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+        whole = self._trained_whole(model)
         config = peft_config(model, self.settings, self.source)
+        if config.trainable_token_indices:
+            self._check_added_tokens(model)
         try:
             inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
         except ValueError as error:
             raise JobError(f"model.lora.targets: {first_line(error)}; list the layers to adapt.") from None
         for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:
+            layer = name.removesuffix(A).removesuffix(B).removesuffix(MAGNITUDE)
+            if parameter in whole:
+                parameter.requires_grad = True
+            elif not parameter.requires_grad:
                 parameter.data = parameter.data.to(frozen_dtype)
-            elif not name.endswith(_TOKENS) and name.removesuffix(_A).removesuffix(_B) not in layers:
+            elif not name.endswith(TOKENS) and layer not in layers:
                 raise JobError(f"model.lora.targets: peft adds {name}, which can't be merged; list other layers.")
+            elif name.endswith(MAGNITUDE):
+                from raytrain_app.model.tuning.dora import Dora
+
+                model.get_submodule(layer).lora_variant["default"] = Dora()
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
-        if not parameter.requires_grad:
-            name_before_wrapping = name.replace(".token_adapter", "").replace(".base_layer", "")
-            return base.weights.read(name_before_wrapping, rows)
-        if self.source.adapter:
+        owner, _, attribute = name.replace(".token_adapter", "").replace(".base_layer", "").rpartition(".")
+        if parameter.dtype == torch.uint8:
+            layer = base.model.get_submodule(name.rpartition(".")[0])
+            return layer.initial_value(attribute, partial(base.weights.read, f"{owner}.weight"), rows)
+        if parameter.requires_grad and self.source.adapter:
             return read_parameter(name, self.source)[rows]
-        if name.endswith(_TOKENS):
-            table = name.removesuffix(_TOKENS) + ".weight"
+        if name.endswith(TOKENS):
+            table = name.removesuffix(TOKENS) + ".weight"
             return torch.cat([base.weights.read(table, slice(i, i + 1)) for i in self.source.added_ids])[rows]
-        if name.endswith(_B):
+        if name.endswith(MAGNITUDE):
+            layer_name = name.removesuffix(MAGNITUDE)
+            layer = base.model.get_submodule(layer_name)
+            weight = base.weights.read(f"{layer_name}.weight")
+            weight = weight.T if layer.fan_in_fan_out else weight
+            weight = as_quantized(weight, self._scale_dtype) if isinstance(layer.base_layer, Nf4Linear) else weight
+            return torch.linalg.vector_norm(weight[rows], dim=1, dtype=torch.float64)
+        if name.endswith(B):
             return torch.zeros(parameter.shape)[rows]
-        # A is drawn whole, from peft's distribution, with a seed of its own.
-        bound = parameter.shape[1] ** -0.5
-        generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        return torch.from_numpy(generator.uniform(-bound, bound, parameter.shape))[rows]
+        if name.endswith(A):  # drawn whole, from peft's distribution, with a seed of its own
+            bound = parameter.shape[1] ** -0.5
+            generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+            return torch.from_numpy(generator.uniform(-bound, bound, parameter.shape))[rows]
+        return base.weights.read(f"{owner}.{attribute}".lstrip("."), rows)
 
     def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
         names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -74,27 +107,35 @@ class Lora:
         every_name = model.named_parameters(remove_duplicate=False)
         with_ties = {name: trained[names[parameter]] for name, parameter in every_name if parameter in names}
         config = peft_config(base.model, self.settings, self.source)
+        quantized = {f"{name}.weight": layer for name, layer in self.quantized_layers(base.model).items()}
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
             # The base weight comes from its file, since half precision may have rounded the workers' frozen copy.
-            return _merged(name, base.weights.read(name), with_ties, config, base.model).to(dtype)
+            weight = base.weights.read(name)
+            if isinstance(quantized.get(name), Conv1D):
+                weight = as_quantized(weight.T, self._scale_dtype).T
+            elif name in quantized:
+                weight = as_quantized(weight, self._scale_dtype)
+            return merged(name, weight, with_ties, config, base.model).to(dtype)
 
-        saved = {saved_name(name, self.source): tensor for name, tensor in trained.items()}
-        adapter = Adapter(saved, saved_config(base.model, self.settings, self.source))
+        saved = dict(trained)
+        for module_name, module in whole_modules(base.model, self.settings.also_train).items():
+            for name in module.state_dict(prefix=f"{module_name}.").keys() - trained.keys():
+                saved[name] = read(name, torch.float32).clone()  # peft also wants the tied names and the buffers
+        tensors = {saved_name(name, self.source): tensor for name, tensor in saved.items()}
+        adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source))
         return TunedWeights(read, is_collective=False, adapter=adapter)
 
-    def load_for_inference(self, model: Any) -> None:
-        from peft import inject_adapter_in_model
+    @cached_property
+    def _scale_dtype(self) -> torch.dtype:
+        return scale_dtype_of(self.source)
 
-        if self.source.adapter:
-            inject_adapter_in_model(peft_config(model, self.settings, self.source), model)
-            for name, parameter in model.named_parameters():
-                if parameter.requires_grad:
-                    parameter.data.copy_(read_parameter(name, self.source))
+    def _trained_whole(self, model: Any) -> set[nn.Parameter]:
+        return parameters_of(whole_modules(model, self.settings.also_train))
 
     def _check_added_tokens(self, model: Any) -> None:
         has_own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
-        if self.source.added_ids and has_own_head and getattr(model.config, "tie_word_embeddings", False):
+        if has_own_head and getattr(model.config, "tie_word_embeddings", False):
             raise JobError(
                 "model.add_tokens: peft would tie this model's head to its embeddings, though they differ (as in "
                 "Flan-T5); train every weight with model.lora: null, or add no tokens."
@@ -104,21 +145,3 @@ class Lora:
                 "model.add_tokens: peft can't load an adapter with new tokens for Marian, whose embeddings change "
                 "names when they are resized; train every weight with model.lora: null, or add no tokens."
             )
-
-
-def _merged(
-    name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor], config: Any, model: Any
-) -> torch.Tensor:
-    """Returns a parameter of the base `model`, with what the adapter adds to it or replaces in it."""
-    layer, _, kind = name.rpartition(".")
-    if kind == "weight" and layer + _A in adapter:
-        a, b = adapter[layer + _A], adapter[layer + _B]
-        left, right = (a.T, b.T) if isinstance(model.get_submodule(layer), Conv1D) else (b, a)
-        return weight.to(torch.float32, copy=True).addmm_(left, right, alpha=config.lora_alpha / config.r)
-    for table in (key.removesuffix(_TOKENS) for key in adapter if key.endswith(_TOKENS)):
-        # Compared by identity, since peft may not wrap the tied name that the checkpoint uses, as in Marian.
-        if model.get_submodule(table).weight is getattr(model.get_submodule(layer), kind):
-            indices = config.trainable_token_indices
-            rows = torch.tensor(indices[table] if isinstance(indices, dict) else indices)
-            return weight.to(torch.float32, copy=True).index_copy_(0, rows, adapter[table + _TOKENS])
-    return weight

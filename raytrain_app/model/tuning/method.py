@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from raytrain_app.model.base import Base
 
@@ -30,10 +31,15 @@ class TuningMethod(Protocol):
     """Decides which parameters train, how they start and how they are exported."""
 
     default_learning_rate: float
-    trains_embeddings: bool
 
     def check(self, model: Any) -> None:
         """Raises `JobError` if training can't start from this base model and the job's `init_from`."""
+
+    def trains_embeddings(self, model: Any) -> bool:
+        """Tells whether every token's rows in this base model's embeddings and head can be learned."""
+
+    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+        """Returns the layers of this base model that are held in 4 bits. Call it before `apply`."""
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
         """Freezes and adds parameters, in a model on the meta device."""
@@ -43,6 +49,3 @@ class TuningMethod(Protocol):
 
     def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
         """Prepares the export of `model`, whose values `read_trained` returns. On workers, it is a collective."""
-
-    def load_for_inference(self, model: Any) -> None:
-        """Adds what the job's `init_from` holds to a model whose own weights are loaded."""

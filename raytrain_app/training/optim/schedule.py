@@ -7,18 +7,22 @@ from raytrain_app.job.schema import TrainSection
 
 
 def learning_rate(train: TrainSection, step: int) -> float:
-    """Steps count from 1. Warm-up ends at the peak, and no step has a rate of zero."""
+    """Steps count from 1. Warm-up ends at the peak, and the decay would reach the minimum a step after the last."""
     peak, steps = float(train.learning_rate), train.steps or 1
-    warmup = _warmup_steps(train, steps)
+    warmup = _length(train.warmup, steps)
     if step <= warmup:
         return peak * step / warmup
-    done = (step - 1 - warmup) / (steps - warmup)
-    return peak * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+    decay_starts = max(warmup, steps - _length(train.decay, steps)) if train.schedule == "wsd" else warmup
+    if step <= decay_starts or train.schedule == "constant":
+        return peak
+    done = (step - 1 - decay_starts) / (steps - decay_starts)
+    left = (1 + math.cos(math.pi * done)) / 2 if train.schedule == "cosine" else 1 - done
+    return train.min_learning_rate + (peak - train.min_learning_rate) * left
 
 
 def warmup_note(train: TrainSection, steps: int) -> str | None:
     """Returns a note if a run of `steps` steps ends before its warm-up does."""
-    warmup = _warmup_steps(train, steps)
+    warmup = _length(train.warmup, steps)
     if warmup <= steps:
         return None
     return (
@@ -27,5 +31,5 @@ def warmup_note(train: TrainSection, steps: int) -> str | None:
     )
 
 
-def _warmup_steps(train: TrainSection, steps: int) -> int:
-    return int(train.warmup) if train.warmup >= 1 else math.ceil(round(train.warmup * steps, 6))
+def _length(phase: float, steps: int) -> int:
+    return int(phase) if phase >= 1 else math.ceil(round(phase * steps, 6))

@@ -51,10 +51,15 @@ def peak_rise(rises, name):
     watcher.join()
 
 
+def _load(spec, host, rises):
+    spec.train.lengths()  # pyarrow imports pandas when it first makes an array, which takes 40 MB
+    with peak_rise(rises, "load"):
+        return start_worker(spec, host)
+
+
 def _load_and_export(spec, host):
     rises = {}
-    with peak_rise(rises, "load"):
-        worker = start_worker(spec, host)
+    worker = _load(spec, host, rises)
     with keeping_freed_memory("cpu"):  # as the loop does in between
         pass
     with peak_rise(rises, "export"):
@@ -87,6 +92,19 @@ def test_loading_and_exporting_take_a_shard_and_two_units_at_most(big_model, tmp
         assert shard == pytest.approx(size / 4, rel=0.01)
         assert 0.9 * shard < rises["load"] <= shard + 2 * unit
         assert rises["export"] <= shard + 2 * unit
+
+
+def _load_quantized(spec, host):
+    rises = {}
+    worker = _load(spec, host, rises)
+    return rises["load"], sum(local_shard(parameter).nbytes for parameter in worker.engine.root.parameters())
+
+
+def test_loading_in_4_bits_takes_a_shard_and_two_tensors_at_most(big_model, tmp_path):
+    spec, tensor = spec_of(job_dict(tmp_path, big_model, token_rows()), LORA, "model.quantize=nf4"), 4 * 1024 * 4096
+    for rise, shard in on_ranks(4, _load_quantized, spec):
+        print(f"shard {shard / MB:.0f} MB, bound {(shard + 2 * tensor) / MB:.0f}, load {rise / MB:.0f}")
+        assert shard < 55 * MB and 0.9 * shard < rise <= shard + 2 * tensor
 
 
 def _activation_bytes(spec, host):

@@ -83,7 +83,8 @@ def steps_on_xla(job, rates, *settings):
 )
 def test_five_steps_equal_the_reference_and_all_state_is_sharded(job_for, family, settings, units):
     job = job_for(family, ROWS)
-    found, model = steps_on_xla(job, RATES, "train.weight_decay=0.1", "train.clip_norm=0.1", *settings)
+    adam = "train.optimizer={betas: [0.7, 0.9], eps: 1e-5}"
+    found, model = steps_on_xla(job, RATES, "train.weight_decay=0.1", "train.clip_norm=0.1", adam, *settings)
 
     rows = read_lines(job["data"]["train"])
     _, gradients = reference.gradients(model, rows)
@@ -91,7 +92,7 @@ def test_five_steps_equal_the_reference_and_all_state_is_sharded(job_for, family
     assert found["gradients"].keys() == gradients.keys()
     for name, gradient in gradients.items():
         assert (found["gradients"][name] - gradient).norm() <= 1e-4 * gradient.norm() + 1e-6 * whole, name
-    expected = reference.train(model, [rows] * 5, RATES, weight_decay=0.1, clip_norm=0.1)
+    expected = reference.train(model, [rows] * 5, RATES, weight_decay=0.1, clip_norm=0.1, betas=(0.7, 0.9), eps=1e-5)
     assert min(norm for _, norm in expected) > 0.1, "clipping is never tried"
     errors = (torch.tensor(found["updates"], dtype=torch.float64) / torch.tensor(expected) - 1).abs().amax(0)
     print(f"{family} {settings}: losses within {errors[0]:.1e}, norms within {errors[1]:.1e}")

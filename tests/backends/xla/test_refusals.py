@@ -16,6 +16,8 @@ from tests.support.jobs import spec_of
         ("parallel.workers=[1, 4]", "parallel.workers: xla runs on one host"),
         ("parallel.shard=2", "parallel.shard: .* use all or none"),
         ("parallel.offload=true", "parallel.offload: "),
+        ("train.optimizer={kind: muon}", "train.optimizer: xla has only"),
+        ("model={path: a/b, lora: {}, quantize: nf4}", "model.quantize: bitsandbytes has no 4-bit kernels for xla"),
         ("train.precision=fp16", "train.precision: .* use bf16 or fp32"),
     ],
 )

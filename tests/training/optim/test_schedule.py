@@ -18,6 +18,25 @@ def test_the_rate_climbs_to_its_peak_then_follows_transformers(schedule, warmup,
     assert [learning_rate(train, step) for step in range(1, 101)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("settings", "name", "options"),
+    [
+        ({"schedule": "cosine"}, "cosine_with_min_lr", {"min_lr": 0.1}),
+        ({"schedule": "linear"}, "polynomial", {"lr_end": 0.1}),
+        ({"schedule": "wsd"}, "warmup_stable_decay", {"num_decay_steps": 10}),
+        ({"schedule": "wsd", "decay": 33}, "warmup_stable_decay", {"num_decay_steps": 33}),
+        ({"schedule": "wsd", "decay": 500}, "warmup_stable_decay", {"num_decay_steps": 96}),
+    ],
+)
+def test_the_decay_to_a_minimum_follows_transformers(settings, name, options):
+    train = TrainSection(steps=100, learning_rate=0.5, min_learning_rate=0.1, warmup=4, **settings)
+    options = options | ({"decay_type": "linear", "min_lr_ratio": 0.2} if train.schedule == "wsd" else {})
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
+    (theirs,) = get_scheduler(name, optimizer, 4, 100, options).lr_lambdas
+    expected = [0.5 * theirs(step - 1) for step in range(5, 101)]
+    assert [learning_rate(train, step) for step in range(5, 101)] == pytest.approx(expected)
+
+
 def test_a_run_of_one_step_learns():
     assert learning_rate(TrainSection(steps=1, learning_rate=0.5), 1) == 0.5
 

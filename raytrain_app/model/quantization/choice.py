@@ -1,0 +1,31 @@
+"""Which of a model's layers QLoRA quantises, and the dtype of their scales."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from raytrain_app.model.compat import modules_kept_in_fp32
+from raytrain_app.model.source import ModelSource
+from raytrain_app.model.towers import text_modules
+
+
+def quantizable_layers(model: Any, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:
+    """Returns the layers that `transformers` quantises with `load_in_4bit`, less a tower's and the trained ones."""
+    text, kept = text_modules(model), modules_kept_in_fp32(model)
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if type(layer) in (nn.Linear, Conv1D)
+        and layer is not model.get_output_embeddings()
+        and layer.weight not in trained
+        and name in text
+        and kept.isdisjoint(name.split("."))
+    }
+
+
+def scale_dtype_of(source: ModelSource) -> torch.dtype:
+    """Returns the dtype of the scales. A scale is its block's largest magnitude, so the weights' own dtype is exact."""
+    return torch.float16 if source.config().dtype == torch.float16 else torch.bfloat16

@@ -1,0 +1,86 @@
+"""Whether the adapter in `model.init_from` is one that this job can train on."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytrain_app.job.errors import JobError
+from raytrain_app.job.schema import LoraSection
+from raytrain_app.model.files import ADAPTER
+from raytrain_app.model.patterns import ending_in
+from raytrain_app.model.source import ModelSource
+from raytrain_app.model.towers import text_modules, whole_model
+from raytrain_app.model.tuning.adapter_files import changed_layers, read_parameter
+from raytrain_app.model.tuning.lora_config import adapted_layers, peft_config, renamed_tables
+from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
+
+
+def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:
+    """Raises `JobError` unless the adapter in `init_from` has this job's base, shape and scale."""
+    assert source.adapter
+    earlier = source.adapter.read_json(ADAPTER.config)
+    base = earlier.get("base_model_name_or_path") or source.files.location
+    has_moved = Path(base).is_absolute() and not Path(base).exists()
+    if base != source.files.location and not has_moved and Path(base).resolve() != Path(source.files.location):
+        raise JobError(f"model.init_from: that adapter was trained on {base}; set model.path to it.")
+    if source.files.revision and earlier.get("revision") not in (None, source.files.revision):
+        raise JobError(
+            f"model.init_from: that adapter was trained on another commit; set model.revision: {earlier['revision']}"
+        )
+    if variant := next(filter(earlier.get, ("rank_pattern", "alpha_pattern", "target_parameters")), None):
+        raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
+    _check_same_whole_modules(source, model, lora, earlier)
+    config = peft_config(model, lora, source)
+    earlier_tokens = renamed_tables(earlier.get("trainable_token_indices"), whole_model(source).inner_name)
+    for key, wanted, found in (
+        ("model.lora.rank", config.r, earlier.get("r")),
+        ("model.lora.alpha", config.lora_alpha, earlier.get("lora_alpha")),
+        ("model.lora.dora", lora.dora, bool(earlier.get("use_dora"))),
+        ("model.lora.rslora", lora.rslora, bool(earlier.get("use_rslora"))),
+        ("model.add_tokens", config.trainable_token_indices, earlier_tokens),
+    ):
+        if wanted != found:
+            raise JobError(f"{key}: the adapter in model.init_from has {found}, not {wanted}; use the same.")
+    _check_same_layers(source, model, lora, earlier.get("target_modules") or [])
+
+
+def _named(source: ModelSource, model: Any, targets: list[str]) -> set[str]:
+    """Returns the modules that an adapter's config names, by the trained model's names or the whole model's."""
+    whole, modules = whole_model(source), [name for name, _ in model.named_modules()]
+    outer = ending_in(map(whole.outer_name, modules), targets)
+    return {*ending_in(modules, targets), *map(whole.inner_name, outer)}
+
+
+def _check_same_layers(source: ModelSource, model: Any, lora: LoraSection, earlier_targets: list[str]) -> None:
+    """Refuses an earlier adapter on other layers. Its adapters on a tower don't count if they change nothing."""
+    if absent := changed_layers(source, besides={name for name, _ in model.named_modules()}):
+        raise JobError(f"model.init_from: that adapter changes {min(absent)}, which is not trained; merge it first.")
+    wanted, text = set(adapted_layers(model, lora, source)), text_modules(model)
+    inside_whole = tuple(f"{name}." for name in whole_modules(model, lora.also_train))
+    found = {name for name in _named(source, model, earlier_targets) if not f"{name}.".startswith(inside_whole)}
+    if wanted != (found & (text | wanted)) | changed_layers(source, besides=text):
+        raise JobError(f"model.lora.targets: the adapter in model.init_from has {earlier_targets}; use the same.")
+
+
+def _check_same_whole_modules(source: ModelSource, model: Any, lora: LoraSection, earlier: dict[str, Any]) -> None:
+    listed = [name for key in ("modules_to_save", "modules_to_tie") for name in earlier.get(key) or ()]
+    saved = sorted(_named(source, model, listed))
+    found = {name: model.get_submodule(name) for name in saved}
+    wanted = parameters_of(whole_modules(model, lora.also_train))
+    if parameters_of(found) != wanted:
+        raise JobError(f"model.lora.also_train: the adapter in model.init_from has {json.dumps(saved)}; use the same.")
+    if earlier.get("ensure_weight_tying"):
+        return
+    ties = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter in wanted:
+            ties[parameter].append(name)
+    prefixes = tuple(f"{name}." for name in saved)
+    for first, *others in ties.values():
+        for other in others:
+            are_saved = first.startswith(prefixes) and other.startswith(prefixes)
+            if not (are_saved and torch.equal(read_parameter(first, source), read_parameter(other, source))):
+                raise JobError(f"model.init_from: that adapter unties {other} from {first}; merge it first.")
