@@ -17,8 +17,6 @@ import torch
 from common import SMOL, parser, run_job
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-NEW_TOKENS = 32
-
 
 def write_rows(file: Path, rows: list[dict], count: int) -> Path:
     """Numbers the questions, so that they are all distinct."""
@@ -51,24 +49,24 @@ def predict(run: Path, rows: Path, *overrides: str) -> tuple[float, int, list[st
 
 
 @torch.no_grad()
-def plain_loop(run: Path, questions: list[str]) -> tuple[float, list[str]]:
+def plain_loop(run: Path, questions: list[str], new_tokens: int) -> tuple[float, list[str]]:
     """Returns the seconds of `generate` on one row at a time, without loading the model, and the replies."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(run / "model"), AutoTokenizer.from_pretrained(run / "model")
     replies, start = [], time.monotonic()
     for question in questions:
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        output = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
+        output = model.generate(**prompt, max_new_tokens=new_tokens, do_sample=False)
         replies.append(tokenizer.decode(output[0, prompt.input_ids.shape[1] :], skip_special_tokens=True).strip())
     return time.monotonic() - start, replies
 
 
-def speed(rows: list[dict], folder: Path, repeats: int) -> None:
-    run, file, ratios = trained(SMOL, rows, folder), write_rows(folder / "rows.jsonl", rows, 256), []
+def speed(rows: list[dict], folder: Path, repeats: int, new_tokens: int) -> None:
+    run, file, ratios = trained(SMOL, rows, folder), write_rows(folder / "rows.jsonl", rows, 128), []
     questions = [json.loads(line)["question"] for line in file.read_text().splitlines()[:16]]
     for _ in range(repeats):
-        loop_seconds, replies = plain_loop(run, questions)
-        seconds, _, predictions = predict(run, file, f"eval.max_new_tokens={NEW_TOKENS}")
+        loop_seconds, replies = plain_loop(run, questions, new_tokens)
+        seconds, _, predictions = predict(run, file, f"eval.max_new_tokens={new_tokens}")
         assert predictions[: len(replies)] == replies
         ours, theirs = len(predictions) / seconds, len(replies) / loop_seconds
         ratios.append(ours / theirs)
@@ -93,8 +91,12 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("part", choices=["speed", "memory"])
     options.add_argument("--repeats", type=int, default=3)
+    options.add_argument("--new-tokens", type=int, default=128, help="the most in a reply; the default is the job's")
     arguments = options.parse_args()
     torch.set_num_threads(1)
     gsm8k = [json.loads(line) for line in (arguments.data / "gsm8k/train.jsonl").read_text().splitlines()]
     with tempfile.TemporaryDirectory() as scratch:
-        speed(gsm8k, Path(scratch), arguments.repeats) if arguments.part == "speed" else memory(gsm8k, Path(scratch))
+        if arguments.part == "speed":
+            speed(gsm8k, Path(scratch), arguments.repeats, arguments.new_tokens)
+        else:
+            memory(gsm8k, Path(scratch))

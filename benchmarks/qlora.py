@@ -50,9 +50,8 @@ def main() -> None:
         quantized = ours("QLoRA", qlora, Path(scratch))
         theirs = rivals.in_a_new_process(rivals.train, job, steps, best, held_out)
         print(f"TRL's QLoRA, {best}: eval loss {theirs.eval_loss:.4f}, {theirs}")
-        print(f"   first losses {quantized.losses[0]:.6f} and {theirs.losses[0]:.6f}")
         print(
-            f"   {quantized.speed / theirs.speed:.2f}x the speed, loss {quantized.eval_loss / theirs.eval_loss - 1:+.2%}"
+            f"   {quantized.speed / theirs.speed:.2f}x as fast; loss {quantized.eval_loss / theirs.eval_loss - 1:+.2%}"
         )
         ours("LoRA", lora, Path(scratch))
         exports(qlora, Path(scratch, "QLoRA/run"), held_out)

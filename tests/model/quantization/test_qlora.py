@@ -111,7 +111,7 @@ def test_generation_stays_in_4_bits_and_equals_the_merged_model(tiny, tmp_path):
     replies, layers = replies_and_layers()
     shutil.rmtree(base)
     assert layers == 14 and replies_and_layers() == (replies, 0) and all(replies)
-    assert [line["generated"] for line in read_lines(run.folder / "generations.jsonl")] == replies
+    assert [line["text"] for line in read_lines(run.folder / "generations.jsonl")] == replies
 
 
 def _gathered_bytes(spec, host):
