@@ -19,7 +19,7 @@ from raytrain_app.model.base import DTYPES
 from raytrain_app.model.loading import load_for_inference
 from raytrain_app.model.source import resolve_source
 from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.planning.choices import Hardware, choose_precision
+from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
 from raytrain_app.training.evaluation.generation import greedy, room_to_reply
@@ -41,7 +41,9 @@ class Generator:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         precision = "fp32"
         if self._device.type == "cuda":
-            precision = choose_precision("auto", self._config, [Hardware("", 1, "cuda", has_fast_bf16(self._device))])
+            hardware = Hardware("", 1, "cuda", has_fast_bf16(self._device))
+            precision = choose_precision(self.job.train.precision, self._config, [hardware])
+            refuse_overflowing_precision(precision, self._config)
         self._model = load_for_inference(source, tuning_method_for(job, source), DTYPES[precision], self._device)
         self._replies = 0
 

@@ -66,7 +66,8 @@ def other_trainer(settings: Mapping[str, object]) -> str | None:
 def advice_on_unknown_key(path: KeyPath) -> str:
     name, known = str(path[-1]).lower().replace("-", "_"), fields_at(path[:-1])
     # A key that is two levels too deep is more likely another program's word than a misplaced one.
-    if elsewhere := [dotted(key) for key in all_keys() if key[-1] == name and len(key) > len(path) - 2]:
+    # `kind` is too general a word to say which section was meant.
+    if elsewhere := [dotted(key) for key in all_keys() if key[-1] == name != "kind" and len(key) > len(path) - 2]:
         return f"did you mean {' or '.join(elsewhere)}?"
     if ours := next((key for key, names in OTHER_NAMES.items() if name in names.split()), None):
         return f"did you mean {ours}?{_HINTS.get(ours, '')}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.model.building import empty_model
+from raytrain_app.model.building import empty_model, meta_model
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.weight_files import WeightFiles
 from raytrain_app.model.weights import Weights
@@ -20,6 +20,7 @@ class Base:
 
     model: Any
     weights: Weights
+    source: ModelSource
 
     @classmethod
     def of(cls, source: ModelSource) -> "Base":
@@ -29,14 +30,26 @@ class Base:
         files = WeightFiles(source.files.weight_paths())
         if source.quantization:
             files.dequantize(source.quantization, dtype, any(isinstance(each, Conv1D) for each in model.modules()))
-        return cls(model, Weights(files, model, bool(source.added_ids)))
+        return cls(model, Weights(files, model, bool(source.added_ids)), source)
 
-    def fill_buffers(self, computed: dict[str, torch.Tensor], device: torch.device) -> None:
-        """Sets each buffer to its stored value, or else to the value that the model computed for it."""
+    def fill_buffers(self, computed: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        """Sets each buffer to its stored value, or else to the value that the model computed for it.
+
+        A computed buffer gets the dtype that it has in a model built in `dtype`: a table of positions follows the
+        model, and RoPE's frequencies stay in fp32.
+        """
+        built = (
+            self.model
+            if dtype == torch.float32
+            else meta_model(self.source.config(), self.source.trust_remote_code, dtype)
+        )
+        dtypes = {name: buffer.dtype for name, buffer in built.named_buffers(remove_duplicate=False)}
         for name, buffer in computed.items():
             if name in self.weights.origins:
                 buffer = self.weights.read(name).to(buffer.dtype, copy=True)
             elif buffer.is_meta:  # peft's spare copy of the rows it trains, which only unmerging reads
                 buffer = torch.zeros_like(buffer, device="cpu")
+            else:
+                buffer = buffer.to(dtypes.get(name, buffer.dtype))
             owner, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(owner), attribute, buffer.to(device))

@@ -16,16 +16,18 @@ def has_experts(config: Any) -> bool:
     return any("experts" in name and value for name, value in config.get_text_config().to_dict().items())
 
 
-def random_model(config: Any, trust_remote_code: bool, attention: str | None = None) -> Any:
+def random_model(
+    config: Any, trust_remote_code: bool, attention: str | None = None, dtype: torch.dtype = torch.float32
+) -> Any:
     return auto_class(config).from_config(
-        config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=trust_remote_code
+        config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
     )
 
 
-def meta_model(config: Any, trust_remote_code: bool) -> Any:
+def meta_model(config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
     """Builds the model and its buffers on the meta device, so no parameter is allocated even for a moment."""
     with torch.device("meta"):
-        return random_model(config, trust_remote_code)
+        return random_model(config, trust_remote_code, dtype=dtype)
 
 
 def empty_model(config: Any, trust_remote_code: bool) -> Any:

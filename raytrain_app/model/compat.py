@@ -116,6 +116,13 @@ def modules_kept_in_fp32(model: Any) -> set[str]:
     return set(model._keep_in_fp32_modules or ())
 
 
+def is_skipped_in_4bit(name: str, patterns: list[str]) -> bool:
+    """Tells whether a config's `llm_int8_skip_modules` covers a module."""
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    return not should_convert_module(name, patterns)
+
+
 def attention_of(model: Any) -> str:
     return model.config._attn_implementation
 

@@ -25,7 +25,7 @@ def load_for_inference(source: ModelSource, method: TuningMethod, dtype: torch.d
             parameter.data = parameter.data.to(dtype)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     allocate_parameters(model, device)
-    base.fill_buffers(buffers, device)
+    base.fill_buffers(buffers, device, dtype)
     for name, parameter in model.named_parameters():
         parameter.copy_(method.initial_value(base, name, parameter, slice(None)))
     return model.eval()

@@ -1,6 +1,5 @@
 """Suggests changes that would make a job fit in memory, the cheapest first."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -53,12 +52,6 @@ def changes_that_fit(
         for fit in found
         if fit
     ]
-
-
-def describe_change(change: dict[str, Any]) -> str:
-    overrides = change["overrides"]
-    method = "QLoRA" if "model.quantize=nf4" in overrides else "LoRA"
-    return shlex.join(overrides) + f" ({method}, which changes the result)" * change["changes_result"]
 
 
 def _smaller_methods(job: Job) -> Iterator[Job]:

@@ -1,11 +1,11 @@
 """Formats a plan for the terminal."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain_app.job.errors import counted, printable
 from raytrain_app.parallel.layout import group_by_rank
-from raytrain_app.planning.advice import describe_change
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.amounts import duration, size
 
@@ -38,6 +38,12 @@ def format_plan(plan: Plan) -> str:
 def itemised(parts: dict[str, int]) -> str:
     """Lists the parts that take any bytes, as in `base model 15.0 GiB, export 15.0 GiB`."""
     return ", ".join(f"{name.replace('_', ' ')} {size(amount)}" for name, amount in parts.items() if amount)
+
+
+def describe_change(change: dict[str, Any]) -> str:
+    overrides = change["overrides"]
+    method = "QLoRA" if "model.quantize=nf4" in overrides else "LoRA"
+    return shlex.join(overrides) + f" ({method}, which changes the result)" * change["changes_result"]
 
 
 def _layout(plan: Plan) -> Iterator[str]:

@@ -27,7 +27,7 @@ TIED = {"modules_to_save": ["embed_tokens", "norm"], "ensure_weight_tying": True
 @pytest.mark.parametrize(
     ("family", "workers", "settings", "options"),
     [
-        ("llama", (4, 3, 1), [DORA, QLORA], {"use_dora": True}),
+        ("llama-wide", (4, 3, 1), [DORA, QLORA], {"use_dora": True}),
         ("gpt2", (1, 3), [DORA, RSLORA], {"use_dora": True, "use_rslora": True}),
         ("llama", (3, 1, 4), [RSLORA, "model.lora.also_train=[lm_head, norm]"], {"use_rslora": True, **TIED}),
         (
@@ -120,6 +120,7 @@ def test_frozen_parameters_stay_as_they_are_and_the_rest_equal_the_reference(job
         (["model.freeze=[embed_token]"], "model.freeze: .* named embed_token; did you mean embed_tokens"),
         (["model.freeze=[norm, 'layers.[2-9]']"], r"model.freeze: .* named layers.\[2-9\]; use \*, \? and"),
         (["model.freeze=['*']"], "model.freeze: these patterns freeze every parameter"),
+        (["model.freeze=[lm_head]", "model.add_tokens=[<tool>]"], "model.add_tokens could not be learned"),
         ([LORA, "model.freeze=[norm]"], "model.freeze: LoRA freezes the base already"),
         ([LORA, "model.lora.targets=[q_proj, '.*_proj']"], r"model.lora.targets: .* named .\*_proj; use \*"),
         ([LORA, "model.lora.also_train=[lm_hed]"], "model.lora.also_train: .* did you mean lm_head"),

@@ -27,12 +27,12 @@ def load_in_4bit(path, dtype=torch.bfloat16, **options):
     return kind.from_pretrained(path, dtype=dtype, quantization_config=config, device_map="cpu")
 
 
-def dequantized(path, dtype=torch.bfloat16):
+def dequantized(path, dtype=torch.bfloat16, **options):
     """The reference model, with the values that `transformers` and bitsandbytes give its 4-bit layers."""
     from bitsandbytes.functional import dequantize_4bit
 
     model = reference.load(path)
-    for name, layer in load_in_4bit(path, dtype).named_modules():
+    for name, layer in load_in_4bit(path, dtype, **options).named_modules():
         if state := getattr(getattr(layer, "weight", None), "quant_state", None):
             state.dtype = torch.float32
             weight, plain = dequantize_4bit(layer.weight.data, state), model.get_submodule(name)

@@ -85,6 +85,8 @@ FAMILIES = {
 _EXPORT_FAMILIES = {
     "pegasus": ("pegasus", {**_BART, "decoder_start_token_id": 0}),  # its positions are a frozen parameter
     "marian": ("marian", {**_BART, "decoder_start_token_id": 0}),  # and its checkpoint leaves them out
+    "llama-wide": ("llama", {**_DECODER, "intermediate_size": 150}),  # a shard starts past the 64th row
+    "xglm": ("xglm", {**_TOKENS, "d_model": 32, "ffn_dim": 24, "num_layers": 1, "attention_heads": 2, "dropout": 0.0}),
     "gpt-oss": ("gpt_oss", {**_DECODER, **_WINDOWS, **_OSS}),
     "qwen3.5": ("qwen3_5_text", _QWEN3_5),
     "qwen3.5-moe": ("qwen3_5_moe_text", {**_QWEN3_5, **_EXPERTS, "num_experts": 12}),

@@ -45,7 +45,7 @@ def load_sharded(spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) ->
         patch_layers(base.model, mesh.device)
     buffers = dict(base.model.named_buffers(remove_duplicate=False))
     allocate_parameters(root, torch.device("cpu") if parallel.offload else mesh.device)
-    base.fill_buffers(buffers, mesh.device)
+    base.fill_buffers(buffers, mesh.device, DTYPES[spec.job.train.precision])
     for name, parameter in base.model.named_parameters():
         local_shard(parameter).copy_(method.initial_value(base, name, parameter, local_rows(parameter, mesh)))
     return root

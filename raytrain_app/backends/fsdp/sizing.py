@@ -8,9 +8,10 @@ from functools import partial
 from raytrain_app.job.errors import first_line
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.architectures import architecture_of
-from raytrain_app.planning.advice import changes_that_fit, describe_change
+from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import Hardware
 from raytrain_app.planning.devices import usable
+from raytrain_app.planning.display import describe_change
 from raytrain_app.planning.footprint import Footprint, trace
 from raytrain_app.planning.tuning import Estimate, Tuner
 from raytrain_app.planning.workload import Workload

@@ -43,7 +43,7 @@ def load(spec: RunSpec, devices: Devices) -> Loaded:
     model.set_attn_implementation("eager")  # SDPA's masks are chosen by reading the batch, which stops the tracing
     method.apply(model, frozen_dtype=dtype)
     units, layers = fsdp_units(model, job.parallel.wrap), blocks(model)
-    base.fill_buffers(dict(model.named_buffers(remove_duplicate=False)), torch.device("cpu"))
+    base.fill_buffers(dict(model.named_buffers(remove_duplicate=False)), torch.device("cpu"), dtype)
     plain = copy.deepcopy(model)
 
     filled, trained = {}, {}

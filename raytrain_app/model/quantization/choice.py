@@ -7,14 +7,18 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.model.compat import modules_kept_in_fp32
+from raytrain_app.model.compat import is_skipped_in_4bit, modules_kept_in_fp32
 from raytrain_app.model.source import ModelSource
-from raytrain_app.model.towers import text_modules
+from raytrain_app.model.towers import text_modules, whole_model
 
 
-def quantizable_layers(model: Any, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:
-    """Returns the layers that `transformers` quantises with `load_in_4bit`, less a tower's and the trained ones."""
+def quantizable_layers(model: Any, source: ModelSource, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:
+    """Returns the layers that `transformers` quantises with `load_in_4bit`, less a tower's and the trained ones.
+
+    If the base is published in 4 bits, the layers that its publisher kept in 16 are left out too.
+    """
     text, kept = text_modules(model), modules_kept_in_fp32(model)
+    skipped = (source.quantization or {}).get("llm_int8_skip_modules")
     return {
         name: layer
         for name, layer in model.named_modules()
@@ -23,6 +27,7 @@ def quantizable_layers(model: Any, trained: Collection[nn.Parameter]) -> dict[st
         and layer.weight not in trained
         and name in text
         and kept.isdisjoint(name.split("."))
+        and not (skipped and is_skipped_in_4bit(whole_model(source).outer_name(name), skipped))
     }
 
 

@@ -9,4 +9,6 @@ from raytrain_app.model.tuning.method import TuningMethod
 
 def tuning_method_for(job: Job, source: ModelSource) -> TuningMethod:
     model = job.model
-    return Lora(model.lora, source, job.seed, bool(model.quantize)) if model.lora else FullTuning(model.freeze)
+    if model.lora:
+        return Lora(model.lora, source, job.seed, bool(model.quantize))
+    return FullTuning(model.freeze, bool(model.add_tokens))

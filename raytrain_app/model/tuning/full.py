@@ -15,7 +15,8 @@ from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
 
 @dataclass
 class FullTuning:
-    freeze: Sequence[str] = ()
+    freeze: Sequence[str]
+    adds_tokens: bool
 
     default_learning_rate = 2e-5
 
@@ -23,6 +24,12 @@ class FullTuning:
         self.apply(model, torch.float32)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise JobError("model.freeze: these patterns freeze every parameter; leave some to train.")
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        if self.adds_tokens and self.freeze and not all(end.weight.requires_grad for end in ends):
+            raise JobError(
+                "model.freeze: the embeddings or the head are frozen, so model.add_tokens could not be learned; "
+                "leave them out of these patterns."
+            )
 
     def trains_embeddings(self, model: Any) -> bool:
         return True  # or the job has frozen them on purpose

@@ -16,7 +16,7 @@ from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.base import Base
 from raytrain_app.model.quantization.choice import quantizable_layers, scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
-from raytrain_app.model.quantization.nf4 import Nf4Linear, as_quantized
+from raytrain_app.model.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
 from raytrain_app.model.tuning.continuing import check_continues
@@ -37,7 +37,9 @@ class Lora:
 
     def check(self, model: Any) -> None:
         if self.is_quantized and not self.quantized_layers(model):
-            raise JobError("model.quantize: this model has no frozen linear layer to quantise; use null.")
+            raise JobError(
+                "model.quantize: only plain nn.Linear layers can be quantised, and none is frozen; use null."
+            )
         if self.source.adapter:
             check_continues(self.source, model, self.settings)
         self.apply(model, torch.float32)
@@ -47,7 +49,7 @@ class Lora:
         return ends <= self._trained_whole(model)
 
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
-        return quantizable_layers(model, self._trained_whole(model)) if self.is_quantized else {}
+        return quantizable_layers(model, self.source, self._trained_whole(model)) if self.is_quantized else {}
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
         from peft import inject_adapter_in_model
@@ -87,12 +89,7 @@ class Lora:
             table = name.removesuffix(TOKENS) + ".weight"
             return torch.cat([base.weights.read(table, slice(i, i + 1)) for i in self.source.added_ids])[rows]
         if name.endswith(MAGNITUDE):
-            layer_name = name.removesuffix(MAGNITUDE)
-            layer = base.model.get_submodule(layer_name)
-            weight = base.weights.read(f"{layer_name}.weight")
-            weight = weight.T if layer.fan_in_fan_out else weight
-            weight = as_quantized(weight, self._scale_dtype) if isinstance(layer.base_layer, Nf4Linear) else weight
-            return torch.linalg.vector_norm(weight[rows], dim=1, dtype=torch.float64)
+            return self._row_norms(base, name.removesuffix(MAGNITUDE), rows)
         if name.endswith(B):
             return torch.zeros(parameter.shape)[rows]
         if name.endswith(A):  # drawn whole, from peft's distribution, with a seed of its own
@@ -125,6 +122,17 @@ class Lora:
         tensors = {saved_name(name, self.source): tensor for name, tensor in saved.items()}
         adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source))
         return TunedWeights(read, is_collective=False, adapter=adapter)
+
+    def _row_norms(self, base: Base, layer_name: str, rows: slice) -> torch.Tensor:
+        """Returns the length of some outputs' weights, which is where DoRA's magnitudes start."""
+        layer, weight = base.model.get_submodule(layer_name), base.weights.read(f"{layer_name}.weight")
+        weight = weight.T if layer.fan_in_fan_out else weight
+        start, stop, _ = rows.indices(len(weight))
+        if isinstance(layer.base_layer, Nf4Linear) and start < stop:
+            first = start - start % BLOCK  # every BLOCK-th row begins with a new block
+            weight = as_quantized(weight[first : stop + BLOCK], self._scale_dtype)
+            start, stop = start - first, stop - first
+        return torch.linalg.vector_norm(weight[start:stop], dim=1, dtype=torch.float64)
 
     @cached_property
     def _scale_dtype(self) -> torch.dtype:

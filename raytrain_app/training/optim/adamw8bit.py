@@ -54,15 +54,20 @@ class _Optimizer(torch.optim.Optimizer):
         state["step"] += 1
         tensors = (parameter, parameter.grad, *(state[name] for name in _STATE))
         shards = [local_shard(tensor).flatten(0, -2) for tensor in tensors]
-        columns, device = parameter.shape[-1], shards[0].device
+        # The CPU's kernel rounds differently, so offloaded state is updated on the GPU too.
+        columns, device = parameter.shape[-1], torch.device(parameter.device_mesh.device_type)
         padding, rows = -columns % _BLOCK, max(1, _AT_ONCE[device.type] // columns)
         for start in range(0, len(shards[0]), rows):
-            weight, gradient, mean, square, *scales = (shard[start : start + rows] for shard in shards)
-            padded = F.pad(weight, (0, padding)) if padding else weight
+            weight, gradient, *moments = (shard[start : start + rows] for shard in shards)
+            new_weight, gradient = (each.to(device).contiguous() for each in (weight, gradient))
+            if padding:
+                new_weight, gradient = (F.pad(each, (0, padding)) for each in (new_weight, gradient))
+            new_moments = [each.to(device) for each in moments]
+            mean, square, mean_scales, square_scales = new_moments
             bitsandbytes().optimizer_update_8bit_blockwise(
                 "adam",
-                F.pad(gradient, (0, padding)) if padding else gradient.contiguous(),
-                padded,
+                gradient,
+                new_weight,
                 mean,
                 square,
                 *group["betas"],
@@ -73,12 +78,13 @@ class _Optimizer(torch.optim.Optimizer):
                 lr=group["lr"],
                 qmap1=_code_book(device, signed=True),
                 qmap2=_code_book(device, signed=False),
-                absmax1=scales[0].view(-1),
-                absmax2=scales[1].view(-1),
+                absmax1=mean_scales.view(-1),
+                absmax2=square_scales.view(-1),
                 weight_decay=group["weight_decay"],
             )
-            if padding:
-                weight.copy_(padded[:, :columns])
+            for old, new in zip((weight, *moments), (new_weight[:, :columns], *new_moments), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
 
 
 @cache

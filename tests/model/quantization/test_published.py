@@ -91,9 +91,10 @@ def test_it_trains_from_the_dequantised_weights_and_exports_a_plain_model(tmp_pa
 
 def test_qlora_on_a_published_nf4_base_has_that_bases_own_values(tmp_path):
     plain, rows = save_model(tmp_path / "plain", "llama", torch.bfloat16), token_rows()
-    load_in_4bit(plain).save_pretrained(tmp_path / "base")
+    skipped = {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
+    load_in_4bit(plain, **skipped).save_pretrained(tmp_path / "base")
     run = train_on(1, job_dict(tmp_path, str(tmp_path / "base"), rows), LORA, QLORA)
-    assert run.losses == pytest.approx([reference.loss(dequantized(plain), rows).item()], rel=1e-5)
+    assert run.losses == pytest.approx([reference.loss(dequantized(plain, **skipped), rows).item()], rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,15 @@ def test_a_run_equals_peft_across_layouts_and_exports_what_it_trained(job_for, t
     assert reference.distance(exported_weights(run, "again/model"), exported_weights(run)) < 1e-7
 
 
+def test_an_adapter_with_a_whole_layer_loads_in_4_bits_as_the_manual_says(job_for):
+    job = job_for("llama")
+    run = train_across((1,), job, LORA, QLORA, "model.lora.also_train=[1.mlp]", "train.learning_rate=0.01")
+    base = load_in_4bit(job["model"]["path"], llm_int8_skip_modules=["lm_head", "model.layers.1.mlp"])
+    with torch.no_grad():
+        loss = reference.loss(with_exported_adapter(base, run), read_lines(job["data"]["train"]))
+    assert loss.item() == pytest.approx(run.metrics["eval_loss"], rel=5e-3)
+
+
 def test_generation_stays_in_4_bits_and_equals_the_merged_model(tiny, tmp_path):
     base = shutil.copytree(tiny("llama"), tmp_path / "base")
     rows = [{"prompt": f"{n} sky", "completion": "blue or green"} for n in range(5)]
