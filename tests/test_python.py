@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import datasets
 import pytest
 from typer.testing import CliRunner
 
@@ -16,6 +15,8 @@ from raytrain_app.operating.listing import list_runs
 from tests.support.commands import Background, write_job
 from tests.support.faults import kept_steps
 from tests.support.jobs import read_lines, spec_of, train_on
+
+datasets = pytest.importorskip("datasets")  # a GPU host without it still collects this file
 
 ROWS = [{"prompt": "sky?", "completion": "blue", "topic": "air"}, {"prompt": "grass?", "completion": "green"}]
 SCORING = """

@@ -77,7 +77,13 @@ def advice_on_unknown_key(path: KeyPath) -> str:
 
 
 def _misspelt(name: str, known: Iterable[str]) -> str | None:
-    """Returns the key that `name` misspells. A name with an extra word, such as `max_learning_rate`, is no typo."""
-    candidates = [key for key in known if not set(key.split("_")) < set(name.split("_"))]
+    """Returns the key that `name` misspells. A name with another word, such as `head_learning_rate`, is no typo."""
+    candidates = [key for key in known if not _has_another_word(name.split("_"), key.split("_"))]
     transposed = [key for key in candidates if sorted(key) == sorted(name)]
     return next(iter(transposed or difflib.get_close_matches(name, candidates, 1, _CLOSE)), None)
+
+
+def _has_another_word(name: list[str], key: list[str]) -> bool:
+    given = "".join(word for word in name if word not in key)
+    meant = "".join(word for word in key if word not in name)
+    return bool(given) and difflib.SequenceMatcher(None, given, meant).ratio() < 0.6

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 
-import datasets
 import pytest
 
 from raytrain_app import JobError, api, load_job, plan
@@ -14,6 +13,8 @@ from tests.support.encoding import everything
 from tests.support.faults import StopAfter, weights_of
 from tests.support.jobs import spec_of, train_on, write_rows
 from tests.support.templates import assistant, user
+
+datasets = pytest.importorskip("datasets")  # a GPU host without it still collects this file
 
 CHATS = [{"messages": [user(f"chat {number}"), assistant("red " * (number + 1))]} for number in range(3)]
 SUMS = {"prompt": "{q} =", "completion": "{a}"}

@@ -103,8 +103,8 @@ def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
         (["data.limit=9"], "data.limit: unknown key; did you mean data.train.limit or data.eval.limit?"),
         (["data.eval={path: x, repeat: 2}"], "data.eval.repeat: evaluation counts each row once"),
         (["data.train=[a, {path: x, text: t, messages: m}]"], "data.train[1].messages: data.train[1].text already"),
-        (["train.embedding_learning_rate=0"], "train.embedding_learning_rate: unknown key; use batch_size, "),
-        (["train.final_learning_rate=0"], "train.final_learning_rate: unknown key; did you mean min_learning_rate?"),
+        (["train.mn_learning_rate=0"], "train.mn_learning_rate: unknown key; did you mean min_learning_rate?"),
+        (["train.final_learning_rate=0"], "train.final_learning_rate: unknown key; use batch_size, "),
         (["model.lora.rnak=8"], "model.lora.rnak: unknown key; did you mean rank?"),
         (
             ["model.lora.r=8"],

@@ -4,7 +4,6 @@ import copy
 import json
 
 import pytest
-from trl.chat_template_utils import add_response_schema
 
 from raytrain_app import JobError
 from raytrain_app.reporting.tool_calls import ReplyParser, are_the_right_calls
@@ -13,6 +12,9 @@ from tests.support.encoding import encoder_for
 from tests.support.jobs import job_dict, spec_of, train_on, write_rows
 from tests.support.models import save_model
 from tests.support.templates import TOOLS, assistant, result, user
+
+pytest.importorskip("datasets")  # which TRL imports; a GPU host without it still collects this file
+add_response_schema = pytest.importorskip("trl.chat_template_utils").add_response_schema
 
 
 def calling(*ports):

@@ -1,7 +1,6 @@
 """Joining a Ray that someone else started."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ from raytrain_app.data.sealed import open_sealed
 from raytrain_app.job.location import Location
 from raytrain_app.launch.ray.local.session import private_environment
 from tests.support import reference
-from tests.support.commands import write_job
+from tests.support.commands import Marked, write_job
 from tests.support.jobs import spec_of, token_rows
 
 _SCRIPT = """
@@ -34,11 +33,19 @@ def first_loss(job):
     return pytest.approx(reference.loss(reference.load(job["model"]["path"]), token_rows()).item(), rel=1e-5)
 
 
+def run_with_its_own_ray(command):
+    marked = Marked(**private_environment())
+    try:
+        return subprocess.run(command, env=marked.env, capture_output=True, text=True, timeout=300)
+    finally:
+        marked.kill()  # `ray.shutdown` leaves a forked log monitor behind
+
+
 @pytest.mark.slow
 def test_train_joins_the_callers_ray_though_it_has_fewer_cpus_than_workers(job_for, tmp_path):
     job = job_for("llama")
     command = [sys.executable, "-c", _SCRIPT, write_job(tmp_path / "job.yaml", job)]
-    done = subprocess.run(command, env=os.environ | private_environment(), capture_output=True, text=True, timeout=300)
+    done = run_with_its_own_ray(command)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[0])["loss"] == first_loss(job)
     assert "Using the running Ray cluster" in done.stderr and "worker group" not in done.stderr
@@ -74,7 +81,7 @@ def test_the_cluster_tokenises_as_one_process_does(job_for, tmp_path):
     rows = [{"prompt": f"sky {number}?", "completion": "red " * (number != 150)} for number in range(200)]
     job = job_for("llama", rows=rows)
     command = [sys.executable, "-c", _TOKENISING, write_job(tmp_path / "job.yaml", job), tmp_path / "spread"]
-    done = subprocess.run(command, env=os.environ | private_environment(), capture_output=True, text=True, timeout=300)
+    done = run_with_its_own_ray(command)
     assert done.returncode == 0 and "line 151: data.completion has only blank" in done.stdout, done.stderr
     alone = spec_of(job, "data.bad_rows=skip").train.file
     together = open_sealed(Location.of(tmp_path / "spread" / alone.parent.name / alone.name))
