@@ -61,7 +61,7 @@ def test_a_run_equals_peft_across_layouts_and_its_exports_load_and_train_on(
 def test_dora_with_dropout_equals_peft(tiny):
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(target_modules=["fc1"], use_dora=True, lora_dropout=0.3, init_lora_weights=False)
+    config = LoraConfig(target_modules=["fc1"], use_dora=True, lora_alpha=20, lora_dropout=0.3, init_lora_weights=False)
     layer = inject_adapter_in_model(config, reference.load(tiny("phi"))).train().model.layers[0].mlp.fc1
     layer.lora_magnitude_vector["default"].weight.data *= 1.5
     inputs, outputs = torch.randn(5, 48), []
