@@ -2,6 +2,7 @@
 
 from raytrain_app.backends import backend_for
 from raytrain_app.job.location import storage_errors
+from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training import loop
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
@@ -20,7 +21,8 @@ def run_training(spec: RunSpec, host: Host) -> None:
 def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
     worker = start_worker(spec, host)
     worker.report(Notice(worker.engine.describe()))
-    return evaluate(worker)
+    with keeping_freed_memory(worker.job.parallel.device):
+        return evaluate(worker)
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:

@@ -12,6 +12,7 @@ from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.schema import updated
 from raytrain_app.model.building import meta_model
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import free_memory
 from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
@@ -66,7 +67,7 @@ class PredictionTask:
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
         parser, rows = ReplyParser(spec.source.tokenizer(), spec.reply_format), examples.row_numbers()
-        with storage_errors(parts.folder), worker.engine.evaluating():
+        with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
             done = parts.prompts - sum(map(len, missing))
             for start in range(0, len(missing), worker.mesh.workers):
