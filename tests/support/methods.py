@@ -24,7 +24,10 @@ def load_in_4bit(path, dtype=torch.bfloat16, **options):
     """The model as `transformers` quantises it."""
     config = BitsAndBytesConfig(load_in_4bit=True, **{"bnb_4bit_quant_type": "nf4", **options})
     kind = type(reference.load(path))
-    return kind.from_pretrained(path, dtype=dtype, quantization_config=config, device_map="cpu")
+    model = kind.from_pretrained(path, dtype=dtype, quantization_config=config, device_map="cpu")
+    for layer in model.modules():  # on some processors, bitsandbytes would take a kernel that refuses tiny matrices
+        layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def dequantized(path, dtype=torch.bfloat16, **options):
