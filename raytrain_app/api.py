@@ -190,7 +190,7 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     from raytrain_app.prepare.data import prepare_inputs
     from raytrain_app.reporting.preview import describe_data
 
-    config, vocabulary = config_and_vocabulary(job.model)
+    config, vocabulary = config_and_vocabulary(job)
     with ProgressView() as view:
         inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
     return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)

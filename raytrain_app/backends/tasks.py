@@ -1,12 +1,18 @@
 """The functions that a launcher runs on every rank, inside a default process group."""
 
+import gc
+from dataclasses import replace
+
 from raytrain_app.backends import backend_for
 from raytrain_app.job.location import storage_errors
+from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.planning.allocator import keeping_freed_memory
-from raytrain_app.reporting.events import Notice
+from raytrain_app.reporting.events import Notice, Stopped
 from raytrain_app.training import loop
+from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
-from raytrain_app.training.preflight import begin_attempt
+from raytrain_app.training.preflight import Attempt, begin_attempt
+from raytrain_app.training.references import ReferenceTable
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
 
@@ -15,11 +21,13 @@ def run_training(spec: RunSpec, host: Host) -> None:
     """Trains the run, continuing from its latest checkpoint."""
     with storage_errors(spec.folder.path):
         spec, attempt = begin_attempt(spec, host)
-        loop.train(start_worker(spec, host), attempt)
+        if worker := start_with_references(spec, host, attempt):
+            loop.train(worker, attempt)
 
 
 def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
-    worker = start_worker(spec, host)
+    worker = start_with_references(spec, host)
+    assert worker
     worker.report(Notice(worker.engine.describe()))
     with keeping_freed_memory(worker.job.parallel.device):
         return evaluate(worker)
@@ -27,3 +35,26 @@ def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:
     return backend_for(spec.job.parallel.device).start(spec, host)
+
+
+def start_with_references(spec: RunSpec, host: Host, attempt: Attempt | None = None) -> Worker | None:
+    """Starts a worker with the log-probabilities that its objective needs. Returns None if it was asked to stop first.
+
+    A worker that has just started holds the run's first weights, which are the usual reference. Any other reference
+    is loaded and freed before them, so there are never two models in memory.
+    """
+    if not traits_of(spec.job).uses_reference:
+        return start_worker(spec, host)
+    table = ReferenceTable.stored(spec, attempt) if attempt else ReferenceTable(spec)
+    if not table.is_complete:
+        worker = start_worker(spec.of_frozen_model() if spec.frozen else spec, host)
+        if reason := table.fill(worker):
+            saved = Catalog(spec.folder.checkpoints, spec.record.id).newest_first()
+            worker.report(Stopped(next((each.step for each in saved if not each.damage), 0), reason))
+            return None
+        if not spec.frozen:
+            return replace(worker, references=table.values)
+        spec = replace(spec, job=updated(spec.job, train={"precision": worker.job.train.precision}))
+        del worker
+        gc.collect()  # the model refers to itself
+    return replace(start_worker(spec, host), references=table.values)

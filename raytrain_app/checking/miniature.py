@@ -12,9 +12,11 @@ from transformers import LlamaConfig
 
 from raytrain_app.data.examples import Example
 from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.kinds import RowKind
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location
-from raytrain_app.job.schema import Job
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import Job, ModelSection, traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.source import resolve_source
@@ -62,13 +64,20 @@ def _without_randomness(config: Any) -> Any:
 
 def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
-    with tempfile.TemporaryDirectory() as folder:
-        _random_model(config, job.model.trust_remote_code).save_pretrained(folder)
-        for file in Path(folder).iterdir():
-            (scratch / "base" / file.name).upload(file)
+    _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
+    objective = objective_settings(job.objective).model_dump(exclude={"reference", "revision"})
+    if objective["teacher"]:
+        teacher = ModelSection(
+            path=objective["teacher"],
+            revision=objective_settings(job.objective).revision,
+            trust_remote_code=job.model.trust_remote_code,
+        )
+        teacher_config = narrow_config(job.model_copy(update={"model": teacher}))
+        _save(_random_model(teacher_config, job.model.trust_remote_code, seed=1), scratch / "teacher")
+        objective["teacher"] = str(scratch / "teacher")
     # Repeating the rows gives every worker some, and leaves the mean loss that of the distinct ones.
     repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS)
-    rows = _rows(architecture_of(config).rows.example_class) * repeats
+    rows = _rows(architecture_of(config).rows.example_class, traits_of(job).rows) * repeats
     data = scratch / "rows.jsonl"
     data.write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
 
@@ -87,6 +96,7 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         {
             "name": "check",
             "storage": str(scratch),
+            "objective": objective,
             "model": model,
             "data": {"train": str(data), "eval": str(data), "shuffle": False},
             "train": train,
@@ -104,25 +114,38 @@ def _without_dropout(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _random_model(config: Any, trust_remote_code: bool) -> Any:
+def _save(model: Any, target: Location) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        for file in Path(folder).iterdir():
+            (target / file.name).upload(file)
+
+
+def _random_model(config: Any, trust_remote_code: bool, seed: int) -> Any:
     advice = "to check the hardware on a Llama, leave the job file out and give its parallel keys as overrides."
     try:
         if probe.is_small(config, trust_remote_code):
-            with probe.seeded_on_one_thread():
+            with probe.seeded_on_one_thread(seed):
                 return probe.perturbed_model(config, trust_remote_code)
     except Exception as error:  # whatever the model's constructor raises
         raise JobError(f"model.path: can't build a narrow copy of this model ({first_line(error)}); {advice}") from None
     raise JobError(f"model.path: this model's config can't be shrunk enough to check; {advice}")
 
 
-def _rows(example_class: type[Example]) -> list[dict[str, list[int]]]:
+def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
     generator = np.random.default_rng(0)
     prefix = generator.integers(2, probe.VOCABULARY // 2, _PREFIX).tolist()
-    rows = []
-    for lengths in _LENGTHS:
+    rows: list[Any] = []
+    for number, lengths in enumerate(_LENGTHS):
         prompt, reply = (generator.integers(2, probe.VOCABULARY // 2, length).astype(np.int32) for length in lengths)
         if len(prompt) > _PREFIX:
             prompt[:_PREFIX] = prefix
         example = example_class.from_reply(prompt, reply)
-        rows.append({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()})
+        asked, worse = {"prompt_ids": prompt.tolist()}, [*reply[: number % 3].tolist(), *prefix[number:]]
+        by_kind = {
+            "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
+            "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
+            "verdicts": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
+        }
+        rows.append(by_kind[kind])
     return rows

@@ -10,8 +10,8 @@ from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
+from raytrain_app.job.schema import traits_of
 from raytrain_app.model.base import DTYPES
-from raytrain_app.model.quantization.choice import scale_dtype_of
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
 from raytrain_app.training.loop import accumulate_gradients
@@ -46,15 +46,14 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     update = updater.step(scaled_loss, learning_rate=0.0)
 
     def compare() -> Check:
-        source, precision = worker.spec.source, worker.job.train.precision
-        model = reference.load(source.files, source.config(), source.trust_remote_code)
-        reference.quantize(model, worker.spec.tuning_method.quantized_layers(model), scale_dtype_of(source))
+        spec, precision = worker.spec, worker.job.train.precision
+        model = reference.start_of(spec)
         if worker.job.model.lora:
             reference.add_adapters(model, worker.job.model.lora, adapters)
         for parameter_name, parameter in model.named_parameters():
             parameter.requires_grad = parameter_name in trained
-        distinct = examples.take(range(DISTINCT_ROWS))
-        loss, expected = reference.loss_and_gradients(model, distinct)
+        distinct = examples.take_rows(range(DISTINCT_ROWS))
+        loss, expected = reference.loss_and_gradients(spec, model, distinct)
         norm = _norm(expected.values())
         error = _relative_error(gradients, expected)
         # The norm comes from every rank's shards, so it also covers the replicas that were not gathered.
@@ -66,10 +65,13 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
             )
             ok = is_near and loss_error <= 1e-5 and norm_error <= 1e-5
         else:
-            _, autocast_gradients = reference.loss_and_gradients(model, distinct, DTYPES[precision])
+            autocast_loss, autocast_gradients = reference.loss_and_gradients(spec, model, distinct, DTYPES[precision])
             autocast = _relative_error(autocast_gradients, expected)
             bound = _TIMES_AUTOCAST * autocast
-            ok = error <= bound and norm_error <= bound and loss_error <= torch.finfo(DTYPES[precision]).eps
+            loss_bound = torch.finfo(DTYPES[precision]).eps
+            if not traits_of(spec.job).needs_only_cross_entropy:  # a difference of two sums loses more digits
+                loss_bound = _TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
+            ok = error <= bound and norm_error <= bound and loss_error <= loss_bound
             detail += f", where autocast's is {autocast:.1e}"
         detail += f" ({', '.join(_features_used(worker))})"
         figures = {"loss_error": loss_error, "gradient_error": error, "norm_error": norm_error}
@@ -92,6 +94,7 @@ def _nonzero_adapters(worker: Worker, trained: Tensors) -> Tensors:
 def _features_used(worker: Worker) -> Iterator[str]:
     job = worker.job
     ran = {
+        traits_of(job).title: not traits_of(job).needs_only_cross_entropy,
         "packed" if worker.spec.packed else "unpacked": True,
         f"context {job.parallel.context}": job.parallel.context > 1,
         "shared prefixes": job.train.share_prefixes,

@@ -1,17 +1,26 @@
 """The reference: one process, plain `transformers` with eager attention, fp32, one unpadded example at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from transformers import logging
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.data.examples import Example
-from raytrain_app.job.schema import LoraSection
+from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.job.schema import LoraSection, traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.building import auto_class
 from raytrain_app.model.files import Files
+from raytrain_app.model.quantization.choice import scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
+from raytrain_app.model.score_head import gives_scores, new_head_weights
+from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
+from raytrain_app.training.spec import RunSpec
 
 _FP16_SCALE = 1024
 
@@ -19,7 +28,20 @@ _FP16_SCALE = 1024
 def load(files: Files, config: Any, trust_remote_code: bool) -> Any:
     files.weight_paths()  # fetches them, if they are not on this node
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
-    return auto_class(config).from_pretrained(files.folder(), use_kernels=False, **options).eval()
+    if gives_scores(config):  # the base's own config has no labels
+        options["config"] = config
+    with quiet_loading():  # or a new head is reported as missing
+        return auto_class(config).from_pretrained(files.folder(), use_kernels=False, **options).eval()
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def quantize(model: Any, layers: Iterable[str], dtype: torch.dtype) -> None:
@@ -42,15 +64,68 @@ def add_adapters(model: Any, lora: LoraSection, weights: Mapping[str, torch.Tens
     model.load_state_dict(weights, strict=False)
 
 
-def mean_loss(model: Any, examples: Sequence[Example]) -> torch.Tensor:
-    total = torch.stack([probe.own_loss(model, example) for example in examples]).sum()
-    return total / sum(example.targets for example in examples)
+@dataclass(frozen=True)
+class PlainOutputs:
+    """The `Outputs` of a plain model, for all of a step's examples."""
+
+    model: Any
+    examples: Sequence[Example]
+    teacher: Any = None
+    peers: int = 1
+
+    def summed_loss(self, scale: float) -> torch.Tensor:
+        return -self.log_probabilities().sum() * scale
+
+    def log_probabilities(self) -> torch.Tensor:
+        return -torch.stack([probe.own_loss(self.model, example) for example in self.examples]).double()
+
+    def scores(self) -> torch.Tensor:
+        tokens = (torch.tensor(example.input_ids).long()[None] for example in self.examples)
+        return torch.cat([self.model(input_ids=each, use_cache=False).logits[0] for each in tokens]).double()
+
+    def distillation_loss(
+        self, scale: float, temperature: float, sft_weight: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        def softened(model: Any) -> torch.Tensor:
+            logits = [probe.own_logits(model, each)[each.next_tokens() != IGNORED] for each in self.examples]
+            return (torch.cat(logits).float() / temperature).log_softmax(-1)
+
+        divergence = F.kl_div(softened(self.model), softened(self.teacher).detach(), reduction="sum", log_target=True)
+        cross_entropy = self.summed_loss(1)
+        loss = (1 - sft_weight) * temperature**2 * divergence + sft_weight * cross_entropy
+        return loss * scale, torch.stack([divergence.double(), cross_entropy])
+
+
+def start_of(spec: RunSpec) -> Any:
+    """Returns the model that the run starts from, without any adapter."""
+    source = spec.source
+    model = load(source.files, source.config(), source.trust_remote_code)
+    if gives_scores(model.config):
+        model.load_state_dict(new_head_weights(model, source.seed), strict=False)
+    quantize(model, spec.tuning_method.quantized_layers(model), scale_dtype_of(source))
+    return model
+
+
+def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.Tensor:
+    """Returns the loss of the job's objective, with every model that it needs run plainly."""
+    objective, probes = spec.objective, spec.objective.probes(examples)
+    references, ratios, teacher = {}, np.zeros(0), None
+    with torch.no_grad():
+        if traits_of(spec.job).uses_reference:
+            scored = PlainOutputs(start_of(spec), [*examples, *probes])
+            references = dict(zip(map(key_of, scored.examples), scored.log_probabilities().tolist(), strict=True))
+        if probes:
+            ratios = PlainOutputs(model, probes).log_probabilities().numpy() - reference_values(references, probes)
+    if spec.teacher:
+        teacher = load(spec.teacher.source.files, spec.teacher.source.config(), spec.source.trust_remote_code)
+    step = Step(1 / objective.denominator(examples), references, ratios, Tally())
+    return objective.loss(PlainOutputs(model, examples, teacher), step)
 
 
 def loss_and_gradients(
-    model: Any, examples: Sequence[Example], autocast: torch.dtype | None = None
+    spec: RunSpec, model: Any, examples: Sequence[Example], autocast: torch.dtype | None = None
 ) -> tuple[float, dict[str, torch.Tensor]]:
     scale = _FP16_SCALE if autocast == torch.float16 else 1
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
-        loss = mean_loss(model, examples)
+        loss = mean_loss(spec, model, examples)
     return loss.item(), {name: each / scale for name, each in probe.gradients_of(model, loss * scale).items()}

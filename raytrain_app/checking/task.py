@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raytrain_app.backends.tasks import start_worker
+from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.checking import hardware, numerics, whole_run
 from raytrain_app.checking.results import Check, Checking
 from raytrain_app.checking.whole_run import QuietHost
@@ -39,7 +39,7 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
         return
 
     yield "workers"
-    worker = start_worker(_with_train(spec, compile=False), QuietHost(host))
+    worker = _start(_with_train(spec, compile=False), QuietHost(host))
     precision = worker.job.train.precision
     yield on_rank_zero(lambda: _describe_workers(worker))
     yield hardware.check_matmul(worker)
@@ -56,7 +56,7 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
     yield numerics.check_step(precision, worker, advice)
     if precision != "fp32":
         yield "fp32"
-        exact = start_worker(_with_train(spec, precision="fp32", compile=False), QuietHost(host))
+        exact = _start(_with_train(spec, precision="fp32", compile=False), QuietHost(host))
         yield numerics.check_step("fp32", exact, advice)
     if _may_compile(spec, host):
         yield "compile"
@@ -67,6 +67,12 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
     yield whole_run.check_resume(eager, host)
     yield "export"
     yield whole_run.check_export(eager)
+
+
+def _start(spec: RunSpec, host: Host) -> Worker:
+    worker = start_with_references(spec, host)
+    assert worker
+    return worker
 
 
 def _with_train(spec: RunSpec, **train: Any) -> RunSpec:
@@ -91,7 +97,7 @@ def _may_compile(spec: RunSpec, host: Host) -> bool:
 
 def _check_compiled(spec: RunSpec, host: Host) -> Check:
     quiet = QuietHost(host)
-    worker = start_worker(spec, quiet)
+    worker = _start(spec, quiet)
     advice = "Set train.compile: false, or give every node the C and C++ compilers that torch.compile needs."
     if worker.job.train.compile:
         return numerics.check_step("compile", worker, advice)

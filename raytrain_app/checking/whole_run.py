@@ -69,7 +69,7 @@ def check_export(spec: RunSpec) -> Check:
         assert result and result.model and spec.train
         model = reference.load(find_files("storage", result.model), source.config(), source.trust_remote_code)
         with torch.no_grad():
-            exported = reference.mean_loss(model, spec.train.take(range(DISTINCT_ROWS))).item()
+            exported = reference.mean_loss(spec, model, spec.train.take_rows(range(DISTINCT_ROWS))).item()
         start, end = result.metrics["initial_eval_loss"], result.metrics["eval_loss"]
         ok = abs(exported - end) <= min(_tolerance(spec) * start, abs(start - end) / 4)
         detail = f"plain transformers gives it a loss of {exported:.4f}; training went from {start:.4f} to {end:.4f}"

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from raytrain_app.data.chunks import ChunkEncoder
-from raytrain_app.data.examples import SCHEMA, record_batch
+from raytrain_app.data.examples import SCHEMA, Role, record_batch
 from raytrain_app.data.sealed import open_sealed, seal
 from raytrain_app.job.location import Location, node_cache, replacing
 
@@ -31,7 +31,8 @@ def cache_file(storage: Location, content: Any, chunks: ChunkEncoder) -> Locatio
     settings = encoder.data.model_dump(exclude=_KEYS_LEFT_OUT)
     template = encoder.renderer and encoder.renderer.template.source
     parts: list[Any] = [content, settings, template, encoder.vocabulary.description(), asdict(chunks.lengths)]
-    parts += [_code_fingerprint(), type(encoder).__name__, Path(inspect.getfile(chunks.encode_row)).read_bytes()]
+    parts += [_code_fingerprint(), type(encoder).__name__]
+    parts += [chunks.encode_row.__qualname__, Path(inspect.getfile(chunks.encode_row)).read_bytes()]
     key = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
     return storage / FOLDER / f"{key[:32]}.arrow"
 
@@ -47,7 +48,10 @@ def _code_fingerprint() -> list[str]:
 
 def digest_tokens(batch: pa.RecordBatch, digest: Any) -> None:
     columns = [(batch[name].offsets.to_pylist(), batch[name].values.to_numpy()) for name in ("input_ids", "labels")]
-    for index in range(batch.num_rows):
+    roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
+    for index, role in enumerate(roles):
+        if role != Role.PLAIN:
+            digest.update(bytes([role]))
         for offsets, values in columns:
             tokens = values[offsets[index] : offsets[index + 1]]
             digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.encoding import Encoded, Lengths, RowEncoder
-from raytrain_app.data.examples import Example, Origin, record_batch
+from raytrain_app.data.examples import Example, Origin, Role, by_reply, record_batch
 from raytrain_app.data.forms import TEXT, Forms
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.stats import DataStats
@@ -90,8 +90,11 @@ class ChunkEncoder:
             for finding in sorted(encoded.findings):
                 stats.note_finding(finding, row.place)
             kept = self._fitted(row, encoded, stats)
+            if _is_a_pair_of_equals(kept):
+                stats.equal += 1
+                kept = []
             stats.kept += bool(kept)
-            stats.split += len(kept) > 1 and encoded.form != TEXT
+            stats.split += len(kept) > max(1, _judged_replies(kept)) and encoded.form != TEXT
             yield kept, encoded.form != TEXT
         stats.add(DataStats(forms=forms, closers=closers, inner_ids=sorted(inner_ids)))
 
@@ -124,6 +127,8 @@ class ChunkEncoder:
         to_cut = encoded.examples if self.encoder.data.overlong == "truncate" else []
         cut = [self.encoder.truncate(example, encoded, self.lengths) for example in to_cut]
         kept = [example for example in cut if example and example.targets]
+        if _judged_replies(kept) < _judged_replies(encoded.examples):  # half of a pair is of no use
+            kept = []
         if kept:
             stats.truncated += 1
         else:
@@ -137,3 +142,14 @@ class ChunkEncoder:
         if len(example.labels) > lengths.max_target_length:
             return f"{len(example.labels)} target tokens, past data.max_target_length of {lengths.max_target_length}"
         return None
+
+
+def _judged_replies(examples: list[Example]) -> int:
+    return sum(example.role not in (Role.PLAIN, Role.CONTINUED) for example in examples)
+
+
+def _is_a_pair_of_equals(examples: list[Example]) -> bool:
+    if not examples or examples[0].role != Role.CHOSEN:
+        return False
+    chosen, rejected = ([example.content() for example in reply] for reply in by_reply(examples))
+    return chosen == rejected

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from raytrain_app.data.rows import BadRow
 
 class DecoderRows(RowEncoder):
     example_class = Example
-    length_keys = ("max_length",)
+    length_keys: ClassVar[tuple[str, ...]] = ("max_length",)
     uses_own_template = True
 
     def tokens_read(self, input_ids: Tokens, labels: Tokens) -> Tokens:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from datetime import date
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class EncoderDecoderExample(Example):
 
 class EncoderDecoderRows(RowEncoder):
     example_class = EncoderDecoderExample
-    length_keys = ("max_length", "max_target_length")
+    length_keys: ClassVar[tuple[str, ...]] = ("max_length", "max_target_length")
     uses_own_template = False
 
     def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:

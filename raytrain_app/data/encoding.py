@@ -17,7 +17,7 @@ from raytrain_app.data.chat.renderer import Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.forms import Content, Forms, Pair, Segments, Tokenised
+from raytrain_app.data.forms import Content, Forms, Pair, Segments, Tokenised, TokenisedReply
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.schema import DataSection
@@ -77,14 +77,18 @@ class RowEncoder(ABC):
         form, content = self.forms.read(columns)
         if self.forms.is_marked_bad(columns):
             return Encoded([], form=form)
+        encoded = self.encode_content(form, content)
+        if references := self.forms.references(columns):
+            encoded.examples[-1] = replace(encoded.examples[-1], references=references)
+        return replace(encoded, findings=encoded.findings | self.forms.findings(form, columns))
+
+    def encode_content(self, form: str, content: Content) -> Encoded:
         encoded = self._from_content(form, content)
         for example in encoded.examples:
             if not example.targets:
                 raise BadRow("no token is a target; set some labels (a decoder's first is not scored) or remove it.")
             self.vocabulary.check(int(max(example.input_ids.max(), example.labels.max())))
-        if references := self.forms.references(columns):
-            encoded.examples[-1] = replace(encoded.examples[-1], references=references)
-        return replace(encoded, form=form, findings=encoded.findings | self.forms.findings(form, columns))
+        return replace(encoded, form=form)
 
     def encode_question(self, form: str, content: Content) -> list[int]:
         """Returns the tokens that training would have put before a reply to this content."""
@@ -96,6 +100,8 @@ class RowEncoder(ABC):
             if content.labels is None:
                 return self._checked_tokens("input_ids", content.input_ids).tolist()
             return self._from_tokens(content).last_turn()[0].tolist()
+        if isinstance(content, TokenisedReply):
+            return self._checked_tokens(*content.columns[0]).tolist()
         assert isinstance(content, str | Pair)
         return self._prompt_tokens(content if isinstance(content, str) else self._plain_prompt(form, content), False)
 
@@ -127,7 +133,7 @@ class RowEncoder(ABC):
 
     def _templated(self, content: Content) -> Content:
         """Makes a prompt and its completion a chat, if there is a chat template."""
-        if not (isinstance(content, Pair) and self.renderer):
+        if not (isinstance(content, Pair) and self.renderer) or content.is_verbatim:
             return content
         turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
         return Chat(turns, None, read_arguments(content.arguments)).with_system(content.system)
@@ -138,6 +144,9 @@ class RowEncoder(ABC):
             return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
         if isinstance(content, Tokenised):
             return Encoded([self._from_tokens(content)])
+        if isinstance(content, TokenisedReply):
+            prompt, reply = (self._checked_tokens(*part) for part in content.columns)
+            return Encoded([self.example_class.from_reply(prompt, reply)])
         if isinstance(content, Pair):
             return self._from_completion(self._plain_prompt(form, content), content.completion)
         return self._from_text(content)

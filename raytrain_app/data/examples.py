@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -27,12 +28,27 @@ SCHEMA = pa.schema(
         ("references", pa.large_list(pa.large_string())),
         ("reply_start", pa.int32()),
         ("calls", pa.large_string()),
+        ("role", pa.int8()),
         ("targets", pa.int32()),
         ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
         ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
         ("source", pa.int32()),
     ]
 )
+
+
+class Role(IntEnum):
+    """What an example is to its row. The fingerprints of stored runs depend on these numbers."""
+
+    PLAIN = 0
+    CHOSEN = 1
+    REJECTED = 2  # follows its pair's chosen reply
+    DESIRABLE = 3
+    UNDESIRABLE = 4
+    CONTINUED = 5  # a later turn of the reply before it, which the chat template made an example of its own
+
+
+JOINING_ROLES = (Role.REJECTED, Role.CONTINUED)  # such an example belongs with the one before it
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +65,7 @@ class Example:
     reply_start: int = 0  # the index of the last reply's first token, or 0 if the labels tell
     # For the tool_calls metric, as JSON: each calling turn's `start`, its `calls`, and the template's `text` for them.
     calls: str | None = field(default=None, repr=False)
+    role: int = Role.PLAIN
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -58,6 +75,10 @@ class Example:
     def synthetic(cls, source: Tokens, target: Tokens) -> Self:
         """Returns an example for probing a model, with as many targets as possible. A decoder reads only `source`."""
         return cls(source, source)
+
+    @classmethod
+    def without_targets(cls) -> Self:
+        return cls(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))
 
     @staticmethod
     def count_tokens(input_length: Length, label_length: Length) -> Length:
@@ -76,6 +97,15 @@ class Example:
     def targets(self) -> int:
         """Returns the number of tokens that count in the loss. A decoder's first token never counts."""
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
+
+    @property
+    def needed_tokens(self) -> Tokens:
+        """Returns the tokens that the loss depends on: a decoder's up to the position of its last target."""
+        return self.input_ids[: np.flatnonzero(self.labels != IGNORED).max(initial=1)]
+
+    def content(self) -> bytes:
+        """Returns bytes that are equal only for examples with the same tokens and targets."""
+        return len(self.input_ids).to_bytes(8, "little") + self.input_ids.tobytes() + self.labels.tobytes()
 
     def model_inputs(self) -> dict[str, Tokens]:
         """Returns the keyword arguments of the model's own forward pass."""
@@ -98,6 +128,26 @@ class Example:
         labels = [IGNORED, *self.labels[1:].tolist()]
         tokens = zip(self.input_ids.tolist(), labels, strict=True)
         return [(token, False) if label == IGNORED else (label, True) for token, label in tokens]
+
+
+def inseparable(examples: Iterable[Example]) -> list[list[Example]]:
+    """Groups the examples that have to be in one micro-batch, since their loss is not a sum over them."""
+    return _grouped(examples, JOINING_ROLES)
+
+
+def by_reply(examples: Iterable[Example]) -> list[list[Example]]:
+    """Groups the examples of each reply. The first of a group has the reply's role."""
+    return _grouped(examples, (Role.CONTINUED,))
+
+
+def _grouped(examples: Iterable[Example], joining: tuple[Role, ...]) -> list[list[Example]]:
+    groups: list[list[Example]] = []
+    for example in examples:
+        if groups and example.role in joining:
+            groups[-1].append(example)
+        else:
+            groups.append([example])
+    return groups
 
 
 class Origin(NamedTuple):
@@ -136,7 +186,7 @@ class Examples:
         return len(self._indices)
 
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        input_ids, labels, references, reply_starts, calls = self._table.columns[:5]
+        input_ids, labels, references, reply_starts, calls, roles = self._table.columns[:6]
         return [
             self.example_class(
                 input_ids[at].values.to_numpy(),
@@ -144,6 +194,7 @@ class Examples:
                 references[at].as_py(),
                 reply_starts[at].as_py(),
                 calls[at].as_py(),
+                roles[at].as_py(),
             )
             for at in (int(self._indices[number]) for number in numbers)
         ]
@@ -162,6 +213,9 @@ class Examples:
     def row_numbers(self) -> NDArray[np.int64]:
         """Returns the position of each example's row among all rows of the sources, including those left out."""
         return self._table["row"].to_numpy()[self._indices]
+
+    def roles(self) -> NDArray[np.int8]:
+        return self._table["role"].to_numpy()[self._indices]
 
     def has_calls(self) -> bool:
         return bool(self._table["calls"].is_valid().to_numpy()[self._indices].any())

@@ -7,12 +7,13 @@ from typing import Any
 
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
-from raytrain_app.data.other_kinds import is_marked_bad, refuse_preferences, unused_columns
+from raytrain_app.data.other_kinds import PAIRS, is_marked_bad, refuse_preferences, unused_columns
 from raytrain_app.data.rows import MASKS, BadRow, Cells
 from raytrain_app.data.templates import MissingColumn, Template, as_text, field_of
 from raytrain_app.job.schema import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 
 PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
+CHATS = ("messages", "conversations", "conversation")
 _QUERY, _SEGMENTS = "query and response", "segments"
 # The columns that identify each form. The first match wins.
 _KNOWN = {
@@ -38,11 +39,17 @@ class Tokenised:
 
 
 @dataclass(frozen=True)
+class TokenisedReply:
+    columns: tuple[tuple[str, Any], ...]  # the name and the token ids of the prompt, and then of the reply
+
+
+@dataclass(frozen=True)
 class Pair:
     prompt: str
     completion: str
     system: str | None
     arguments: Any = None  # for the chat template
+    is_verbatim: bool = False  # the texts are the halves of one, which no chat template may come between
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Segments:
     texts: list[tuple[str, bool]]  # each with whether it is a target
 
 
-Content = Tokenised | Pair | Chat | Segments | str  # a str is a plain document
+Content = Tokenised | TokenisedReply | Pair | Chat | Segments | str  # a str is a plain document
 
 
 def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
@@ -64,19 +71,19 @@ class Forms:
     """Reads the rows of one source. The source's own templates take the place of the `data` section's."""
 
     def __init__(self, data: DataSection, source: SourceSection | None = None, key: str = "data", mixed: bool = False):
-        own = {name: value for name in (*FORM_KEYS, "system", "references") if (value := getattr(source, name, None))}
+        own = {name: value for name in RowReading.model_fields if (value := getattr(source, name, None))}
         replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
         if "prompt" in own or "completion" in own:  # the other half may still come from the section
             replaced -= {"prompt", "completion"}
         self.data = data.model_copy(update=dict.fromkeys(replaced) | own)
-        self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in (*FORM_KEYS, "references")}
+        self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in RowReading.model_fields}
         self._key, self._is_mixed = key, mixed
         self._shares_templates = mixed and not replaced
         self.is_told = any(getattr(self.data, name) for name in FORM_KEYS)  # or else each row's form is detected
         self.system = self.data.system
-        self.prompt, self._completion, self.text = (
+        self.prompt, self._completion, self.text, self.chosen, self.rejected, self.label = (
             Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
-            for name in ("prompt", "completion", "text")
+            for name in ("prompt", "completion", "text", "chosen", "rejected", "label")
         )
 
     @property
@@ -86,11 +93,14 @@ class Forms:
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""
+        if self.data.chosen or self.data.rejected:
+            return [(*(self.prompt.fields if self.data.prompt else ()), *self.chosen.fields, *self.rejected.fields)]
         if self.data.prompt or self.data.completion:
-            return [(*self.prompt.fields, *self._completion.fields)]
+            replies = [self._completion.fields, *([] if self.data.completion else PAIRS[:1])]
+            return [(*self.prompt.fields, *fields) for fields in replies]
         if self.data.text or self.data.messages:
             return [(self.data.messages,) if self.data.messages else tuple(self.text.fields)]
-        return list(_KNOWN)
+        return [*_KNOWN, *PAIRS]
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         """Returns the name of the row's form, and the row's content."""
@@ -100,6 +110,8 @@ class Forms:
         try:
             return self._as_told(cells)
         except MissingColumn as error:
+            if not self.data.completion:
+                refuse_preferences(cells)
             if not self._shares_templates:
                 raise
             raise MissingColumn(
@@ -133,7 +145,7 @@ class Forms:
             return TEXT, self.text.fill(columns)
         if data.messages:
             turns = field_of(self._keys["messages"], columns, data.messages)
-            return "messages", self._chat(cells, data.messages, turns)
+            return "messages", self.chat_of(cells, data.messages, turns)
         prompt, completion = self.prompt.fill(columns), self._completion.fill(columns)
         return PAIR, Pair(prompt, completion, data.system, cells["chat_template_kwargs"])
 
@@ -170,23 +182,21 @@ class Forms:
         if form == _SEGMENTS:
             return _segments(unpacked("segments", first))
         if form in (ALPACA, _QUERY):
-            given = [as_text(name, cells[name]) for name in (names[0], *("input", "context") * (form == ALPACA))]
-            return self._with_history(cells, names, "\n\n".join(filter(str.strip, given)), as_text(names[1], last))
+            return self._with_history(cells, names, instruction_of(cells, names[0]), as_text(names[1], last))
         if form != PAIR:
-            return self._chat(cells, names[0], first)
+            return self.chat_of(cells, names[0], first)
         if are_messages(first):
-            context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in unpacked("prompt", first)]
             reply = unpacked("completion", last) if are_messages(last) else [{"role": "assistant", "content": last}]
-            return self._chat(cells, "prompt", context + reply)
+            return self.chat_of(cells, "prompt", as_context(unpacked("prompt", first)) + reply)
         return self._turns(cells, [self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
 
     def _with_history(self, cells: Cells, names: tuple[str, ...], prompt: str, reply: str) -> Content:
         if not prompt or not reply.strip():
             refuse_preferences(cells)
             raise BadRow(f"the {names[1] if prompt else names[0]} is blank; fill it in or remove the row.")
-        return self._turns(cells, [*self._history(cells), prompt, reply])
+        return self._turns(cells, [*self.history_of(cells), prompt, reply])
 
-    def _history(self, cells: Cells) -> list[str]:
+    def history_of(self, cells: Cells) -> list[str]:
         history = unpacked("history", cells["history"]) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadRow('history is not a list of pairs; write [["question", "answer"], ...].')
@@ -195,17 +205,28 @@ class Forms:
     def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
         if len(texts) == 2 and not unpacked("tools", cells["tools"]):
-            return Pair(texts[0], texts[1], self._system(cells), cells["chat_template_kwargs"])
+            return Pair(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
         turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-        return self._chat(cells, "the row", turns)
+        return self.chat_of(cells, "the row", turns)
 
-    def _chat(self, cells: Cells, name: str, turns: Any) -> Chat:
+    def chat_of(self, cells: Cells, name: str, turns: Any) -> Chat:
         chat = read_chat(name, turns, cells["tools"] or cells["functions"], cells["chat_template_kwargs"])
-        return chat.with_system(self._system(cells))
+        return chat.with_system(self.system_of(cells))
 
-    def _system(self, cells: Cells) -> str | None:
+    def system_of(self, cells: Cells) -> str | None:
         own = as_text("system", cells["system"])
         return own if own.strip() else self.system
+
+
+def instruction_of(cells: Cells, name: str) -> str:
+    """Returns the text of a prompt's column. Alpaca's instruction is followed by the row's input."""
+    given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
+    return "\n\n".join(filter(str.strip, given))
+
+
+def as_context(turns: list[Any]) -> list[Any]:
+    """Marks a prompt's messages, so that none of them is trained on."""
+    return [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in turns]
 
 
 def _segments(given: Any) -> Segments:

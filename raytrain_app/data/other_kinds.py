@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 
 from raytrain_app.data.rows import Cells, UnfitJob
+from raytrain_app.job.errors import either
+from raytrain_app.job.kinds import objectives_for
 
-_VERDICTS = ("label", "kto_tag")
-_PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+VERDICTS = ("label", "kto_tag")
+PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_ids", "rejected_ids"))
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 
 
 def is_marked_bad(cells: Cells) -> bool:
     """Tells whether a row with an answer is marked false, as KTO data marks an answer to avoid."""
-    return "text" not in cells.names and any(_verdict(cells[name]) is False for name in _VERDICTS)
+    return "text" not in cells.names and any(_verdict(cells[name]) is False for name in VERDICTS)
 
 
 def refuse_preferences(cells: Cells) -> None:
-    for better, worse in _PAIRS:
+    for better, worse in PAIRS:
         if cells[better] is not None and cells[worse] is not None:
             reply = cells[better]
             is_chat = isinstance(reply, list) and len(reply) > 1
@@ -24,7 +26,8 @@ def refuse_preferences(cells: Cells) -> None:
                 how = f"data.prompt and data.completion to the fields that hold the question and the text of {better}"
             raise UnfitJob(
                 f"this is preference data, with the columns {better} and {worse}, and the objective learns from one "
-                f"answer; to train on the better answers alone, set {how}."
+                f"answer; set objective to {either(objectives_for('pairs'))}, or to train on the better answers alone, "
+                f"set {how}."
             )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raytrain_app.data.examples import Example
+from raytrain_app.data.examples import Example, inseparable
 from raytrain_app.data.prefixes import unshared_suffixes
 
 Pack = list[Example]
@@ -34,9 +34,9 @@ class _Load(NamedTuple):
 
 
 class _Item(NamedTuple):
-    example: Example
-    alone: _Load  # the load as the first example of a pack
-    joining: _Load  # the load added to a pack that already has the example's prefix
+    examples: Pack  # one, or those that are inseparable
+    alone: _Load  # the load as the first item of a pack
+    joining: _Load  # the load added to a pack that already has the item's prefix
 
 
 _Filled = list[tuple[float, Pack]]  # each pack, with its cost
@@ -47,21 +47,27 @@ def assign_to_ranks(
 ) -> list[list[Pack]]:
     """Returns the packs, indexed by [micro-batch][data rank]. A pack may be empty.
 
-    A pack holds at most `capacity` tokens, or one example that is longer than that. If prefixes are shared, each
-    repeat of a token counts as `SHARED_TOKEN_SIZE`.
+    A pack holds at most `capacity` tokens, or one example or pair that is longer than that. If prefixes are shared,
+    each repeat of a token counts as `SHARED_TOKEN_SIZE`.
     """
 
-    def item_of(example: Example, shared: int) -> _Item:
-        size = example.tokens - shared * (1 - SHARED_TOKEN_SIZE)
-        return _Item(example, _Load(cost.of(example), example.tokens), _Load(cost.of(example, shared), size))
+    def load_of(parts: Sequence[tuple[Example, int]]) -> _Load:
+        size = sum(example.tokens - shared * (1 - SHARED_TOKEN_SIZE) for example, shared in parts)
+        return _Load(sum(cost.of(example, shared) for example, shared in parts), size)
 
-    suffixes = unshared_suffixes(examples, share)
+    def item_of(index: int, shared: int) -> _Item:
+        group = groups[index]
+        first, *rest = [(each.example, each.shared) for each in unshared_suffixes(group, share and len(group) > 1)]
+        return _Item(group, load_of([first, *rest]), load_of([(first[0], min(shared, first[0].tokens)), *rest]))
+
+    groups = inseparable(examples)
+    suffixes = unshared_suffixes([group[0] for group in groups], share)
     common = min((suffix.shared for suffix in suffixes[1:]), default=0)
-    by_cost = sorted((item_of(suffix.example, common) for suffix in suffixes), key=lambda item: -item.alone.cost)
+    by_cost = sorted((item_of(suffix.index, common) for suffix in suffixes), key=lambda item: -item.alone.cost)
     # Greedy assignment balances best, but separates examples that share more than the prefix common to all.
     ways = [(_pack_greedily, by_cost)]
     if any(suffix.shared > common for suffix in suffixes):
-        ways.append((_pack_contiguously, [item_of(suffix.example, suffix.shared) for suffix in suffixes]))
+        ways.append((_pack_contiguously, [item_of(suffix.index, suffix.shared) for suffix in suffixes]))
 
     rounds = max(1, math.ceil(sum(min(item.joining.size, capacity) for item in ways[-1][1]) / (capacity * ranks)))
     while not (fitting := [filled for fill, items in ways if (filled := fill(items, rounds * ranks, capacity))]):
@@ -81,7 +87,7 @@ def _pack_greedily(items: Sequence[_Item], count: int, capacity: int) -> _Filled
         added = item.joining if size else item.alone
         if size and size + added.size > capacity:
             return None
-        packs[index].append(item.example)
+        packs[index] += item.examples
         heapq.heapreplace(loads, (cost + added.cost, index, size + added.size))
     return [(cost, packs[index]) for cost, index, _ in sorted(loads, key=lambda load: load[1])]
 
@@ -92,13 +98,13 @@ def _pack_contiguously(items: Sequence[_Item], count: int, capacity: int) -> _Fi
     def cut(max_cost: float) -> _Filled:
         runs: _Filled = []
         size = math.inf
-        for example, alone, joining in items:
+        for examples, alone, joining in items:
             size += joining.size
             if size <= capacity and (cost := runs[-1][0] + joining.cost) <= max_cost:
-                runs[-1][1].append(example)
+                runs[-1][1].extend(examples)
                 runs[-1] = (cost, runs[-1][1])
             else:
-                runs.append((alone.cost, [example]))
+                runs.append((alone.cost, list(examples)))
                 size = alone.size
         return runs
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from raytrain_app.data.examples import IGNORED, Example, Tokens
+from raytrain_app.data.examples import IGNORED, Example, Role, Tokens
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Suffix:
 
     example: Example
     positions: range
+    index: int  # of the example, in the order that the examples were given
 
     @property
     def shared(self) -> int:
@@ -32,10 +33,11 @@ class Suffix:
 def unshared_suffixes(examples: Sequence[Example], share: bool) -> list[Suffix]:
     """Returns each example's suffix. Sorting by tokens puts an example next to its longest common prefix."""
     if not share:
-        return [Suffix(example, range(len(example.input_ids))) for example in examples]
-    rows = sorted(((_needed_tokens(example), example) for example in examples), key=lambda pair: pair[0].tobytes())
-    shared = [0, *(common_prefix_length(left, right) for (left, _), (right, _) in pairwise(rows))]
-    return [Suffix(example, range(start, len(row))) for (row, example), start in zip(rows, shared, strict=False)]
+        return [Suffix(example, range(len(example.input_ids)), index) for index, example in enumerate(examples)]
+    rows = [example.needed_tokens for example in examples]
+    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+    shared = [0, *(common_prefix_length(rows[left], rows[right]) for left, right in pairwise(order))]
+    return [Suffix(examples[at], range(start, len(rows[at])), at) for at, start in zip(order, shared, strict=False)]
 
 
 def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:
@@ -53,9 +55,16 @@ def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:
     return found
 
 
-def _needed_tokens(example: Example) -> Tokens:
-    """Returns the tokens before the example's last target. The loss does not depend on the rest."""
-    return example.input_ids[: np.flatnonzero(example.labels != IGNORED).max(initial=1)]
+def shared_sources(examples: Sequence[Example]) -> list[int]:
+    """Returns, for each example of an encoder-decoder, the index of the one whose source it can read.
+
+    That is its own, except that a rejected reply reads the source of the chosen reply before it.
+    """
+    sources = list(range(len(examples)))
+    for index, (earlier, example) in enumerate(pairwise(examples), 1):
+        if example.role == Role.REJECTED and np.array_equal(earlier.input_ids, example.input_ids):
+            sources[index] = index - 1
+    return sources
 
 
 def common_prefix_length(left: Tokens, right: Tokens) -> int:

@@ -123,9 +123,10 @@ class Preparer:
             if stats.kept or not stats.rows:
                 continue
             if stats.overlong:
-                raise JobError(
-                    f"{name}: no row has a target within the length limit; {stats.overlong[0]}. Raise the limit."
-                )
+                lack = "no pair's replies differ" if stats.equal else "no row has a target"
+                raise JobError(f"{name}: {lack} within the length limit; {stats.overlong[0]}. Raise the limit.")
             if stats.bad:
                 raise JobError(f"{name}: every row is bad. {stats.bad[0]}")
+            if stats.equal:
+                raise JobError(f"{name}: the two replies of every pair are equal; check data.chosen and data.rejected.")
             raise JobError(f"{name}: every row is marked as a bad answer, so none is left; give rows to learn from.")

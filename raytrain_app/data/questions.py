@@ -1,15 +1,17 @@
 """Reads a row as a question for the model: as training would read it, but with no answer needed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
 from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.forms import (
     ALPACA,
+    CHATS,
     PAIR,
     TEXT,
     TOKENISED,
@@ -19,13 +21,14 @@ from raytrain_app.data.forms import (
     Tokenised,
     are_messages,
     forms_by_source,
+    instruction_of,
 )
+from raytrain_app.data.preferences import is_a_pair, read_pair
 from raytrain_app.data.rows import BadRow, Cells
-from raytrain_app.data.templates import as_text, field_of
+from raytrain_app.data.templates import as_text, field_of, has_fields
 from raytrain_app.job.schema import DataSection, listed
 
-_CHATS = ("messages", "conversations", "conversation")
-_ASKING = ("input_ids", *_CHATS, "prompt", "instruction", "query", "text")
+_ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text")
 
 
 class Questions(Forms):
@@ -51,13 +54,16 @@ class Questions(Forms):
 
     def is_a_row(self, value: Any) -> bool:
         """Tells whether parsed JSON is a row, and not just a prompt that happens to be JSON."""
-        return isinstance(value, dict) and any(_has(value, names) for names in self.wanted_columns())
+        return isinstance(value, dict) and any(has_fields(value, names) for names in self.wanted_columns())
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         cells = Cells(columns)
         for forms in self._told:
-            if _has(columns, _columns_of(forms)):
+            if has_fields(columns, _columns_of(forms)):
                 return self._as_told_by(forms, cells)
+        if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
+            form, (chosen, _) = read_pair(self, cells)
+            return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
         present = [name for name in _ASKING if name in cells.names]
         name = next(iter([name for name in present if cells[name] is not None] or present), None)
         if name is None:
@@ -68,18 +74,17 @@ class Questions(Forms):
             )
         if name == "input_ids":
             return TOKENISED, Tokenised(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
-        if name in _CHATS or are_messages(cells[name]):
-            return "messages", self._asking(cells, name, cells[name], self._system(cells))
+        if name in CHATS or are_messages(cells[name]):
+            return "messages", self._asking(cells, name, cells[name], self.system_of(cells))
         if name == "text":
             return self.read_text(as_text(name, cells[name]))
-        given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
-        prompt = "\n\n".join(filter(str.strip, given)) if name == "instruction" else given[0]
+        prompt = instruction_of(cells, name) if name == "instruction" else as_text(name, cells[name])
         form = ALPACA if name == "instruction" else PAIR
-        history = [] if name == "prompt" else self._history(cells)
+        history = [] if name == "prompt" else self.history_of(cells)
         if not history and not unpacked("tools", cells["tools"]):
-            return form, Pair(prompt, "", self._system(cells), cells["chat_template_kwargs"])
+            return form, Pair(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
         turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate([*history, prompt])]
-        return form, self._asking(cells, "the row", turns, self._system(cells))
+        return form, self._asking(cells, "the row", turns, self.system_of(cells))
 
     def read_text(self, text: str) -> tuple[str, Content]:
         """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
@@ -125,12 +130,3 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
 def _columns_of(forms: Forms) -> tuple[str, ...]:
     template = forms.text if forms.data.text else forms.prompt
     return (forms.data.messages,) if forms.data.messages else tuple(template.fields)
-
-
-def _has(columns: Mapping[str, Any], paths: Sequence[str]) -> bool:
-    try:
-        for path in paths:
-            field_of("", columns, path)
-    except BadRow:
-        return False
-    return True

@@ -20,6 +20,7 @@ class DataStats:
     split: int = 0  # chats that became several examples
     skipped: int = 0  # bad rows
     left_out: int = 0  # rows that are marked as bad answers
+    equal: int = 0  # pairs dropped since their replies have the same tokens
     unknown_tokens: int = 0
     forms: dict[str, int] = field(default_factory=dict)
     closers: dict[str, int] = field(default_factory=dict)  # the tokens that end replies

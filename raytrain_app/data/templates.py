@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column, is_null
@@ -37,6 +37,15 @@ class Template:
             raise BadRow(f"{self.key} has only blank columns ({', '.join(cells)}); fill them or remove the row.")
         return _PART.sub(lambda part: cells[part[1].strip()] if part[1] else part[0][0], self.text)
 
+    def fits(self, columns: Mapping[str, Any]) -> bool:
+        return has_fields(columns, self.fields)
+
+    def value(self, columns: Mapping[str, Any]) -> Any:
+        """Returns the filled text, or the cell itself if the template is just one column, which may hold messages."""
+        if self.fields and _PART.fullmatch(self.text):
+            return field_of(self.key, columns, self.fields[0])
+        return self.fill(columns)
+
     def _text(self, name: str, value: Any) -> str:
         if isinstance(value, list):
             return " ".join(self._text(f"{name}[{index}]", item) for index, item in enumerate(value))
@@ -52,6 +61,15 @@ def as_text(name: str, value: Any) -> str:
     if not isinstance(value, int | float):
         raise BadRow(f"{name} is not text; make it so, or name its parts with data.prompt and data.completion.")
     return value.text if isinstance(value, Number) else json.dumps(value)
+
+
+def has_fields(columns: Mapping[str, Any], paths: Iterable[str]) -> bool:
+    try:
+        for path in paths:
+            field_of("", columns, path)
+    except BadRow:
+        return False
+    return True
 
 
 def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:

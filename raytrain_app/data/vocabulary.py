@@ -61,6 +61,7 @@ class Vocabulary:
     tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
     size: int
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
+    pad_id: int | None = None  # as in the model's config
     _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -155,14 +156,15 @@ class Vocabulary:
     def description(self) -> list[Any]:
         """Returns everything that determines how a text is tokenised, but not where the tokenizer's files are."""
         if (tokenizer := self.tokenizer) is None:
-            return [self.size]
+            return [self.size, self.stop_ids, self.pad_id]
         if tokenizer.is_fast:  # truncation and padding are left out, since each call sets them
             rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         else:
             rules = tokenizer.get_vocab()
         options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
         options = {name: value for name, value in options.items() if "local" not in name}
-        return [self.size, self.stop_ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
+        ids = [self.size, self.stop_ids, self.pad_id]
+        return [*ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
     def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:
         if len(text) > MAX_TEXT_CHARACTERS:

@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+from raytrain_app.importing import objectives
 from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
+from raytrain_app.job.kinds import OBJECTIVES
 
 SAME_VALUE = {
     "base_model": "model.path",
@@ -55,6 +57,7 @@ _SPEED_PLUGINS = re.compile(r"liger|cut_cross_entropy|kernels", re.IGNORECASE)
 def translate(t: Translation) -> None:
     t.carry_all(SAME_VALUE)
     translate_common(t)
+    objectives.translate_axolotl(t)
     _lora(t)
     _data(t)
     context = int(t.number("context_parallel_size", t.number("sequence_parallel_degree", 1)))
@@ -161,6 +164,8 @@ def _sources(t: Translation, item: str, target: str) -> list[dict[str, Any]]:
 
 def _templates(t: Translation, item: str, given: dict[str, Any], target: str) -> dict[str, str]:
     kind, key = given.get("type"), f"{item}.type"
+    if OBJECTIVES[objectives.kind_of(t)].rows != "replies":
+        return _judged_templates(t, item, given, target)
     if kind in ("completion", "pretrain"):
         column = next((name for name in ("field", "text_column") if given.get(name)), None)
         t.used(key, target)
@@ -180,3 +185,18 @@ def _templates(t: Translation, item: str, given: dict[str, Any], target: str) ->
     else:
         t.unsupported(key, "the format is detected instead; check the result with raytrain data")
     return {}
+
+
+def _judged_templates(t: Translation, item: str, given: dict[str, Any], target: str) -> dict[str, str]:
+    """Returns the templates for the columns of a preference data set, which its `type` or its own keys may name."""
+    kind, is_pair = given.get("type"), OBJECTIVES[objectives.kind_of(t)].rows == "pairs"
+    parts = ("prompt", *(("chosen", "rejected") if is_pair else ("completion", "label")))
+    fields = {**given, **kind} if isinstance(kind, dict) else given
+    named = {part: fields[f"field_{part}"] for part in parts if isinstance(fields.get(f"field_{part}"), str)}
+    for part in named:
+        t.used(f"{item}.field_{part}", target)
+    if isinstance(kind, dict):
+        t.used(f"{item}.type", target, "its columns go through the model's chat template, in place of its formats")
+    else:
+        t.not_needed(f"{item}.type", "the columns are detected, and go through the model's chat template")
+    return {part: f"{{{column}}}" for part, column in named.items()}

@@ -58,8 +58,8 @@ _UNSUPPORTED = {
     r"load_in_[48]bit quantiz\w+ \w+_quantization\w* bnb_\w+ gptq qat fp8\w*": (
         "the only quantisation is model.quantize: nf4, with LoRA; check the job's memory with raytrain plan"
     ),
-    r"rl trl pref_\w+ dpo_\w+ kto_\w+ orpo_\w+ simpo_\w+ reward_model\w* process_reward_model": (
-        "the job does supervised fine-tuning only"
+    r"trl pref_\w+ dpo_\w+ kto_\w+ kd_\w+ ref_model_\w+ reward_model\w* process_reward_model": (
+        "no objective has this setting"
     ),
     r"unfrozen_parameters freeze_(trainable|extra)_\w+": "every weight trains; list the others in model.freeze",
     r"(tensor|pipeline|expert)(_model)?_parallel_size": "use parallel.shard and parallel.context",

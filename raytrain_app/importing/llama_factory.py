@@ -4,10 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.importing import objectives
 from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
 from raytrain_app.job import encoding
 from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.kinds import OBJECTIVES
+from raytrain_app.job.schema import JUDGING_KEYS
 
 SAME_VALUE = {
     "model_name_or_path": "model.path",
@@ -29,6 +32,7 @@ LORA = {
 _DEFAULTS = {"data.max_length": 2048, "data.overlong": "truncate", "train.epochs": 3, "train.learning_rate": 5e-5}
 _DEFAULTS |= {"train.schedule": "linear", "train.warmup": 0}
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
+_JUDGING = {"chosen": "chosen", "rejected": "rejected", "kto_tag": "label"}
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 
 
@@ -37,10 +41,7 @@ def translate(t: Translation) -> None:
     t.carry_all(SAME_VALUE)
     translate_common(t)
     set_global_batch(t, "per_device_train_batch_size", 8)
-    if t.get("stage") in ("sft", "pt"):
-        t.carry("stage", "objective", "sft")
-    else:
-        t.unsupported("stage", "the job does supervised fine-tuning only")
+    objectives.translate_llama_factory(t)
     if t.get("use_muon"):
         t.carry("use_muon", "train.optimizer.kind", "muon")
     _method(t)
@@ -117,16 +118,21 @@ def _source(t: Translation, key: str, name: str) -> dict[str, Any]:
     limits += [entry["num_samples"]] if isinstance(entry.get("num_samples"), int) else []
     columns = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
     named = {part: columns.get(part, usual) for part, usual in _ALPACA.items()}
+    rows = OBJECTIVES[objectives.kind_of(t)].rows
     if entry.get("formatting") in ("sharegpt", "openai"):
         source["messages"] = columns.get("messages", "conversations")
     elif t.get("stage") == "pt":
         source["text"] = f"{{{named['prompt']}}}"
     elif named != _ALPACA:
         query = f"\n{{{named['query']}}}" if "query" in columns else ""
-        source |= {"prompt": f"{{{named['prompt']}}}{query}", "completion": f"{{{named['response']}}}"}
+        source["prompt"] = f"{{{named['prompt']}}}{query}"
+        source |= {} if rows == "pairs" else {"completion": f"{{{named['response']}}}"}
+    judging = {theirs: ours for theirs, ours in _JUDGING.items() if JUDGING_KEYS[ours] == rows and columns.get(theirs)}
+    source |= {ours: f"{{{columns[theirs]}}}" for theirs, ours in judging.items()}
     is_templated = "prompt" in source
     read = {
         *_ALPACA,
+        *judging,
         "messages",
         *(part for part in ("system", "tools", "history") if columns.get(part) == part and not is_templated),
     }

@@ -10,7 +10,7 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import FORM_KEYS, Job, exported_folders, listed, updated
+from raytrain_app.job.schema import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.files.folder import parse_json
 
@@ -69,10 +69,11 @@ class FinishedRun:
         changes: dict[str, Any] = {"eval.metrics": [], "data.targets": "replies"}
         if self.job.train.precision == "fp32":
             changes["train.precision"] = "fp32"
-        if data.max_target_length == "auto":  # only a limit on a source of its own says what the model was taught
+        # Only a limit on a source of its own, or on a text that is scored, says what the model was taught.
+        if data.max_target_length == "auto" and traits_of(self.job).head == "tokens":
             changes["data.max_length"] = "auto"
-        if any(key_of(override).removeprefix("data.") in FORM_KEYS for override in overrides):
+        if any(key_of(override).removeprefix("data.") in (*FORM_KEYS, *JUDGING_KEYS) for override in overrides):
             # A new template takes the place of all the run's own.
-            changes |= {f"data.{key}": None for key in (*FORM_KEYS, "eval")}
+            changes |= {f"data.{key}": None for key in (*FORM_KEYS, *JUDGING_KEYS, "eval")}
             changes["data.train"] = listed(data.train)[0].model_dump(include={"path", "system"})
         return self.job_of_export([*as_list(changes), *overrides])

@@ -13,7 +13,7 @@ from raytrain_app.data.rows import BadRow, Number
 from raytrain_app.data.sources.json_values import is_bare_chat
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import updated
+from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.loading import load_for_inference
@@ -28,6 +28,8 @@ from raytrain_app.training.evaluation.sampling import sampler_for
 
 class Generator:
     def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
+        if traits_of(run.job).head == "score":
+            raise JobError(f"{run.folder.path}: a reward model generates nothing; use raytrain predict for scores.")
         self.job = run.job_for_questions(overrides)
         job = run.job if base else self.job
         if job.model.init_from is None:  # then the weights already have any added tokens, or never had them

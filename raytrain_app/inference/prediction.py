@@ -1,15 +1,18 @@
 """Batch prediction on the training workers. Finished parts are kept in the run's storage, so a kill loses little."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain_app.backends.tasks import start_worker
+from raytrain_app.data.packing import Pack
 from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.schema import updated
+from raytrain_app.job.run_folder import finite
+from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.building import meta_model
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
@@ -17,11 +20,13 @@ from raytrain_app.planning.devices import free_memory
 from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
 from raytrain_app.training.evaluation.generation import generate_on_all_ranks
+from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.spec import RunSpec
-from raytrain_app.training.watchdog import watched
-from raytrain_app.training.worker import Host
+from raytrain_app.training.worker import Host, Worker
 
 PREDICTION, REASONING, CALLS = "prediction", "prediction_reasoning", "prediction_tool_calls"
+CHOSEN, REJECTED = "prediction_chosen", "prediction_rejected"
+COLUMNS = (PREDICTION, REASONING, CALLS, CHOSEN, REJECTED)
 
 _BATCHES_IN_A_PART = 4  # a part's prompts are sorted by length, so that its batches pad little
 _BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
@@ -66,22 +71,48 @@ class PredictionTask:
         worker, parts, examples = start_worker(spec, host), self.parts, spec.eval
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
-        parser, rows = ReplyParser(spec.source.tokenizer(), spec.reply_format), examples.row_numbers()
+        predict = _scores if traits_of(spec.job).head == "score" else _Replier(spec, parts.size)
+        rows = np.unique(examples.row_numbers())
         with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
             done = parts.prompts - sum(map(len, missing))
             for start in range(0, len(missing), worker.mesh.workers):
                 some = missing[start : start + worker.mesh.workers]
                 numbers = [number for part in some for number in part]
-                prompts = {
-                    n: tuple(e.last_turn()[0].tolist()) for n, e in zip(numbers, examples.take(numbers), strict=True)
-                }
-                with watched(worker.engine.model):
-                    replies = generate_on_all_ranks(worker, prompts, parts.size, worker.job.sampling)
+                with worker.watched():
+                    columns = predict(worker, {number: examples.take_rows([number]) for number in numbers})
                 for part in some if worker.is_rank_zero else ():
-                    parts.write(part, [(int(rows[n]), columns_of(parser.parse(prompts[n], replies[n]))) for n in part])
+                    parts.write(part, [(int(rows[n]), columns(n)) for n in part])
                 done += len(numbers)
                 worker.report(Predicted(done, parts.prompts))
+
+
+Columns = Callable[[int], dict[str, Any]]  # returns the new columns of a row, by its number
+
+
+class _Replier:
+    def __init__(self, spec: RunSpec, part_size: int) -> None:
+        self._parser, self._part_size = ReplyParser(spec.source.tokenizer(), spec.reply_format), part_size
+
+    def __call__(self, worker: Worker, rows: dict[int, Pack]) -> Columns:
+        prompts = {number: tuple(example.last_turn()[0].tolist()) for number, (example,) in rows.items()}
+        replies = generate_on_all_ranks(worker, prompts, self._part_size, worker.job.sampling)
+        return lambda number: columns_of(self._parser.parse(prompts[number], replies[number]))
+
+
+def _scores(worker: Worker, rows: dict[int, Pack]) -> Columns:
+    """Scores each row's reply. A pair's prediction is its margin, and each of its scores has a column too."""
+    examples = [example for row in rows.values() for example in row]
+    scores = measure_examples(worker, examples, lambda outputs: outputs.scores()).tolist()
+    score_of = dict(zip(examples, scores, strict=True))
+
+    def columns(number: int) -> dict[str, Any]:
+        first, *other = (score_of[example] for example in rows[number])
+        return finite(
+            {PREDICTION: first - other[0], CHOSEN: first, REJECTED: other[0]} if other else {PREDICTION: first}
+        )
+
+    return columns
 
 
 def columns_of(reply: Parsed) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """What every section of the job file is built from."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0)]
@@ -13,6 +14,15 @@ COUNT = "a whole number above 0"
 def field(default: Any, accepts: str) -> Any:
     """Returns a field whose `description` completes the error message "use ..."."""
     return Field(default, description=accepts)
+
+
+def where(is_valid: Callable[[Any], bool]) -> AfterValidator:
+    def check(value: Any) -> Any:
+        if not is_valid(value):
+            raise ValueError("not valid")
+        return value
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from raytrain_app.job.objective_schema import OTHER_MODELS, objective_settings
 from raytrain_app.job.schema import Job, optimizer_settings
 
 # These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.
@@ -37,6 +38,9 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
 def _settings(job: Job) -> dict[str, Any]:
     settings = job.model_dump(exclude=_EXCLUDED)
     settings["train"]["optimizer"] = optimizer_settings(job.train.optimizer).model_dump()
+    objective = objective_settings(job.objective)
+    settings["objective"] = objective.kind
+    settings |= {f"objective.{key}": value for key, value in objective.values.items() if key not in OTHER_MODELS}
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
         deciding = {"every", "best", "patience"} | ({"max_new_tokens"} if job.eval.best != "loss" else set())
         settings["eval"] = job.eval.model_dump(include=deciding)

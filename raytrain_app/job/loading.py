@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from raytrain_app.job import encoding, yaml_text
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.keys import KeyPath, dotted, fields_at, match_spelling, types_at, value_at, wants_text
+from raytrain_app.job.objective_schema import OTHER_MODELS
 from raytrain_app.job.schema import Job
 from raytrain_app.job.secrets import SECRET_IN_URI, refuse_secrets, refuse_secrets_in_cluster
 from raytrain_app.job.unknown_keys import advice_on_unknown_key, other_trainer
@@ -23,7 +24,15 @@ JobSource = Job | Mapping[str, Any] | str | os.PathLike[str]
 MAX_JOB_BYTES = 1 << 20
 RECORD_KEY = "record"  # ignored, so that a run's job.yaml, which adds this key, loads as a job file
 
-_LOCATIONS = ("storage", "model.path", "model.init_from", "data.train", "data.eval", "data.chat_template")
+_LOCATIONS: tuple[str, ...] = (
+    "storage",
+    "model.path",
+    "model.init_from",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+)
+_LOCATIONS += tuple(f"objective.{key}" for key in OTHER_MODELS)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 

@@ -14,8 +14,9 @@ from raytrain_app.job import attempts, status
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 
+REFERENCE = "reference.npz"
 # result.json is deleted first, so that a half-emptied folder never looks finished.
-FILES = ("result.json", "metrics.jsonl", "generations.jsonl", "starts.jsonl", "report.html", ".wandb-step")
+FILES = ("result.json", "metrics.jsonl", "generations.jsonl", "starts.jsonl", "report.html", ".wandb-step", REFERENCE)
 EXPORTS = ("model", "adapter")
 CHECKPOINT = re.compile(rf"step-(\d+)-({attempts.NAME.pattern})")
 

@@ -41,6 +41,7 @@ class RunFolder:
         self.generations = path / "generations.jsonl"
         self.starts = path / "starts.jsonl"
         self.report = path / "report.html"
+        self.reference = path / ownership.REFERENCE
         self.profiles = path / "profiles"
         self.tensorboard = path / "tensorboard"
         self.offline_step = path / ".wandb-step"
@@ -118,7 +119,7 @@ class RunFolder:
         except JobError:
             with suppress(OSError):  # if training never began, free the name for the corrected job
                 if is_new and not self.metrics.exists() and self.attempts.is_newest():
-                    for name in ("job.yaml", _SPARE, "ray.log", attempts.FOLDER):
+                    for name in ("job.yaml", _SPARE, "ray.log", ownership.REFERENCE, attempts.FOLDER):
                         (self.path / name).delete()
                     ownership.delete_if_empty(self.path)
             raise

@@ -1,14 +1,14 @@
 """The job file's keys and their types. docs/job-file.md says what each one does."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from raytrain_app.job.cluster_schema import ClusterSection
 from raytrain_app.job.errors import counted, either
-from raytrain_app.job.fields import COUNT, Auto, Count, Section, Text, field
-from raytrain_app.job.kinds import OBJECTIVES, OPTIMIZERS
+from raytrain_app.job.fields import COUNT, Auto, Count, Section, Text, field, where
+from raytrain_app.job.kinds import OBJECTIVES, OPTIMIZERS, ObjectiveKind, RowKind, objectives_for
+from raytrain_app.job.objective_schema import ObjectiveName, ObjectiveSection, objective_settings
 
 Amount = Annotated[float, Field(ge=0)]
 Seconds = Annotated[float, Field(ge=1, le=10**6)]
@@ -21,16 +21,7 @@ FunctionName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+(\.\w+)*$")]
 Interval = Count | Literal["epoch"] | None
 
 
-def _where(is_valid: Callable[[Any], bool]) -> AfterValidator:
-    def check(value: Any) -> Any:
-        if not is_valid(value):
-            raise ValueError("not valid")
-        return value
-
-    return AfterValidator(check)
-
-
-Phase = Annotated[Amount, _where(lambda length: length < 1 or length == int(length))]
+Phase = Annotated[Amount, where(lambda length: length < 1 or length == int(length))]
 _PHASE = "a fraction of the run below 1, or a whole number of steps"
 _SECONDS = "a number of seconds from 1 to 1,000,000"
 _INTERVAL = "a number of steps, epoch, or null"
@@ -75,6 +66,7 @@ class ModelSection(Section):
 
 
 FORM_KEYS = ("prompt", "completion", "text", "messages")
+JUDGING_KEYS: dict[str, RowKind] = {"chosen": "pairs", "rejected": "pairs", "label": "verdicts"}
 MOST_REPEATS = 1000
 
 
@@ -87,6 +79,9 @@ class RowReading(Section):
     messages: Text | None = field(None, "the name of the column that holds the chat")
     system: Text | None = field(None, "text in quotes, or null")
     references: Text | None = field(None, "the name of a column that holds a list of right answers")
+    chosen: Text | None = field(None, _TEMPLATE)
+    rejected: Text | None = field(None, _TEMPLATE)
+    label: Text | None = field(None, _TEMPLATE)
 
     def refuse_several_forms(self, key: str) -> None:
         forms = [name for name in ("prompt" if self.prompt else "completion", *FORM_KEYS[2:]) if getattr(self, name)]
@@ -154,7 +149,7 @@ class DataSection(RowReading, _DataSources):
 
 
 BETAS, EPS = (0.9, 0.999), 1e-8
-OptimizerKind = Annotated[str, _where(lambda name: name in OPTIMIZERS)]
+OptimizerKind = Annotated[str, where(lambda name: name in OPTIMIZERS)]
 
 
 class OptimizerSection(Section):
@@ -291,7 +286,9 @@ class Job(Section):
     )
     storage: Text = field("~/ray_results", "a folder or a URI")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = field(0, "a whole number from 0 up")
-    objective: Annotated[str, _where(lambda name: name in OBJECTIVES)] = field("sft", either(OBJECTIVES))
+    objective: ObjectiveName | ObjectiveSection = field(
+        "sft", f"{either(OBJECTIVES)}, or a mapping such as {{kind: dpo, beta: 0.1}}"
+    )
     model: ModelSection
     data: DataSection
     train: TrainSection = TrainSection()
@@ -308,16 +305,52 @@ class Job(Section):
     def _best_is_measured(self) -> "Job":
         names = [source.name for source in listed(self.data.eval or self.data.train) if source.name]
         metrics = [self.eval.best, *(self.eval.best.removeprefix(f"{name}_") for name in names)]
+        own = objective_settings(self.objective).traits.metrics
+        if not set(own).isdisjoint(metrics):
+            return self
         needed = next(filter(None, map(_SCORES.get, metrics)), None)
         if needed not in ("loss", *self.eval.metrics) and (needed or not any(":" in m for m in self.eval.metrics)):
-            fix = f"add {needed} to eval.metrics" if needed else f"use {either(_SCORES)}"
+            fix = f"add {needed} to eval.metrics" if needed else f"use {either([*_SCORES, *own])}"
             raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> "Job":
+        objective = objective_settings(self.objective)
+        name, kind = objective.kind, objective.traits
+        if "teacher" in kind.defaults and not objective.teacher:
+            raise ValueError(f"objective.teacher: missing; name the model that {name} learns from.")
+        readings = (self.data, *listed(self.data.train), *listed(self.data.eval))
+        for key, rows in JUDGING_KEYS.items():
+            if rows != kind.rows and any(getattr(reading, key) for reading in readings):
+                takers = either(objectives_for(rows))
+                raise ValueError(f"data.{key}: {name} does not read it; remove it, or set objective to {takers}.")
+        for key in {"replies": (), "pairs": ("completion", "text"), "verdicts": ("text",)}[kind.rows]:
+            if any(getattr(reading, key) for reading in readings):
+                wanted = "data.chosen and data.rejected" if kind.rows == "pairs" else "data.completion"
+                raise ValueError(f"data.{key}: {name} does not read it; use data.prompt with {wanted}.")
+        if kind.rows != "replies" and self.data.targets == "all":
+            raise ValueError(f"data.targets: {name} compares replies, and the prompt has no part in that; use replies.")
+        if kind.extra_passes and self.train.batch_size == 1:
+            raise ValueError(f"train.batch_size: {name} compares the rows of a step with each other; use 2 or more.")
+        if kind.head == "score" and self.eval.metrics:
+            raise ValueError("eval.metrics: a reward model generates nothing; remove them.")
         return self
 
 
 def listed(sources: Sources | None) -> list[SourceSection]:
     items = sources if isinstance(sources, list) else [sources] if sources else []
     return [SourceSection(path=item) if isinstance(item, str) else item for item in items]
+
+
+def traits_of(job: Job) -> ObjectiveKind:
+    return objective_settings(job.objective).traits
+
+
+def model_locations(job: Job) -> dict[str, str]:
+    """Returns every model that the job names, by its key."""
+    named = [("model.path", job.model.path), ("model.init_from", job.model.init_from)]
+    return {key: path for key, path in filter(None, [*named, objective_settings(job.objective).other_model]) if path}
 
 
 def optimizer_settings(optimizer: str | OptimizerSection) -> OptimizerSection:
@@ -348,5 +381,6 @@ def describe_method(model: ModelSection) -> str:
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:
     """Returns a copy with resolved values filled in: `updated(job, train={"steps": 3})`."""
-    changed = {name: getattr(job, name).model_copy(update=keys) for name, keys in sections.items()}
+    current = {**dict(job), "objective": objective_settings(job.objective)}
+    changed = {name: current[name].model_copy(update=keys) for name, keys in sections.items()}
     return job.model_copy(update=changed)

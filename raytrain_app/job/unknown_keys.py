@@ -8,6 +8,13 @@ from raytrain_app.job.keys import KeyPath, all_keys, dotted, fields_at
 
 # What other trainers call our keys. Their spelling is no guide: `micro_batch_size` is not a kind of `batch_size`.
 OTHER_NAMES = {
+    "objective": "rl stage",
+    "objective.beta": "rl_beta dpo_beta pref_beta orpo_alpha",
+    "objective.loss": "loss_type pref_loss",
+    "objective.sft_weight": "rpo_alpha cpo_alpha pref_ftx",
+    "objective.margin": "gamma simpo_gamma",
+    "objective.reference": "ref_model",
+    "objective.teacher": "teacher_model teacher_model_name_or_path",
     "model.path": "base_model model_name model_name_or_path",
     "model.lora.rank": "lora_r lora_rank",
     "model.lora.alpha": "lora_alpha",

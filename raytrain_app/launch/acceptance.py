@@ -19,6 +19,8 @@ def check_launchable(spec: RunSpec, report: Report, replaces_a_run: bool) -> Non
             choose_placement(spec.job.parallel, torch.cuda.device_count(), may_grow=False)
     if replaces_a_run:
         Base.of(spec.source)
+    if replaces_a_run and spec.frozen:
+        Base.of(spec.frozen.source)
 
 
 def wanted_layout(spec: RunSpec) -> ParallelSection:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.data.chat.choice import names_a_file, read_template
-from raytrain_app.job.schema import DataSection, Job, updated
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import DataSection, Job, model_locations, updated
 
 
 def portable_settings(job: Job) -> dict[str, Any]:
@@ -16,6 +17,8 @@ def portable_settings(job: Job) -> dict[str, Any]:
 
 def without_data(job: Job) -> Job:
     """Returns the job for `raytrain check`. Its data looks like a hub data set, so it is neither sent nor mounted."""
+    if objective_settings(job.objective).reference:
+        job = updated(job, objective={"reference": None, "revision": None})
     return updated(job, model={"init_from": None}).model_copy(update={"data": DataSection(train="unused/rows")})
 
 
@@ -28,11 +31,14 @@ def template_file(job: Job) -> str | None:
 
 
 def model_folders(job: Job) -> dict[str, str]:
-    """Returns the settings of `model` that name a folder, rather than a hub model or object storage."""
-    path = job.model.path
-    is_folder = path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists()
-    named = {"path": path if is_folder else None, "init_from": job.model.init_from}
-    return {key: folder for key, folder in named.items() if folder and not is_uri(folder)}
+    """Returns the keys that name a model's folder, rather than a hub model or object storage."""
+
+    def is_folder(key: str, path: str) -> bool:
+        return (
+            key == "model.init_from" or path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists()
+        )
+
+    return {key: path for key, path in model_locations(job).items() if not is_uri(path) and is_folder(key, path)}
 
 
 def is_uri(location: str) -> bool:

@@ -130,7 +130,7 @@ def attention_of(model: Any) -> str:
 def set_attention(model: Any, name: str) -> None:
     """Sets the attention of T5's two stacks too, whose own copies of the config transformers 5.17 leaves alone."""
     model.set_attn_implementation(name)
-    for part in model.children():
+    for part in model.base_model.children():
         config: Any = getattr(part, "config", None)
         if type(config) is type(model.config) and attention_of(part) != attention_of(model):
             config._attn_implementation = attention_of(model)

@@ -3,7 +3,7 @@
 `F.linear_cross_entropy` has no soft cap, and rounds a half-precision model's loss to half precision.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,21 @@ class LogitRule:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
+    def apply(self, logits: Tensor, copy: bool = False) -> Tensor:
+        """Returns the model's logits in fp32, given its head's output, which may be overwritten unless `copy`."""
+        logits = logits.to(torch.float32, copy=copy)
+        if self.scale != 1:
+            logits *= self.scale
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
+
+    def backward(self, gradient: Tensor, logits: Tensor, factors: Tensor) -> Tensor:
+        """Turns a gradient of what `apply` returned into `factors` times that of its input, overwriting both."""
+        if self.cap:
+            gradient *= logits.div_(self.cap).square_().neg_().add_(1)
+        return gradient.mul_(factors * self.scale)
+
 
 ChunkLoss = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -47,11 +62,7 @@ def chunk_loss(
     """
     dtype = logits.dtype
     is_compiling = torch.compiler.is_compiling()
-    logits = logits.to(torch.float32, copy=is_compiling)
-    if rule.scale != 1:
-        logits *= rule.scale
-    if rule.cap:
-        logits.div_(rule.cap).tanh_().mul_(rule.cap)
+    logits = rule.apply(logits, copy=is_compiling)
     log_probabilities = logits.log_softmax(-1)
     loss = -(log_probabilities.gather(1, targets) * factors).sum()
     if not with_grad:
@@ -61,18 +72,69 @@ def chunk_loss(
         gradient -= (torch.arange(logits.shape[1], device=logits.device) == targets).float()
     else:
         gradient.scatter_add_(1, targets, logits.new_full(targets.shape, -1))
-    if rule.cap:
-        gradient *= logits.div_(rule.cap).square_().neg_().add_(1)
-    return loss, gradient.mul_(factors * rule.scale).to(dtype)
+    return loss, rule.backward(gradient, logits, factors).to(dtype)
 
 
 def head_loss(
     hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, factors: Tensor, loss_of_chunk: ChunkLoss = chunk_loss
 ) -> Tensor:
     """Returns the fp32 sum of each token's loss times its factor. hidden: [targets, hidden]; the others: [targets]."""
-    weight, bias = head.weight, getattr(head, "original_module", head).bias  # peft's wrapper shows only the weight
+    weight, bias = weights_of(head)
     with_grad = torch.is_grad_enabled()
     return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, targets, rule, factors, with_grad, loss_of_chunk)
+
+
+def head_log_probabilities(
+    hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, loss_of_chunk: ChunkLoss = chunk_loss
+) -> Tensor:
+    """Returns each target's log-probability in fp32. hidden: [targets, hidden]; the targets and result: [targets]."""
+    weight, bias = weights_of(head)
+    return _LogProbabilities.apply(hidden.to(weight.dtype), weight, bias, targets, rule, loss_of_chunk)
+
+
+def weights_of(head: Any) -> tuple[Tensor, Tensor | None]:
+    return head.weight, getattr(head, "original_module", head).bias  # peft's wrapper shows only the weight
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    rows = rows_in_a_chunk("cpu" if hidden.is_cpu else "cuda", len(weight), weight.requires_grad)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def _loss_and_gradients(
+    inputs: tuple[Tensor, Tensor, Tensor | None],
+    needed: Sequence[bool],
+    targets: Tensor,
+    rule: LogitRule,
+    factors: Tensor,
+    loss_of_chunk: ChunkLoss,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Returns the summed loss, and its gradient for each of `inputs` (hidden, weight, bias) that is `needed`."""
+    hidden, weight, bias = inputs
+    chunks = _chunks(hidden, weight)
+    sum_dtype = torch.float32 if len(chunks) > 1 else weight.dtype  # half precision would lose small terms
+    d_hidden, d_weight, d_bias = (
+        torch.zeros_like(tensor, dtype=dtype) if tensor is not None and is_needed else None
+        for tensor, is_needed, dtype in zip(inputs, needed, (hidden.dtype, sum_dtype, sum_dtype), strict=True)
+    )
+    total = hidden.new_zeros((), dtype=torch.float32)
+    for part in chunks:
+        chunk = hidden[part]
+        labels, factor = targets[part, None].clone(), factors[part, None].clone()  # a view would be recompiled
+        loss, d_logits = loss_of_chunk(linear(chunk, weight, bias), labels, factor, rule, any(needed))
+        total += loss
+        if d_logits is None:
+            continue
+        if d_hidden is not None:
+            d_hidden[part] = linear(d_logits, weight.T)
+        if d_weight is not None and d_weight.dtype == chunk.dtype:
+            d_weight.addmm_(d_logits.T, chunk)
+        elif d_weight is not None:
+            d_weight += d_logits.T @ chunk
+        if d_bias is not None:
+            d_bias += d_logits.sum(0, dtype=sum_dtype)
+        del d_logits  # before the next chunk's are made
+    return total, [None if grad is None else grad.to(weight.dtype) for grad in (d_hidden, d_weight, d_bias)]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -90,32 +152,10 @@ class _HeadLoss(torch.autograd.Function):
         with_grad: bool,
         loss_of_chunk: ChunkLoss,
     ) -> Tensor:
-        rows = rows_in_a_chunk("cpu" if hidden.is_cpu else "cuda", len(weight), weight.requires_grad)
-        sum_dtype = torch.float32 if len(targets) > rows else weight.dtype  # half precision would lose small terms
-        d_hidden = torch.zeros_like(hidden) if with_grad and ctx.needs_input_grad[0] else None
-        d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=sum_dtype) if tensor is not None and with_grad and needed else None
-            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:], strict=False)
+        needed = [with_grad and each for each in ctx.needs_input_grad[:3]]
+        total, ctx.gradients = _loss_and_gradients(
+            (hidden, weight, bias), needed, targets, rule, factors, loss_of_chunk
         )
-        total = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(targets), rows):
-            part = slice(start, start + rows)
-            chunk = hidden[part]
-            labels, factor = targets[part, None].clone(), factors[part, None].clone()  # a view would be recompiled
-            loss, d_logits = loss_of_chunk(linear(chunk, weight, bias), labels, factor, rule, with_grad)
-            total += loss
-            if d_logits is None:
-                continue
-            if d_hidden is not None:
-                d_hidden[part] = linear(d_logits, weight.T)
-            if d_weight is not None and d_weight.dtype == chunk.dtype:
-                d_weight.addmm_(d_logits.T, chunk)
-            elif d_weight is not None:
-                d_weight += d_logits.T @ chunk
-            if d_bias is not None:
-                d_bias += d_logits.sum(0, dtype=sum_dtype)
-            del d_logits  # before the next chunk's are made
-        ctx.gradients = [None if grad is None else grad.to(weight.dtype) for grad in (d_hidden, d_weight, d_bias)]
         return total
 
     @staticmethod
@@ -123,3 +163,32 @@ class _HeadLoss(torch.autograd.Function):
         gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in ctx.gradients]
         del ctx.gradients
         return (*gradients, None, None, None, None, None)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Computes the logits again in the backward pass, since only then is each token's weight in the loss known."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        loss_of_chunk: ChunkLoss,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.rule, ctx.loss_of_chunk = rule, loss_of_chunk
+        found = hidden.new_empty(len(targets), dtype=torch.float32)
+        for part in _chunks(hidden, weight):
+            logits = rule.apply(linear(hidden[part], weight, bias))
+            found[part] = logits.log_softmax(-1).gather(1, targets[part, None]).squeeze(1)
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        inputs, needed = (hidden, weight, bias), ctx.needs_input_grad[:3]
+        _, gradients = _loss_and_gradients(inputs, needed, targets, ctx.rule, -upstream, ctx.loss_of_chunk)
+        return (*gradients, None, None, None)

@@ -22,6 +22,17 @@ class MicroBatch:
     scored: torch.Tensor  # [targets]: the positions whose next token is a target; a shared position may have several
     targets: torch.Tensor  # [targets]
     counts: torch.Tensor  # [targets]: how many examples have that target at that position
+    # Every example's every target in this rank's slice. These stay on the host until an objective needs them.
+    owners: np.ndarray  # the example's index in `pack`
+    entries: np.ndarray  # the index in `targets`
+    pack: Pack
+    peers: Peers
+
+    def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums a value for each of `targets` over each example's targets, on all context peers: [examples], float64."""
+        owners, entries = (to_device(indices, values.device) for indices in (self.owners, self.entries))
+        local = values.new_zeros(len(self.pack), dtype=torch.float64).index_add(0, owners, values.double()[entries])
+        return self.peers.sum(local)
 
     @property
     def fewest_tokens(self) -> int:
@@ -40,24 +51,30 @@ class Collator(ABC):
 
     def __call__(self, pack: Pack) -> MicroBatch:
         # A rank with no examples still has to join every collective, so it gets an example without targets.
-        return self._collate(pack or [self.example_class(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))])
+        return self._collate(pack or [self.example_class.without_targets()])
 
     @abstractmethod
     def _collate(self, pack: Pack) -> MicroBatch: ...
 
     def _with_targets(
-        self, inputs: dict[str, Any], slices: Slices, indices: np.ndarray, labels: np.ndarray
+        self, inputs: dict[str, Any], pack: Pack, slices: Slices, places: Sequence[np.ndarray]
     ) -> MicroBatch:
-        """Adds the targets in this rank's slice. `labels` has the next token, or IGNORED, at each of `indices`."""
+        """Adds the targets in this rank's slice. `places` has, for each example, its positions' indices in the pack."""
+        # Labels are shifted within each example and before the split, so no target crosses a join or is lost at a cut.
+        labels = np.concatenate([each.next_tokens()[: len(own)] for each, own in zip(pack, places, strict=True)])
+        owners = np.repeat(np.arange(len(pack)), list(map(len, places)))
+        indices = np.concatenate(places)
         held = slices.indices(self.peers.held)
         in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
         in_slice[held] = np.arange(len(held))
         is_scored = (labels != IGNORED) & (in_slice[indices] >= 0)
-        keys, counts = np.unique(in_slice[indices[is_scored]] << 32 | labels[is_scored], return_counts=True)
-        return MicroBatch(inputs, *map(self._tensor, (keys >> 32, keys & 0xFFFFFFFF, counts)))
+        pairs = in_slice[indices[is_scored]] << 32 | labels[is_scored]
+        keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+        scored, targets = self._tensor(keys >> 32), self._tensor(keys & 0xFFFFFFFF)
+        return MicroBatch(inputs, scored, targets, self._tensor(counts), owners[is_scored], entries, pack, self.peers)
 
-    def _spans(self, queries: Slices, keys: Slices, causal: bool, prefixes: Sequence[tuple[range, ...]] = ()) -> Spans:
-        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, prefixes)
+    def _spans(self, queries: Slices, keys: Slices, causal: bool, **sharing: Any) -> Spans:
+        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **sharing)
 
     def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
         """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""

@@ -38,7 +38,7 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
 class DryRunMode(TorchDispatchMode):
     """Runs a model with placeholder weights. `flops` counts the products and attention of forward and backward."""
 
-    flops = 0
+    flops = forward_flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -49,11 +49,11 @@ class DryRunMode(TorchDispatchMode):
             left, right = args[_PRODUCTS[name] :][:2]
             result = left.new_zeros(*left.shape[:-1], right.shape[-1])
             products = 1 + left.requires_grad + right.requires_grad  # the forward one, and one per gradient
-            self.flops += 2 * result.numel() * left.shape[-1] * products
+            self._count(2 * result.numel() * left.shape[-1], products)
             return result
         if "scaled_dot_product" in name:
             query, key, value = args[:3]
-            self.flops += 3 * 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+            self._count(2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1]), 3)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if len(tensors) == 1 and is_placeholder(tensors[0]) and name in ("clone", "_to_copy"):
             return _placeholder(tensors[0].shape, kwargs.get("dtype") or tensors[0].dtype)
@@ -61,3 +61,7 @@ class DryRunMode(TorchDispatchMode):
             args = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args)
             return _placeholder(func(*args, **kwargs).shape, tensors[0].dtype)
         return func(*args, **kwargs)
+
+    def _count(self, forward: int, products: int) -> None:
+        self.forward_flops += forward
+        self.flops += forward * products

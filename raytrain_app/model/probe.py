@@ -32,13 +32,13 @@ _CEILINGS = {
 
 
 @contextmanager
-def seeded_on_one_thread() -> Iterator[None]:
+def seeded_on_one_thread(seed: int = 0) -> Iterator[None]:
     """Runs seeded and on one thread, which suits small tensors. The caller's random state is left alone."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             yield
     finally:
         torch.set_num_threads(threads)
@@ -75,6 +75,7 @@ def shallow(config: Any) -> Any | None:
 def with_narrow_layers(config: Any) -> Any:
     """Returns a narrow copy of the config. It keeps every layer, and the head size, on which much else depends."""
     config = copy.deepcopy(config)
+    config.architectures = None  # a reward model's backbone is tried as a language model
     for name in config.sub_configs:
         if getattr(config, name) is not None:
             setattr(config, name, with_narrow_layers(getattr(config, name)))
@@ -125,11 +126,14 @@ def _compare(config: Any, trust_remote_code: bool) -> str | None:
     return None
 
 
-def own_loss(model: Any, example: Example) -> torch.Tensor:
-    """Returns an example's summed loss, by the model's own forward pass."""
+def own_logits(model: Any, example: Example) -> torch.Tensor:
+    """Returns an example's logits, by the model's own forward pass: [positions, vocabulary]."""
     inputs = {name: torch.tensor(tokens).long()[None] for name, tokens in example.model_inputs().items()}
-    logits = model(**inputs, use_cache=False).logits[0]
-    return F.cross_entropy(logits, torch.tensor(example.next_tokens()).long(), reduction="sum")
+    return model(**inputs, use_cache=False).logits[0]
+
+
+def own_loss(model: Any, example: Example) -> torch.Tensor:
+    return F.cross_entropy(own_logits(model, example), torch.tensor(example.next_tokens()).long(), reduction="sum")
 
 
 def gradients_of(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -12,10 +12,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ModelSection
+from raytrain_app.job.schema import Job, ModelSection, traits_of
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
 from raytrain_app.model.files.folder import TOKENIZER_FILES, Kind, matching, names_in
 from raytrain_app.model.quantization.published import refuse_unknown_format
+from raytrain_app.model.score_head import as_reward_model, gives_scores
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ModelSource:
     added_ids: tuple[int, ...] = ()
     adapter: Files | None = None  # LoRA weights to start from
     quantization: dict[str, Any] | None = None  # the base's quantization_config, which `settings` leaves out
+    seed: int = 0  # of a head that the base lacks
 
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
@@ -39,6 +41,10 @@ class ModelSource:
         if hasattr(config.get_text_config(), "output_router_logits"):
             config.get_text_config().output_router_logits = False
         return config
+
+    @property
+    def has_a_scoring_adapter(self) -> bool:
+        return self.adapter is not None and self.adapter.read_json(ADAPTER.config).get("task_type") == "SEQ_CLS"
 
     def base_config(self) -> Any:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
@@ -64,7 +70,9 @@ class ModelSource:
         return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
 
     def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
-        return Vocabulary(tokenizer, self.config().get_text_config().vocab_size, tuple(self.stop_ids(None)))
+        config = self.config().get_text_config()
+        pad_id = getattr(config, "pad_token_id", None)
+        return Vocabulary(tokenizer, config.vocab_size, tuple(self.stop_ids(None)), pad_id)
 
 
 def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSource, Any | None]:
@@ -74,10 +82,26 @@ def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSour
     return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
 
 
-def config_and_vocabulary(model: ModelSection) -> tuple[Any, Vocabulary]:
+def source_of(job: Job, weights: bool = True) -> tuple[ModelSource, Any | None]:
+    """Returns `resolve_source` of the job's model, with the head that its objective trains."""
+    return _with_head(job, *resolve_source(job.model, weights))
+
+
+def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
     """Returns the config and vocabulary that training starts with, `init_from` included. It reads no model weights."""
-    source, tokenizer = _resolved(model, *_starting_files(model, MODEL_CONFIG))
+    source, tokenizer = _with_head(job, *_resolved(job.model, *_starting_files(job.model, MODEL_CONFIG)))
     return source.config(), source.vocabulary(tokenizer)
+
+
+def _with_head(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
+    config = source.config()
+    if traits_of(job).head == "score":
+        settings = as_reward_model(source.settings, config, getattr(tokenizer, "pad_token_id", None))
+        return replace(source, settings=settings, seed=job.seed), tokenizer
+    if gives_scores(config) or source.has_a_scoring_adapter:
+        key = "model.init_from" if job.model.init_from else "model.path"
+        raise JobError(f"{key}: this is a reward model, which generates nothing; give a language model.")
+    return source, tokenizer
 
 
 def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple[ModelSource, Any | None]:

@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImage
 
 from raytrain_app.model.building import auto_class, meta_model
 from raytrain_app.model.files import Files
+from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
@@ -24,7 +25,7 @@ def text_modules(model: Any) -> set[str]:
     if "text_config" in model.config.sub_configs and not model.config.is_encoder_decoder:
         language_model = set(model.get_decoder().modules())
         if model.get_input_embeddings() in language_model:
-            inside = language_model | {model.get_output_embeddings()}
+            inside = language_model | {output_layer(model)}
     # Some families keep a tower inside the language model, where only its name gives it away.
     return {name for name, module in model.named_modules() if module in inside and not _TOWER.search(name)}
 

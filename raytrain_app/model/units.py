@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from raytrain_app.data.packing import Cost
 from raytrain_app.job.errors import JobError, suggest
 from raytrain_app.job.schema import Recompute
+from raytrain_app.model.score_head import output_layer
 
 Wrap = Literal["block"] | list[str] | int
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -32,7 +33,7 @@ def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
     """Returns the modules to wrap, inner ones first. Embeddings, head and tied parameters are left to the root."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     in_root = {parameter for parameter, count in uses.items() if count > 1}
-    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for end in (model.get_input_embeddings(), output_layer(model)):
         in_root.update(end.parameters() if end is not None else ())
     candidates = [
         module

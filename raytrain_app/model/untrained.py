@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 1024
 
 def untrained_tokens(base: Base, tokens: Sequence[int]) -> list[int]:
     ends = (base.model.get_input_embeddings(), base.model.get_output_embeddings())
-    tables = {name: p for name, p in base.model.named_parameters() if any(p is end.weight for end in ends)}
+    tables = {name: p for name, p in base.model.named_parameters() if any(p is end.weight for end in ends if end)}
     flagged = torch.zeros(len(tokens), dtype=torch.bool)
     for name, table in tables.items() if tokens else ():
         rows = torch.cat([base.weights.read(name, slice(token, token + 1)) for token in tokens]).float()

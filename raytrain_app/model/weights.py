@@ -1,7 +1,7 @@
 """A safetensors checkpoint under the model's own parameter names, read some rows at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,13 @@ _CHUNK_ELEMENTS = 1 << 22
 
 
 class Weights:
-    def __init__(self, files: WeightFiles, model: Any, grown_vocabulary: bool) -> None:
-        """Indexes the checkpoint, and unties what it stores apart: a config can't be trusted on that (Flan-T5)."""
+    def __init__(
+        self, files: WeightFiles, model: Any, grown_vocabulary: bool, head: Mapping[str, torch.Tensor]
+    ) -> None:
+        """Indexes the checkpoint, and unties what it stores apart: a config can't be trusted on that (Flan-T5).
+
+        `head` has the values of a new head, which is used unless the checkpoint has one of that shape.
+        """
         self._config = model.config
         self.stored = files.stored  # meta tensors, by checkpoint key
         self.read_key = files.read
@@ -30,6 +35,8 @@ class Weights:
         self._resolve_ties(model)
         self._model_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._computed = computed_parameters(model, self.origins.keys())
+        if any(self._stored_shapes.get(name) != tensor.shape for name, tensor in head.items()):
+            self._add_head(head)
         self._check(model, files.folder, grown_vocabulary)
 
     def read(self, name: str, rows: slice = _ALL) -> torch.Tensor:
@@ -45,6 +52,14 @@ class Weights:
         total = sum(chunk.sum(0, keepdim=True, dtype=torch.float64) for chunk in self._chunks(name))
         mean = torch.as_tensor(total / self._stored_shapes[name][0]).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(missing, *tensor.shape[1:])])
+
+    def _add_head(self, head: Mapping[str, torch.Tensor]) -> None:
+        """Makes the checkpoint seem to hold the head, in the dtype of its largest tensor, so that exports have it."""
+        dtype = max(self.stored.values(), key=torch.numel).dtype
+        self._computed |= head
+        for name, tensor in head.items():
+            self.stored[name] = tensor.to("meta", dtype)
+            self.origins[name] = Origin(None, {name: [name]}, [name])
 
     def _match_names(self, model: Any) -> None:
         found = match_keys(model, self.stored)

@@ -1,27 +1,23 @@
 """Supervised fine-tuning: the mean cross-entropy over a step's target tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
+from torch import Tensor
 
-from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.examples import Example
-from raytrain_app.objectives import Outputs
+from raytrain_app.objectives import Objective, Outputs
+from raytrain_app.objectives.step import Step
 
 _LARGEST_EXPONENT = 700  # math.exp overflows soon after
 
 
-class Supervised:
-    def encode_row(self, encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
-        return encoder.encode(columns)
-
+class Supervised(Objective):
     def denominator(self, examples: Sequence[Example]) -> float:
         return sum(example.targets for example in examples)
 
-    def loss(self, outputs: Outputs, scale: float) -> torch.Tensor:
-        return outputs.summed_loss(scale)
+    def loss(self, outputs: Outputs, step: Step) -> Tensor:
+        return outputs.summed_loss(step.scale)
 
-    def metrics(self, loss: float) -> dict[str, float]:
+    def eval_metrics(self, loss: float) -> dict[str, float]:
         return {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}

@@ -1,4 +1,4 @@
-"""The one collective of context parallelism: gather the peers' keys and values."""
+"""The one collective of context parallelism: gathering the peers' keys and values, or their parts of a sum."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,6 +31,12 @@ class Peers:
         """All-gathers [slice tokens, features] into [pack tokens, features]."""
         gathered = local if self._handle is None else _AllGather.apply(local, self._handle, self.count)
         return gathered.index_select(0, pack_order)
+
+    def sum(self, local: torch.Tensor) -> torch.Tensor:
+        """Sums a vector over the peers. Its gradient is summed too, so each peer counts for its share of a loss."""
+        if self._handle is None:
+            return local
+        return _AllGather.apply(local, self._handle, self.count).view(self.count, -1).sum(0)
 
 
 @opaque("all_gather", lambda local, _, count: local.new_empty(count * local.shape[0], *local.shape[1:]))

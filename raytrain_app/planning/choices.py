@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.job.errors import JobError, counted, either
-from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, TrainSection, updated
+from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, TrainSection, traits_of, updated
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 _GPUS_PER_NODE = 8
@@ -35,8 +35,10 @@ class Hardware:
     own_memory: int = 0  # the part of the memory estimate that the worker already holds
 
 
-def choose_learning_rate(train: TrainSection, config: Any, method_default: float) -> float:
-    default = 3e-4 if config.model_type in _T5_FAMILY else method_default
+def choose_learning_rate(job: Job, config: Any, method_default: float) -> float:
+    train, default = job.train, 3e-4 if config.model_type in _T5_FAMILY else method_default
+    if own := traits_of(job).learning_rate:
+        default = round(own * 10, 12) if job.model.lora else own
     rate = default if train.learning_rate == "auto" else train.learning_rate
     if train.min_learning_rate > rate:
         raise JobError(

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import torch
 
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, traits_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.planning.devices import Device, peak_flops, rated_flops_of
 from raytrain_app.planning.footprint import Footprint
@@ -31,8 +31,13 @@ def estimate_seconds(job: Job, model: Footprint, workload: Workload, device: Dev
     flops = fmean(model.step_flops(step, share) for step in workload.first_steps)
     every = {"none": 0, "all": 1}.get(str(job.train.recompute), job.train.recompute)
     flops *= 1 + 1 / (3 * int(every)) if every else 1  # a recomputed layer runs its forward pass twice
-    basis = (
-        f"That is {flops / 1e12:,.3g} TFLOP a step, at an assumed {_UTILISATION[kind]:.0%} of {speed}. "
-        "Start-up, evaluation and saving are extra."
-    )
-    return workload.steps * flops / (_UTILISATION[kind] * peak), basis
+    seconds = workload.steps * flops / (_UTILISATION[kind] * peak)
+    extra = "Start-up, evaluation and saving are extra."
+    if traits_of(job).uses_reference:
+        forward = fmean(model.forward_flops(step, share) for step in workload.first_steps)
+        epochs = job.train.epochs if job.train.steps is None else 1
+        passes = 1 / max(1, epochs) + model.extra_passes  # rows are scored once, and each step's probes are new
+        seconds *= 1 + passes * forward / flops
+        extra = f"The reference's pass is included. {extra}"
+    basis = f"That is {flops / 1e12:,.3g} TFLOP a step, at an assumed {_UTILISATION[kind]:.0%} of {speed}. {extra}"
+    return seconds, basis

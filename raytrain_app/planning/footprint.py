@@ -19,13 +19,15 @@ from torch import nn
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, Pack
 from raytrain_app.data.prefixes import unshared_suffixes
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, traits_of
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.attention.relative_bias import EncoderDecoderSpans
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import meta_model
+from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.placeholders import DryRunMode, is_placeholder, use_placeholder_weights
 from raytrain_app.model.probe import seeded_on_one_thread
+from raytrain_app.model.score_head import gives_scores, output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import blocks, cost_of, fsdp_units
@@ -79,6 +81,9 @@ class Footprint:
     largest: Coefficients  # [blocks, terms]: bytes of the largest tensor saved
     outside: Coefficients  # [terms]: bytes saved outside the blocks
     flops: Coefficients  # [terms]: FLOPs, without the head's
+    forward: Coefficients  # [terms]: those of the forward pass alone
+    teacher: "Footprint | None"
+    extra_passes: int  # that each step makes without gradients
 
     def parameters(self, trained_only: bool = False) -> int:
         shapes = (item for unit in (self.root, *self.units) for item in unit.items())
@@ -89,19 +94,32 @@ class Footprint:
 
     def step_flops(self, examples: Sequence[Example], share: bool = False) -> float:
         """Returns the FLOPs that any layout needs: shared prefixes count once; recomputation and padding don't."""
-        head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
         targets = sum(suffix.targets for suffix in unshared_suffixes(examples, share))
-        return float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
+        head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
+        own = float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
+        passes = [self] * self.extra_passes + ([self.teacher] if self.teacher else [])
+        return own + sum(model.forward_flops(examples, share) for model in passes)
+
+    def forward_flops(self, examples: Sequence[Example], share: bool = False) -> float:
+        """Returns the FLOPs of a forward pass without gradients."""
+        targets = sum(suffix.targets for suffix in unshared_suffixes(examples, share))
+        return float(self.forward[1:] @ terms(examples, share)[1:]) + 2 * self.vocabulary * self.hidden * targets
 
 
-def trace(job: Job, source: ModelSource, packed: bool, state_bytes: Callable[[nn.Module], int]) -> Footprint:
+def trace(
+    job: Job,
+    source: ModelSource,
+    packed: bool,
+    state_bytes: Callable[[nn.Module], int],
+    teacher: FrozenModel | None = None,
+) -> Footprint:
     """Measures the footprint of the job's model. `train.precision` must not be `auto`.
 
     `state_bytes` sizes the optimizer's state. Quantised layers run as plain ones, which save the same activations.
     """
     model = meta_model(source.config(), source.trust_remote_code)
     dtype = DTYPES[job.train.precision]
-    head = model.get_output_embeddings()
+    head = output_layer(model)
     # `transformers` builds and saves Flan-T5 as tied. Only the second of these keys shows that it is not.
     if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
         head.weight = nn.Parameter(torch.empty_like(head.weight))
@@ -110,7 +128,7 @@ def trace(job: Job, source: ModelSource, packed: bool, state_bytes: Callable[[nn
     method.apply(model, dtype)
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
-    with_loss = ModelWithLoss(model, packed).train()
+    with_loss = ModelWithLoss(model, packed).train(traits_of(job).uses_dropout)
     architecture = architecture_of(model.config)
 
     make = architecture.rows.example_class.synthetic
@@ -155,6 +173,9 @@ def trace(job: Job, source: ModelSource, packed: bool, state_bytes: Callable[[nn
         largest=fit("largest")[:-1],
         outside=fit("saved")[-1],
         flops=fit("flops").sum(0),
+        forward=fit("forward").sum(0),
+        teacher=trace(teacher.job_like(job), teacher.source, packed, lambda _: 0) if teacher else None,
+        extra_passes=traits_of(job).extra_passes,
     )
 
 
@@ -192,11 +213,11 @@ class _DryRun:
             for index, block in enumerate(self._blocks):
                 block.forward = partial(self._forward, index, block.forward)
                 stack.callback(delattr, block, "forward")
-            head = model.get_output_embeddings()
+            head = output_layer(model)
             stack.enter_context(head.register_forward_pre_hook(lambda *_: self._move_to(_OUTSIDE)))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda saved: saved))
             stack.enter_context(self._mode)
-            if self._root.packed:
+            if self._root.packed or gives_scores(model.config):
                 self._root.hidden_states(batch)
             else:
                 model(**batch.inputs, use_cache=False)
@@ -221,7 +242,8 @@ class _DryRun:
 
     def _move_to(self, block: int) -> None:
         self._figures["flops"][self._block] += self._mode.flops
-        self._mode.flops = 0
+        self._figures["forward"][self._block] += self._mode.forward_flops
+        self._mode.flops = self._mode.forward_flops = 0
         self._block = block
 
     def _gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -122,17 +122,31 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     is_one_step = workload.steps == 1
     transient = max(*peaks.values(), state["gradients"] + (state["optimizer"] if is_one_step else 0))
     peak = state["parameters"] + (0 if is_one_step else state["optimizer"]) + transient
-    parts = state | {
+    parts: dict[str, float] = {
+        **state,
         "gathered_units": max(gathered + prefetched + head_grad + unit_grads, root_reduction),
         "activations": saved + temporary,
         "logits": logits,
     }
+    if model.teacher:
+        parts["teacher"], teacher_on_host = _teacher(job, model.teacher, layout, packs)
+        peak, host = peak + parts["teacher"], host + teacher_on_host
     if on_cpu:
         not_live = 0 if is_one_step else max(0, sum(parts.values()) - peak)
         wasted = _NOT_REUSED * not_live + _FRAGMENTATION * transient
         parts |= {"checkpoint_copy": checkpoint_copy, "process": CPU_PROCESS_BYTES + wasted}
         peak += checkpoint_copy + parts["process"]
     return Memory({name: int(size) for name, size in parts.items()}, int(peak), int(host))
+
+
+def _teacher(job: Job, teacher: Footprint, layout: Layout, packs: Packs) -> tuple[float, int]:
+    """Returns the bytes that a teacher adds on the device and on the host. Its root stays gathered for its head."""
+    root, *units = (unit.frozen_bytes for unit in padded_units(teacher, layout.shards))
+    shard = (root + sum(units)) // layout.shards
+    is_gathered = layout.shards > 1 or job.parallel.offload
+    gathered = (root + 2 * max(units, default=0)) * is_gathered
+    on_host = shard if job.parallel.offload and job.parallel.device != "cpu" else 0
+    return shard - on_host + gathered + _logits(job, teacher, layout, packs), on_host
 
 
 def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tuple[float, float]:

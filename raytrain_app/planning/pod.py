@@ -8,7 +8,9 @@ import torch
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import ClusterSection, Job, exported_folders
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.building import meta_model
 from raytrain_app.model.files.folder import Files
+from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.source import ModelSource
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.footprint import Footprint
@@ -26,13 +28,19 @@ _EXPORT_COPIES = 3  # of a tensor in fp32: as it is gathered or read, as it is m
 
 
 def estimate_pod(
-    job: Job, source: ModelSource, model: Footprint, memory: Memory, workers: int, shards: int
+    job: Job,
+    source: ModelSource,
+    frozen: FrozenModel | None,
+    model: Footprint,
+    memory: Memory,
+    workers: int,
+    shards: int,
 ) -> PodNeeds:
     """Estimates the needs of a pod that holds `workers` workers, each of which takes `memory`."""
     saved_by_a_worker = model.checkpoint_bytes() / shards
     # A pod that is terminated during a background save finishes that save before it makes the last one.
     grace = _SECONDS_TO_STOP + 2 * saved_by_a_worker / _SAVED_BYTES_PER_SECOND
-    return PodNeeds(workers, _memory(job, model, memory, workers), _disk(job, source, model), math.ceil(grace))
+    return PodNeeds(workers, _memory(job, model, memory, workers), _disk(job, source, frozen, model), math.ceil(grace))
 
 
 def _memory(job: Job, model: Footprint, memory: Memory, workers: int) -> dict[str, int]:
@@ -50,17 +58,27 @@ def _memory(job: Job, model: Footprint, memory: Memory, workers: int) -> dict[st
     }
 
 
-def _disk(job: Job, source: ModelSource, model: Footprint) -> dict[str, int]:
+def _stored_dtype(source: ModelSource) -> torch.dtype:
     stored = source.config().dtype
-    stored = stored if isinstance(stored, torch.dtype) else torch.float32
+    return stored if isinstance(stored, torch.dtype) else torch.float32
+
+
+def _disk(job: Job, source: ModelSource, frozen: FrozenModel | None, model: Footprint) -> dict[str, int]:
+    stored = _stored_dtype(source)
     export = _adapter_bytes(job, model)
     parameters = model.parameters() - export // 4  # the base model's, without the fp32 adapter
     if "model" in exported_folders(job):
         export += DTYPES.get(job.export.dtype, stored).itemsize * parameters
     # An export to object storage is written to the cache folder first, and then uploaded.
     is_staged = not Location.of(job.storage).is_local and not _is_on_the_volume(job.cluster, "XDG_CACHE_HOME")
+    downloaded = stored.itemsize * parameters if _is_downloaded(job, source.files, job.model.init_from or "") else 0
+    if frozen and _is_downloaded(job, frozen.source.files):
+        downloaded += (
+            _stored_dtype(frozen.source).itemsize
+            * meta_model(frozen.source.config(), frozen.source.trust_remote_code).num_parameters()
+        )
     return {
-        "base_model": stored.itemsize * parameters if _is_downloaded(job, source.files) else 0,
+        "base_model": downloaded,
         "export": export if is_staged else 0,
         "data_and_logs": DATA_AND_LOG_BYTES,
     }
@@ -70,9 +88,9 @@ def _adapter_bytes(job: Job, model: Footprint) -> int:
     return 4 * model.parameters(trained_only=True) if "adapter" in exported_folders(job) else 0
 
 
-def _is_downloaded(job: Job, files: Files) -> bool:
+def _is_downloaded(job: Job, files: Files, earlier_run: str = "") -> bool:
     """Tells whether the weights are copied to the pod's own disk."""
-    locations = (job.model.path, job.model.init_from or "")
+    locations = (files.location, earlier_run)
     if any("://" in location for location in locations) and not _is_on_the_volume(job.cluster, "XDG_CACHE_HOME"):
         return True
     is_on_the_hub = files.revision is not None

@@ -18,6 +18,9 @@ def estimate_traffic(
     gathers = 2 if job.parallel.reshard is True else 1  # a resharded unit is gathered again for the backward pass
     root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in (root, *units))
     parameters = root_bytes + gathers * sum(unit_bytes)
+    parameters += model.extra_passes * (root_bytes + sum(unit_bytes))
+    if model.teacher:
+        parameters += sum(unit.frozen_bytes for unit in padded_units(model.teacher, layout.shards)[1:])
     gradients = 4 * sum(unit.trained for unit in (root, *units))
     kv_by_block = model.kv @ packs.step_terms
     # The gradients of keys and values go back in fp32, and a recomputed block gathers its keys and values again.

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.examples import Examples, inseparable
 from raytrain_app.data.packing import Pack, assign_to_ranks
 from raytrain_app.data.prefixes import unshared_suffixes
 from raytrain_app.data.sampler import Sampler, sampler_for
@@ -89,7 +89,9 @@ class Packs:
         shared = {suffix.example: suffix.shared for suffix in unshared_suffixes(workload.heaviest, share)}
         tokens = np.cumsum([0, *(example.tokens - shared[example] for example in workload.heaviest)])
         examples_that_fit = (tokens[1:] <= min(capacity, tokens[-1] / layout.data)).sum()
-        packs.append(workload.heaviest[: max(1, examples_that_fit)])
+        groups = inseparable(workload.heaviest)
+        groups_that_fit = (np.cumsum(list(map(len, groups))) <= examples_that_fit).sum()
+        packs.append(list(chain(*groups[: max(1, groups_that_fit)])))
         pack_terms = np.array([terms(pack, share) for pack in packs])
         max_keys = KEYS_WORTH_RECOMPUTING if footprint.packed else np.inf
         return cls(

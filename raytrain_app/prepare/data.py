@@ -111,7 +111,7 @@ def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Itera
 def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
     encoder = architecture_of(config).rows(job.data, vocabulary, today)
-    return ChunkEncoder(encoder, lengths, objective_for(job.objective).encode_row)
+    return ChunkEncoder(encoder, lengths, objective_for(job).encode_row)
 
 
 def length_limits(data: DataSection, config: Any) -> Lengths:

@@ -8,7 +8,7 @@ from raytrain_app.job import ownership
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location, storage_errors
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job
+from raytrain_app.job.schema import Job, model_locations
 from raytrain_app.model.source import ModelSource
 
 Input = tuple[str, Location]  # a key of the job, and a file or folder that it names
@@ -36,8 +36,8 @@ def first_inside(places: Sequence[Location], inputs: Iterable[Input]) -> Input |
 def model_inputs(job: Job, source: ModelSource) -> Iterator[Input]:
     """Yields the model's folders, and each of their files too, since a file may link into another folder."""
     latest_key = "model.init_from" if job.model.init_from else "model.path"
-    for key, path in (("model.path", job.model.path), ("model.init_from", job.model.init_from)):
-        if path and ("://" in path or Location.of(path).is_dir()):  # anything else is on the hub
+    for key, path in model_locations(job).items():
+        if "://" in path or Location.of(path).is_dir():  # anything else is on the hub
             yield key, Location.of(path)
     for key, files in (("model.path" if source.adapter else latest_key, source.files), (latest_key, source.adapter)):
         if files and files.revision is None:

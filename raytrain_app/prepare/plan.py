@@ -8,7 +8,7 @@ import torch
 from raytrain_app.backends import backend_for
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import Job, updated
-from raytrain_app.model.source import resolve_source
+from raytrain_app.model.source import source_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of
@@ -20,7 +20,8 @@ from raytrain_app.planning.plan import Plan
 from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
-from raytrain_app.prepare.model import can_pack, check_against_model, quantization_notes
+from raytrain_app.prepare.frozen_model import frozen_model
+from raytrain_app.prepare.model import can_pack_with, check_against_model, quantization_notes
 from raytrain_app.prepare.sampling import sampled_workload
 from raytrain_app.training.optim import optimizer_for, state_bytes
 
@@ -45,7 +46,9 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     nodes = nodes_of(workers, per_node)
     device = device or _local_device(kind, min(workers, per_node))
 
-    source, tokenizer = resolve_source(job.model, weights=False)
+    source, tokenizer = source_of(job, weights=False)
+    frozen = frozen_model(job, source, tokenizer, weights=False)
+    teacher = frozen if frozen and frozen.is_teacher else None
     config = source.config()
     choices.refuse_overflowing_precision(job.train.precision, config)
     has_bf16 = has_fast_bf16(torch.device("cpu")) if kind == "cpu" else not device or device.has_bf16
@@ -53,12 +56,12 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     job = updated(job, train={"precision": choices.choose_precision(job.train.precision, config, [hardware])})
     check_against_model(job, source)
     notes += quantization_notes(job, source)
-    packed = can_pack(job.parallel, source, notes.append, first_layers_only=True)
+    packed = can_pack_with(job.parallel, source, frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))
 
     def traced(job: Job) -> Footprint:
         try:
-            return trace(job, source, packed, partial(state_bytes, optimizer_for(job.train.optimizer)))
+            return trace(job, source, packed, partial(state_bytes, optimizer_for(job.train.optimizer)), teacher)
         except JobError:
             raise
         except Exception as error:  # whatever the model's own code raises
@@ -97,7 +100,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
         fits=fits,
         changes=changes_that_fit(job, tuner, room, per_node, traced) if room is not None and not fits else [],
         notes=notes + guesses,
-        pod=estimate_pod(job, source, model, estimate.memory, per_node, layout.shards),
+        pod=estimate_pod(job, source, frozen, model, estimate.memory, per_node, layout.shards),
         seconds=seconds,
         seconds_basis=basis,
     )

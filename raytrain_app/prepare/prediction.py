@@ -12,17 +12,18 @@ from raytrain_app.backends import backend_for
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.preparation import Map, Prepared, Preparer
 from raytrain_app.data.questions import Questions, encode_question
+from raytrain_app.data.scored import encode_for_scoring
 from raytrain_app.data.sources import Data, open_sources
 from raytrain_app.data.sources.paths import files_named_by
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS
-from raytrain_app.inference.prediction import CALLS, PREDICTION, REASONING, Parts
+from raytrain_app.inference.prediction import COLUMNS, PREDICTION, Parts
 from raytrain_app.job import ownership
 from raytrain_app.job.errors import JobError, RunError, counted, either
 from raytrain_app.job.location import Location, cause_of, storage_errors
 from raytrain_app.job.run_folder import Record
-from raytrain_app.job.schema import Job, Sources
-from raytrain_app.model.source import resolve_source
+from raytrain_app.job.schema import Job, Sources, listed, traits_of
+from raytrain_app.model.source import source_of
 from raytrain_app.objectives import objective_for
 from raytrain_app.prepare.data import chunk_encoder
 from raytrain_app.prepare.input_files import data_inputs, first_inside
@@ -41,11 +42,11 @@ class Input:
     """The rows to predict, and how they are read."""
 
     sources: Sources
-    questions: Questions
+    forms: list[Forms]  # for each source
 
     def open(self, *_: object) -> tuple[Data, list[Forms]]:
-        data = open_sources(_KEY, self.sources, self.questions.wanted_columns(), keeps_blank_rows=True)
-        return data, [self.questions] * (len(self.sources) if isinstance(self.sources, list) else 1)
+        data = open_sources(_KEY, self.sources, *(each.wanted_columns() for each in self.forms), keeps_blank_rows=True)
+        return data, self.forms
 
 
 @dataclass(frozen=True)
@@ -78,21 +79,24 @@ def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
     backend_for(job.parallel.device).check(job)
-    given = Input(sources, Questions(job.data, run.form))
+    scores = traits_of(job).head == "score"
+    forms = Questions(job.data, run.form) if not scores else Forms(job.data, listed(job.data.train)[0])
+    given = Input(sources, [forms] * len(listed(sources)))
     data, _ = given.open()
     for row in islice(data.rows(), 100):
-        if taken := next((name for name in (PREDICTION, REASONING, CALLS) if name in row.columns), None):
+        if taken := next((name for name in COLUMNS if name in row.columns), None):
             raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
-    source, tokenizer = resolve_source(job.model)
+    source, tokenizer = source_of(job)
     if tokenizer is None:
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
     check_against_model(job, source)
     storage = run.folder.path.parent
     chunks = chunk_encoder(job, source.config(), source.vocabulary(tokenizer), run.started)
-    chunks = replace(chunks, encode_row=encode_question)
+    chunks = replace(chunks, encode_row=encode_for_scoring if scores else encode_question)
     preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
     prepared = preparer.prepare(_KEY, sources)
-    report(Notice(f"Predicting {counted(len(prepared.examples), 'row')}"))
+    rows = sum(prepared.examples.rows_by_source())
+    report(Notice(f"Predicting {counted(rows, 'row')}"))
     for line in data_warnings(prepared.stats):
         report(Notice(f"  {line}"))
 
@@ -102,7 +106,7 @@ def prepare_prediction(
         record=Record(run.started.isoformat(), {}, library_versions()),
         folder=run.folder,
         source=source,
-        objective=objective_for(job.objective),
+        objective=objective_for(job),
         optimizer=optimizer_for(job.train.optimizer),
         packed=can_pack(job.parallel, source, lambda _: None),
         train=None,
@@ -111,7 +115,7 @@ def prepare_prediction(
         added_ids=(),
         reply_format=chunks.encoder.reply_format,
     )
-    parts = Parts(storage / FOLDER / _identity(spec, prepared), len(prepared.examples), job.eval.batch_size)
+    parts = Parts(storage / FOLDER / _identity(spec, prepared), rows, job.eval.batch_size)
     with storage_errors(storage):
         if done := parts.prompts - sum(map(len, parts.missing())):
             report(Notice(f"Continuing after the {counted(done, 'row')} that an earlier command predicted"))
@@ -125,7 +129,7 @@ def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
     with storage_errors(parts.folder):
         found = {name for _, columns in parts.read() for name in columns}
-    empty = {name: None for name in (PREDICTION, REASONING, CALLS) if name in found}
+    empty = {name: None for name in COLUMNS if name in found}
     count = 0
 
     def rows() -> Iterator[dict[str, Any]]:

@@ -11,15 +11,18 @@ from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.job_record import ID_BYTES, TOKENISATION
+from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job, listed, profiled_steps, updated
-from raytrain_app.model.source import ModelSource, resolve_source
+from raytrain_app.job.schema import Job, listed, profiled_steps, traits_of, updated
+from raytrain_app.model.frozen import FrozenModel
+from raytrain_app.model.source import ModelSource, source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
 from raytrain_app.prepare.data import prepare_inputs
+from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
-from raytrain_app.prepare.model import can_pack, check_against_model, quantization_notes
+from raytrain_app.prepare.model import can_pack_with, check_against_model, quantization_notes
 from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
@@ -56,7 +59,8 @@ def prepare_run(
         job = _with_earlier_choices(job, stored[0]) if training else job
         started = date.fromisoformat(stored[1].started)
 
-    source, tokenizer = resolve_source(job.model)
+    source, tokenizer = source_of(job)
+    frozen = frozen_model(job, source, tokenizer, stored[0].model if stored and not training else None)
     if training:
         refuse_inputs_among_outputs(job, source, folder, fresh)
     config = source.config()
@@ -64,6 +68,8 @@ def prepare_run(
     check_against_model(job, source)
     for note in quantization_notes(job, source):
         report(Notice(note))
+    if metrics and traits_of(job).head == "score":
+        raise JobError("metrics: a reward model generates nothing for them to score; leave them out.")
     if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
@@ -71,7 +77,7 @@ def prepare_run(
     prepare = StoredTokens(folder, stored[1], report).prepare if stored and is_older else Preparer.prepare
     vocabulary = source.vocabulary(tokenizer)
     inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)
-    rate = choose_learning_rate(job.train, config, tuning_method_for(job, source).default_learning_rate)
+    rate = choose_learning_rate(job, config, tuning_method_for(job, source).default_learning_rate)
     job = updated(inputs.job, model=_pinned_model(job, source), train={"learning_rate": rate})
     train = inputs.examples["train"] if training else None
     if train:
@@ -87,6 +93,11 @@ def prepare_run(
     content = {"model.path": source.files.fingerprint}
     if source.adapter:
         content["model.init_from"] = source.adapter.fingerprint
+    if frozen:
+        check_lengths(frozen, inputs.examples.values())
+    if frozen and training:
+        content[frozen.key] = frozen.source.files.fingerprint
+        job = updated(job, objective=_pinned_frozen_model(frozen))
     content |= {f"data.{name}": part.fingerprint for name, part in inputs.prepared.items()}
     if train and any(each.repeat != 1 for each in listed(job.data.train)):
         repeats = zip(train.rows_by_source(), listed(job.data.train), strict=False)
@@ -98,9 +109,9 @@ def prepare_run(
         record=Record(started.isoformat(), content, library_versions(), stats.form, tokenisation, run_id),
         folder=folder,
         source=source,
-        objective=objective_for(job.objective),
+        objective=objective_for(job),
         optimizer=optimizer_for(job.train.optimizer),
-        packed=can_pack(job.parallel, source, lambda text: report(Notice(text))),
+        packed=can_pack_with(job.parallel, source, frozen, lambda text: report(Notice(text))),
         train=train,
         eval=inputs.examples.get("eval"),
         stop_ids=inputs.stop_ids,
@@ -108,6 +119,7 @@ def prepare_run(
         earlier=stored[0] if stored and training else None,
         reply_format=inputs.reply_format,
         own_metrics=OwnMetrics(pickled(metrics), _eval_rows(job, inputs.examples["eval"])) if metrics else None,
+        frozen=frozen,
     )
 
 
@@ -121,6 +133,9 @@ def _with_earlier_choices(job: Job, earlier: Job) -> Job:
     """Keeps earlier revisions and precision, so that a command is the same run though the hub or hardware changed."""
     if job.model.revision is None and job.model.path == earlier.model.path:
         job = updated(job, model={"revision": earlier.model.revision})
+    objective, earlier_objective = objective_settings(job.objective), objective_settings(earlier.objective)
+    if objective.other_model and objective.other_model == earlier_objective.other_model:
+        job = updated(job, objective={"revision": objective.revision or earlier_objective.revision})
     if job.train.precision == "auto":
         job = updated(job, train={"precision": earlier.train.precision})
     pinned = [*listed(earlier.data.train), *listed(earlier.data.eval)]
@@ -140,7 +155,16 @@ def _absolute(location: str) -> str:
 def _pinned_model(job: Job, source: ModelSource) -> dict[str, Any]:
     model = job.model
     return {
-        "path": _absolute(model.path) if Path(model.path).expanduser().is_dir() else model.path,
+        "path": _pinned_path(model.path),
         "revision": source.files.revision or model.revision,
         "init_from": model.init_from and _absolute(model.init_from),
     }
+
+
+def _pinned_frozen_model(frozen: FrozenModel) -> dict[str, Any]:
+    revision = frozen.source.files.revision or frozen.model.revision
+    return {frozen.key.removeprefix("objective."): _pinned_path(frozen.model.path), "revision": revision}
+
+
+def _pinned_path(path: str) -> str:
+    return _absolute(path) if Path(path).expanduser().is_dir() else path

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.data.chunks import Chunk, ChunkEncoder
+from raytrain_app.data.examples import Role
 from raytrain_app.data.forms import Forms, forms_by_source
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.rows import Row
@@ -18,7 +19,7 @@ from raytrain_app.data.sources import open_sources, paths
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, counted, first_line
-from raytrain_app.job.schema import Job, SourceSection, listed
+from raytrain_app.job.schema import Job, SourceSection, listed, traits_of
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
@@ -41,7 +42,9 @@ def sampled_workload(job: Job, config: Any, vocabulary: Vocabulary) -> tuple[Wor
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
         source, target = (np.ones(length, np.int32) for length in lengths)
-        step = [architecture_of(config).rows.example_class(source, target)] * job.train.batch_size
+        roles = (Role.CHOSEN, Role.REJECTED) if traits_of(job).rows == "pairs" else (Role.PLAIN,)
+        example = architecture_of(config).rows.example_class.synthetic(source, target)
+        step = [replace(example, role=role) for role in roles] * job.train.batch_size
         return Workload([step], job.train.steps, [], is_made_up=True), [
             f"The data was not read ({first_line(error)}).",
             f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that.",

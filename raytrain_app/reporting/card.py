@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_app.job import yaml_text
-from raytrain_app.job.schema import Job, describe_method, exported_folders
+from raytrain_app.job.errors import counted
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import Job, describe_method, exported_folders, traits_of
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.stored_run import Line
 
@@ -33,8 +35,9 @@ def model_card(job: Job, subject: Subject, initial: Line, lines: Sequence[Line])
     method = describe_method(job.model) + (", merged" if is_merged else "")
     training = {
         "Base model": f"{base} at {job.model.revision}" if base else "A local model",
+        "Objective": objective_settings(job.objective).describe(),
         "Method": method + ", starting from an earlier run" * bool(job.model.init_from),
-        "Steps": f"{len(lines):,} of {train.steps:,}, with {train.batch_size:,} examples each",
+        "Steps": f"{len(lines):,} of {train.steps:,}, with {counted(train.batch_size, traits_of(job).row_name)} each",
         "Tokens": f"{sum(line['tokens'] for line in lines):,}",
         "Optimizer": f"{subject.optimizer} with weight decay {train.weight_decay:g}",
         "Learning rate": f"{train.learning_rate:g}, {train.schedule}",
@@ -48,12 +51,13 @@ def model_card(job: Job, subject: Subject, initial: Line, lines: Sequence[Line])
         if name.startswith("eval_")
     }
     loader = f"Auto{'Peft' * is_adapter}ModelFor{subject.task}"
+    options = ", num_labels=1" if is_adapter and traits_of(job).head == "score" else ""
     parts = [
         f"---\n{yaml_text.dump(header)}---",
         f"# {_escaped(job.name)}",
         "Fine-tuned with raytrain. The licence and limits of the base model and of the data still apply.",
         f"```python\nfrom {header['library_name']} import {loader}",
-        f'model = {loader}.from_pretrained("THIS_FOLDER")\n```',
+        f'model = {loader}.from_pretrained("THIS_FOLDER"{options})\n```',
         "## Training",
         _table(["", ""], {name: [value] for name, value in training.items()}),
         *(["## Evaluation", _table(["", "Before", "After"], scores)] if scores else []),

@@ -61,6 +61,7 @@ class Stopped:
 class Predicted:
     rows: int
     total: int
+    what: str = "predicted"
 
 
 Event = Notice | Tokenised | Predicted | MemoryEstimated | StepDone | Evaluated | Saved | Stopped

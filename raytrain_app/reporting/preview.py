@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
-from raytrain_app.data.examples import Example, Examples
+from raytrain_app.data.examples import Example, Examples, Role, inseparable
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
@@ -18,7 +18,8 @@ from raytrain_app.job.errors import counted, printable
 from raytrain_app.job.schema import Job, listed
 
 SAMPLES = 5
-_COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "split", "windowed", "unknown_tokens")
+_COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "equal", "split", "windowed", "unknown_tokens")
+_MOST_IN_A_GROUP = 16  # examples of one pair that are shown
 _BINS, _BAR = 10, 40
 _SHOWN = 1200  # characters shown of each target or non-target span
 
@@ -26,6 +27,11 @@ _SHOWN = 1200  # characters shown of each target or non-target span
 def totals(examples: Examples, prepared: Prepared | None) -> str:
     tokens, targets = int(examples.token_counts().sum()), int(examples.target_counts().sum())
     counts = [(len(examples), "example"), (tokens, "token"), (targets, "target")]
+    roles = np.bincount(examples.roles(), minlength=len(Role)).tolist()
+    if roles[Role.CHOSEN]:
+        counts[0] = (roles[Role.CHOSEN], "pair")
+    elif roles[Role.DESIRABLE] or roles[Role.UNDESIRABLE]:
+        counts[:1] = [(roles[role], f"{role.name.lower()} example") for role in (Role.DESIRABLE, Role.UNDESIRABLE)]
     origin = "split off by data.eval_fraction"
     if prepared:
         origin = f"rows of {', '.join(prepared.stats.forms)}" + "; cached" * prepared.was_cached
@@ -44,6 +50,9 @@ def data_warnings(stats: DataStats) -> Iterator[str]:
         yield f"{counted(stats.split, 'chat')} split into several examples, so that each reply has its own prompt"
     if stats.left_out:
         yield f"{counted(stats.left_out, 'row')} left out, since label or kto_tag marks the answer as bad"
+    if stats.equal:
+        once_cut = ", or truncation makes them so" * bool(stats.truncated)
+        yield f"{counted(stats.equal, 'pair')} dropped, since the two replies are equal{once_cut}"
     for finding, count in stats.findings.items():
         yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {finding} ({stats.first_places[finding]})"
     if stats.skipped:
@@ -84,6 +93,7 @@ def _described(examples: Examples, times: NDArray[np.int64], stats: DataStats, t
     width = (longest - shortest) // _BINS + 1
     counts = np.bincount((lengths - shortest) // width, times[counted_ones]).astype(int).tolist()
     bins = zip(range(shortest, longest + 1, width), counts, strict=False)
+    groups = inseparable(examples.take(counted_ones[: SAMPLES * _MOST_IN_A_GROUP]))[:SAMPLES]
     return {
         "examples": int(times.sum()),
         "tokens": int(examples.token_counts() @ times),
@@ -93,11 +103,11 @@ def _described(examples: Examples, times: NDArray[np.int64], stats: DataStats, t
         "findings": stats.findings,
         "longest": longest,
         "histogram": [{"from": low, "to": low + width - 1, "examples": count} for low, count in bins],
-        "samples": [_sample(example, tokenizer) for example in examples.take(counted_ones[:SAMPLES])],
+        "samples": [_sample(example, number, tokenizer) for number, group in enumerate(groups, 1) for example in group],
     }
 
 
-def _sample(example: Example, tokenizer: Any) -> dict[str, Any]:
+def _sample(example: Example, number: int, tokenizer: Any) -> dict[str, Any]:
     def decoded(tokens: list[int]) -> str:
         if tokenizer is None:
             return "".join(f"{token} " for token in tokens)
@@ -107,6 +117,8 @@ def _sample(example: Example, tokenizer: Any) -> dict[str, Any]:
     marked = example.marked_tokens()
     runs = [([token for token, _ in run], is_target) for is_target, run in groupby(marked, lambda pair: pair[1])]
     return {
+        "number": number,  # which the two replies of a pair share
+        "role": Role(example.role).name.lower() if example.role else None,
         "input_ids": input_ids,
         "labels": labels,
         "text": decoded(input_ids),
@@ -121,8 +133,9 @@ def show(console: Console, name: str, described: dict[str, Any], samples: int = 
     labels = [printable(source["name"] or source["path"]) for source in sources]
     for label, source in zip(labels, sources, strict=True):
         whose, most = (f" of {label}", min(samples, 2)) if len(sources) > 1 else ("", samples)
-        for number, sample in enumerate(source["samples"][:most], 1):
-            console.print(Text(f"── {name} example {number}{whose} (targets are ⟦marked⟧)", "bold"))
+        for sample in (sample for sample in source["samples"] if sample["number"] <= most):
+            role = f", {sample['role']}" if sample["role"] else ""
+            console.print(Text(f"── {name} example {sample['number']}{whose}{role} (targets are ⟦marked⟧)", "bold"))
             parts = [(_shortened(part["text"]), part["target"]) for part in sample["parts"]]
             console.print(Text.assemble(*((f"⟦{text}⟧", "bold green") if target else text for text, target in parts)))
     console.print(Text(f"── {name} lengths, in tokens", "bold"))
@@ -136,7 +149,15 @@ def show(console: Console, name: str, described: dict[str, Any], samples: int = 
 
 
 def _counts(described: dict[str, Any]) -> str:
-    names = ("examples", "tokens", "target_tokens", "dropped", "truncated", "skipped")
+    names = (
+        "examples",
+        "tokens",
+        "target_tokens",
+        "dropped",
+        "truncated",
+        "skipped",
+        *["equal"] * bool(described["equal"]),
+    )
     return "  ".join(f"{key} {described[key]:,}" for key in names)
 
 

@@ -64,7 +64,7 @@ class ProgressView(AbstractContextManager["ProgressView"]):
         rows, since = self._first_prediction = self._first_prediction or (event.rows, time.monotonic())
         speed = (event.rows - rows) / max(time.monotonic() - since, 1e-9)
         status = f"{speed:,.1f} rows/s  {duration((event.total - event.rows) / speed)} left" if speed > 0 else ""
-        self._advance(f"predicted {event.rows:,}/{event.total:,}", event.rows / event.total, status)
+        self._advance(f"{event.what} {event.rows:,}/{event.total:,}", event.rows / event.total, status)
 
     def _show_step(self, event: events.StepDone) -> None:
         step, loss = event.metrics["step"], event.metrics["loss"]

@@ -10,12 +10,14 @@ import torch
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Pack
 from raytrain_app.model.tuning.method import ReadTensor
+from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.optim import Optimizer
 
 T = TypeVar("T")
 
 State = dict[str, Any]  # what a checkpoint holds: "model" and "optimizer", each by parameter name
+OfOutputs = Callable[[Outputs], torch.Tensor]
 WriteTrace = Callable[[Path], Iterable[str]]  # writes a gzipped Chrome trace, and returns lines that summarise it
 
 
@@ -55,8 +57,8 @@ class Engine(Protocol):
     def micro_batches(self, examples: Sequence[Example]) -> list[Any]:
         """Returns this rank's packs, prepared as far as is possible without waiting for the device."""
 
-    def forward_backward(self, micro_batch: Any, loss_scale: float, is_last: bool) -> torch.Tensor:
-        """Returns the objective's loss times `loss_scale`, and accumulates its gradient."""
+    def forward_backward(self, micro_batch: Any, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
+        """Returns the micro-batch's loss, and accumulates its gradient."""
 
     def build_optimizer(self, optimizer: Optimizer) -> ShardedOptimizer:
         """Makes the optimizer. Call it once, before the first step."""
@@ -64,8 +66,8 @@ class Engine(Protocol):
     def evaluating(self) -> AbstractContextManager[None]:
         """Puts the model in eval mode, for `forward` and `greedy`."""
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        """Returns the objective's summed loss."""
+    def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
+        """Returns a loss, or any other function of the model's outputs for the pack."""
 
     def greedy(
         self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None

@@ -1,23 +1,26 @@
 """The one training loop, for every model, method and layout."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from raytrain_app.data.examples import Example
+from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
+from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.evaluation.evaluator import evaluate
 from raytrain_app.training.export.from_workers import export
 from raytrain_app.training.loader import Loader
+from raytrain_app.training.measuring import begin_step, objective_metrics
 from raytrain_app.training.metrics.meter import Meter
 from raytrain_app.training.metrics.run_log import RunLog
 from raytrain_app.training.optim.schedule import learning_rate
 from raytrain_app.training.optim.step import Update, Updater
 from raytrain_app.training.preflight import Attempt
-from raytrain_app.training.watchdog import watched
 from raytrain_app.training.worker import Worker
 
 
@@ -34,11 +37,11 @@ def train(worker: Worker, attempt: Attempt) -> None:
             log.begin(evaluate(worker))
         while not history.is_over:
             step = history.step + 1
-            with meter.profiling(step), watched(worker.engine.model):
+            with meter.profiling(step), worker.watched():
                 meter.start_step()
-                examples, update = train_step(worker, loader, updater, step)
+                examples, update, metrics = train_step(worker, loader, updater, step)
                 cost = meter.end_step(examples)
-            log.step(step, update, meter.with_mfu(cost, examples))
+            log.step(step, update, metrics | meter.with_mfu(cost, examples))
             log.end_step(evaluate(worker) if history.is_eval_due(step) else None)
             with meter.saving():
                 stop_reason = checkpointer.after_step(history)
@@ -53,26 +56,35 @@ def train(worker: Worker, attempt: Attempt) -> None:
     log.finish(exported_step)
 
 
-def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> tuple[list[Example], Update]:
+def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> tuple[list[Example], Update, Line]:
     examples, micro_batches = loader.take(step)
-    loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches)
+    tally = Tally()
+    loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches, tally)
     loader.prefetch(step + 1)  # while the device is still busy with the backward pass
-    return examples, updater.step(loss, learning_rate(worker.job.train, step))
+    update = updater.step(loss, learning_rate(worker.job.train, step))
+    return examples, update, objective_metrics(worker, tally)
 
 
 def accumulate_gradients(
-    worker: Worker, examples: Sequence[Example], step: int, scale: float = 1.0, micro_batches: list[Any] | None = None
+    worker: Worker,
+    examples: Sequence[Example],
+    step: int,
+    scale: float = 1.0,
+    micro_batches: list[Any] | None = None,
+    tally: Tally | None = None,
 ) -> torch.Tensor:
     """Leaves the gradient of `scale` times the step's loss on the shards, and returns this rank's part of that loss.
 
     The list of `micro_batches` is emptied, so that each one's attention masks are freed before the next runs.
     """
-    loss_scale = scale / worker.spec.objective.denominator(examples)
+    objective = worker.spec.objective
+    shared = begin_step(worker, examples, scale / objective.denominator(examples), tally or Tally())
+    loss_of = partial(objective.loss, step=shared)
     remaining = micro_batches or worker.engine.micro_batches(examples)
     losses = []
     for index in range(len(remaining)):
         dropout_seed = np.random.SeedSequence([worker.job.seed, step, worker.mesh.rank, index])
         torch.manual_seed(int(dropout_seed.generate_state(1)[0]))
         is_last = len(remaining) == 1
-        losses.append(worker.engine.forward_backward(remaining.pop(0), loss_scale, is_last))
+        losses.append(worker.engine.forward_backward(remaining.pop(0), loss_of, is_last))
     return worker.sum_losses(losses)

@@ -25,6 +25,11 @@ class Attempt:
     def refuse_if_replaced(self) -> None:
         self.folder.attempts.refuse_if_replaced(self.name)
 
+    def keep_precision(self, precision: str) -> None:
+        """Records the precision that `auto` chose, so that later attempts compute in the same one."""
+        if (stored := self.folder.stored()) and stored[0].train.precision == "auto":
+            self.folder.store(updated(stored[0], train={"precision": precision}), stored[1])
+
 
 def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
     """Returns the spec with what earlier attempts resolved, and this attempt. This is a collective."""

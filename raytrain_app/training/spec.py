@@ -1,13 +1,14 @@
 """What the driver hands to every worker."""
 
 import platform
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job
+from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TuningMethod
@@ -34,6 +35,18 @@ class RunSpec:
     earlier: Job | None = None  # the job as the previous attempt resolved it
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     own_metrics: OwnMetrics | None = None
+    frozen: FrozenModel | None = None  # a teacher, or a reference that is not the model that this job loads
+
+    def of_frozen_model(self) -> "RunSpec":
+        """Returns the spec that loads the frozen model. A teacher reads the micro-batches of the model that trains."""
+        assert self.frozen
+        packed = self.packed if self.frozen.is_teacher else self.frozen.packed
+        job = self.frozen.job_like(self.job)
+        return replace(self, job=job, source=self.frozen.source, packed=packed, train=None, frozen=None)
+
+    @property
+    def teacher(self) -> FrozenModel | None:
+        return self.frozen if self.frozen and self.frozen.is_teacher else None
 
     @property
     def generates(self) -> bool:

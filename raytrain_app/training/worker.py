@@ -1,18 +1,22 @@
 """A worker, which is one rank with its model loaded, and the host that launched it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job
+from raytrain_app.model.score_head import entry_module
+from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.reporting.events import Event
 from raytrain_app.training.engine import Engine
 from raytrain_app.training.spec import RunSpec
+from raytrain_app.training.watchdog import watched
 
 
 class Host(Protocol):
@@ -40,6 +44,7 @@ class Worker:
     engine: Engine
     nodes: list[str]  # the node of each rank
     footprint: Footprint | None
+    references: References = field(default_factory=dict)
 
     @property
     def job(self) -> Job:
@@ -52,6 +57,10 @@ class Worker:
     def report(self, event: Event) -> None:
         if self.is_rank_zero:
             self.host.report(event)
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Tells the launcher's watchdog that the model should keep starting forward passes."""
+        return watched(entry_module(self.engine.model))
 
     def sum_losses(self, losses: Sequence[torch.Tensor]) -> torch.Tensor:
         """Sums this rank's losses in float64. Call it after all micro-batches, since it may wait for the device."""

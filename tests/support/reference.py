@@ -55,7 +55,7 @@ def gradients(model, rows, autocast=None):
     return value.item(), {name: gradient / scale for name, gradient in zip(named, found, strict=True)}
 
 
-def train(model, batches, rates, weight_decay=0.0, clip_norm=1.0, **adam):
+def train(model, batches, rates, weight_decay=0.0, clip_norm=1.0, loss=loss, **adam):
     """Each step's loss and gradient norm."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices, vectors = [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim == 1]

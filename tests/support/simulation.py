@@ -84,11 +84,11 @@ def simulate(job, examples):
         with patch.object(dist.ProcessGroup, "set_timeout"):  # a fake group has none
             mesh = Mesh.of(layout, torch.device("cpu"))
         model = empty_model(source.config(), False)
-        spec = RunSpec(job, None, None, source, Supervised(), AdamW(), True, None, None, (), ())
+        spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
         root = shard_model(model, spec, mesh)
         peers = Peers(layout.context, (0,), mesh.context_group)
         collator = collator_for(model.config, mesh.device, peers=peers)
-        engine = FsdpEngine(job.train, job.parallel, spec.objective, mesh, root, collator, cost_of(model))
+        engine = FsdpEngine(job.train, job.parallel, mesh, root, collator, cost_of(model))
         worker = Worker(spec, None, mesh, engine, [], None)
         ledger.fake = FakeTensorMode(allow_non_fake_inputs=True)
         with (

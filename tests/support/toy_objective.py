@@ -4,23 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from raytrain_app.job.kinds import OBJECTIVES
+from raytrain_app.job.kinds import OBJECTIVES, ObjectiveKind
+from raytrain_app.objectives import Objective
 
-OBJECTIVES["openings"] = f"{__name__}:Openings"
+OBJECTIVES["openings"] = ObjectiveKind(f"{__name__}:Openings", "Openings")
 
 
-class Openings:
-    def encode_row(self, encoder, columns):
+class Openings(Objective):
+    @staticmethod
+    def encode_row(encoder, columns):
         encoded = encoder.encode(columns)
         return replace(encoded, examples=[_opening(example) for example in encoded.examples])
 
     def denominator(self, examples):
         return len(examples)
 
-    def loss(self, outputs, scale):
-        return outputs.summed_loss(scale / 2)
+    def loss(self, outputs, step):
+        return outputs.summed_loss(step.scale / 2)
 
-    def metrics(self, loss):
+    def eval_metrics(self, loss):
         return {"bits": loss / np.log(2).item()}
 
 

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.data.examples import Example
 from raytrain_app.job.errors import first_line
+from raytrain_app.objectives import Objective
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.parallel.sharding import local_shard
+from raytrain_app.training.engine import OfOutputs
 
 # Relative tolerances of the loss and of the whole gradient. In half precision a fused kernel rounds less often than
 # eager code, which moves a deep model's gradient by several percent.
@@ -18,14 +21,15 @@ _TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 0.2), "fp16": (1e-2, 0.1)}
 _FP16_SCALE = 256
 
 
-def compile_fault(engine: FsdpEngine, examples: Sequence[Example]) -> str | None:
+def compile_fault(engine: FsdpEngine, objective: Objective, examples: Sequence[Example]) -> str | None:
     """This collective tells every rank why the compiled model can't be trusted. A faulty model may be unusable."""
     assert engine.compiler
     precision = engine.train.precision
-    loss_scale = (_FP16_SCALE if precision == "fp16" else 1) / engine.objective.denominator(examples)
-    loss, gradients = _forward_backward(replace(engine, compiler=None), examples, loss_scale)
+    loss_scale = (_FP16_SCALE if precision == "fp16" else 1) / sum(example.targets for example in examples)
+    loss_of = partial(objective.trial_loss, scale=loss_scale)
+    loss, gradients = _forward_backward(replace(engine, compiler=None), examples, loss_of)
     try:
-        compiled_loss, compiled_gradients = _forward_backward(engine, examples, loss_scale)
+        compiled_loss, compiled_gradients = _forward_backward(engine, examples, loss_of)
         fault = engine.compiler.fault
     except Exception as failure:  # whatever generated code raises
         fault = first_line(failure)
@@ -46,11 +50,11 @@ def compile_fault(engine: FsdpEngine, examples: Sequence[Example]) -> str | None
 
 
 def _forward_backward(
-    engine: FsdpEngine, examples: Sequence[Example], loss_scale: float
+    engine: FsdpEngine, examples: Sequence[Example], loss_of: OfOutputs
 ) -> tuple[float, list[torch.Tensor]]:
     """Returns the loss and takes the gradients off the model. Two sets fit, as the optimizer has no state yet."""
     torch.manual_seed(0)
-    loss = engine.forward_backward(engine.micro_batches(examples)[0], loss_scale, is_last=True)
+    loss = engine.forward_backward(engine.micro_batches(examples)[0], loss_of, is_last=True)
     gradients = [local_shard(parameter.grad) for parameter in engine.model.parameters() if parameter.grad is not None]
     engine.model.zero_grad()
     return loss.item(), gradients

@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
+from raytrain_app.backends.fsdp.outputs import FsdpOutputs
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.job.errors import counted
@@ -18,11 +19,10 @@ from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.model.tuning.method import ReadTensor
 from raytrain_app.model.with_loss import ModelWithLoss
-from raytrain_app.objectives import Objective
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, reshard_all
 from raytrain_app.parallel.stopwatch import Stopwatch
-from raytrain_app.training.engine import WriteTrace
+from raytrain_app.training.engine import OfOutputs, WriteTrace
 from raytrain_app.training.evaluation.generation import greedy
 from raytrain_app.training.optim import Optimizer
 
@@ -30,24 +30,16 @@ _SHOWN_COSTS = 10
 
 
 @dataclass(frozen=True)
-class _Outputs:
-    root: ModelWithLoss
-    micro_batch: MicroBatch
-
-    def summed_loss(self, scale: float) -> torch.Tensor:
-        return self.root(self.micro_batch, scale)
-
-
-@dataclass(frozen=True)
 class FsdpEngine:
     train: TrainSection
     parallel: ParallelSection
-    objective: Objective
     mesh: Mesh
     root: ModelWithLoss
     collator: Collator
     cost: Cost
     compiler: Compiler | None = None
+    teacher: ModelWithLoss | None = None
+    uses_dropout: bool = True
     data_stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
@@ -75,7 +67,7 @@ class FsdpEngine:
     def micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
         return [self._micro_batch(pack) for pack in self.packs(examples)]
 
-    def forward_backward(self, micro_batch: MicroBatch, loss_scale: float, is_last: bool) -> torch.Tensor:
+    def forward_backward(self, micro_batch: MicroBatch, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
         """Gradients are reduced across replicas only on the last micro-batch, unless they are offloaded."""
         parallel = self.parallel
         defer_gradient_sync(
@@ -84,10 +76,10 @@ class FsdpEngine:
             across_shards=not is_last and parallel.reshard == "step",
             resharding=not is_last and self.mesh.layout.gathers_once(parallel.reshard),
         )
-        if not self.root.training:
-            self.root.train()
+        if self.root.training != self.uses_dropout:
+            self.root.train(self.uses_dropout)
         with self.compiler.training_on(micro_batch) if self.compiler else nullcontext():
-            loss = self.objective.loss(_Outputs(self.root, micro_batch), loss_scale)
+            loss = loss_of(FsdpOutputs(self.root, micro_batch, self.teacher))
             loss.backward()
         return loss.detach()
 
@@ -100,8 +92,8 @@ class FsdpEngine:
         yield
         reshard_all(self.root)
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        return self.objective.loss(_Outputs(self.root, self._micro_batch(pack)), 1.0)
+    def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
+        return value_of(FsdpOutputs(self.root, self._micro_batch(pack), self.teacher))
 
     def greedy(
         self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None

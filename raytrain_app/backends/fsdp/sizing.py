@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from raytrain_app.job.errors import first_line
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.job.schema import Job, traits_of, updated
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import Hardware
@@ -50,7 +50,8 @@ def choose_memory_settings(spec: RunSpec, job: Job, workers: Sequence[Hardware],
     defaults = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
     chosen = {key: defaults[key] for key in defaults if getattr(job.train, key) == "auto"}
     # Sharing prefixes needs dropout off. It is off in evaluation, but whether it is in training is not known here.
-    share = spec.train is None if job.train.share_prefixes == "auto" else job.train.share_prefixes
+    has_no_dropout = spec.train is None or not traits_of(job).uses_dropout
+    share = has_no_dropout if job.train.share_prefixes == "auto" else job.train.share_prefixes
     can_share = spec.packed and architecture_of(spec.source.config()).can_share_prefixes
     chosen["compile"] = spec.train is not None and job.train.compile is True
     return Sizing(updated(job, train={**chosen, "share_prefixes": share and can_share}), None)
@@ -77,7 +78,7 @@ def _tuner(spec: RunSpec, job: Job, nodes: Sequence[str]) -> Tuner:
 
 
 def _trace(spec: RunSpec, job: Job) -> Footprint:
-    return trace(job, spec.source, spec.packed, partial(state_bytes, spec.optimizer))
+    return trace(job, spec.source, spec.packed, partial(state_bytes, spec.optimizer), spec.teacher)
 
 
 def _advice(spec: RunSpec, tuner: Tuner, sized: MemoryEstimated) -> str:

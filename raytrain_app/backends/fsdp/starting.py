@@ -15,7 +15,7 @@ from raytrain_app.backends.fsdp.sizing import choose_memory_settings
 from raytrain_app.data.packing import Cost
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.job.errors import counted
-from raytrain_app.job.schema import updated
+from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.spans import PORTABLE, Kernels
 from raytrain_app.model.base import DTYPES
@@ -58,8 +58,9 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     if len(set(nodes)) > 1:
         report(Notice(layout.describe_shard_groups(nodes)))
     sizing = on_rank_zero(lambda: choose_memory_settings(spec, job, hardware, report))
-    report(Notice(f"Loading {spec.source.files.location}"))
-    _fetch_weights(spec.source, mesh)
+    for source in (spec.source, *([spec.teacher.source] if spec.teacher else [])):
+        report(Notice(f"Loading {source.files.location}"))
+        _fetch_weights(source, mesh)
     job = updated(job, train=dict(sizing.job.train), parallel={"reshard": sizing.job.parallel.reshard})
     engine = _load_engine(replace(spec, job=job), mesh, sizing.model.cost if sizing.model else None, report)
     job = updated(job, train={"compile": engine.compiler is not None})
@@ -83,11 +84,13 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
     peers = Peers(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
     options = {"peers": peers, "kernels": kernels, "share_prefixes": job.train.share_prefixes is True}
     collator = collator_for(spec.source.config(), mesh.device, spec.packed, **options)
+    teacher = load_sharded(spec.of_frozen_model(), mesh).eval() if spec.teacher else None
+    uses_dropout = traits_of(job).uses_dropout
 
     def load(compiler: Compiler | None) -> FsdpEngine:
         root = load_sharded(spec, mesh, compiler)
         pack_cost = cost or cost_of(root.model)
-        return FsdpEngine(job.train, job.parallel, spec.objective, mesh, root, collator, pack_cost, compiler)
+        return FsdpEngine(job.train, job.parallel, mesh, root, collator, pack_cost, compiler, teacher, uses_dropout)
 
     def warn(fault: str) -> None:
         report(Notice(f"Warning: training in eager mode, without torch.compile ({fault})."))
@@ -107,7 +110,7 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
         compiler = Compiler()
         engine = load(compiler)
         first_rows = sampler_for(job, spec.train.rows_by_source()).rows(1)
-        fault = compile_fault(engine, spec.train.take_rows(first_rows))
+        fault = compile_fault(engine, spec.objective, spec.train.take_rows(first_rows))
         if not fault:
             compiler.on_fault = warn if mesh.rank == 0 else warnings.warn
             return engine

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import Job, optimizer_settings
+from raytrain_app.job.schema import Job, optimizer_settings, traits_of
 
 if TYPE_CHECKING:
     from raytrain_app.training.spec import RunSpec
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 RELEASE = "2.9"
 INSTALL = "in an environment of its own, run pip install '.[xla]' from raytrain's source."
+_ONLY_CROSS_ENTROPY = "the graphs that xla compiles give only a summed cross-entropy, and this objective needs more"
 ONE_HOST = "xla runs on one host, whose devices one worker drives"
 
 
@@ -24,6 +25,7 @@ def check(job: Job) -> None:
     """Refuses what this back end can't do, without loading `torch_xla`."""
     parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
     for is_refused, reason in (
+        (not traits_of(job).needs_only_cross_entropy, f"objective: {_ONLY_CROSS_ENTROPY}; use sft, or cuda."),
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.workers not in ("auto", 1), f"parallel.workers: {ONE_HOST}; use 1."),
         (isinstance(parallel.shard, int), "parallel.shard: xla shards over all devices or none; use all or none."),

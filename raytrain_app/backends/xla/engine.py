@@ -1,9 +1,9 @@
 """The XLA engine. Each micro-batch is one graph, which the devices run while Python traces the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,20 +21,14 @@ from raytrain_app.data.packing import Pack
 from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.schema import Job
 from raytrain_app.model.tuning.method import ReadTensor
-from raytrain_app.objectives import Objective
 from raytrain_app.parallel.stopwatch import Stopwatch
-from raytrain_app.training.engine import WriteTrace
+from raytrain_app.training.engine import OfOutputs, WriteTrace
 from raytrain_app.training.optim import Optimizer
 
 
-@dataclass(frozen=True)
-class _Outputs:
-    summed_loss: Callable[[float], torch.Tensor]
-
-
 class XlaEngine:
-    def __init__(self, job: Job, objective: Objective, devices: Devices, loaded: Loaded, shapes: Shapes) -> None:
-        self._job, self._objective, self._devices, self._shapes = job, objective, devices, shapes
+    def __init__(self, job: Job, devices: Devices, loaded: Loaded, shapes: Shapes) -> None:
+        self._job, self._devices, self._shapes = job, devices, shapes
         self.loaded, self.model = loaded, loaded.plain
         self.data_stopwatch = Stopwatch(torch.device("cpu"))
         self._clock = Clock()
@@ -55,10 +49,10 @@ class XlaEngine:
     def micro_batches(self, examples: Sequence[Example]) -> list[Pack]:
         return self.packs(examples)
 
-    def forward_backward(self, pack: Pack, loss_scale: float, is_last: bool) -> torch.Tensor:
+    def forward_backward(self, pack: Pack, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
         torch_xla.manual_seed(int(torch.randint(1 << 31, ())))  # the loop seeds torch's generator
         self.loaded.running.train()
-        loss = self._objective.loss(_Outputs(partial(self._summed_loss, pack)), loss_scale)
+        loss = loss_of(self._outputs(pack))
         with self._clock.tracing():
             loss.backward()
             self._adamw.collect()
@@ -75,8 +69,8 @@ class XlaEngine:
         self.loaded.running.eval()
         yield
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        loss = self._objective.loss(_Outputs(partial(self._summed_loss, pack)), 1.0)
+    def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
+        loss = value_of(self._outputs(pack))
         torch_xla.sync()
         return loss
 
@@ -114,6 +108,10 @@ class XlaEngine:
 
     def profiling(self) -> AbstractContextManager[WriteTrace]:
         return self._clock.profiling()
+
+    def _outputs(self, pack: Pack) -> Any:
+        """Offers only the summed loss. `check` has refused the objectives that ask for more."""
+        return SimpleNamespace(summed_loss=partial(self._summed_loss, pack))
 
     def _summed_loss(self, pack: Pack, scale: float) -> torch.Tensor:
         with self.data_stopwatch.waiting():

@@ -33,7 +33,7 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     positions = None if limit.kind == "usual" else limit.tokens
     shapes = Shapes(devices.count, int(job.train.micro_tokens), job.train.batch_size, positions)
     spec = replace(spec, job=job)
-    engine = XlaEngine(job, spec.objective, devices, load(spec, devices), shapes)
+    engine = XlaEngine(job, devices, load(spec, devices), shapes)
     # To the loop, this is a lone worker whose results are on the CPU.
     cpu = torch.device("cpu")
     mesh = Mesh(Layout.of([host.node], 1, "all"), 0, cpu, DeviceMesh("cpu", [0]), None, Stopwatch(cpu))

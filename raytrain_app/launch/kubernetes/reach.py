@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from raytrain_app.data.sources.paths import is_on_hub
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job, listed
+from raytrain_app.job.schema import Job, listed, model_locations
 from raytrain_app.launch.kubernetes.deployment import Object
 from raytrain_app.launch.portable_job import is_uri, model_folders, template_file
 
@@ -41,9 +41,9 @@ def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
         yield from ((f"data.{key}", source.path) for source in sources if not is_on_hub(source))
     if file := template_file(job):
         yield "data.chat_template", file
-    for key in ("path", "init_from"):
-        if (location := getattr(job.model, key)) and (key in model_folders(job) or is_uri(location)):
-            yield f"model.{key}", location
+    for key, location in model_locations(job).items():
+        if key in model_folders(job) or is_uri(location):
+            yield key, location
 
 
 def _check_path(key: str, location: str, pods: Sequence[Object], image_paths: Sequence[str]) -> None:

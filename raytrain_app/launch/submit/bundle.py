@@ -31,8 +31,9 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
         )
     for key, folder in model_folders(job).items():
         folder = folder if folder.startswith(("~", "file://")) else str(Path(folder).absolute())
-        job = updated(job, model={key: folder})
-        report(Notice(f"model.{key}: models are not sent, so every node needs {folder}."))
+        section, _, name = key.partition(".")
+        job = updated(job, **{section: {name: folder}})
+        report(Notice(f"{key}: models are not sent, so every node needs {folder}."))
     files: dict[str, Path] = {}
     for key in ("train", "eval"):
         sources = [_add_source(job, key, source, files, report) for source in listed(getattr(job.data, key))]

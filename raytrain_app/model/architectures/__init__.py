@@ -7,8 +7,10 @@ import torch
 from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.model.architectures.decoder import Decoder
 from raytrain_app.model.architectures.encoder_decoder import EncoderDecoder
+from raytrain_app.model.architectures.scoring import ScoringDecoder, ScoringEncoderDecoder
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.micro_batch import Collator
+from raytrain_app.model.score_head import gives_scores
 
 
 class Architecture(Protocol):
@@ -21,7 +23,7 @@ class Architecture(Protocol):
     pipeline_tag: str | None  # for the model card
 
     def auto_class(self, config: Any) -> Any:
-        """Returns the `transformers` class that builds this config as a language model."""
+        """Returns the `transformers` class that builds this config with its head."""
 
     def check_masking(self, model: Any, tokens: torch.Tensor) -> None:
         """Raises `JobError` if the model would see its own targets. tokens: [1, length]."""
@@ -34,6 +36,8 @@ class Architecture(Protocol):
 
 
 def architecture_of(config: Any) -> Architecture:
+    if gives_scores(config):
+        return ScoringEncoderDecoder() if config.is_encoder_decoder else ScoringDecoder()
     return EncoderDecoder() if config.is_encoder_decoder else Decoder()
 
 

@@ -34,10 +34,9 @@ class DecoderCollator(Collator):
             "position_ids": self._row(slices, positions),
             "spans": self._spans(slices, slices, causal=True, prefixes=prefixes),
         }
-        # Labels are shifted within each example and before the split, so no target crosses a join or is lost at a cut.
-        shifted = [suffix.example.next_tokens()[: suffix.positions.stop] for suffix in suffixes]
-        in_pack = [np.arange(part.start, part.stop) for parts in ranges for part in parts]
-        return self._with_targets(inputs, slices, np.concatenate(in_pack), np.concatenate(shifted))
+        by_example = dict(zip((suffix.index for suffix in suffixes), ranges, strict=True))
+        in_pack = [np.concatenate([np.arange(r.start, r.stop) for r in by_example[at]]) for at in range(len(pack))]
+        return self._with_targets(inputs, pack, slices, in_pack)
 
 
 class Decoder:

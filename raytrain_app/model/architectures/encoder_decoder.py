@@ -10,6 +10,7 @@ from raytrain_app.data.encoder_decoder import EncoderDecoderRows
 from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import IGNORED, Tokens
 from raytrain_app.data.packing import Pack
+from raytrain_app.data.prefixes import shared_sources
 from raytrain_app.model.attention.relative_bias import EncoderDecoderSpans
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
@@ -17,19 +18,20 @@ from raytrain_app.parallel.slices import Slices
 
 class EncoderDecoderCollator(Collator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        source = Slices.of([len(example.input_ids) for example in pack], self.peers.count)
+        owners, sources = np.unique(shared_sources(pack), return_inverse=True)
+        distinct = [pack[owner].input_ids for owner in owners]
+        source = Slices.of(list(map(len, distinct)), self.peers.count)
         target = Slices.of([len(example.labels) for example in pack], self.peers.count)
         inputs = {
-            "input_ids": self._row(source, [example.input_ids for example in pack]),
+            "input_ids": self._row(source, distinct),
             "decoder_input_ids": self._row(target, [self._shift_right(example.labels) for example in pack]),
             "spans": EncoderDecoderSpans(
                 source=self._spans(source, source, causal=False),
                 target=self._spans(target, target, causal=True),
-                cross=self._spans(target, source, causal=False),
+                cross=self._spans(target, source, causal=False, sources=sources.tolist()),
             ),
         }
-        labels = np.concatenate([example.labels for example in pack])
-        return self._with_targets(inputs, target, np.arange(len(labels)), labels)
+        return self._with_targets(inputs, pack, target, [np.arange(own.start, own.stop) for own in target.examples])
 
     def _shift_right(self, labels: Tokens) -> np.ndarray:
         earlier = np.where(labels == IGNORED, self.config.pad_token_id, labels)[:-1]

@@ -83,13 +83,14 @@ class Spans:
         device: torch.device,
         kernels: Kernels = PORTABLE,
         prefixes: Sequence[tuple[range, ...]] = (),  # by example, the key ranges of its shared prefix
+        sources: Sequence[int] = (),  # by example, the example of `keys` that it attends to, if not its own
     ) -> None:
         self.causal = causal
         self.kernels = kernels
         self.cache: dict[Any, Any] = {}  # what a kernel works out once for all layers
         self.members: list[Span] = []
         for piece in (piece for peer in peers.held for piece in queries.pieces[peer]):
-            example = keys.examples[piece.example]
+            example = keys.examples[sources[piece.example] if sources else piece.example]
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
             prefix = prefixes[piece.example] if prefixes else ()
             shared = sum(map(len, prefix))
@@ -98,7 +99,8 @@ class Spans:
         self._peers = peers
         self._pack_order = to_device(keys.pack_order(), device) if peers.count > 1 else None
         # A compiled block may read only tensors and numbers, and the same ones for every pack of a run.
-        self.offsets = Offsets.of(self.members, bool(prefixes) or peers.count > 1, device) if kernels.flash else None
+        may_overlap = bool(prefixes) or peers.count > 1 or len(keys.examples) < len(queries.examples)
+        self.offsets = Offsets.of(self.members, may_overlap, device) if kernels.flash else None
         self.handle = handle_of(self) if kernels.bucketed else None
 
     def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

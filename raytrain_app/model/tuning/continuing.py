@@ -11,6 +11,7 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.patterns import ending_in
+from raytrain_app.model.score_head import score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers, read_parameter
@@ -68,7 +69,7 @@ def _check_same_layers(source: ModelSource, model: Any, lora: LoraSection, earli
 def _check_same_whole_modules(source: ModelSource, model: Any, lora: LoraSection, earlier: dict[str, Any]) -> None:
     listed = [name for key in ("modules_to_save", "modules_to_tie") for name in earlier.get(key) or ()]
     saved = sorted(_named(source, model, listed))
-    found = {name: model.get_submodule(name) for name in saved}
+    found = {name: model.get_submodule(name) for name in saved} | score_heads(model)  # which may be new
     wanted = parameters_of(whole_modules(model, lora.also_train))
     if parameters_of(found) != wanted:
         raise JobError(f"model.lora.also_train: the adapter in model.init_from has {json.dumps(saved)}; use the same.")

@@ -10,6 +10,7 @@ from torch import nn
 from raytrain_app.job.errors import JobError
 from raytrain_app.model.base import Base
 from raytrain_app.model.patterns import matched
+from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
 
 
@@ -24,7 +25,7 @@ class FullTuning:
         self.apply(model, torch.float32)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise JobError("model.freeze: these patterns freeze every parameter; leave some to train.")
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        ends = (model.get_input_embeddings(), output_layer(model))
         if self.adds_tokens and self.freeze and not all(end.weight.requires_grad for end in ends):
             raise JobError(
                 "model.freeze: the embeddings or the head are frozen, so model.add_tokens could not be learned; "

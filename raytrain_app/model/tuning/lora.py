@@ -17,6 +17,7 @@ from raytrain_app.model.base import Base
 from raytrain_app.model.quantization.choice import quantizable_layers, scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.model.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
+from raytrain_app.model.score_head import output_layer, score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
 from raytrain_app.model.tuning.continuing import check_continues
@@ -45,7 +46,7 @@ class Lora:
         self.apply(model, torch.float32)
 
     def trains_embeddings(self, model: Any) -> bool:
-        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        ends = {model.get_input_embeddings().weight, output_layer(model).weight}
         return ends <= self._trained_whole(model)
 
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
@@ -83,7 +84,8 @@ class Lora:
         if parameter.dtype == torch.uint8:
             layer = base.model.get_submodule(name.rpartition(".")[0])
             return layer.initial_value(attribute, partial(base.weights.read, f"{owner}.weight"), rows)
-        if parameter.requires_grad and self.source.adapter:
+        is_new_head = name.partition(".")[0] in score_heads(base.model) and not self.source.has_a_scoring_adapter
+        if parameter.requires_grad and self.source.adapter and not is_new_head:
             return read_parameter(name, self.source)[rows]
         if name.endswith(TOKENS):
             table = name.removesuffix(TOKENS) + ".weight"
@@ -142,7 +144,8 @@ class Lora:
         return parameters_of(whole_modules(model, self.settings.also_train))
 
     def _check_added_tokens(self, model: Any) -> None:
-        has_own_head = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+        head = model.get_output_embeddings()
+        has_own_head = head is not None and head.weight is not model.get_input_embeddings().weight
         if has_own_head and getattr(model.config, "tie_word_embeddings", False):
             raise JobError(
                 "model.add_tokens: peft would tie this model's head to its embeddings, though they differ (as in "

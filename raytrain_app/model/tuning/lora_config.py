@@ -10,6 +10,7 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.patterns import ending_in, matched
+from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers
@@ -21,7 +22,7 @@ def adapted_layers(model: Any, lora: LoraSection, source: ModelSource) -> list[s
 
     They are kept where a target names no other layer, or where the adapter that the job starts from changes them.
     """
-    head = model.get_output_embeddings()
+    head = output_layer(model)
     text = text_modules(model)
     layers = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
     names, wanted = list(layers), text | changed_layers(source, besides=text)
@@ -59,7 +60,7 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     ids = list(source.added_ids)
     token_indices: Any = ids or None
     whole = parameters_of(whole_modules(model, lora.also_train))
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = (model.get_input_embeddings(), output_layer(model))
     frozen_ends = [end for end in ends if end.weight not in whole]
     if ids and (len(frozen_ends) < 2 or not getattr(model.config, "tie_word_embeddings", False)):
         token_indices = {name: ids for name, module in model.named_modules() if module in frozen_ends} or None
@@ -87,7 +88,7 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     config.trainable_token_indices = renamed_tables(config.trainable_token_indices, whole.outer_name)
     modules = whole_modules(model, lora.also_train)
     config.modules_to_save = [whole.outer_name(name) for name in modules] or None
-    head = model.get_output_embeddings()
+    head = output_layer(model)
     is_tied = head.weight is model.get_input_embeddings().weight and head in modules.values()
     # Without this, peft loads two equal copies. It finds the embeddings by their name, and would drop the head's bias.
     config.ensure_weight_tying = is_tied and head.bias is None and len(ending_in(modules, ["embed_tokens"])) == 1

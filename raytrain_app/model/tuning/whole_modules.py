@@ -10,13 +10,17 @@ from torch import nn
 
 from raytrain_app.job.errors import JobError
 from raytrain_app.model.patterns import matched
+from raytrain_app.model.score_head import score_heads
 from raytrain_app.model.towers import text_modules
 
 
 def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out."""
+    """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out.
+
+    A reward model's head is always among them.
+    """
     if not patterns:
-        return {}
+        return score_heads(model)
     key, text = "model.lora.also_train", text_modules(model)
     modules = {name: each for name, each in model.named_modules() if name and name in text and [*each.parameters()]}
     named = matched(key, patterns, list(modules), "the language model has no module")
@@ -26,7 +30,7 @@ def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
     outermost = {name: found[name] for name in found if not any(name.startswith(f"{other}.") for other in found)}
     if parameters_of(outermost) >= set(model.parameters()):
         raise JobError(f"{key}: these patterns match every parameter; for full fine-tuning, set model.lora: null.")
-    return outermost
+    return outermost | score_heads(model)
 
 
 def parameters_of(modules: dict[str, nn.Module]) -> set[nn.Parameter]:

@@ -9,7 +9,8 @@ import jinja2
 
 from raytrain_app.job.errors import counted
 from raytrain_app.job.identity import flat
-from raytrain_app.job.schema import describe_method
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import describe_method, traits_of
 from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.page import charts
@@ -72,6 +73,7 @@ def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]
         "State": f"{stored_run.state.capitalize()}, {done}",
         "Exported": f"Step {exported:,}" if exported != len(lines) else None,
         "Model": job.model.path,
+        "Objective": objective_settings(job.objective).describe(),
         "Method": f"{describe_method(job.model)}, {job.train.precision}",
         "Last loss": figure(lines[-1]["loss"]) if lines else None,
         **{
@@ -95,7 +97,11 @@ def _before_and_after(metric: str, initial: Line, latest: Line) -> str:
 
 
 def _title(metric: str) -> str:
-    return f"Eval {metric.removeprefix('eval_').replace('_', ' ')}"
+    return f"Eval {_words(metric.removeprefix('eval_'))}"
+
+
+def _words(metric: str) -> str:
+    return metric.replace("_", " ").replace("/", ": ")
 
 
 def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
@@ -104,7 +110,8 @@ def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
         for each in stored_runs
     ]
     evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
-    wanted = {"loss": ("Loss", 1)} | {name: (_title(name), 1) for name in evaluated} | _CHARTS
+    own = {name: (_words(name).capitalize(), 1) for each in stored_runs for name in traits_of(each.job).metrics}
+    wanted = {"loss": ("Loss", 1)} | own | {name: (_title(name), 1) for name in evaluated} | _CHARTS
     wanted = {name: chart for name, chart in wanted.items() if not name.endswith("_perplexity")}  # the loss again
     restarts = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]
     for name, (title, factor) in wanted.items():

@@ -1,21 +1,24 @@
 """Evaluation, spread over the workers, with each example counted once."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 
+import numpy as np
 import torch
 
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.examples import JOINING_ROLES, Examples
 from raytrain_app.job.run_folder import to_json
-from raytrain_app.job.schema import SourceSection, listed
+from raytrain_app.job.schema import Job, listed
+from raytrain_app.objectives.step import Tally
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.scores import Generation
 from raytrain_app.training.evaluation.replies import Replies
-from raytrain_app.training.watchdog import watched
+from raytrain_app.training.measuring import begin_step, objective_metrics
 from raytrain_app.training.worker import Worker
 
-_EXAMPLES_AT_ONCE = 4096
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -27,44 +30,64 @@ class Evaluation:
         return "".join(to_json(asdict(generation)) + "\n" for generation in self.generations)
 
 
+@dataclass(frozen=True)
+class _Sums:
+    loss: float
+    denominator: float
+    tally: Tally
+
+
 @torch.no_grad()
 def evaluate(worker: Worker) -> Evaluation | None:
     """Evaluates the model, or returns None if the job has no eval data. This is a collective."""
-    examples, job = worker.spec.eval, worker.job
+    examples = worker.spec.eval
     if examples is None:
         return None
-    parts = _parts_by_name(examples, listed(job.data.eval or job.data.train))
-    with worker.engine.evaluating(), watched(worker.engine.model):
-        sums = {name: _summed_loss(worker, examples, numbers) for name, numbers in parts.items()}
-        total, denominator = map(sum, zip(*sums.values(), strict=True))
-        replies = Replies(worker, examples) if worker.spec.generates and math.isfinite(total) else None
+    parts = _parts_by_name(worker.job, examples)
+    with worker.engine.evaluating(), worker.watched():
+        sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
+        is_finite = all(math.isfinite(each.loss) for each in sums.values())
+        replies = Replies(worker, examples) if worker.spec.generates and is_finite else None
 
-    def measured(loss: float, numbers: Iterable[int]) -> dict[str, float]:
+    def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
+        loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
+        own = objective_metrics(worker, *(each.tally for each in summed)) | worker.spec.objective.eval_metrics(loss)
         scores = on_rank_zero(lambda: replies.scores(numbers)) if replies else {}
-        return {"loss": loss, **worker.spec.objective.metrics(loss), **scores}
+        return {"loss": loss, **own, **scores}
 
     everything = range(len(examples))
-    metrics = {f"eval_{key}": value for key, value in measured(total / denominator, everything).items()}
+    metrics = {f"eval_{key}": value for key, value in measured(sums.values(), everything).items()}
     for name in filter(None, parts):
-        alone = measured(sums[name][0] / sums[name][1], parts[name])
-        metrics |= {f"eval_{name}_{key}": value for key, value in alone.items()}
+        metrics |= {f"eval_{name}_{key}": value for key, value in measured([sums[name]], parts[name]).items()}
     return Evaluation(metrics, replies.to(everything) if replies else [])
 
 
-def _parts_by_name(examples: Examples, sources: list[SourceSection]) -> dict[str | None, list[int]]:
+def eval_batches(job: Job, examples: Examples) -> list[list[int]]:
+    """Returns the numbers of the examples that an evaluation takes together, as training takes a step's."""
+    return [batch for numbers in _parts_by_name(job, examples).values() for batch in _batches(examples, numbers)]
+
+
+def _parts_by_name(job: Job, examples: Examples) -> dict[str | None, list[int]]:
     """Returns the examples of each named source, and under None all the others."""
+    sources = listed(job.data.eval or job.data.train)
     parts: dict[str | None, list[int]] = {}
     for number, source in enumerate(examples.sources().tolist()):
         parts.setdefault(sources[source].name, []).append(number)
     return parts
 
 
-def _summed_loss(worker: Worker, examples: Examples, numbers: list[int]) -> tuple[float, float]:
-    """Returns the examples' summed loss, and what it is divided by."""
+def _batches(examples: Examples, numbers: list[int]) -> list[list[int]]:
+    """Cuts the examples into batches, but never inside a pair."""
+    cuts = np.flatnonzero(~np.isin(examples.roles()[numbers], JOINING_ROLES))[::_ROWS_AT_ONCE]
+    return [batch.tolist() for batch in np.split(np.array(numbers), cuts[1:])]
+
+
+def _sums(worker: Worker, examples: Examples, numbers: list[int]) -> _Sums:
+    objective, tally = worker.spec.objective, Tally()
     total = torch.zeros((), dtype=torch.float64, device=worker.mesh.device)
     denominator = 0.0
-    for start in range(0, len(numbers), _EXAMPLES_AT_ONCE):
-        chunk = examples.take(numbers[start : start + _EXAMPLES_AT_ONCE])
-        denominator += worker.spec.objective.denominator(chunk)
-        total += worker.sum_losses([worker.engine.forward(pack) for pack in worker.engine.packs(chunk)])
-    return worker.mesh.gather_from_device(total).sum().item(), denominator
+    for batch in map(examples.take, _batches(examples, numbers)):
+        denominator += objective.denominator(batch)
+        loss_of = partial(objective.loss, step=begin_step(worker, batch, 1.0, tally))
+        total += worker.sum_losses([worker.engine.forward(pack, loss_of) for pack in worker.engine.packs(batch)])
+    return _Sums(worker.mesh.gather_from_device(total).sum().item(), denominator, tally)

@@ -16,6 +16,7 @@ from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.compat import keys_read_by
 from raytrain_app.model.files import ADAPTER, MODEL
+from raytrain_app.model.score_head import gives_scores
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import whole_model
 from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
@@ -62,10 +63,10 @@ def exported_dtypes(export: Export) -> dict[str, torch.dtype]:
 def _unbuilt_keys(export: Export) -> list[str]:
     """Returns the base's tensors that `transformers` does not build, such as a tower or a multi-token head.
 
-    Tensors that `model.config` removed are left out, since a server would refuse them beside the new config.
+    Tensors that `model.config` or a score head replaced are left out, since a server would refuse them.
     """
     unused, source = export.base.weights.unused, export.source
-    if not (unused and export.job.model.config):
+    if not (unused and (export.job.model.config or gives_scores(export.base.model.config))):
         return unused
     try:
         unchanged = meta_model(source.base_config(), source.trust_remote_code)

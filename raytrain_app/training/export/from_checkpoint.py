@@ -12,7 +12,7 @@ from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job, exported_folders, updated
 from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.model.base import Base
-from raytrain_app.model.source import resolve_source
+from raytrain_app.model.source import source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
@@ -39,7 +39,7 @@ def export_checkpoint(
     with storage_errors(folder.path):
         checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or changed.export.checkpoint, report)
         assert checkpoint.manifest
-        source, _ = resolve_source(changed.model)
+        source, _ = source_of(changed)
         if source.files.fingerprint != checkpoint.manifest.base["fingerprint"]:
             raise JobError(
                 f"model.path: {source.files.location} is not the model that this run started from; "

@@ -10,6 +10,8 @@ from raytrain_app.reporting.stored_run import Line, speed
 
 PATIENCE = 3  # non-finite steps in a row
 
+_BEST_IS_LOWEST = ("loss", "perplexity", "_kl")
+
 
 def is_due(step: int, every: int | str | None) -> bool:
     """Tells whether an interval ends at this step. The driver has turned `epoch` into a number of steps."""
@@ -38,7 +40,9 @@ class History:
         line = finite(line)
         self.lines.append(line)
         if (score := line.get(f"eval_{self.eval.best}")) is not None:
-            self._scores[self.step] = score if self.eval.best.endswith(("loss", "perplexity")) else -score
+            self._scores[self.step] = (
+                score if self.eval.best.endswith(_BEST_IS_LOWEST) or self.eval.best == "kl" else -score
+            )
 
     @property
     def step(self) -> int:

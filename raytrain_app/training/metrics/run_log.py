@@ -6,6 +6,7 @@ from typing import Any
 
 from raytrain_app.job.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.job.run_folder import finite
+from raytrain_app.job.schema import traits_of
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
 from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun, read_lines
@@ -47,7 +48,7 @@ class RunLog:
             if warning := frozen_tokens_warning(worker.spec):
                 worker.report(Notice(warning))
         worker.report(Notice(worker.engine.describe()))
-        plan = f"{counted(train.steps or 0, 'step')} of {counted(train.batch_size, 'example')}"
+        plan = f"{counted(train.steps or 0, 'step')} of {counted(train.batch_size, traits_of(worker.job).row_name)}"
         worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
         return self
 

@@ -1,0 +1,82 @@
+"""What the objectives that judge whole replies share. Their loss is a mean over the step's rows."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raytrain_app.data.examples import Example, Role, by_reply, inseparable
+from raytrain_app.data.preferences import encode_pair
+from raytrain_app.objectives import Objective, Outputs
+from raytrain_app.objectives.step import Step, reference_values
+from raytrain_app.parallel.transfer import to_device
+
+_TIE = 1e-5  # a smaller margin is rounding, which would make the first step's accuracy depend on the layout
+
+
+class Replies:
+    """One value for each reply of a micro-batch, such as its log-probability."""
+
+    def __init__(self, examples: Sequence[Example], values: Tensor) -> None:
+        replies = by_reply(examples)
+        self._examples, self._device = examples, values.device
+        self._roles = np.array([reply[0].role for reply in replies])
+        self._owners = to_device(np.repeat(np.arange(len(replies)), list(map(len, replies))), values.device)
+        self.values = self._summed(values)
+
+    def lengths(self) -> Tensor:
+        return self._summed_from_host(np.array([example.targets for example in self._examples])).clamp(min=1)
+
+    def log_ratios(self, step: Step) -> Tensor:
+        """Returns each reply's log-probability minus the reference model's."""
+        return self.values - self._summed_from_host(reference_values(step.references, self._examples))
+
+    def split(self, values: Tensor, roles: Sequence[Role] = (Role.CHOSEN, Role.REJECTED)) -> list[Tensor]:
+        """Splits a value for each reply by the replies' roles. The two halves of the pairs are in the same order."""
+        return [values[to_device(np.flatnonzero(self._roles == role), self._device)] for role in roles]
+
+    def _summed_from_host(self, values: np.ndarray) -> Tensor:
+        return self._summed(to_device(values, self._device, torch.float64))
+
+    def _summed(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self._roles)).index_add(0, self._owners, values)
+
+
+class JudgedObjective(Objective):
+    def denominator(self, examples: Sequence[Example]) -> float:
+        return len(inseparable(examples))
+
+    def loss(self, outputs: Outputs, step: Step) -> Tensor:
+        return self.row_losses(outputs, step).sum() * (step.scale / outputs.peers)
+
+    @abstractmethod
+    def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
+        """Returns the losses of the micro-batch's rows, and records their metrics."""
+
+
+class PairwiseObjective(JudgedObjective):
+    encode_row = staticmethod(encode_pair)
+
+
+def wins(margins: Tensor) -> Tensor:
+    return margins > _TIE
+
+
+def record_pairs(step: Step, rewards: Sequence[Tensor], log_probabilities: Sequence[Tensor]) -> None:
+    """Records the metrics of a pairwise objective. Each argument has the chosen and then the rejected replies."""
+    margins = rewards[0] - rewards[1]
+    step.tally.record({"rewards/accuracies": wins(margins), "rewards/margins": margins})
+    record_sides(step, rewards, log_probabilities)
+
+
+def record_sides(step: Step, rewards: Sequence[Tensor], log_probabilities: Sequence[Tensor]) -> None:
+    for name, (good, bad) in (("rewards", rewards), ("logps", log_probabilities)):
+        step.tally.record({f"{name}/chosen": good, f"{name}/rejected": bad})
+
+
+def logistic_loss(margins: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Returns the Bradley-Terry loss, for preferences that are wrong with the probability `smoothing`."""
+    return -(1 - smoothing) * F.logsigmoid(margins) - smoothing * F.logsigmoid(-margins)

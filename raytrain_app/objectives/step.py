@@ -1,0 +1,46 @@
+"""What the micro-batches of one step, or of one evaluation batch, have in common."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raytrain_app.data.examples import Example
+
+References = Mapping[int, float]  # the reference model's log-probability of each example, by `key_of`
+
+
+def key_of(example: Example) -> int:
+    return int.from_bytes(hashlib.blake2b(example.content(), digest_size=8).digest(), "little")
+
+
+def reference_values(references: References, examples: Iterable[Example]) -> NDArray[np.float64]:
+    return np.array([references[key_of(example)] if example.targets else 0.0 for example in examples])
+
+
+@dataclass
+class Tally:
+    """The sum and the count of each metric's values on this rank. Every rank must record the same names."""
+
+    sums: dict[str, torch.Tensor] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+
+    def record(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Records a vector of values for each metric."""
+        for name, vector in values.items():
+            self.add(name, vector.detach().double().sum(), len(vector))
+
+    def add(self, name: str, total: torch.Tensor, count: float) -> None:
+        self.sums[name] = self.sums.get(name, 0) + total
+        self.counts[name] = self.counts.get(name, 0) + count
+
+
+@dataclass(frozen=True)
+class Step:
+    scale: float  # of the summed loss: fp16's loss scale over the denominator, or 1 in evaluation
+    references: References
+    probe_ratios: NDArray[np.float64]  # each probe's log-probability minus the reference's
+    tally: Tally

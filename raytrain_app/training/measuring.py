@@ -1,0 +1,48 @@
+"""Values that all ranks work out together: of whole examples, and of an objective's metrics. Each is a collective."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raytrain_app.data.examples import Example
+from raytrain_app.objectives.step import Step, Tally, reference_values
+from raytrain_app.parallel.mesh import all_gather_objects
+from raytrain_app.training.engine import OfOutputs
+from raytrain_app.training.worker import Worker
+
+
+@torch.no_grad()
+def measure_examples(worker: Worker, examples: Sequence[Example], values_of: OfOutputs) -> NDArray[np.float64]:
+    """Returns a value for each example, such as its log-probability, with dropout off."""
+    engine, index_of = worker.engine, {example: index for index, example in enumerate(examples)}
+    with engine.evaluating():
+        computed = [(pack, engine.forward(pack, values_of)) for pack in engine.packs(examples)]
+    local = [pair for pack, values in computed for pair in zip(map(index_of.get, pack), values.tolist(), strict=False)]
+    found = dict(pair for pairs in all_gather_objects(local, worker.mesh.host_group) for pair in pairs)
+    return np.array([found[index_of[example]] for example in examples])
+
+
+def log_probabilities(worker: Worker, examples: Sequence[Example]) -> NDArray[np.float64]:
+    return measure_examples(worker, examples, lambda outputs: outputs.log_probabilities())
+
+
+def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally: Tally) -> Step:
+    """Measures what the objective has to know of a whole step before its first micro-batch."""
+    probes, ratios = worker.spec.objective.probes(examples), np.zeros(0)
+    if probes:
+        ratios = log_probabilities(worker, probes) - reference_values(worker.references, probes)
+    return Step(scale, worker.references, ratios, tally)
+
+
+def objective_metrics(worker: Worker, *tallies: Tally) -> dict[str, float]:
+    """Returns the objective's metrics over all ranks' tallies. A metric of no rows is left out."""
+    names = list(tallies[0].sums)
+    if not names:
+        return {}
+    sums = [torch.stack([tally.sums[name] for tally in tallies]).sum() for name in names]
+    totals = worker.mesh.gather_from_device(*sums).sum(0).tolist()
+    counts = worker.mesh.gather(*(sum(tally.counts[name] for tally in tallies) for name in names)).sum(0).tolist()
+    means = {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}
+    return worker.spec.objective.metrics(means)

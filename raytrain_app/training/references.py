@@ -1,0 +1,148 @@
+"""The reference model's log-probabilities. They are computed once, before training, and kept in the run's folder.
+
+Each is filed under a hash of its example's tokens, so the file is the same in every layout, and may be incomplete.
+"""
+
+import io
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from zipfile import BadZipFile
+
+import numpy as np
+
+from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, inseparable
+from raytrain_app.data.packing import Pack
+from raytrain_app.data.sampler import sampler_for
+from raytrain_app.job.errors import RunError
+from raytrain_app.job.schema import Job, traits_of
+from raytrain_app.objectives.step import key_of
+from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.planning.allocator import keeping_freed_memory
+from raytrain_app.reporting.events import Notice, Predicted
+from raytrain_app.training.evaluation.evaluator import eval_batches
+from raytrain_app.training.measuring import log_probabilities
+from raytrain_app.training.preflight import Attempt
+from raytrain_app.training.spec import RunSpec
+from raytrain_app.training.worker import Worker
+
+SECONDS_BETWEEN_SAVES = 30
+ROWS_PER_RANK = 32  # at a time; progress is shown, and a request to stop is heard, after each such part
+
+_ROWS_READ_AT_ONCE = 1024
+
+_Batch = tuple[int, Callable[[], Pack]]  # a number of rows, and a function that reads their examples
+
+
+@dataclass
+class ReferenceTable:
+    spec: RunSpec
+    attempt: Attempt | None = None  # without one, nothing is saved
+    values: dict[int, float] = field(default_factory=dict)
+    is_complete: bool = False
+
+    @classmethod
+    def stored(cls, spec: RunSpec, attempt: Attempt) -> "ReferenceTable":
+        """Reads the run's table, which is empty if its file is missing or damaged. This is a collective."""
+
+        def read() -> tuple[np.ndarray, np.ndarray, bool] | None:
+            with suppress(FileNotFoundError, BadZipFile, ValueError, KeyError, EOFError, NotImplementedError):
+                arrays = np.load(io.BytesIO(spec.folder.reference.read_bytes()))
+                if arrays["run"] == spec.record.id:
+                    return arrays["keys"], arrays["values"], bool(arrays["is_complete"])
+            return None
+
+        if found := on_rank_zero(read):
+            return cls(spec, attempt, dict(zip(found[0].tolist(), found[1].tolist(), strict=True)), found[2])
+        return cls(spec, attempt)
+
+    def fill(self, worker: Worker) -> str | None:
+        """Adds what is missing, with the worker's model. If asked to stop first, saves and returns the reason."""
+        batches = list(_batches(self.spec))
+        total, done = sum(rows for rows, _ in batches), 0
+
+        def unknown() -> Iterator[Pack]:
+            nonlocal done
+            for rows, take in batches:
+                examples, start = take(), done
+                groups = inseparable([*examples, *self.spec.objective.probes(examples)])
+                for count, group in enumerate(groups, 1):
+                    done = start + rows * count // len(groups)
+                    if any(key_of(example) not in self.values for example in group):
+                        yield group
+
+        verb = "Continuing with" if self.values else "Computing"
+        worker.report(Notice(f"{verb} the reference model's log-probabilities"))
+        groups, saved_at = unknown(), time.monotonic()
+        with keeping_freed_memory(worker.job.parallel.device):
+            while part := list(islice(groups, ROWS_PER_RANK * worker.mesh.layout.data)):
+                self._add(worker, [example for group in part for example in group])
+                if done < total:
+                    worker.report(Predicted(done, total, "reference"))
+                asked = worker.host.stop_requested() if self.attempt else None
+                is_due = time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
+                reasons, are_due = zip(*all_gather_objects((asked, is_due), worker.mesh.host_group), strict=True)
+                if any(reasons) or any(are_due):
+                    self._save(worker)
+                    saved_at = time.monotonic()
+                if any(reasons):
+                    return next(filter(None, reasons))
+        self.is_complete = True
+        self._save(worker)
+        worker.report(Predicted(total, total, "reference"))
+        return None
+
+    def _add(self, worker: Worker, examples: Sequence[Example]) -> None:
+        with worker.watched():
+            found = log_probabilities(worker, examples).tolist()
+        if not all(map(math.isfinite, found)):
+            raise RunError(
+                f"The reference model's log-probabilities are not finite in {worker.job.train.precision}; "
+                "use a wider train.precision under a new name, or check that model's weights."
+            )
+        for example, value in zip(examples, found, strict=True):
+            self.values.setdefault(key_of(example), value)
+
+    def _save(self, worker: Worker) -> None:
+        def write(attempt: Attempt) -> None:
+            keys, values = np.fromiter(self.values, np.uint64), np.fromiter(self.values.values(), np.float64)
+            content = io.BytesIO()
+            np.savez(content, run=self.spec.record.id, keys=keys, values=values, is_complete=self.is_complete)
+            attempt.refuse_if_replaced()
+            attempt.keep_precision(worker.job.train.precision)
+            attempt.folder.reference.write_bytes(content.getvalue())
+
+        if attempt := self.attempt:
+            on_rank_zero(lambda: write(attempt), worker.mesh.host_group)
+
+
+def _batches(spec: RunSpec) -> Iterator[_Batch]:
+    """Yields all that the run will look up. Probes depend on a step's rows, so with probes each step is a batch."""
+    if spec.eval is not None:
+        for numbers in eval_batches(spec.job, spec.eval):
+            rows = np.count_nonzero(~np.isin(spec.eval.roles()[numbers], JOINING_ROLES))
+            yield int(rows), partial(spec.eval.take, numbers)
+    if spec.train is None:
+        return
+    if traits_of(spec.job).extra_passes:
+        sampler = sampler_for(spec.job, spec.train.rows_by_source())
+        parts = [sampler.rows(step + 1) for step in range(spec.job.train.steps or 0)]
+    else:
+        drawn = _rows_drawn(spec.job, spec.train)
+        parts = [drawn[start : start + _ROWS_READ_AT_ONCE] for start in range(0, len(drawn), _ROWS_READ_AT_ONCE)]
+    yield from ((len(part), partial(spec.train.take_rows, part)) for part in parts)
+
+
+def _rows_drawn(job: Job, examples: Examples) -> list[int]:
+    """Returns the rows that any step of the run draws, since a short run on much data needs few of them."""
+    sampler = sampler_for(job, examples.rows_by_source())
+    is_drawn = np.zeros(sum(examples.rows_by_source()), bool)
+    for epoch, steps_left in enumerate(range(job.train.steps or 0, 0, -sampler.steps_per_epoch)):
+        is_drawn[sampler.epoch(epoch)[: steps_left * sampler.batch_size]] = True
+        if is_drawn.all():
+            break
+    return np.flatnonzero(is_drawn).tolist()
