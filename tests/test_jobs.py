@@ -30,6 +30,9 @@ def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tmp_path, monkeypatc
     family = next((name for name in ("t5", "gpt2") if name in job.model.path), "llama")
     settings = [f"model.path={stand_ins[family]}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
     settings += ["eval.max_new_tokens=3", "parallel.device=cpu"]
+    if job.model.init_from:
+        earlier = load_job(ROOT / f"jobs/{Path(job.model.init_from).name}.yaml", ["data.eval=null"])
+        settings.append(f"model.init_from={train_on(1, earlier, *settings).folder}")
     if job.data.eval:
         settings.append(f"data.eval={write_rows(tmp_path / 'eval.jsonl', read_lines(job.data.eval)[:3])}")
     workers = job.parallel.context if job.parallel.workers == "auto" else min(job.parallel.workers, 4)

@@ -77,7 +77,8 @@ class ReferenceTable:
 
         verb = "Continuing with" if self.values else "Computing"
         worker.report(Notice(f"{verb} the reference model's log-probabilities"))
-        groups, saved_at = unknown(), time.monotonic()
+        groups = unknown()
+        started = saved_at = time.monotonic()
         with keeping_freed_memory(worker.job.parallel.device):
             while part := list(islice(groups, ROWS_PER_RANK * worker.mesh.layout.data)):
                 self._add(worker, [example for group in part for example in group])
@@ -94,6 +95,7 @@ class ReferenceTable:
         self.is_complete = True
         self._save(worker)
         worker.report(Predicted(total, total, "reference"))
+        worker.report(Notice(f"The reference's pass took {time.monotonic() - started:,.1f} s"))
         return None
 
     def _add(self, worker: Worker, examples: Sequence[Example]) -> None:

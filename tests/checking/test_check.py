@@ -72,6 +72,21 @@ def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny
 
 
 @pytest.mark.parametrize(
+    ("title", "family", "settings"),
+    [
+        ("DPO", "llama", ["objective={kind: dpo, reference: absent/model}", LORA, "train.precision=bf16"]),
+        ("KTO", "gpt2", ["objective=kto"]),
+        ("Reward modelling", "t5", ["objective=reward", LORA]),
+        ("Distillation", "llama", ["objective=distill", "objective.teacher=TEACHER", "objective.temperature=2"]),
+    ],
+)
+def test_the_jobs_objective_is_the_one_that_is_checked(tiny, tmp_path, title, family, settings):
+    settings = [setting.replace("TEACHER", tiny("gemma2")) for setting in settings]
+    checks = checked(tmp_path, f"model.path={tiny(family)}", *settings)
+    assert "export" in checks and not failures(checks) and f"({title}, packed" in checks["fp32"].detail
+
+
+@pytest.mark.parametrize(
     "settings",
     [
         [LORA, "model.quantize=nf4", "model.lora.dora=true", "model.lora.also_train=[lm_head]", "train.optimizer=muon"],

@@ -145,3 +145,44 @@ def test_the_manual_lists_every_key_that_is_carried_as_it_is():
     rows = [line for line in page.splitlines() if line.startswith("|")]
     pairs = [pair for table in tables for pair in table.items()]
     assert [pair for pair in pairs if not any(all(f"`{key}`" in row for key in pair) for row in rows)] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "objective"),
+    [
+        ("rl: ipo\nrl_beta: 0.3\nrpo_alpha: 0.2", {"kind": "dpo", "loss": "ipo", "beta": 0.3, "sft_weight": 0.2}),
+        ("rl: simpo\ncpo_alpha: 0\nsimpo_gamma: 1", {"kind": "simpo", "sft_weight": 0, "margin": 1}),
+        ("rl: orpo\norpo_alpha: 0.2", {"kind": "orpo", "beta": 0.2}),
+        ("reward_model: true\nnum_labels: 1", {"kind": "reward"}),
+    ],
+)
+def test_axolotls_preference_keys_are_carried(tmp_path, config, objective):
+    data = "datasets: [{path: p.jsonl, type: chat_template.default, field_messages: talk, field_chosen: good}]"
+    (file := tmp_path / "config.yml").write_text(f"base_model: a/b\n{data}\n{config}")
+    translation = import_config(file, None)
+    job = yaml.safe_load(translation.job_file())
+    assert job["objective"] == objective and not verdicts_of(translation, UNSUPPORTED)
+    assert job["data"]["train"] == [{"path": "p.jsonl", "messages": "talk", "chosen": "{good}"}]
+
+
+@pytest.mark.parametrize(
+    ("config", "objective", "row"),
+    [
+        ({"stage": "dpo", "pref_loss": "hinge", "pref_ftx": 0.5}, {"kind": "dpo", "loss": "hinge", "sft_weight": 0.5}, 2),
+        ({"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2}, {"kind": "orpo", "beta": 0.2}, 2),
+        ({"stage": "rm"}, {"kind": "reward"}, 2),
+        ({"stage": "kto", "kto_chosen_weight": 2}, {"kind": "kto", "desirable_weight": 2}, 1),
+    ],
+)
+def test_llama_factorys_stages_become_jobs_that_read_its_data(tiny, tmp_path, config, objective, row):
+    asked, reply = {"from": "human", "value": "sky?"}, {"from": "gpt", "value": "blue"}
+    pair = {"talk": [asked], "good": reply, "bad": reply | {"value": "red"}}
+    write_rows(tmp_path / "rows.jsonl", [pair if row == 2 else {"talk": [asked, reply], "ok": False}])
+    columns = {"messages": "talk"} | ({"chosen": "good", "rejected": "bad"} if row == 2 else {"kto_tag": "ok"})
+    entry = {"file_name": "rows.jsonl", "formatting": "sharegpt", "ranking": row == 2, "columns": columns}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": entry}))
+    config |= {"model_name_or_path": tiny("llama"), "dataset": "mine", "dataset_dir": str(tmp_path)}
+    translation = import_config(Path(write_job(tmp_path / "config.yaml", config)), None)
+    job = yaml.safe_load(translation.job_file())
+    assert job["objective"] == objective and not verdicts_of(translation, UNSUPPORTED)
+    assert len(spec_of(job, f"storage={tmp_path}/runs").train) == row
