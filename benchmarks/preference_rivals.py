@@ -24,7 +24,9 @@ class Outcome:
     evaluation: dict
 
 
-def train(job: Job, kind: str, steps: list[list[dict]], setting: Setting, held_out: list[dict] | None = None) -> Outcome:
+def train(
+    job: Job, kind: str, steps: list[list[dict]], setting: Setting, held_out: list[dict] | None = None
+) -> Outcome:
     """`job` is resolved, and `steps` has each one's rows, as `prompt_ids`, `chosen_ids` and `rejected_ids`."""
     import datasets
     import torch

@@ -97,7 +97,11 @@ def test_earlier_replies_belong_to_the_prompt(row):
         ({"messages": ASKED + BLUE, "label": 0}, {}, Role.UNDESIRABLE),
         ({"instruction": "sky?", "output": "blue", "kto_tag": True}, {}, Role.DESIRABLE),
         ({"conversations": [gpt("sky?", "human"), gpt("blue")], "kto_tag": False}, {}, Role.UNDESIRABLE),
-        ({"q": "sky?", "a": "blue", "ok": "yes"}, {"prompt": "{q}", "completion": "{a}", "label": "{ok}"}, Role.DESIRABLE),
+        (
+            {"q": "sky?", "a": "blue", "ok": "yes"},
+            {"prompt": "{q}", "completion": "{a}", "label": "{ok}"},
+            Role.DESIRABLE,
+        ),
     ],
 )
 def test_every_form_of_labelled_reply_reads_alike(row, data, role):

@@ -168,7 +168,11 @@ def test_axolotls_preference_keys_are_carried(tmp_path, config, objective):
 @pytest.mark.parametrize(
     ("config", "objective", "row"),
     [
-        ({"stage": "dpo", "pref_loss": "hinge", "pref_ftx": 0.5}, {"kind": "dpo", "loss": "hinge", "sft_weight": 0.5}, 2),
+        (
+            {"stage": "dpo", "pref_loss": "hinge", "pref_ftx": 0.5},
+            {"kind": "dpo", "loss": "hinge", "sft_weight": 0.5},
+            2,
+        ),
         ({"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2}, {"kind": "orpo", "beta": 0.2}, 2),
         ({"stage": "rm"}, {"kind": "reward"}, 2),
         ({"stage": "kto", "kto_chosen_weight": 2}, {"kind": "kto", "desirable_weight": 2}, 1),

@@ -67,7 +67,9 @@ def test_the_reference_is_the_earlier_run_in_init_from_also_for_a_later_evaluati
     job = job_for("llama")
     earlier = train_on(1, job, "name=sft", "train.steps=2", "train.learning_rate=0.02", "export.dtype=fp32", *method)
     pairs = write_rows(tmp_path / "pairs.jsonl", ROWS)
-    run = train_on(1, job, *DPO, f"data.train={pairs}", f"model.init_from={earlier.folder}", "export.dtype=fp32", *method)
+    run = train_on(
+        1, job, *DPO, f"data.train={pairs}", f"model.init_from={earlier.folder}", "export.dtype=fp32", *method
+    )
     assert run.losses[0] == pytest.approx(math.log(2), abs=1e-6) and run.losses[2] < 0.68
 
     finished = FinishedRun.open(str(run.folder))
@@ -159,7 +161,9 @@ def test_heads_that_are_padded_to_different_sizes_can_be_compared(tmp_path, job_
     settings = [f"model.path={student}", f"objective={{kind: distill, teacher: {teacher}}}", "train.steps=1"]
     run, divergences = train_on(1, job_for("llama"), *settings), []
     for row in token_rows():
-        (own, labels), (taught, _) = (reference.logits_and_labels(reference.load(path), row) for path in (student, teacher))
+        (own, labels), (taught, _) = (
+            reference.logits_and_labels(reference.load(path), row) for path in (student, teacher)
+        )
         taught = taught[labels != -100, : VOCABULARY + 13].log_softmax(-1)
         own = own[labels != -100].log_softmax(-1)[:, : taught.shape[1]]
         divergences += (taught.exp() * (taught - own)).sum(1).tolist()
@@ -191,5 +195,7 @@ def test_a_plan_counts_a_teacher_but_no_reference(job_for, other, tmp_path):
 
     job = job_for("llama", rows=ROWS)
     dpo, simpo, reward = (plan(job, [f"objective={kind}"], **device) for kind in ("dpo", "simpo", "reward"))
-    assert dpo.peak_memory_bytes == simpo.peak_memory_bytes and dpo.seconds / simpo.seconds == pytest.approx(4 / 3, 0.02)
+    assert dpo.peak_memory_bytes == simpo.peak_memory_bytes and dpo.seconds / simpo.seconds == pytest.approx(
+        4 / 3, 0.02
+    )
     assert reward.parameters == dpo.parameters + 48 and reward.memory_bytes["logits"] < dpo.memory_bytes["logits"] / 10

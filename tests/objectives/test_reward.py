@@ -36,7 +36,8 @@ def served(model, tokenizer, prompt, reply):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("llama-untied", []), ("gpt2", [LORA]), ("t5", [LORA]), ("llama", [LORA, "export.merge=false"])]
+    ("family", "method"),
+    [("llama-untied", []), ("gpt2", [LORA]), ("t5", [LORA]), ("llama", [LORA, "export.merge=false"])],
 )
 def test_predictions_are_the_scores_that_transformers_and_peft_give(tiny, tmp_path, family, method):
     from peft import AutoPeftModelForSequenceClassification
@@ -48,7 +49,10 @@ def test_predictions_are_the_scores_that_transformers_and_peft_give(tiny, tmp_pa
     assert run.metrics["eval_accuracy"] == 1 and found[-1]["prediction"] == 0 and found[3]["prediction_chosen"] is None
     assert sum(row["prediction"] for row in found[:3]) / 3 == pytest.approx(run.metrics["eval_margin"], rel=1e-4)
 
-    for name, auto in (("model", AutoModelForSequenceClassification), ("adapter", AutoPeftModelForSequenceClassification)):
+    for name, auto in (
+        ("model", AutoModelForSequenceClassification),
+        ("adapter", AutoPeftModelForSequenceClassification),
+    ):
         if (folder := run.folder / name).exists():
             model, tokenizer = auto.from_pretrained(folder, num_labels=1), AutoTokenizer.from_pretrained(folder)
             scores = [served(model, tokenizer, prompt, reply) for prompt, *replies in TEXTS for reply in replies]
@@ -78,7 +82,9 @@ def test_it_starts_from_a_supervised_run_is_exported_again_and_trains_on(job_for
     run = train_on(1, job, *settings, f"model.init_from={earlier.folder}")
     weights = load_file(run.folder / "model/model.safetensors")
     assert "lm_head.weight" not in weights and weights["score.weight"].shape == (1, 48)
-    assert json.loads((run.folder / "model/config.json").read_text())["architectures"] == ["LlamaForSequenceClassification"]
+    assert json.loads((run.folder / "model/config.json").read_text())["architectures"] == [
+        "LlamaForSequenceClassification"
+    ]
     export_checkpoint(str(run.folder), [], None, str(tmp_path / "again"), print)
     torch.testing.assert_close(load_file(tmp_path / "again/model/model.safetensors"), weights)
 

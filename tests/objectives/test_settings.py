@@ -16,7 +16,10 @@ JOB = {"model": {"path": "owner/model"}, "data": {"train": "pairs.jsonl"}}
     [
         (["objective={kind: orpo, margin: 1}"], "objective.margin: orpo has no such setting; .* kind simpo"),
         (["objective={kind: dpo, beta: 0}"], "objective.beta: 0 is not valid; use a number above 0"),
-        (["objective={kind: dpo, loss: ipo, label_smoothing: 0.1}"], "objective.label_smoothing: the ipo loss has none"),
+        (
+            ["objective={kind: dpo, loss: ipo, label_smoothing: 0.1}"],
+            "objective.label_smoothing: the ipo loss has none",
+        ),
         (["objective={kind: dpo, loss_type: ipo}"], "did you mean objective.loss"),
         (["objective=distill"], "objective.teacher: missing"),
         (["objective={kind: distill, teacher: a/b, sft_weight: 2}"], "objective.sft_weight: .* use 0 to 1"),
@@ -54,7 +57,13 @@ def test_evaluation_stops_early_on_accuracy_and_the_report_and_card_show_it(tiny
     rows = [{"prompt": f"{n} sky?", "chosen": "blue", "rejected": "green"} for n in range(4)]
     job, flipped = job_dict(tmp_path, tiny("llama"), rows), [{"prompt": "a", "chosen": "green", "rejected": "blue"}]
     job["data"]["eval"] = [job["data"]["train"], {"path": write_rows(tmp_path / "f.jsonl", flipped), "name": "flipped"}]
-    job["eval"] = {"every": 1, "patience": 2, "best": "rewards/accuracies", "metrics": ["exact_match"], "max_new_tokens": 2}
+    job["eval"] = {
+        "every": 1,
+        "patience": 2,
+        "best": "rewards/accuracies",
+        "metrics": ["exact_match"],
+        "max_new_tokens": 2,
+    }
     run = train_on(3, job, "objective=dpo", "train.steps=9", "export.checkpoint=best")
     assert (run.metrics["steps"], run.metrics["exported_step"]) == (3, 1)
     assert (run.metrics["eval_rewards/accuracies"], run.metrics["eval_flipped_rewards/accuracies"]) == (0.8, 0)
@@ -83,7 +92,9 @@ def test_five_steps_losses_and_rewards_agree_with_trl(job_for, tmp_path, kind, l
         rows = [row | {"KL_completion_ids": rows[index - 1]["completion_ids"]} for index, row in enumerate(rows)]
     options = {"max_steps": 5, "per_device_train_batch_size": len(rows), "learning_rate": 1e-3, "logging_steps": 1}
     options |= {"lr_scheduler_type": "constant", "use_cpu": True, "bf16": False, "save_strategy": "no"}
-    arguments = getattr(trl, f"{kind.upper()}Config")(tmp_path / "trl", **options, **({"loss_type": loss} if loss else {}))
+    arguments = getattr(trl, f"{kind.upper()}Config")(
+        tmp_path / "trl", **options, **({"loss_type": loss} if loss else {})
+    )
     path = job["model"]["path"]
     given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(path)}
     with torch.random.fork_rng():
