@@ -37,6 +37,8 @@ class Store:
 
     def write(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> list[str]:
         """Returns why each try failed, the same on every rank. `TRIES` reasons mean that the save failed."""
+        with suppress(OSError):  # the write will find that too, and is tried again
+            on_rank_zero(self._attempt.refuse_if_replaced, self._group)
         causes: list[str] = []
         while len(causes) < TRIES and (cause := self._write_once(state, manifest, lines)):
             causes.append(cause)
