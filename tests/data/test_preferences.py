@@ -152,14 +152,14 @@ def test_a_changed_label_changes_the_fingerprint(tmp_path):
 @pytest.mark.parametrize(
     ("objective", "row", "message"),
     [
-        ("dpo", {"messages": ASKED + BLUE}, "line 1: this row .* is supervised data .* for sft or distill"),
+        ("dpo", {"messages": ASKED + BLUE}, "line 1: this row .* is supervised data .* for sft(,| or) distill"),
         ("orpo", {"prompt": "a", "completion": "b", "label": True}, "is one labelled reply, which is for kto"),
         ("reward", {"x": "a", "y": "b"}, r"columns \(x, y\) are not a known form.* data.chosen"),
         ("kto", PAIRS["text"], "is a preference pair, which is for dpo, simpo, orpo or reward"),
         ("kto", {"prompt": "a", "completion": "b"}, "is supervised data"),
         ("kto", {"prompt": "a", "completion": "b", "label": 3}, "label is '3'; use true or 1"),
         ("sft", PAIRS["text"], "this is preference data.* set objective to dpo"),
-        ("dpo", PAIRS["text"] | {"rejected": " "}, "rejected is blank.* bad_rows: skip"),
+        ("dpo", PAIRS["text"] | {"rejected": " "}, "rejected is blank.* data.bad_rows: skip"),
         ("dpo", {"chosen": BLUE, "rejected": RED}, "holds the prompt; name it with data.prompt"),
         ("dpo", PAIRS["text"] | {"rejected": "blue"}, "the two replies of every pair are equal"),
     ],

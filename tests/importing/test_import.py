@@ -124,7 +124,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains_on_its_catalogs_fi
     assert (job.model.quantize, job.model.lora.also_train, spec.optimizer.name) == ("nf4", ["lm_head", "norm"], "Muon")
 
     unlisted = import_config(
-        Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other", "stage": "dpo"})), None
+        Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other", "stage": "ppo"})), None
     )
     assert verdicts_of(unlisted, UNSUPPORTED) == {"dataset", "stage"}
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app import JobError, plan
@@ -42,15 +43,20 @@ def expected_losses(model, start):
     return pytest.approx([value for value, _ in reference.train(model, [ROWS] * 3, [1e-3] * 3, loss=loss)], rel=5e-5)
 
 
+def models_alive():
+    """Counts the sharded models. Planning also makes a plain one, whose weights are placeholders."""
+    return sum(issubclass(kind, ModelWithLoss) and issubclass(kind, FSDPModule) for kind in map(type, gc.get_objects()))
+
+
 def with_one_model(spec, host):
     """Fails if a second model is alive when the run's own begins to train."""
 
-    def count(event):
+    def check(event):
         if "learning rate" in getattr(event, "text", ""):
-            assert sum(type(each).__name__.endswith(ModelWithLoss.__name__) for each in gc.get_objects()) == 1
+            assert models_alive() == before + 1
 
     gc.collect()
-    host.on_event = count
+    before, host.on_event = models_alive(), check
     return run_plainly(spec, host)
 
 
@@ -95,11 +101,11 @@ def counting(spec, host, stops=False):
 
 def test_a_stopped_pass_is_continued_in_another_layout_and_no_row_is_scored_twice(job_for):
     job = job_for("llama", rows=ROWS)
-    spec = spec_of(job, *DPO, f"data.eval={job['data']['train']}", "parallel.workers=1")
+    spec = spec_of(job, *DPO, "parallel.workers=1")
     with spec.folder.claim(spec.job, spec.record):
         ((first, events),) = on_ranks(1, partial(counting, stops=True), spec)
-    assert first == 4 and events[-2:] == [Predicted(2, 14, "reference"), Stopped(0, INTERRUPTED)]
-    spec = spec_of(job, *DPO, f"data.eval={job['data']['train']}", "parallel.workers=3")
+    assert first == 4 and events[-2:] == [Predicted(2, 7, "reference"), Stopped(0, INTERRUPTED)]
+    spec = spec_of(job, *DPO, "parallel.workers=3")
     with spec.folder.claim(spec.job, spec.record):
         second, _ = on_ranks(3, counting, spec)[0]
     path = job["model"]["path"]
@@ -116,7 +122,7 @@ def test_a_short_run_scores_only_its_own_rows(job_for):
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])
 def test_a_lost_file_is_made_again_from_the_first_weights_not_the_checkpoint(job_for, damage):
     job = job_for("llama", rows=ROWS)
-    file = train_on(1, job, *DPO, task=StopAfter(2)).folder / "reference.npz"
+    file = train_on(1, job, *DPO, task=StopAfter(3)).folder / "reference.npz"  # the reference's pass counts as one
     content = bytearray(file.read_bytes())
     content[content.index(b"values.npy") + 200] ^= 1
     file.write_bytes(content[:300] if damage == "cut" else content)
