@@ -11,8 +11,6 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from raytrain_app.job.errors import JobError
 
-_LAST_LAYER_SCALE = 0.01  # first scores are near zero, so training does not begin by undoing random preferences
-
 
 def gives_scores(config: Any) -> bool:
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
@@ -63,7 +61,7 @@ def new_head_weights(model: Any, seed: int) -> dict[str, torch.Tensor]:
     for prefix, head in score_heads(model).items():
         for name, parameter in head.named_parameters(prefix):
             generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            scale = parameter.shape[-1] ** -0.5 * (_LAST_LAYER_SCALE if len(parameter) == 1 else 1)
+            scale = parameter.shape[-1] ** -0.5  # a head that starts near zero learns much more slowly
             values = generator.normal(0, scale if parameter.ndim > 1 else 0, parameter.shape)
             weights[name] = torch.from_numpy(values).float()
     return weights
