@@ -160,7 +160,7 @@ class Forms:
             refuse_preferences(cells)
         if form is None or content is None:
             raise BadRow(
-                f"the columns ({', '.join(list(cells.columns)[:20])}) are not a known form; name them with templates"
+                f"the columns ({column_names(cells)}) are not a known form; name them with templates"
                 + (
                     f' in {self._key}, as in {{path: ..., prompt: "{{question}}", completion: "{{answer}}"}}.'
                     if self._is_mixed
@@ -206,8 +206,7 @@ class Forms:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
         if len(texts) == 2 and not unpacked("tools", cells["tools"]):
             return Pair(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
-        turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-        return self.chat_of(cells, "the row", turns)
+        return self.chat_of(cells, "the row", as_turns(texts))
 
     def chat_of(self, cells: Cells, name: str, turns: Any) -> Chat:
         chat = read_chat(name, turns, cells["tools"] or cells["functions"], cells["chat_template_kwargs"])
@@ -222,6 +221,16 @@ def instruction_of(cells: Cells, name: str) -> str:
     """Returns the text of a prompt's column. Alpaca's instruction is followed by the row's input."""
     given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
     return "\n\n".join(filter(str.strip, given))
+
+
+def as_turns(texts: list[Any]) -> list[Any]:
+    """Returns the messages of texts that the user and the assistant say in turn."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def column_names(cells: Cells) -> str:
+    """Lists a row's first columns, for an error."""
+    return ", ".join(list(cells.columns)[:20])
 
 
 def as_context(turns: list[Any]) -> list[Any]:

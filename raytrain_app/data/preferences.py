@@ -21,6 +21,8 @@ from raytrain_app.data.forms import (
     TokenisedReply,
     are_messages,
     as_context,
+    as_turns,
+    column_names,
     instruction_of,
 )
 from raytrain_app.data.other_kinds import PAIRS, VERDICTS
@@ -89,7 +91,7 @@ def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
     if prompt is not None:
         return form, [_joined(forms, cells, prompt, reply) for reply in (chosen, rejected)]
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
-        raise UnfitJob(f"none of the columns ({_names(cells)}) holds the prompt; name it with data.prompt.")
+        raise UnfitJob(f"none of the columns ({column_names(cells)}) holds the prompt; name it with data.prompt.")
     # The prompt is what the texts share, up to a space, since a word's first token begins with its space.
     shared = max(0, chosen[: _shared_length(chosen, rejected)].replace("\n", " ").rfind(" "))
     return "two texts", [Pair(text[:shared], text[shared:], None, is_verbatim=True) for text in (chosen, rejected)]
@@ -149,8 +151,7 @@ def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
     if name in CHATS or are_messages(cells[name]):
         return "messages", _side(name, unpacked(name, cells[name]))
     texts = [*forms.history_of(cells), _side(name, instruction_of(cells, name))]
-    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return ALPACA if name == "instruction" else PAIR, turns if len(turns) > 1 else texts[0]
+    return ALPACA if name == "instruction" else PAIR, as_turns(texts) if len(texts) > 1 else texts[0]
 
 
 def _joined(forms: Forms, cells: Cells, prompt: Side, reply: Side) -> Content:
@@ -199,10 +200,6 @@ def _tokenised(cells: Cells, reply: str) -> TokenisedReply:
     return TokenisedReply(tuple((name, unpacked(name, cells[name])) for name in ("prompt_ids", reply)))
 
 
-def _names(cells: Cells) -> str:
-    return ", ".join(list(cells.columns)[:20])
-
-
 def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
     """Says what kind of data the row is, and which objectives read that."""
     if is_a_pair(forms, cells):
@@ -213,6 +210,8 @@ def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
         try:
             forms.read(cells.columns)
         except BadRow:
-            return UnfitJob(f"the columns ({_names(cells)}) are not a known form. The objective needs {needed}.")
+            return UnfitJob(f"the columns ({column_names(cells)}) are not a known form. The objective needs {needed}.")
         kind = f"supervised data with one right reply, which is for {either(objectives_for('replies'))}"
-    return UnfitJob(f"this row ({_names(cells)}) is {kind}. This objective needs {needed}, or change the objective.")
+    return UnfitJob(
+        f"this row ({column_names(cells)}) is {kind}. This objective needs {needed}, or change the objective."
+    )

@@ -20,6 +20,8 @@ from raytrain_app.data.forms import (
     Pair,
     Tokenised,
     are_messages,
+    as_turns,
+    column_names,
     forms_by_source,
     instruction_of,
 )
@@ -69,7 +71,7 @@ class Questions(Forms):
         if name is None:
             wanted = " or ".join(dict.fromkeys(", ".join(names) for names in self.wanted_columns()[:3]))
             raise BadRow(
-                f"the columns ({', '.join(list(columns)[:20])}) hold no question; give the row {wanted}, "
+                f"the columns ({column_names(cells)}) hold no question; give the row {wanted}, "
                 'or name its columns with a template, such as data.prompt: "{question}".'
             )
         if name == "input_ids":
@@ -83,8 +85,7 @@ class Questions(Forms):
         history = [] if name == "prompt" else self.history_of(cells)
         if not history and not unpacked("tools", cells["tools"]):
             return form, Pair(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
-        turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate([*history, prompt])]
-        return form, self._asking(cells, "the row", turns, self.system_of(cells))
+        return form, self._asking(cells, "the row", as_turns([*history, prompt]), self.system_of(cells))
 
     def read_text(self, text: str) -> tuple[str, Content]:
         """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
