@@ -39,10 +39,9 @@ class History:
     def add(self, line: Line) -> None:
         line = finite(line)
         self.lines.append(line)
-        if (score := line.get(f"eval_{self.eval.best}")) is not None:
-            self._scores[self.step] = (
-                score if self.eval.best.endswith(_BEST_IS_LOWEST) or self.eval.best == "kl" else -score
-            )
+        metric = f"eval_{self.eval.best}"
+        if (score := line.get(metric)) is not None:
+            self._scores[self.step] = score if metric.endswith(_BEST_IS_LOWEST) else -score
 
     @property
     def step(self) -> int:
