@@ -142,13 +142,15 @@ def _attention_flops(query, key, *_, **__):
     return 4 * math.prod(query) * key[-2]
 
 
-# The counter knows neither the CPU's attention kernel nor a product that is added in place.
+# The counter does not know the CPU's attention kernel, a product that is added in place, or oneDNN's product,
+# which AMD processors use.
 MORE_FLOPS = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: (
         2 * _attention_flops(*rest)
     ),
     torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[-1],
+    torch.ops.mkldnn._linear_pointwise: lambda inputs, weight, *_, **__: 2 * math.prod(inputs) * weight[0],
 }
 
 
