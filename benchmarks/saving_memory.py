@@ -16,11 +16,12 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.job.location import Location
+from raytrain_app.parallel.layout import Layout
+from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
 from raytrain_app.training.checkpoints.tensors import write_tensors
 from raytrain_app.training.optim.adamw import AdamW
@@ -37,8 +38,9 @@ def save(uri: str, layers: int) -> tuple[int, int, float]:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     linears = [torch.nn.Linear(2048, 2048, bias=False) for _ in range(layers)]
     model = torch.nn.Sequential(torch.nn.Embedding(32768, 2048), *linears)
-    fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
-    adamw = FsdpOptimizer(model, AdamW(), weight_decay=0.0, precision="fp32")
+    mesh = Mesh.of(Layout.of(["node"], 1, "all"), torch.device("cpu"))
+    fully_shard(model, mesh=mesh.parameters)
+    adamw = FsdpOptimizer(model, AdamW(), weight_decay=0.0, precision="fp32", mesh=mesh)
     adamw.state()  # makes the moments, as a first step would
     staged = 3 * sum(parameter.nbytes for parameter in adamw.parameters)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()

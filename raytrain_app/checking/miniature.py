@@ -11,7 +11,7 @@ import numpy as np
 from transformers import LlamaConfig
 
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.errors import JobError
 from raytrain_app.job.kinds import RowKind
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location
@@ -19,6 +19,7 @@ from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection, traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.narrowing import VOCABULARY, shallow
 from raytrain_app.model.source import resolve_source
 
 # (prompt tokens, targets). Equal lengths would hide a wrong normalisation.
@@ -35,16 +36,23 @@ STEPS, SAVED_STEP = 4, 2
 def default_config() -> Any:
     """Returns the config of a small Llama, with a real one's head size and grouped-query attention."""
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=probe.VOCABULARY)
+    return LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=VOCABULARY)
 
 
 def narrow_config(job: Job) -> Any:
     """Returns the model's config with narrow layers and no dropout, and fewer layers if those stand for the rest."""
     config = resolve_source(job.model, weights=False)[0].config()
-    shallow = probe.shallow(config)
-    if shallow and not _names_a_layer(job) and not probe.why_not_packable(shallow, job.model.trust_remote_code):
-        config = shallow
-    return _without_randomness(probe.with_narrow_layers(config))
+    first_layers, trusted = shallow(config), job.model.trust_remote_code
+    if first_layers and not _names_a_layer(job) and not probe.why_not_packable(first_layers, trusted):
+        config = first_layers
+    try:
+        with probe.seeded_on_one_thread():
+            return _without_randomness(probe.small_config(config, trusted, job.parallel.experts))
+    except probe.NoSmallCopyError as error:
+        raise JobError(
+            f"model.path: this model can't be checked, since {error}; to check the hardware on a Llama, "
+            "leave the job file out and give its parallel keys as overrides."
+        ) from None
 
 
 def _names_a_layer(job: Job) -> bool:
@@ -83,7 +91,9 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
 
     model = job.model.model_dump(exclude={"revision", "config", "add_tokens", "init_from"})
     model = _without_dropout(model) | {"path": str(scratch / "base")}
-    train = job.train.model_dump(include={"optimizer", "precision", "share_prefixes", "compile", "weight_decay"}) | {
+    train = job.train.model_dump(
+        include={"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
+    ) | {
         "batch_size": len(rows),
         "steps": STEPS,
         "learning_rate": 2e-3,
@@ -122,22 +132,16 @@ def _save(model: Any, target: Location) -> None:
 
 
 def _random_model(config: Any, trust_remote_code: bool, seed: int) -> Any:
-    advice = "to check the hardware on a Llama, leave the job file out and give its parallel keys as overrides."
-    try:
-        if probe.is_small(config, trust_remote_code):
-            with probe.seeded_on_one_thread(seed):
-                return probe.perturbed_model(config, trust_remote_code)
-    except Exception as error:  # whatever the model's constructor raises
-        raise JobError(f"model.path: can't build a narrow copy of this model ({first_line(error)}); {advice}") from None
-    raise JobError(f"model.path: this model's config can't be shrunk enough to check; {advice}")
+    with probe.seeded_on_one_thread(seed):
+        return probe.perturbed_model(config, trust_remote_code)
 
 
 def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
     generator = np.random.default_rng(0)
-    prefix = generator.integers(2, probe.VOCABULARY // 2, _PREFIX).tolist()
+    prefix = generator.integers(2, VOCABULARY // 2, _PREFIX).tolist()
     rows: list[Any] = []
     for number, lengths in enumerate(_LENGTHS):
-        prompt, reply = (generator.integers(2, probe.VOCABULARY // 2, length).astype(np.int32) for length in lengths)
+        prompt, reply = (generator.integers(2, VOCABULARY // 2, length).astype(np.int32) for length in lengths)
         if len(prompt) > _PREFIX:
             prompt[:_PREFIX] = prefix
         example = example_class.from_reply(prompt, reply)

@@ -12,8 +12,9 @@ from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.job.schema import traits_of
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.tuning.expert_adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
+from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 from raytrain_app.training.worker import Worker
@@ -43,6 +44,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     updater = Updater.of(worker)
     scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
     gradients = {name: full_tensor(each.grad, mesh).cpu() / updater.scale for name, each in trained.items()}
+    adapters, gradients = (in_peft_layout(worker.engine.model, tensors) for tensors in (adapters, gradients))
     update = updater.step(scaled_loss, learning_rate=0.0)
 
     def compare() -> Check:
@@ -51,7 +53,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
         if worker.job.model.lora:
             reference.add_adapters(model, worker.job.model.lora, adapters)
         for parameter_name, parameter in model.named_parameters():
-            parameter.requires_grad = parameter_name in trained
+            parameter.requires_grad = parameter_name in gradients
         distinct = examples.take_rows(range(DISTINCT_ROWS))
         loss, expected = reference.loss_and_gradients(spec, model, distinct)
         norm = _norm(expected.values())
@@ -86,7 +88,7 @@ def _nonzero_adapters(worker: Worker, trained: Tensors) -> Tensors:
     for name, parameter in trained.items():
         if "lora_B" in name:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            values = 0.02 * torch.randn(parameter.shape, generator=generator)
+            values = 0.02 * torch.randn(with_all_experts(parameter, worker.mesh).shape, generator=generator)
             local_shard(parameter).copy_(values[local_rows(parameter, worker.mesh)])
     return {name: full_tensor(parameter, worker.mesh).cpu().clone() for name, parameter in trained.items()}
 
@@ -97,6 +99,8 @@ def _features_used(worker: Worker) -> Iterator[str]:
         traits_of(job).title: not traits_of(job).needs_only_cross_entropy,
         "packed" if worker.spec.packed else "unpacked": True,
         f"context {job.parallel.context}": job.parallel.context > 1,
+        f"experts {job.parallel.experts}": job.parallel.experts > 1,
+        "balancing loss": job.train.balancing_loss,
         "shared prefixes": job.train.share_prefixes,
         "recomputation": job.train.recompute != "none",
         "LoRA": job.model.lora,

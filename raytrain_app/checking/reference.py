@@ -15,10 +15,12 @@ from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.job.schema import LoraSection, traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.building import auto_class
+from raytrain_app.model.experts import matrix_names
 from raytrain_app.model.files import Files
 from raytrain_app.model.quantization.choice import scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.model.score_head import gives_scores, new_head_weights
+from raytrain_app.model.tuning.expert_adapters import adapted_matrices
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
 from raytrain_app.training.spec import RunSpec
 
@@ -47,18 +49,24 @@ def quiet_loading() -> Iterator[None]:
 def quantize(model: Any, layers: Iterable[str], dtype: torch.dtype) -> None:
     """Replaces each layer's weight by what bitsandbytes' own round trip through NF4 makes of it."""
     for layer in map(model.get_submodule, layers):
-        weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
-        rounded = weight.to(dtype).float().contiguous()
-        codes, state = bitsandbytes().quantize_4bit(rounded, blocksize=64, quant_type="nf4")
-        weight.copy_(bitsandbytes().dequantize_4bit(codes, state))
+        if hasattr(layer, "weight"):
+            weights = [layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data]
+        else:
+            weights = [expert for name in matrix_names(layer) for expert in getattr(layer, name).data]
+        for weight in weights:
+            rounded = weight.to(dtype).float().contiguous()
+            codes, state = bitsandbytes().quantize_4bit(rounded, blocksize=64, quant_type="nf4")
+            weight.copy_(bitsandbytes().dequantize_4bit(codes, state))
 
 
 def add_adapters(model: Any, lora: LoraSection, weights: Mapping[str, torch.Tensor]) -> None:
     """Adds peft's own LoRA layers to the modules that `weights` names, and loads `weights` into them."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    layers = [name.partition(".lora_A")[0] for name in weights if ".lora_A" in name]
-    options = {"use_dora": lora.dora, "use_rslora": lora.rslora}
+    adapted = (name.partition(".lora_A")[0].removesuffix(".base_layer") for name in weights if ".lora_A" in name)
+    layers = [name for name in adapted if hasattr(model.get_submodule(name), "weight")]
+    options: dict[str, Any] = {"use_dora": lora.dora, "use_rslora": lora.rslora}
+    options["target_parameters"] = adapted_matrices(model, lora) or None
     options["fan_in_fan_out"] = isinstance(model.get_submodule(layers[0]), Conv1D)
     inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=layers, **options), model)
     model.load_state_dict(weights, strict=False)
@@ -119,7 +127,10 @@ def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.T
     if spec.teacher:
         teacher = load(spec.teacher.source.files, spec.teacher.source.config(), spec.source.trust_remote_code)
     step = Step(1 / objective.denominator(examples), references, ratios, Tally())
-    return objective.loss(PlainOutputs(model, examples, teacher), step)
+    loss = objective.loss(PlainOutputs(model, examples, teacher), step)
+    if coefficient := float(spec.job.train.balancing_loss):
+        loss = loss + coefficient * torch.stack([probe.own_balancing_loss(model, each) for each in examples]).mean()
+    return loss
 
 
 def loss_and_gradients(

@@ -34,9 +34,18 @@ class LoraSection(Section):
     alpha: Annotated[float, Field(gt=0)] = field(32.0, "a number above 0")
     dropout: Annotated[float, Field(ge=0, lt=1)] = field(0.0, "a number from 0 to below 1")
     targets: Literal["all-linear"] | Names = field("all-linear", "all-linear or a list like [q_proj, v_proj]")
+    experts: bool = field(False, _FLAG)
     dora: bool = field(False, _FLAG)
     rslora: bool = field(False, _FLAG)
     also_train: list[Text] = field([], "a list of modules, such as [embed_tokens, lm_head]")
+
+    @model_validator(mode="after")
+    def _peft_can_load_it(self) -> "LoraSection":
+        if self.experts and self.dora:
+            raise ValueError(
+                "model.lora.dora: peft has no DoRA for fused experts; turn this or model.lora.experts off."
+            )
+        return self
 
 
 class ModelSection(Section):
@@ -174,6 +183,9 @@ class TrainSection(Section):
     decay: Phase = field(0.1, _PHASE)
     weight_decay: Amount = field(0.0, "a number from 0 up")
     clip_norm: Amount | None = field(1.0, "a number above 0, or null for no clipping")
+    balancing_loss: Auto | Amount = field(
+        0.0, "0 for none, auto for the model's own coefficient, or a number like 0.01"
+    )
     precision: Auto | Precision = field("auto", "auto, fp32, bf16 or fp16")
     micro_tokens: Auto | Count = field("auto", f"auto or {COUNT}")
     recompute: Recompute = field("auto", "auto, none, all, or N for every Nth block")
@@ -188,6 +200,7 @@ class ParallelSection(Section):
     device: Literal["auto", "cpu", "cuda", "xla"] = field("auto", "auto, cpu, cuda or xla")
     context: Count = field(1, COUNT)
     shard: Shard = field("all", "all, node, data, context, none or a number of workers")
+    experts: Count = field(1, COUNT)
     wrap: Literal["block"] | Names | Count = field(
         "block", "block, a list of module classes such as [LlamaMLP], or a number of parameters"
     )
@@ -206,10 +219,15 @@ class ParallelSection(Section):
             raise ValueError(f"parallel.workers: a range is [min, max]; use {sorted(self.workers)}.")
         return self
 
+    def group_sizes(self) -> dict[str, int]:
+        """Returns the sizes that have to divide the number of workers, by key."""
+        sizes = {"context": self.context, "shard": self.shard, "experts": self.experts}
+        return {key: size for key, size in sizes.items() if isinstance(size, int)}
+
     def layout_problem(self, workers: int) -> str | None:
         """Returns why this layout does not fit `workers`, or None if it fits."""
-        for key, size in (("context", self.context), ("shard", self.shard)):
-            if isinstance(size, int) and workers % size:
+        for key, size in self.group_sizes().items():
+            if workers % size:
                 divisors = either(n for n in range(1, min(workers, 4096) + 1) if workers % n == 0)
                 return (
                     f"parallel.{key}: {size} does not divide {counted(workers, 'worker')}; "
@@ -376,7 +394,7 @@ def describe_method(model: ModelSection) -> str:
     name = f"{'Rank-stabilised ' * lora.rslora}{'Q' * bool(model.quantize)}{'DoRA' if lora.dora else 'LoRA'}"
     base = f" on a 4-bit {model.quantize.upper()} base" if model.quantize else ""
     whole = f", with {', '.join(lora.also_train)} trained whole" if lora.also_train else ""
-    return f"{name} of rank {lora.rank} and alpha {lora.alpha:g}{base}{whole}"
+    return f"{name} of rank {lora.rank} and alpha {lora.alpha:g}{base}{', experts included' * lora.experts}{whole}"
 
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:

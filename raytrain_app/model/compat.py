@@ -1,4 +1,4 @@
-"""The shim for `transformers`' private interfaces. Its weight conversions have no public reader for single tensors."""
+"""The shim for the private interfaces of `transformers` and `peft`, such as reading one converted tensor."""
 
 import copy
 import re
@@ -121,6 +121,26 @@ def is_skipped_in_4bit(name: str, patterns: list[str]) -> bool:
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     return not should_convert_module(name, patterns)
+
+
+def is_refused_by_peft(model: Any, layer: str) -> bool:
+    """Tells whether peft refuses an adapter on this layer, as it does where Mamba's fused kernel would bypass it."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, layer.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
+
+
+def gated(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    """Applies the activation of fused experts to their first product. Llama 4's have no method for it."""
+    if hasattr(experts, "_apply_gate"):
+        return experts._apply_gate(gate_and_up)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return experts.act_fn(gate) * up
 
 
 def attention_of(model: Any) -> str:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from raytrain_app.job.errors import first_line
+from raytrain_app.model.experts import fused_experts, is_given_every_token
 from raytrain_app.model.head import chunk_loss
 from raytrain_app.model.micro_batch import MicroBatch
-from raytrain_app.model.units import blocks
+from raytrain_app.model.mixers import MixerForward
+from raytrain_app.model.parts import blocks
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.compat import compile_errors, compiler_settings
 
@@ -29,7 +31,7 @@ class Compiler:
 
     def attach(self, root: ModelWithLoss) -> None:
         """Compiles each block's `forward`, not FSDP's hooks. Call this before gradient checkpointing wraps it."""
-        for block in blocks(root.model):
+        for block in filter(_has_fixed_steps, blocks(root.model)):
             block.forward = self._with_fallback(block.forward)
             if any(parameter.requires_grad for parameter in block.parameters()):
                 block.register_forward_pre_hook(_input_needs_gradient)
@@ -65,6 +67,12 @@ class Compiler:
             return eager(*args, **kwargs)
 
         return run
+
+
+def _has_fixed_steps(block: Any) -> bool:
+    """Tells whether one graph can serve every pack. A mixer's batches and the experts' all-to-all differ in each."""
+    is_routed = any(hasattr(each, "group") or is_given_every_token(each) for each in fused_experts(block).values())
+    return not is_routed and not any(isinstance(part.forward, MixerForward) for part in block.modules())
 
 
 def _input_needs_gradient(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

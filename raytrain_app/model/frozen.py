@@ -19,6 +19,5 @@ class FrozenModel:
 
     def job_like(self, job: Job) -> Job:
         """Returns a job that loads this model in the layout and precision of `job`."""
-        return updated(job, parallel={"wrap": "block", "reshard": True}, train={"compile": False}).model_copy(
-            update={"model": self.model}
-        )
+        plain = updated(job, parallel={"wrap": "block", "reshard": True}, train={"compile": False, "balancing_loss": 0})
+        return plain.model_copy(update={"model": self.model})

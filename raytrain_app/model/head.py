@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,8 +30,9 @@ class LogitRule:
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
-        config = config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        config = getattr(config, "decoder", None) or config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        scale /= getattr(config, "logits_scaling", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def apply(self, logits: Tensor, copy: bool = False) -> Tensor:
@@ -79,7 +80,7 @@ def head_loss(
     hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, factors: Tensor, loss_of_chunk: ChunkLoss = chunk_loss
 ) -> Tensor:
     """Returns the fp32 sum of each token's loss times its factor. hidden: [targets, hidden]; the others: [targets]."""
-    weight, bias = weights_of(head)
+    weight, bias = head.weight, head.bias
     with_grad = torch.is_grad_enabled()
     return _HeadLoss.apply(hidden.to(weight.dtype), weight, bias, targets, rule, factors, with_grad, loss_of_chunk)
 
@@ -88,12 +89,20 @@ def head_log_probabilities(
     hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, loss_of_chunk: ChunkLoss = chunk_loss
 ) -> Tensor:
     """Returns each target's log-probability in fp32. hidden: [targets, hidden]; the targets and result: [targets]."""
-    weight, bias = weights_of(head)
+    weight, bias = head.weight, head.bias
     return _LogProbabilities.apply(hidden.to(weight.dtype), weight, bias, targets, rule, loss_of_chunk)
 
 
-def weights_of(head: Any) -> tuple[Tensor, Tensor | None]:
-    return head.weight, getattr(head, "original_module", head).bias  # peft's wrapper shows only the weight
+class Head(NamedTuple):
+    weight: Tensor  # [vocabulary, hidden]
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, model: Any) -> "Head":
+        layer = model.get_output_embeddings()
+        if hasattr(model, "final_logits_bias"):  # BART's family keeps its bias in a buffer of the model
+            return cls(layer.weight, model.final_logits_bias[0].to(layer.weight.dtype))
+        return cls(layer.weight, getattr(layer, "original_module", layer).bias)  # peft's wrapper shows only the weight
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from raytrain_app.model.base import Base
-from raytrain_app.model.quantization.choice import scale_dtype_of
-from raytrain_app.model.quantization.nf4 import quantize_layers
+from raytrain_app.model.quantization.choice import quantize_layers, scale_dtype_of
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.method import TuningMethod
 from raytrain_app.parallel.sharding import allocate_parameters

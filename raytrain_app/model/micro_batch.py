@@ -11,6 +11,7 @@ import torch
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.packing import Pack
 from raytrain_app.model.attention.spans import PORTABLE, Kernels, Spans
+from raytrain_app.model.mixers.sequences import Sequences
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.slices import Slices
 from raytrain_app.parallel.transfer import to_device
@@ -27,6 +28,7 @@ class MicroBatch:
     entries: np.ndarray  # the index in `targets`
     pack: Pack
     peers: Peers
+    sequences: Sequences  # the examples of a decoder, for the layers that need them whole
 
     def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
         """Sums a value for each of `targets` over each example's targets, on all context peers: [examples], float64."""
@@ -71,10 +73,12 @@ class Collator(ABC):
         pairs = in_slice[indices[is_scored]] << 32 | labels[is_scored]
         keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
         scored, targets = self._tensor(keys >> 32), self._tensor(keys & 0xFFFFFFFF)
-        return MicroBatch(inputs, scored, targets, self._tensor(counts), owners[is_scored], entries, pack, self.peers)
+        sequences = Sequences(slices, places, self.peers, self.device)
+        repeats = self._tensor(counts)
+        return MicroBatch(inputs, scored, targets, repeats, owners[is_scored], entries, pack, self.peers, sequences)
 
-    def _spans(self, queries: Slices, keys: Slices, causal: bool, **sharing: Any) -> Spans:
-        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **sharing)
+    def _spans(self, queries: Slices, keys: Slices, causal: bool, **options: Any) -> Spans:
+        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **options)
 
     def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
         """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""

@@ -1,9 +1,9 @@
 """Decides whether a model can be packed and split, by trying both on a narrow copy with random weights."""
 
 import copy
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,26 @@ from raytrain_app.data.examples import Example
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.building import meta_model, random_model
+from raytrain_app.model.narrowing import VOCABULARY, narrow_configs, shallow
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.context import Peers
 
-VOCABULARY, _HEADS, _ROWS = 96, 4, (23, 7, 13)
+_ROWS = (23, 7, 13)
 _MOST_PARAMETERS = 400_000_000
-_FIRST_LAYERS = 8
-_CEILINGS = {
-    r"vocab_size": VOCABULARY,
-    r"_token_id$": 1,
-    r"intermediate_size|ffn_dim|ffn_hidden_size|^d_ff$|^n_inner$|_lora_rank$": 16,
-    # Shorter than the rows, so that a window which exists only in the model's mask shows.
-    r"(^|_)(sliding_window|window_size|chunk_size|floor_scale|index_topk)$": 5,
-    r"soft_?cap": 0.5,
-    r"^initializer_range$": 0.03,
-}
+_CPU = torch.device("cpu")
+
+
+class NoSmallCopyError(Exception):
+    """No narrow copy of the model runs by its own forward pass. That is the probe's fault, and not the model's."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    is_untested: bool = False  # the probe could not try the model, which may well be fit for packing
+
+    def __str__(self) -> str:
+        return f"raytrain could not test it, since {self.reason}" if self.is_untested else self.reason
 
 
 @contextmanager
@@ -44,8 +49,8 @@ def seeded_on_one_thread(seed: int = 0) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bool = False) -> str | None:
-    """Returns why the packed and split gradients are not the model's own, or None if they are.
+def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bool = False) -> Obstacle | None:
+    """Returns why the packed and split gradients are not known to be the model's own, or None if they are.
 
     `first_layers_only` trusts a model whose first layers pass, which will do for a plan but not for training.
     """
@@ -53,47 +58,66 @@ def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bo
         return None
     with seeded_on_one_thread():
         try:
-            return _compare(with_narrow_layers(config), trust_remote_code)
+            model = small_copy(config, trust_remote_code)
+            examples = _examples(model.config)
+            architecture_of(model.config).check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
+            expected = gradients_of(model, torch.stack([own_loss(model, example) for example in examples]).sum())
         except JobError:
             raise
+        except NoSmallCopyError as error:
+            return Obstacle(str(error), is_untested=True)
+        except Exception as error:  # whatever the model's own code raises
+            return Obstacle(f"a small copy of it fails even unpacked: {first_line(error)}", is_untested=True)
+        try:
+            return _difference(model, examples, expected)
         except Exception as error:  # any failure means that packing can't be trusted
-            return f"a small copy of it fails when packed: {first_line(error)}"
+            return Obstacle(f"it fails when packed: {first_line(error)}")
 
 
-def shallow(config: Any) -> Any | None:
-    """Returns the config with its first layers only, or None if it has no more."""
-    layers = vars(config).get("num_hidden_layers", 0)
-    if layers <= _FIRST_LAYERS:
-        return None
-    config = copy.deepcopy(config)
-    by_layer = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers}
-    vars(config).update({name: value[:_FIRST_LAYERS] for name, value in by_layer.items()})
-    config.num_hidden_layers = _FIRST_LAYERS
-    return config
+def why_not_balanced(config: Any, trust_remote_code: bool) -> str | None:
+    """Returns why raytrain's load-balancing loss is not known to be the model's own, or None if it is."""
+    with seeded_on_one_thread():
+        try:
+            model = small_copy(config, trust_remote_code)
+            example = _examples(model.config)[0]
+            expected = own_balancing_loss(model, example)
+            if not isinstance(expected, torch.Tensor):
+                return "this model has no load-balancing loss"
+            root, batch = ModelWithLoss(model, packed=False), collator_for(model.config, _CPU, packed=False)([example])
+            root.records_routers = True
+            root(batch)
+            is_same = torch.allclose(root.balancing_losses(batch), expected.float(), rtol=1e-5)
+        except Exception as error:  # whatever the model's own code raises
+            return f"this model's load-balancing loss could not be tested ({first_line(error)})"
+    return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
 
 
-def with_narrow_layers(config: Any) -> Any:
-    """Returns a narrow copy of the config. It keeps every layer, and the head size, on which much else depends."""
-    config = copy.deepcopy(config)
-    config.architectures = None  # a reward model's backbone is tried as a language model
-    for name in config.sub_configs:
-        if getattr(config, name) is not None:
-            setattr(config, name, with_narrow_layers(getattr(config, name)))
-    heads = getattr(config, "num_attention_heads", None)
-    if isinstance(heads, int) and heads > _HEADS and hasattr(config, "hidden_size"):
-        if key_heads := getattr(config, "num_key_value_heads", None):
-            config.num_key_value_heads = _HEADS if key_heads == heads else min(key_heads, 2)
-        config.hidden_size = config.hidden_size // heads * _HEADS
-        config.num_attention_heads = _HEADS
-    for name, value in list(vars(config).items()):
-        for pattern, ceiling in _CEILINGS.items():
-            if type(value) in (int, float) and value > ceiling and re.search(pattern, name):
-                setattr(config, name, ceiling)
-    return config
+def small_copy(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+    """Returns the narrowest copy of the model that runs, with random weights, or raises `NoSmallCopyError`."""
+    return next(model for _, model in _small_copies(config, trust_remote_code, expert_parts))
 
 
-def is_small(config: Any, trust_remote_code: bool) -> bool:
-    return meta_model(copy.deepcopy(config), trust_remote_code).num_parameters() <= _MOST_PARAMETERS
+def small_config(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+    """Returns the config of `small_copy`, which for a vision-language model includes the tower."""
+    return next(narrow for narrow, _ in _small_copies(config, trust_remote_code, expert_parts))
+
+
+def _small_copies(config: Any, trust_remote_code: bool, expert_parts: int) -> Iterator[tuple[Any, Any]]:
+    fault = "its config can't be shrunk enough"
+    for narrow in narrow_configs(config, expert_parts):
+        try:
+            if meta_model(copy.deepcopy(narrow), trust_remote_code).num_parameters() > _MOST_PARAMETERS:
+                continue
+            model = perturbed_model(copy.deepcopy(narrow), trust_remote_code)
+            with torch.no_grad():
+                is_finite = own_loss(model, _examples(narrow)[1]).isfinite()
+        except Exception as error:  # whatever the model's own code raises
+            fault = f"a small copy of it fails even unpacked: {first_line(error)}"
+            continue
+        if is_finite:
+            yield narrow, model
+        fault = "a small copy of it has no finite loss"
+    raise NoSmallCopyError(fault)
 
 
 def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
@@ -104,25 +128,21 @@ def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
-def _compare(config: Any, trust_remote_code: bool) -> str | None:
-    if not is_small(config, trust_remote_code):
-        return "its config can't be shrunk enough to check"
-    model = perturbed_model(config, trust_remote_code)
-    architecture = architecture_of(config)
+def _examples(config: Any) -> list[Example]:
     random = np.random.default_rng(0)
     rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
     rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
-    examples = list(map(architecture.rows.example_class.synthetic, rows, rows[::-1]))
-    architecture.check_masking(model, torch.from_numpy(rows[0]).long()[None])
+    return list(map(architecture_of(config).rows.example_class.synthetic, rows, rows[::-1]))
 
-    expected = gradients_of(model, torch.stack([own_loss(model, example) for example in examples]).sum())
+
+def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
     root = ModelWithLoss(model, packed=True)
     for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1)))):
-        batch = collator_for(config, torch.device("cpu"), peers=peers, share_prefixes=peers.count > 1)(examples)
+        batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=peers.count > 1)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
-                return f"when {how}, the gradient of {name} is not the model's own"
+                return Obstacle(f"when {how}, the gradient of {name} is not the model's own")
     return None
 
 
@@ -134,6 +154,12 @@ def own_logits(model: Any, example: Example) -> torch.Tensor:
 
 def own_loss(model: Any, example: Example) -> torch.Tensor:
     return F.cross_entropy(own_logits(model, example), torch.tensor(example.next_tokens()).long(), reduction="sum")
+
+
+def own_balancing_loss(model: Any, example: Example) -> Any:
+    """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
+    tokens = torch.tensor(example.input_ids).long()[None]
+    return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
 
 
 def gradients_of(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -183,8 +183,8 @@ def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:
             _refuse_balancing_loss(value)
         elif value and (name == "output_router_logits" or "aux_loss" in name):
             raise JobError(
-                f"model.config.{name}: a balancing loss depends on which tokens share a micro-batch, "
-                "so the layout would change the result; leave this key out."
+                f"model.config.{name}: the model's own balancing loss depends on which tokens share a micro-batch, "
+                "so the layout would change the result; set train.balancing_loss instead."
             )
 
 

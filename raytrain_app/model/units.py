@@ -12,21 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from raytrain_app.data.packing import Cost
 from raytrain_app.job.errors import JobError, suggest
 from raytrain_app.job.schema import Recompute
+from raytrain_app.model.parts import CONTAINERS, blocks, mixers
 from raytrain_app.model.score_head import output_layer
 
 Wrap = Literal["block"] | list[str] | int
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-
-
-def blocks(model: nn.Module) -> list[nn.Module]:
-    """Returns the repeated layers: the members of the outermost module lists."""
-    found: list[nn.Module] = []
-    for child in model.children():
-        if isinstance(child, nn.ModuleList):
-            found += [member for member in child if any(member.children()) and not isinstance(member, _CONTAINERS)]
-        else:
-            found += blocks(child)
-    return found
 
 
 def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
@@ -38,14 +27,17 @@ def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
     candidates = [
         module
         for module in _inner_first(model)[:-1]
-        if not isinstance(module, _CONTAINERS) and (held := set(module.parameters())) and in_root.isdisjoint(held)
+        if not isinstance(module, CONTAINERS) and (held := set(module.parameters())) and in_root.isdisjoint(held)
     ]
     if wrap == "block":
         layers = set(blocks(model))
         return [module for module in candidates if module in layers]
+    classes = sorted({type(module).__name__ for module in candidates})
+    # Ranks call the parts of a mixer unequally often, so those parts can't have collectives of their own.
+    in_mixers = {part for mixer in mixers(model) for part in mixer.modules() if part is not mixer}
+    candidates = [module for module in candidates if module not in in_mixers]
     if isinstance(wrap, int):
         return _by_size(candidates, wrap)
-    classes = sorted({type(module).__name__ for module in candidates})
     if unknown := [name for name in wrap if name not in classes]:
         raise JobError(f"parallel.wrap: the model has no {unknown[0]} to wrap; {suggest(unknown[0], classes)}")
     return [module for module in candidates if type(module).__name__ in wrap]

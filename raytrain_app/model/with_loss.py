@@ -1,18 +1,19 @@
 """The FSDP root: backbone and head in one forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_app.model.attention import SPAN_ATTENTION
-from raytrain_app.model.attention.relative_bias import route_spans
-from raytrain_app.model.compat import attention_of, set_attention
 from raytrain_app.model.distillation import Divergence, TeacherLogits
-from raytrain_app.model.head import ChunkLoss, LogitRule, chunk_loss, head_log_probabilities, head_loss, weights_of
+from raytrain_app.model.experts import fused_experts
+from raytrain_app.model.experts.forward import take_over
+from raytrain_app.model.experts.routing import balancing_losses
+from raytrain_app.model.head import ChunkLoss, Head, LogitRule, chunk_loss, head_log_probabilities, head_loss
 from raytrain_app.model.micro_batch import MicroBatch
+from raytrain_app.model.packing import Packing
 from raytrain_app.model.products import linear
 from raytrain_app.model.score_head import entry_module, gives_scores, score_heads
 
@@ -24,10 +25,11 @@ class ModelWithLoss(nn.Module):
         self.packed = packed
         self.chunk_loss: ChunkLoss = chunk_loss
         self._rule = LogitRule.of(model.config)
-        self._own_attention = attention_of(model)
-        if packed:
-            set_attention(model, SPAN_ATTENTION)
-            route_spans(model)
+        self._packing = Packing(model) if packed else None
+        self.records_routers = False  # so that `balancing_losses` can follow a pass with gradients
+        self._router_logits: Sequence[Tensor] = ()
+        for experts in fused_experts(model).values():
+            take_over(experts)
         self.train(model.training)  # so that this module's mode is always that of all its parts
 
     def forward(self, batch: MicroBatch, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
@@ -38,14 +40,14 @@ class ModelWithLoss(nn.Module):
         """Returns `factor` times the summed loss of the batch's targets: a differentiable zero if it has none."""
         if not self.packed:
             return F.cross_entropy(self._own_logits(batch), batch.targets, reduction="sum") * factor
-        head = self.model.get_output_embeddings()
+        head = Head.of(self.model)
         return head_loss(self._scored(batch), head, batch.targets, self._rule, batch.counts * factor, self.chunk_loss)
 
     def log_probabilities(self, batch: MicroBatch) -> Tensor:
         """Returns the log-probability of each of the batch's targets: [targets]."""
         if not self.packed:
             return -F.cross_entropy(self._own_logits(batch), batch.targets, reduction="none")
-        head = self.model.get_output_embeddings()
+        head = Head.of(self.model)
         return head_log_probabilities(self._scored(batch), head, batch.targets, self._rule, self.chunk_loss)
 
     def scores(self, batch: MicroBatch) -> Tensor:
@@ -58,14 +60,14 @@ class ModelWithLoss(nn.Module):
         if not self.packed:
             return self._own_logits(batch).__getitem__
         hidden = self._scored(batch)
-        weight, bias = weights_of(self.model.get_output_embeddings())
+        weight, bias = Head.of(self.model)
         return lambda rows: self._rule.apply(linear(hidden[rows].to(weight.dtype), weight, bias))
 
     def distillation_loss(self, batch: MicroBatch, factor: float, divergence: Divergence) -> Tensor:
         """Returns `factor` times the summed distillation loss of the batch's targets."""
         rows, factors = torch.arange(len(batch.targets), device=batch.targets.device), batch.counts * factor
         if self.packed:
-            head = self.model.get_output_embeddings()
+            head = Head.of(self.model)
             return head_loss(self._scored(batch), head, rows, self._rule, factors, divergence)
         logits = self._own_logits(batch)
         given = (logits.detach().clone(), rows[:, None], factors[:, None], LogitRule())
@@ -74,8 +76,10 @@ class ModelWithLoss(nn.Module):
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Returns what the model's own forward pass would give its head: [slice tokens, hidden]."""
+        if self._packing:
+            self._packing.begin(batch)
         if gives_scores(self.model.config):
-            return entry_module(self.model)(**batch.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+            return self._run(entry_module(self.model), batch).last_hidden_state.flatten(0, 1)
         taken: list[Tensor] = []
 
         def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -83,21 +87,26 @@ class ModelWithLoss(nn.Module):
             return inputs[0][:, :0]  # leaves the head nothing to do
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
-            self.model(**batch.inputs, use_cache=False)
+            self._run(self.model, batch)
         return taken.pop()
 
+    def balancing_losses(self, batch: MicroBatch) -> Tensor:
+        """Returns each example's load-balancing loss in the pass that has just run on this batch: [examples]."""
+        logits, self._router_logits = self._router_logits, ()
+        return balancing_losses(logits, self.model.config.get_text_config().num_experts_per_tok, batch)
+
     def generate(self, **inputs: Any) -> Tensor:
-        """Generates with the model's own attention, which supports its cache and padding."""
-        if not self.packed:
-            return self.model.generate(**inputs)
-        set_attention(self.model, self._own_attention)
-        try:
-            return self.model.generate(**inputs)
-        finally:
-            set_attention(self.model, SPAN_ATTENTION)
+        return (self._packing or self.model).generate(**inputs)
+
+    def _run(self, module: nn.Module, batch: MicroBatch) -> Any:
+        if not (self.records_routers and torch.is_grad_enabled()):
+            return module(**batch.inputs, use_cache=False)
+        output = module(**batch.inputs, use_cache=False, output_router_logits=True)
+        self._router_logits = output.router_logits
+        return output
 
     def _scored(self, batch: MicroBatch) -> Tensor:
         return self.hidden_states(batch).index_select(0, batch.scored)
 
     def _own_logits(self, batch: MicroBatch) -> Tensor:
-        return self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.scored].float()
+        return self._run(self.model, batch).logits.flatten(0, 1)[batch.scored].float()

@@ -27,6 +27,7 @@ class Tally:
 
     sums: dict[str, torch.Tensor] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
+    expert_load: torch.Tensor | int = 0  # [layers, experts]: the tokens that each expert of a mixture was given
 
     def record(self, values: Mapping[str, torch.Tensor]) -> None:
         """Records a vector of values for each metric."""

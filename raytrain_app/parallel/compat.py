@@ -19,9 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 pytree = _pytree
 multiply_all = torch._foreach_mul_
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)  # otherwise only torch's compiler reaches it
+grouped_mm: Any = getattr(nn.functional, "grouped_mm", None)  # since torch 2.10
 
 _VARLEN = "torch.nn.attention.varlen"
-_varlen_attn: Any = import_module(_VARLEN).varlen_attn if find_spec(_VARLEN) else None
+_varlen: Any = import_module(_VARLEN) if find_spec(_VARLEN) else None
+_varlen_attn: Any = getattr(_varlen, "varlen_attn", None)
 _VARLEN_OPTIONS = set(inspect.signature(_varlen_attn).parameters) if _varlen_attn else set()
 HAS_VARLEN_ATTENTION = "window_size" in _VARLEN_OPTIONS
 _SHARDS_INTEGERS = torch.__version__ >= "2.13"
@@ -38,8 +40,12 @@ def reduce_scatter(output: torch.Tensor, whole: torch.Tensor, group: Any = None)
     collective(output, whole, group=group)
 
 
-def varlen_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+def varlen_attention(
+    query: torch.Tensor, key: torch.Tensor, *args: Any, with_log_sum: bool = False, **options: Any
+) -> Any:
     """Calls flash attention. For grouped heads, torch 2.13 needs `enable_gqa`, which 2.11 does not take or need."""
+    if with_log_sum:
+        options["return_aux"] = _varlen.AuxRequest(lse=True)
     if "enable_gqa" in _VARLEN_OPTIONS:
         options["enable_gqa"] = key.shape[1] != query.shape[1]
     return _varlen_attn(query, key, *args, **options)

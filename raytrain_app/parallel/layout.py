@@ -1,11 +1,12 @@
-"""The two ways of grouping the ranks: data x context, and replicas x shard group. Nothing here communicates."""
+"""The three ways of grouping the ranks: for examples, for parameters and for experts. Nothing here communicates."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Shard
+from raytrain_app.job.schema import ParallelSection, Shard
 
 Groups = list[list[int]]
 
@@ -14,18 +15,23 @@ Groups = list[list[int]]
 class Layout:
     context_groups: Groups  # one for each data rank; its members hold slices of the same examples
     shard_groups: Groups  # one for each replica; its members hold slices of the same parameters
+    experts: int = 1  # the number of ranks among which each layer's experts are divided
 
     @classmethod
-    def of(cls, nodes: Sequence[str], context: int, shard: Shard) -> "Layout":
+    def of_job(cls, nodes: Sequence[str], parallel: ParallelSection) -> "Layout":
+        return cls.of(nodes, parallel.context, parallel.shard, parallel.experts)
+
+    @classmethod
+    def of(cls, nodes: Sequence[str], context: int, shard: Shard, experts: int = 1) -> "Layout":
         """Returns the layout for these settings. `nodes` names the node of each rank."""
         workers = len(nodes)
         context_groups = _consecutive_groups(workers, context)
         if shard == "data":
-            return cls(context_groups, [list(ranks) for ranks in zip(*context_groups, strict=True)])
+            return cls(context_groups, [list(ranks) for ranks in zip(*context_groups, strict=True)], experts)
         if shard == "node":
-            return cls(context_groups, _by_node(nodes))
+            return cls(context_groups, _by_node(nodes), experts)
         size = shard if isinstance(shard, int) else {"all": workers, "context": context, "none": 1}[shard]
-        return cls(context_groups, _consecutive_groups(workers, size))
+        return cls(context_groups, _consecutive_groups(workers, size), experts)
 
     @property
     def data(self) -> int:
@@ -42,6 +48,28 @@ class Layout:
     @property
     def shards(self) -> int:
         return len(self.shard_groups[0])
+
+    @property
+    def expert_grid(self) -> list[Groups]:
+        """The ranks by [replica][shard][share of the experts]. A replica is the fewest shard groups that will do."""
+        size = math.lcm(self.shards, self.experts)
+        ranks = [rank for group in self.shard_groups for rank in group]
+        replicas = (sorted(ranks[start : start + size]) for start in range(0, len(ranks), size))
+        return [[members[at : at + self.experts] for at in range(0, size, self.experts)] for members in replicas]
+
+    @property
+    def expert_groups(self) -> Groups:
+        """The groups whose members hold different experts, and exchange tokens."""
+        return [group for replica in self.expert_grid for group in replica]
+
+    @property
+    def expert_shards(self) -> int:
+        """The number of ranks over which one share of the experts is sharded further."""
+        return math.lcm(self.shards, self.experts) // self.experts
+
+    def describe(self) -> str:
+        experts = f"; experts {self.experts} x shards {self.expert_shards}" if self.experts > 1 else ""
+        return f"data {self.data} x context {self.context}; replicas {self.replicas} x shards {self.shards}{experts}"
 
     def gathers_once(self, reshard: bool | str) -> bool:
         """Tells whether units stay gathered through a step. Without sharding, gathering would only repeat a cast."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ class Mesh:
     context_group: dist.ProcessGroup | None
     stopwatch: Stopwatch
     host_group: dist.ProcessGroup | None = None  # every rank, for what is in CPU memory; None if the default is gloo
+    experts: DeviceMesh | None = None  # (replica, experts, shard), if experts are divided
 
     @classmethod
     def of(cls, layout: Layout, device: torch.device, timeout: float = 1800) -> "Mesh":
@@ -33,9 +35,19 @@ class Mesh:
         parameters = DeviceMesh(device.type, layout.shard_groups, mesh_dim_names=("replica", "shard"))
         peers = dist.new_subgroups_by_enumeration(layout.context_groups)[0] if layout.context > 1 else None
         hosts = dist.new_group(backend="gloo") if device.type != "cpu" else None
-        for group in filter(None, (dist.group.WORLD, hosts, peers, *parameters.get_all_groups())):
+        experts = None
+        if layout.experts > 1:
+            grid = torch.tensor(layout.expert_grid).transpose(1, 2)
+            experts = DeviceMesh(device.type, grid, mesh_dim_names=("replica", "experts", "shard"))
+        in_meshes = [group for mesh in (parameters, experts) if mesh is not None for group in mesh.get_all_groups()]
+        for group in filter(None, (dist.group.WORLD, hosts, peers, *in_meshes)):
             group.set_timeout(timedelta(seconds=timeout))
-        return cls(layout, dist.get_rank(), device, parameters, peers, Stopwatch(device), hosts)
+        return cls(layout, dist.get_rank(), device, parameters, peers, Stopwatch(device), hosts, experts)
+
+    @cached_property
+    def own_experts(self) -> DeviceMesh | None:
+        """The (replica, shard) mesh of the ranks that have the same share of the experts as this one."""
+        return None if self.experts is None else self.experts["replica", "shard"]
 
     @property
     def workers(self) -> int:

@@ -2,31 +2,39 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.mesh import Mesh
 
 
 def shard(
-    root: nn.Module, units: Sequence[nn.Module], mesh: Mesh, compute: torch.dtype, reshard: bool, offload: bool
+    root: nn.Module,
+    units: Sequence[nn.Module],
+    mesh: Mesh,
+    compute: torch.dtype,
+    reshard: bool,
+    offload: bool,
+    experts: Sequence[nn.Module] = (),
 ) -> None:
-    """Shards each unit (inner ones first), then what is left as the root's."""
+    """Shards this rank's share of the divided `experts`, each other unit (inner ones first), and then the root."""
     offloading = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy()
+    meshes: dict[nn.Module, Any] = dict.fromkeys(experts, mesh.own_experts)
+    meshes |= {module: mesh.parameters for module in (*units, root) if module not in meshes}
     # In a shard group of one, gathering a frozen parameter would only copy it.
-    is_unsharded = mesh.layout.shards == 1 and not offload
-    ignored = {parameter for parameter in root.parameters() if is_unsharded and not parameter.requires_grad}
-    for module in (*units, root):
+    unsharded = [module for module, ranks in meshes.items() if ranks.size(1) == 1 and not offload]
+    ignored = {parameter for module in unsharded for parameter in module.parameters() if not parameter.requires_grad}
+    for module, ranks in meshes.items():
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.
         is_layer = isinstance(module, nn.Linear)
         compat.fully_shard(
             module,
-            mesh=mesh.parameters,
+            mesh=ranks,
             reshard_after_forward=reshard and module is not root,
             mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=is_layer),
             offload_policy=offloading,
@@ -34,7 +42,7 @@ def shard(
         )
         unit = cast(FSDPModule, module)
         # The loss is already divided by the step's denominator, so ranks add their gradients up.
-        if mesh.workers > 1:  # alone, FSDP would copy every gradient just to divide it by one
+        if ranks.size() > 1:  # alone, FSDP would copy every gradient just to divide it by one
             unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         # A rank whose tokens missed some expert must still reduce the same tensors as the others.
@@ -73,17 +81,37 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def local_rows(parameter: torch.Tensor, mesh: Mesh) -> slice:
-    """Returns this rank's rows. FSDP splits dim 0 as `torch.chunk` does, so the last ranks may hold few or none."""
-    total = parameter.shape[0]
-    per_rank = math.ceil(total / mesh.layout.shards)
-    start = per_rank * mesh.parameters.get_local_rank("shard")
-    return slice(min(start, total), min(start + per_rank, total))
+def local_rows(parameter: torch.Tensor, mesh: Mesh, is_divided: bool = False) -> slice:
+    """Returns this rank's rows. FSDP splits dim 0 as `torch.chunk` does, so the last ranks may hold few or none.
+
+    For a share of the experts, they count from the first of all experts. If FSDP ignores it, say that it `is_divided`.
+    """
+    total, ranks, first = parameter.shape[0], mesh.parameters, 0
+    if mesh.experts is not None and (is_divided or _is_share_of_experts(parameter, mesh)):
+        ranks, first = mesh.experts, total * mesh.experts.get_local_rank("experts")
+    per_rank = math.ceil(total / ranks.size(ranks.ndim - 1))
+    start = per_rank * ranks.get_local_rank("shard")
+    return slice(first + min(start, total), first + min(start + per_rank, total))
+
+
+def with_all_experts(tensor: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+    """Returns a share of the experts as a shard of the tensor of all experts, in the same memory. Others pass."""
+    if not _is_share_of_experts(tensor, mesh):
+        return tensor
+    local = local_shard(tensor)
+    whole = torch.empty(mesh.layout.experts * len(tensor), *tensor.shape[1:], device="meta")
+    placements = (Replicate(), Shard(0), Shard(0))
+    like = DTensor.from_local(local.to("meta"), mesh.experts, placements, shape=whole.shape, stride=whole.stride())
+    return compat.sharded_like(local, like)
+
+
+def _is_share_of_experts(tensor: torch.Tensor, mesh: Mesh) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh == mesh.own_experts
 
 
 def full_tensor(tensor: torch.Tensor, mesh: Mesh, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Returns the unsharded tensor. Every rank of the shard group must call it."""
-    tensor = tensor.detach().to(mesh.device, dtype)
+    """Returns the unsharded tensor. Every rank that holds a part of this replica must call it."""
+    tensor = with_all_experts(tensor.detach().to(mesh.device, dtype), mesh)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

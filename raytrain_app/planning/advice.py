@@ -1,5 +1,6 @@
 """Suggests changes that would make a job fit in memory, the cheapest first."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -26,7 +27,7 @@ def changes_that_fit(
 
     def first_fit(start: Job, model: Footprint, workers: int) -> Estimate | None:
         resized = Tuner(model, tuner.workload, nodes_of(workers, per_node))
-        estimates = (resized.best(layout, room) for layout in _layouts(start, workers, per_node, model.packed))
+        estimates = (resized.best(layout, room) for layout in _layouts(start, workers, per_node, model))
         return next((estimate for estimate in estimates if estimate.memory.peak <= room), None)
 
     untuned = updated(job, train={"micro_tokens": "auto", "recompute": "auto"})
@@ -62,7 +63,7 @@ def _smaller_methods(job: Job) -> Iterator[Job]:
         yield updated(job, model={"quantize": "nf4"})
 
 
-def _layouts(job: Job, workers: int, per_node: int, may_split: bool) -> Iterator[Job]:
+def _layouts(job: Job, workers: int, per_node: int, model: Footprint) -> Iterator[Job]:
     """Yields the job's own layout, and then layouts that use less memory and more communication."""
     job = updated(job, parallel={"workers": workers})
     yield job
@@ -73,8 +74,12 @@ def _layouts(job: Job, workers: int, per_node: int, may_split: bool) -> Iterator
     if workers > 1:
         job = updated(job, parallel={"shard": "all"})
         yield job
+    for ranks in (per_node, workers) if model.expert_count else ():  # a worker then gathers only its own experts
+        if (experts := math.gcd(model.expert_count, ranks, workers)) > job.parallel.experts:
+            job = updated(job, parallel={"experts": experts})
+            yield job
     for context in (job.parallel.context << doublings for doublings in range(1, 6)):
-        if may_split and workers % context == 0:
+        if model.packed and workers % context == 0:
             yield updated(job, parallel={"context": context})
 
 

@@ -48,6 +48,15 @@ def choose_learning_rate(job: Job, config: Any, method_default: float) -> float:
     return rate
 
 
+def choose_balancing_loss(train: TrainSection, config: Any) -> float:
+    if train.balancing_loss != "auto":
+        return train.balancing_loss
+    coefficient = getattr(config.get_text_config(), "router_aux_loss_coef", None)
+    if not coefficient:
+        raise JobError("train.balancing_loss: this model's config has no router_aux_loss_coef; give a number, or 0.")
+    return float(coefficient)
+
+
 def choose_steps(train: TrainSection, per_epoch: int) -> int:
     steps = train.steps or round(train.epochs * per_epoch, 6)
     if steps > _MOST_STEPS:
@@ -59,7 +68,7 @@ def choose_steps(train: TrainSection, per_epoch: int) -> int:
 def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:
     """Chooses the device and the number of workers. `may_grow` means an external cluster, which may autoscale."""
     device = parallel.device if parallel.device != "auto" else "cuda" if gpus else "cpu"
-    least = math.lcm(parallel.context, parallel.shard if isinstance(parallel.shard, int) else 1)
+    least = math.lcm(*parallel.group_sizes().values())
     # On the CPU, one worker with all the cores beats several with one each.
     automatic = gpus if device == "cuda" and gpus else least
     if isinstance(parallel.workers, list):
@@ -90,7 +99,7 @@ def choose_workers_per_node(
                 f"use {sizes}, or change parallel.workers."
             )
         return cluster.workers_per_node
-    groups = [size for size in (parallel.context, parallel.shard) if isinstance(size, int)]
+    groups = parallel.group_sizes().values()
 
     def fits(size: int) -> bool:
         """Tells whether every group would lie inside one node, or be made of whole nodes."""
@@ -100,23 +109,24 @@ def choose_workers_per_node(
 
 
 def fit_layout(parallel: ParallelSection, nodes: Sequence[str]) -> dict[str, Any]:
-    """Returns the layout keys. An elastic run lowers its context and shard sizes until they divide the workers."""
+    """Returns the layout keys. An elastic run lowers its group sizes until they divide the workers."""
 
     def largest(asked: int) -> int:
         return max(size for size in range(1, min(asked, len(nodes)) + 1) if len(nodes) % size == 0)
 
-    context, shard = parallel.context, parallel.shard
+    context, shard, experts = parallel.context, parallel.shard, parallel.experts
     if isinstance(parallel.workers, list):
         if shard == "node" and len(sizes := set(Counter(nodes).values())) > 1:
             shard = max(sizes)
         context = largest(context)
         shard = largest(shard) if isinstance(shard, int) else shard
-    return {"workers": len(nodes), "context": context, "shard": shard}
+        experts = math.gcd(experts, len(nodes))  # which still divides a layer's experts
+    return {"workers": len(nodes), "context": context, "shard": shard, "experts": experts}
 
 
 def with_earlier_choices(job: Job, earlier: Job | None) -> Job:
     """Reuses the earlier values of `auto` if the layout is the same, as dropout masks and rounding depend on them."""
-    layout = {"workers", "device", "context", "shard"}
+    layout = {"workers", "device", "context", "shard", "experts"}
     if earlier is None or job.parallel.model_dump(include=layout) != earlier.parallel.model_dump(include=layout):
         return job
     automatic = [key for key in ("micro_tokens", "recompute") if getattr(job.train, key) == "auto"]

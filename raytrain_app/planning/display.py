@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain_app.job.errors import counted, printable
-from raytrain_app.parallel.layout import group_by_rank
+from raytrain_app.parallel.layout import Layout, group_by_rank
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.amounts import duration, size
 
@@ -48,12 +48,13 @@ def describe_change(change: dict[str, Any]) -> str:
 
 def _layout(plan: Plan) -> Iterator[str]:
     workers, shards, context = plan.settings["parallel.workers"], plan.shard_groups, plan.context_groups
-    yield (
-        f"{counted(workers, plan.settings['parallel.device'] + ' worker')} on {counted(len(plan.nodes), 'node')}: "
-        f"data {len(context)} x context {len(context[0])}; replicas {len(shards)} x shards {len(shards[0])}"
-    )
+    layout = Layout(context, shards, plan.settings["parallel.experts"])
+    where = f"{counted(workers, plan.settings['parallel.device'] + ' worker')} on {counted(len(plan.nodes), 'node')}"
+    yield f"{where}: {layout.describe()}"
     shard_of, context_of = group_by_rank(shards), group_by_rank(context)
     rows: dict[str, Any] = {"rank": range(workers), "shard group": shard_of, "context group": context_of}
+    if plan.expert_groups:
+        rows["expert group"] = group_by_rank(plan.expert_groups)
     for node in _elided(range(len(plan.nodes)), _MOST_NODES):
         if node is None:
             yield "  ..."

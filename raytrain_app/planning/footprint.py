@@ -3,12 +3,10 @@
 Both are linear in the pack's `terms`, so dry runs with placeholder weights on a few short packs give the coefficients.
 """
 
-import weakref
-from collections import Counter, defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,28 +15,29 @@ from numpy.typing import NDArray
 from torch import nn
 
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Cost, Pack
+from raytrain_app.data.packing import Cost
 from raytrain_app.data.prefixes import unshared_suffixes
 from raytrain_app.job.schema import Job, traits_of
-from raytrain_app.model.architectures import architecture_of, collator_for
-from raytrain_app.model.attention.relative_bias import EncoderDecoderSpans
+from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import meta_model
+from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.placeholders import DryRunMode, is_placeholder, use_placeholder_weights
+from raytrain_app.model.placeholders import use_placeholder_weights
 from raytrain_app.model.probe import seeded_on_one_thread
-from raytrain_app.model.score_head import gives_scores, output_layer
+from raytrain_app.model.quantization.choice import quantized_weights
+from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.model.units import blocks, cost_of, fsdp_units
+from raytrain_app.model.units import cost_of, fsdp_units
 from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.planning.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
 Kind = Literal["trained", "frozen", "quantized"]
 Shapes = Counter[tuple[int, int, Kind]]  # counts parameters by (rows, elements in a row, kind)
 
 TOKENS, PAIRS, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
-_OUTSIDE = -1  # the index, after the blocks, for whatever lies outside them
 # (source, target) lengths of the examples in each dry run. A decoder has only the first length, and needs three runs.
 _TRIALS = ((8, 8), (16, 8), (24, 8), (8, 16), (8, 24), (16, 16))
 
@@ -62,6 +61,7 @@ class Footprint:
 
     root: Shapes  # the parameters of the root FSDP unit: the embeddings, the head and the like
     units: list[Shapes]  # the parameters of each other FSDP unit
+    experts: list[Shapes]  # those of the fused experts in the root and in each unit, which the above leave out
     vocabulary: int
     hidden: int
     heads: int
@@ -79,6 +79,9 @@ class Footprint:
     inputs: Coefficients  # [blocks, terms]: bytes of the block's input, which is all that gradient checkpointing saves
     kv: Coefficients  # [blocks, terms]: bytes of keys and values
     largest: Coefficients  # [blocks, terms]: bytes of the largest tensor saved
+    routed: Coefficients  # [blocks, terms]: bytes of the rows that go to experts
+    mixed: NDArray[np.float64]  # [blocks]: bytes that token mixers save for each token of their examples
+    mixer_inputs: NDArray[np.float64]  # [blocks]: bytes of the mixers' input for each token
     outside: Coefficients  # [terms]: bytes saved outside the blocks
     flops: Coefficients  # [terms]: FLOPs, without the head's
     forward: Coefficients  # [terms]: those of the forward pass alone
@@ -86,8 +89,13 @@ class Footprint:
     extra_passes: int  # that each step makes without gradients
 
     def parameters(self, trained_only: bool = False) -> int:
-        shapes = (item for unit in (self.root, *self.units) for item in unit.items())
+        shapes = (item for unit in (self.root, *self.units, *self.experts) for item in unit.items())
         return sum(count * rows * row for (rows, row, kind), count in shapes if kind == "trained" or not trained_only)
+
+    @property
+    def expert_count(self) -> int:
+        """The most ranks that the experts can be divided among, or 0 if there are none."""
+        return math.gcd(*(rows for shapes in self.experts for rows, _, _ in shapes))
 
     def checkpoint_bytes(self) -> int:
         return 4 * self.parameters(trained_only=True) + self.optimizer_bytes
@@ -124,7 +132,9 @@ def trace(
     if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
         head.weight = nn.Parameter(torch.empty_like(head.weight))
     method = tuning_method_for(job, source)
-    quantized_layers = method.quantized_layers(model).values()
+    in_4_bits = [
+        (layer, name.rpartition(".")[2]) for name, layer in quantized_weights(method.quantized_layers(model)).items()
+    ]
     method.apply(model, dtype)
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
@@ -137,7 +147,7 @@ def trace(
     packs = [[example] * (2 if packed else 1) for example in distinct.values()]
     with seeded_on_one_thread():
         state = torch.get_rng_state()
-        trials = [_DryRun(with_loss).run(pack) for pack in packs]
+        trials = [DryRun(with_loss).run(pack) for pack in packs]
         is_random = not torch.equal(state, torch.get_rng_state())
     pseudoinverse = np.linalg.pinv([terms(pack) for pack in packs])
 
@@ -145,15 +155,23 @@ def trace(
         """Returns the least-squares coefficients: [blocks + 1, terms]. The last row is for outside the blocks."""
         return (pseudoinverse @ np.array([trial[name] for trial in trials], float)).T.round(3).clip(0)
 
+    def in_mixers(name: str) -> NDArray[np.float64]:
+        """Returns each block's figure for one token."""
+        return trials[0][IN_MIXERS + name][:-1] / MIXER_TOKENS
+
+    per_token = np.eye(len(terms([])))[TOKENS]
     claimed: set[nn.Parameter] = set()
-    quantized: set[Any] = {layer.weight for layer in quantized_layers}
+    quantized: set[Any] = {getattr(layer, name) for layer, name in in_4_bits}
     modules = (*fsdp_units(model, job.parallel.wrap), model)
-    *units, root = (_claim_parameters(unit, claimed, quantized) for unit in modules)
+    of_experts = {parameter for experts in fused_experts(model).values() for parameter in experts.parameters()}
+    *in_units, in_root = (_claim_parameters(unit, claimed) for unit in modules)
+    root, *units = (_shapes(own - of_experts, quantized) for own in (in_root, *in_units))
     with_dora = [module.weight for module in model.modules() if getattr(module, "lora_magnitude_vector", None)]
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
     return Footprint(
         root,
         units,
+        [_shapes(own & of_experts, quantized) for own in (in_root, *in_units)],
         vocabulary=head.weight.shape[0],
         hidden=head.weight.shape[1],
         heads=heads,
@@ -171,88 +189,27 @@ def trace(
         inputs=fit("inputs")[:-1],
         kv=fit("kv")[:-1],
         largest=fit("largest")[:-1],
+        routed=fit("routed")[:-1],
+        mixed=in_mixers("saved"),
+        mixer_inputs=in_mixers("inputs"),
         outside=fit("saved")[-1],
-        flops=fit("flops").sum(0),
-        forward=fit("forward").sum(0),
+        flops=fit("flops").sum(0) + per_token * in_mixers("flops").sum(),
+        forward=fit("forward").sum(0) + per_token * in_mixers("forward").sum(),
         teacher=trace(teacher.job_like(job), teacher.source, packed, lambda _: 0) if teacher else None,
         extra_passes=traits_of(job).extra_passes,
     )
 
 
-def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter], quantized: set[nn.Parameter]) -> Shapes:
-    """Returns the shapes of the parameters that no inner unit has claimed, and adds those parameters to `claimed`."""
+def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> set[nn.Parameter]:
+    """Returns the parameters that no inner unit has claimed, and adds them to `claimed`."""
     own = set(unit.parameters()) - claimed
     claimed |= own
+    return own
+
+
+def _shapes(parameters: set[nn.Parameter], quantized: set[nn.Parameter]) -> Shapes:
     shapes: Shapes = Counter()
-    for parameter in own:
+    for parameter in parameters:
         kind: Kind = "trained" if parameter.requires_grad else "quantized" if parameter in quantized else "frozen"
         shapes[len(parameter), parameter.shape[1:].numel(), kind] += 1
     return shapes
-
-
-class _DryRun:
-    """A forward pass with placeholder weights that counts the bytes saved and the FLOPs of each block."""
-
-    def __init__(self, root: ModelWithLoss) -> None:
-        self._root = root
-        self._blocks = blocks(root.model)
-        self._figures: dict[str, Any] = defaultdict(lambda: np.zeros(len(self._blocks) + 1))
-        self._block = _OUTSIDE
-        self._mode = DryRunMode()
-        self._seen = weakref.WeakSet(parameter.untyped_storage() for parameter in root.parameters())
-        self._outputs: dict[Any, list[tuple[int, Any]]] = defaultdict(list)  # (block, output), by kind of block
-
-    def run(self, pack: Pack) -> dict[str, Any]:
-        """Returns an array for each figure, with an entry for each block and a last one for outside the blocks."""
-        model = self._root.model
-        batch = collator_for(model.config, torch.device("cpu"), self._root.packed)(pack)
-        if spans := batch.inputs.get("spans"):
-            for each in vars(spans).values() if isinstance(spans, EncoderDecoderSpans) else [spans]:
-                each.gather = self._gather
-        with ExitStack() as stack:
-            for index, block in enumerate(self._blocks):
-                block.forward = partial(self._forward, index, block.forward)
-                stack.callback(delattr, block, "forward")
-            head = output_layer(model)
-            stack.enter_context(head.register_forward_pre_hook(lambda *_: self._move_to(_OUTSIDE)))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda saved: saved))
-            stack.enter_context(self._mode)
-            if self._root.packed or gives_scores(model.config):
-                self._root.hidden_states(batch)
-            else:
-                model(**batch.inputs, use_cache=False)
-        return self._figures
-
-    def _forward(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Runs two blocks of each kind, as the first may pay for tensors that all share. The rest copy the second."""
-        hidden = args[0] if args else kwargs["hidden_states"]
-        shapes = tuple((name, each.shape, each.requires_grad) for name, each in self._blocks[index].named_parameters())
-        outputs = self._outputs[hidden.shape, hidden.requires_grad, shapes]
-        if len(outputs) == 2:
-            second, output = outputs[1]
-            for figures in self._figures.values():
-                figures[index] = figures[second]
-            return output
-        self._figures["inputs"][index] = hidden.nbytes
-        self._move_to(index)
-        output = forward(*args, **kwargs)
-        outputs.append((index, output))
-        self._move_to(_OUTSIDE)
-        return output
-
-    def _move_to(self, block: int) -> None:
-        self._figures["flops"][self._block] += self._mode.flops
-        self._figures["forward"][self._block] += self._mode.forward_flops
-        self._mode.flops = self._mode.forward_flops = 0
-        self._block = block
-
-    def _gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        self._figures["kv"][self._block] += key.nbytes + value.nbytes
-        return key, value
-
-    def _save(self, tensor: torch.Tensor) -> None:
-        """Counts a tensor that autograd saves, and discards it, since there will be no backward pass."""
-        if not is_placeholder(tensor) and (storage := tensor.untyped_storage()) not in self._seen:
-            self._seen.add(storage)
-            self._figures["saved"][self._block] += storage.nbytes()
-            self._figures["largest"][self._block] = max(self._figures["largest"][self._block], storage.nbytes())

@@ -1,7 +1,6 @@
 """Estimates a worker's memory by adding up what is live at each point of a step where it may peak."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +9,10 @@ from raytrain_app.job.schema import Job
 from raytrain_app.model.attention.buckets import GPU_SCORES
 from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
 from raytrain_app.model.head import rows_in_a_chunk
-from raytrain_app.model.quantization import nf4
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, PAIRS, TOKENS, Footprint
+from raytrain_app.planning.parameters import Unit, gathered_units, local_share
 from raytrain_app.planning.workload import Packs, Workload
 
 CPU_PROCESS_BYTES = 540 << 20  # Python, torch, transformers and Ray, before the model is loaded
@@ -21,6 +20,7 @@ CPU_PROCESS_BYTES = 540 << 20  # Python, torch, transformers and Ray, before the
 # waste these fractions of the parts that are not live at the peak, and of all that a step allocates and frees.
 _NOT_REUSED, _FRAGMENTATION = 0.45, 0.2
 _WITHOUT_PAIRS = np.array([1, 1, 0, 1, 0, 0])  # a mask over `terms`: the CUDA kernels save no attention scores
+_MIXER_GRADIENTS = 0.25  # a guess at what a mixer's backward pass holds, as a share of what its forward pass saved
 _CPU_FLOPS = 1e11  # a laptop's FLOP/s, used only to guess whether a run lasts until a timed checkpoint
 
 
@@ -33,46 +33,13 @@ class Memory:
     host: int  # what a GPU worker keeps in CPU memory
 
 
-@dataclass(frozen=True)
-class Unit:
-    """The size of an FSDP unit when it is all-gathered."""
-
-    trained: int  # elements
-    frozen_bytes: int
-
-    def gathered_bytes(self, itemsize: int) -> int:
-        return itemsize * self.trained + self.frozen_bytes
-
-
-def padded_units(model: Footprint, shards: int) -> list[Unit]:
-    """Returns the FSDP units, root first. FSDP pads each parameter's rows to a multiple of `shards`."""
-    units = []
-    for shapes in (model.root, *model.units):
-        sizes: Counter[str] = Counter()
-        for (rows, row, kind), count in shapes.items():
-            if kind == "quantized":  # its rows are blocks
-                rows, row = math.ceil(rows * row / nf4.BLOCK), nf4.BLOCK
-            sizes[kind] += count * math.ceil(rows / shards) * shards * row
-        frozen_bytes = model.itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["quantized"])
-        units.append(Unit(sizes["trained"], frozen_bytes))
-    return units
-
-
-def padded_share(model: Footprint, shards: int) -> float:
-    """Returns the size of the parameters with FSDP's padding, relative to their size without it."""
-    padded, plain = (sum(unit.gathered_bytes(model.itemsize) for unit in padded_units(model, n)) for n in (shards, 1))
-    return padded / plain
-
-
 def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Workload, packs: Packs) -> Memory:
     """Estimates the memory of a job that has no `auto` left. In these formulas, 4 is the bytes of an fp32 element."""
     shards, itemsize = layout.shards, model.itemsize
     on_cpu = job.parallel.device == "cpu"
 
     # The sharded state.
-    root, *units = padded_units(model, shards)
-    frozen = sum(unit.frozen_bytes for unit in (root, *units)) // shards
-    trained = sum(unit.trained for unit in (root, *units)) // shards
+    trained, frozen = local_share(model, layout)
     optimizer = model.optimizer_bytes * trained // max(1, model.parameters(trained_only=True))
     state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
     checkpoint_copy = 4 * trained + optimizer if not on_cpu or _saves_during_training(job, model, workload) else 0
@@ -82,8 +49,7 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
         state = dict.fromkeys(state, 0)
 
     # Unsharded parameters and gradients.
-    if shards == 1 and not job.parallel.offload:  # frozen parameters are used in place, with no gathered copy
-        root, *units = (Unit(unit.trained, 0) for unit in (root, *units))
+    root, *units = gathered_units(model, layout, job.parallel.offload)
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
     root_bytes, unit_bytes = root.gathered_bytes(itemsize), largest.gathered_bytes(itemsize)
     reshards = job.parallel.reshard is True
@@ -104,11 +70,11 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     held_at_end = max(held_at_start, state["gradients"] - 4 * root.trained // shards)
     if packs.accumulates and layout.gathers_once(job.parallel.reshard):
         if job.parallel.reshard == "step":  # gradients stay unsharded too, until the step's last backward pass
-            held_at_start = held_at_end = 4 * trained * shards
+            held_at_start = held_at_end = 4 * sum(unit.trained for unit in (root, *units))
         held_at_end += gathered - root_bytes
 
     saved, temporary = _activations(job, model, layout, packs)
-    temporary += itemsize * model.temporary_weights
+    temporary += itemsize * model.temporary_weights / layout.experts
     logits = _logits(job, model, layout, packs)
     gathered_at_head = root_bytes if reshards else gathered
     peaks = {
@@ -141,10 +107,9 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
 
 def _teacher(job: Job, teacher: Footprint, layout: Layout, packs: Packs) -> tuple[float, int]:
     """Returns the bytes that a teacher adds on the device and on the host. Its root stays gathered for its head."""
-    root, *units = (unit.frozen_bytes for unit in padded_units(teacher, layout.shards))
-    shard = (root + sum(units)) // layout.shards
-    is_gathered = layout.shards > 1 or job.parallel.offload
-    gathered = (root + 2 * max(units, default=0)) * is_gathered
+    root, *units = (unit.frozen_bytes for unit in gathered_units(teacher, layout, job.parallel.offload))
+    shard = local_share(teacher, layout).frozen_bytes
+    gathered = root + 2 * max(units, default=0)
     on_host = shard if job.parallel.offload and job.parallel.device != "cpu" else 0
     return shard - on_host + gathered + _logits(job, teacher, layout, packs), on_host
 
@@ -162,12 +127,16 @@ def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tu
     # With shared prefixes, each chunk of an example gets its own copy of the keys and values that it attends to.
     copied_tokens = np.where(packs.shared_tokens > 0, packs.shared_tokens + tokens, 0) * (2 if context > 1 else 1)
     by_block += np.outer(copied_tokens, model.kv[:, TOKENS])
+    # Token mixers see whole examples, shared prefixes included, so the longest example is not split.
+    mixed = np.outer(np.maximum((tokens + packs.shared_tokens) / context, packs.longest), model.mixed)
+    by_block += mixed
     inputs = packs.terms @ model.inputs.T / context
     saved = np.where(is_recomputed, inputs, by_block).sum(1) + saved_terms @ model.outside / context
     if context > 1 and job.parallel.device == "cpu":  # the attention masks of the rank's slices, shared by all blocks
         saved += model.itemsize * packs.terms[:, PAIRS] / (2 * context)
     # A block's backward pass holds what it recomputes, and gradients of about twice the size of its largest tensor.
     temporary = np.where(is_recomputed, by_block, 0) + 2 * saved_terms @ model.largest.T / context
+    temporary += _MIXER_GRADIENTS * mixed
     if context > 1:
         temporary += 3 * kv
     if packed_on_cuda:

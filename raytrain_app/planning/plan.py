@@ -1,6 +1,6 @@
 """The result of `raytrain plan`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
@@ -49,3 +49,4 @@ class Plan:
     pod: PodNeeds | None = None
     seconds: float | None = None  # of all steps
     seconds_basis: str = ""  # what that estimate rests on, or why there is none
+    expert_groups: list[list[int]] = field(default_factory=list)  # empty unless the experts are divided

@@ -49,7 +49,7 @@ def _memory(job: Job, model: Footprint, memory: Memory, workers: int) -> dict[st
         state, process = math.ceil(memory.peak**2 / usable(memory.peak)), 0
     else:
         state, process = memory.host, _CUDA_PROCESS_BYTES
-    largest_tensor = max(rows * row for unit in (model.root, *model.units) for rows, row, _ in unit)
+    largest_tensor = max(rows * row for unit in (model.root, *model.units, *model.experts) for rows, row, _ in unit)
     return {
         "workers": workers * state,
         "uploads": workers * _UPLOAD_BYTES,

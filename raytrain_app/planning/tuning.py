@@ -55,7 +55,7 @@ class Tuner:
             is_long = step_flops * (self.workload.steps or 0) / len(self.nodes) >= _FLOPS_WORTH_COMPILING
             can_compile = self.model.packed and job.parallel.wrap == "block"
             job = updated(job, train={"compile": on_cuda and is_long and can_compile})
-        layout = Layout.of(self.nodes, job.parallel.context, job.parallel.shard)
+        layout = Layout.of_job(self.nodes, job.parallel)
         if on_cuda and layout.shards == 1 and job.parallel.reshard is True and not job.parallel.offload:
             no_reshard = updated(job, parallel={"reshard": False})
             memory = estimate_memory(no_reshard, self.model, layout, self.workload, estimate.packs)
@@ -68,7 +68,7 @@ class Tuner:
         share = not self.model.is_random if job.train.share_prefixes == "auto" else job.train.share_prefixes
         job = updated(job, train={"share_prefixes": self.model.can_share_prefixes and share})
         blocks = range(len(self.model.saved))
-        layout = Layout.of(self.nodes, job.parallel.context, job.parallel.shard)
+        layout = Layout.of_job(self.nodes, job.parallel)
         for size in self._sizes(job, layout):
             packs = self._packs_at(job, layout, size)
             overhead = packs.micro_batches * _TOKENS_PER_MICRO_BATCH[job.parallel.device]

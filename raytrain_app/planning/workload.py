@@ -72,8 +72,12 @@ class Packs:
     terms: NDArray[np.float64]  # [packs, terms]
     saved_terms: NDArray[np.float64]  # [packs, terms], with only the pairs whose scores are saved for the backward pass
     shared_tokens: NDArray[np.int64]  # [packs]: prefix tokens that examples reuse from the previous example
+    longest: NDArray[np.int64]  # [packs]: the tokens of each pack's longest example
     max_targets: int  # target tokens in any one pack
-    max_length: int  # tokens in any one example
+
+    @property
+    def max_length(self) -> int:
+        return int(self.longest.max())
 
     @property
     def step_tokens(self) -> float:
@@ -102,5 +106,5 @@ class Packs:
             saved_terms=np.array([terms(pack, share, max_keys) for pack in packs]),
             shared_tokens=np.array([sum(suffix.shared for suffix in unshared_suffixes(pack, share)) for pack in packs]),
             max_targets=max(sum(example.targets for example in pack) for pack in packs),
-            max_length=max(len(example.input_ids) for pack in packs for example in pack),
+            longest=np.array([max((len(example.input_ids) for example in pack), default=0) for pack in packs]),
         )

@@ -1,17 +1,25 @@
 """Checks of a job against its model, which need no weights."""
 
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.errors import JobError, either, first_line
 from raytrain_app.job.schema import Job, ParallelSection
 from raytrain_app.model.building import has_experts, meta_model
+from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.probe import why_not_packable
+from raytrain_app.model.probe import why_not_balanced, why_not_packable
 from raytrain_app.model.quantization.published import format_of
 from raytrain_app.model.score_head import gives_scores, score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import fsdp_units
+
+_COST_OF_UNPACKED = (
+    "The result is the same, but each pass takes one example and holds all of its logits, and there is no context "
+    "parallelism, prefix sharing or compilation. With short examples, expect a GPU to be idle most of the time."
+)
 
 
 def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) -> None:
@@ -22,8 +30,11 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
             f"model.path: can't build {source.files.location} as a language model ({first_line(error)}); "
             "use a decoder or an encoder-decoder, and check model.config."
         ) from None
+    _check_expert_groups(job.parallel.experts, model)
     if not is_trained:
         return
+    if job.train.balancing_loss and (fault := why_not_balanced(source.config(), source.trust_remote_code)):
+        raise JobError(f"train.balancing_loss: {fault}; use 0.")
     if gives_scores(model.config) and len(score_heads(model)) != 1:
         raise JobError(f"model.path: {type(model).__name__} has no single head to train; use another model family.")
     for name, value in model.config.to_dict().items():
@@ -35,15 +46,27 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
     tuning_method_for(job, source).check(model)
 
 
-def quantization_notes(job: Job, source: ModelSource) -> Iterator[str]:
-    """Yields a note wherever the weights take more memory than the user may expect."""
+def _check_expert_groups(size: int, model: Any) -> None:
+    if size == 1:
+        return
+    counts = [experts.num_experts for experts in fused_experts(model).values()]
+    if not counts:
+        raise JobError("parallel.experts: this model has no fused experts to divide; use 1.")
+    if (count := math.gcd(*counts)) % size:
+        divisors = either(n for n in range(1, count + 1) if count % n == 0)
+        raise JobError(f"parallel.experts: {size} does not divide this model's {count} experts; use {divisors}.")
+
+
+def method_notes(job: Job, source: ModelSource) -> Iterator[str]:
+    """Yields a note wherever the weights take more memory, or less of them is trained, than the user may expect."""
     if source.quantization and not job.model.quantize:
         yield (
             f"This model is stored in {format_of(source.quantization)}, and is dequantised as it loads. "
             "For QLoRA, set model.quantize: nf4 beside model.lora."
         )
-    if job.model.quantize and has_experts(source.config()):
-        yield "model.quantize: fused experts are not linear layers, so they stay in the run's precision."
+    if job.model.lora and not job.model.lora.experts and has_experts(source.config()):
+        left = "neither adapted nor quantised" if job.model.quantize else "not adapted"
+        yield f"Fused experts are {left}, unless you set model.lora.experts: true."
 
 
 def can_pack(
@@ -59,9 +82,9 @@ def can_pack(
     if obstacle and isinstance(parallel.wrap, int):
         raise JobError("parallel.wrap: this model may use a layer's weights outside the layer; use block or classes.")
     if obstacle:
-        note(f"Training unpacked, through the model's own forward pass ({obstacle}).")
-    if has_experts(config):
-        note("A mixture of experts trains with no balancing loss, which would depend on the layout.")
+        note(f"Training unpacked, through the model's own forward pass ({obstacle}). {_COST_OF_UNPACKED}")
+    if obstacle and obstacle.is_untested:
+        note("That is a shortcoming of raytrain's test, not of the model. Please report it, with the model's config.")
     return obstacle is None
 
 

@@ -15,19 +15,20 @@ from raytrain_app.planning.advice import changes_that_fit, nodes_of
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16, named_device
 from raytrain_app.planning.duration import estimate_seconds
 from raytrain_app.planning.footprint import Footprint, trace
-from raytrain_app.planning.memory import CPU_PROCESS_BYTES, padded_share
+from raytrain_app.planning.memory import CPU_PROCESS_BYTES
+from raytrain_app.planning.parameters import padded_share
 from raytrain_app.planning.plan import Plan
 from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
 from raytrain_app.prepare.frozen_model import frozen_model
-from raytrain_app.prepare.model import can_pack_with, check_against_model, quantization_notes
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
 from raytrain_app.prepare.sampling import sampled_workload
 from raytrain_app.training.optim import optimizer_for, state_bytes
 
 MOST_WORKERS = 1 << 16
 _SHOWN = {
-    "parallel": ("workers", "device", "context", "shard"),
+    "parallel": ("workers", "device", "context", "shard", "experts"),
     "train": ("precision", "micro_tokens", "recompute", "share_prefixes", "compile"),
 }
 
@@ -55,7 +56,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     hardware = choices.Hardware(device.name if device else "", 1, kind, has_bf16)
     job = updated(job, train={"precision": choices.choose_precision(job.train.precision, config, [hardware])})
     check_against_model(job, source)
-    notes += quantization_notes(job, source)
+    notes += method_notes(job, source)
     packed = can_pack_with(job.parallel, source, frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))
 
@@ -76,10 +77,14 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     estimate = tuner.with_speed_settings(tuner.best(job, math.inf if room is None else room), room or 0)
     job = estimate.job
     fits = None if room is None else estimate.memory.peak <= room
-    layout = Layout.of(nodes, job.parallel.context, job.parallel.shard)
+    layout = Layout.of_job(nodes, job.parallel)
     dumped = job.model_dump()
-    if (padding := padded_share(model, layout.shards)) > 1.25:
+    if (padding := padded_share(model, layout)) > 1.25:
         notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
+    if layout.experts > 1:
+        notes.append("This assumes evenly loaded experts. A worker with busier experts holds more activations.")
+    elif model.expert_count and layout.shards > 1:
+        notes.append("Every worker gathers every expert. To send tokens to the experts instead, set parallel.experts.")
     seconds, basis = estimate_seconds(job, model, workload, device)
     return Plan(
         settings={f"{section}.{key}": dumped[section][key] for section, keys in _SHOWN.items() for key in keys},
@@ -103,6 +108,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
         pod=estimate_pod(job, source, frozen, model, estimate.memory, per_node, layout.shards),
         seconds=seconds,
         seconds_basis=basis,
+        expert_groups=layout.expert_groups if layout.experts > 1 else [],
     )
 
 

@@ -18,11 +18,11 @@ from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.source import ModelSource, source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
-from raytrain_app.planning.choices import choose_learning_rate, refuse_overflowing_precision
+from raytrain_app.planning.choices import choose_balancing_loss, choose_learning_rate, refuse_overflowing_precision
 from raytrain_app.prepare.data import prepare_inputs
 from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
-from raytrain_app.prepare.model import can_pack_with, check_against_model, quantization_notes
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
 from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
@@ -66,7 +66,7 @@ def prepare_run(
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     check_against_model(job, source)
-    for note in quantization_notes(job, source):
+    for note in method_notes(job, source):
         report(Notice(note))
     if metrics and traits_of(job).head == "score":
         raise JobError("metrics: a reward model generates nothing for them to score; leave them out.")
@@ -78,7 +78,8 @@ def prepare_run(
     vocabulary = source.vocabulary(tokenizer)
     inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)
     rate = choose_learning_rate(job, config, tuning_method_for(job, source).default_learning_rate)
-    job = updated(inputs.job, model=_pinned_model(job, source), train={"learning_rate": rate})
+    train = {"learning_rate": rate, "balancing_loss": choose_balancing_loss(job.train, config)}
+    job = updated(inputs.job, model=_pinned_model(job, source), train=train)
     train = inputs.examples["train"] if training else None
     if train:
         steps = inputs.steps

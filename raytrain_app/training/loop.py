@@ -21,6 +21,7 @@ from raytrain_app.training.metrics.run_log import RunLog
 from raytrain_app.training.optim.schedule import learning_rate
 from raytrain_app.training.optim.step import Update, Updater
 from raytrain_app.training.preflight import Attempt
+from raytrain_app.training.routing import load_metrics, with_routing
 from raytrain_app.training.worker import Worker
 
 
@@ -62,7 +63,7 @@ def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> t
     loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches, tally)
     loader.prefetch(step + 1)  # while the device is still busy with the backward pass
     update = updater.step(loss, learning_rate(worker.job.train, step))
-    return examples, update, objective_metrics(worker, tally)
+    return examples, update, objective_metrics(worker, tally) | load_metrics(worker, tally)
 
 
 def accumulate_gradients(
@@ -79,7 +80,7 @@ def accumulate_gradients(
     """
     objective = worker.spec.objective
     shared = begin_step(worker, examples, scale / objective.denominator(examples), tally or Tally())
-    loss_of = partial(objective.loss, step=shared)
+    loss_of = with_routing(worker, partial(objective.loss, step=shared), examples, scale, shared.tally)
     remaining = micro_batches or worker.engine.micro_batches(examples)
     losses = []
     for index in range(len(remaining)):

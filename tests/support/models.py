@@ -54,6 +54,18 @@ _QWEN3_5 = {
     **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
     **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
 }
+_MAMBA_2 = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
+_GRANITE_4 = {**_DECODER, **_MAMBA_2, "layer_types": ["mamba", "attention"], "num_local_experts": 4}
+_GRANITE_4 |= {"shared_intermediate_size": 24, "logits_scaling": 2.0}
+_NEMOTRON_H = {key: value for key, value in _DECODER.items() if key != "num_hidden_layers"}
+_NEMOTRON_H |= {"layers_block_type": ["mamba", "attention", "moe", "mamba"], "head_dim": 8, "chunk_size": 8}
+_NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "n_routed_experts": 4}
+_NEMOTRON_H |= {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 24}
+_DEEPSEEK_V3 = {**_DECODER, "num_key_value_heads": 3, "num_hidden_layers": 3, "first_k_dense_replace": 1}
+_DEEPSEEK_V3 |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+_DEEPSEEK_V3 |= {"moe_intermediate_size": 24, "kv_lora_rank": 16, "q_lora_rank": 16}
+_DEEPSEEK_V3 |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_T5GEMMA = {**_DECODER, **_WINDOWS, **_CAPS, "head_dim": 8}
 
 FAMILIES = {
     "llama": ("llama", {**_DECODER, "tie_word_embeddings": True}),
@@ -72,14 +84,15 @@ FAMILIES = {
     "granite": ("granite", {**_DECODER, "logits_scaling": 4.0, "attention_multiplier": 0.5}),
     "cohere": ("cohere", {**_DECODER, "logit_scale": 0.3}),
     "mixtral": ("mixtral", {**_DECODER, "num_local_experts": 3, "output_router_logits": True}),
-    # These can't be packed.
     "qwen2-moe": ("qwen2_moe", {**_DECODER, **_WINDOWS, **_EXPERTS, "use_sliding_window": True, "num_experts": 4}),
     "llama4": (
         "llama4_text",
-        {**_DECODER, "head_dim": 8, "intermediate_size_mlp": 24, "num_local_experts": 2, "attention_chunk_size": 8},
+        {**_DECODER, "head_dim": 8, "intermediate_size_mlp": 24, "num_local_experts": 2, "attention_chunk_size": 8}
+        | {"no_rope_layers": [1, 0], "floor_scale": 6, "attn_scale": 0.5},
     ),
     "mamba": ("mamba", {**_TOKENS, "hidden_size": 24, "num_hidden_layers": 2, "state_size": 4}),
     "bart": ("bart", _BART),
+    "bloom": ("bloom", {**_TOKENS, "hidden_size": 32, "n_layer": 2, "n_head": 2}),  # it can't be packed
 }
 # These are built by name, and left out of the tests that go through every family.
 _EXPORT_FAMILIES = {
@@ -90,6 +103,15 @@ _EXPORT_FAMILIES = {
     "gpt-oss": ("gpt_oss", {**_DECODER, **_WINDOWS, **_OSS}),
     "qwen3.5": ("qwen3_5_text", _QWEN3_5),
     "qwen3.5-moe": ("qwen3_5_moe_text", {**_QWEN3_5, **_EXPERTS, "num_experts": 12}),
+    "qwen3-next": ("qwen3_next", {**_QWEN3_5, **_EXPERTS, "num_experts": 4}),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H),
+    "granite4": ("granitemoehybrid", _GRANITE_4),
+    "falcon-h1": ("falcon_h1", {**_DECODER, **_MAMBA_2, "head_dim": 8, "mamba_d_ssm": 96, "lm_head_multiplier": 0.5}),
+    "lfm2": ("lfm2", {**_DECODER, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "qwen3-moe": ("qwen3_moe", {**_DECODER, **_EXPERTS, "head_dim": 8, "num_experts": 8}),
+    "gpt-oss-8": ("gpt_oss", {**_DECODER, **_WINDOWS, **_OSS, "num_local_experts": 8}),
+    "deepseek-v3": ("deepseek_v3", _DEEPSEEK_V3),
+    "t5gemma": ("t5gemma", {**_TOKENS, "encoder": _T5GEMMA, "decoder": _T5GEMMA}),
 }
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -108,12 +130,12 @@ WITH_TOWER = {
 
 
 def is_pair(family):
-    return family in ("t5", "flan-t5", "bart", "pegasus", "marian")
+    return family in ("t5", "flan-t5", "bart", "pegasus", "marian", "t5gemma")
 
 
 def config_of(family, **changes):
     model_type, settings = (FAMILIES | _EXPORT_FAMILIES)[family]
-    return tf.AutoConfig.for_model(model_type, **{**settings, **changes})
+    return tf.AutoConfig.for_model(model_type, **copy.deepcopy({**settings, **changes}))
 
 
 def auto_class(config):

@@ -28,11 +28,14 @@ def kernel_faults(config: Any, mesh: Mesh, dtype: torch.dtype) -> dict[str, str 
 
 def local_faults(config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
     config = config.get_text_config()
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None)  # a Mamba has none, and may use any kernel
+    head_dim = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 64)
     faults = {}
     has_varlen = compat.HAS_VARLEN_ATTENTION and device.type == "cuda"
     has_flash = has_varlen and torch.cuda.get_device_capability(device)[0] >= 8  # Ampere or later
     if has_flash and dtype.itemsize == 2 and fused.fits(head_dim):
         faults["flash"] = verification.flash_fault(device, dtype, head_dim)
+        if not faults["flash"]:
+            faults["flash_sinks"] = verification.flash_sinks_fault(device, dtype, head_dim)
     faults["bucketed"] = verification.bucketed_fault(device, dtype, head_dim)
     return faults

@@ -49,8 +49,7 @@ class FsdpEngine:
     def describe(self) -> str:
         train, parallel, layout = self.train, self.parallel, self.mesh.layout
         return (
-            f"{counted(self.mesh.workers, f'{parallel.device} worker')} "
-            f"(data {layout.data} x context {layout.context}; replicas {layout.replicas} x shards {layout.shards}), "
+            f"{counted(self.mesh.workers, f'{parallel.device} worker')} ({layout.describe()}), "
             f"{train.precision}, micro_tokens {train.micro_tokens}, recompute {train.recompute}, "
             f"threads {parallel.threads}{', sharing prefixes' if self.collator.share_prefixes else ''}"
             f"{', compiled' if self.compiler else ''}"
@@ -84,7 +83,7 @@ class FsdpEngine:
         return loss.detach()
 
     def build_optimizer(self, optimizer: Optimizer) -> FsdpOptimizer:
-        return FsdpOptimizer(self.model, optimizer, self.train.weight_decay, self.train.precision)
+        return FsdpOptimizer(self.model, optimizer, self.train.weight_decay, self.train.precision, self.mesh)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

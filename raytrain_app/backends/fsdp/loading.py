@@ -7,11 +7,13 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.compiling import Compiler
+from raytrain_app.model.experts import divisible_experts
+from raytrain_app.model.experts.forward import keep_share
 from raytrain_app.model.layers import patch_layers
-from raytrain_app.model.quantization.choice import scale_dtype_of
-from raytrain_app.model.quantization.nf4 import quantize_layers
+from raytrain_app.model.quantization.choice import quantize_layers, scale_dtype_of
 from raytrain_app.model.units import fsdp_units, recompute_blocks
 from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.parallel.experts import ExpertGroup
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import allocate_parameters, local_rows, local_shard, shard
 from raytrain_app.training.spec import RunSpec
@@ -27,12 +29,18 @@ def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None
     quantized = method.quantized_layers(model)
     method.apply(model, dtype)
     root = ModelWithLoss(model, spec.packed)
+    divided = divisible_experts(model, mesh.layout.experts)
+    for experts in divided:
+        experts.group = ExpertGroup.of(mesh)
+    root.records_routers = bool(train.balancing_loss)
     if compiler:
         compiler.attach(root)
     recompute_blocks(model, train.recompute)
     units = fsdp_units(model, parallel.wrap)
     quantize_layers(quantized.values(), scale_dtype_of(spec.source), dtype)  # last, as `wrap` goes by the plain layers
-    shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload)
+    for experts in divided:
+        keep_share(experts)
+    shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload, divided)
     register_fsdp_forward_method(root, "generate")
     return root
 
@@ -46,6 +54,8 @@ def load_sharded(spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) ->
     buffers = dict(base.model.named_buffers(remove_duplicate=False))
     allocate_parameters(root, torch.device("cpu") if parallel.offload else mesh.device)
     base.fill_buffers(buffers, mesh.device, DTYPES[spec.job.train.precision])
+    divided = {each for experts in divisible_experts(base.model, mesh.layout.experts) for each in experts.parameters()}
     for name, parameter in base.model.named_parameters():
-        local_shard(parameter).copy_(method.initial_value(base, name, parameter, local_rows(parameter, mesh)))
+        rows = local_rows(parameter, mesh, parameter in divided)
+        local_shard(parameter).copy_(method.initial_value(base, name, parameter, rows))
     return root

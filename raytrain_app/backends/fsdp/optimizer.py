@@ -1,14 +1,18 @@
 """Torch optimizers over this rank's shards, and the copy of their state that a checkpoint is written from."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
-from raytrain_app.parallel.sharding import local_shard, sum_of_squares
+from raytrain_app.parallel.mesh import Mesh
+from raytrain_app.parallel.sharding import local_shard, sum_of_squares, with_all_experts
 from raytrain_app.training.engine import State, T
 from raytrain_app.training.optim import Optimizer, rules_by_name
 
@@ -16,15 +20,17 @@ _ALIGNMENT = 64
 
 
 class FsdpOptimizer:
-    def __init__(self, model: torch.nn.Module, optimizer: Optimizer, weight_decay: float, precision: str) -> None:
+    def __init__(self, model: Any, optimizer: Optimizer, weight_decay: float, precision: str, mesh: Mesh) -> None:
+        self._mesh = mesh
         rules = rules_by_name(optimizer, model)
-        self._named = {name: model.get_parameter(name) for name in rules}
+        self._named: dict[str, Any] = {name: model.get_parameter(name) for name in rules}
         self.parameters = list(self._named.values())
         self._built: list[torch.optim.Optimizer] = []
         self._rules: dict[str, tuple[Optimizer, torch.optim.Optimizer]] = {}
         for name, rule in rules.items():
             if name not in self._rules:
-                named = {other: self._named[other] for other in rules if rules[other] == rule}
+                kind = (rule, self._named[name].device_mesh)  # divided experts have a mesh of their own
+                named = {other: p for other, p in self._named.items() if (rules[other], p.device_mesh) == kind}
                 groups = [
                     {"params": [p for p in named.values() if p.ndim > 1], "weight_decay": weight_decay},
                     {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0.0},
@@ -34,7 +40,12 @@ class FsdpOptimizer:
         self._buffer: torch.Tensor | None = None  # for staging: allocated by the first save, and then reused
 
     def sum_of_squares(self) -> torch.Tensor:
-        return sum_of_squares(self._gradients())
+        """Divided experts may have fewer replicas than the other parameters, and then count for more."""
+        by_replicas = defaultdict(list)
+        for gradient in self._gradients():
+            by_replicas[gradient.device_mesh.size(0)].append(gradient)
+        replicas = self._mesh.layout.replicas
+        return torch.stack([sum_of_squares(each) * (replicas / count) for count, each in by_replicas.items()]).sum()
 
     def step(self, gradient_factor: float, learning_rate: float) -> None:
         if gradient_factor != 1:
@@ -54,6 +65,7 @@ class FsdpOptimizer:
             "model": {name: parameter.detach() for name, parameter in self._named.items()},
             "optimizer": {name: dict(state) for name, state in self._states().items()},
         }
+        live = pytree.tree_map(partial(with_all_experts, mesh=self._mesh), live)
         return self._stage(live) if copy else live
 
     def restore(self, fill: Callable[[State], T | None], parts: Sequence[str]) -> T | None:
@@ -67,7 +79,7 @@ class FsdpOptimizer:
             states[name] = optimizer.state[parameter] = optimizer.state[parameter] or rule.initial_state(parameter)
         return states
 
-    def _gradients(self) -> list[torch.Tensor]:
+    def _gradients(self) -> list[Any]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def _stage(self, state: State) -> State:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.distillation import Divergence
+from raytrain_app.model.experts import routed_layers
+from raytrain_app.model.experts.routing import expert_load
 from raytrain_app.model.micro_batch import MicroBatch
 from raytrain_app.model.with_loss import ModelWithLoss
 
@@ -34,6 +36,13 @@ class FsdpOutputs:
 
     def scores(self) -> Tensor:
         return self.batch.sum_by_example(self.root(self.batch, output=self.root.scores))
+
+    def expert_load(self) -> Tensor | None:
+        layers = routed_layers(self.root.model)
+        return expert_load(layers, self.batch) if layers else None
+
+    def balancing_losses(self) -> Tensor:
+        return self.root.balancing_losses(self.batch)
 
     def distillation_loss(self, scale: float, temperature: float, sft_weight: float) -> tuple[Tensor, Tensor]:
         assert self.teacher

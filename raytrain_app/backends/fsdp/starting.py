@@ -48,10 +48,10 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     torch.set_num_threads(threads)
     precision = choose_precision(job.train.precision, config, hardware)
     job = updated(job, train={"precision": precision}, parallel={"threads": threads})
-    layout = Layout.of(nodes, job.parallel.context, job.parallel.shard)
+    layout = Layout.of_job(nodes, job.parallel)
     mesh = Mesh.of(layout, device, asked.timeout)
     report: Report = host.report if mesh.rank == 0 else lambda _: None
-    for key in ("context", "shard"):
+    for key in ("context", "shard", "experts"):
         wanted, fitted = getattr(asked, key), getattr(job.parallel, key)
         if wanted != fitted:
             report(Notice(f"parallel.{key}: {wanted} does not fit {counted(len(nodes), 'worker')}; using {fitted}."))
@@ -128,4 +128,4 @@ def _trusted_kernels(spec: RunSpec, mesh: Mesh, report: Report) -> Kernels:
     for name, fault in faults.items():
         if fault:
             report(Notice(f"Warning: using a slower attention kernel than the {name} one ({fault})."))
-    return Kernels(**{name: name in faults and not faults[name] for name in ("flash", "bucketed")})
+    return Kernels(**{name: not fault for name, fault in faults.items()})

@@ -27,6 +27,7 @@ def check(job: Job) -> None:
     for is_refused, reason in (
         (not traits_of(job).needs_only_cross_entropy, f"objective: {_ONLY_CROSS_ENTROPY}; use sft, or cuda."),
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
+        (parallel.experts > 1, "parallel.experts: xla does not train mixtures of experts; use 1, or cuda."),
         (parallel.workers not in ("auto", 1), f"parallel.workers: {ONE_HOST}; use 1."),
         (isinstance(parallel.shard, int), "parallel.shard: xla shards over all devices or none; use all or none."),
         (parallel.offload, "parallel.offload: xla keeps all state on its devices; use false."),

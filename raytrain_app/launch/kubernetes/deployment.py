@@ -48,7 +48,7 @@ class Deployment:
             )
         workers = parallel.workers
         if workers == "auto":  # the fewest whole nodes that the layout fits
-            groups = (parallel.context, parallel.shard, cluster.workers_per_node)
+            groups = (*parallel.group_sizes().values(), cluster.workers_per_node)
             workers = math.lcm(*(size for size in groups if isinstance(size, int)))
         least, most = workers if isinstance(workers, list) else (workers, workers)
         if in_one_pod and cluster.workers_per_node not in ("auto", most):

@@ -17,6 +17,7 @@ from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.prefixes import places, unshared_suffixes
 from raytrain_app.job.errors import JobError
+from raytrain_app.model.attention.windows import chunk_size
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
 
@@ -29,10 +30,12 @@ class DecoderCollator(Collator):
         positions = [np.arange(suffix.shared, suffix.positions.stop) for suffix in suffixes]
         tokens = [suffix.example.input_ids[kept] for suffix, kept in zip(suffixes, positions, strict=True)]
         prefixes = [parts[:-1] for parts in ranges] if self.share_prefixes else []
+        position_ids = self._row(slices, positions)
+        options = {"prefixes": prefixes, "positions": position_ids, "chunk": chunk_size(self.config)}
         inputs = {
             "input_ids": self._row(slices, tokens),
-            "position_ids": self._row(slices, positions),
-            "spans": self._spans(slices, slices, causal=True, prefixes=prefixes),
+            "position_ids": position_ids,
+            "spans": self._spans(slices, slices, causal=True, **options),
         }
         by_example = dict(zip((suffix.index for suffix in suffixes), ranges, strict=True))
         in_pack = [np.concatenate([np.arange(r.start, r.stop) for r in by_example[at]]) for at in range(len(pack))]

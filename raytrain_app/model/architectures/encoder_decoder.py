@@ -11,7 +11,7 @@ from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import IGNORED, Tokens
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.prefixes import shared_sources
-from raytrain_app.model.attention.relative_bias import EncoderDecoderSpans
+from raytrain_app.model.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
 
@@ -26,16 +26,20 @@ class EncoderDecoderCollator(Collator):
             "input_ids": self._row(source, distinct),
             "decoder_input_ids": self._row(target, [self._shift_right(example.labels) for example in pack]),
             "spans": EncoderDecoderSpans(
-                source=self._spans(source, source, causal=False),
-                target=self._spans(target, target, causal=True),
+                source=self._spans(source, source, causal=False, positions=self._positions(source)),
+                target=self._spans(target, target, causal=True, positions=self._positions(target)),
                 cross=self._spans(target, source, causal=False, sources=sources.tolist()),
             ),
         }
         return self._with_targets(inputs, pack, target, [np.arange(own.start, own.stop) for own in target.examples])
 
+    def _positions(self, slices: Slices) -> torch.Tensor:
+        return self._row(slices, [np.arange(len(example)) for example in slices.examples])
+
     def _shift_right(self, labels: Tokens) -> np.ndarray:
-        earlier = np.where(labels == IGNORED, self.config.pad_token_id, labels)[:-1]
-        return np.append(self.config.decoder_start_token_id, earlier)
+        config = getattr(self.config, "decoder", self.config)  # T5Gemma's decoder has a config of its own
+        start = config.decoder_start_token_id if config is self.config else config.bos_token_id
+        return np.append(start, np.where(labels == IGNORED, config.pad_token_id, labels)[:-1])
 
 
 class EncoderDecoder:

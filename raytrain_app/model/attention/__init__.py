@@ -25,20 +25,27 @@ def span_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     position_bias: torch.Tensor | None = None,
+    s_aux: torch.Tensor | None = None,  # attention sinks
     **_: Any,
 ) -> tuple[torch.Tensor, None]:  # [1, slice tokens, heads, head_dim]
-    if attention_mask is not None or (sliding_window and not spans.causal):
+    if attention_mask is not None:
         raise ValueError("it masks attention in a way that spans can't express")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     key, value = spans.gather(key, value)
+    window = None if spans.is_cross else getattr(module, "span_window", None)
+    if window and window.is_chunked:
+        spans = spans.in_chunks
+    elif window:  # a bidirectional mask's size counts the keys on one side of the query
+        sliding_window = window.size + (not spans.causal)
     scoring = Scoring(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         dropout=dropout,
         window=sliding_window or None,
         cap=softcap,
         bias=position_bias if position_bias is not None and position_bias.numel() else None,
+        sinks=s_aux,
     )
-    if spans.kernels.flash and fused.serves(query, value, scoring):
+    if spans.kernels.flash and fused.serves(query, value, spans, scoring):
         kernel = fused.attend
     else:
         kernel = bucketed.attend if spans.kernels.bucketed else portable.attend

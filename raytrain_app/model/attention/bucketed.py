@@ -1,4 +1,4 @@
-"""Attention in a few padded batches, for what flash attention lacks: a position bias, a soft cap, dropout and fp32.
+"""Attention in a few padded batches, for what flash attention lacks: a position bias, a soft cap, dropout or fp32.
 
 Nothing but the inputs is kept for the backward pass, which computes each bucket's scores again.
 """
@@ -14,30 +14,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_app.model.attention.buckets import Bucket, buckets_of
-from raytrain_app.model.attention.spans import Scoring, Spans
+from raytrain_app.model.attention.spans import Scoring, Spans, softmax
 from raytrain_app.parallel.opaque import object_of, opaque
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     """Computes attention bucket by bucket. The shapes are those of `portable.attend`."""
-    return _Attention.apply(query, key, value, scoring.bias, spans, replace(scoring, bias=None))
+    return _Attention.apply(
+        query, key, value, scoring.bias, scoring.sinks, spans, replace(scoring, bias=None, sinks=None)
+    )
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, spans: Spans, scoring: Scoring
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, sinks: Any, spans: Spans, scoring: Scoring
     ) -> Tensor:
         ctx.spans = spans  # the handle is valid only while the spans are alive
         ctx.settings = (scoring.scale, scoring.dropout, scoring.window, scoring.cap)
-        output, seed = _forward(query, key, value, bias, spans.handle, *ctx.settings)
-        ctx.save_for_backward(seed, query, key, value, bias)
+        output, seed = _forward(query, key, value, bias, sinks, spans.handle, *ctx.settings)
+        ctx.save_for_backward(seed, query, key, value, bias, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _backward(upstream, *ctx.saved_tensors, ctx.spans.handle, *ctx.settings)
-        return (*gradients[:3], gradients[3] if len(gradients) > 3 else None, None, None)
+        seed, *inputs = ctx.saved_tensors
+        gradients = list(_backward(upstream, seed, *inputs, ctx.spans.handle, *ctx.settings))
+        return (*[None if tensor is None else gradients.pop(0) for tensor in inputs], None, None)
 
 
 def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -50,6 +53,7 @@ def _forward(
     key: Tensor,
     value: Tensor,
     bias: Tensor | None,
+    sinks: Tensor | None,
     handle: Tensor,
     scale: float,
     dropout: float,
@@ -60,17 +64,17 @@ def _forward(
     scoring = Scoring(scale, dropout, window, cap)
     buckets, slice_order = buckets_of(object_of(handle), query, window)
     seed = torch.randint(1 << 62, (1,), device="cpu") if dropout else torch.zeros(1, dtype=torch.long, device="cpu")
-    query = _with_zero_row(query)
+    query, learned = _with_zero_row(query), _learned(bias, sinks)
     with _seeded(seed, query.device, dropout):
         outputs = [
-            _attend_bucket(bucket, scoring, query[bucket.queries], key[bucket.keys], value[bucket.keys], bias)
+            _attend_bucket(bucket, scoring, query[bucket.queries], key[bucket.keys], value[bucket.keys], learned)
             for bucket in buckets
         ]
     return _in_slice_order(outputs, slice_order), seed
 
 
 def _backward_shapes(upstream: Tensor, seed: Tensor, *inputs: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs[:4] if tensor is not None]
+    return [tensor.new_empty(tensor.shape) for tensor in inputs[:5] if tensor is not None]
 
 
 @opaque("bucketed_attention_backward", _backward_shapes)
@@ -81,44 +85,51 @@ def _backward(
     key: Tensor,
     value: Tensor,
     bias: Tensor | None,
+    sinks: Tensor | None,
     handle: Tensor,
     scale: float,
     dropout: float,
     window: int | None,
     cap: float | None,
 ) -> list[Tensor]:
-    """Returns the gradients of the query, key and value, and of the bias if there is one."""
+    """Returns the gradients of the query, key and value, and of the bias and the sinks if there are any."""
     scoring = Scoring(scale, dropout, window, cap)
     buckets, slice_order = buckets_of(object_of(handle), query, window)
     query, upstream = _with_zero_row(query), _with_zero_row(upstream)
-    biases = [] if bias is None else [bias]
+    learned = _learned(bias, sinks)
     # Many rows may share a key, so these are summed in fp32.
-    d_key, d_value, *d_biases = (like.new_zeros(like.shape, dtype=torch.float32) for like in (key, value, *biases))
+    summed = (key, value, *learned.values())
+    d_key, d_value, *d_learned = (like.new_zeros(like.shape, dtype=torch.float32) for like in summed)
     d_queries = []
     with _seeded(seed, query.device, dropout):
         for bucket in buckets:
-            inputs = (query[bucket.queries], key[bucket.keys], value[bucket.keys], *biases)
+            inputs = (query[bucket.queries], key[bucket.keys], value[bucket.keys], learned)
             # Autograd is off inside an operator, but `vjp` works there.
             pull_back = torch.func.vjp(partial(_attend_bucket, bucket, scoring), *inputs)[1]
-            d_q, d_k, d_v, *d_b = pull_back(upstream[bucket.queries], retain_graph=False, create_graph=False)
+            d_q, d_k, d_v, d_l = pull_back(upstream[bucket.queries], retain_graph=False, create_graph=False)
             d_queries.append(d_q)
             key_indices = bucket.keys.flatten()
             d_key.index_add_(0, key_indices, d_k.flatten(0, 1).float())
             d_value.index_add_(0, key_indices, d_v.flatten(0, 1).float())
-            for total, gradient in zip(d_biases, d_b, strict=True):
+            for total, gradient in zip(d_learned, d_l.values(), strict=True):
                 total += gradient
-    return [_in_slice_order(d_queries, slice_order), d_key.to(key.dtype), d_value.to(value.dtype), *d_biases]
+    totals = zip((d_key, d_value, *d_learned), summed, strict=True)
+    return [_in_slice_order(d_queries, slice_order), *(total.to(like.dtype) for total, like in totals)]
+
+
+def _learned(bias: Tensor | None, sinks: Tensor | None) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in (("bias", bias), ("sinks", sinks)) if tensor is not None}
 
 
 def _attend_bucket(
-    bucket: Bucket, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+    bucket: Bucket, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, learned: dict[str, Tensor]
 ) -> Tensor:
     """Attends [rows, queries, heads, head_dim] to [rows, keys, key heads, head_dim]. Returns the query's shape."""
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     groups = query.shape[1] // key.shape[1]
     if groups > 1:  # CUDA's memory-efficient kernel has no grouped heads
         key, value = (tensor.repeat_interleave(groups, dim=1) for tensor in (key, value))
-    by_distance = bucket.mask
+    by_distance, bias, sinks = bucket.mask, learned.get("bias"), learned.get("sinks")
     if bias is not None:
         reach = len(bias) // 2
         biases = bias.index_select(0, bucket.distances.clamp(-reach, reach) + reach).T
@@ -127,12 +138,12 @@ def _attend_bucket(
     if by_distance is not None:
         by_pair = by_distance.unfold(1, key.shape[2], 1)  # [heads or 1, queries, keys]
         mask = by_pair.to(query.dtype, copy=True, memory_format=torch.contiguous_format) + mask
-    if scoring.cap is None:
+    if scoring.cap is None and sinks is None:
         output = F.scaled_dot_product_attention(query, key, value, mask, scoring.dropout, scale=scoring.scale)
     else:
-        scores = (query @ key.transpose(2, 3)).float() * (scoring.scale / scoring.cap)
-        weights = torch.add(mask, scores.tanh(), alpha=scoring.cap).softmax(-1).to(value.dtype)
-        output = F.dropout(weights, scoring.dropout) @ value
+        scores = (query @ key.transpose(2, 3)).float() * (scoring.scale / (scoring.cap or 1))
+        scores = torch.add(mask, scores.tanh(), alpha=scoring.cap) if scoring.cap else mask + scores
+        output = F.dropout(softmax(scores, sinks).to(value.dtype), scoring.dropout) @ value
     return output.transpose(1, 2)
 
 

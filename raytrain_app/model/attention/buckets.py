@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from raytrain_app.model.attention.spans import Spans
+from raytrain_app.model.attention.spans import Spans, is_hidden, keys_seen
 from raytrain_app.parallel.transfer import to_device
 
 QUERY_BLOCK = 512
@@ -32,7 +32,7 @@ class Bucket:
     keys: torch.Tensor  # [rows, keys]: indices in the pack
     padding: torch.Tensor  # [rows, 1, 1, keys]: HIDDEN for padding, else 0
     distances: torch.Tensor  # [queries + keys - 1]: key position - query position, by i + j
-    mask: torch.Tensor | None  # [1, queries + keys - 1]: HIDDEN for a distance that a causal query can't see, else 0
+    mask: torch.Tensor | None  # [1, queries + keys - 1]: HIDDEN for a distance that a query can't see, else 0
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,8 @@ def _blocks(spans: Spans, window: int | None) -> Iterator[_Block]:
         keys = span.key_index()
         for first in span.positions[::QUERY_BLOCK]:
             count = min(QUERY_BLOCK, span.positions.stop - first)
-            start = max(0, first - window + 1) if window else 0
-            stop = first + count if spans.causal else len(keys)
-            yield _Block(range(offset, offset + count), keys[start:stop], first - start)
+            seen = keys_seen(range(first, first + count), len(keys), spans.causal, window)
+            yield _Block(range(offset, offset + count), keys[seen.start : seen.stop], first - seen.start)
             offset += count
 
 
@@ -100,15 +99,13 @@ def _bucket(blocks: list[_Block], causal: bool, window: int | None, query: torch
         padding[row, shift : shift + len(block.keys)] = 0
 
     distances = np.arange(height + width - 1) - last
-    is_hidden = distances > 0
-    if window:
-        is_hidden |= distances <= -window
+    mask = HIDDEN * is_hidden(distances, causal, window)[None]
     device = query.device
     bucket = Bucket(
         to_device(queries, device),
         to_device(keys, device),
         to_device(padding[:, None, None], device, query.dtype),
         to_device(distances, device),
-        to_device(HIDDEN * is_hidden[None], device, torch.float32) if causal else None,
+        to_device(mask, device, torch.float32) if causal or window else None,
     )
     return bucket, queries

@@ -1,15 +1,22 @@
 """All spans in one call of CUDA's variable-length flash attention."""
 
-from typing import Any
+from functools import partial
 
 import torch
 
 from raytrain_app.model.attention.spans import Scoring, Spans
 from raytrain_app.parallel.compat import varlen_attention
+from raytrain_app.parallel.exchange import repeat_rows
 
 
-def serves(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:
+def serves(query: torch.Tensor, value: torch.Tensor, spans: Spans, scoring: Scoring) -> bool:
+    assert spans.offsets is not None
     head_dim = query.shape[-1]
+    if scoring.sinks is not None and not spans.kernels.flash_sinks:
+        return False
+    # Flash attention centres a window as if a span's last query were at its last key, which a slice's need not be.
+    if scoring.window and not spans.causal and spans.offsets.key_index is not None:
+        return False
     plain = scoring.cap is None and scoring.bias is None and not scoring.dropout
     return plain and query.dtype.itemsize == 2 and head_dim == value.shape[-1] and fits(head_dim)
 
@@ -23,25 +30,20 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: S
     offsets = spans.offsets
     assert offsets is not None
     if offsets.key_index is not None:
-        key = _RepeatRows.apply(key, offsets.key_index)
-        value = _RepeatRows.apply(value, offsets.key_index)
+        key = repeat_rows(key, offsets.key_index)
+        value = repeat_rows(value, offsets.key_index)
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     bounds = (offsets.queries, offsets.keys, offsets.most_queries, offsets.most_keys)
-    window = (scoring.window - 1 if scoring.window else -1, 0 if spans.causal else -1)
-    return varlen_attention(query, key, value, *bounds, scale=scoring.scale, window_size=window)
-
-
-class _RepeatRows(torch.autograd.Function):
-    """`index_select` that sums gradients in fp32. In bf16, the sum for a prefix of 1,024 examples is a third off."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(index)
-        ctx.count = rows.shape[0]
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (index,) = ctx.saved_tensors
-        total = upstream.new_zeros(ctx.count, *upstream.shape[1:], dtype=torch.float32)
-        return total.index_add_(0, index, upstream.float()).to(upstream.dtype), None
+    reach = scoring.window - 1 if scoring.window else -1
+    flash = partial(varlen_attention, scale=scoring.scale, window_size=(reach, 0 if spans.causal else reach))
+    if scoring.sinks is None:
+        return flash(query, key, value, *bounds)
+    output, log_sum = flash(query, key, value, *bounds, with_log_sum=True)
+    log_sum = log_sum.detach().T  # [slice tokens, heads]: the log-sum-exp of each query's scores
+    if torch.is_grad_enabled():
+        # The kernel gives that sum no gradient. The mean score under the attention weights has the same gradient.
+        mean_key = flash(query.detach(), key.detach(), key, *bounds)
+        mean_score = (query.float() * mean_key).sum(-1) * scoring.scale
+        log_sum = log_sum + (mean_score - mean_score.detach())
+    left_by_sink = torch.sigmoid(log_sum - scoring.sinks)
+    return (output * left_by_sink.unsqueeze(-1)).to(output.dtype)

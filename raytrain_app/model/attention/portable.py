@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
-from raytrain_app.model.attention.spans import Scoring, Span, Spans
+from raytrain_app.model.attention.spans import Scoring, Span, Spans, is_hidden, keys_seen, softmax
 from raytrain_app.model.layers import dropout
 
 QUERY_BLOCK = 512
@@ -48,31 +48,27 @@ def _reader(pack: Tensor, spans: Spans) -> Callable[[Span], Tensor]:
 def _attend_span(q: Tensor, k: Tensor, v: Tensor, span: Span, spans: Spans, scoring: Scoring) -> list[Tensor]:
     window = scoring.window if scoring.window and scoring.window < len(k) else None
     # With dropout on the CPU, SDPA would keep every score for the backward pass.
-    explicit = scoring.cap is not None or scoring.bias is not None or (scoring.dropout > 0 and q.is_cpu)
+    changes_scores = any(each is not None for each in (scoring.cap, scoring.bias, scoring.sinks))
+    explicit = changes_scores or (scoring.dropout > 0 and q.is_cpu)
     if not explicit and window is None:
-        return [_sdpa(q, k, v, spans, scoring, None)]
+        return [_sdpa(q, k, v, span.positions.start, spans, scoring, None)]
     outputs = []
     for index, block in enumerate(q.split(QUERY_BLOCK) if len(q) > QUERY_BLOCK else [q]):
         first = span.positions[index * QUERY_BLOCK]
-        start = max(0, first - window + 1) if window else 0
-        stop = first + len(block) if spans.causal else len(k)
-        inputs = (block, _part(k, start, stop), _part(v, start, stop))
+        seen = keys_seen(range(first, first + len(block)), len(k), spans.causal, window)
+        inputs = (block, _part(k, seen.start, seen.stop), _part(v, seen.start, seen.stop), first - seen.start)
         if not explicit:
             outputs.append(_sdpa(*inputs, spans, scoring, window))
         elif len(k) > KEYS_WORTH_RECOMPUTING and torch.is_grad_enabled():
-            outputs.append(checkpoint(_explicit, *inputs, first - start, spans.causal, scoring, use_reentrant=False))
+            outputs.append(checkpoint(_explicit, *inputs, spans.causal, scoring, use_reentrant=False))
         else:
-            outputs.append(_explicit(*inputs, first - start, spans.causal, scoring))
+            outputs.append(_explicit(*inputs, spans.causal, scoring))
     return outputs
 
 
 def _offsets(queries: int, keys: int, lead: int, device: torch.device) -> Tensor:
     """Returns key position - query position as [queries, keys]. The first query is at the position of key `lead`."""
     return torch.arange(keys, device=device) - torch.arange(lead, lead + queries, device=device)[:, None]
-
-
-def _hidden(offsets: Tensor, window: int | None) -> Tensor:
-    return (offsets > 0) | (offsets <= -window) if window else offsets > 0
 
 
 def _lower_right(queries: int, keys: int) -> CausalBias:
@@ -82,18 +78,18 @@ def _lower_right(queries: int, keys: int) -> CausalBias:
     return mask
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scoring: Scoring, window: int | None) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, lead: int, spans: Spans, scoring: Scoring, window: int | None) -> Tensor:
     # On the CPU, `is_causal` skips half of a long square and a mask skips nothing, so a few queries are padded.
     missing = len(k) - len(q)
     if spans.causal and q.is_cpu and not window and len(q) > QUERY_BLOCK and 0 < 4 * missing <= len(q):
-        return _sdpa(F.pad(q, (0, 0, 0, 0, missing, 0)), k, v, spans, scoring, None)[missing:]
+        return _sdpa(F.pad(q, (0, 0, 0, 0, missing, 0)), k, v, 0, spans, scoring, None)[missing:]
     mask = None
-    if spans.causal and (window or len(q) != len(k)):  # `is_causal` aligns at the start, spans at the end
-        shape = (len(q), len(k), window, q.dtype)
+    if window or (spans.causal and missing):  # `is_causal` aligns at the start, spans at the end
+        shape = (len(q), len(k), lead, window, q.dtype)
         if shape not in spans.cache and q.is_cuda and not window:
             spans.cache[shape] = _lower_right(len(q), len(k))
         elif shape not in spans.cache:
-            hidden = _hidden(_offsets(len(q), len(k), missing, q.device), window)
+            hidden = is_hidden(_offsets(len(q), len(k), lead, q.device), spans.causal, window)
             spans.cache[shape] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         mask = spans.cache[shape]
     if q.is_cuda and k.shape[1] != q.shape[1]:  # CUDA's memory-efficient kernel has no grouped heads
@@ -120,7 +116,7 @@ def _explicit(q: Tensor, k: Tensor, v: Tensor, lead: int, causal: bool, scoring:
     if scoring.bias is not None:
         reach = len(scoring.bias) // 2
         scores = scores + F.embedding(offsets.clamp(-reach, reach) + reach, scoring.bias).permute(2, 0, 1)
-    if causal:
-        scores = scores.masked_fill(_hidden(offsets, scoring.window), -torch.inf)
-    weights = dropout(scores.softmax(-1).to(v.dtype), scoring.dropout)
+    if causal or scoring.window:
+        scores = scores.masked_fill(is_hidden(offsets, causal, scoring.window), -torch.inf)
+    weights = dropout(softmax(scores, scoring.sinks).to(v.dtype), scoring.dropout)
     return torch.bmm(weights.reshape(key_heads, -1, keys), v.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)

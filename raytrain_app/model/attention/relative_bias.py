@@ -1,4 +1,4 @@
-"""Span attention for T5: each layer gets its own kind of spans, and a position bias by offset, not by token pair."""
+"""Span attention for T5: its position bias is given by offset, not by token pair."""
 
 import warnings
 from copy import copy
@@ -8,20 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain_app.model.attention.spans import Spans
-from raytrain_app.model.units import blocks
-
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
+from raytrain_app.model.attention.routing import Call
+from raytrain_app.model.parts import blocks
 
 
-class EncoderDecoderSpans:
-    """An encoder-decoder's three kinds of attention."""
-
-    def __init__(self, source: Spans, target: Spans, cross: Spans) -> None:
-        self.source, self.target, self.cross = source, target, cross
-
-
-def route_spans(model: nn.Module) -> None:
+def bias_by_offset(model: nn.Module) -> None:
     # A block returns the bias that it was given, which FSDP warns of. Nothing changes the bias in place.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(\w*T5\w*\) returned a view")
     for block in blocks(model):
@@ -39,9 +30,9 @@ def _unweighted(layer: Any) -> Any:
     return unweighted
 
 
-def _add_buckets(unweighted: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+def _add_buckets(unweighted: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Adds each offset's bucket to the call. A hook is never compiled, which could round the logarithm differently."""
-    if not isinstance(kwargs.get("spans"), EncoderDecoderSpans):
+    if "spans" not in kwargs:
         return None
     # One query in the middle of a row meets every offset; further ones share the outermost buckets.
     reach = unweighted.relative_attention_max_distance
@@ -49,16 +40,13 @@ def _add_buckets(unweighted: Any, block: Any, args: tuple[Any, ...], kwargs: dic
     return args, {**kwargs, "offset_buckets": buckets.flatten()}
 
 
-def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-    spans = kwargs.get("spans")
-    if not isinstance(spans, EncoderDecoderSpans):  # generation uses the model's own attention
+def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if "spans" not in kwargs:  # generation uses the model's own attention
         return args, kwargs
-    is_cross = kwargs.get("key_value_states") is not None
     bias = kwargs.get("position_bias")
     if bias is None and layer.has_relative_attention_bias:
         # The model passes this on from block to block, as it would its own square bias.
         bias = layer.relative_attention_bias(kwargs["offset_buckets"]).to(torch.float32, copy=True)
     elif bias is None:
         bias = torch.empty(0)  # or the layer would make a square of zeros
-    layer_spans = spans.cross if is_cross else spans.target if layer.is_decoder else spans.source
-    return args, {**kwargs, "spans": layer_spans, "position_bias": bias}
+    return args, {**kwargs, "position_bias": bias}

@@ -1,6 +1,7 @@
 """Spans, which every attention kernel takes: a span of queries attends to key ranges, causally or fully."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -22,6 +23,14 @@ class Span:
     def key_index(self) -> np.ndarray:
         return np.concatenate([np.arange(run.start, run.stop) for run in self.keys])
 
+    def in_chunks(self, size: int) -> Iterator["Span"]:
+        """Cuts a causal span at every `size` positions, as if each chunk were an example of its own."""
+        for first in range(self.positions.start // size * size, self.positions.stop, size):
+            kept = range(max(first, self.positions.start), min(first + size, self.positions.stop))
+            runs = zip(self.keys, accumulate(map(len, self.keys), initial=0), strict=False)
+            keys = (run[max(0, first - start) : max(0, kept.stop - start)] for run, start in runs)
+            yield Span(range(kept.start - first, kept.stop - first), tuple(filter(None, keys)))
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -29,6 +38,7 @@ class Kernels:
 
     flash: bool = False
     bucketed: bool = False
+    flash_sinks: bool = False  # flash attention may also serve a layer with attention sinks
 
 
 PORTABLE = Kernels()
@@ -63,9 +73,31 @@ class Scoring:
 
     scale: float
     dropout: float = 0.0
-    window: int | None = None  # keys seen, the query's own included
+    window: int | None = None  # a query sees the keys that are fewer than this many positions away
     cap: float | None = None
     bias: torch.Tensor | None = None  # [2 * reach + 1, heads], by key position - query position + reach
+    sinks: torch.Tensor | None = None  # [heads]: the score of one more key, whose value is zero
+
+
+def keys_seen(queries: range, keys: int, causal: bool, window: int | None) -> range:
+    """Returns the positions that any of these queries sees, among an example's first `keys`."""
+    reach = window - 1 if window else keys + queries.stop
+    return range(max(0, queries.start - reach), queries.stop if causal else min(keys, queries.stop + reach))
+
+
+def is_hidden(offsets: Any, causal: bool, window: int | None) -> Any:
+    """Tells for each key position - query position whether the mask hides it. Without a window, it must be causal."""
+    if not window:
+        return offsets > 0
+    return (offsets <= -window) | (offsets >= (1 if causal else window))
+
+
+def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """Turns [..., heads, queries, keys] into attention weights, which add up to less than 1 if there are sinks."""
+    if sinks is None:
+        return scores.softmax(-1)
+    sink_scores = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
 
 
 class Spans:
@@ -84,24 +116,34 @@ class Spans:
         kernels: Kernels = PORTABLE,
         prefixes: Sequence[tuple[range, ...]] = (),  # by example, the key ranges of its shared prefix
         sources: Sequence[int] = (),  # by example, the example of `keys` that it attends to, if not its own
+        positions: torch.Tensor | None = None,  # [1, slice tokens]: each query's, within its example
+        chunk: int | None = None,  # the chunk size of the layers that have chunked attention
     ) -> None:
         self.causal = causal
+        self.is_cross = queries is not keys
         self.kernels = kernels
-        self.cache: dict[Any, Any] = {}  # what a kernel works out once for all layers
-        self.members: list[Span] = []
+        self.positions = positions
+        members = []
         for piece in (piece for peer in peers.held for piece in queries.pieces[peer]):
             example = keys.examples[sources[piece.example] if sources else piece.example]
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
             prefix = prefixes[piece.example] if prefixes else ()
             shared = sum(map(len, prefix))
-            positions = range(shared + piece.positions.start, shared + piece.positions.stop)
-            self.members.append(Span(positions, (*prefix, seen)))
+            members.append(Span(range(shared + piece.positions.start, shared + piece.positions.stop), (*prefix, seen)))
         self._peers = peers
         self._pack_order = to_device(keys.pack_order(), device) if peers.count > 1 else None
         # A compiled block may read only tensors and numbers, and the same ones for every pack of a run.
         may_overlap = bool(prefixes) or peers.count > 1 or len(keys.examples) < len(queries.examples)
-        self.offsets = Offsets.of(self.members, may_overlap, device) if kernels.flash else None
-        self.handle = handle_of(self) if kernels.bucketed else None
+        if chunk:
+            self.in_chunks: Spans = copy(self)
+            self.in_chunks._hold([part for span in members for part in span.in_chunks(chunk)], may_overlap, device)
+        self._hold(members, may_overlap, device)
+
+    def _hold(self, members: list[Span], may_overlap: bool, device: torch.device) -> None:
+        self.members = members
+        self.cache: dict[Any, Any] = {}  # what a kernel works out once for all layers
+        self.offsets = Offsets.of(members, may_overlap, device) if self.kernels.flash else None
+        self.handle = handle_of(self) if self.kernels.bucketed else None
 
     def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """All-gathers keys and values in one collective: [slice tokens, key heads, head_dim] to [pack tokens, ...]."""

@@ -15,7 +15,7 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Spans, Scoring], to
 
 _LENGTHS, _HEADS, _KEY_HEADS = [150, 3, 68], 4, 2
 _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced mask over 0.3
-_RESULTS = ("output", "query gradient", "key gradient", "value gradient", "bias gradient")
+_RESULTS = ("output", "query gradient", "key gradient", "value gradient", "gradient of the bias or sinks")
 
 
 def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
@@ -23,11 +23,20 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str 
     return _first_fault(_differences(fused.attend, device, dtype, head_dim, [Scoring(head_dim**-0.5)]))
 
 
+def flash_sinks_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Returns why flash attention can't be trusted with attention sinks, which read more of its results."""
+    return _first_fault(_differences(fused.attend, device, dtype, head_dim, [_with_sinks(device, head_dim)]))
+
+
+def _with_sinks(device: torch.device, head_dim: int) -> Scoring:
+    return Scoring(head_dim**-0.5, sinks=torch.linspace(-1, 3, _HEADS, device=device).requires_grad_())
+
+
 def bucketed_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     """Returns why the bucketed kernel can't be trusted on this device, or None if it can."""
     plain = Scoring(head_dim**-0.5)
     bias = torch.randn(21, _HEADS, generator=torch.Generator().manual_seed(1)).to(device).requires_grad_()
-    scorings = [plain, replace(plain, bias=bias), replace(plain, cap=1.5)]
+    scorings = [plain, replace(plain, bias=bias), replace(plain, cap=1.5), _with_sinks(device, head_dim)]
     fault = _first_fault(_differences(bucketed.attend, device, dtype, head_dim, scorings))
     return fault or _first_fault(_dropout_differences(device, dtype, head_dim, scorings))
 
@@ -56,10 +65,10 @@ def _case(
 def _differences(
     attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int, scorings: list[Scoring]
 ) -> Iterator[str]:
-    for peers, causal, window in ((1, True, None), (2, True, None), (2, True, 9), (2, False, None)):
+    for peers, causal, window in ((1, True, None), (2, True, None), (2, True, 9), (2, False, None), (1, False, 9)):
         spans, (q, k, v, upstream) = _case(device, dtype, head_dim, peers, causal)
         for scoring in (replace(unwindowed, window=window) for unwindowed in scorings):
-            inputs = (q, k, v) if scoring.bias is None else (q, k, v, scoring.bias)
+            inputs = [each for each in (q, k, v, scoring.bias, scoring.sinks) if each is not None]
             actual = attend(q, k, v, spans, scoring)
             expected = portable.attend(q.float(), k.float(), v.float(), spans, scoring).to(dtype)
             results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]

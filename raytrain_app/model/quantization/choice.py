@@ -1,6 +1,6 @@
 """Which of a model's layers QLoRA quantises, and the dtype of their scales."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.compat import is_skipped_in_4bit, modules_kept_in_fp32
+from raytrain_app.model.experts import matrix_names
+from raytrain_app.model.quantization.nf4 import quantize_linear
+from raytrain_app.model.quantization.nf4_experts import quantize_experts
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 
@@ -28,6 +31,24 @@ def quantizable_layers(model: Any, source: ModelSource, trained: Collection[nn.P
         and name in text
         and kept.isdisjoint(name.split("."))
         and not (skipped and is_skipped_in_4bit(whole_model(source).outer_name(name), skipped))
+    }
+
+
+def quantize_layers(layers: Iterable[Any], scale_dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
+    """Gives linear layers and fused experts on the meta device their 4-bit parameters, in place."""
+    for layer in layers:
+        if isinstance(layer, nn.Linear | Conv1D):
+            quantize_linear(layer, scale_dtype, compute_dtype)
+        else:
+            quantize_experts(layer, scale_dtype)
+
+
+def quantized_weights(layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Maps the name of each weight that these layers will hold in 4 bits to its layer."""
+    return {
+        f"{name}.{weight}": layer
+        for name, layer in layers.items()
+        for weight in (["weight"] if isinstance(layer, nn.Linear | Conv1D) else matrix_names(layer))
     }
 
 

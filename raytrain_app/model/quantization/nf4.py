@@ -5,7 +5,7 @@ its 16-bit scale. FSDP shards and gathers those rows like any other parameter's,
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Nf4Linear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The dequantised weight, for code that reads it directly, as DoRA and Mamba do."""
         shape = [self.out_features, self.in_features]
-        weight = _dequantized(self.codes, self.scales, shape, self.scale_dtype, self.compute_dtype)
+        weight = dequantized(self.codes, self.scales, shape, self.scale_dtype, self.compute_dtype)
         return weight.T if self.is_transposed else weight
 
     def initial_value(self, name: str, read: ReadRows, blocks: slice) -> Tensor:
@@ -50,32 +50,31 @@ class Nf4Linear(nn.Linear):
         rows = slice(start // width, math.ceil(stop / width))
         weight = read(slice(None)).T[rows] if self.is_transposed else read(rows)
         values = weight.flatten()[start % width :][: stop - start]
-        return (_codes if name == "codes" else _scales)(values, self.scale_dtype)
+        return (codes_of if name == "codes" else scales_of)(values, self.scale_dtype)
 
 
-def quantize_layers(layers: Iterable[Any], scale_dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
-    """Turns layers on the meta device into `Nf4Linear`, in place, so that adapters and FSDP units still hold them."""
-    for layer in layers:
-        bitsandbytes()
-        layer.is_transposed = isinstance(layer, Conv1D)
-        layer.out_features, layer.in_features = (layer.weight.T if layer.is_transposed else layer.weight).shape
-        layer.scale_dtype, layer.compute_dtype = scale_dtype, compute_dtype
-        blocks = math.ceil(layer.weight.numel() / BLOCK)
-        del layer.weight
-        layer.__class__ = Nf4Linear
-        for name, size in (("codes", BLOCK // 2), ("scales", scale_dtype.itemsize)):
-            empty = torch.empty(blocks, size, dtype=torch.uint8, device="meta")
-            layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+def quantize_linear(layer: Any, scale_dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
+    """Turns a layer on the meta device into `Nf4Linear`, in place, so that adapters and FSDP units still hold it."""
+    bitsandbytes()
+    layer.is_transposed = isinstance(layer, Conv1D)
+    layer.out_features, layer.in_features = (layer.weight.T if layer.is_transposed else layer.weight).shape
+    layer.scale_dtype, layer.compute_dtype = scale_dtype, compute_dtype
+    blocks = math.ceil(layer.weight.numel() / BLOCK)
+    del layer.weight
+    layer.__class__ = Nf4Linear
+    for name, size in (("codes", BLOCK // 2), ("scales", scale_dtype.itemsize)):
+        empty = torch.empty(blocks, size, dtype=torch.uint8, device="meta")
+        layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
 
 
 def as_quantized(weight: Tensor, scale_dtype: torch.dtype) -> Tensor:
     """Returns in fp32 the values that a 4-bit layer computes with. weight: [out, in]."""
     values = weight.flatten()
-    codes, scales = _codes(values, scale_dtype), _scales(values, scale_dtype)
-    return _dequantized(codes, scales, list(weight.shape), scale_dtype, torch.float32)
+    codes, scales = codes_of(values, scale_dtype), scales_of(values, scale_dtype)
+    return dequantized(codes, scales, list(weight.shape), scale_dtype, torch.float32)
 
 
-def _codes(values: Tensor, scale_dtype: torch.dtype) -> Tensor:
+def codes_of(values: Tensor, scale_dtype: torch.dtype) -> Tensor:
     """Quantises on the CPU whatever the device, so that every worker and every export rounds alike."""
 
     def quantize(blocks: Tensor) -> Tensor:
@@ -84,7 +83,7 @@ def _codes(values: Tensor, scale_dtype: torch.dtype) -> Tensor:
     return _by_block(values, scale_dtype, quantize, BLOCK // 2)
 
 
-def _scales(values: Tensor, scale_dtype: torch.dtype) -> Tensor:
+def scales_of(values: Tensor, scale_dtype: torch.dtype) -> Tensor:
     return _by_block(values, scale_dtype, lambda blocks: blocks.abs().amax(1).view(torch.uint8), scale_dtype.itemsize)
 
 
@@ -98,7 +97,7 @@ def _by_block(values: Tensor, dtype: torch.dtype, convert: Callable[[Tensor], Te
     return converted
 
 
-def _dequantized(
+def dequantized(
     codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: torch.dtype, dtype: torch.dtype
 ) -> Tensor:
     absmax = scales.flatten().view(scale_dtype).float()
@@ -117,7 +116,7 @@ def _product_shape(
 def _product(
     inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: torch.dtype, is_backward: bool
 ) -> Tensor:
-    weight = _dequantized(codes, scales, shape, scale_dtype, inputs.dtype)
+    weight = dequantized(codes, scales, shape, scale_dtype, inputs.dtype)
     output = linear(torch.atleast_2d(inputs).flatten(0, -2), weight.T if is_backward else weight)
     return output.view(*inputs.shape[:-1], shape[is_backward]).detach()  # or autograd would forbid changing it in place
 

@@ -39,6 +39,7 @@ def changed_layers(source: ModelSource, besides: Collection[str]) -> set[str]:
     for file in _open_files(source):
         for key in file.keys():  # noqa: SIM118 (not a dict)
             layer = whole_model(source).inner_name(key.removeprefix(_PREFIX).removesuffix(_SAVED_B))
+            layer = layer.removesuffix(".base_layer")  # peft wraps fused experts once for each matrix
             if key.endswith(_SAVED_B) and layer not in besides and file.get_tensor(key).any():
                 changed.add(layer)
     return changed

@@ -9,12 +9,14 @@ import torch
 
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import LoraSection
+from raytrain_app.model.experts import fused_experts, matrix_names
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.score_head import score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers, read_parameter
+from raytrain_app.model.tuning.expert_adapters import adapted_matrices
 from raytrain_app.model.tuning.lora_config import adapted_layers, peft_config, renamed_tables
 from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 
@@ -31,9 +33,10 @@ def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:
         raise JobError(
             f"model.init_from: that adapter was trained on another commit; set model.revision: {earlier['revision']}"
         )
-    if variant := next(filter(earlier.get, ("rank_pattern", "alpha_pattern", "target_parameters")), None):
+    if variant := next(filter(earlier.get, ("rank_pattern", "alpha_pattern")), None):
         raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
     _check_same_whole_modules(source, model, lora, earlier)
+    _check_same_experts(source, model, lora, earlier.get("target_parameters") or [])
     config = peft_config(model, lora, source)
     earlier_tokens = renamed_tables(earlier.get("trainable_token_indices"), whole_model(source).inner_name)
     for key, wanted, found in (
@@ -64,6 +67,18 @@ def _check_same_layers(source: ModelSource, model: Any, lora: LoraSection, earli
     found = {name for name in _named(source, model, earlier_targets) if not f"{name}.".startswith(inside_whole)}
     if wanted != (found & (text | wanted)) | changed_layers(source, besides=text):
         raise JobError(f"model.lora.targets: the adapter in model.init_from has {earlier_targets}; use the same.")
+
+
+def _check_same_experts(source: ModelSource, model: Any, lora: LoraSection, earlier_targets: list[str]) -> None:
+    outer_name = whole_model(source).outer_name
+    found = {name for name, _ in model.named_parameters() if ending_in([name, outer_name(name)], earlier_targets)}
+    if found == set(adapted_matrices(model, lora)):
+        return
+    if found and found != {
+        f"{name}.{matrix}" for name, each in fused_experts(model).items() for matrix in matrix_names(each)
+    }:
+        raise JobError("model.init_from: that adapter's target_parameters are not all of the experts; merge it first.")
+    raise JobError(f"model.lora.experts: the adapter in model.init_from has {str(bool(found)).lower()}; use the same.")
 
 
 def _check_same_whole_modules(source: ModelSource, model: Any, lora: LoraSection, earlier: dict[str, Any]) -> None:

@@ -14,13 +14,23 @@ from transformers.pytorch_utils import Conv1D
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.base import Base
-from raytrain_app.model.quantization.choice import quantizable_layers, scale_dtype_of
+from raytrain_app.model.quantization.choice import quantizable_layers, quantized_weights, scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.model.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
+from raytrain_app.model.quantization.nf4_experts import initial_bytes
 from raytrain_app.model.score_head import output_layer, score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
 from raytrain_app.model.tuning.continuing import check_continues
+from raytrain_app.model.tuning.expert_adapters import (
+    adapted_experts,
+    add_adapters,
+    from_peft_layout,
+    in_peft_layout,
+    initial_adapter,
+    is_expert_adapter,
+    peft_name,
+)
 from raytrain_app.model.tuning.lora_config import peft_config, saved_config
 from raytrain_app.model.tuning.merging import merged
 from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
@@ -50,7 +60,11 @@ class Lora:
         return ends <= self._trained_whole(model)
 
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
-        return quantizable_layers(model, self.source, self._trained_whole(model)) if self.is_quantized else {}
+        if not self.is_quantized:
+            return {}
+        return quantizable_layers(model, self.source, self._trained_whole(model)) | adapted_experts(
+            model, self.settings
+        )
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
         from peft import inject_adapter_in_model
@@ -60,6 +74,7 @@ class Lora:
         layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
         whole = self._trained_whole(model)
         config = peft_config(model, self.settings, self.source)
+        with_adapters = adapted_experts(model, self.settings)
         if config.trainable_token_indices:
             self._check_added_tokens(model)
         try:
@@ -78,12 +93,21 @@ class Lora:
                 from raytrain_app.model.tuning.dora import Dora
 
                 model.get_submodule(layer).lora_variant["default"] = Dora()
+        for experts in with_adapters.values():
+            add_adapters(experts, self.settings)
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         owner, _, attribute = name.replace(".token_adapter", "").replace(".base_layer", "").rpartition(".")
         if parameter.dtype == torch.uint8:
             layer = base.model.get_submodule(name.rpartition(".")[0])
-            return layer.initial_value(attribute, partial(base.weights.read, f"{owner}.weight"), rows)
+            if isinstance(layer, Nf4Linear):
+                return layer.initial_value(attribute, partial(base.weights.read, f"{owner}.weight"), rows)
+            return initial_bytes(layer, attribute, lambda matrix: base.weights.read(f"{owner}.{matrix}", rows))
+        if is_expert_adapter(name) and self.source.adapter:
+            return from_peft_layout(base.model, name, read_parameter(peft_name(base.model, name), self.source))[rows]
+        if is_expert_adapter(name):
+            members = range(base.model.get_submodule(owner).num_experts)[rows]
+            return initial_adapter(name, parameter.shape, members, self.seed)
         is_new_head = name.partition(".")[0] in score_heads(base.model) and not self.source.has_a_scoring_adapter
         if parameter.requires_grad and self.source.adapter and not is_new_head:
             return read_parameter(name, self.source)[rows]
@@ -106,13 +130,15 @@ class Lora:
         every_name = model.named_parameters(remove_duplicate=False)
         with_ties = {name: trained[names[parameter]] for name, parameter in every_name if parameter in names}
         config = peft_config(base.model, self.settings, self.source)
-        quantized = {f"{name}.weight": layer for name, layer in self.quantized_layers(base.model).items()}
+        quantized = quantized_weights(self.quantized_layers(base.model))
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
             # The base weight comes from its file, since half precision may have rounded the workers' frozen copy.
             weight = base.weights.read(name)
             if isinstance(quantized.get(name), Conv1D):
                 weight = as_quantized(weight.T, self._scale_dtype).T
+            elif name in quantized and weight.ndim == 3:
+                weight = torch.stack([as_quantized(matrix, self._scale_dtype) for matrix in weight])
             elif name in quantized:
                 weight = as_quantized(weight, self._scale_dtype)
             return merged(name, weight, with_ties, config, base.model).to(dtype)
@@ -121,7 +147,7 @@ class Lora:
         for module_name, module in whole_modules(base.model, self.settings.also_train).items():
             for name in module.state_dict(prefix=f"{module_name}.").keys() - trained.keys():
                 saved[name] = read(name, torch.float32).clone()  # peft also wants the tied names and the buffers
-        tensors = {saved_name(name, self.source): tensor for name, tensor in saved.items()}
+        tensors = {saved_name(name, self.source): tensor for name, tensor in in_peft_layout(base.model, saved).items()}
         adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source))
         return TunedWeights(read, is_collective=False, adapter=adapter)
 

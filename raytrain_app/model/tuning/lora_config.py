@@ -9,11 +9,13 @@ from transformers.pytorch_utils import Conv1D
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import LoraSection
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.compat import is_refused_by_peft
 from raytrain_app.model.patterns import ending_in, matched
 from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers
+from raytrain_app.model.tuning.expert_adapters import adapted_matrices
 from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 
 
@@ -26,7 +28,9 @@ def adapted_layers(model: Any, lora: LoraSection, source: ModelSource) -> list[s
     text = text_modules(model)
     layers = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
     names, wanted = list(layers), text | changed_layers(source, besides=text)
-    if lora.targets != "all-linear":
+    if lora.targets == "all-linear":
+        names = [name for name in names if not is_refused_by_peft(model, name)]
+    else:
         names = matched("model.lora.targets", lora.targets, names, "the blocks have no linear layer")
         for target in lora.targets:
             if text.isdisjoint(named := ending_in(names, [target])):
@@ -85,6 +89,9 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     layers = [whole.outer_name(name) for name in adapted_layers(model, lora, source)]
     config.inference_mode = True
     config.target_modules = sorted(_target_modules(whole.model, layers))
+    if matrices := adapted_matrices(model, lora):
+        config.target_parameters = [whole.outer_name(name) for name in matrices]
+        config.lora_dropout = 0.0  # peft refuses it beside target_parameters, and it has no part in serving
     config.trainable_token_indices = renamed_tables(config.trainable_token_indices, whole.outer_name)
     modules = whole_modules(model, lora.also_train)
     config.modules_to_save = [whole.outer_name(name) for name in modules] or None

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from raytrain_app.model.experts import LORA_A, LORA_B
 from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B
+from raytrain_app.model.tuning.expert_adapters import merged_experts
 
 
 def merged(
@@ -16,11 +18,15 @@ def merged(
     layer, _, kind = name.rpartition(".")
     if name in adapter:
         return adapter[name]
+    scaling = config.lora_alpha / (config.r**0.5 if config.use_rslora else config.r)
+    if name + LORA_A in adapter:
+        return merged_experts(
+            weight, adapter[name + LORA_A], adapter[name + LORA_B], scaling, model.get_submodule(layer)
+        )
     if kind == "weight" and layer + A in adapter:
         is_transposed = isinstance(model.get_submodule(layer), Conv1D)
         a, b = adapter[layer + A], adapter[layer + B]
         left, right = (a.T, b.T) if is_transposed else (b, a)
-        scaling = config.lora_alpha / (config.r**0.5 if config.use_rslora else config.r)
         weight = weight.to(torch.float32, copy=True).addmm_(left, right, alpha=scaling)
         if config.use_dora:
             by_output = weight.T if is_transposed else weight

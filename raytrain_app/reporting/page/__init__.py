@@ -20,6 +20,10 @@ from raytrain_app.reporting.stored_run import SHARES, Line, StoredRun, speed
 _CHARTS = {
     "grad_norm": ("Gradient norm", 1),
     "learning_rate": ("Learning rate", 1),
+    "balancing_loss": ("Load-balancing loss", 1),
+    "expert_load": ("Busiest expert's load over the mean load, averaged over layers", 1),
+    "expert_load_worst_layer": ("Busiest expert's load over the mean load, in the worst layer", 1),
+    "idle_experts": ("Experts without a token, %", 100),
     "tokens_per_second": ("Tokens per second", 1),
     "mfu": ("Model FLOPs utilisation, %", 100),
     "peak_memory_bytes": ("Peak memory of a worker, GiB", 2**-30),

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from raytrain_app.job.schema import SamplingSection
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import position_limit
+from raytrain_app.model.packing import minds_left_padding
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.training.evaluation.sampling import Sampler, sampler_for
 from raytrain_app.training.worker import Worker
@@ -33,7 +34,7 @@ def generate_on_all_ranks(
     def kind_of(number: int) -> tuple[int, int]:
         return number // window, room_to_reply(config, len(prompts[number]), job.eval.max_new_tokens)
 
-    size = job.eval.batch_size if worker.spec.packed else 1
+    size = job.eval.batch_size if worker.spec.packed and not minds_left_padding(worker.engine.model) else 1
     # A rank that has finished keeps stepping until all have, so concurrent batches need the same token limit.
     by_limit: dict[int, list[list[int]]] = {}
     for (_, limit), (*alike,) in groupby(sorted(prompts, key=lambda n: (n // window, len(prompts[n]))), kind_of):

@@ -9,8 +9,8 @@ from raytrain_app.training.worker import Worker
 
 
 def export(worker: Worker, history: History, refuse: Callable[[], None] = lambda: None) -> None:
-    """Writes the export. This is a collective of the first shard group, since other replicas hold the same weights."""
-    if worker.mesh.rank not in worker.mesh.layout.shard_groups[0]:
+    """Writes the export. This is a collective of the first replica's ranks, since the others hold the same weights."""
+    if not any(worker.mesh.rank in group for group in worker.mesh.layout.expert_grid[0]):
         return
     spec = worker.spec
     base = Base.of(spec.source)

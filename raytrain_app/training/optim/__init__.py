@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.job.kinds import OPTIMIZERS
 from raytrain_app.job.schema import OptimizerSection, optimizer_settings
-from raytrain_app.model.units import blocks
+from raytrain_app.model.parts import blocks
 
 # A hidden parameter is the matrix of a linear layer inside a block, or a stack of experts' matrices.
 Role = Literal["hidden", "embedding", "other"]

@@ -1,0 +1,125 @@
+"""Tries every causal language model of the installed transformers: is it packed, unpacked or refused, and is it right?
+
+    python -m benchmarks.families [MODEL_TYPE ...] [--output FILE] [--verdicts-only]
+
+Each model gets its default config, which has a published model's size. Whatever raytrain would train is then compared
+with the model's own forward pass again, on other weights and on much longer examples than those of the start-up test.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.model import probe
+from raytrain_app.model.architectures import architecture_of, collator_for
+from raytrain_app.model.building import meta_model
+from raytrain_app.model.narrowing import VOCABULARY, shallow
+from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.parallel.context import Peers
+
+LENGTHS, SHARED = (150, 2, 67, 90), 40
+SECONDS, MEMORY = 600, 8 << 30
+
+
+def default_config(model_type: str) -> Any:
+    """Returns the default config. An encoder, or half of an encoder-decoder, is made a decoder as its docs say."""
+    config = transformers.AutoConfig.for_model(model_type)
+    for name, value in (("is_decoder", True), ("is_encoder_decoder", False), ("causal", True)):
+        if getattr(config, name, value) != value:
+            setattr(config, name, value)
+    return config
+
+
+def judge(model_type: str, verdicts_only: bool) -> dict[str, Any]:
+    try:
+        config = default_config(model_type)
+        meta_model(default_config(model_type), False)
+    except Exception as error:
+        return {"verdict": "not built", "reason": first_line(error)}
+    try:
+        obstacle = probe.why_not_packable(config, False)
+    except JobError as error:
+        return {"verdict": "refused", "reason": str(error)}
+    found: dict[str, Any] = {"verdict": "unpacked", "reason": str(obstacle)} if obstacle else {"verdict": "packed"}
+    if verdicts_only:
+        return found
+    try:
+        return found | {"error": gradient_error(config, packed=not obstacle)}
+    except Exception as error:
+        return found | {"not compared": first_line(error)}
+
+
+def gradient_error(config: Any, packed: bool) -> float:
+    """Returns the distance of raytrain's gradient from the reference's, relative to the latter's norm."""
+    with probe.seeded_on_one_thread(1):
+        model = probe.small_copy(shallow(config) or config, False)
+        random = np.random.default_rng(1)
+        rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in LENGTHS]
+        rows[2][:SHARED] = rows[0][:SHARED]
+        examples = list(map(architecture_of(model.config).rows.example_class.synthetic, rows, rows))
+        expected = probe.gradients_of(model, sum(probe.own_loss(model, example) for example in examples))
+        options = {"peers": Peers(3, held=(0, 1, 2)), "share_prefixes": True} if packed else {}
+        collate = collator_for(model.config, torch.device("cpu"), packed, **options)
+        root = ModelWithLoss(model, packed)
+        packs = [examples] if packed else [[example] for example in examples]
+        actual = probe.gradients_of(model, sum(root(collate(pack)) for pack in packs))
+    norm = torch.nn.utils.get_total_norm
+    return float(norm([actual[name] - expected[name] for name in expected]) / norm(expected.values()))
+
+
+def _send(connection: Any, *arguments: Any) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    connection.send(judge(*arguments))
+
+
+def judge_apart(model_type: str, verdicts_only: bool) -> dict[str, Any]:
+    """Judges a model in a process of its own, so that running out of memory or time ends only that."""
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=_send, args=(sending, model_type, verdicts_only))
+    start = time.perf_counter()
+    process.start()
+    sending.close()
+    try:
+        found = receiving.recv() if receiving.poll(SECONDS) else {"verdict": "failed", "reason": "out of time"}
+    except EOFError:
+        found = {"verdict": "failed", "reason": "its process died"}
+    process.kill()
+    process.join()
+    return found | {"seconds": round(time.perf_counter() - start, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--output", type=Path, help="a JSON file for the results")
+    parser.add_argument("--verdicts-only", action="store_true", help="leave out the second comparison")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    judge("gpt2", verdicts_only=True)  # imports what every fork needs
+    results = {}
+    for model_type in options.model_types:
+        results[model_type] = judge_apart(model_type, options.verdicts_only)
+        print(model_type, json.dumps(results[model_type]), flush=True)
+    print(dict(Counter(found["verdict"] for found in results.values())))
+    errors = {name: found["error"] for name, found in results.items() if "error" in found}
+    print(f"{len(errors)} compared; wrong: {[name for name, error in errors.items() if not error <= 1e-4]}")
+    if options.output:
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Which keys each attention layer's mask hides. Many layers don't pass their window on, so it comes from the config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from raytrain_app.model.parts import attention_layers
+
+
+@dataclass(frozen=True)
+class Window:
+    size: int
+    is_chunked: bool = False  # a query sees only the keys of its own chunk, as in Llama 4
+
+
+def chunk_size(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "attention_chunk_size", None)
+
+
+def mark_windows(model: nn.Module) -> None:
+    """Gives each attention layer a `span_window`, by the rule with which `transformers` makes masks and caches."""
+    for layer in attention_layers(model):
+        config = getattr(layer, "config", None)
+        sliding, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+        kinds, index = getattr(config, "layer_types", None), getattr(layer, "layer_idx", None)
+        if kinds:
+            kind = kinds[index] if index is not None and index < len(kinds) else ""
+            sliding, chunk = sliding if "sliding" in kind else None, chunk if "chunked" in kind else None
+        layer.span_window = Window(sliding) if sliding else Window(chunk, is_chunked=True) if chunk else None

@@ -1,0 +1,47 @@
+"""Fused experts: the modules that stack all of a layer's experts in each parameter, along dimension 0."""
+
+from typing import Any
+
+from torch import nn
+
+# What a matrix's name is followed by, in the names of the parameters that adapt it or hold it in 4 bits.
+LORA_A, LORA_B = "_lora_A", "_lora_B"  # [experts, rank, in] and [experts, out, rank]
+CODES, SCALES = "_codes", "_scales"  # [experts, blocks, bytes]
+
+
+def fused_experts(model: nn.Module) -> dict[str, Any]:
+    """Returns the modules of fused experts that `experts/forward.py` can run, by name."""
+    return {name: module for name, module in model.named_modules() if _is_fused(module)}
+
+
+def _is_fused(module: Any) -> bool:
+    if hasattr(module, "has_gate"):  # it follows transformers' experts interface
+        has_own_layers = any(any(True for _ in child.parameters()) for child in module.children())
+        return not getattr(module, "has_post_expert_norm", False) and not has_own_layers
+    matrices = (hasattr(module, name) or hasattr(module, name + CODES) for name in matrix_names(module))
+    return hasattr(module, "expert_dim") and hasattr(module, "act_fn") and all(matrices)
+
+
+def is_given_every_token(experts: Any) -> bool:
+    """Tells whether each expert gets a row for every token, of zeros unless it was chosen, as in Llama 4."""
+    return not hasattr(experts, "has_gate")
+
+
+def matrix_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_in_by_out(experts: Any) -> bool:
+    """Tells whether an expert's matrices are [in, out], unlike those of `nn.Linear`."""
+    return getattr(experts, "is_transposed", True)
+
+
+def routed_layers(model: Any) -> list[Any]:
+    """Returns a decoder's fused experts that have run, and so know which tokens they were given."""
+    layers = () if model.config.is_encoder_decoder else fused_experts(model).values()
+    return [experts for experts in layers if hasattr(experts, "choices")]
+
+
+def divisible_experts(model: nn.Module, parts: int) -> list[Any]:
+    """Returns the modules that `parallel.experts` divides. A teacher's may be none."""
+    return [module for module in fused_experts(model).values() if parts > 1 and module.num_experts % parts == 0]
