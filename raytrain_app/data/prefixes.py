@@ -30,11 +30,14 @@ class Suffix:
         return self.example.targets - int(np.count_nonzero(self.example.labels[1 : self.shared + 1] != IGNORED))
 
 
-def unshared_suffixes(examples: Sequence[Example], share: bool) -> list[Suffix]:
-    """Returns each example's suffix. Sorting by tokens puts an example next to its longest common prefix."""
+def unshared_suffixes(examples: Sequence[Example], share: bool, keep_tails: bool = False) -> list[Suffix]:
+    """Returns each example's suffix. Sorting by tokens puts an example next to its longest common prefix.
+
+    Sharing also leaves out the tail of an example, from which no target is predicted, unless `keep_tails`.
+    """
     if not share:
         return [Suffix(example, range(len(example.input_ids)), index) for index, example in enumerate(examples)]
-    rows = [example.needed_tokens for example in examples]
+    rows = [example.input_ids if keep_tails else example.needed_tokens for example in examples]
     order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
     shared = [0, *(common_prefix_length(rows[left], rows[right]) for left, right in pairwise(order))]
     return [Suffix(examples[at], range(start, len(rows[at])), at) for at, start in zip(order, shared, strict=False)]

@@ -50,6 +50,7 @@ class Collator(ABC):
     peers: Peers = field(default_factory=Peers)
     kernels: Kernels = PORTABLE
     share_prefixes: bool = False
+    keep_tails: bool = False  # every token counts in a mixture's load and balancing loss, even after the last target
 
     def __call__(self, pack: Pack) -> MicroBatch:
         # A rank with no examples still has to join every collective, so it gets an example without targets.

@@ -28,7 +28,7 @@ _FURTHER_CEILINGS = {
 }
 # These are in proportion to the hidden size.
 _WIDTHS = re.compile(
-    r"^mamba_(n_heads|num_heads|d_ssm)$|^n_mamba_heads$|^lru_width$|^attention_hidden_size$|^embedding_size$"
+    r"^mamba_(n_heads|num_heads|d_ssm)$|^n_mamba_heads$|^lru_width$|^(cross_)?attention_hidden_size$|^embedding_size$"
 )
 
 

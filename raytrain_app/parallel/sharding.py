@@ -111,8 +111,13 @@ def _is_share_of_experts(tensor: torch.Tensor, mesh: Mesh) -> bool:
 
 def full_tensor(tensor: torch.Tensor, mesh: Mesh, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Returns the unsharded tensor. Every rank that holds a part of this replica must call it."""
-    tensor = with_all_experts(tensor.detach().to(mesh.device, dtype), mesh)
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    tensor = tensor.detach().to(mesh.device, dtype)
+    gathered = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if mesh.experts is None or not _is_share_of_experts(tensor, mesh):
+        return gathered
+    whole = gathered.new_empty(mesh.layout.experts * len(gathered), *gathered.shape[1:])
+    compat.all_gather(whole, gathered.contiguous(), mesh.experts.get_group("experts"))
+    return whole
 
 
 def sum_of_squares(gradients: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -10,16 +10,19 @@ from raytrain_app.data.examples import Example
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention import bucketed, buckets, fused, portable, verification
 from raytrain_app.model.attention.spans import Kernels, Scoring, Spans
+from raytrain_app.model.experts import fused_experts
+from raytrain_app.model.head import LogitRule
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.slices import Slices
 from tests.support import reference
 from tests.support.cuda_branch import dense, dense_varlen, flash_on_cpu
 from tests.support.jobs import example_of
+from tests.support.models import HYBRIDS
 
 CPU = torch.device("cpu")
 LENGTHS = [37, 1, 12, 3]
-ALL = Kernels(flash=True, bucketed=True)
+ALL = Kernels(flash=True, bucketed=True, flash_sinks=True)
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def flash():
     assert calls
 
 
-def assert_kernel_is_right(attend, peers, causal, window=None, cap=None, biased=False):
+def assert_kernel_is_right(attend, peers, causal, window=None, cap=None, biased=False, has_sinks=False, chunk=None):
     torch.manual_seed(0)
     total = sum(LENGTHS)
     q, k, v, table = (
@@ -37,15 +40,19 @@ def assert_kernel_is_right(attend, peers, causal, window=None, cap=None, biased=
     )
     example = torch.repeat_interleave(torch.tensor(LENGTHS))
     offset = torch.arange(total) - torch.arange(total)[:, None]
-    allowed = (example == example[:, None]) & (offset <= (0 if causal else total)) & (offset > -(window or total))
+    allowed = (example == example[:, None]) & (offset <= (0 if causal else total)) & (offset.abs() < (window or total))
+    chunks = torch.cat([torch.arange(length) for length in LENGTHS]) // (chunk or total)
+    allowed &= chunks == chunks[:, None]
+    sinks = table[0] * 2 if has_sinks else None
     bias = table[offset.clamp(-5, 5) + 5].permute(2, 0, 1) if biased else 0
-    expected = dense(q, k, v, allowed, 0.4, cap, bias)
+    expected = dense(q, k, v, allowed, 0.4, cap, bias, sinks)
 
     slices, actual = Slices.of(LENGTHS, peers), torch.zeros_like(expected)
     for peer in range(peers):
         held = torch.from_numpy(slices.indices([peer]))
-        spans = Spans(slices, slices, causal, Peers(peers, (peer,)), CPU, ALL)
-        output = attend(q[held], k, v, spans, Scoring(0.4, 0.0, window, cap, table if biased else None))
+        spans = Spans(slices, slices, causal, Peers(peers, (peer,)), CPU, ALL, chunk=chunk)
+        scoring = Scoring(0.4, 0.0, window, cap, table if biased else None, table[0] * 2 if has_sinks else None)
+        output = attend(q[held], k, v, spans.in_chunks if chunk else spans, scoring)
         actual = actual.index_add(0, held[held >= 0], output[held >= 0])
     upstream = torch.randn_like(expected)
     ours, theirs = (
@@ -68,6 +75,10 @@ def assert_kernel_is_right(attend, peers, causal, window=None, cap=None, biased=
         {"causal": True, "window": 7, "cap": 0.8},
         {"causal": True, "biased": True},
         {"causal": False, "biased": True},
+        {"causal": False, "window": 4},
+        {"causal": False, "window": 3, "cap": 0.8},
+        {"causal": True, "window": 4, "has_sinks": True},
+        {"causal": True, "chunk": 5},
     ],
     ids=str,
 )
@@ -81,9 +92,17 @@ def test_the_portable_and_the_bucketed_kernel(monkeypatch, kernel, peers, small_
 
 
 @pytest.mark.parametrize("peers", [1, 2, 3])
-@pytest.mark.parametrize("options", [{"causal": True}, {"causal": False}, {"causal": True, "window": 4}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"causal": False}, {}, {"window": 4}, {"window": 4, "has_sinks": True}, {"chunk": 5}], ids=str
+)
 def test_the_fused_kernels_index_arithmetic(flash, peers, options):
-    assert_kernel_is_right(fused.attend, peers, **options)
+    assert_kernel_is_right(fused.attend, peers, **{"causal": True} | options)
+
+
+def test_the_fused_kernel_takes_a_bidirectional_window_only_over_whole_examples(flash):
+    assert_kernel_is_right(fused.attend, 1, causal=False, window=4)
+    slices, query = Slices.of(LENGTHS, 2), torch.zeros(1, 2, 8, dtype=torch.bfloat16)
+    assert not fused.serves(query, query, Spans(slices, slices, False, Peers(2), CPU, ALL), Scoring(1.0, window=4))
 
 
 @pytest.mark.parametrize("attend", [portable.attend, fused.attend, bucketed.attend])
@@ -150,6 +169,17 @@ def test_the_start_up_check_passes_a_right_kernel_and_names_what_is_wrong_with_o
     assert "unexpected keyword" in fault(lambda q, k, v, *sizes: q)
 
 
+def test_the_start_up_check_of_sinks_sees_a_log_sum_in_another_base(monkeypatch):
+    def in_base_two(*inputs, with_log_sum=False, **options):
+        output, log_sum = dense_varlen(*inputs, with_log_sum=True, **options)
+        return (output, log_sum * 1.4427) if with_log_sum else output
+
+    monkeypatch.setattr(fused, "varlen_attention", dense_varlen)
+    assert verification.flash_sinks_fault(CPU, torch.bfloat16, 64) is None
+    monkeypatch.setattr(fused, "varlen_attention", in_base_two)
+    assert "output differs" in verification.flash_sinks_fault(CPU, torch.bfloat16, 64)
+
+
 def test_the_start_up_check_of_the_bucketed_kernel_sees_a_wrong_mask_and_wrong_dropout(monkeypatch):
     assert verification.bucketed_fault(CPU, torch.bfloat16, 16) is None
     monkeypatch.setattr(bucketed, "_seeded", lambda *_: nullcontext())
@@ -166,16 +196,18 @@ def test_explicit_scores_are_not_kept_for_the_backward_pass():
     assert max(kept) <= q.numel()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", *HYBRIDS, "gpt-oss", "llama4", "mamba"])
 def test_packed_rows_do_not_see_each_other_and_no_target_crosses_the_join(tiny, family):
     root = ModelWithLoss(reference.load(tiny(family)), packed=True)
     a, changed, b = (Example(*[np.array(ids, np.int32)] * 2) for ids in ([5, 6, 7], [9, 9, 8], [10, 11, 12, 13]))
     batches = [collator_for(root.model.config, CPU)([first, b]) for first in (a, changed)]
     one, other = (root.model.lm_head(root.hidden_states(batch)) for batch in batches)
-    assert torch.equal(one[3:], other[3:]) and not torch.equal(one[:3], other[:3])
+    # An expert's product has other shapes, and so rounds differently, when the neighbour's tokens choose other experts.
+    rounding = 2e-6 if fused_experts(root.model) else 0
+    assert (one[3:] - other[3:]).abs().max() <= rounding and (one[:3] - other[:3]).abs().max() > 0.01
     assert batches[0].scored.tolist() == [0, 1, 3, 4, 5] and batches[0].targets.tolist() == [6, 7, 11, 12, 13]
-    plain = reference.load(tiny(family))(torch.tensor([[10, 11, 12, 13]])).logits[0]
-    torch.testing.assert_close(one[3:], plain)
+    plain = reference.load(tiny(family))(torch.tensor([[10, 11, 12, 13]]), use_cache=False).logits[0]
+    torch.testing.assert_close(LogitRule.of(root.model.config).apply(one[3:].detach()), plain)
 
 
 def test_t5s_decoder_gets_the_start_token_then_all_targets_but_the_last(tiny):

@@ -5,6 +5,7 @@ import torch
 import transformers as tf
 
 from raytrain_app import JobError
+from raytrain_app.model import narrowing, packing
 from raytrain_app.model.probe import why_not_packable
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
@@ -19,25 +20,36 @@ FEW = {"num_hidden_layers": 4}
     + [
         (name, FEW)
         for name in ("mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt_neox", "mixtral", "qwen3_moe", "olmo2")
-    ],
+    ]
+    + [(name, FEW) for name in ("llama4_text", "gpt_oss", "mamba", "qwen3_next", "falcon_h1", "granitemoehybrid")]
+    + [("qwen3_5", {}), ("nemotron_h", {}), ("t5gemma", {"encoder": FEW, "decoder": FEW})],
 )
 def test_models_that_pack_exactly_pass(model_type, settings):
     assert why_not_packable(tf.AutoConfig.for_model(model_type, **settings), False) is None
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    ("model_type", "settings", "remedy"),
     [
-        ("qwen2_moe", {**FEW, "use_sliding_window": True, "sliding_window": 4096}),  # a window in the mask alone
-        ("llama4_text", FEW),  # chunks of 8,192, in the mask alone
-        ("gpt_oss", FEW),  # attention sinks
-        ("lfm2", {**FEW, "layer_types": ["full_attention"] * 3 + ["conv"]}),  # one layer that isn't attention
-        ("mamba", FEW),
-        ("bloom", {}),
+        ("qwen2_moe", {**FEW, "use_sliding_window": True, "sliding_window": 4096}, "mark_windows"),  # in the mask alone
+        ("llama4_text", FEW, "mark_windows"),  # chunks of 8,192
+        ("llama4_text", FEW, "give_positions"),  # a temperature that rises every 8,192 positions
+        ("lfm2", {**FEW, "layer_types": ["full_attention"] * 3 + ["conv"]}, "mixers"),
     ],
 )
-def test_models_that_do_not_are_caught(model_type, settings):
-    assert why_not_packable(tf.AutoConfig.for_model(model_type, **settings), False)
+def test_a_model_is_caught_if_what_makes_it_pack_is_taken_away(monkeypatch, model_type, settings, remedy):
+    config = tf.AutoConfig.for_model(model_type, **settings)
+    assert why_not_packable(config, False) is None
+    monkeypatch.setattr(packing, remedy, lambda *_, **__: [])
+    obstacle = why_not_packable(config, False)
+    assert "is not the model's own" in str(obstacle) and not obstacle.is_untested
+
+
+def test_a_fault_of_the_probe_is_told_from_one_of_the_model(monkeypatch):
+    assert not why_not_packable(tf.BloomConfig(), False).is_untested
+    monkeypatch.setattr(narrowing, "_CEILINGS", narrowing._CEILINGS | {"^head_dim$": 3})  # RoPE needs an even size
+    obstacle = why_not_packable(tf.LlamaConfig(**FEW), False)
+    assert obstacle.is_untested and "could not test it, since a small copy of it fails even unpacked" in str(obstacle)
 
 
 def test_a_model_that_reads_ahead_is_refused():

@@ -13,17 +13,19 @@ from raytrain_app.model.attention import buckets
 from raytrain_app.model.attention.spans import Kernels
 from raytrain_app.parallel.compat import HAS_VARLEN_ATTENTION
 
-KERNELS = Kernels(flash=HAS_VARLEN_ATTENTION, bucketed=True)
+KERNELS = Kernels(flash=HAS_VARLEN_ATTENTION, bucketed=True, flash_sinks=HAS_VARLEN_ATTENTION)
 
 
-def dense(q, k, v, allowed, scale, cap=None, bias=0):
+def dense(q, k, v, allowed, scale, cap=None, bias=0, sinks=None, with_log_sum=False):
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
-    scores = (cap * torch.tanh(scores / cap) if cap else scores) + bias
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), v)
+    scores = ((cap * torch.tanh(scores / cap) if cap else scores) + bias).masked_fill(~allowed, -torch.inf)
+    log_sum = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks[:, None])
+    output = torch.einsum("hqk,khd->qhd", (scores - log_sum[..., None]).exp(), v)
+    return (output, log_sum) if with_log_sum else output
 
 
-def dense_varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size):
+def dense_varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, with_log_sum=False):
     """Flash attention's contract: windows are (left, right) around the diagonal that ends at the last key."""
     assert cu_q.dtype == cu_k.dtype == torch.int32 and (cu_q[-1], cu_k[-1]) == (len(q), len(k))
     assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
@@ -32,7 +34,9 @@ def dense_varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size):
     for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
         shift = (k1 - k0) - (q1 - q0)
         allowed[q0:q1, k0:k1] = torch.ones(q1 - q0, k1 - k0).tril(shift + right).triu(shift - left).bool()
-    return dense(q.float(), k.float(), v.float(), allowed, scale).to(q.dtype).contiguous()
+    output, log_sum = dense(q.float(), k.float(), v.float(), allowed, scale, with_log_sum=True)
+    output = output.to(q.dtype).contiguous()
+    return (output, log_sum.detach().contiguous()) if with_log_sum else output
 
 
 @contextmanager
@@ -41,12 +45,12 @@ def flash_on_cpu():
 
     def attention(sizes, scale, window_size_left, window_size_right, **_):
         window = (window_size_left, window_size_right)
-        return lambda q, k, v: dense_varlen(q, k, v, *sizes, scale=scale, window_size=window)
+        return lambda q, k, v, **more: dense_varlen(q, k, v, *sizes, scale=scale, window_size=window, **more)
 
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, *_, **options):
         calls.append(len(q))
-        output = attention((cu_q, cu_k, max_q, max_k), **options)(q, k, v)
-        return output, torch.zeros(q.shape[1], len(q)), *(torch.empty(0) for _ in range(3))
+        output, log_sum = attention((cu_q, cu_k, max_q, max_k), **options)(q, k, v, with_log_sum=True)
+        return output, log_sum, *(torch.empty(0) for _ in range(3))
 
     def backward(upstream, q, k, v, output, lse, cu_q, cu_k, max_q, max_k, *_, **options):
         gradients = torch.func.vjp(attention((cu_q, cu_k, max_q, max_k), **options), q, k, v)[1](upstream)

@@ -15,7 +15,7 @@ from raytrain_app.data.encoder_decoder import EncoderDecoderExample
 from raytrain_app.data.examples import Example
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.model.quantization.library import bitsandbytes
-from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard
+from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.loop import accumulate_gradients
@@ -115,7 +115,8 @@ def wake_adapters(worker):
     """LoRA's B starts at zero, which makes every gradient of A zero too."""
     for name, parameter in worker.engine.model.named_parameters():
         if "lora_B" in name:
-            values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            shape = with_all_experts(parameter, worker.mesh).shape
+            values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
             local_shard(parameter).copy_(0.05 * values[local_rows(parameter, worker.mesh)])
 
 

@@ -113,6 +113,7 @@ _EXPORT_FAMILIES = {
     "deepseek-v3": ("deepseek_v3", _DEEPSEEK_V3),
     "t5gemma": ("t5gemma", {**_TOKENS, "encoder": _T5GEMMA, "decoder": _T5GEMMA}),
 }
+HYBRIDS = ["qwen3.5", "qwen3-next", "nemotron-h", "granite4", "falcon-h1", "lfm2"]
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 28, "patch_size": 14}

@@ -45,7 +45,7 @@ def loss(model, rows):
     return total / sum((labels != -100).sum() for _, labels in pairs)
 
 
-def gradients(model, rows, autocast=None):
+def gradients(model, rows, autocast=None, loss=loss):
     """The loss, and every trainable parameter's gradient."""
     scale = 1024 if autocast == torch.float16 else 1
     with torch.autocast("cpu", autocast, enabled=autocast is not None):

@@ -19,6 +19,7 @@ from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.spans import PORTABLE, Kernels
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.building import has_experts
 from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.units import cost_of
@@ -83,7 +84,8 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
     kernels = _trusted_kernels(spec, mesh, report)
     peers = Peers(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
     options = {"peers": peers, "kernels": kernels, "share_prefixes": job.train.share_prefixes is True}
-    collator = collator_for(spec.source.config(), mesh.device, spec.packed, **options)
+    config = spec.source.config()
+    collator = collator_for(config, mesh.device, spec.packed, keep_tails=has_experts(config), **options)
     teacher = load_sharded(spec.of_frozen_model(), mesh).eval() if spec.teacher else None
     uses_dropout = traits_of(job).uses_dropout
 

@@ -24,7 +24,7 @@ from raytrain_app.parallel.slices import Slices
 
 class DecoderCollator(Collator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        suffixes = unshared_suffixes(pack, self.share_prefixes)
+        suffixes = unshared_suffixes(pack, self.share_prefixes, self.keep_tails)
         ranges = places(suffixes)
         slices = Slices.of([len(suffix.positions) for suffix in suffixes], self.peers.count)
         positions = [np.arange(suffix.shared, suffix.positions.stop) for suffix in suffixes]
