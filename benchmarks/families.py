@@ -30,6 +30,8 @@ from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.context import Peers
 
 LENGTHS, SHARED = (150, 2, 67, 90), 40
+# These default configs leave out a value that the model's own forward pass needs.
+MISSING = {"deepseek_v2": {"num_experts_per_tok": 6}, "xmod": {"default_language": "en_XX"}}
 SECONDS, MEMORY = 600, 8 << 30
 
 
@@ -39,6 +41,8 @@ def default_config(model_type: str) -> Any:
     for name, value in (("is_decoder", True), ("is_encoder_decoder", False), ("causal", True)):
         if getattr(config, name, value) != value:
             setattr(config, name, value)
+    for name, value in MISSING.get(model_type, {}).items():
+        setattr(config, name, value)
     return config
 
 

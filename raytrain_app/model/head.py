@@ -32,8 +32,8 @@ class LogitRule:
     def of(cls, config: Any) -> "LogitRule":
         config = getattr(config, "decoder", None) or config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
-        scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        scale /= vars(config).get("logits_scaling") or 1.0  # MiniCPM3's is a property, and applies before the head
+        return cls(scale, getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None))
 
     def apply(self, logits: Tensor, copy: bool = False) -> Tensor:
         """Returns the model's logits in fp32, given its head's output, which may be overwritten unless `copy`."""

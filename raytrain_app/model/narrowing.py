@@ -77,6 +77,8 @@ def _narrowed(config: Any, boldness: int, experts: int) -> Any:
 
 
 def _narrow_hidden_size(config: Any, boldness: int) -> None:
+    if "num_attention_heads" in (getattr(config, "per_layer_attributes", None) or ()):
+        return
     heads, hidden = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
     if not isinstance(hidden, int):
         return
@@ -85,6 +87,8 @@ def _narrow_hidden_size(config: Any, boldness: int) -> None:
         if key_heads := getattr(config, "num_key_value_heads", None):
             config.num_key_value_heads = _HEADS if key_heads == heads else min(key_heads, 2)
         config.num_attention_heads, narrow = _HEADS, hidden // heads * _HEADS
+        if vars(config).get("decoder_attention_heads") == heads:
+            config.decoder_attention_heads = _HEADS
     if boldness == 2 and (heads is None or vars(config).get("head_dim")):  # the heads don't follow the hidden size
         narrow = min(narrow, _HIDDEN)
     config.hidden_size = narrow

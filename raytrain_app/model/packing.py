@@ -1,5 +1,7 @@
 """Makes a `transformers` model read packs: through span attention, true positions, and whole examples for mixers."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +15,7 @@ from raytrain_app.model.micro_batch import MicroBatch
 from raytrain_app.model.mixers import MixerForward
 from raytrain_app.model.mixers.sequences import Sequences
 from raytrain_app.model.parts import attention_layers, mixers
-from raytrain_app.model.positions import counting_layers, give_positions, position_tables
+from raytrain_app.model.positions import counting_layers, give_positions, position_tables, self_counting_embeddings
 
 
 class Packing:
@@ -27,7 +29,10 @@ class Packing:
         self._has_attention = bool(attention_layers(model))
         self._sequences: Sequences | None = None
         self._positions: dict[str, Tensor | None] = {}
+        self._spans: Callable[[], Any] = lambda: None
         self._use_attention(SPAN_ATTENTION)
+        for layer in attention_layers(model):
+            layer.running_spans = lambda: self._spans()
         mark_windows(model)
         is_pair = model.config.is_encoder_decoder
         give_positions(model.get_decoder(), lambda: self._positions.get("target"), is_given_them=not is_pair)
@@ -37,11 +42,14 @@ class Packing:
             route_spans(model)
         for mixer in mixers(model):
             mixer.forward = MixerForward(mixer, lambda: self._sequences)
+        for embeddings in self_counting_embeddings(model):
+            embeddings.forward = MixerForward(embeddings, lambda: self._sequences, without="position_ids")
 
     def begin(self, batch: MicroBatch) -> None:
         spans = batch.inputs["spans"]
         stacks = vars(spans) if isinstance(spans, EncoderDecoderSpans) else {"target": spans}
         self._positions = {name: each.positions for name, each in stacks.items()}
+        self._spans = weakref.ref(spans)  # their masks are freed with the batch
         self._sequences = batch.sequences
 
     def generate(self, **inputs: Any) -> Tensor:
@@ -62,5 +70,5 @@ def minds_left_padding(model: Any) -> bool:
     """Tells whether padding in front of a prompt might change the reply, through a mixer's state or a position."""
     decoder = model.get_decoder()
     return not model.config.is_encoder_decoder and any(
-        [*mixers(model), *position_tables(decoder), *counting_layers(decoder)]
+        [*mixers(model), *position_tables(decoder), *counting_layers(decoder), *self_counting_embeddings(model)]
     )

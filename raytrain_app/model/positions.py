@@ -38,6 +38,12 @@ def counting_layers(stack: nn.Module) -> list[nn.Module]:
     return [layer for layer in attention_layers(stack) if counts <= names_used_by(type(layer))]
 
 
+def self_counting_embeddings(model: Any) -> list[nn.Module]:
+    """Returns a decoder's embeddings that number the tokens by a rule of their own if left to, as RoBERTa's do."""
+    parts = () if model.config.is_encoder_decoder else model.base_model.children()
+    return [part for part in parts if hasattr(part, "create_position_ids_from_input_ids")]
+
+
 def _with_positions(positions: Positions, row: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
     if (given := positions()) is None:
         return None

@@ -15,6 +15,7 @@ from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.building import meta_model, random_model
 from raytrain_app.model.narrowing import VOCABULARY, narrow_configs, shallow
+from raytrain_app.model.parts import attention_layers
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.context import Peers
 
@@ -125,6 +126,13 @@ def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.02 * torch.randn_like(parameter)  # a zero or a one would hide what it multiplies
+        for layer in attention_layers(model):
+            # Gemma 4 leaves its scores unscaled. With random weights, rounding alone would then decide the gradient.
+            if (
+                getattr(getattr(layer, "q_norm", None), "weight", None) is not None
+                and getattr(layer, "scaling", 0) == 1
+            ):
+                layer.q_norm.weight /= len(layer.q_norm.weight) ** 0.5
     return model
 
 

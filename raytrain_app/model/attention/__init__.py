@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AttentionInterface
 
 from raytrain_app.model.attention import bucketed, fused, portable
@@ -13,13 +12,13 @@ SPAN_ATTENTION = "raytrain_spans"
 
 
 def span_attention(
-    module: nn.Module,
+    module: Any,
     query: torch.Tensor,  # [1, heads, slice tokens, head_dim]
     key: torch.Tensor,  # [1, key heads, slice tokens, head_dim]
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    spans: Spans,
+    spans: Spans | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -30,6 +29,8 @@ def span_attention(
 ) -> tuple[torch.Tensor, None]:  # [1, slice tokens, heads, head_dim]
     if attention_mask is not None:
         raise ValueError("it masks attention in a way that spans can't express")
+    if spans is None:  # a few models don't pass keyword arguments on
+        spans = module.running_spans()
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     key, value = spans.gather(key, value)
     window = None if spans.is_cross else getattr(module, "span_window", None)

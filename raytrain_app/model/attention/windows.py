@@ -1,5 +1,6 @@
 """Which keys each attention layer's mask hides. Many layers don't pass their window on, so it comes from the config."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,4 +28,6 @@ def mark_windows(model: nn.Module) -> None:
         if kinds:
             kind = kinds[index] if index is not None and index < len(kinds) else ""
             sliding, chunk = sliding if "sliding" in kind else None, chunk if "chunked" in kind else None
+        elif not hasattr(inspect.getmodule(layer), "create_sliding_window_causal_mask"):
+            sliding = None  # the model never makes such a mask
         layer.span_window = Window(sliding) if sliding else Window(chunk, is_chunked=True) if chunk else None

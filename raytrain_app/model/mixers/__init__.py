@@ -21,16 +21,17 @@ _TRIAL_LENGTHS = (256, 8)  # the first fills whole chunks, so a right kernel giv
 class MixerForward:
     """Stands in for a mixer's `forward`. `current` returns the running pack's examples, or None while generating."""
 
-    def __init__(self, mixer: nn.Module, current: Callable[[], Sequences | None]) -> None:
+    def __init__(self, mixer: nn.Module, current: Callable[[], Sequences | None], without: str = "") -> None:
+        """The mixer is not given the argument named `without`, nor any that only its `**kwargs` would take."""
         self.takes_boundaries: bool | None = None  # until it has been tried
         self._forward, self._current = mixer.forward, current
-        self._signature = inspect.signature(mixer.forward)
+        self._names = set(inspect.signature(mixer.forward).parameters) - {without}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sequences = self._current()
         if sequences is None:
             return self._forward(*args, **kwargs)
-        named = {name: value for name, value in kwargs.items() if name in self._signature.parameters}
+        named = {name: value for name, value in kwargs.items() if name in self._names}
         arguments, structure = pytree.tree_flatten((args, named))
         tensors = {at: each for at, each in enumerate(arguments) if isinstance(each, Tensor)}
         hidden = next(iter(tensors.values()))
@@ -48,7 +49,7 @@ class MixerForward:
             return output[0] if isinstance(output, tuple) else output
 
         if self.takes_boundaries is None:
-            may_be_fused = hidden.device.type in FUSED_DEVICES and len(by_token) == 1
+            may_be_fused = hidden.device.type in FUSED_DEVICES and hidden.is_floating_point() and len(by_token) == 1
             self.takes_boundaries = may_be_fused and _keeps_examples_apart(call, hidden)
         whole = [sequences.gather(rows) for rows in by_token.values()]
         if self.takes_boundaries:
