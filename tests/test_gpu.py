@@ -44,7 +44,7 @@ def needs(workers):
 def test_the_fast_kernels_agree_with_the_portable_one(dtype, head_dim):
     faults = local_faults(config_of("llama", head_dim=head_dim), torch.device(DEVICE, 0), dtype)
     has_flash = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8
-    assert faults == {"bucketed": None} | ({"flash": None} if has_flash else {})
+    assert faults == {"bucketed": None} | ({"flash": None, "flash_sinks": None} if has_flash else {})
 
 
 @on_gpus
@@ -54,6 +54,15 @@ def test_the_fast_kernels_agree_with_the_portable_one(dtype, head_dim):
 def test_fp32_equals_the_reference(job_for, family, workers, context, settings):
     needs(workers)
     assert_step_is_exact(workers, job_for(family), f"parallel.context={context}", *settings, device=DEVICE)
+
+
+@on_gpus
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "nemotron-h", "gpt-oss-8", "llama4"])
+@pytest.mark.parametrize(("workers", "context"), LAYOUTS)
+def test_hybrids_and_divided_experts_equal_the_reference(job_for, family, workers, context):
+    needs(workers)
+    layout = [f"parallel.context={context}", f"parallel.experts={min(workers, 2)}"]
+    assert_step_is_exact(workers, job_for(family), *layout, device=DEVICE)
 
 
 @on_gpus

@@ -19,6 +19,7 @@ JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
     sizes = {"llama": {"max_position_embeddings": 1 << 17}, "gpt2": {"n_positions": 1024}, "t5": {}}
+    sizes["qwen3-moe"] = sizes["llama"]
     return {family: save_model(tmp_path_factory.mktemp(family), family, **size) for family, size in sizes.items()}
 
 
@@ -28,6 +29,8 @@ def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tmp_path, monkeypatc
     monkeypatch.chdir(ROOT)
     job = load_job(path)
     family = next((name for name in ("t5", "gpt2") if name in job.model.path), "llama")
+    if job.parallel.experts > 1:
+        job, family = load_job(path, ["parallel.experts=2"]), "qwen3-moe"
     settings = [f"model.path={stand_ins[family]}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
     settings += ["eval.max_new_tokens=3", "parallel.device=cpu"]
     if job.model.init_from:

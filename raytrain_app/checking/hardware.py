@@ -80,6 +80,8 @@ def check_groups(worker: Worker) -> Iterator[Check]:
     """Yields a check for each kind of group that has more than one member."""
     mesh = worker.mesh
     groups = {name: mesh.parameters.get_group(name) for name in ("shard", "replica")} | {"context": mesh.context_group}
+    if mesh.experts is not None:
+        groups["expert"] = mesh.experts.get_group("experts")
     for name, group in groups.items():
         if group is None or group.size() == 1:
             continue
@@ -113,10 +115,13 @@ def _wrong_collective(group: dist.ProcessGroup, device: torch.device) -> str | N
     compat.all_gather(gathered, local, group)
     compat.reduce_scatter(scattered, local, group)
     dist.all_reduce(reduced, group=group)
+    exchanged = torch.empty_like(local)
+    dist.all_to_all_single(exchanged, local, group=group)
     results = {
         "all-gather": (gathered, table.flatten()),
         "reduce-scatter": (scattered, table.sum(0).view(size, 64)[member]),
         "all-reduce": (reduced, table.sum(0)),
+        "all-to-all": (exchanged, table.view(size, size, 64)[:, member].flatten()),
     }
     return next((name for name, (found, wanted) in results.items() if not torch.equal(found.cpu(), wanted)), None)
 

@@ -22,6 +22,7 @@ SAME_VALUE = {
     "num_epochs": "train.epochs",
     "context_parallel_size": "parallel.context",
     "sequence_parallel_degree": "parallel.context",
+    "expert_parallel_size": "parallel.experts",
     "wandb_project": "report.project",
     "wandb_entity": "report.entity",
     "mlflow_experiment_name": "report.project",
@@ -91,6 +92,9 @@ def _lora(t: Translation) -> None:
     if t.get("adapter") == "qlora" or t.get("load_in_4bit"):
         quantize(t, "load_in_4bit")
     t.carry_all(LORA)
+    parameters = t.get("lora_target_parameters")
+    if isinstance(parameters, list) and parameters and all("experts." in str(name) for name in parameters):
+        t.carry("lora_target_parameters", "model.lora.experts", True, "every matrix of every expert is adapted")
     if t.get("lora_target_linear"):
         t.carry("lora_target_linear", "model.lora.targets", "all-linear")
         t.not_needed("lora_target_modules", "every linear layer is a target")

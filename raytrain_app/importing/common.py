@@ -62,7 +62,7 @@ _UNSUPPORTED = {
         "no objective has this setting"
     ),
     r"unfrozen_parameters freeze_(trainable|extra)_\w+": "every weight trains; list the others in model.freeze",
-    r"(tensor|pipeline|expert)(_model)?_parallel_size": "use parallel.shard and parallel.context",
+    r"(tensor|pipeline|expert)(_model)?_parallel_size": "use parallel.shard, parallel.context and parallel.experts",
 }
 
 

@@ -1,7 +1,6 @@
 """Finds the parts of a model by what their code does, so that no family has to be listed."""
 
 import inspect
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -24,7 +23,7 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 def attention_layers(model: nn.Module) -> list[Any]:
     """Returns the modules that call the function which `transformers.AttentionInterface` holds."""
-    return [module for module in model.modules() if "ALL_ATTENTION_FUNCTIONS" in names_used_by(type(module))]
+    return [module for module in model.modules() if "ALL_ATTENTION_FUNCTIONS" in names_used_by(module)]
 
 
 def mixers(model: nn.Module) -> list[nn.Module]:
@@ -34,20 +33,23 @@ def mixers(model: nn.Module) -> list[nn.Module]:
     """
 
     def within(module: nn.Module) -> list[nn.Module]:
-        if CACHE_ARGUMENTS.isdisjoint(arguments_of(type(module))) or attention_layers(module):
+        if CACHE_ARGUMENTS.isdisjoint(arguments_of(module)) or attention_layers(module):
             return [mixer for child in module.children() for mixer in within(child)]
         return [module]
 
     return list(dict.fromkeys(mixer for block in blocks(model) for part in block.children() for mixer in within(part)))
 
 
-@cache
-def arguments_of(kind: Any) -> Mapping[str, inspect.Parameter]:
-    """Returns the parameters of a module class's `forward`."""
-    return inspect.signature(kind.forward).parameters
+def arguments_of(module: nn.Module) -> frozenset[str]:
+    """Returns the names of the parameters of a module's own `forward`."""
+    return _read(type(module).forward)[0]
+
+
+def names_used_by(module: nn.Module) -> frozenset[str]:
+    """Returns the globals and attributes that a module's own `forward` names."""
+    return _read(type(module).forward)[1]
 
 
 @cache
-def names_used_by(kind: Any) -> frozenset[str]:
-    """Returns the globals and attributes that a module class's `forward` names."""
-    return frozenset(inspect.unwrap(kind.forward).__code__.co_names)
+def _read(forward: Any) -> tuple[frozenset[str], frozenset[str]]:
+    return frozenset(inspect.signature(forward).parameters), frozenset(inspect.unwrap(forward).__code__.co_names)

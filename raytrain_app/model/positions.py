@@ -16,26 +16,26 @@ Positions = Callable[[], Tensor | None]  # returns the running pack's: [1, slice
 
 def position_tables(stack: nn.Module) -> list[nn.Module]:
     """Returns the position embeddings of a stack of layers that takes no positions itself, as BART's don't."""
-    if "position_ids" in arguments_of(type(stack)):
+    if "position_ids" in arguments_of(stack):
         return []
-    return [child for child in stack.children() if "position_ids" in arguments_of(type(child))]
+    return [child for child in stack.children() if "position_ids" in arguments_of(child)]
 
 
 def give_positions(stack: nn.Module, positions: Positions, is_given_them: bool) -> None:
     """Hooks a stack of layers. It `is_given_them` if the model passes its `position_ids` on to the stack."""
     for table in position_tables(stack):
         table.register_forward_pre_hook(partial(_with_positions, positions, 0), with_kwargs=True)
-    if "position_ids" in arguments_of(type(stack)) and not is_given_them:
+    if "position_ids" in arguments_of(stack) and not is_given_them:
         stack.register_forward_pre_hook(partial(_with_positions, positions, slice(None)), with_kwargs=True)
     for layer in counting_layers(stack):
-        (name,) = CACHE_ARGUMENTS.intersection(arguments_of(type(layer))) - {"use_cache"}
+        (name,) = CACHE_ARGUMENTS.intersection(arguments_of(layer)) - {"use_cache"}
         layer.register_forward_pre_hook(partial(_with_offsets, name), with_kwargs=True)
 
 
 def counting_layers(stack: nn.Module) -> list[nn.Module]:
     """Returns the attention layers that count on from the cache's length, as Llama 4's do for their temperature."""
     counts = {"arange", "get_seq_length"}
-    return [layer for layer in attention_layers(stack) if counts <= names_used_by(type(layer))]
+    return [layer for layer in attention_layers(stack) if counts <= names_used_by(layer)]
 
 
 def self_counting_embeddings(model: Any) -> list[nn.Module]:

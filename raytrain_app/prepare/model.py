@@ -30,9 +30,9 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
             f"model.path: can't build {source.files.location} as a language model ({first_line(error)}); "
             "use a decoder or an encoder-decoder, and check model.config."
         ) from None
-    _check_expert_groups(job.parallel.experts, model)
     if not is_trained:
         return
+    _check_expert_groups(job.parallel.experts, model)
     if job.train.balancing_loss and (fault := why_not_balanced(source.config(), source.trust_remote_code)):
         raise JobError(f"train.balancing_loss: {fault}; use 0.")
     if gives_scores(model.config) and len(score_heads(model)) != 1:

@@ -78,8 +78,8 @@ def prepare_run(
     vocabulary = source.vocabulary(tokenizer)
     inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)
     rate = choose_learning_rate(job, config, tuning_method_for(job, source).default_learning_rate)
-    train = {"learning_rate": rate, "balancing_loss": choose_balancing_loss(job.train, config)}
-    job = updated(inputs.job, model=_pinned_model(job, source), train=train)
+    chosen = {"learning_rate": rate, "balancing_loss": choose_balancing_loss(job.train, config)}
+    job = updated(inputs.job, model=_pinned_model(job, source), train=chosen)
     train = inputs.examples["train"] if training else None
     if train:
         steps = inputs.steps

@@ -102,6 +102,20 @@ def test_it_covers_the_jobs_tuning_method_and_optimizer(tmp_path, settings):
     assert ("4-bit base" in checks["fp32"].detail) == (LORA in settings)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3.5-moe", ["train.balancing_loss=0.5"]),
+        ("gpt-oss-8", [LORA, "model.lora.experts=true", "model.quantize=nf4"]),
+    ],
+)
+def test_it_covers_divided_experts_their_balancing_loss_and_their_adapters(tiny, tmp_path, family, settings):
+    checks = checked(tmp_path, f"model.path={tiny(family)}", "parallel.experts=2", *settings)
+    assert {"expert group", "export"} <= checks.keys() and not failures(checks)
+    assert "packed, context 2, experts 2" in checks["fp32"].detail
+    assert ("balancing loss" in checks["fp32"].detail) == (LORA not in settings)
+
+
 def a_collective_that_drops_a_term():
     real = compat.reduce_scatter
     return patch.object(compat, "reduce_scatter", lambda out, whole, group: real(out, whole * dist.get_rank(), group))

@@ -55,6 +55,15 @@ def verdicts_of(translation, kind):
     return {key for key, verdict in translation.verdicts.items() if verdict.kind == kind}
 
 
+def test_axolotls_settings_for_experts_are_carried_over(tmp_path):
+    config = {"base_model": "owner/model", "datasets": [{"path": "talks.jsonl", "type": "chat_template"}]}
+    config |= {"adapter": "lora", "lora_target_linear": True, "expert_parallel_size": 2}
+    config["lora_target_parameters"] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    done = CliRunner().invoke(app, ["import", str(write_job(tmp_path / "config.yml", config)), "--workers=8"])
+    job = load_job(yaml.safe_load(done.stdout))
+    assert job.model.lora.experts and job.parallel.experts == 2
+
+
 def test_an_axolotl_config_becomes_a_job_and_every_key_is_accounted_for(tmp_path):
     (file := tmp_path / "config.yml").write_text(AXOLOTL)
     done = CliRunner().invoke(app, ["import", str(file), "--workers=8"], catch_exceptions=False)

@@ -1,12 +1,18 @@
 """The probe judges full-size configs by what their models do."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as tf
 
 from raytrain_app import JobError
 from raytrain_app.model import narrowing, packing
-from raytrain_app.model.probe import why_not_packable
+from raytrain_app.model.building import meta_model
+from raytrain_app.model.experts import fused_experts
+from raytrain_app.model.parts import mixers
+from raytrain_app.model.probe import why_not_balanced, why_not_packable
+from tests.support.models import config_of
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "eos_token_id": [128001, 128009]}
@@ -61,3 +67,20 @@ def test_the_callers_config_and_random_state_are_left_alone():
     config, state = tf.LlamaConfig(num_hidden_layers=1), torch.get_rng_state()
     why_not_packable(config, False)
     assert config == tf.LlamaConfig(num_hidden_layers=1) and torch.equal(state, torch.get_rng_state())
+
+
+def test_the_manuals_table_of_families_says_what_the_probe_finds():
+    """tests/training/test_families.py and test_experts.py train these families."""
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    rows = page.partition("| Families |")[2].partition("\n\n")[0].splitlines()[2:]
+    assert len(rows) > 5
+    for names, *cells in (row.strip("|").split("|") for row in rows):
+        for name in names.strip().split(", "):
+            family = name.lower().replace(" ", "").replace("gpt-2", "gpt2").replace("phi-3", "phi3")
+            config = config_of(family)
+            model = meta_model(config_of(family), False)
+            is_packed = not why_not_packable(config, False)
+            has_experts = bool(fused_experts(model))
+            found = [is_packed, is_packed and bool(mixers(model)), has_experts]
+            found.append(has_experts and not why_not_balanced(config, False))
+            assert found == [cell.strip() == "yes" for cell in cells], name

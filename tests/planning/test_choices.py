@@ -77,4 +77,14 @@ def test_learning_rates(job_for):
 )
 def test_an_elastic_layout_takes_the_largest_sizes_that_divide_the_workers(nodes, asked, fitted):
     parallel = ParallelSection(workers=[1, 8], context=asked[0], shard=asked[1])
-    assert fit_layout(parallel, nodes) == {"workers": len(nodes), "context": fitted[0], "shard": fitted[1]}
+    assert fit_layout(parallel, nodes) == {
+        "workers": len(nodes),
+        "context": fitted[0],
+        "shard": fitted[1],
+        "experts": 1,
+    }
+
+
+@pytest.mark.parametrize(("workers", "experts"), [(8, 8), (6, 2), (3, 1), (4, 4)])
+def test_an_elastic_run_divides_its_experts_among_a_divisor_of_the_number_asked_for(workers, experts):
+    assert fit_layout(ParallelSection(workers=[1, 8], experts=8), "a" * workers)["experts"] == experts

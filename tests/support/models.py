@@ -61,10 +61,11 @@ _NEMOTRON_H = {key: value for key, value in _DECODER.items() if key != "num_hidd
 _NEMOTRON_H |= {"layers_block_type": ["mamba", "attention", "moe", "mamba"], "head_dim": 8, "chunk_size": 8}
 _NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "n_routed_experts": 4}
 _NEMOTRON_H |= {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 24}
-_DEEPSEEK_V3 = {**_DECODER, "num_key_value_heads": 3, "num_hidden_layers": 3, "first_k_dense_replace": 1}
+_LATENT = {"num_key_value_heads": 3, "kv_lora_rank": 16, "q_lora_rank": 16}
+_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_ROBERTA = {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_DEEPSEEK_V3 = {**_DECODER, **_LATENT, "moe_intermediate_size": 24, "num_hidden_layers": 3, "first_k_dense_replace": 1}
 _DEEPSEEK_V3 |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
-_DEEPSEEK_V3 |= {"moe_intermediate_size": 24, "kv_lora_rank": 16, "q_lora_rank": 16}
-_DEEPSEEK_V3 |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _T5GEMMA = {**_DECODER, **_WINDOWS, **_CAPS, "head_dim": 8}
 
 FAMILIES = {
@@ -111,6 +112,9 @@ _EXPORT_FAMILIES = {
     "qwen3-moe": ("qwen3_moe", {**_DECODER, **_EXPERTS, "head_dim": 8, "num_experts": 8}),
     "gpt-oss-8": ("gpt_oss", {**_DECODER, **_WINDOWS, **_OSS, "num_local_experts": 8}),
     "deepseek-v3": ("deepseek_v3", _DEEPSEEK_V3),
+    "roberta": ("roberta", {**_DECODER, **_ROBERTA}),
+    "stablelm": ("stablelm", _DECODER),  # its layers don't pass keyword arguments on
+    "minicpm3": ("minicpm3", {**_DECODER, **_LATENT, "dim_model_base": 16}),  # it scales the head's input
     "t5gemma": ("t5gemma", {**_TOKENS, "encoder": _T5GEMMA, "decoder": _T5GEMMA}),
 }
 HYBRIDS = ["qwen3.5", "qwen3-next", "nemotron-h", "granite4", "falcon-h1", "lfm2"]

@@ -73,6 +73,26 @@ def test_other_families_and_layouts(job_for, family, workers, layout):
     assert_step_is_exact(workers, job_for(family), f"parallel={{{layout}}}", "train.micro_tokens=64")
 
 
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss-8"])
+def test_in_bf16_the_loss_and_the_gradient_stay_near_the_references(job_for, family):
+    job = job_for(family)
+    step = step_on(2, job, "train.precision=bf16", "parallel={experts: 2, context: 2}")[0]
+    loss, expected = reference.gradients(reference.load(job["model"]["path"]), token_rows())
+    # Rounding sends a few tokens to other experts, which moves the gradient more than in a dense model.
+    assert step.loss == pytest.approx(loss, rel=2e-3) and reference.distance(step.gradients, expected) < 0.15
+
+
+def test_divided_experts_generate_and_score_preferences_as_one_worker_does(tmp_path, tiny):
+    pairs = [{"prompt": "the sky" * n, "chosen": " is blue", "rejected": " is red" * n} for n in (1, 2, 3)]
+    job = job_dict(tmp_path, tiny("qwen3.5-moe"), pairs)
+    settings = ["objective=dpo", "train.steps=2", "train.balancing_loss=0.1", f"data.eval={job['data']['train']}"]
+    settings += ["eval={metrics: [exact_match], max_new_tokens: 4}"]
+    alone = train_on(1, job, *settings, "name=alone")
+    divided = train_on(2, job, *settings, "parallel.experts=2")
+    assert divided.losses == pytest.approx(alone.losses, rel=1e-4)
+    assert read_lines(divided.folder / "generations.jsonl") == read_lines(alone.folder / "generations.jsonl")
+
+
 def test_workers_without_examples_and_experts_without_tokens_hang_nothing(job_for):
     steps = assert_step_is_exact(4, job_for("qwen3-moe", [(1, 1)]), "parallel.experts=4", "train.recompute=all")
     gradient = steps[0].gradients["model.layers.0.mlp.experts.down_proj"]

@@ -13,7 +13,7 @@ from tests.support.models import HYBRIDS, is_pair, save_model
 from tests.support.pairwise import pairwise_cases
 
 PACKED = ["llama-untied", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "phi3", "phi", "gpt-neox"]
-PACKED += ["granite", "cohere", "mixtral", "qwen2-moe", "mamba", "bart"]
+PACKED += ["granite", "cohere", "mixtral", "qwen2-moe", "mamba", "bart", "roberta", "stablelm", "minicpm3"]
 RECENT = [*HYBRIDS, "gpt-oss", "llama4", "t5gemma"]
 
 

@@ -75,6 +75,8 @@ def count_graphs(spec, host):
     [
         ("llama", 2, [LORA, "parallel.context=2", "train.recompute=2"], 1, 3),
         ("gemma2", 1, [], 2, 3),  # with a window, and without
+        ("gpt-oss-8", 1, [LORA, "model.lora.experts=true", "model.quantize=nf4"], 2, 3),
+        ("qwen3.5-moe", 1, [], 1, 2),  # the block with a mixer stays eager
         # The first block of the encoder and of the decoder holds the position bias, and the others don't.
         ("t5", 1, ["model.config={dropout_rate: 0.1}"], 4, 5),
     ],
@@ -85,7 +87,7 @@ def test_each_kind_of_block_is_one_graph_for_50_differing_packs(job_for, family,
     for *found, compiled_calls, used_flash in on_ranks(workers, count_graphs, spec):
         assert found == [kinds + 1, kinds + 1, None]
         assert compiled_calls >= 50 * calls - 2  # a slice with one target leaves the head eager
-        assert used_flash == (family == "llama" and KERNELS.flash)
+        assert used_flash == (family not in ("gemma2", "t5") and KERNELS.flash)
 
 
 @pytest.mark.slow

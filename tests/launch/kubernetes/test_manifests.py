@@ -36,6 +36,8 @@ def carried(objects):
         (["parallel.workers=[3, 8]"], 2, 4, 2),
         (["parallel={workers: auto, context: 4}"], 2, 2, 2),
         ([AUTO, "parallel.workers=auto"], 1, 1, 1),
+        ([AUTO, "parallel.workers=auto", "parallel.experts=16"], 2, 2, 8),
+        ([AUTO, "parallel.workers=12", "parallel.experts=4"], 3, 3, 4),
     ],
 )
 def test_the_worker_group_fits_the_layout(overrides, least, most, each):
