@@ -7,6 +7,7 @@ with the model's own forward pass again, on other weights and on much longer exa
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import resource
@@ -25,6 +26,7 @@ from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.building import meta_model
+from raytrain_app.model.limits import position_limit
 from raytrain_app.model.narrowing import VOCABULARY, shallow
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.context import Peers
@@ -32,6 +34,7 @@ from raytrain_app.parallel.context import Peers
 LENGTHS, SHARED = (150, 2, 67, 90), 40
 # These default configs leave out a value that the model's own forward pass needs.
 MISSING = {"deepseek_v2": {"num_experts_per_tok": 6}, "xmod": {"default_language": "en_XX"}}
+TOLERANCE = 1e-4
 SECONDS, MEMORY = 600, 8 << 30
 
 
@@ -60,27 +63,41 @@ def judge(model_type: str, verdicts_only: bool) -> dict[str, Any]:
     if verdicts_only:
         return found
     try:
-        return found | {"error": gradient_error(config, packed=not obstacle)}
+        return found | compare(config, packed=not obstacle)
     except Exception as error:
         return found | {"not compared": first_line(error)}
 
 
-def gradient_error(config: Any, packed: bool) -> float:
-    """Returns the distance of raytrain's gradient from the reference's, relative to the latter's norm."""
+def compare(config: Any, packed: bool) -> dict[str, float]:
+    """Returns the relative `error` of raytrain's gradient, and the `noise` that rounding the weights would cause."""
+
+    def distance(gradients: dict[str, torch.Tensor]) -> float:
+        norm = torch.nn.utils.get_total_norm
+        return float(norm([gradients[name] - expected[name] for name in expected]) / norm(expected.values()))
+
+    def own_gradients(model: Any) -> dict[str, torch.Tensor]:
+        return probe.gradients_of(model, sum(probe.own_loss(model, example) for example in examples))
+
     with probe.seeded_on_one_thread(1):
-        model = probe.small_copy(shallow(config) or config, False)
-        random = np.random.default_rng(1)
-        rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in LENGTHS]
+        try:
+            model = probe.small_copy(shallow(config) or config, False)
+        except probe.NoSmallCopyError:  # its first layers don't make a model
+            model = probe.small_copy(config, False)
+        random, limit = np.random.default_rng(1), position_limit(config).tokens
+        rows = [random.integers(2, VOCABULARY // 2, min(length, limit), dtype=np.int32) for length in LENGTHS]
         rows[2][:SHARED] = rows[0][:SHARED]
         examples = list(map(architecture_of(model.config).rows.example_class.synthetic, rows, rows))
-        expected = probe.gradients_of(model, sum(probe.own_loss(model, example) for example in examples))
+        expected, rounded = own_gradients(model), copy.deepcopy(model)
         options = {"peers": Peers(3, held=(0, 1, 2)), "share_prefixes": True} if packed else {}
         collate = collator_for(model.config, torch.device("cpu"), packed, **options)
         root = ModelWithLoss(model, packed)
         packs = [examples] if packed else [[example] for example in examples]
-        actual = probe.gradients_of(model, sum(root(collate(pack)) for pack in packs))
-    norm = torch.nn.utils.get_total_norm
-    return float(norm([actual[name] - expected[name] for name in expected]) / norm(expected.values()))
+        error = distance(probe.gradients_of(model, sum(root(collate(pack)) for pack in packs)))
+        if error <= TOLERANCE:
+            return {"error": error}
+        for parameter in rounded.parameters():
+            parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+        return {"error": error, "noise": distance(own_gradients(rounded))}
 
 
 def _send(connection: Any, *arguments: Any) -> None:
@@ -119,8 +136,9 @@ def main() -> None:
         results[model_type] = judge_apart(model_type, options.verdicts_only)
         print(model_type, json.dumps(results[model_type]), flush=True)
     print(dict(Counter(found["verdict"] for found in results.values())))
-    errors = {name: found["error"] for name, found in results.items() if "error" in found}
-    print(f"{len(errors)} compared; wrong: {[name for name, error in errors.items() if not error <= 1e-4]}")
+    compared = {name: found for name, found in results.items() if "error" in found}
+    wrong = [name for name, found in compared.items() if not found["error"] <= TOLERANCE + 3 * found.get("noise", 0)]
+    print(f"{len(compared)} compared; wrong: {wrong}")
     if options.output:
         options.output.write_text(json.dumps(results, indent=1) + "\n")
 

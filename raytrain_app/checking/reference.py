@@ -127,10 +127,7 @@ def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.T
     if spec.teacher:
         teacher = load(spec.teacher.source.files, spec.teacher.source.config(), spec.source.trust_remote_code)
     step = Step(1 / objective.denominator(examples), references, ratios, Tally())
-    loss = objective.loss(PlainOutputs(model, examples, teacher), step)
-    if coefficient := float(spec.job.train.balancing_loss):
-        loss = loss + coefficient * torch.stack([probe.own_balancing_loss(model, each) for each in examples]).mean()
-    return loss
+    return objective.loss(PlainOutputs(model, examples, teacher), step)
 
 
 def loss_and_gradients(
@@ -139,4 +136,6 @@ def loss_and_gradients(
     scale = _FP16_SCALE if autocast == torch.float16 else 1
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss = mean_loss(spec, model, examples)
+        if coefficient := float(spec.job.train.balancing_loss):
+            loss = loss + coefficient * torch.stack([probe.own_balancing_loss(model, each) for each in examples]).mean()
     return loss.item(), {name: each / scale for name, each in probe.gradients_of(model, loss * scale).items()}

@@ -31,7 +31,8 @@ class Compiler:
 
     def attach(self, root: ModelWithLoss) -> None:
         """Compiles each block's `forward`, not FSDP's hooks. Call this before gradient checkpointing wraps it."""
-        for block in filter(_has_fixed_steps, blocks(root.model)):
+        # transformers records the routers' logits with hooks that can't be compiled.
+        for block in () if root.records_routers else filter(_has_fixed_steps, blocks(root.model)):
             block.forward = self._with_fallback(block.forward)
             if any(parameter.requires_grad for parameter in block.parameters()):
                 block.register_forward_pre_hook(_input_needs_gradient)

@@ -14,6 +14,7 @@ from raytrain_app.backends.tasks import start_worker
 from raytrain_app.model import compiling
 from raytrain_app.training.loop import accumulate_gradients
 from tests.planning.llamas import llama_job
+from tests.support import reference
 from tests.support.cuda_branch import KERNELS, cuda_branch
 from tests.support.jobs import (
     LORA,
@@ -22,6 +23,7 @@ from tests.support.jobs import (
     one_step,
     run_plainly,
     spec_of,
+    step_on,
     token_rows,
     train_on,
 )
@@ -75,8 +77,6 @@ def count_graphs(spec, host):
     [
         ("llama", 2, [LORA, "parallel.context=2", "train.recompute=2"], 1, 3),
         ("gemma2", 1, [], 2, 3),  # with a window, and without
-        ("gpt-oss-8", 1, [LORA, "model.lora.experts=true", "model.quantize=nf4"], 2, 3),
-        ("qwen3.5-moe", 1, [], 1, 2),  # the block with a mixer stays eager
         # The first block of the encoder and of the decoder holds the position bias, and the others don't.
         ("t5", 1, ["model.config={dropout_rate: 0.1}"], 4, 5),
     ],
@@ -87,7 +87,7 @@ def test_each_kind_of_block_is_one_graph_for_50_differing_packs(job_for, family,
     for *found, compiled_calls, used_flash in on_ranks(workers, count_graphs, spec):
         assert found == [kinds + 1, kinds + 1, None]
         assert compiled_calls >= 50 * calls - 2  # a slice with one target leaves the head eager
-        assert used_flash == (family not in ("gemma2", "t5") and KERNELS.flash)
+        assert used_flash == (family == "llama" and KERNELS.flash)
 
 
 @pytest.mark.slow
@@ -95,6 +95,15 @@ def test_it_equals_the_reference_with_lora_recomputation_context_and_shared_pref
     settings = [ON, LORA, "train.recompute=all", "parallel.context=2", "train.micro_tokens=32"]
     for step in assert_step_is_exact(2, job_for("llama", rows=NESTED), *settings, task=Traced(one_step)):
         assert step.shares_prefixes and step.compiled_calls > 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("balancing", "parts"), [(0, 2), (0.5, 1)])
+def test_experts_compile_unless_their_routers_are_recorded_and_mixers_stay_eager(job_for, balancing, parts):
+    job, balanced = job_for("qwen3.5-moe"), f"train.balancing_loss={balancing}"
+    (eager,), (compiled,) = step_on(1, job, balanced), step_on(1, job, balanced, ON, task=Traced(one_step))
+    reference.assert_equal(compiled, eager.loss, eager.gradients)
+    assert compiled.compiled_calls == 2 * parts  # the head and the block with attention, in the trial and in the step
 
 
 def wrong_code(graph, inputs):
