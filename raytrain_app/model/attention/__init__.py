@@ -36,8 +36,10 @@ def span_attention(
     window = None if spans.is_cross else getattr(module, "span_window", None)
     if window and window.is_chunked:
         spans = spans.in_chunks
-    elif window:  # a bidirectional mask's size counts the keys on one side of the query
-        sliding_window = window.size + (not spans.causal)
+    elif window and not spans.causal:  # the size of such a mask counts the keys on one side of the query
+        sliding_window = window.size + 1
+    elif window:
+        sliding_window = sliding_window or window.size
     scoring = Scoring(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         dropout=dropout,
