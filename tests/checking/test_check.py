@@ -122,7 +122,7 @@ def a_collective_that_drops_a_term():
 
 
 def a_mask_that_shows_the_next_token():
-    return patch.object(portable, "_hidden", lambda offsets, window: offsets > 1)
+    return patch.object(portable, "is_hidden", lambda offsets, causal, window: offsets > 1)
 
 
 def storage_that_is_full_on_one_node():

@@ -41,7 +41,7 @@ CASES = [
     Case("dpo", "t5", {"label_smoothing": 0.2, "sft_weight": 0.3}, layouts=(4, 1, 3)),
     Case("dpo", "gemma2", {"loss": "ipo", "beta": 0.5}, (LORA,), (3, 4, 1)),
     Case("dpo", "llama", {"loss": "hinge", "beta": 0.02}, (LORA, QLORA), (4, 3, 1)),
-    Case("dpo", "bart", {}, layouts=(3, 1, 3)),  # unpacked
+    Case("dpo", "mvp", {}, layouts=(3, 1, 3)),  # unpacked
     Case("simpo", "gpt2", {"beta": 2.0, "sft_weight": 0.1}, layouts=(3, 4, 1)),
     Case("orpo", "phi", {}, layouts=(4, 1, 3)),
     Case("kto", "llama", {"undesirable_weight": 0.5}),
@@ -49,10 +49,10 @@ CASES = [
     Case("reward", "llama-untied", {}),
     Case("reward", "gpt2", {}, (LORA, QLORA), (4, 1, 3)),
     Case("reward", "t5", {}, layouts=(3, 4, 1)),
-    Case("reward", "qwen2-moe", {}, (LORA,), (3, 1, 3)),  # unpacked
+    Case("reward", "bloom", {}, (LORA,), (3, 1, 3)),  # unpacked
     Case("distill", "llama", {"temperature": 2.0, "sft_weight": 0.25}),
     Case("distill", "flan-t5", {}, (LORA,), (4, 3, 1)),
-    Case("distill", "mamba", {"sft_weight": 0.5}, layouts=(3, 1, 3)),  # unpacked
+    Case("distill", "bloom", {"sft_weight": 0.5}, layouts=(3, 1, 3)),  # unpacked
 ]
 
 

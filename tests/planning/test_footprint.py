@@ -15,7 +15,7 @@ from tests.support import reference
 from tests.support.jobs import LORA, example_of
 from tests.support.models import FAMILIES, is_pair
 
-UNPACKED = ("qwen2-moe", "llama4", "mamba", "bart")
+UNPACKED = ("bloom", "mvp")
 
 
 def traced(job_for, family, *overrides):
@@ -29,7 +29,7 @@ def pack_of(family, lengths):
     return [example_of(tokens[:length], tokens[: length // 3 if pair else length], pair) for length in lengths]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "falcon-h1", "gpt-oss"])
 def test_parameters_and_activations_are_those_of_a_real_and_longer_pack(job_for, family):
     footprint, job = traced(job_for, family)
     model, saved = reference.load(job.model.path).train(), {}
@@ -49,7 +49,8 @@ def test_parameters_and_activations_are_those_of_a_real_and_longer_pack(job_for,
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     real = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-    assert (footprint.saved.sum(0) + footprint.outside) @ terms(pack) == pytest.approx(real, rel=0.1)
+    in_mixers = footprint.mixed.sum() * len(batch.sequences.batches.padded)
+    assert (footprint.saved.sum(0) + footprint.outside) @ terms(pack) + in_mixers == pytest.approx(real, rel=0.1)
 
 
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])

@@ -64,7 +64,8 @@ def test_a_mixture_of_experts_is_planned_at_its_real_size(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
     job = {"model": {"path": str(tmp_path)}, "data": {"train": "absent", "max_length": 2048}}
     found = plan(job, ["parallel.workers=64"], device="H100")
-    assert found.parameters == 46_702_792_704 and "times as big" in found.notes[1] and not found.fits
+    assert found.parameters == 46_702_792_704 and "times as big" in found.notes[0] and not found.fits
+    assert "parallel.experts=8" in found.changes[0]["overrides"]
 
 
 def test_traffic_follows_the_groups_across_nodes(eight):
@@ -140,7 +141,7 @@ def test_what_training_would_refuse_is_refused(job_for):
         (job_for("llama"), [], "H10", "--device: H10 is not a known GPU.*did you mean"),
         (job_for("llama"), ["train.precision=bf16"], "T4", "have no bf16"),
         (job_for("llama"), ["parallel.workers=100000"], None, "65,536 at most"),
-        (job_for("mamba"), ["parallel.context=2"], None, "can't be split exactly"),
+        (job_for("bloom"), ["parallel.context=2"], None, "can't be split exactly"),
         (job_for("gpt2"), ["data.max_length=500"], None, "the model has 128 positions"),
     ]:
         with pytest.raises(JobError, match=message):

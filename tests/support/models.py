@@ -93,7 +93,9 @@ FAMILIES = {
     ),
     "mamba": ("mamba", {**_TOKENS, "hidden_size": 24, "num_hidden_layers": 2, "state_size": 4}),
     "bart": ("bart", _BART),
-    "bloom": ("bloom", {**_TOKENS, "hidden_size": 32, "n_layer": 2, "n_head": 2}),  # it can't be packed
+    # These can't be packed.
+    "bloom": ("bloom", {**_TOKENS, "hidden_size": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.1}),
+    "mvp": ("mvp", _BART),
 }
 # These are built by name, and left out of the tests that go through every family.
 _EXPORT_FAMILIES = {
@@ -135,7 +137,7 @@ WITH_TOWER = {
 
 
 def is_pair(family):
-    return family in ("t5", "flan-t5", "bart", "pegasus", "marian", "t5gemma")
+    return family in ("t5", "flan-t5", "bart", "pegasus", "marian", "t5gemma", "mvp")
 
 
 def config_of(family, **changes):

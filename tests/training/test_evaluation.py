@@ -55,7 +55,7 @@ def plain_reply(model, tokenizer, prompt, new_tokens):
     return tokenizer.decode(reply, skip_special_tokens=True).strip()
 
 
-@pytest.mark.parametrize(("family", "context"), [("llama", 2), ("gpt2", 1), ("t5", 2), ("gemma2", 1), ("mamba", 1)])
+@pytest.mark.parametrize(("family", "context"), [("llama", 2), ("gpt2", 1), ("t5", 2), ("gemma2", 1), ("mamba", 2)])
 def test_replies_of_unequal_length_on_four_ranks_are_plain_transformers_own(job_with_eval, family, context):
     run = train_on(1, job_with_eval(family), "train.steps=25", "train.learning_rate=1e-2", "eval.metrics=[]")
     asked = [f"parallel.context={context}", "eval.metrics=[exact_match]"]

@@ -46,11 +46,11 @@ def test_nested_prefixes_equal_the_reference(job_for, workers, context, micro_to
     assert steps[0].shares_prefixes is True  # a fault that the probe sees would leave the step exact, but unpacked
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "mixtral", "mamba"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "mixtral", "bloom"])
 def test_learned_positions_windows_caps_experts_and_unpacked_models(job_for, family):
-    settings = [f"parallel.context={1 if family == 'mamba' else 2}", "train.recompute=2", "train.share_prefixes=true"]
+    settings = [f"parallel.context={1 if family == 'bloom' else 2}", "train.recompute=2", "train.share_prefixes=true"]
     steps = assert_step_is_exact(2, job_for(family, rows=NESTED), *settings)
-    assert steps[0].shares_prefixes is (family != "mamba")
+    assert steps[0].shares_prefixes is (family != "bloom")
 
 
 def tokens_computed(spec, host):

@@ -17,7 +17,7 @@ from raytrain_app.parallel.transfer import to_device
 Indices = NDArray[np.int64]
 
 # A batch may hold this many padding tokens, which take about as long as one more call of the mixer.
-MOST_PADDING = {"cpu": 96, "cuda": 4096}
+MOST_PADDING = {"cpu": 48, "cuda": 1024}
 
 
 @dataclass(frozen=True)

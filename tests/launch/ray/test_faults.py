@@ -77,7 +77,7 @@ def test_a_lone_worker_that_freezes_or_loops_has_stalled_and_an_exception_is_not
 
 
 def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
-    job = write_job(tmp_path / "job.yaml", job_for("qwen2-moe", [(1_000_000, 1)]))  # unpacked, so its mask is square
+    job = write_job(tmp_path / "job.yaml", job_for("bloom", [(1_000_000, 1)]))  # unpacked, so its mask is square
     done = raytrain("train", job, "data.max_length=1000001")
     assert done.returncode == 1 and "Retry" not in done.stderr
     assert re.match(
