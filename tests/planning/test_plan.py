@@ -65,7 +65,8 @@ def test_a_mixture_of_experts_is_planned_at_its_real_size(tmp_path):
     job = {"model": {"path": str(tmp_path)}, "data": {"train": "absent", "max_length": 2048}}
     found = plan(job, ["parallel.workers=64"], device="H100")
     assert found.parameters == 46_702_792_704 and "times as big" in found.notes[0] and not found.fits
-    assert "parallel.experts=8" in found.changes[0]["overrides"]
+    found = plan(job, ["parallel.workers=8", "model.lora={}"], device="17GiB")
+    assert not found.fits and "parallel.experts=8" in found.changes[0]["overrides"]
 
 
 def test_traffic_follows_the_groups_across_nodes(eight):
