@@ -38,7 +38,7 @@ $(XLA)/.installed: pyproject.toml constraints.txt | $(INSTALLED)
 	[ -x $(XLA)/bin/pip ] || micromamba create --quiet --yes --prefix $(XLA) --channel conda-forge \
 	  python=3.11 'pytorch=2.9.*=cpu_generic*' pip
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
-	$(XLA)/bin/pip install --quiet --constraint $(XLA)/constraints.txt --editable '.[xla]' pytest pytest-xdist
+	$(XLA)/bin/pip install --quiet --constraint $(XLA)/constraints.txt --editable '.[images,xla]' pytest pytest-xdist
 	touch $@
 
 # pip's wheels would load the system's C++ library first, which may be too old for that torch.

@@ -33,7 +33,7 @@ ARG USER_ID
 COPY pyproject.toml README.md /tmp/raytrain/
 COPY raytrain_app /tmp/raytrain/raytrain_app
 RUN pip install --constraint /opt/raytrain/constraints.txt "ray==${RAY_VERSION}" \
-        '/tmp/raytrain[metrics,mlflow,pipelines,tensorboard,wandb]' \
+        '/tmp/raytrain[images,metrics,mlflow,pipelines,tensorboard,wandb]' \
     && rm -rf /tmp/raytrain \
     && useradd --create-home --uid ${USER_ID} --user-group raytrain
 COPY jobs/data /opt/raytrain/data

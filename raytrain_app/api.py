@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrain_app.data import in_memory
+from raytrain_app.data.classes import more_columns
 from raytrain_app.data.forms import forms_by_source
 from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.sources import check_first_rows
@@ -188,8 +189,10 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     from raytrain_app.launch.parallel_map import parallel_map
     from raytrain_app.model.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
+    from raytrain_app.prepare.from_data import with_settings_from_data
     from raytrain_app.reporting.preview import describe_data
 
+    job = with_settings_from_data(job)
     config, vocabulary = config_and_vocabulary(job)
     with ProgressView() as view:
         inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
@@ -227,4 +230,4 @@ def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) ->
 def _check_sources(job: Job) -> None:
     for key in ("train", "eval"):
         for source, forms in forms_by_source(job.data, f"data.{key}", getattr(job.data, key)):
-            check_first_rows(f"data.{key}", source, forms.wanted_columns())
+            check_first_rows(f"data.{key}", source, [*forms.wanted_columns(), *more_columns(job)])

@@ -19,10 +19,10 @@ import pytest
 import torch
 
 from raytrain_app.model.probe import why_not_packable
-from tests.support import storage
+from tests.support import images, storage
 from tests.support.hosts import Network
 from tests.support.jobs import UNEQUAL, job_dict, token_rows
-from tests.support.models import is_pair, save_model
+from tests.support.models import FAMILIES, is_pair, save_model
 from tests.support.ranks import close_pools
 
 
@@ -68,6 +68,19 @@ def _probed_once(config, *options, results={}):  # noqa: B006
 def tiny(tmp_path_factory):
     """`tiny("llama")` is the folder of a small random model."""
     return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory, tiny):
+    """`tiny_base("resnet")` is the folder of a small model to make a classifier of. A decoder is `tiny`'s."""
+    saved = cache(lambda family: images.save_classifier_base(tmp_path_factory.mktemp(family), family))
+    return lambda family: tiny(family) if family in FAMILIES else saved(family)
+
+
+@pytest.fixture(scope="session")
+def tiny_with_eyes(tmp_path_factory):
+    """`tiny_with_eyes("gemma3")` is the folder of a small vision-language model and its processor."""
+    return cache(lambda family: images.save_vision_language_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

@@ -16,18 +16,23 @@ from raytrain_app.job.kinds import RowKind
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location
 from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, ModelSection, traits_of
+from raytrain_app.job.schema import Job, ModelSection, traits_of, updated
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.files.folder import matching
+from raytrain_app.model.heads import classifies_images
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.trial import noise_png
 from raytrain_app.model.narrowing import VOCABULARY, shallow
-from raytrain_app.model.source import resolve_source
+from raytrain_app.model.source import resolve_source, source_of
 
 # (prompt tokens, targets). Equal lengths would hide a wrong normalisation.
 _LENGTHS = ((14, 30), (20, 3), (12, 9), (33, 17), (2, 2), (25, 21), (11, 5), (6, 40))
 _PREFIX = 10  # tokens that the longer prompts have in common
 _PACK_TOKENS = 128  # so that a step has several micro-batches
 _ROWS_FOR_EACH_WORKER = 2
-_RANDOMNESS = re.compile(r"dropout|pdrop|jitter")
+_CLASSES = ["a", "b", "c"]
+_RANDOMNESS = re.compile(r"dropout|pdrop|jitter|drop_path|drop_connect")
 
 DISTINCT_ROWS = len(_LENGTHS)
 STEPS, SAVED_STEP = 4, 2
@@ -41,7 +46,10 @@ def default_config() -> Any:
 
 def narrow_config(job: Job) -> Any:
     """Returns the model's config with narrow layers and no dropout, and fewer layers if those stand for the rest."""
-    config = resolve_source(job.model, weights=False)[0].config()
+    if traits_of(job).head == "classes":
+        config = source_of(updated(job, objective={"labels": _CLASSES}), weights=False)[0].config()
+    else:
+        config = resolve_source(job.model, weights=False)[0].config()
     first_layers, trusted = shallow(config), job.model.trust_remote_code
     if first_layers and not _names_a_layer(job) and not probe.why_not_packable(first_layers, trusted):
         config = first_layers
@@ -73,7 +81,7 @@ def _without_randomness(config: Any) -> Any:
 def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
     _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
-    objective = objective_settings(job.objective).model_dump(exclude={"reference", "revision"})
+    objective = objective_settings(job.objective).model_dump(exclude={"reference", "revision", "labels"})
     if objective["teacher"]:
         teacher = ModelSection(
             path=objective["teacher"],
@@ -86,10 +94,14 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
     # Repeating the rows gives every worker some, and leaves the mean loss that of the distinct ones.
     repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS)
     rows = _rows(architecture_of(config).rows.example_class, traits_of(job).rows) * repeats
+    if classifies_images(config):
+        rows = _with_images(rows, Processor.of(config), scratch)
     data = scratch / "rows.jsonl"
     data.write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
 
-    model = job.model.model_dump(exclude={"revision", "config", "add_tokens", "init_from"})
+    model = job.model.model_dump(
+        exclude={"revision", "config", "add_tokens", "init_from", "weights", "processor", "vision"}
+    )
     model = _without_dropout(model) | {"path": str(scratch / "base")}
     train = job.train.model_dump(
         include={"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
@@ -102,6 +114,8 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         "micro_tokens": math.ceil(_PACK_TOKENS / job.parallel.context),
         "recompute": 2 if job.train.recompute == "auto" else job.train.recompute,  # recompute only some blocks
     }
+    if classifies_images(config):  # its losses fall far more quickly, and its rows are all one size
+        train |= {"learning_rate": 1e-4, "micro_tokens": "auto" if job.model.batch_norm == "batch" else 1}
     return load_job(
         {
             "name": "check",
@@ -115,6 +129,17 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
             "export": {"dtype": "fp32"},
         }
     )
+
+
+def _with_images(rows: list[dict[str, Any]], processor: Processor, scratch: Location) -> list[dict[str, Any]]:
+    """Writes an image for each distinct row and the model's processor, and returns rows that name the images."""
+    for name in matching(processor.files.small, ["*processor_config.json"]):
+        (scratch / "base" / name).upload(processor.files.folder() / name)
+    for name, settings in processor.changed_files().items():
+        (scratch / "base" / name).write_bytes(json.dumps(settings).encode())
+    for number, (width, height) in enumerate(_LENGTHS):
+        (scratch / f"{number}.png").write_bytes(noise_png(width + 2, height + 2, number))
+    return [{"image": f"{number % DISTINCT_ROWS}.png", "label": row["label"]} for number, row in enumerate(rows)]
 
 
 def _without_dropout(settings: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +175,7 @@ def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
             "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
             "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
             "verdicts": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
+            "classes": {"input_ids": [*prompt.tolist(), *reply.tolist()], "label": _CLASSES[number % 3]},
         }
         rows.append(by_kind[kind])
     return rows

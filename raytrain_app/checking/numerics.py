@@ -12,6 +12,7 @@ from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.job.schema import traits_of
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.tuning.expert_adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
@@ -28,7 +29,7 @@ _TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error 
 def check_kernels(worker: Worker) -> Iterator[Check]:
     """Checks the CUDA attention kernels; every rank calls it. `check_step` covers the CPU's portable kernel."""
     mesh = worker.mesh
-    if mesh.device.type != "cuda" or not worker.spec.packed:
+    if mesh.device.type != "cuda" or not worker.spec.packed or classifies_images(worker.engine.model.config):
         return
     for name, fault in kernel_faults(worker.engine.model.config, mesh, DTYPES[worker.job.train.precision]).items():
         advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
@@ -96,7 +97,8 @@ def _nonzero_adapters(worker: Worker, trained: Tensors) -> Tensors:
 def _features_used(worker: Worker) -> Iterator[str]:
     job = worker.job
     ran = {
-        traits_of(job).title: not traits_of(job).needs_only_cross_entropy,
+        traits_of(job).title: traits_of(job).head == "classes" or not traits_of(job).needs_only_cross_entropy,
+        "batch statistics": job.model.batch_norm == "batch",
         "packed" if worker.spec.packed else "unpacked": True,
         f"context {job.parallel.context}": job.parallel.context > 1,
         f"experts {job.parallel.experts}": job.parallel.experts > 1,

@@ -12,14 +12,17 @@ from transformers import logging
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.job.schema import LoraSection, traits_of
+from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.job.schema import traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.building import auto_class
 from raytrain_app.model.experts import matrix_names
 from raytrain_app.model.files import Files
+from raytrain_app.model.heads import gives_classes, gives_scores, new_head_weights
+from raytrain_app.model.images.pixels import Pixels
+from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.quantization.choice import scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
-from raytrain_app.model.score_head import gives_scores, new_head_weights
 from raytrain_app.model.tuning.expert_adapters import adapted_matrices
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
 from raytrain_app.training.spec import RunSpec
@@ -30,7 +33,7 @@ _FP16_SCALE = 1024
 def load(files: Files, config: Any, trust_remote_code: bool) -> Any:
     files.weight_paths()  # fetches them, if they are not on this node
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
-    if gives_scores(config):  # the base's own config has no labels
+    if gives_scores(config) or gives_classes(config):  # the base's own config has no labels, and no processor
         options["config"] = config
     with quiet_loading():  # or a new head is reported as missing
         return auto_class(config).from_pretrained(files.folder(), use_kernels=False, **options).eval()
@@ -91,6 +94,13 @@ class PlainOutputs:
         tokens = (torch.tensor(example.input_ids).long()[None] for example in self.examples)
         return torch.cat([self.model(input_ids=each, use_cache=False).logits[0] for each in tokens]).double()
 
+    def class_logits(self) -> torch.Tensor:
+        if self.model.training:  # batch normalisation then takes the step as one batch
+            return self.model(
+                **Pixels.of_rows(Processor.of(self.model.config), self.examples, ()).wait()
+            ).logits.float()
+        return torch.stack([probe.own_logits(self.model, example) for example in self.examples]).float()
+
     def distillation_loss(
         self, scale: float, temperature: float, sft_weight: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -133,6 +143,7 @@ def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.T
 def loss_and_gradients(
     spec: RunSpec, model: Any, examples: Sequence[Example], autocast: torch.dtype | None = None
 ) -> tuple[float, dict[str, torch.Tensor]]:
+    model.train(spec.job.model.batch_norm == "batch")
     scale = _FP16_SCALE if autocast == torch.float16 else 1
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss = mean_loss(spec, model, examples)

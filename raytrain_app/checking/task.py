@@ -90,6 +90,8 @@ def _describe_workers(worker: Worker) -> Check:
 
 def _may_compile(spec: RunSpec, host: Host) -> bool:
     """Tells whether the real run might compile. For `auto` that also depends on the run's length, unknown here."""
+    if spec.source.processor:
+        return False
     if spec.job.train.compile == "auto":
         return host.device.type == "cuda" and spec.packed and spec.job.parallel.wrap == "block"
     return spec.job.train.compile

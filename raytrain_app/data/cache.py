@@ -22,7 +22,16 @@ from raytrain_app.job.location import Location, node_cache, replacing
 
 FOLDER = ".raytrain-tokens"  # no run's name begins with a dot
 
-_KEYS_LEFT_OUT = {"train", "eval", "eval_fraction", "shuffle", "chat_template", "max_length", "max_target_length"}
+_KEYS_LEFT_OUT = {
+    "augment",
+    "train",
+    "eval",
+    "eval_fraction",
+    "shuffle",
+    "chat_template",
+    "max_length",
+    "max_target_length",
+}
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -49,6 +58,8 @@ def _code_fingerprint() -> list[str]:
 def digest_tokens(batch: pa.RecordBatch, digest: Any) -> None:
     columns = [(batch[name].offsets.to_pylist(), batch[name].values.to_numpy()) for name in ("input_ids", "labels")]
     roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
+    for image in batch["images"].values if "images" in batch.schema.names else ():
+        digest.update(image.as_buffer())
     for index, role in enumerate(roles):
         if role != Role.PLAIN:
             digest.update(bytes([role]))

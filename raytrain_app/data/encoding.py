@@ -1,4 +1,4 @@
-"""Turns a row into examples. The two subclasses of `RowEncoder` are in `decoder.py` and `encoder_decoder.py`."""
+"""Turns a row into examples. Each architecture has its subclass of `RowEncoder`."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from raytrain_app.data.chat.reading import read_arguments
 from raytrain_app.data.chat.renderer import Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
-from raytrain_app.data.examples import IGNORED, Example, Tokens
+from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
 from raytrain_app.data.forms import Content, Forms, Pair, Segments, Tokenised, TokenisedReply
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
@@ -48,6 +48,7 @@ class RowEncoder(ABC):
     example_class: ClassVar[type[Example]]
     length_keys: ClassVar[tuple[str, ...]]  # the `data.*` limits that apply
     uses_own_template: ClassVar[bool]  # whether the tokenizer's chat template applies unless the job names another
+    image_columns: ClassVar[tuple[str, ...]] = ()  # where a row's images usually are, if the model reads any
 
     def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
         self.data = data
@@ -77,10 +78,14 @@ class RowEncoder(ABC):
         form, content = self.forms.read(columns)
         if self.forms.is_marked_bad(columns):
             return Encoded([], form=form)
-        encoded = self.encode_content(form, content)
+        encoded = self.encode_content(form, self.with_images(content, columns))
         if references := self.forms.references(columns):
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
         return replace(encoded, findings=encoded.findings | self.forms.findings(form, columns))
+
+    def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
+        """Returns the content with the row's images read into it, if the model reads images."""
+        return content
 
     def encode_content(self, form: str, content: Content) -> Encoded:
         encoded = self._from_content(form, content)
@@ -89,6 +94,11 @@ class RowEncoder(ABC):
                 raise BadRow("no token is a target; set some labels (a decoder's first is not scored) or remove it.")
             self.vocabulary.check(int(max(example.input_ids.max(), example.labels.max())))
         return replace(encoded, form=form)
+
+    def prompt(self, form: str, content: Content) -> tuple[int, ...]:
+        """Returns `encode_question`, with the content's images."""
+        tokens = self.encode_question(form, content)
+        return prompt_with(tokens, [image.content for image in content.images] if isinstance(content, Chat) else [])
 
     def encode_question(self, form: str, content: Content) -> list[int]:
         """Returns the tokens that training would have put before a reply to this content."""

@@ -1,10 +1,11 @@
 """Examples: rows as tokens, in a memory-mapped Arrow file."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain_app.data.sampler import held_out
-from raytrain_app.data.sealed import open_sealed
+from raytrain_app.data.sealed import open_sealed, release_pages
 from raytrain_app.job.errors import RunError
 from raytrain_app.job.location import Location, storage_errors
 
 IGNORED = -100
 
 Tokens = NDArray[np.int32]
+ImageFile: TypeAlias = bytes | pa.Buffer
 Length = TypeVar("Length", int, NDArray[np.int64])
 
 SCHEMA = pa.schema(
@@ -29,6 +31,7 @@ SCHEMA = pa.schema(
         ("reply_start", pa.int32()),
         ("calls", pa.large_string()),
         ("role", pa.int8()),
+        ("images", pa.large_list(pa.large_binary())),  # each as the bytes of its file
         ("targets", pa.int32()),
         ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
         ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
@@ -66,6 +69,8 @@ class Example:
     # For the tool_calls metric, as JSON: each calling turn's `start`, its `calls`, and the template's `text` for them.
     calls: str | None = field(default=None, repr=False)
     role: int = Role.PLAIN
+    images: tuple[ImageFile, ...] = field(default=(), repr=False)
+    draw: tuple[int, ...] = ()  # in a training step, the seed, the epoch and the row, on which augmentation depends
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -123,11 +128,36 @@ class Example:
         reply = self.labels[start:]
         return self.input_ids[:start], reply[reply != IGNORED]
 
+    def prompt(self, tokens: Sequence[int]) -> tuple[int, ...]:
+        """Returns a prompt of these tokens, which come after all of the example's images."""
+        return prompt_with(tokens, self.images)
+
     def marked_tokens(self) -> list[tuple[int, bool]]:
         """Returns each token in reading order, with whether it is a target."""
         labels = [IGNORED, *self.labels[1:].tolist()]
         tokens = zip(self.input_ids.tolist(), labels, strict=True)
         return [(token, False) if label == IGNORED else (label, True) for token, label in tokens]
+
+
+class ImagePrompt(tuple[int, ...]):
+    """A prompt's tokens with its images. Two prompts with the same tokens differ if their images do."""
+
+    images: tuple[ImageFile, ...]
+    digest: bytes
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) and self.digest == getattr(other, "digest", None)
+
+    def __hash__(self) -> int:
+        return hash((*self, self.digest))
+
+
+def prompt_with(tokens: Sequence[int], images: Sequence[ImageFile]) -> tuple[int, ...]:
+    if not images:
+        return tuple(tokens)
+    prompt = ImagePrompt(tokens)
+    prompt.images, prompt.digest = tuple(images), b"".join(hashlib.sha256(image).digest() for image in images)
+    return prompt
 
 
 def inseparable(examples: Iterable[Example]) -> list[list[Example]]:
@@ -186,7 +216,9 @@ class Examples:
         return len(self._indices)
 
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        input_ids, labels, references, reply_starts, calls, roles = self._table.columns[:6]
+        input_ids, labels, references, reply_starts, calls, roles, images = self._table.columns[:7]
+        if self.has_images:  # or the resident memory would grow to the size of all the images
+            release_pages()
         return [
             self.example_class(
                 input_ids[at].values.to_numpy(),
@@ -195,6 +227,7 @@ class Examples:
                 reply_starts[at].as_py(),
                 calls[at].as_py(),
                 roles[at].as_py(),
+                tuple(image.as_buffer() for image in images[at]) if self.has_images else (),
             )
             for at in (int(self._indices[number]) for number in numbers)
         ]
@@ -217,6 +250,10 @@ class Examples:
     def roles(self) -> NDArray[np.int8]:
         return self._table["role"].to_numpy()[self._indices]
 
+    def classes(self) -> NDArray[np.int32]:
+        """Returns the one label of each of a classifier's examples."""
+        return pc.list_flatten(self._table["labels"]).to_numpy()[self._indices]
+
     def has_calls(self) -> bool:
         return bool(self._table["calls"].is_valid().to_numpy()[self._indices].any())
 
@@ -231,6 +268,10 @@ class Examples:
 
     def target_counts(self) -> NDArray[np.int64]:
         return self._table["targets"].to_numpy()[self._indices].astype(np.int64)
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(len(chunk.values) for chunk in self._table["images"].chunks)
 
     @cached_property
     def _row_bounds(self) -> NDArray[np.intp]:

@@ -1,9 +1,10 @@
 """Detects a row's form (chat, prompt and completion, text or tokens) and reads its content."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
@@ -90,6 +91,12 @@ class Forms:
     def settings(self) -> list[Any]:
         """All that decides how a row is read."""
         return [getattr(self.data, name) for name in RowReading.model_fields]
+
+    def with_images_of(self, source: SourceSection) -> Self:
+        """Returns these forms, with any keys by which another source says where its images are."""
+        forms = copy.copy(self)
+        forms.data = self.data.model_copy(update=source.model_dump(include={"image", "image_root"}, exclude_none=True))
+        return forms
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""

@@ -34,7 +34,9 @@ def refuse_preferences(cells: Cells) -> None:
 def unused_columns(cells: Cells, is_text: bool) -> Iterator[str]:
     """Yields a description of each column that the row's author probably meant to be trained on."""
     if cells["label"] is not None and (is_text or _verdict(cells["label"]) is None):
-        advice = '; to teach the label, set data.prompt: "{text}" and data.completion: "{label}"'
+        advice = (
+            '; to teach the label, set objective: classify, or data.prompt: "{text}" and data.completion: "{label}"'
+        )
         yield f"a label, as in classification data, which is not trained on{advice * is_text}"
     for name in _REJECTED:
         if cells[name] is not None:

@@ -9,9 +9,12 @@ from typing import Any
 
 from raytrain_app.data import cache
 from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
+from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.forms import Forms, forms_by_source
-from raytrain_app.data.sources import Data, open_sources
+from raytrain_app.data.images.fetching import stamp_of, with_images
+from raytrain_app.data.rows import Row
+from raytrain_app.data.sources import Data, Wanted, open_sources
 from raytrain_app.data.stats import DataStats
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location, storage_errors
@@ -33,10 +36,18 @@ class Prepared:
     was_cached: bool = True
 
 
-def open_data(section: DataSection, key: str, sources: Sources) -> tuple[Data, list[Forms]]:
-    """Finds the files of `data.train` or `data.eval`. Returns them, and the way that each source's rows are read."""
+def open_data(section: DataSection, key: str, sources: Sources, more: Wanted = ()) -> tuple[Data, list[Forms]]:
+    """Finds the files of `data.train` or `data.eval`. Returns them, and the way that each source's rows are read.
+
+    `more` has the sets of columns that the objective reads, besides those of the forms.
+    """
     forms = [forms for _, forms in forms_by_source(section, key, sources)]
-    return open_sources(key, sources, *(each.wanted_columns() for each in forms)), forms
+    return open_sources(key, sources, *([*each.wanted_columns(), *more] for each in forms)), forms
+
+
+def rows_for(encoder: RowEncoder, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
+    """Returns one source's rows with all that the encoder needs, since it may run on a node that lacks their files."""
+    return with_images(data, rows, forms, encoder.image_columns) if encoder.image_columns else rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,10 @@ class Preparer:
     def prepare(self, key: str, sources: Sources) -> Prepared:
         encoder = self.chunks.encoder
         data, forms = self.open(encoder.data, key, sources)
-        file = cache.cache_file(self.storage, [data.fingerprint, *(each.settings for each in forms)], self.chunks)
+        content = [data.fingerprint, *(each.settings for each in forms)]
+        if encoder.image_columns:
+            content.append(stamp_of(data, forms, encoder.image_columns))
+        file = cache.cache_file(self.storage, content, self.chunks)
         try:
             with storage_errors(file.parent):
                 existed = file.exists()
@@ -81,7 +95,8 @@ class Preparer:
         fractions: deque[float] = deque()  # the progress at each chunk, since reading runs ahead of tokenising
 
         def read_chunks() -> Iterator[Chunk]:
-            for chunk in chunked(zip(data.rows_by_source(), forms, strict=True)):
+            sources = zip(data.rows_by_source(), forms, strict=True)
+            for chunk in chunked((rows_for(self.chunks.encoder, data, *source), source[1]) for source in sources):
                 fractions.append(min(data.progress, 0.99))
                 yield chunk
 

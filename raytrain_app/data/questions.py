@@ -49,7 +49,7 @@ class Questions(Forms):
 
     @property
     def settings(self) -> list[Any]:
-        return ["questions", self._usual_form, self.system, *(forms.settings for forms in self._told)]
+        return ["questions", self._usual_form, self.system, self.data.image, *(forms.settings for forms in self._told)]
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         return [*filter(None, map(_columns_of, self._told)), *((name,) for name in _ASKING)]
@@ -123,8 +123,9 @@ class Questions(Forms):
 def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
     form, content = encoder.forms.read(columns)
-    prompt = np.array(encoder.encode_question(form, content), np.int32)
-    example = encoder.example_class.from_reply(prompt, prompt[-1:])
+    prompt = encoder.prompt(form, encoder.with_images(content, columns))
+    tokens = np.array(prompt, np.int32)
+    example = replace(encoder.example_class.from_reply(tokens, tokens[-1:]), images=getattr(prompt, "images", ()))
     return Encoded([replace(example, references=[])], is_chat=not isinstance(content, Pair), form=form)
 
 

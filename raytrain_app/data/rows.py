@@ -28,6 +28,12 @@ class Number(float):
         self.text = text
 
 
+class ClassIndex(int):
+    """The number of a class that a data set also has a `name` for."""
+
+    name: str
+
+
 class Struct(dict[str, Any]):
     """An Arrow struct, in which a null may only mean that another row has this field."""
 

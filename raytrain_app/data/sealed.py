@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 import zlib
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +13,8 @@ from raytrain_app.job.location import Location
 
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4 << 20
+
+_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def seal(path: Path) -> None:
@@ -39,7 +42,14 @@ def _map_if_intact(path: Path) -> pa.RecordBatchFileReader | None:
         if length <= 0 or _checksum(file, length) != file.read():
             return None
         content = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
+    _mapped.add(content)
     return pa.ipc.open_file(pa.py_buffer(content))
+
+
+def release_pages() -> None:
+    """Takes what has been read of the mapped files out of resident memory. It is mapped again when it is next read."""
+    for content in list(_mapped):
+        content.madvise(mmap.MADV_DONTNEED)
 
 
 def _checksum(file: BinaryIO, length: int) -> bytes:

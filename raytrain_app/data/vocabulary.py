@@ -1,11 +1,11 @@
-"""The model's tokenizer and vocabulary size, which are all that the data pipeline needs of the model."""
+"""The model's tokenizer, classes and image processor, which are all that the data pipeline needs of the model."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,12 +56,34 @@ class Located(NamedTuple):
         return slice(int(self.ends.searchsorted(start, "right")), int(last))
 
 
+class ImageProcessor(Protocol):
+    """What the data pipeline needs of a model's processor. Each image is Pillow's."""
+
+    @property
+    def placeholder(self) -> str:
+        """What a vision-language model's chat template writes for an image."""
+
+    @property
+    def token_id(self) -> int:
+        """The token whose embedding an image's features replace."""
+
+    def expansion(self, image: Any) -> list[int]:
+        """Returns the tokens that take a placeholder's place."""
+
+    def tokens_per_image(self) -> int:
+        """Returns how many tokens an image classifier's input counts as."""
+
+    def description(self) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
     size: int
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
     pad_id: int | None = None  # as in the model's config
+    labels: tuple[str, ...] = ()  # a classifier's classes
+    images: ImageProcessor | None = None
     _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -155,15 +177,15 @@ class Vocabulary:
 
     def description(self) -> list[Any]:
         """Returns everything that determines how a text is tokenised, but not where the tokenizer's files are."""
+        ids = [self.size, self.stop_ids, self.pad_id, self.labels, self.images and self.images.description()]
         if (tokenizer := self.tokenizer) is None:
-            return [self.size, self.stop_ids, self.pad_id]
+            return ids
         if tokenizer.is_fast:  # truncation and padding are left out, since each call sets them
             rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         else:
             rules = tokenizer.get_vocab()
         options = {name: value for name, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
         options = {name: value for name, value in options.items() if "local" not in name}
-        ids = [self.size, self.stop_ids, self.pad_id]
         return [*ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
     def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:

@@ -1,19 +1,23 @@
 """`raytrain chat`: a conversation with a finished run's model, on the terminal."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from raytrain_app.data.chat.messages import REASONING, Chat, Message
+from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.forms import Pair
+from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.rows import BadRow
 from raytrain_app.inference.generator import Generator
 from raytrain_app.job.errors import printable
 from raytrain_app.reporting.tool_calls import Parsed
 
 _HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
+_IMAGE_HELP = "/image PATH adds an image to your next message."
 
 
 class _Streamer:
@@ -42,15 +46,22 @@ class _Streamer:
 def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
     has_history = generator.encoder.renderer is not None
     print(_HELP if has_history else "The model has no chat template, so each line stands alone.", file=sys.stderr)
+    if generator.encoder.image_columns:
+        print(_IMAGE_HELP, file=sys.stderr)
     history: list[Message] = []
+    images: list[ChatImage] = []
     for line in _lines():
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
-            history = []
+            history, images = [], []
+            continue
+        if line.startswith("/image "):
+            images += _read_image(generator, line.removeprefix("/image ").strip())
             continue
         try:
-            history = _after_reply(generator, history, line, max_new_tokens, tools)
+            history = _after_reply(generator, history, line, images, max_new_tokens, tools)
+            images = []
         except BadRow as error:
             print(printable(f"There is no reply: {error} To start again, type /clear."), file=sys.stderr)
         except KeyboardInterrupt:
@@ -59,8 +70,25 @@ def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] 
             print("\nThat exchange is left out of the conversation.", file=sys.stderr)
 
 
+def _read_image(generator: Generator, path: str) -> list[ChatImage]:
+    """Returns the image, or nothing after saying what is wrong. A terminal may quote a file that is dropped on it."""
+    encoder = generator.encoder
+    try:
+        if not isinstance(encoder, ImageChatRows):
+            raise BadRow("this run reads no images; if its model has a vision tower, add model.vision=frozen.")
+        return [encoder.image({}, re.sub("^~(?=/)", str(Path.home()), path.strip("'\"")))]
+    except BadRow as error:
+        print(printable(f"The image is left out: {error}"), file=sys.stderr)
+        return []
+
+
 def _after_reply(
-    generator: Generator, history: list[Message], line: str, max_new_tokens: int, tools: list[dict[str, Any]] | None
+    generator: Generator,
+    history: list[Message],
+    line: str,
+    images: list[ChatImage],
+    max_new_tokens: int,
+    tools: list[dict[str, Any]] | None,
 ) -> list[Message]:
     """Streams the reply to a line, and returns the conversation with both."""
     form, content = generator.questions.read_message(line)
@@ -68,6 +96,8 @@ def _after_reply(
         generator.reply(form, content, max_new_tokens, _Streamer(generator.tokenizer))
         return []
     said: Message = {"role": "user", "content": content.prompt}
+    if images:
+        said |= {"content": IMAGE_MARK * len(images) + content.prompt, IMAGES: images}
     if line.startswith("/tool "):
         said = {"role": "tool", "content": line.removeprefix("/tool ")}
     conversation = Chat([*history, said], tools).with_system(content.system)

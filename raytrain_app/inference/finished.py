@@ -52,6 +52,7 @@ class FinishedRun:
         """Returns the run's job, changed to start from its export and to choose its layout anew."""
         if self.folder.model.is_dir() and not self._can_stay_quantized():
             model = {"path": str(self.folder.model), "trust_remote_code": self.job.model.trust_remote_code}
+            model["vision"] = self.job.model.vision
         else:
             adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
@@ -67,6 +68,10 @@ class FinishedRun:
         """Returns `job_of_export`, without the training settings that would get in the way of new prompts."""
         overrides, data = as_list(overrides), self.job.data
         changes: dict[str, Any] = {"eval.metrics": [], "data.targets": "replies"}
+        # New rows have their images beside them.
+        changes["data.image_root"] = None
+        if any(source.image_root for source in listed(data.train)):
+            changes["data.train"] = [source.model_dump(exclude={"image_root"}) for source in listed(data.train)]
         if self.job.train.precision == "fp32":
             changes["train.precision"] = "fp32"
         # Only a limit on a source of its own, or on a text that is scored, says what the model was taught.

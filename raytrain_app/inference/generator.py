@@ -17,7 +17,7 @@ from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.loading import load_for_inference
-from raytrain_app.model.source import resolve_source
+from raytrain_app.model.source import source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
@@ -28,13 +28,13 @@ from raytrain_app.training.evaluation.sampling import sampler_for
 
 class Generator:
     def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
-        if traits_of(run.job).head == "score":
-            raise JobError(f"{run.folder.path}: a reward model generates nothing; use raytrain predict for scores.")
+        if (traits := traits_of(run.job)).head != "tokens":
+            raise JobError(f"{run.folder.path}: {traits.model_name} generates nothing; use raytrain predict.")
         self.job = run.job_for_questions(overrides)
         job = run.job if base else self.job
         if job.model.init_from is None:  # then the weights already have any added tokens, or never had them
             job = updated(job, model={"add_tokens": []})
-        source, self.tokenizer = resolve_source(job.model)
+        source, self.tokenizer = source_of(job)
         self._config = source.config()
         self.encoder = architecture_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
         self.questions = Questions(self.job.data, run.form)
@@ -56,13 +56,15 @@ class Generator:
         """Replies to a row that is written as JSON, or else to a text. Returns the row too."""
         row = self._row_in(text)
         try:
-            question = self.questions.read_text(text) if row is None else self.questions.read(row)
-            return row or {"prompt": text}, self.reply(*question, max_new_tokens)
+            form, content = self.questions.read_text(text) if row is None else self.questions.read(row)
+            return row or {"prompt": text}, self.reply(
+                form, self.encoder.with_images(content, row or {}), max_new_tokens
+            )
         except BadRow as error:
             raise JobError(f"PROMPT: {error}") from None
 
     def reply(self, form: str, content: Content, max_new_tokens: int, streamer: Any = None) -> Parsed:
-        prompt = self.encoder.encode_question(form, content)
+        prompt = self.encoder.prompt(form, content)
         room = room_to_reply(self._config, len(prompt), max_new_tokens)
         if room < 1:
             raise BadRow(f"its {len(prompt)} tokens leave the model no room to reply; shorten it.")

@@ -1,6 +1,7 @@
 """Batch prediction on the training workers. Finished parts are kept in the run's storage, so a kill loses little."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +12,11 @@ import torch
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.data.packing import Pack
 from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.run_folder import finite
 from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.building import meta_model
+from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import free_memory
@@ -26,7 +29,8 @@ from raytrain_app.training.worker import Host, Worker
 
 PREDICTION, REASONING, CALLS = "prediction", "prediction_reasoning", "prediction_tool_calls"
 CHOSEN, REJECTED = "prediction_chosen", "prediction_rejected"
-COLUMNS = (PREDICTION, REASONING, CALLS, CHOSEN, REJECTED)
+PROBABILITY = "prediction_probability"
+COLUMNS = (PREDICTION, REASONING, CALLS, CHOSEN, REJECTED, PROBABILITY)
 
 _BATCHES_IN_A_PART = 4  # a part's prompts are sorted by length, so that its batches pad little
 _BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
@@ -71,7 +75,7 @@ class PredictionTask:
         worker, parts, examples = start_worker(spec, host), self.parts, spec.eval
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
-        predict = _scores if traits_of(spec.job).head == "score" else _Replier(spec, parts.size)
+        predict = {"score": _scores, "classes": _classes}.get(traits_of(spec.job).head) or _Replier(spec, parts.size)
         rows = np.unique(examples.row_numbers())
         with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
@@ -95,7 +99,7 @@ class _Replier:
         self._parser, self._part_size = ReplyParser(spec.source.tokenizer(), spec.reply_format), part_size
 
     def __call__(self, worker: Worker, rows: dict[int, Pack]) -> Columns:
-        prompts = {number: tuple(example.last_turn()[0].tolist()) for number, (example,) in rows.items()}
+        prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, (example,) in rows.items()}
         replies = generate_on_all_ranks(worker, prompts, self._part_size, worker.job.sampling)
         return lambda number: columns_of(self._parser.parse(prompts[number], replies[number]))
 
@@ -111,6 +115,27 @@ def _scores(worker: Worker, rows: dict[int, Pack]) -> Columns:
         return finite(
             {PREDICTION: first - other[0], CHOSEN: first, REJECTED: other[0]} if other else {PREDICTION: first}
         )
+
+    return columns
+
+
+def _classes(worker: Worker, rows: dict[int, Pack]) -> Columns:
+    """Gives each row its likeliest class, as a number if all classes are numbers, and that class's probability."""
+
+    def likeliest(outputs: Outputs) -> torch.Tensor:
+        probabilities, indices = outputs.class_logits().softmax(-1).max(-1)
+        return torch.stack([indices.float(), probabilities], dim=1)
+
+    names = objective_settings(worker.job.objective).class_names
+    are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names)
+    found = dict(
+        zip(rows, measure_examples(worker, [row[0] for row in rows.values()], likeliest).tolist(), strict=True)
+    )
+
+    def columns(number: int) -> dict[str, Any]:
+        index, probability = found[number]
+        name = names[int(index)]
+        return finite({PREDICTION: int(name) if are_numbers else name, PROBABILITY: probability})
 
     return columns
 

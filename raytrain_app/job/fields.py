@@ -8,7 +8,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], Field(min_length=1)]
 COUNT = "a whole number above 0"
+FLAG = "true or false"
 
 
 def field(default: Any, accepts: str) -> Any:

@@ -14,7 +14,7 @@ _EXCLUDED: dict[str, Any] = {
     ),
     "export": {"hub", "private"},
     "model": {"path", "revision", "init_from", "trust_remote_code"},
-    "data": {"train", "eval", "bad_rows"},
+    "data": {"train", "eval", "bad_rows", "image_root"},
     "train": {"epochs", "micro_tokens", "recompute", "share_prefixes", "compile"},
 }
 
@@ -38,6 +38,8 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
 def _settings(job: Job) -> dict[str, Any]:
     settings = job.model_dump(exclude=_EXCLUDED)
     settings["train"]["optimizer"] = optimizer_settings(job.train.optimizer).model_dump()
+    if job.model.vision == "auto":  # a stored run that has not resolved it began before images were read
+        settings["model"]["vision"] = "none"
     objective = objective_settings(job.objective)
     settings["objective"] = objective.kind
     settings |= {f"objective.{key}": value for key, value in objective.values.items() if key not in OTHER_MODELS}

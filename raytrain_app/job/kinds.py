@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-RowKind = Literal["replies", "pairs", "verdicts"]  # one right reply; a better and a worse one; one that is good or bad
+# One right reply; a better and a worse one; one that is good or bad; a text or an image with its class.
+RowKind = Literal["replies", "pairs", "verdicts", "classes"]
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,19 @@ class ObjectiveKind:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     metrics: tuple[str, ...] = ()  # what each step and evaluation reports beside the loss
     learning_rate: float | None = None  # the default for full tuning, if it is not that of supervised tuning
-    head: Literal["tokens", "score"] = "tokens"
+    head: Literal["tokens", "score", "classes"] = "tokens"
     needs_only_cross_entropy: bool = False
+    reads_image_chats: bool = False
     extra_passes: int = 0  # forward passes without gradients that each step makes, over as many tokens as its own
 
     @property
     def uses_dropout(self) -> bool:
         """Tells whether training has dropout on. Its noise would swamp the small difference between two replies."""
-        return self.rows == "replies"
+        return self.rows in ("replies", "classes")
+
+    @property
+    def model_name(self) -> str:
+        return {"tokens": "a language model", "score": "a reward model", "classes": "a classifier"}[self.head]
 
     @property
     def row_name(self) -> str:
@@ -42,7 +48,10 @@ _PAIRWISE = ("rewards/accuracies", "rewards/margins", *_REWARDS)
 
 OBJECTIVES = {
     "sft": ObjectiveKind(
-        "raytrain_app.objectives.supervised:Supervised", "Supervised fine-tuning", needs_only_cross_entropy=True
+        "raytrain_app.objectives.supervised:Supervised",
+        "Supervised fine-tuning",
+        needs_only_cross_entropy=True,
+        reads_image_chats=True,
     ),
     "dpo": ObjectiveKind(
         "raytrain_app.objectives.dpo:Dpo",
@@ -91,6 +100,16 @@ OBJECTIVES = {
         defaults={"teacher": None, "temperature": 1.0, "sft_weight": 0.0},
         metrics=("kl", "nll_loss"),
     ),
+    "classify": ObjectiveKind(
+        "raytrain_app.objectives.classify:Classify",
+        "Classification",
+        rows="classes",
+        defaults={"labels": None},
+        metrics=("accuracy", "macro_f1"),
+        learning_rate=5e-5,
+        head="classes",
+        needs_only_cross_entropy=True,
+    ),
 }
 
 OPTIMIZERS = {
@@ -100,5 +119,5 @@ OPTIMIZERS = {
 }
 
 
-def objectives_for(rows: RowKind) -> list[str]:
-    return [name for name, kind in OBJECTIVES.items() if kind.rows == rows]
+def objectives_for(*rows: RowKind) -> list[str]:
+    return [name for name, kind in OBJECTIVES.items() if kind.rows in rows]

@@ -13,6 +13,9 @@ _Positive = Annotated[float, Field(gt=0, le=1e6)] | None
 _Weight = Annotated[float, Field(ge=0, le=1e6)] | None
 _MODEL = "a hub name, a folder or a URI"
 OTHER_MODELS = ("reference", "teacher")
+MOST_CLASSES = 25_000
+_Names = Annotated[list[Text | int], Field(min_length=2, max_length=MOST_CLASSES)]
+_Labels = Annotated[_Names, where(lambda labels: len(set(map(str, labels))) == len(labels))] | None
 
 
 class ObjectiveSection(Section):
@@ -27,6 +30,7 @@ class ObjectiveSection(Section):
     desirable_weight: _Positive = field(None, "a number above 0")
     undesirable_weight: _Positive = field(None, "a number above 0")
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = field(None, "a number from 0.01 to 100")
+    labels: _Labels = field(None, f"a list of 2 to {MOST_CLASSES:,} different names or whole numbers")
     reference: Text | None = field(None, _MODEL)
     teacher: Text | None = field(None, _MODEL)
     revision: Text | None = field(None, "a branch, tag or commit of the reference or teacher, in quotes")
@@ -41,6 +45,10 @@ class ObjectiveSection(Section):
         return {**self.traits.defaults, **self.model_dump(include=set(self.traits.defaults), exclude_none=True)}
 
     @property
+    def class_names(self) -> list[str]:
+        return list(map(str, self.labels or ()))
+
+    @property
     def other_model(self) -> tuple[str, str] | None:
         """The key and the location of the reference or teacher that the job names."""
         return next(((f"objective.{key}", path) for key in OTHER_MODELS if (path := getattr(self, key))), None)
@@ -48,6 +56,8 @@ class ObjectiveSection(Section):
     def describe(self) -> str:
         """Describes the objective for the report and the model card, without naming any location."""
         shown = {key: value for key, value in self.values.items() if value and key not in OTHER_MODELS}
+        if self.labels:
+            shown = {"classes": len(self.labels)}
         listed = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in shown.items())
         return f"{self.traits.title} ({listed})" if listed else self.traits.title
 

@@ -6,13 +6,13 @@ from pydantic import Field, JsonValue, model_validator
 
 from raytrain_app.job.cluster_schema import ClusterSection
 from raytrain_app.job.errors import counted, either
-from raytrain_app.job.fields import COUNT, Auto, Count, Section, Text, field, where
+from raytrain_app.job.fields import COUNT, FLAG, Auto, Count, Names, Section, Text, field, where
 from raytrain_app.job.kinds import OBJECTIVES, OPTIMIZERS, ObjectiveKind, RowKind, objectives_for
+from raytrain_app.job.model_schema import ModelSection
 from raytrain_app.job.objective_schema import ObjectiveName, ObjectiveSection, objective_settings
 
 Amount = Annotated[float, Field(ge=0)]
 Seconds = Annotated[float, Field(ge=1, le=10**6)]
-Names = Annotated[list[Text], Field(min_length=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
 Shard = Literal["all", "node", "data", "context", "none"] | Count
 Recompute = Literal["auto", "none", "all"] | Count
@@ -25,57 +25,22 @@ Phase = Annotated[Amount, where(lambda length: length < 1 or length == int(lengt
 _PHASE = "a fraction of the run below 1, or a whole number of steps"
 _SECONDS = "a number of seconds from 1 to 1,000,000"
 _INTERVAL = "a number of steps, epoch, or null"
-_FLAG = "true or false"
 _TEMPLATE = 'a template in quotes, such as "{question}"'
 
 
-class LoraSection(Section):
-    rank: Count = field(16, COUNT)
-    alpha: Annotated[float, Field(gt=0)] = field(32.0, "a number above 0")
-    dropout: Annotated[float, Field(ge=0, lt=1)] = field(0.0, "a number from 0 to below 1")
-    targets: Literal["all-linear"] | Names = field("all-linear", "all-linear or a list like [q_proj, v_proj]")
-    experts: bool = field(False, _FLAG)
-    dora: bool = field(False, _FLAG)
-    rslora: bool = field(False, _FLAG)
-    also_train: list[Text] = field([], "a list of modules, such as [embed_tokens, lm_head]")
-
-    @model_validator(mode="after")
-    def _peft_can_load_it(self) -> "LoraSection":
-        if self.experts and self.dora:
-            raise ValueError(
-                "model.lora.dora: peft has no DoRA for fused experts; turn this or model.lora.experts off."
-            )
-        return self
-
-
-class ModelSection(Section):
-    path: Text = field(..., "a hub name, a folder or a URI")
-    revision: Text | None = field(None, "a branch, tag or commit of the hub model, in quotes")
-    config: dict[str, JsonValue] = field({}, "a mapping such as {attention_dropout: 0.1}")
-    lora: LoraSection | None = field(None, "a mapping such as {rank: 16, alpha: 32}, or null")
-    quantize: Literal["nf4"] | None = field(None, "nf4 or null")
-    freeze: list[Text] = field([], 'a list of names or patterns, such as [embed_tokens, "layers.[0-7]"]')
-    add_tokens: list[Text] = field([], 'a list such as ["<tool>", "</tool>"]')
-    init_from: Text | None = field(None, "the folder or URI of an earlier run")
-    trust_remote_code: bool = field(False, _FLAG)
-
-    @model_validator(mode="after")
-    def _is_one_method(self) -> "ModelSection":
-        if self.quantize and not self.lora:
-            raise ValueError(
-                "model.quantize: 4-bit weights can't be trained, so an adapter has to be; "
-                "add model.lora: {}, or use null."
-            )
-        if self.freeze and self.lora:
-            raise ValueError(
-                "model.freeze: LoRA freezes the base already; "
-                "choose what trains with model.lora.targets and model.lora.also_train."
-            )
-        return self
-
-
 FORM_KEYS = ("prompt", "completion", "text", "messages")
-JUDGING_KEYS: dict[str, RowKind] = {"chosen": "pairs", "rejected": "pairs", "label": "verdicts"}
+JUDGING_KEYS: dict[str, tuple[RowKind, ...]] = {
+    "chosen": ("pairs",),
+    "rejected": ("pairs",),
+    "label": ("verdicts", "classes"),
+}
+# By kind of row: the keys that it does not read, and what to use instead.
+_UNREAD_KEYS: dict[RowKind, tuple[tuple[str, ...], str]] = {
+    "replies": ((), ""),
+    "pairs": (("completion", "text", "image"), "data.prompt with data.chosen and data.rejected"),
+    "verdicts": (("text", "image"), "data.prompt with data.completion"),
+    "classes": (("prompt", "completion", "messages", "system", "references"), "data.text or data.image"),
+}
 MOST_REPEATS = 1000
 
 
@@ -91,6 +56,8 @@ class RowReading(Section):
     chosen: Text | None = field(None, _TEMPLATE)
     rejected: Text | None = field(None, _TEMPLATE)
     label: Text | None = field(None, _TEMPLATE)
+    image: Text | None = field(None, "the name of the column that holds the image, or a list of images")
+    image_root: Text | None = field(None, "the folder or URI in which the paths of images start")
 
     def refuse_several_forms(self, key: str) -> None:
         forms = [name for name in ("prompt" if self.prompt else "completion", *FORM_KEYS[2:]) if getattr(self, name)]
@@ -103,8 +70,8 @@ class _SourceRows(Section):
     config: Text | None = field(None, "the name of one of the data set's configurations")
     split: Text | None = field(None, 'the name of one of the data set\'s splits, or a slice such as "train[:10%]"')
     revision: Text | None = field(None, "a branch, tag or commit of the hub data set, in quotes")
-    format: Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "xlsx", "text", "lines"] = field(
-        "auto", "auto, json, jsonl, csv, tsv, parquet, xlsx, text or lines"
+    format: Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "xlsx", "text", "lines", "images"] = field(
+        "auto", "auto, json, jsonl, csv, tsv, parquet, xlsx, text, lines or images"
     )
     columns: Names | None = field(None, "a list such as [question, answer]")
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = field(None, 'one character, such as ";"')
@@ -140,7 +107,8 @@ class DataSection(RowReading, _DataSources):
     max_length: Auto | Count = field("auto", f"auto or {COUNT}")
     max_target_length: Auto | Count = field("auto", f"auto or {COUNT}")
     overlong: Literal["error", "drop", "truncate"] = field("error", "error, drop or truncate")
-    shuffle: bool = field(True, _FLAG)
+    shuffle: bool = field(True, FLAG)
+    augment: list[Literal["crop", "flip"]] = field([], "a list out of [crop, flip]")
 
     @model_validator(mode="after")
     def _one_of_each(self) -> "DataSection":
@@ -205,7 +173,7 @@ class ParallelSection(Section):
         "block", "block, a list of module classes such as [LlamaMLP], or a number of parameters"
     )
     reshard: bool | Literal["step"] = field(True, "true, false or step")
-    offload: bool = field(False, _FLAG)
+    offload: bool = field(False, FLAG)
     threads: Auto | Count = field("auto", f"auto or {COUNT}")
     retries: Annotated[int, Field(ge=0)] = field(3, "a whole number from 0 up")
     wait: Seconds = field(600.0, _SECONDS)
@@ -282,11 +250,11 @@ class SamplingSection(Section):
 class ExportSection(Section):
     checkpoint: Literal["last", "best"] = field("last", "last or best")
     dtype: Auto | Precision = field("auto", "auto, fp32, bf16 or fp16")
-    merge: bool = field(True, _FLAG)
+    merge: bool = field(True, FLAG)
     hub: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=192)] | None = field(
         None, "a repository on the Hugging Face Hub, as owner/name"
     )
-    private: bool = field(True, _FLAG)
+    private: bool = field(True, FLAG)
 
 
 class ReportSection(Section):
@@ -340,19 +308,23 @@ class Job(Section):
             raise ValueError(f"objective.teacher: missing; name the model that {name} learns from.")
         readings = (self.data, *listed(self.data.train), *listed(self.data.eval))
         for key, rows in JUDGING_KEYS.items():
-            if rows != kind.rows and any(getattr(reading, key) for reading in readings):
-                takers = either(objectives_for(rows))
+            if kind.rows not in rows and any(getattr(reading, key) for reading in readings):
+                takers = either(objectives_for(*rows))
                 raise ValueError(f"data.{key}: {name} does not read it; remove it, or set objective to {takers}.")
-        for key in {"replies": (), "pairs": ("completion", "text"), "verdicts": ("text",)}[kind.rows]:
+        unread, wanted = _UNREAD_KEYS[kind.rows]
+        for key in unread:
             if any(getattr(reading, key) for reading in readings):
-                wanted = "data.chosen and data.rejected" if kind.rows == "pairs" else "data.completion"
-                raise ValueError(f"data.{key}: {name} does not read it; use data.prompt with {wanted}.")
-        if kind.rows != "replies" and self.data.targets == "all":
+                raise ValueError(f"data.{key}: {name} does not read it; use {wanted}.")
+        if self.model.vision in ("frozen", "train") and not kind.reads_image_chats:
+            raise ValueError(
+                f"model.vision: {name} does not train on chats with images; use auto, or the objective sft."
+            )
+        if kind.rows in ("pairs", "verdicts") and self.data.targets == "all":
             raise ValueError(f"data.targets: {name} compares replies, and the prompt has no part in that; use replies.")
         if kind.extra_passes and self.train.batch_size == 1:
             raise ValueError(f"train.batch_size: {name} compares the rows of a step with each other; use 2 or more.")
-        if kind.head == "score" and self.eval.metrics:
-            raise ValueError("eval.metrics: a reward model generates nothing; remove them.")
+        if kind.head != "tokens" and self.eval.metrics:
+            raise ValueError(f"eval.metrics: {kind.model_name} generates nothing; remove them.")
         return self
 
 
@@ -384,17 +356,6 @@ def exported_folders(job: Job) -> list[str]:
     if job.model.lora is None:
         return ["model"]
     return ["model", "adapter"] if job.export.merge else ["adapter"]
-
-
-def describe_method(model: ModelSection) -> str:
-    """Describes which weights train, for the report and the model card."""
-    lora = model.lora
-    if lora is None:
-        return f"Fine-tuning with {', '.join(model.freeze)} frozen" if model.freeze else "Full fine-tuning"
-    name = f"{'Rank-stabilised ' * lora.rslora}{'Q' * bool(model.quantize)}{'DoRA' if lora.dora else 'LoRA'}"
-    base = f" on a 4-bit {model.quantize.upper()} base" if model.quantize else ""
-    whole = f", with {', '.join(lora.also_train)} trained whole" if lora.also_train else ""
-    return f"{name} of rank {lora.rank} and alpha {lora.alpha:g}{base}{', experts included' * lora.experts}{whole}"
 
 
 def updated(job: Job, **sections: dict[str, Any]) -> Job:

@@ -7,7 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.building import empty_model, meta_model
-from raytrain_app.model.score_head import new_head_weights
+from raytrain_app.model.heads import new_head_weights, output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.weight_files import WeightFiles
 from raytrain_app.model.weights import Weights
@@ -31,7 +31,10 @@ class Base:
         files = WeightFiles(source.files.weight_paths())
         if source.quantization:
             files.dequantize(source.quantization, dtype, any(isinstance(each, Conv1D) for each in model.modules()))
-        return cls(model, Weights(files, model, bool(source.added_ids), new_head_weights(model, source.seed)), source)
+        last = set(output_layer(model).parameters()) if source.has_new_classes else set()
+        replaced = [name for name, parameter in model.named_parameters() if parameter in last]
+        head = new_head_weights(model, source.seed)
+        return cls(model, Weights(files, model, bool(source.added_ids), head, replaced), source)
 
     def fill_buffers(self, computed: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
         """Sets each buffer to its stored value, or else to the value that the model computed for it.

@@ -20,6 +20,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from raytrain_app.model.images import sees_images
+
 in_natural_order = partial(sorted, key=dot_natural_key)  # experts.2 comes before experts.10
 _ALL = slice(None)
 
@@ -149,8 +151,15 @@ def attention_of(model: Any) -> str:
 
 def set_attention(model: Any, name: str) -> None:
     """Sets the attention of T5's two stacks too, whose own copies of the config transformers 5.17 leaves alone."""
-    model.set_attn_implementation(name)
+    model.set_attn_implementation({"text_config": name} if sees_images(model.config) else name)  # not the tower's
     for part in model.base_model.children():
         config: Any = getattr(part, "config", None)
         if type(config) is type(model.config) and attention_of(part) != attention_of(model):
             config._attn_implementation = attention_of(model)
+
+
+def without_video(processor_class: Any) -> Any:
+    """Returns a processor class that leaves out its video processor, which can't be loaded without torchvision."""
+    kept = [name for name in processor_class.get_attributes() if "video" not in name]
+    members = {"get_attributes": classmethod(lambda _: kept), "__module__": processor_class.__module__}
+    return type(processor_class.__name__, (processor_class,), members)

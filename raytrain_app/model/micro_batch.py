@@ -1,7 +1,7 @@
 """A micro-batch: one rank's input to one forward pass. Each architecture has a collator that makes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.packing import Pack
 from raytrain_app.model.attention.spans import PORTABLE, Kernels, Spans
+from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.mixers.sequences import Sequences
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.slices import Slices
@@ -29,6 +30,7 @@ class MicroBatch:
     pack: Pack
     peers: Peers
     sequences: Sequences  # the examples of a decoder, for the layers that need them whole
+    pixels: Pixels | None = None  # the inputs that come from images, which threads may still be making
 
     def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
         """Sums a value for each of `targets` over each example's targets, on all context peers: [examples], float64."""
@@ -51,6 +53,7 @@ class Collator(ABC):
     kernels: Kernels = PORTABLE
     share_prefixes: bool = False
     keep_tails: bool = False  # every token counts in a mixture's load and balancing loss, even after the last target
+    augment: Collection[str] = ()
 
     def __call__(self, pack: Pack) -> MicroBatch:
         # A rank with no examples still has to join every collective, so it gets an example without targets.
@@ -67,9 +70,7 @@ class Collator(ABC):
         labels = np.concatenate([each.next_tokens()[: len(own)] for each, own in zip(pack, places, strict=True)])
         owners = np.repeat(np.arange(len(pack)), list(map(len, places)))
         indices = np.concatenate(places)
-        held = slices.indices(self.peers.held)
-        in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
-        in_slice[held] = np.arange(len(held))
+        in_slice = self._in_slice(slices)
         is_scored = (labels != IGNORED) & (in_slice[indices] >= 0)
         pairs = in_slice[indices[is_scored]] << 32 | labels[is_scored]
         keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
@@ -77,6 +78,13 @@ class Collator(ABC):
         sequences = Sequences(slices, places, self.peers, self.device)
         repeats = self._tensor(counts)
         return MicroBatch(inputs, scored, targets, repeats, owners[is_scored], entries, pack, self.peers, sequences)
+
+    def _in_slice(self, slices: Slices) -> np.ndarray:
+        """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""
+        held = slices.indices(self.peers.held)
+        in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
+        in_slice[held] = np.arange(len(held))
+        return in_slice
 
     def _spans(self, queries: Slices, keys: Slices, causal: bool, **options: Any) -> Spans:
         return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **options)

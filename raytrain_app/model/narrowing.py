@@ -3,8 +3,11 @@
 import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
+
+from raytrain_app.model.heads import classifies_images, gives_classes
+from raytrain_app.model.images import sees_images
 
 VOCABULARY, _HEADS, _HIDDEN, _EXPERTS = 96, 4, 64, 8
 _FIRST_LAYERS, _TOWER_LAYERS = 8, 2
@@ -12,7 +15,7 @@ _EXPERT_COUNTS = re.compile(r"^(moe_)?n(um)?_(routed_|local_)?experts$")
 _CEILINGS = {
     r"vocab_size": VOCABULARY,
     r"_token_id$": 1,
-    r"intermediate_size|ffn_dim|ffn_hidden_size|^d_ff$|^n_inner$|_lora_rank$": 16,
+    r"intermediate_size|^hidden_dim$|ffn_dim|ffn_hidden_size|^d_ff$|^n_inner$|_lora_rank$": 16,
     # Shorter than the rows, so that a window which exists only in the model's mask shows.
     r"(^|_)(sliding_window|window_size|chunk_size|floor_scale|index_topk)$": 5,
     r"soft_?cap": 0.5,
@@ -37,8 +40,10 @@ def narrow_configs(config: Any, expert_parts: int = 1) -> Iterator[Any]:
 
     Their experts can be divided into `expert_parts`, if the model's can.
     """
+    # Whether an image's tokens fit in a window decides how they attend, and a tower's windows follow its patches.
+    kept = ("sliding_window", "window_size") if sees_images(config) else ()
     for boldness in (2, 1, 0):
-        yield _narrowed(config, boldness, math.lcm(_EXPERTS, expert_parts))
+        yield _narrowed(config, boldness, math.lcm(_EXPERTS, expert_parts), kept)
 
 
 def shallow(config: Any, layers: int = _FIRST_LAYERS) -> Any | None:
@@ -59,19 +64,24 @@ def _cut_layers(config: Any, kept: int) -> bool:
     return True
 
 
-def _narrowed(config: Any, boldness: int, experts: int) -> Any:
+def _narrowed(config: Any, boldness: int, experts: int, kept: Collection[str]) -> Any:
     config = copy.deepcopy(config)
-    config.architectures = None  # a reward model's backbone is tried as a language model
+    if not gives_classes(config):
+        config.architectures = None  # a reward model's backbone is tried as a language model
     for name in config.sub_configs:
         if (part := getattr(config, name)) is not None:
-            setattr(config, name, _narrowed(part, boldness, experts))
-            if boldness and re.search("vision|audio", name):  # text never reaches a tower
+            setattr(config, name, _narrowed(part, boldness, experts, kept))
+            if boldness and re.search("vision|audio", name):  # packing leaves a tower as it is
                 _cut_layers(getattr(config, name), _TOWER_LAYERS)
+    if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
+        config.vision_config.out_hidden_size = config.get_text_config().hidden_size
     _narrow_hidden_size(config, boldness)
+    if boldness and classifies_images(config) and isinstance(getattr(config, "depths", None), list | tuple):
+        config.depths = [1] * len(config.depths)  # of a ResNet's stages
     ceilings = _CEILINGS | (_FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts} if boldness else {})
     for name, value in list(vars(config).items()):
         for pattern, ceiling in ceilings.items():
-            if type(value) in (int, float) and value > ceiling and re.search(pattern, name):
+            if type(value) in (int, float) and value > ceiling and re.search(pattern, name) and name not in kept:
                 setattr(config, name, ceiling)
     return config
 

@@ -45,6 +45,10 @@ def arguments_of(module: nn.Module) -> frozenset[str]:
     return _read(type(module).forward)[0]
 
 
+def parameters_of_function(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
 def names_used_by(module: nn.Module) -> frozenset[str]:
     """Returns the globals and attributes that a module's own `forward` names."""
     return _read(type(module).forward)[1]

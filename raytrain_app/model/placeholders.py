@@ -51,6 +51,11 @@ class DryRunMode(TorchDispatchMode):
             products = 1 + left.requires_grad + right.requires_grad  # the forward one, and one per gradient
             self._count(2 * result.numel() * left.shape[-1], products)
             return result
+        if name == "convolution":
+            on_meta = func(*pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
+            inputs, weight = args[:2]
+            self._count(2 * on_meta.numel() * weight.shape[1:].numel(), 1 + inputs.requires_grad + weight.requires_grad)
+            return torch.zeros_like(on_meta, device="cpu")
         if "scaled_dot_product" in name:
             query, key, value = args[:3]
             self._count(2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1]), 3)

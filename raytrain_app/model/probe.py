@@ -13,7 +13,14 @@ import torch.nn.functional as F
 from raytrain_app.data.examples import Example
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.model.architectures import architecture_of, collator_for
+from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.building import meta_model, random_model
+from raytrain_app.model.classifier import root_for
+from raytrain_app.model.heads import classifies_images, gives_classes
+from raytrain_app.model.images import READING, sees_images
+from raytrain_app.model.images.pixels import Pixels
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.trial import with_trial_images
 from raytrain_app.model.narrowing import VOCABULARY, narrow_configs, shallow
 from raytrain_app.model.parts import attention_layers
 from raytrain_app.model.with_loss import ModelWithLoss
@@ -55,13 +62,26 @@ def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bo
 
     `first_layers_only` trusts a model whose first layers pass, which will do for a plan but not for training.
     """
-    if first_layers_only and (first := shallow(config)) and not why_not_packable(first, trust_remote_code):
+    if classifies_images(config):  # its examples are the rows of an ordinary batch
         return None
+    if sees_images(config):  # images change nothing in the later layers, so the first stand for all
+        text_only = copy.deepcopy(config)
+        delattr(text_only, READING)
+        obstacle = why_not_packable(text_only, trust_remote_code, first_layers_only)
+        return _tried(shallow(config) or config, trust_remote_code) or obstacle
+    if first_layers_only and (first := shallow(config)) and not _tried(first, trust_remote_code):
+        return None
+    return _tried(config, trust_remote_code)
+
+
+def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
     with seeded_on_one_thread():
         try:
             model = small_copy(config, trust_remote_code)
             examples = _examples(model.config)
             architecture_of(model.config).check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
+            if sees_images(config):
+                examples = with_trial_images(model, config, examples)
             expected = gradients_of(model, torch.stack([own_loss(model, example) for example in examples]).sum())
         except JobError:
             raise
@@ -145,9 +165,10 @@ def _examples(config: Any) -> list[Example]:
 
 def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
-    root = ModelWithLoss(model, packed=True)
-    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1)))):
-        batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=peers.count > 1)(examples)
+    root, architecture = root_for(model, packed=True), architecture_of(model.config)
+    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if architecture.cannot_split else 2]:
+        share = peers.count > 1 and architecture.can_share_prefixes
+        batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
                 return Obstacle(f"when {how}, the gradient of {name} is not the model's own")
@@ -155,12 +176,19 @@ def _difference(model: Any, examples: list[Example], expected: dict[str, torch.T
 
 
 def own_logits(model: Any, example: Example) -> torch.Tensor:
-    """Returns an example's logits, by the model's own forward pass: [positions, vocabulary]."""
+    """Returns an example's logits, by the model's own forward pass: [positions, vocabulary], or [classes]."""
+    config = model.config
+    if classifies_images(config):
+        return model(**Pixels.of_rows(Processor.of(config), [example], ()).wait()).logits[0]
     inputs = {name: torch.tensor(tokens).long()[None] for name, tokens in example.model_inputs().items()}
-    return model(**inputs, use_cache=False).logits[0]
+    if example.images:
+        inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
+    return model(**inputs, **({} if gives_classes(config) else {"use_cache": False})).logits[0]
 
 
 def own_loss(model: Any, example: Example) -> torch.Tensor:
+    if gives_classes(model.config):
+        return F.cross_entropy(own_logits(model, example), torch.tensor(example.labels[0]).long())
     return F.cross_entropy(own_logits(model, example), torch.tensor(example.next_tokens()).long(), reduction="sum")
 
 

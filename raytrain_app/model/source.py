@@ -9,14 +9,27 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from raytrain_app.data.images.decoding import require_pillow
+from raytrain_app.data.labels import keeps
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.location import Location
+from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection, traits_of
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
-from raytrain_app.model.files.folder import TOKENIZER_FILES, Kind, matching, names_in
+from raytrain_app.model.files.folder import LABELS, TOKENIZER_FILES, Kind, matching, names_in
+from raytrain_app.model.heads import (
+    as_classifier,
+    as_reward_model,
+    class_names,
+    classifies_images,
+    gives_classes,
+    gives_scores,
+)
+from raytrain_app.model.images import has_vision_tower
+from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.quantization.published import refuse_unknown_format
-from raytrain_app.model.score_head import as_reward_model, gives_scores
+from raytrain_app.model.random_weights import with_random_weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,9 @@ class ModelSource:
     adapter: Files | None = None  # LoRA weights to start from
     quantization: dict[str, Any] | None = None  # the base's quantization_config, which `settings` leaves out
     seed: int = 0  # of a head that the base lacks
+    has_new_classes: bool = False  # so that any last layer in the checkpoint is of no use
+    processor: Processor | None = None  # if the model is shown images
+    trains_tower: bool = False
 
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
@@ -40,11 +56,23 @@ class ModelSource:
         config.name_or_path = str(folder)
         if hasattr(config.get_text_config(), "output_router_logits"):
             config.get_text_config().output_router_logits = False
+        if self.processor:
+            self.processor.mark(config)
         return config
 
     @property
     def has_a_scoring_adapter(self) -> bool:
+        """Tells whether the job starts from an adapter that holds a head for this model's score or classes."""
+        if self.adapter and (LABELS in self.adapter.small or gives_classes(self.config())):
+            return LABELS in self.adapter.small and gives_classes(self.config()) and not self.has_new_classes
         return self.adapter is not None and self.adapter.read_json(ADAPTER.config).get("task_type") == "SEQ_CLS"
+
+    @property
+    def known_classes(self) -> list[str]:
+        """The classes of the head that the job starts from, in order."""
+        if self.adapter and LABELS in self.adapter.small:
+            return list(self.adapter.read_json(LABELS)["id2label"].values())
+        return class_names(self.config())
 
     def base_config(self) -> Any:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
@@ -57,6 +85,8 @@ class ModelSource:
         known = tokenizer.get_added_vocab()  # adding one of these again would stop it being special
         if new := [token for token in self.added_tokens if token not in known]:
             tokenizer.add_tokens(new)
+        if self.processor and self.processor.token_id >= 0:  # a server renders a chat with images by this template
+            tokenizer.chat_template = self.processor.loaded.chat_template or tokenizer.chat_template
         return tokenizer
 
     def generation_settings(self) -> dict[str, Any]:
@@ -70,38 +100,70 @@ class ModelSource:
         return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
 
     def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
-        config = self.config().get_text_config()
-        pad_id = getattr(config, "pad_token_id", None)
-        return Vocabulary(tokenizer, config.vocab_size, tuple(self.stop_ids(None)), pad_id)
+        config = self.config()
+        labels, text = tuple(class_names(config)), config.get_text_config()
+        if classifies_images(config):
+            return Vocabulary(None, 0, labels=labels, images=self.processor)
+        pad_id = getattr(text, "pad_token_id", None)
+        return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
 
 
 def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSource, Any | None]:
     """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape."""
-    if weights:
+    if weights and model.weights == "pretrained":
         return _resolved(model, *_starting_files(model, MODEL))
     return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
 
 
 def source_of(job: Job, weights: bool = True) -> tuple[ModelSource, Any | None]:
-    """Returns `resolve_source` of the job's model, with the head that its objective trains."""
-    return _with_head(job, *resolve_source(job.model, weights))
+    """Returns `resolve_source` of the job's model, with the head that its objective trains, and any processor."""
+    source, tokenizer = _for_job(job, *resolve_source(job.model, weights))
+    return with_random_weights(source, job.seed) if job.model.weights == "random" else source, tokenizer
+
+
+def starting_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
+    """Returns the model that training starts with, `init_from` included, without looking at its weights."""
+    return _resolved(model, *_starting_files(model, MODEL_CONFIG))
 
 
 def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
     """Returns the config and vocabulary that training starts with, `init_from` included. It reads no model weights."""
-    source, tokenizer = _with_head(job, *_resolved(job.model, *_starting_files(job.model, MODEL_CONFIG)))
+    source, tokenizer = _for_job(job, *starting_source(job.model))
     return source.config(), source.vocabulary(tokenizer)
 
 
-def _with_head(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
-    config = source.config()
-    if traits_of(job).head == "score":
-        settings = as_reward_model(source.settings, config, getattr(tokenizer, "pad_token_id", None))
-        return replace(source, settings=settings, seed=job.seed), tokenizer
+def _for_job(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
+    source = _with_processor(job, _with_head(job, source, getattr(tokenizer, "pad_token_id", None)))
+    return source, source.tokenizer() if source.processor else tokenizer
+
+
+def _with_head(job: Job, source: ModelSource, pad_id: int | None) -> ModelSource:
+    config, head = source.config(), traits_of(job).head
+    if head == "score":
+        return replace(source, settings=as_reward_model(source.settings, config, pad_id), seed=job.seed)
+    if head == "classes":
+        names = objective_settings(job.objective).class_names
+        settings = as_classifier(source.settings, config, pad_id, names)
+        return replace(source, settings=settings, seed=job.seed, has_new_classes=not keeps(names, source.known_classes))
+    key = "model.init_from" if job.model.init_from else "model.path"
+    if source.known_classes:
+        raise JobError(f"{key}: this is a classifier; set objective: classify, or give a language model.")
     if gives_scores(config) or source.has_a_scoring_adapter:
-        key = "model.init_from" if job.model.init_from else "model.path"
         raise JobError(f"{key}: this is a reward model, which generates nothing; give a language model.")
-    return source, tokenizer
+    return source
+
+
+def _with_processor(job: Job, source: ModelSource) -> ModelSource:
+    config, model = source.config(), job.model
+    if not (classifies_images(config) or model.vision in ("frozen", "train")):
+        return source
+    if not (classifies_images(config) or has_vision_tower(config)):
+        raise JobError(f"model.vision: {source.files.location} has no vision tower; use auto, or another model.")
+    require_pillow()
+    token_id = -1 if classifies_images(config) else config.image_token_id
+    processor = Processor(source.files, json.dumps(model.processor), source.trust_remote_code, token_id)
+    processor.check()
+    return replace(source, processor=processor, trains_tower=model.vision == "train")
 
 
 def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple[ModelSource, Any | None]:

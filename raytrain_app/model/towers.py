@@ -13,7 +13,8 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImage
 
 from raytrain_app.model.building import auto_class, meta_model
 from raytrain_app.model.files import Files
-from raytrain_app.model.score_head import output_layer
+from raytrain_app.model.heads import classifies_images, output_layer
+from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.source import ModelSource
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
@@ -21,6 +22,8 @@ _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
 
 def text_modules(model: Any) -> set[str]:
     """Returns the names of the modules that are not part of a tower or its projector."""
+    if classifies_images(model.config):
+        return {name for name, _ in model.named_modules()}
     inside = set(model.modules())
     if "text_config" in model.config.sub_configs and not model.config.is_encoder_decoder:
         language_model = set(model.get_decoder().modules())
@@ -28,6 +31,12 @@ def text_modules(model: Any) -> set[str]:
             inside = language_model | {output_layer(model)}
     # Some families keep a tower inside the language model, where only its name gives it away.
     return {name for name, module in model.named_modules() if module in inside and not _TOWER.search(name)}
+
+
+def tower_parameters(model: Any) -> set[nn.Parameter]:
+    """Returns the parameters of the towers and their projectors."""
+    modules = map(model.get_submodule, text_modules(model))
+    return set(model.parameters()) - {parameter for module in modules for parameter in module.parameters(recurse=False)}
 
 
 @dataclass(frozen=True)
@@ -56,12 +65,12 @@ class WholeModel:
 
 def whole_model(source: ModelSource) -> WholeModel:
     """Returns the base's whole architecture, which is built once in a process."""
-    return _whole_model(source.files, json.dumps(source.settings), source.trust_remote_code)
+    return _whole_model(source.files, json.dumps(source.settings), source.trust_remote_code, source.processor)
 
 
 @cache
-def _whole_model(files: Files, settings: str, trust_remote_code: bool) -> WholeModel:
-    config = ModelSource(files, json.loads(settings), trust_remote_code).config()
+def _whole_model(files: Files, settings: str, trust_remote_code: bool, processor: Processor | None) -> WholeModel:
+    config = ModelSource(files, json.loads(settings), trust_remote_code, processor=processor).config()
     trained = meta_model(config, trust_remote_code)
     is_part = type(trained.config) is not type(config) and type(trained).__name__ not in (config.architectures or ())
     if not is_part or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from raytrain_app.data.packing import Cost
 from raytrain_app.job.errors import JobError, suggest
 from raytrain_app.job.schema import Recompute
+from raytrain_app.model.heads import input_layer, output_layer, score_heads
+from raytrain_app.model.images import sees_images
 from raytrain_app.model.parts import CONTAINERS, blocks, mixers
-from raytrain_app.model.score_head import output_layer
+from raytrain_app.model.towers import tower_parameters
 
 Wrap = Literal["block"] | list[str] | int
 
@@ -22,8 +24,10 @@ def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
     """Returns the modules to wrap, inner ones first. Embeddings, head and tied parameters are left to the root."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     in_root = {parameter for parameter, count in uses.items() if count > 1}
-    for end in (model.get_input_embeddings(), output_layer(model)):
+    for end in (input_layer(model), output_layer(model), *score_heads(model).values()):
         in_root.update(end.parameters() if end is not None else ())
+    if sees_images(model.config):  # a rank without images skips the tower, which so can't have collectives of its own
+        in_root.update(tower_parameters(model))
     candidates = [
         module
         for module in _inner_first(model)[:-1]
@@ -37,7 +41,8 @@ def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
     in_mixers = {part for mixer in mixers(model) for part in mixer.modules() if part is not mixer}
     candidates = [module for module in candidates if module not in in_mixers]
     if isinstance(wrap, int):
-        return _by_size(candidates, wrap)
+        # A model may loop over a Sequential's members, as ResNet does, and so never call the hooks of its unit.
+        return _by_size([module for module in candidates if not isinstance(module, nn.Sequential)], wrap)
     if unknown := [name for name in wrap if name not in classes]:
         raise JobError(f"parallel.wrap: the model has no {unknown[0]} to wrap; {suggest(unknown[0], classes)}")
     return [module for module in candidates if type(module).__name__ in wrap]
@@ -63,6 +68,8 @@ def _by_size(candidates: list[nn.Module], min_parameters: int) -> list[nn.Module
 def cost_of(model: Any) -> Cost:
     layers = blocks(model)
     per_token = max(1, sum(parameter.numel() for layer in layers for parameter in layer.parameters()))
+    if input_layer(model) is None:
+        return Cost()
     vocabulary, hidden = max(parameter.shape for parameter in model.get_input_embeddings().parameters())
     return Cost(per_target=vocabulary * hidden / per_token, per_token_pair=len(layers) * hidden / per_token)
 

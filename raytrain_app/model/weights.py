@@ -1,7 +1,7 @@
 """A safetensors checkpoint under the model's own parameter names, read some rows at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,16 @@ _CHUNK_ELEMENTS = 1 << 22
 
 class Weights:
     def __init__(
-        self, files: WeightFiles, model: Any, grown_vocabulary: bool, head: Mapping[str, torch.Tensor]
+        self,
+        files: WeightFiles,
+        model: Any,
+        grown_vocabulary: bool,
+        head: Mapping[str, torch.Tensor],
+        replaced: Collection[str] = (),
     ) -> None:
         """Indexes the checkpoint, and unties what it stores apart: a config can't be trusted on that (Flan-T5).
 
-        `head` has the values of a new head, which is used unless the checkpoint has one of that shape.
+        `head` has the values of a new head. Each is used if the checkpoint has none of its shape, or it is `replaced`.
         """
         self._config = model.config
         self.stored = files.stored  # meta tensors, by checkpoint key
@@ -35,8 +40,8 @@ class Weights:
         self._resolve_ties(model)
         self._model_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._computed = computed_parameters(model, self.origins.keys())
-        if any(self._stored_shapes.get(name) != tensor.shape for name, tensor in head.items()):
-            self._add_head(head)
+        new = [name for name in head if name in replaced or self._stored_shapes.get(name) != head[name].shape]
+        self._add_head({name: head[name] for name in new})
         self._check(model, files.folder, grown_vocabulary)
 
     def read(self, name: str, rows: slice = _ALL) -> torch.Tensor:
@@ -110,7 +115,7 @@ class Weights:
         return self._stored_shapes[name] == self._stored_shapes[other] and all(torch.equal(*pair) for pair in pairs)
 
     def _check(self, model: Any, folder: Path, grown_vocabulary: bool) -> None:
-        vocabulary = model.config.get_text_config().vocab_size
+        vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
         for name, parameter in model.named_parameters():
             if name in self._computed:
                 continue

@@ -7,15 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain_app.model.batch_norm import freeze_statistics
 from raytrain_app.model.distillation import Divergence, TeacherLogits
 from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.experts.forward import take_over
 from raytrain_app.model.experts.routing import balancing_losses
 from raytrain_app.model.head import ChunkLoss, Head, LogitRule, chunk_loss, head_log_probabilities, head_loss
+from raytrain_app.model.heads import classifies_images, entry_module, gives_scores, output_layer, score_heads
+from raytrain_app.model.images import sees_images
 from raytrain_app.model.micro_batch import MicroBatch
 from raytrain_app.model.packing import Packing
 from raytrain_app.model.products import linear
-from raytrain_app.model.score_head import entry_module, gives_scores, score_heads
 
 
 class ModelWithLoss(nn.Module):
@@ -25,11 +27,13 @@ class ModelWithLoss(nn.Module):
         self.packed = packed
         self.chunk_loss: ChunkLoss = chunk_loss
         self._rule = LogitRule.of(model.config)
-        self._packing = Packing(model) if packed else None
+        self._packing = Packing(model) if packed and not classifies_images(model.config) else None
         self.records_routers = False  # so that `balancing_losses` can follow a pass with gradients
         self._router_logits: Sequence[Tensor] = ()
         for experts in fused_experts(model).values():
             take_over(experts)
+        if sees_images(model.config):
+            freeze_statistics(model)
         self.train(model.training)  # so that this module's mode is always that of all its parts
 
     def forward(self, batch: MicroBatch, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
@@ -96,12 +100,27 @@ class ModelWithLoss(nn.Module):
         return balancing_losses(logits, self.model.config.get_text_config().num_experts_per_tok, batch)
 
     def generate(self, **inputs: Any) -> Tensor:
+        if "pixel_values" in inputs:
+            inputs["pixel_values"] = inputs["pixel_values"].to(output_layer(self.model).weight.dtype)
         return (self._packing or self.model).generate(**inputs)
+
+    def inputs_of(self, batch: MicroBatch) -> dict[str, Any]:
+        """Returns the model's keyword arguments, with any images in the precision that the model computes in."""
+        if batch.pixels is None:
+            return batch.inputs
+        return batch.inputs | batch.pixels.on(batch.targets.device, output_layer(self.model).weight.dtype)
+
+    def trace(self, batch: MicroBatch) -> None:
+        """Runs what a forward pass runs before any chunked loss, for a dry run."""
+        if self.packed or gives_scores(self.model.config):
+            self.hidden_states(batch)
+        else:
+            self._run(self.model, batch)
 
     def _run(self, module: nn.Module, batch: MicroBatch) -> Any:
         if not (self.records_routers and torch.is_grad_enabled()):
-            return module(**batch.inputs, use_cache=False)
-        output = module(**batch.inputs, use_cache=False, output_router_logits=True)
+            return module(**self.inputs_of(batch), use_cache=False)
+        output = module(**self.inputs_of(batch), use_cache=False, output_router_logits=True)
         self._router_logits = output.router_logits
         return output
 

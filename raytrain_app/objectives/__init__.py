@@ -12,7 +12,7 @@ from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.examples import Example
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job
-from raytrain_app.objectives.step import Step
+from raytrain_app.objectives.step import Confusion, Step
 
 
 class Outputs(Protocol):
@@ -34,6 +34,9 @@ class Outputs(Protocol):
 
     def scores(self) -> Tensor:
         """Returns a reward model's score of each example: [examples], float64."""
+
+    def class_logits(self) -> Tensor:
+        """Returns a classifier's logits for each example: [examples, classes], float32."""
 
     def distillation_loss(self, scale: float, temperature: float, sft_weight: float) -> tuple[Tensor, Tensor]:
         """Returns `scale` times the summed loss of this rank's targets, and its summed divergence and cross-entropy."""
@@ -70,6 +73,10 @@ class Objective(ABC):
     def metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Returns what a step reports, given the mean of each value that `loss` recorded."""
         return means
+
+    def confusion_metrics(self, confusion: Confusion, is_evaluation: bool) -> dict[str, float]:
+        """Returns the metrics of the predictions that `loss` recorded, if it recorded any."""
+        return {}
 
     def eval_metrics(self, loss: float) -> dict[str, float]:
         """Returns what only an evaluation reports."""

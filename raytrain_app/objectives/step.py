@@ -1,6 +1,7 @@
 """What the micro-batches of one step, or of one evaluation batch, have in common."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from raytrain_app.data.examples import Example
 
 References = Mapping[int, float]  # the reference model's log-probability of each example, by `key_of`
+Confusion = Counter[tuple[int, int]]  # how many rows have each label and predicted class
 
 
 def key_of(example: Example) -> int:
@@ -28,6 +30,7 @@ class Tally:
     sums: dict[str, torch.Tensor] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     expert_load: torch.Tensor | int = 0  # [layers, experts]: the tokens that each expert of a mixture was given
+    predictions: list[tuple[np.ndarray, torch.Tensor]] = field(default_factory=list)  # labels, and predicted classes
 
     def record(self, values: Mapping[str, torch.Tensor]) -> None:
         """Records a vector of values for each metric."""

@@ -31,7 +31,7 @@ def shard(
     ignored = {parameter for module in unsharded for parameter in module.parameters() if not parameter.requires_grad}
     for module, ranks in meshes.items():
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.
-        is_layer = isinstance(module, nn.Linear)
+        is_layer = isinstance(module, nn.Linear | nn.Conv2d)
         compat.fully_shard(
             module,
             mesh=ranks,

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job, LoraSection, updated
+from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.job.schema import Job, updated
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.tuning import Estimate, Tuner
 
@@ -56,6 +57,8 @@ def changes_that_fit(
 
 
 def _smaller_methods(job: Job) -> Iterator[Job]:
+    if job.model.batch_norm == "batch" or job.model.weights == "random":  # neither goes with an adapter
+        return
     if not job.model.lora:
         job = updated(job, model={"lora": LoraSection(), "freeze": []})
         yield job
@@ -79,7 +82,7 @@ def _layouts(job: Job, workers: int, per_node: int, model: Footprint) -> Iterato
             job = updated(job, parallel={"experts": experts})
             yield job
     for context in (job.parallel.context << doublings for doublings in range(1, 6)):
-        if model.packed and workers % context == 0:
+        if model.packed and not model.reads_images and workers % context == 0:
             yield updated(job, parallel={"context": context})
 
 

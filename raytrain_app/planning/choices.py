@@ -15,6 +15,8 @@ _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 _GPUS_PER_NODE = 8
 _MOST_STEPS = 2**63 - 1
 
+ONE_PASS = "model.batch_norm: batch needs each worker's share of a step in one pass"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -63,6 +65,17 @@ def choose_steps(train: TrainSection, per_epoch: int) -> int:
         key = "steps" if train.steps else "epochs"
         raise JobError(f"train.{key}: a run can have at most {_MOST_STEPS:.1e} steps; use a smaller number.")
     return max(1, math.ceil(steps))
+
+
+def tokens_for_one_pass(job: Job, devices: int, tokens_per_image: int) -> int:
+    """Returns a `micro_tokens` that holds a device's whole share of a step, and refuses one that is set lower."""
+    images, asked = math.ceil(job.train.batch_size / devices), job.train.micro_tokens
+    if asked != "auto" and asked < images * tokens_per_image:
+        raise JobError(
+            f"{ONE_PASS}, but train.micro_tokens of {asked} is too few for {counted(images, 'image')} of "
+            f"{tokens_per_image} tokens; set it to auto, add workers, lower train.batch_size, or use frozen."
+        )
+    return images * tokens_per_image if asked == "auto" else asked
 
 
 def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:

@@ -15,10 +15,10 @@ from raytrain_app.data.packing import Pack
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.experts import fused_experts, is_given_every_token
+from raytrain_app.model.heads import output_layer
 from raytrain_app.model.mixers.sequences import Batches
 from raytrain_app.model.parts import blocks, mixers
 from raytrain_app.model.placeholders import DryRunMode, is_placeholder
-from raytrain_app.model.score_head import gives_scores, output_layer
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.experts import RunExperts
 
@@ -58,10 +58,7 @@ class DryRun:
             stack.enter_context(head.register_forward_pre_hook(lambda *_: self._move_to(_OUTSIDE)))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda saved: saved))
             stack.enter_context(self._mode)
-            if self._root.packed or gives_scores(model.config):
-                self._root.hidden_states(batch)
-            else:
-                model(**batch.inputs, use_cache=False)
+            self._root.trace(batch)
         return self._figures
 
     def _watch_mixers(self, batch: Any, stack: ExitStack) -> None:

@@ -21,13 +21,18 @@ from raytrain_app.job.schema import Job, traits_of
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import meta_model
+from raytrain_app.model.classifier import root_for
 from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.frozen import FrozenModel
+from raytrain_app.model.heads import classifies_images, input_layer, output_layer
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.trial import noise_png, with_an_image
+from raytrain_app.model.parts import blocks
 from raytrain_app.model.placeholders import use_placeholder_weights
 from raytrain_app.model.probe import seeded_on_one_thread
 from raytrain_app.model.quantization.choice import quantized_weights
-from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
+from raytrain_app.model.towers import tower_parameters
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import cost_of, fsdp_units
 from raytrain_app.model.with_loss import ModelWithLoss
@@ -72,6 +77,7 @@ class Footprint:
     optimizer_bytes: int  # of the whole optimizer state
     temporary_weights: int  # elements of the weights that a layer makes and drops: dequantised, or merged for DoRA
     packed: bool
+    reads_images: bool
     can_share_prefixes: bool
     is_random: bool  # the forward pass draws random numbers, as dropout does
     cost: Cost
@@ -138,28 +144,27 @@ def trace(
     method.apply(model, dtype)
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
-    with_loss = ModelWithLoss(model, packed).train(traits_of(job).uses_dropout)
+    with_loss = root_for(model, packed).train(traits_of(job).uses_dropout)
     architecture = architecture_of(model.config)
 
-    make = architecture.rows.example_class.synthetic
-    examples = [make(np.ones(first, np.int32), np.ones(second, np.int32)) for first, second in _TRIALS]
-    distinct = {(len(example.input_ids), len(example.labels)): example for example in examples}
-    packs = [[example] * (2 if packed else 1) for example in distinct.values()]
+    packs, fitted_terms = _trial_packs(model.config, packed)
     with seeded_on_one_thread():
         state = torch.get_rng_state()
         trials = [DryRun(with_loss).run(pack) for pack in packs]
         is_random = not torch.equal(state, torch.get_rng_state())
-    pseudoinverse = np.linalg.pinv([terms(pack) for pack in packs])
+        in_tower = _tower_figures(with_loss, packs[0][0], source.trains_tower)
+    pseudoinverse = np.linalg.pinv([terms(pack) * fitted_terms for pack in packs])
+    per_token = np.eye(len(terms([])))[TOKENS]
 
     def fit(name: str) -> Coefficients:
         """Returns the least-squares coefficients: [blocks + 1, terms]. The last row is for outside the blocks."""
-        return (pseudoinverse @ np.array([trial[name] for trial in trials], float)).T.round(3).clip(0)
+        fitted = (pseudoinverse @ np.array([trial[name] for trial in trials], float)).T.round(3).clip(0)
+        return fitted + np.outer(in_tower[name], per_token) if name in in_tower else fitted
 
     def in_mixers(name: str) -> NDArray[np.float64]:
         """Returns each block's figure for one token."""
         return trials[0][IN_MIXERS + name][:-1] / MIXER_TOKENS
 
-    per_token = np.eye(len(terms([])))[TOKENS]
     claimed: set[nn.Parameter] = set()
     quantized: set[Any] = {getattr(layer, name) for layer, name in in_4_bits}
     modules = (*fsdp_units(model, job.parallel.wrap), model)
@@ -177,11 +182,12 @@ def trace(
         heads=heads,
         kv_heads=getattr(model.config.get_text_config(), "num_key_value_heads", None) or heads,
         head_is_trained=head.weight.requires_grad or bool(source.added_ids),
-        head_is_tied=head.weight is model.get_input_embeddings().weight,
+        head_is_tied=head.weight is getattr(input_layer(model), "weight", None),
         itemsize=dtype.itemsize,
         optimizer_bytes=state_bytes(model),
         temporary_weights=sum(max((each.numel() for each in weights), default=0) for weights in (quantized, with_dora)),
         packed=packed,
+        reads_images=source.processor is not None,
         can_share_prefixes=packed and architecture.can_share_prefixes,
         is_random=is_random,
         cost=cost,
@@ -198,6 +204,28 @@ def trace(
         teacher=trace(teacher.job_like(job), teacher.source, packed, lambda _: 0) if teacher else None,
         extra_passes=traits_of(job).extra_passes,
     )
+
+
+def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArray[np.bool_]]:
+    """Returns the packs of the dry runs, and which of the `terms` their figures can depend on."""
+    make, every_term = architecture_of(config).rows.example_class.synthetic, np.ones(len(terms([])), bool)
+    if classifies_images(config):  # all images have one size
+        tokens = np.zeros(Processor.of(config).tokens_per_image(), np.int32)
+        return [[make(tokens, tokens)] * count for count in (1, 2)], np.arange(len(every_term)) <= TOKENS
+    examples = [make(np.ones(first, np.int32), np.ones(second, np.int32)) for first, second in _TRIALS]
+    distinct = {(len(example.input_ids), len(example.labels)): example for example in examples}
+    return [[example] * (2 if packed else 1) for example in distinct.values()], every_term
+
+
+def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> dict[str, NDArray[np.float64]]:
+    """Returns the bytes that a trained vision tower's blocks save for each image token. Every token counts as one."""
+    if not is_trained:
+        return {}
+    example, tower = with_an_image(root.model.config, text, noise_png(56, 56)), tower_parameters(root.model)
+    figures = DryRun(root).run([example])
+    is_tower = [not tower.isdisjoint(block.parameters()) for block in blocks(root.model)]
+    share = np.append(is_tower, False) / (example.tokens - text.tokens)
+    return {name: figures[name] * share for name in ("saved", "inputs", "largest")}
 
 
 def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> set[nn.Parameter]:

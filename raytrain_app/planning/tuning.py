@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from raytrain_app.job.schema import Job, Recompute, updated
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Layout
+from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.memory import Memory, estimate_memory
 from raytrain_app.planning.workload import Packs, Workload
@@ -53,7 +54,7 @@ class Tuner:
         if job.train.compile == "auto":
             step_flops = self.model.step_flops(self.workload.first_steps[0])
             is_long = step_flops * (self.workload.steps or 0) / len(self.nodes) >= _FLOPS_WORTH_COMPILING
-            can_compile = self.model.packed and job.parallel.wrap == "block"
+            can_compile = self.model.packed and job.parallel.wrap == "block" and not self.model.reads_images
             job = updated(job, train={"compile": on_cuda and is_long and can_compile})
         layout = Layout.of_job(self.nodes, job.parallel)
         if on_cuda and layout.shards == 1 and job.parallel.reshard is True and not job.parallel.offload:
@@ -81,6 +82,8 @@ class Tuner:
 
     def _sizes(self, job: Job, layout: Layout) -> list[int]:
         """Returns the `micro_tokens` to try, largest first. Extra-large sizes have to save on repeated prefixes."""
+        if job.model.batch_norm == "batch":
+            return [tokens_for_one_pass(job, layout.data, self.workload.first_steps[0][0].tokens)]
         if job.train.micro_tokens != "auto":
             return [job.train.micro_tokens]
         sizes = list(MICRO_TOKENS[job.parallel.device])

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.chunks import ChunkEncoder
+from raytrain_app.data.classes import more_columns
 from raytrain_app.data.encoding import Lengths
 from raytrain_app.data.examples import Examples
-from raytrain_app.data.preparation import Map, Prepared, Preparer
+from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.vocabulary import Vocabulary
@@ -18,6 +22,7 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import DataSection, Job, Sources, updated
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.limits import UNLIMITED, position_limit
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_steps
@@ -60,7 +65,8 @@ def prepare_inputs(
     data = job.data
     limit = position_limit(config)
     chunks = chunk_encoder(job, config, vocabulary, today)
-    preparer = Preparer(chunks, Location.of(job.storage), parallel_map, lambda *state: report(Tokenised(*state)))
+    opening = partial(open_data, more=more_columns(job))
+    preparer = Preparer(chunks, Location.of(job.storage), parallel_map, lambda *at: report(Tokenised(*at)), opening)
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
     prepared = {name: prepare(preparer, f"data.{name}", files) for name, files in sources.items() if files}
@@ -76,6 +82,8 @@ def prepare_inputs(
         examples = {"train": split, "eval": replace(split, is_held_out=True)}
         if not len(split):
             raise JobError(f"data.eval_fraction: {data.eval_fraction} leaves no row to train on; lower it or add rows.")
+        if unseen := _classes_only_in_eval(examples, vocabulary):
+            report(Notice(f"Warning: data.eval_fraction holds out every row of {unseen}, which so can't be learned."))
 
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))
@@ -89,6 +97,13 @@ def prepare_inputs(
     if training and (note := warmup_note(job.train, inputs.steps)):
         report(Notice(note))
     return inputs
+
+
+def _classes_only_in_eval(examples: dict[str, Examples], vocabulary: Vocabulary) -> str:
+    if not vocabulary.labels:
+        return ""
+    unseen = np.setdiff1d(examples["eval"].classes(), examples["train"].classes())
+    return ", ".join([repr(vocabulary.labels[index]) for index in unseen[:3]] + ["..."] * (len(unseen) > 3))
 
 
 def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Iterator[int]:
@@ -116,6 +131,10 @@ def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) ->
 
 def length_limits(data: DataSection, config: Any) -> Lengths:
     limit = position_limit(config)
+    if classifies_images(config):
+        if data.max_length != "auto" or data.max_target_length != "auto":
+            raise JobError("data.max_length: an image has no length; to change its size, set model.processor.")
+        return Lengths(UNLIMITED, UNLIMITED)
     asked = {key: getattr(data, key) for key in architecture_of(config).rows.length_keys}
     if data.max_target_length != "auto" and "max_target_length" not in asked:
         raise JobError("data.max_target_length: only encoder-decoders have one; use data.max_length.")

@@ -8,8 +8,8 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection
 from raytrain_app.model.frozen import FrozenModel
+from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.limits import position_limit
-from raytrain_app.model.score_head import gives_scores
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.prepare.model import can_pack, check_against_model
 
@@ -55,6 +55,8 @@ def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:
 def _check_same_tokens(key: str, config: Any, tokenizer: Any | None, other: Any, other_tokenizer: Any | None) -> None:
     if gives_scores(other):
         raise JobError(f"{key}: this is a reward model, which gives no probabilities; give a language model.")
+    if gives_classes(other):
+        raise JobError(f"{key}: this is a classifier, which gives no probabilities of tokens; give a language model.")
     is_pair = config.is_encoder_decoder
     keys = ("is_encoder_decoder", *(_DECODER_INPUT_KEYS if is_pair else ()))
     if differing := next((name for name in keys if getattr(config, name, None) != getattr(other, name, None)), None):

@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from raytrain_app.job.errors import JobError, either, first_line
-from raytrain_app.job.schema import Job, ParallelSection
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import Job, ParallelSection, listed, traits_of
+from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.batch_norm import batch_norm_layers
 from raytrain_app.model.building import has_experts, meta_model
 from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.frozen import FrozenModel
+from raytrain_app.model.heads import classifies_images, gives_scores, score_heads
+from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.probe import why_not_balanced, why_not_packable
 from raytrain_app.model.quantization.published import format_of
-from raytrain_app.model.score_head import gives_scores, score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import fsdp_units
@@ -26,13 +30,15 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
     try:
         model = meta_model(source.config(), source.trust_remote_code)
     except Exception as error:  # whatever the model's constructor raises
+        kinds = "use another family" if traits_of(job).head == "classes" else "use a decoder or an encoder-decoder"
         raise JobError(
-            f"model.path: can't build {source.files.location} as a language model ({first_line(error)}); "
-            "use a decoder or an encoder-decoder, and check model.config."
+            f"model.path: can't build {source.files.location} as {traits_of(job).model_name} ({first_line(error)}); "
+            f"{kinds}, and check model.config."
         ) from None
     if not is_trained:
         return
     _check_expert_groups(job.parallel.experts, model)
+    _check_image_settings(job, source, model)
     if job.train.balancing_loss and (fault := why_not_balanced(source.config(), source.trust_remote_code)):
         raise JobError(f"train.balancing_loss: {fault}; use 0.")
     if gives_scores(model.config) and len(score_heads(model)) != 1:
@@ -44,6 +50,29 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
             )
     fsdp_units(model, job.parallel.wrap)
     tuning_method_for(job, source).check(model)
+
+
+def _check_image_settings(job: Job, source: ModelSource, model: Any) -> None:
+    is_classifier = classifies_images(model.config)
+    if job.data.augment and not is_classifier:
+        raise JobError("data.augment: only an image classifier's images are augmented; remove it.")
+    if job.model.batch_norm == "batch" and not (is_classifier and batch_norm_layers(model)):
+        raise JobError("model.batch_norm: this is not an image classifier with batch normalisation; remove the key.")
+    if source.processor is None:
+        readings = (job.data, *listed(job.data.train), *listed(job.data.eval))
+        given = {"data.image": any(each.image for each in readings), "model.processor": job.model.processor}
+        if (key := next(filter(given.get, given), None)) and not has_vision_tower(model.config):
+            raise JobError(f"{key}: {source.files.location} does not read images; remove it, or use another model.")
+    elif is_classifier:
+        inputs = {name: value[None].to("meta") for name, value in source.processor.blank_inputs().items()}
+        try:
+            model.eval()(**inputs)
+        except ValueError as error:
+            raise JobError(
+                f"model.processor: {first_line(error)}; give the size that the model was built for."
+            ) from None
+        except (RuntimeError, NotImplementedError):  # not every model runs on the meta device
+            pass
 
 
 def _check_expert_groups(size: int, model: Any) -> None:
@@ -64,6 +93,14 @@ def method_notes(job: Job, source: ModelSource) -> Iterator[str]:
             f"This model is stored in {format_of(source.quantization)}, and is dequantised as it loads. "
             "For QLoRA, set model.quantize: nf4 beside model.lora."
         )
+    if classes := objective_settings(job.objective).class_names:
+        head = "a new head" if source.has_new_classes or job.model.weights == "random" else "the checkpoint's own head"
+        yield f"Classifying into {len(classes):,} classes, with {head}"
+    if job.model.vision == "frozen":
+        yield "The vision tower and its projector are frozen. To train them too, set model.vision: train."
+    is_unnormalised = job.model.weights == "random" and job.model.batch_norm == "frozen"
+    if is_unnormalised and batch_norm_layers(meta_model(source.config(), source.trust_remote_code)):
+        yield "Warning: random weights come with no statistics to freeze, so set model.batch_norm: batch."
     if job.model.lora and not job.model.lora.experts and has_experts(source.config()):
         left = "neither adapted nor quantised" if job.model.quantize else "not adapted"
         yield f"Fused experts are {left}, unless you set model.lora.experts: true."
@@ -74,6 +111,8 @@ def can_pack(
 ) -> bool:
     """Returns whether this model can train packed. Raises `JobError` if it can't, and the layout needs packing."""
     config = source.config()
+    if parallel.context > 1 and (reason := architecture_of(config).cannot_split):
+        raise JobError(f"parallel.context: this model's examples can't be split, since {reason}; use 1.")
     obstacle = why_not_packable(config, source.trust_remote_code, first_layers_only)
     if obstacle and parallel.context > 1:
         raise JobError(f"parallel.context: this model's examples can't be split exactly ({obstacle}); use 1.")

@@ -23,7 +23,7 @@ from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
 from raytrain_app.prepare.frozen_model import frozen_model
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
-from raytrain_app.prepare.sampling import sampled_workload
+from raytrain_app.prepare.sampling import sampled_workload, with_sampled_settings
 from raytrain_app.training.optim import optimizer_for, state_bytes
 
 MOST_WORKERS = 1 << 16
@@ -47,6 +47,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     nodes = nodes_of(workers, per_node)
     device = device or _local_device(kind, min(workers, per_node))
 
+    job = with_sampled_settings(job)
     source, tokenizer = source_of(job, weights=False)
     frozen = frozen_model(job, source, tokenizer, weights=False)
     teacher = frozen if frozen and frozen.is_teacher else None

@@ -9,11 +9,12 @@ from pathlib import PurePath
 from typing import Any
 
 from raytrain_app.backends import backend_for
+from raytrain_app.data.classes import encode_unlabelled, more_columns
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.preparation import Map, Prepared, Preparer
 from raytrain_app.data.questions import Questions, encode_question
 from raytrain_app.data.scored import encode_for_scoring
-from raytrain_app.data.sources import Data, open_sources
+from raytrain_app.data.sources import Data, Wanted, open_sources
 from raytrain_app.data.sources.paths import files_named_by
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS
@@ -23,9 +24,11 @@ from raytrain_app.job.errors import JobError, RunError, counted, either
 from raytrain_app.job.location import Location, cause_of, storage_errors
 from raytrain_app.job.run_folder import Record
 from raytrain_app.job.schema import Job, Sources, listed, traits_of
+from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.source import source_of
 from raytrain_app.objectives import objective_for
 from raytrain_app.prepare.data import chunk_encoder
+from raytrain_app.prepare.from_data import with_vision
 from raytrain_app.prepare.input_files import data_inputs, first_inside
 from raytrain_app.prepare.model import can_pack, check_against_model
 from raytrain_app.reporting.events import Notice, Report, Tokenised
@@ -35,6 +38,7 @@ from raytrain_app.training.spec import RunSpec, library_versions
 
 FOLDER = ".raytrain-predictions"
 _KEY = "INPUT"
+_ENCODERS = {"tokens": encode_question, "score": encode_for_scoring, "classes": encode_unlabelled}
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,11 @@ class Input:
 
     sources: Sources
     forms: list[Forms]  # for each source
+    more: Wanted = ()  # the sets of columns that the objective reads, besides those of the forms
 
     def open(self, *_: object) -> tuple[Data, list[Forms]]:
-        data = open_sources(_KEY, self.sources, *(each.wanted_columns() for each in self.forms), keeps_blank_rows=True)
-        return data, self.forms
+        wanted = ([*each.wanted_columns(), *self.more] for each in self.forms)
+        return open_sources(_KEY, self.sources, *wanted, keeps_blank_rows=True), self.forms
 
 
 @dataclass(frozen=True)
@@ -79,20 +84,21 @@ def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
     backend_for(job.parallel.device).check(job)
-    scores = traits_of(job).head == "score"
-    forms = Questions(job.data, run.form) if not scores else Forms(job.data, listed(job.data.train)[0])
-    given = Input(sources, [forms] * len(listed(sources)))
+    head = traits_of(job).head
+    forms = Questions(job.data, run.form) if head == "tokens" else Forms(job.data, listed(job.data.train)[0])
+    given = Input(sources, [forms.with_images_of(each) for each in listed(sources)], more_columns(job))
     data, _ = given.open()
     for row in islice(data.rows(), 100):
         if taken := next((name for name in COLUMNS if name in row.columns), None):
             raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
+    job = with_vision(job, ((row, given.forms[0]) for row in data.rows()))
     source, tokenizer = source_of(job)
-    if tokenizer is None:
+    if tokenizer is None and not classifies_images(source.config()):
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
     check_against_model(job, source)
     storage = run.folder.path.parent
     chunks = chunk_encoder(job, source.config(), source.vocabulary(tokenizer), run.started)
-    chunks = replace(chunks, encode_row=encode_for_scoring if scores else encode_question)
+    chunks = replace(chunks, encode_row=_ENCODERS[head])
     preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
     prepared = preparer.prepare(_KEY, sources)
     rows = sum(prepared.examples.rows_by_source())

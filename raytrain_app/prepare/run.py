@@ -18,8 +18,14 @@ from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.source import ModelSource, source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
-from raytrain_app.planning.choices import choose_balancing_loss, choose_learning_rate, refuse_overflowing_precision
+from raytrain_app.planning.choices import (
+    choose_balancing_loss,
+    choose_learning_rate,
+    refuse_overflowing_precision,
+    tokens_for_one_pass,
+)
 from raytrain_app.prepare.data import prepare_inputs
+from raytrain_app.prepare.from_data import with_settings_from_data
 from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
@@ -59,6 +65,7 @@ def prepare_run(
         job = _with_earlier_choices(job, stored[0]) if training else job
         started = date.fromisoformat(stored[1].started)
 
+    job = with_settings_from_data(job)
     source, tokenizer = source_of(job)
     frozen = frozen_model(job, source, tokenizer, stored[0].model if stored and not training else None)
     if training:
@@ -68,8 +75,8 @@ def prepare_run(
     check_against_model(job, source)
     for note in method_notes(job, source):
         report(Notice(note))
-    if metrics and traits_of(job).head == "score":
-        raise JobError("metrics: a reward model generates nothing for them to score; leave them out.")
+    if metrics and traits_of(job).head != "tokens":
+        raise JobError(f"metrics: {traits_of(job).model_name} generates nothing for them to score; leave them out.")
     if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
@@ -85,6 +92,8 @@ def prepare_run(
         steps = inputs.steps
         by_epoch = [name for name in ("eval", "checkpoint") if getattr(job, name).every == "epoch"]
         job = updated(job, train={"steps": steps}, **{name: {"every": inputs.steps_per_epoch} for name in by_epoch})
+        if job.model.batch_norm == "batch" and isinstance(job.parallel.workers, int) and job.parallel.device != "xla":
+            tokens_for_one_pass(job, job.parallel.workers, int(train.lengths()[0]))
         if max(profiled_steps(job), default=0) > steps:
             raise JobError(f"profile: the run has only {counted(steps, 'step')}; name one of those.")
 
@@ -137,6 +146,8 @@ def _with_earlier_choices(job: Job, earlier: Job) -> Job:
     objective, earlier_objective = objective_settings(job.objective), objective_settings(earlier.objective)
     if objective.other_model and objective.other_model == earlier_objective.other_model:
         job = updated(job, objective={"revision": objective.revision or earlier_objective.revision})
+    if job.model.vision == "auto" and earlier.model.vision in ("auto", "none"):  # it began on the text alone
+        job = updated(job, model={"vision": "none"})
     if job.train.precision == "auto":
         job = updated(job, train={"precision": earlier.train.precision})
     pinned = [*listed(earlier.data.train), *listed(earlier.data.eval)]

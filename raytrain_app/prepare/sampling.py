@@ -1,6 +1,7 @@
 """A job's first steps, from a sample of its data, so that a plan never waits for all of it to be tokenised."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import compress, islice, takewhile
@@ -10,44 +11,70 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.data.chunks import Chunk, ChunkEncoder
+from raytrain_app.data.classes import more_columns
+from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import Role
 from raytrain_app.data.forms import Forms, forms_by_source
 from raytrain_app.data.packing import Pack
+from raytrain_app.data.preparation import rows_for
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sampler import held_out, sampler_for
 from raytrain_app.data.sources import open_sources, paths
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, counted, first_line
-from raytrain_app.job.schema import Job, SourceSection, listed, traits_of
+from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.schema import Job, SourceSection, listed, traits_of, updated
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.planning.workload import Workload, sampled_rows
 from raytrain_app.prepare.data import chunk_encoder, length_limits
+from raytrain_app.prepare.from_data import with_settings_from_data
 
 # Reaching any of these limits takes a second or two.
 _MOST_ROWS, _MOST_READ, _MOST_TOKENISED = 100_000, 50_000_000, 1_500_000  # the last two are characters
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
 
 
+def with_sampled_settings(job: Job) -> Job:
+    """Resolves the settings that follow from the data, from its first rows. Unread data has two classes."""
+    with suppress(JobError):  # `sampled_workload` says why the data was not read
+        _refuse_downloads(job)
+        return with_settings_from_data(updated(job, data={"eval": None}), _MOST_ROWS).model_copy(
+            update={"data": job.data}
+        )
+    if traits_of(job).head != "classes":
+        return job
+    return updated(job, objective={"labels": objective_settings(job.objective).class_names or ["0", "1"]})
+
+
+def _refuse_downloads(job: Job) -> None:
+    if any("://" in each.path.removeprefix("file://") or paths.is_on_hub(each) for each in listed(job.data.train)):
+        raise JobError("a plan downloads no data")
+
+
 def sampled_workload(job: Job, config: Any, vocabulary: Vocabulary) -> tuple[Workload, list[str]]:
     """Returns the workload, and notes on what was guessed."""
     limits = length_limits(job.data, config)
     try:
-        if any("://" in each.path.removeprefix("file://") or paths.is_on_hub(each) for each in listed(job.data.train)):
-            raise JobError("a plan downloads no data")
+        _refuse_downloads(job)
         return _sampled(job, chunk_encoder(job, config, vocabulary, date.today()))
     except JobError as error:
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
+        guess = [
+            f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that."
+        ]
+        if vocabulary.images and vocabulary.labels:  # every image has the same size
+            lengths, guess = [vocabulary.images.tokens_per_image(), 1], []
         source, target = (np.ones(length, np.int32) for length in lengths)
         roles = (Role.CHOSEN, Role.REJECTED) if traits_of(job).rows == "pairs" else (Role.PLAIN,)
         example = architecture_of(config).rows.example_class.synthetic(source, target)
         step = [replace(example, role=role) for role in roles] * job.train.batch_size
         return Workload([step], job.train.steps, [], is_made_up=True), [
             f"The data was not read ({first_line(error)}).",
-            f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that.",
+            *guess,
         ]
 
 
@@ -60,10 +87,11 @@ class _Head:
     share: float  # of all its rows
 
     @classmethod
-    def read(cls, job: Job, source: SourceSection, forms: Forms, sources: int) -> "_Head":
-        data = open_sources("data.train", source, forms.wanted_columns())
+    def read(cls, job: Job, encoder: RowEncoder, source: SourceSection, forms: Forms, sources: int) -> "_Head":
+        data = open_sources("data.train", source, [*forms.wanted_columns(), *more_columns(job)])
         stream = data.rows()
-        rows = list(islice(_take_characters(stream, _MOST_READ // sources), max(_MOST_ROWS // sources, 1)))
+        complete = rows_for(encoder, data, stream, forms)
+        rows = list(islice(_take_characters(complete, _MOST_READ // sources), max(_MOST_ROWS // sources, 1)))
         share = data.progress  # progress moves a block at a time, so the rest of this block's rows are counted too
         counted_rows = len(rows) + sum(1 for _ in takewhile(lambda _: data.progress == share, stream))
         total = counted_rows if not next(stream, None) else min(counted_rows / max(share, 1e-9), source.limit or inf)
@@ -72,7 +100,7 @@ class _Head:
 
 def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     sources = forms_by_source(job.data, "data.train", job.data.train)
-    heads = [_Head.read(job, source, forms, len(sources)) for source, forms in sources]
+    heads = [_Head.read(job, chunks.encoder, source, forms, len(sources)) for source, forms in sources]
     rows = [(row, index) for index, head in enumerate(heads) for row in head.rows]
     if job.data.eval_fraction and rows:
         rows = list(compress(rows, np.logical_not(held_out(len(rows), job.data.eval_fraction))))

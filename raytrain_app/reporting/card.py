@@ -7,8 +7,9 @@ from typing import Any
 
 from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import counted
+from raytrain_app.job.model_schema import describe_method
 from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, describe_method, exported_folders, traits_of
+from raytrain_app.job.schema import Job, exported_folders, traits_of
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.stored_run import Line
 
@@ -50,8 +51,10 @@ def model_card(job: Job, subject: Subject, initial: Line, lines: Sequence[Line])
         for name in lines[-1]
         if name.startswith("eval_")
     }
-    loader = f"Auto{'Peft' * is_adapter}ModelFor{subject.task}"
-    options = ", num_labels=1" if is_adapter and traits_of(job).head == "score" else ""
+    loader = f"Auto{'Peft' * is_adapter}Model{'For' * bool(subject.task)}{subject.task}"
+    outputs = len(objective_settings(job.objective).class_names) or 1
+    options = f", num_labels={outputs}" if is_adapter and traits_of(job).head != "tokens" else ""
+    options += ", ignore_mismatched_sizes=True" * (is_adapter and outputs > 1)
     parts = [
         f"---\n{yaml_text.dump(header)}---",
         f"# {_escaped(job.name)}",

@@ -1,6 +1,7 @@
 """A preview of the tokenised data: totals, lengths and the first examples, as JSON and for the terminal."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -15,6 +16,7 @@ from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
 from raytrain_app.job.errors import counted, printable
+from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, listed
 
 SAMPLES = 5
@@ -66,7 +68,7 @@ def describe_data(
     job: Job, examples: dict[str, Examples], prepared: dict[str, Prepared], tokenizer: Any
 ) -> dict[str, Any]:
     """Describes the first epoch of the training data, with the eval data under `eval`."""
-    described = {}
+    described, classes = {}, objective_settings(job.objective).class_names
     for name, dataset in examples.items():
         times = np.ones(len(dataset), np.int64)
         if name == "train":
@@ -76,16 +78,18 @@ def describe_data(
         sources = listed(getattr(job.data, name) or job.data.train)
         by_source = prepared[name].by_source if name in prepared else [DataStats() for _ in sources]
         positions = dataset.sources()
-        described[name] = _described(dataset, times, DataStats.total(by_source), tokenizer)
+        described[name] = _described(dataset, times, DataStats.total(by_source), tokenizer, classes)
         described[name]["sources"] = [
             {"path": source.path.partition("?")[0], "name": source.name, "repeat": source.repeat}
-            | _described(dataset, times * (positions == position), stats, tokenizer)
+            | _described(dataset, times * (positions == position), stats, tokenizer, classes)
             for position, (source, stats) in enumerate(zip(sources, by_source, strict=True))
         ]
     return described["train"] | {"eval": described.get("eval")}
 
 
-def _described(examples: Examples, times: NDArray[np.int64], stats: DataStats, tokenizer: Any) -> dict[str, Any]:
+def _described(
+    examples: Examples, times: NDArray[np.int64], stats: DataStats, tokenizer: Any, classes: list[str]
+) -> dict[str, Any]:
     """`times` says how often each example counts."""
     counted_ones = np.flatnonzero(times)
     lengths = examples.lengths()[counted_ones]
@@ -103,11 +107,16 @@ def _described(examples: Examples, times: NDArray[np.int64], stats: DataStats, t
         "findings": stats.findings,
         "longest": longest,
         "histogram": [{"from": low, "to": low + width - 1, "examples": count} for low, count in bins],
-        "samples": [_sample(example, number, tokenizer) for number, group in enumerate(groups, 1) for example in group],
+        "samples": [_sample(each, at, tokenizer, classes) for at, group in enumerate(groups, 1) for each in group],
+        **({"classes": _rows_by_class(examples, times, classes)} if classes else {}),
     }
 
 
-def _sample(example: Example, number: int, tokenizer: Any) -> dict[str, Any]:
+def _rows_by_class(examples: Examples, times: NDArray[np.int64], classes: list[str]) -> dict[str, int]:
+    return dict(zip(classes, np.bincount(examples.classes(), times, len(classes)).astype(int).tolist(), strict=True))
+
+
+def _sample(example: Example, number: int, tokenizer: Any, classes: list[str]) -> dict[str, Any]:
     def decoded(tokens: list[int]) -> str:
         if tokenizer is None:
             return "".join(f"{token} " for token in tokens)
@@ -116,15 +125,29 @@ def _sample(example: Example, number: int, tokenizer: Any) -> dict[str, Any]:
     input_ids, labels = example.input_ids.tolist(), example.labels.tolist()
     marked = example.marked_tokens()
     runs = [([token for token, _ in run], is_target) for is_target, run in groupby(marked, lambda pair: pair[1])]
+    parts = [{"text": _abridged_images(decoded(tokens), example), "target": is_target} for tokens, is_target in runs]
+    target_text = decoded([token for token, is_target in marked if is_target])
+    if classes:
+        target_text = classes[labels[0]]
+        parts += [{"text": "(an image)", "target": False}] * bool(example.images)
+        parts += [{"text": " ", "target": False}, {"text": target_text, "target": True}]
     return {
         "number": number,  # which the two replies of a pair share
         "role": Role(example.role).name.lower() if example.role else None,
         "input_ids": input_ids,
         "labels": labels,
-        "text": decoded(input_ids),
-        "target_text": decoded([token for token, is_target in marked if is_target]),
-        "parts": [{"text": decoded(tokens), "target": is_target} for tokens, is_target in runs],
+        "text": decoded(input_ids) if marked else "",
+        "target_text": target_text,
+        "parts": parts,
+        **({"images": len(example.images)} if example.images else {}),
     }
+
+
+def _abridged_images(text: str, example: Example) -> str:
+    """Writes a run of image tokens as one token and a count."""
+    if not example.images:
+        return text
+    return re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
 
 
 def show(console: Console, name: str, described: dict[str, Any], samples: int = SAMPLES) -> None:
@@ -143,6 +166,10 @@ def show(console: Console, name: str, described: dict[str, Any], samples: int = 
     for each in described["histogram"]:
         bar = "█" * math.ceil(_BAR * each["examples"] / most)
         console.print(Text(f"{each['from']:>7,} - {each['to']:<7,} {each['examples']:>9,} {bar}".rstrip()))
+    if by_size := sorted(described.get("classes", {}).items(), key=lambda item: -item[1]):
+        console.print(Text(f"── {name} rows by class, of {len(by_size):,}", "bold"))
+        lines = [f"{count:>9,} {printable(label)}" for label, count in by_size]
+        console.print(Text("\n".join(lines if len(lines) <= 12 else [*lines[:6], f"{'...':>9}", *lines[-5:]])))
     for label, source in zip(labels, sources, strict=True) if len(sources) > 1 else ():
         console.print(Text(f"{label}: rows {source['rows']:,}  repeat {source['repeat']:g}  {_counts(source)}"))
     console.print(Text(f"{name}: {_counts(described)}\n"))

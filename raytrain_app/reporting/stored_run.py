@@ -67,6 +67,11 @@ class StoredRun:
         return next((start["initial_replies"] for start in reversed(self.starts) if "initial_replies" in start), [])
 
     @property
+    def confusions(self) -> Line:
+        """A classifier's `commonest` mistakes, and the `step` at which it made them."""
+        return next((start["confusions"] for start in reversed(self.starts) if "confusions" in start), {})
+
+    @property
     def initial(self) -> Line:
         """The evaluation before training."""
         named = {key.removeprefix("initial_"): value for key, value in (self.result or {}).items() if "initial_" in key}

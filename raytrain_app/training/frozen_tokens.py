@@ -2,6 +2,7 @@
 
 import json
 
+from raytrain_app.job.schema import traits_of
 from raytrain_app.model.base import Base
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.untrained import untrained_tokens
@@ -11,7 +12,9 @@ from raytrain_app.training.spec import RunSpec
 def frozen_tokens_warning(spec: RunSpec) -> str | None:
     source = spec.source
     frozen = [token for token in spec.added_ids if token not in source.added_ids]
-    if not frozen or spec.tuning_method.trains_embeddings(meta_model(source.config(), source.trust_remote_code)):
+    if not frozen or traits_of(spec.job).head == "classes":
+        return None
+    if spec.tuning_method.trains_embeddings(meta_model(source.config(), source.trust_remote_code)):
         return None
     if (tokenizer := source.tokenizer()) is None:
         return None

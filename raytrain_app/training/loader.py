@@ -1,5 +1,6 @@
 """Each step's examples and micro-batches, prepared one step ahead."""
 
+from dataclasses import replace
 from typing import Any
 
 from raytrain_app.data.examples import Example
@@ -10,23 +11,34 @@ Batch = tuple[list[Example], list[Any]]  # the whole step's examples, and this r
 
 
 class Loader:
-    """Loads each step's batch. Prefetching needs no thread: the host is free while a GPU runs its queued kernels."""
+    """Loads each step's batch. Prefetching needs no thread: the host is free while a GPU runs its queued kernels.
+
+    Images take much longer, so their threads are started a whole step ahead.
+    """
 
     def __init__(self, worker: Worker) -> None:
         examples, steps = worker.spec.train, worker.job.train.steps
         assert examples is not None and steps
         self._examples, self._last_step, self._engine = examples, steps, worker.engine
         self._sampler = sampler_for(worker.job, examples.rows_by_source())
+        self._seed, self._is_augmented = worker.job.seed, bool(worker.job.data.augment)
         self._ready: dict[int, Batch] = {}
 
     def take(self, step: int) -> Batch:
-        return self._ready.pop(step, None) or self._load(step)
+        batch = self._ready.pop(step, None) or self._load(step)
+        if self._examples.has_images:
+            self.prefetch(step + 1)
+        return batch
 
     def prefetch(self, step: int) -> None:
-        if step <= self._last_step:
+        if step <= self._last_step and step not in self._ready:
             self._ready = {step: self._load(step)}
 
     def _load(self, step: int) -> Batch:
         with self._engine.data_stopwatch.waiting():
-            examples = self._examples.take_rows(self._sampler.rows(step))
+            rows = self._sampler.rows(step)
+            examples = self._examples.take_rows(rows)
+            if self._is_augmented:  # each row is then one example
+                start = (self._seed, (step - 1) // self._sampler.steps_per_epoch)
+                examples = [replace(example, draw=(*start, row)) for example, row in zip(examples, rows, strict=True)]
         return examples, self._engine.micro_batches(examples)

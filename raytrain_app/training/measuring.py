@@ -1,13 +1,14 @@
 """Values that all ranks work out together: of whole examples, and of an objective's metrics. Each is a collective."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrain_app.data.examples import Example
-from raytrain_app.objectives.step import Step, Tally, reference_values
+from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.objectives.step import Confusion, Step, Tally, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.training.engine import OfOutputs
 from raytrain_app.training.worker import Worker
@@ -36,8 +37,20 @@ def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally:
     return Step(scale, worker.references, ratios, tally)
 
 
-def objective_metrics(worker: Worker, *tallies: Tally) -> dict[str, float]:
+def confusion_of(worker: Worker, *tallies: Tally) -> Confusion:
+    """Counts all ranks' predictions of classes. The ranks of a context group have made the same ones."""
+    if not tallies[0].predictions:
+        return Counter()
+    batches = (batch for tally in tallies for batch in tally.predictions if worker.mesh.context_rank == 0)
+    pairs = (pair for labels, classes in batches for pair in zip(labels.tolist(), classes.tolist(), strict=True))
+    local = Counter(pair for pair in pairs if pair[0] != IGNORED)
+    return sum(all_gather_objects(local, worker.mesh.host_group), Counter())
+
+
+def objective_metrics(worker: Worker, *tallies: Tally, is_evaluation: bool = False) -> dict[str, float]:
     """Returns the objective's metrics over all ranks' tallies. A metric of no rows is left out."""
+    if confusion := confusion_of(worker, *tallies):
+        return worker.spec.objective.confusion_metrics(confusion, is_evaluation)
     names = list(tallies[0].sums)
     if not names:
         return {}

@@ -9,7 +9,7 @@ import torch
 
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job
-from raytrain_app.model.score_head import entry_module
+from raytrain_app.model.heads import entry_module
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.footprint import Footprint

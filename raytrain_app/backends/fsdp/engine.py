@@ -15,6 +15,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.job.errors import counted
 from raytrain_app.job.schema import ParallelSection, TrainSection
+from raytrain_app.model.batch_norm import StepStatistics
 from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.model.tuning.method import ReadTensor
@@ -40,6 +41,7 @@ class FsdpEngine:
     compiler: Compiler | None = None
     teacher: ModelWithLoss | None = None
     uses_dropout: bool = True
+    statistics: StepStatistics | None = None  # with `model.batch_norm: batch`
     data_stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
@@ -77,13 +79,16 @@ class FsdpEngine:
         )
         if self.root.training != self.uses_dropout:
             self.root.train(self.uses_dropout)
+        if self.statistics:
+            self.statistics.has_images = micro_batch.pack[0].targets > 0
         with self.compiler.training_on(micro_batch) if self.compiler else nullcontext():
-            loss = loss_of(FsdpOutputs(self.root, micro_batch, self.teacher))
+            loss = loss_of(self._outputs(micro_batch))
             loss.backward()
         return loss.detach()
 
     def build_optimizer(self, optimizer: Optimizer) -> FsdpOptimizer:
-        return FsdpOptimizer(self.model, optimizer, self.train.weight_decay, self.train.precision, self.mesh)
+        train = self.train
+        return FsdpOptimizer(self.model, optimizer, train.weight_decay, train.precision, self.mesh, self.statistics)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -92,7 +97,7 @@ class FsdpEngine:
         reshard_all(self.root)
 
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
-        return value_of(FsdpOutputs(self.root, self._micro_batch(pack), self.teacher))
+        return value_of(self._outputs(self._micro_batch(pack)))
 
     def greedy(
         self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
@@ -120,6 +125,12 @@ class FsdpEngine:
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_cuda else [ProfilerActivity.CPU]
         with profile(activities=activities, acc_events=True) as profiler:
             yield write
+
+    def _outputs(self, micro_batch: MicroBatch) -> FsdpOutputs:
+        if micro_batch.pixels:
+            with self.data_stopwatch.waiting():
+                micro_batch.pixels.wait()
+        return FsdpOutputs(self.root, micro_batch, self.teacher)
 
     def _micro_batch(self, pack: Pack) -> MicroBatch:
         with self.data_stopwatch.waiting():

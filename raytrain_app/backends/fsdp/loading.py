@@ -6,6 +6,7 @@ import torch
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from raytrain_app.model.base import DTYPES, Base
+from raytrain_app.model.classifier import root_for
 from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.experts import divisible_experts
 from raytrain_app.model.experts.forward import keep_share
@@ -28,7 +29,7 @@ def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None
     dtype = DTYPES[train.precision]
     quantized = method.quantized_layers(model)
     method.apply(model, dtype)
-    root = ModelWithLoss(model, spec.packed)
+    root = root_for(model, spec.packed)
     divided = divisible_experts(model, mesh.layout.experts)
     for experts in divided:
         experts.group = ExpertGroup.of(mesh)

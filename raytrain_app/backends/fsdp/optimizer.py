@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from raytrain_app.model.batch_norm import StepStatistics, running_statistics
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import local_shard, sum_of_squares, with_all_experts
@@ -20,8 +21,17 @@ _ALIGNMENT = 64
 
 
 class FsdpOptimizer:
-    def __init__(self, model: Any, optimizer: Optimizer, weight_decay: float, precision: str, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Optimizer,
+        weight_decay: float,
+        precision: str,
+        mesh: Mesh,
+        statistics: StepStatistics | None = None,
+    ) -> None:
+        self._mesh, self._statistics = mesh, statistics
+        self._running = running_statistics(model) if statistics else {}
         rules = rules_by_name(optimizer, model)
         self._named: dict[str, Any] = {name: model.get_parameter(name) for name in rules}
         self.parameters = list(self._named.values())
@@ -55,6 +65,8 @@ class FsdpOptimizer:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
             optimizer.step()
+        if self._statistics:
+            self._statistics.commit()
 
     def zero_grad(self) -> None:
         for optimizer in self._built:
@@ -62,7 +74,7 @@ class FsdpOptimizer:
 
     def state(self, copy: bool = False) -> State:
         live = {
-            "model": {name: parameter.detach() for name, parameter in self._named.items()},
+            "model": {name: parameter.detach() for name, parameter in self._named.items()} | self._running,
             "optimizer": {name: dict(state) for name, state in self._states().items()},
         }
         live = pytree.tree_map(partial(with_all_experts, mesh=self._mesh), live)

@@ -37,6 +37,9 @@ class FsdpOutputs:
     def scores(self) -> Tensor:
         return self.batch.sum_by_example(self.root(self.batch, output=self.root.scores))
 
+    def class_logits(self) -> Tensor:
+        return self.root(self.batch, output=self.root.class_logits)
+
     def expert_load(self) -> Tensor | None:
         layers = routed_layers(self.root.model)
         return expert_load(layers, self.batch) if layers else None

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from raytrain_app.job.errors import first_line
+from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import Job, traits_of, updated
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.planning.advice import changes_that_fit
-from raytrain_app.planning.choices import Hardware
+from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pass
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.display import describe_change
 from raytrain_app.planning.footprint import Footprint, trace
@@ -44,10 +44,14 @@ def choose_memory_settings(spec: RunSpec, job: Job, workers: Sequence[Hardware],
             estimate = tuner.with_speed_settings(fitting, room)
             sized = MemoryEstimated(fitting.job, list(tuner.nodes), estimate.memory.peak, room)
             report(sized)
+            if sized.peak > room and job.model.batch_norm == "batch":
+                raise JobError(f"{ONE_PASS}, which does not fit in memory. {_advice(spec, tuner, sized)}")
             if sized.peak > room:
                 report(Notice(f"Warning: this may not fit. {_advice(spec, tuner, sized)}"))
             return Sizing(estimate.job, tuner.model)
     defaults = {"micro_tokens": _UNSIZED_MICRO_TOKENS[job.parallel.device], "recompute": "none"}
+    if spec.train is not None and job.model.batch_norm == "batch":
+        defaults["micro_tokens"] = tokens_for_one_pass(job, len(workers), int(spec.train.lengths()[0]))
     chosen = {key: defaults[key] for key in defaults if getattr(job.train, key) == "auto"}
     # Sharing prefixes needs dropout off. It is off in evaluation, but whether it is in training is not known here.
     has_no_dropout = spec.train is None or not traits_of(job).uses_dropout

@@ -19,8 +19,10 @@ from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.spans import PORTABLE, Kernels
 from raytrain_app.model.base import DTYPES
+from raytrain_app.model.batch_norm import StepStatistics
 from raytrain_app.model.building import has_experts
 from raytrain_app.model.compiling import Compiler
+from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.units import cost_of
 from raytrain_app.parallel.context import Peers
@@ -85,14 +87,19 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
     peers = Peers(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
     options = {"peers": peers, "kernels": kernels, "share_prefixes": job.train.share_prefixes is True}
     config = spec.source.config()
-    collator = collator_for(config, mesh.device, spec.packed, keep_tails=has_experts(config), **options)
+    collator = collator_for(
+        config, mesh.device, spec.packed, keep_tails=has_experts(config), augment=job.data.augment, **options
+    )
     teacher = load_sharded(spec.of_frozen_model(), mesh).eval() if spec.teacher else None
     uses_dropout = traits_of(job).uses_dropout
 
     def load(compiler: Compiler | None) -> FsdpEngine:
         root = load_sharded(spec, mesh, compiler)
         pack_cost = cost or cost_of(root.model)
-        return FsdpEngine(job.train, job.parallel, mesh, root, collator, pack_cost, compiler, teacher, uses_dropout)
+        statistics = StepStatistics(root.model, mesh.stopwatch.waiting) if job.model.batch_norm == "batch" else None
+        return FsdpEngine(
+            job.train, job.parallel, mesh, root, collator, pack_cost, compiler, teacher, uses_dropout, statistics
+        )
 
     def warn(fault: str) -> None:
         report(Notice(f"Warning: training in eager mode, without torch.compile ({fault})."))
@@ -103,6 +110,8 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
     fault: str | None
     if not spec.packed:
         fault = "this model trains unpacked"
+    elif spec.source.processor:
+        fault = "this model reads images"
     elif job.parallel.wrap != "block":
         fault = "it needs parallel.wrap: block"
     elif not kernels.bucketed:
@@ -124,6 +133,8 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
 
 def _trusted_kernels(spec: RunSpec, mesh: Mesh, report: Report) -> Kernels:
     """Returns the kernels that work on every rank. This is a collective."""
+    if classifies_images(spec.source.config()):  # it uses its own attention, if it has any
+        return PORTABLE
     if not spec.packed or (mesh.device.type == "cpu" and not spec.job.train.compile):
         return PORTABLE  # which is the fastest kernel in eager mode on a CPU
     faults = kernel_faults(spec.source.config(), mesh, DTYPES[spec.job.train.precision])

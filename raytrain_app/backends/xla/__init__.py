@@ -25,7 +25,10 @@ def check(job: Job) -> None:
     """Refuses what this back end can't do, without loading `torch_xla`."""
     parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
     for is_refused, reason in (
-        (not traits_of(job).needs_only_cross_entropy, f"objective: {_ONLY_CROSS_ENTROPY}; use sft, or cuda."),
+        (
+            not traits_of(job).needs_only_cross_entropy,
+            f"objective: {_ONLY_CROSS_ENTROPY}; use sft or classify, or cuda.",
+        ),
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.experts > 1, "parallel.experts: xla does not train mixtures of experts; use 1, or cuda."),
         (parallel.workers not in ("auto", 1), f"parallel.workers: {ONE_HOST}; use 1."),
@@ -65,6 +68,14 @@ def start(spec: "RunSpec", host: "Host") -> "Worker":
             "parallel.device: a mixture of experts has other shapes in every batch, and xla would compile each; "
             "use cuda or cpu."
         )
+    if spec.job.model.vision in ("frozen", "train"):
+        raise JobError("parallel.device: chats with images have other shapes in every batch; use cuda or cpu.")
+    if (
+        traits_of(spec.job).head == "classes"
+        and not spec.source.processor
+        and spec.source.vocabulary(None).pad_id is None
+    ):
+        raise JobError("model.config.pad_token_id: xla pads a classifier's texts; set it to the end token's id.")
     # These are checked before the runtime starts, since on one host of a larger slice it would wait for the others.
     if (workers := dist.get_world_size()) > 1:
         raise JobError(

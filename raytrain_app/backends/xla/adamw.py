@@ -11,7 +11,7 @@ import torch_xla
 
 from raytrain_app.backends.xla.clock import Clock
 from raytrain_app.backends.xla.devices import Devices
-from raytrain_app.backends.xla.loading import Trained
+from raytrain_app.backends.xla.loading import Loaded
 from raytrain_app.job.schema import TrainSection, optimizer_settings
 from raytrain_app.training.engine import State, T
 
@@ -19,10 +19,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TracedAdamW:
-    def __init__(self, trained: dict[str, Trained], train: TrainSection, devices: Devices, clock: Clock) -> None:
+    def __init__(self, loaded: Loaded, train: TrainSection, devices: Devices, clock: Clock) -> None:
         def zeros() -> dict[str, torch.Tensor]:
             return {name: devices.weight(torch.zeros(weight.master.shape)) for name, weight in trained.items()}
 
+        trained, self._loaded = loaded.trained, loaded
         self.trained, self._weight_decay, self._devices, self._clock = trained, train.weight_decay, devices, clock
         self._settings = optimizer_settings(train.optimizer)
         # The gradients always exist, in fp32, so a step's first micro-batch has the same graph as the rest.
@@ -65,6 +66,7 @@ class TracedAdamW:
                 weight.master.sub_(rate * mean / (square.sqrt() / correction + self._settings.eps))
                 if weight.working is not weight.master:
                     weight.working.copy_(weight.master.to(weight.working.dtype))
+            self._loaded.statistics.commit()
 
     def zero_grad(self) -> None:
         """Zeroes the gradients, and ends the update's graph."""
@@ -83,12 +85,16 @@ class TracedAdamW:
         if (found := fill(state)) is None:
             return None
         for name, value in state.get("model", {}).items():
+            if name in self._loaded.running_statistics:
+                self._loaded.running_statistics[name].copy_(value.to(torch_xla.device()))
+                continue
             for tensor in {self.trained[name].master, self.trained[name].working}:
                 tensor.data = self._devices.weight(value.to(tensor.dtype))
         for name, values in state.get("optimizer", {}).items():
             self._steps = max(self._steps, int(values["step"]))
             for kind in _MOMENTS:
                 self.moments[kind][name] = self._devices.weight(values[kind])
+        torch_xla.sync()
         return found
 
     def _state(self, on_host: Callable[[torch.Tensor], torch.Tensor], parts: Sequence[str]) -> State:
@@ -97,4 +103,6 @@ class TracedAdamW:
             return {"step": torch.tensor(float(self._steps)), **moments}
 
         makers: State = {"model": lambda name: on_host(self.trained[name].master), "optimizer": of_optimizer}
-        return {part: {name: makers[part](name) for name in self.trained} for part in parts}
+        state = {part: {name: makers[part](name) for name in self.trained} for part in parts}
+        state["model"] |= {name: value.cpu() for name, value in self._loaded.running_statistics.items()}
+        return state

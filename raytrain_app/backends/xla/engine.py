@@ -61,7 +61,7 @@ class XlaEngine:
         return loss
 
     def build_optimizer(self, optimizer: Optimizer) -> TracedAdamW:
-        self._adamw = TracedAdamW(self.loaded.trained, self._job.train, self._devices, self._clock)
+        self._adamw = TracedAdamW(self.loaded, self._job.train, self._devices, self._clock)
         return self._adamw
 
     @contextmanager
@@ -100,7 +100,8 @@ class XlaEngine:
         first_names = {parameter: name for name, parameter in self.model.named_parameters()}
         named = self.model.named_parameters(remove_duplicate=False)
         masters = {name: self.loaded.trained[first_names[p]].master for name, p in named if p.requires_grad}
-        buffers, on_host = self.model.state_dict(), self._devices.on_host
+        running = {name: value.cpu() for name, value in self.loaded.running_statistics.items()}
+        buffers, on_host = self.model.state_dict() | running, self._devices.on_host
         return lambda name, dtype: (on_host(masters[name]) if name in masters else buffers[name]).to(dtype)
 
     def totals(self) -> dict[str, float]:

@@ -13,8 +13,10 @@ from torch import nn
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from torch_xla.utils.checkpoint import checkpoint
 
+from raytrain_app.backends.xla.batch_norm import TracedStatistics
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.model.base import DTYPES, Base
+from raytrain_app.model.batch_norm import running_statistics
 from raytrain_app.model.parts import blocks
 from raytrain_app.model.units import fsdp_units, recomputed
 from raytrain_app.parallel.compat import pytree
@@ -34,6 +36,8 @@ class Loaded:
     running: Any  # on the devices, and wrapped
     plain: Any  # on the meta device, with none of the names that wrapping adds
     trained: dict[str, Trained]
+    statistics: TracedStatistics
+    running_statistics: dict[str, torch.Tensor]  # those that training changes
 
 
 def load(spec: RunSpec, devices: Devices) -> Loaded:
@@ -59,12 +63,15 @@ def load(spec: RunSpec, devices: Devices) -> Loaded:
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(torch_xla.device()))
 
+    uses_batch = job.model.batch_norm == "batch"
+    running = running_statistics(model) if uses_batch else {}
     if devices.shards:
         _wrap(model, units, devices)
     for block in layers[recomputed(job.train.recompute)]:  # FSDPv2 refuses a module whose `forward` was replaced
         block.forward = partial(_recomputing, block.forward, list(block.parameters()))
+    statistics = TracedStatistics(model, uses_batch)
     torch_xla.sync()
-    return Loaded(model, plain, trained)
+    return Loaded(model, plain, trained, statistics, running)
 
 
 def _wrap(model: nn.Module, units: list[nn.Module], devices: Devices) -> None:
@@ -72,7 +79,7 @@ def _wrap(model: nn.Module, units: list[nn.Module], devices: Devices) -> None:
 
     def shard_output(output: Any, _: Any) -> None:
         first = pytree.tree_flatten(output)[0][0]
-        if isinstance(first, torch.Tensor) and first.ndim == 3 and len(first) > 1:
+        if isinstance(first, torch.Tensor) and first.ndim >= 3 and len(first) > 1:
             devices.keep_as_batch(first)
 
     warnings.filterwarnings("ignore", "Full backward hook is firing")  # for a unit below which nothing is trained

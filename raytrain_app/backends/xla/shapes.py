@@ -21,8 +21,11 @@ class Shapes:
     micro_tokens: int  # for each device, padding included
     batch_size: int
     positions: int | None  # the model's limit on sequence length
+    image_tokens: int | None = None  # of every example, for an image classifier
 
     def length(self, tokens: int) -> int:
+        if self.image_tokens:
+            return self.image_tokens
         power = max(SHORTEST, 1 << (tokens - 1).bit_length())
         return min(power, self.positions or power)
 
@@ -42,14 +45,19 @@ class Shapes:
             packs[-1].append(example)
         return packs
 
+    def shape_of(self, pack: Pack) -> tuple[int, int]:
+        """Returns the rows and the length of a micro-batch that has no decoder tokens."""
+        lengths = max(map(self._lengths, pack))
+        return self._rows(lengths), lengths[0]
+
     def padded(self, pack: Pack) -> tuple[Arrays, np.ndarray]:
         """Returns the model's inputs, and the target (or IGNORED) of each position that the model scores."""
         source, target = map(max, zip(*map(self._lengths, pack), strict=True))
         rows = self._rows((source, target))
         inputs = _model_inputs([example.input_ids for example in pack], rows, source, mask_padding=target > 0)
         if not target:
-            return inputs, _pad_rows([example.labels[1:] for example in pack], rows, source, IGNORED)
-        labels = _pad_rows([example.labels for example in pack], rows, target, IGNORED)
+            return inputs, pad_rows([example.labels[1:] for example in pack], rows, source, IGNORED)
+        labels = pad_rows([example.labels for example in pack], rows, target, IGNORED)
         return inputs | {"labels": labels}, labels  # from which the model makes its decoder's input
 
     def for_generation(
@@ -60,10 +68,10 @@ class Shapes:
         longest = max(map(len, prompts))
         if not config.is_encoder_decoder:
             inputs = _model_inputs(prompts, rows, self.length(longest + new_tokens - 1), mask_padding=False)
-            return inputs, inputs["input_ids"], _pad_rows([[len(prompt) - 1] for prompt in prompts], rows, 1, 0)
+            return inputs, inputs["input_ids"], pad_rows([[len(prompt) - 1] for prompt in prompts], rows, 1, 0)
         inputs = _model_inputs(prompts, rows, self.length(longest), mask_padding=True)
         starts = [[config.decoder_start_token_id]] * len(prompts)
-        inputs["decoder_input_ids"] = _pad_rows(starts, rows, self.length(new_tokens), 0)
+        inputs["decoder_input_ids"] = pad_rows(starts, rows, self.length(new_tokens), 0)
         return inputs, inputs["decoder_input_ids"], np.zeros((rows, 1), np.int64)
 
     def _lengths(self, example: Example) -> tuple[int, int]:
@@ -76,12 +84,12 @@ class Shapes:
 
 def _model_inputs(tokens: Sequence[Sequence[int] | np.ndarray], rows: int, length: int, mask_padding: bool) -> Arrays:
     """Pads the tokens. Every query keeps a key, or it could be NaN. Causal attention needs no padding mask."""
-    mask = _pad_rows([np.ones(len(row)) for row in tokens], rows, length, int(not mask_padding))
+    mask = pad_rows([np.ones(len(row)) for row in tokens], rows, length, int(not mask_padding))
     mask[:, 0] = 1
-    return {"input_ids": _pad_rows(tokens, rows, length, 0), "attention_mask": mask}
+    return {"input_ids": pad_rows(tokens, rows, length, 0), "attention_mask": mask}
 
 
-def _pad_rows(sequences: Sequence[Sequence[int] | np.ndarray], rows: int, length: int, padding: int) -> np.ndarray:
+def pad_rows(sequences: Sequence[Sequence[int] | np.ndarray], rows: int, length: int, padding: int) -> np.ndarray:
     filled = np.full((rows, length), padding, np.int64)
     for row, values in zip(filled, sequences, strict=False):
         row[: len(values)] = values

@@ -7,6 +7,20 @@ Message = dict[str, Any]
 
 REASONING = "reasoning_content"
 MASKED = "masked_characters"  # the ranges of a reply's content that are not targets
+IMAGES = "image_parts"  # a message's images, in the order of the marks in its content
+IMAGE_MARK = "\ufdd2"  # Unicode reserves this character for a program's internal use
+
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+
+
+@dataclass(frozen=True)
+class ChatImage:
+    """An image that has been read. Before that, `IMAGES` holds whatever the row gave for it."""
+
+    content: bytes = field(repr=False)
+    placeholder: str  # what the chat template writes for it
+    expansion: str  # what the processor puts in the placeholder's place
+    tokens: int  # the image tokens in the expansion
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,10 @@ class Chat:
     @property
     def trained_turns(self) -> list[int]:
         return [turn for turn, message in enumerate(self.messages) if is_trained(message)]
+
+    @property
+    def images(self) -> list[Any]:
+        return [image for message in self.messages for image in message.get(IMAGES, ())]
 
     def with_messages(self, messages: list[Message]) -> "Chat":
         return Chat(messages, self.tools, self.arguments)
@@ -35,13 +53,22 @@ class Chat:
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
 
 
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_TYPES
+
+
+def image_in_part(part: dict[str, Any]) -> Any:
+    """Returns what a part gives for its image, or None if it stands for the next one in the row's column."""
+    return next(filter(None, map(part.get, ("image", "image_url", "path", "url"))), None)
+
+
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def shape_of(message: Message) -> tuple[Any, ...]:
     """Returns what a template's branches usually depend on: the role, and which parts the message has."""
-    parts = (bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())))
+    parts = (bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())), IMAGES in message)
     return message["role"], is_trained(message), *parts
 
 

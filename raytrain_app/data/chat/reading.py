@@ -5,7 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, is_trained
+from raytrain_app.data.chat.messages import (
+    IMAGE_MARK,
+    IMAGES,
+    MASKED,
+    REASONING,
+    Chat,
+    Message,
+    image_in_part,
+    is_image_part,
+    is_trained,
+)
 from raytrain_app.data.rows import BadRow, Struct, folded
 from raytrain_app.job.errors import first_line
 
@@ -95,6 +105,7 @@ def _can_join(earlier: Message, call: Message) -> bool:
 def _message(what: str, given: Message) -> tuple[Message, bool]:
     """Returns the normalised message, and whether its role says that it is a tool call."""
     keys = ", ".join(list(given)[:12]) or "none"
+    given.pop(IMAGES, None)
     speaker = given.pop("role" if "role" in given else "from", None)
     if speaker is None:
         raise BadRow(f"{what} has no role; its keys are {keys}. Name them role and content, or from and value.")
@@ -111,6 +122,11 @@ def _message(what: str, given: Message) -> tuple[Message, bool]:
         raise BadRow(f"{what} has no text; its keys are {keys}. Give it a content.")
     if role == "assistant":
         message = _reply(what, content, given)
+    elif isinstance(content, list) and any(map(is_image_part, content)):
+        texts = [None if is_image_part(part) else _text(what, "user", [part]) for part in content]
+        marked = "".join(IMAGE_MARK if text is None else text.replace(IMAGE_MARK, "") for text in texts)
+        images = [image_in_part(part) for part in filter(is_image_part, content)]
+        message = {"role": role, "content": marked, **given, IMAGES: images}
     else:
         message = {"role": role, "content": _text(what, role, content), **given}
     if calls:

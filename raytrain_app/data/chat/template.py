@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 
-from raytrain_app.data.chat.messages import REASONING, Chat, Message, with_arguments
-from raytrain_app.data.rows import BadRow
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message, with_arguments
+from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.job.errors import JobError, counted, first_line
 
 MARKER = "zzq7marker7qzz"  # no template trims or escapes it, and as a key it sorts last
 
@@ -81,15 +81,16 @@ class ChatTemplate:
             return ""
 
     def _render(self, chat: Chat, as_parts: bool, as_prompt: bool) -> str:
+        images = [image for message in chat.messages if IMAGES in message for image in _shown_images(message)]
         messages = [
             self._styled(message, as_parts)
-            if as_parts or REASONING in message or message["role"] == "developer"
+            if as_parts or REASONING in message or IMAGES in message or message["role"] == "developer"
             else message
             for message in chat.messages
         ]
         options = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": self.source}
         try:
-            return self.tokenizer.apply_chat_template(messages, chat.tools, **options, **chat.arguments)
+            text = self.tokenizer.apply_chat_template(messages, chat.tools, **options, **chat.arguments)
         except TemplateSyntaxError as error:
             raise JobError(f"data.chat_template: line {error.lineno} is not Jinja: {error.message}") from None
         except Exception as error:  # whatever an expression in the template raises
@@ -98,6 +99,7 @@ class ChatTemplate:
                 f"the chat template refuses this row ({first_line(error)}); its messages have the keys {keys}. "
                 "Mend them, or set data.chat_template."
             ) from None
+        return _expanded(text, images) if images else text
 
     def _styled(self, message: Message, as_parts: bool) -> Message:
         styled = dict(message)
@@ -105,9 +107,35 @@ class ChatTemplate:
             styled["reasoning"] = styled["thinking"] = message[REASONING]
         if message["role"] == "developer" and not self._has_developer_role:
             styled["role"] = "system"
-        if as_parts:
+        if styled.pop(IMAGES, None):
+            texts = re.split(f"({IMAGE_MARK})", message["content"])
+            parts = ({"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text} for text in texts)
+            styled["content"] = [part for part in parts if part.get("text") != ""]
+        elif as_parts:
             styled["content"] = [{"type": "text", "text": message["content"] or ""}]
         return styled
+
+
+def _shown_images(message: Message) -> list[ChatImage]:
+    images = message[IMAGES][: message["content"].count(IMAGE_MARK)]  # a probe replaces the content
+    if not all(isinstance(image, ChatImage) for image in images):
+        raise UnfitJob(
+            "a message has a part of type 'image', and this job trains only on text; remove the part, or use the "
+            "objective sft, a vision-language model and model.vision: frozen."
+        )
+    return images
+
+
+def _expanded(text: str, images: list[ChatImage]) -> str:
+    """Replaces each image's placeholder, as the processor does before it tokenises."""
+    first, *rest = text.split(images[0].placeholder)
+    if len(rest) != len(images):
+        raise UnfitJob(
+            f"the chat template writes {images[0].placeholder} {counted(len(rest), 'time')} for "
+            f"{counted(len(images), 'image')}; set data.chat_template to the model's own, or move the images into "
+            "the user's messages."
+        )
+    return first + "".join(image.expansion + after for image, after in zip(images, rest, strict=True))
 
 
 def _with_call_style(messages: list[Message], style: _CallStyle) -> list[Message]:

@@ -14,12 +14,14 @@ from raytrain_app.data.sources import formats, paths
 from raytrain_app.data.sources.columnar import read_columnar
 from raytrain_app.data.sources.file import DataFile, Notes, Request
 from raytrain_app.data.sources.hub import hub_files
+from raytrain_app.data.sources.image_folders import read_listing
 from raytrain_app.data.sources.json_rows import read_json
 from raytrain_app.data.sources.plain_text import read_documents, read_lines
 from raytrain_app.data.sources.selection import Selection, split_and_selection
 from raytrain_app.data.sources.tables import read_table
 from raytrain_app.data.sources.workbooks import read_workbook
 from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Sources, SourceSection, listed
 
 _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
@@ -31,6 +33,7 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "text": read_documents,
     "lines": read_lines,
     "xlsx": read_workbook,
+    "images": read_listing,
 }
 _NOT_IN_THE_TOKENS = {"path", "config", "split", "revision", "format", "repeat", "name"}
 
@@ -53,6 +56,7 @@ class Data:
         self._sources = sources
         self._files = [file for source in sources for file in source.files]
         self.names = [file.name for file in self._files]
+        self.formats = {file.format for file in self._files}
         self.paths = [file.path for file in self._files]
         self.size = sum(file.first_stat.st_size for file in self._files)
         self._bytes_done = 0
@@ -85,6 +89,11 @@ class Data:
                     )
                 if file.has_grown():
                     self.grown.append(file.name)
+
+    @property
+    def folder(self) -> Location | None:
+        """The folder of the file that the latest row came from."""
+        return self._current.folder if self._current else None
 
     @property
     def progress(self) -> float:
@@ -147,7 +156,7 @@ def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
         else:
             location = paths.located(request.source.path)
             files, pins = paths.files_at(request, location), {"path": location.text}
-    for file in files:
+    for file in (file for file in files if file.format == "auto"):
         with _reporting_os_errors(request.key, file.name):
             file.format = formats.format_of(file)
     formats.check_options(request, files)

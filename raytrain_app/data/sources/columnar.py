@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from raytrain_app.data.rows import Number, Row, Struct
+from raytrain_app.data.rows import ClassIndex, Number, Row, Struct
 from raytrain_app.data.sources import expansion
 from raytrain_app.data.sources.file import DataFile
 from raytrain_app.job.errors import JobError, first_line
@@ -23,11 +25,12 @@ def read_columnar(file: DataFile) -> Iterator[Row]:
             names = batch.schema.names
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise JobError(f"{file.name}: two columns are named {repeated[0]!r}; rename one.")
+            class_names = _class_names((batch.schema.metadata or {}).get(b"huggingface", b""))
             sizes = sum(map(expansion.decoded_sizes, batch.columns), np.zeros(len(batch), np.int64))
             limit.check(sizes, number)
             step = len(batch) if sizes.sum() <= expansion.BATCH_BYTES else 1
             for start in range(0, len(batch), step):
-                columns = map(_values, batch.slice(start, step).columns)
+                columns = map(_values, batch.slice(start, step).columns, map(class_names.get, names))
                 for size, *values in zip(sizes[start : start + step].tolist(), *columns, strict=True):
                     number += 1
                     yield Row(f"{file.name}, row {number}", dict(zip(names, values, strict=True)), size)
@@ -69,8 +72,24 @@ def _arrow_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
                 yield batch.slice(start, expansion.BATCH_ROWS)
 
 
-def _values(column: pa.Array) -> list[Any]:
-    convert = _converter(column.type)
+@lru_cache(1)
+def _class_names(description: bytes) -> dict[str, list[str]]:
+    """Returns the names of each `ClassLabel` column's classes, from the description that `datasets` adds to a file."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        features = json.loads(description)["info"]["features"].items()
+        return {name: list(each["names"]) for name, each in features if isinstance(each, dict) and "names" in each}
+    return {}
+
+
+def _named(names: list[str], value: int) -> ClassIndex:
+    index = ClassIndex(value)
+    index.name = str(names[value]) if 0 <= value < len(names) else ""  # -1 marks a row without a label
+    return index
+
+
+def _values(column: pa.Array, class_names: list[str] | None) -> list[Any]:
+    is_class = class_names and types.is_integer(column.type)
+    convert = partial(_named, class_names or []) if is_class else _converter(column.type)
     return [_apply(convert, value) for value in column.to_pylist()] if convert else column.to_pylist()
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from raytrain_app.data import rows
 from raytrain_app.data.rows import folded
 from raytrain_app.job.errors import JobError, counted, first_line
+from raytrain_app.job.location import Location
 from raytrain_app.job.schema import SourceSection
 
 BLOCK_BYTES = 1 << 20
@@ -77,6 +78,7 @@ class DataFile:
     name: str  # shown in messages
     path: Path  # on this node
     format: str = "auto"
+    folder: Location | None = None  # where the paths of its images start; a hub data set's file has none
     progress: float = field(default=0.0, init=False)
 
     def place(self, line: int) -> str:

@@ -32,6 +32,12 @@ def choose_split(request: Request, splits: Collection[str]) -> str:
     return split
 
 
+def visible_files(folder: Location) -> list[str]:
+    """Returns the relative paths of all files in the folder, but for hidden ones and documentation."""
+    names = (name for name, info in folder.listing(recursive=True).items() if info.type == FileType.File)
+    return [name for name in names if not _HIDDEN.search(name) and not _DOCUMENTATION.search(name)]
+
+
 def in_folder(request: Request, folder: Location) -> list[str]:
     """Returns the relative paths of the folder's data files, in reading order."""
     names = [name for name, info in folder.listing(recursive=True).items() if info.type == FileType.File]
@@ -39,7 +45,7 @@ def in_folder(request: Request, folder: Location) -> list[str]:
         return _saved_by_datasets(request, folder, names)
     names = [name for name in names if not _HIDDEN.search(name)]
     chosen = _of_one_format(request, [name for name in names if not _DOCUMENTATION.search(name)])
-    _note_skipped(request, names, chosen)
+    note_skipped(request, names, chosen)
     if not chosen:
         raise JobError(
             f"{request.key}: the folder {request.source.path} has no JSON, CSV, TSV, Parquet or text files; "
@@ -57,7 +63,7 @@ def in_folder(request: Request, folder: Location) -> list[str]:
         if not chosen:
             others = either(sorted(set(filter(None, found.values()))))
             raise JobError(f"{request.key}.split: no file in {request.source.path} is named for {split}; use {others}.")
-        _note_skipped(request, [name for name in found if not found[name]], [])
+        note_skipped(request, [name for name in found if not found[name]], [])
     elif mixed := _mixed_splits(chosen):
         raise JobError(
             f"{request.key}: {request.source.path} holds both {mixed}, which look like different splits; "
@@ -70,7 +76,7 @@ def matching(request: Request, folder: Location, pattern: Sequence[str]) -> list
     """Returns the relative paths that match a glob. `pattern` has one part for each folder level."""
     names = sorted(set(_walk(folder, pattern)))
     chosen = [name for name in names if not _DOCUMENTATION.search(name)]
-    _note_skipped(request, names, chosen)
+    note_skipped(request, names, chosen)
     if mixed := _mixed_splits(chosen):
         request.note(f"{request.source.path}: matches both {mixed}, which look like different splits.")
     return chosen
@@ -137,7 +143,7 @@ def _mixed_splits(names: list[str]) -> str | None:
     return f"{examples.get('train') or min(examples.values())} and {held_out}" if held_out and examples else None
 
 
-def _note_skipped(request: Request, names: list[str], chosen: list[str]) -> None:
+def note_skipped(request: Request, names: list[str], chosen: list[str]) -> None:
     if others := sorted(set(names) - set(chosen)):
         shown = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
         request.note(f"{request.source.path}: {counted(len(others), 'file')} passed over ({shown}).")

@@ -9,6 +9,7 @@ from pathlib import Path
 from raytrain_app.data.sources import folders
 from raytrain_app.data.sources.file import DataFile, Request
 from raytrain_app.data.sources.formats import format_by_name
+from raytrain_app.data.sources.image_folders import image_folder
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Sources, SourceSection, listed
@@ -55,7 +56,10 @@ def files_named_by(key: str, sources: Sources | None) -> list[Location]:
 
 
 def files_at(request: Request, location: Location) -> list[DataFile]:
-    return [DataFile(request, _display_name(file), file.on_this_node()) for file in locations_at(request, location)]
+    if not location.text.startswith(("http://", "https://")) and (listing := image_folder(request, location)):
+        return [listing]
+    files = locations_at(request, location)
+    return [DataFile(request, _display_name(file), file.on_this_node(), folder=file.parent) for file in files]
 
 
 def locations_at(request: Request, location: Location) -> list[Location]:

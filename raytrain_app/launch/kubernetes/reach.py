@@ -39,6 +39,8 @@ def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
     for key in ("train", "eval"):
         sources = listed(getattr(job.data, key))
         yield from ((f"data.{key}", source.path) for source in sources if not is_on_hub(source))
+    readings = (job.data, *listed(job.data.train), *listed(job.data.eval))
+    yield from (("data.image_root", reading.image_root) for reading in readings if reading.image_root)
     if file := template_file(job):
         yield "data.chat_template", file
     for key, location in model_locations(job).items():

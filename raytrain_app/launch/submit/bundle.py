@@ -4,14 +4,21 @@ raytrain writes the zip file itself, so no ignore file can leave anything out, a
 """
 
 import glob
+import os
 import zipfile
 from pathlib import Path
 
+from raytrain_app.data.classes import more_columns
 from raytrain_app.data.forms import Forms
-from raytrain_app.data.sources import check_first_rows, open_sources, paths
+from raytrain_app.data.images import references
+from raytrain_app.data.images.decoding import SUFFIXES
+from raytrain_app.data.images.fetching import files_named
+from raytrain_app.data.sources import Data, check_first_rows, open_sources, paths
+from raytrain_app.data.sources.image_folders import FORMAT as IMAGE_FOLDER
 from raytrain_app.data.sources.selection import split_and_selection
 from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import JobError, counted
+from raytrain_app.job.location import Location
 from raytrain_app.job.schema import Job, SourceSection, listed, updated
 from raytrain_app.launch.portable_job import model_folders, portable_settings
 from raytrain_app.reporting.events import Notice, Report
@@ -63,7 +70,8 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
     if source.path.startswith("/") and not Path(source.path).exists() and not glob.glob(source.path, recursive=True):  # noqa: PTH207
         report(Notice(f"data.{key}: {source.path} is not on this machine, so the cluster's head needs it."))
         return source
-    wanted = Forms(job.data, source).wanted_columns()
+    forms = Forms(job.data, source)
+    wanted = [*forms.wanted_columns(), *more_columns(job)]
     check_first_rows(f"data.{key}", source, wanted)
     data = open_sources(f"data.{key}", source, wanted)
     for note in data.notes:
@@ -71,8 +79,34 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
     _, selection = split_and_selection(f"data.{key}", source)
     # Numbered, so that the glob takes just these files, in this order, whatever they are called.
     folder = f"data/{key}/{len(files)}"
+    if data.formats == {IMAGE_FOLDER}:
+        inside = paths.located(source.path)
+        whole = open_sources(
+            f"data.{key}", source.model_copy(update={"split": paths.split_name(source), "limit": None}), wanted
+        )
+        files |= {f"{folder}/{row.columns['image']}": Path(inside / row.columns["image"]) for row in whole.rows()}
+        return source.model_copy(update={"path": folder, "image_root": folder})
     files |= {f"{folder}/{number:06}-{path.name}": path for number, path in enumerate(data.paths)}
-    return source.model_copy(update={"path": f"{folder}/*", "split": selection.as_slice})
+    sent = {"path": f"{folder}/*", "split": selection.as_slice}
+    return source.model_copy(update=sent | _add_images(job, data, forms, files))
+
+
+def _add_images(job: Job, data: Data, forms: Forms, files: dict[str, Path]) -> dict[str, str]:
+    """Adds the local images that rows name by relative paths, and returns the key that finds them on the cluster."""
+    usual = references.CLASSIFIER_COLUMNS if more_columns(job) else references.COLUMNS
+    roots = set()
+    for path, file in files_named(data, [forms], usual) if job.model.vision != "none" else ():
+        if (
+            file.is_local
+            and not path.startswith(("/", "file://"))
+            and Path(file).suffix.lower() in SUFFIXES
+            and Path(file).is_file()
+        ):
+            roots.add(str(Location.of(forms.data.image_root) if forms.data.image_root else data.folder))
+            files[f"images{os.path.normpath(file)}"] = Path(file)
+    if len(roots) > 1:
+        raise JobError("data: a source's files are in several folders, each with images; list each folder as a source.")
+    return {"image_root": f"images{roots.pop()}"} if roots else {}
 
 
 def _too_big(size: int) -> JobError:

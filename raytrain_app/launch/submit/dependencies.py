@@ -13,7 +13,7 @@ _SECONDS_TO_INSTALL = 1800  # torch's CUDA wheels are several GB
 
 def installing_dependencies(job: Job) -> dict[str, Any]:
     """Asks for raytrain's version ranges, with the extras that the job uses. pip keeps installed versions that fit."""
-    extras = ["", *job.report.trackers]
+    extras = ["", "images", *job.report.trackers]  # only the data tells whether there are images, and Pillow is small
     if job.eval.metrics:
         extras.append("metrics")
     if job.parallel.device == "xla":

@@ -5,21 +5,30 @@ from typing import Any, Protocol
 import torch
 
 from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.model.architectures.classifiers import (
+    DecoderClassifier,
+    EncoderClassifier,
+    ImageClassifier,
+    is_an_encoder,
+)
 from raytrain_app.model.architectures.decoder import Decoder
 from raytrain_app.model.architectures.encoder_decoder import EncoderDecoder
 from raytrain_app.model.architectures.scoring import ScoringDecoder, ScoringEncoderDecoder
-from raytrain_app.model.architectures.unpacked import UnpackedCollator
+from raytrain_app.model.architectures.vision_language import VisionLanguage
+from raytrain_app.model.heads import classifies_images, gives_classes, gives_scores
+from raytrain_app.model.images import sees_images
 from raytrain_app.model.micro_batch import Collator
-from raytrain_app.model.score_head import gives_scores
 
 
 class Architecture(Protocol):
     rows: type[RowEncoder]
     packed_collator: type[Collator]
+    unpacked_collator: type[Collator]
     can_share_prefixes: bool
+    cannot_split: str | None  # why context parallelism can't split an example
     padding_side: str  # of a batch of prompts
     task: str  # as in AutoModelFor{task}
-    peft_task: str
+    peft_task: str | None
     pipeline_tag: str | None  # for the model card
 
     def auto_class(self, config: Any) -> Any:
@@ -36,6 +45,12 @@ class Architecture(Protocol):
 
 
 def architecture_of(config: Any) -> Architecture:
+    if classifies_images(config):
+        return ImageClassifier()
+    if gives_classes(config):
+        return EncoderClassifier() if is_an_encoder(config) else DecoderClassifier()
+    if sees_images(config):
+        return VisionLanguage()
     if gives_scores(config):
         return ScoringEncoderDecoder() if config.is_encoder_decoder else ScoringDecoder()
     return EncoderDecoder() if config.is_encoder_decoder else Decoder()
@@ -44,5 +59,5 @@ def architecture_of(config: Any) -> Architecture:
 def collator_for(config: Any, device: torch.device, packed: bool = True, **options: Any) -> Collator:
     """Returns the collator for a model. `options` are the optional fields of `Collator`."""
     architecture = architecture_of(config)
-    collator = architecture.packed_collator if packed else UnpackedCollator
+    collator = architecture.packed_collator if packed else architecture.unpacked_collator
     return collator(config, architecture.rows.example_class, device, **options)

@@ -17,6 +17,7 @@ from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.prefixes import places, unshared_suffixes
 from raytrain_app.job.errors import JobError
+from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.windows import chunk_size
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
@@ -45,10 +46,12 @@ class DecoderCollator(Collator):
 class Decoder:
     rows: type[RowEncoder] = DecoderRows
     packed_collator: type[Collator] = DecoderCollator
+    unpacked_collator: type[Collator] = UnpackedCollator
+    cannot_split: str | None = None
     can_share_prefixes = True
     padding_side = "left"
     task = "CausalLM"
-    peft_task = "CAUSAL_LM"
+    peft_task: str | None = "CAUSAL_LM"
     pipeline_tag: str | None = "text-generation"
 
     def auto_class(self, config: Any) -> Any:

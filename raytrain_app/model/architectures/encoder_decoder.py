@@ -11,6 +11,7 @@ from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.examples import IGNORED, Tokens
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.prefixes import shared_sources
+from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
@@ -45,10 +46,12 @@ class EncoderDecoderCollator(Collator):
 class EncoderDecoder:
     rows: type[RowEncoder] = EncoderDecoderRows
     packed_collator: type[Collator] = EncoderDecoderCollator
+    unpacked_collator: type[Collator] = UnpackedCollator
+    cannot_split: str | None = None
     can_share_prefixes = False  # each source token sees the whole source
     padding_side = "right"
     task = "Seq2SeqLM"
-    peft_task = "SEQ_2_SEQ_LM"
+    peft_task: str | None = "SEQ_2_SEQ_LM"
     pipeline_tag: str | None = None
 
     def auto_class(self, config: Any) -> Any:

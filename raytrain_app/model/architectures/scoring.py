@@ -12,7 +12,7 @@ from raytrain_app.model.architectures.encoder_decoder import EncoderDecoder
 
 class _Scoring:
     task = "SequenceClassification"
-    peft_task = "SEQ_CLS"
+    peft_task: str | None = "SEQ_CLS"
     pipeline_tag: str | None = "text-classification"
 
     def auto_class(self, config: Any) -> Any:

@@ -48,11 +48,21 @@ def span_attention(
         bias=position_bias if position_bias is not None and position_bias.numel() else None,
         sinks=s_aux,
     )
+    output = _attend(query, key, value, spans, scoring)
+    if spans.full:
+        rows, full = spans.full
+        output = output.index_copy(0, rows, _attend(query[rows], key, value, full, scoring))
+    return output.unsqueeze(0), None
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, scoring: Scoring
+) -> torch.Tensor:
     if spans.kernels.flash and fused.serves(query, value, spans, scoring):
         kernel = fused.attend
     else:
         kernel = bucketed.attend if spans.kernels.bucketed else portable.attend
-    return kernel(query, key, value, spans, scoring).unsqueeze(0), None
+    return kernel(query, key, value, spans, scoring)
 
 
 AttentionInterface.register(SPAN_ATTENTION, span_attention)

@@ -123,6 +123,7 @@ class Spans:
         self.is_cross = queries is not keys
         self.kernels = kernels
         self.positions = positions
+        self.full: tuple[torch.Tensor, Spans] | None = None  # some queries, and the spans that they use instead
         members = []
         for piece in (piece for peer in peers.held for piece in queries.pieces[peer]):
             example = keys.examples[sources[piece.example] if sources else piece.example]
@@ -138,6 +139,16 @@ class Spans:
             self.in_chunks: Spans = copy(self)
             self.in_chunks._hold([part for span in members for part in span.in_chunks(chunk)], may_overlap, device)
         self._hold(members, may_overlap, device)
+
+    def add_full_attention(self, members: list[Span], device: torch.device) -> None:
+        """Lets these spans' queries see all of their keys, as an image's tokens may. The pack must not be split."""
+        full = copy(self)
+        full.causal = False
+        full._hold(members, may_overlap=True, device=device)
+        self.full = (
+            to_device(np.concatenate([span.key_index()[span.positions.start :] for span in members]), device),
+            full,
+        )
 
     def _hold(self, members: list[Span], may_overlap: bool, device: torch.device) -> None:
         self.members = members

@@ -15,6 +15,7 @@ from raytrain_app.job.location import Location, node_cache
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "target_vocab.json")
 TEMPLATES_FOLDER = "additional_chat_templates"  # the only subfolder that belongs to a model
+LABELS = "labels.json"  # the classes of a classifier's adapter, which has no config.json
 COMPANION_FILES = (
     *TOKENIZER_FILES,
     "added_tokens.json",
@@ -40,7 +41,7 @@ class Kind:
 
     @property
     def small_files(self) -> tuple[str, ...]:
-        return (self.config, self.index, *COMPANION_FILES)
+        return (self.config, self.index, LABELS, *COMPANION_FILES)
 
 
 MODEL = Kind("config.json", "model.safetensors")

@@ -11,4 +11,4 @@ def tuning_method_for(job: Job, source: ModelSource) -> TuningMethod:
     model = job.model
     if model.lora:
         return Lora(model.lora, source, job.seed, bool(model.quantize))
-    return FullTuning(model.freeze, bool(model.add_tokens))
+    return FullTuning(model.freeze, bool(model.add_tokens), model.vision == "frozen")

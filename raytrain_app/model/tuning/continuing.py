@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import LoraSection
+from raytrain_app.job.model_schema import LoraSection
 from raytrain_app.model.experts import fused_experts, matrix_names
 from raytrain_app.model.files import ADAPTER
+from raytrain_app.model.heads import score_heads
 from raytrain_app.model.patterns import ending_in
-from raytrain_app.model.score_head import score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers, read_parameter

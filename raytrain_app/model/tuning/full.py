@@ -9,8 +9,9 @@ from torch import nn
 
 from raytrain_app.job.errors import JobError
 from raytrain_app.model.base import Base
+from raytrain_app.model.heads import input_layer, output_layer
 from raytrain_app.model.patterns import matched
-from raytrain_app.model.score_head import output_layer
+from raytrain_app.model.towers import tower_parameters
 from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
 
 
@@ -18,6 +19,7 @@ from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
 class FullTuning:
     freeze: Sequence[str]
     adds_tokens: bool
+    freezes_tower: bool = False
 
     default_learning_rate = 2e-5
 
@@ -25,7 +27,7 @@ class FullTuning:
         self.apply(model, torch.float32)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise JobError("model.freeze: these patterns freeze every parameter; leave some to train.")
-        ends = (model.get_input_embeddings(), output_layer(model))
+        ends = (input_layer(model), output_layer(model))
         if self.adds_tokens and self.freeze and not all(end.weight.requires_grad for end in ends):
             raise JobError(
                 "model.freeze: the embeddings or the head are frozen, so model.add_tokens could not be learned; "
@@ -42,10 +44,12 @@ class FullTuning:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         modules = dict(model.named_modules(remove_duplicate=False))
         names = [*filter(None, modules), *parameters]
+        frozen = tower_parameters(model) if self.freezes_tower else set()
         for name in matched("model.freeze", self.freeze, names, "the model has no module or parameter"):
-            for parameter in modules[name].parameters() if name in modules else [parameters[name]]:
-                parameter.requires_grad = False
-                parameter.data = parameter.data.to(frozen_dtype)
+            frozen.update(modules[name].parameters() if name in modules else [parameters[name]])
+        for parameter in frozen:
+            parameter.requires_grad = False
+            parameter.data = parameter.data.to(frozen_dtype)
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         return base.weights.read(name, rows)

@@ -12,13 +12,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import LoraSection
+from raytrain_app.job.model_schema import LoraSection
 from raytrain_app.model.base import Base
+from raytrain_app.model.heads import output_layer, score_heads
 from raytrain_app.model.quantization.choice import quantizable_layers, quantized_weights, scale_dtype_of
 from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.model.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
 from raytrain_app.model.quantization.nf4_experts import initial_bytes
-from raytrain_app.model.score_head import output_layer, score_heads
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
 from raytrain_app.model.tuning.continuing import check_continues
@@ -108,7 +108,8 @@ class Lora:
         if is_expert_adapter(name):
             members = range(base.model.get_submodule(owner).num_experts)[rows]
             return initial_adapter(name, parameter.shape, members, self.seed)
-        is_new_head = name.partition(".")[0] in score_heads(base.model) and not self.source.has_a_scoring_adapter
+        is_in_head = name.startswith(tuple(f"{head}." for head in score_heads(base.model)))
+        is_new_head = is_in_head and not self.source.has_a_scoring_adapter
         if parameter.requires_grad and self.source.adapter and not is_new_head:
             return read_parameter(name, self.source)[rows]
         if name.endswith(TOKENS):

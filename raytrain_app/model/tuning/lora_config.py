@@ -7,11 +7,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import LoraSection
+from raytrain_app.job.model_schema import LoraSection
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.compat import is_refused_by_peft
+from raytrain_app.model.heads import input_layer, output_layer
 from raytrain_app.model.patterns import ending_in, matched
-from raytrain_app.model.score_head import output_layer
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers
@@ -22,12 +22,15 @@ from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 def adapted_layers(model: Any, lora: LoraSection, source: ModelSource) -> list[str]:
     """Returns the layers to adapt. Text never reaches a tower, so a tower's layers are left out.
 
-    They are kept where a target names no other layer, or where the adapter that the job starts from changes them.
+    They are kept if the job trains the tower, where a target names no other layer, or where the adapter that the job
+    starts from changes them.
     """
     head = output_layer(model)
     text = text_modules(model)
     layers = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
     names, wanted = list(layers), text | changed_layers(source, besides=text)
+    if source.trains_tower:
+        wanted.update(names)
     if lora.targets == "all-linear":
         names = [name for name in names if not is_refused_by_peft(model, name)]
     else:
@@ -37,6 +40,8 @@ def adapted_layers(model: Any, lora: LoraSection, source: ModelSource) -> list[s
                 wanted.update(named)
     whole = parameters_of(whole_modules(model, lora.also_train))
     adapted = [name for name in names if name in wanted and layers[name].weight not in whole]
+    if not adapted and not lora.also_train and whole:
+        raise JobError("model.lora: this model has no linear layers to adapt but its head; use model.freeze instead.")
     if whole and not adapted:
         raise JobError(
             "model.lora.also_train: it holds every target, so no layer is left to adapt; list fewer modules."
@@ -64,8 +69,8 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     ids = list(source.added_ids)
     token_indices: Any = ids or None
     whole = parameters_of(whole_modules(model, lora.also_train))
-    ends = (model.get_input_embeddings(), output_layer(model))
-    frozen_ends = [end for end in ends if end.weight not in whole]
+    ends = (input_layer(model), output_layer(model))
+    frozen_ends = [end for end in ends if end and end.weight not in whole]
     if ids and (len(frozen_ends) < 2 or not getattr(model.config, "tie_word_embeddings", False)):
         token_indices = {name: ids for name, module in model.named_modules() if module in frozen_ends} or None
     return LoraConfig(
@@ -96,10 +101,12 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     modules = whole_modules(model, lora.also_train)
     config.modules_to_save = [whole.outer_name(name) for name in modules] or None
     head = output_layer(model)
-    is_tied = head.weight is model.get_input_embeddings().weight and head in modules.values()
+    is_tied = head.weight is getattr(input_layer(model), "weight", None) and head in modules.values()
     # Without this, peft loads two equal copies. It finds the embeddings by their name, and would drop the head's bias.
     config.ensure_weight_tying = is_tied and head.bias is None and len(ending_in(modules, ["embed_tokens"])) == 1
-    if whole.is_multimodal_only:  # without a task, peft's auto classes build the class that auto_mapping names
+    if (
+        whole.is_multimodal_only or not config.task_type
+    ):  # without a task, peft's auto classes build the class that auto_mapping names
         config.task_type = None
         config.auto_mapping = {"base_model_class": type(whole.model).__name__, "parent_library": "transformers"}
     return config

@@ -9,15 +9,15 @@ from typing import Any
 from torch import nn
 
 from raytrain_app.job.errors import JobError
+from raytrain_app.model.heads import score_heads
 from raytrain_app.model.patterns import matched
-from raytrain_app.model.score_head import score_heads
 from raytrain_app.model.towers import text_modules
 
 
 def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
     """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out.
 
-    A reward model's head is always among them.
+    A reward model's or classifier's head is always among them.
     """
     if not patterns:
         return score_heads(model)

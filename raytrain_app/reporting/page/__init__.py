@@ -9,8 +9,9 @@ import jinja2
 
 from raytrain_app.job.errors import counted
 from raytrain_app.job.identity import flat
+from raytrain_app.job.model_schema import describe_method
 from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import describe_method, traits_of
+from raytrain_app.job.schema import traits_of
 from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.page import charts

@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from raytrain_app.data.examples import JOINING_ROLES, Examples
+from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.job.schema import Job, listed
-from raytrain_app.objectives.step import Tally
+from raytrain_app.objectives.step import Confusion, Tally
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.scores import Generation
 from raytrain_app.training.evaluation.replies import Replies
-from raytrain_app.training.measuring import begin_step, objective_metrics
+from raytrain_app.training.measuring import begin_step, confusion_of, objective_metrics
 from raytrain_app.training.worker import Worker
 
 _ROWS_AT_ONCE = 4096
+_MISTAKES = 10
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
     generations: list[Generation]
+    confusions: list[dict[str, Any]] = field(default_factory=list)  # a classifier's commonest mistakes
 
     def generations_as_jsonl(self) -> str:
         return "".join(to_json(asdict(generation)) + "\n" for generation in self.generations)
@@ -51,7 +55,8 @@ def evaluate(worker: Worker) -> Evaluation | None:
 
     def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
         loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
-        own = objective_metrics(worker, *(each.tally for each in summed)) | worker.spec.objective.eval_metrics(loss)
+        own = objective_metrics(worker, *(each.tally for each in summed), is_evaluation=True)
+        own |= worker.spec.objective.eval_metrics(loss)
         scores = on_rank_zero(lambda: replies.scores(numbers)) if replies else {}
         return {"loss": loss, **own, **scores}
 
@@ -59,7 +64,22 @@ def evaluate(worker: Worker) -> Evaluation | None:
     metrics = {f"eval_{key}": value for key, value in measured(sums.values(), everything).items()}
     for name in filter(None, parts):
         metrics |= {f"eval_{name}_{key}": value for key, value in measured([sums[name]], parts[name]).items()}
-    return Evaluation(metrics, replies.to(everything) if replies else [])
+    confusion = confusion_of(worker, *(each.tally for each in sums.values()))
+    return Evaluation(metrics, replies.to(everything) if replies else [], _commonest_mistakes(worker.job, confusion))
+
+
+def _commonest_mistakes(job: Job, confusion: Confusion) -> list[dict[str, Any]]:
+    names = objective_settings(job.objective).class_names
+    mistakes = sorted((-count, label, other) for (label, other), count in confusion.items() if label != other)
+    return [
+        {
+            "label": names[label],
+            "prediction": names[other],
+            "rows": -negated,
+            "rows_of_label": sum(count for pair, count in confusion.items() if pair[0] == label),
+        }
+        for negated, label, other in mistakes[:_MISTAKES]
+    ]
 
 
 def eval_batches(job: Job, examples: Examples) -> list[list[int]]:

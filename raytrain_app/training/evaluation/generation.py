@@ -10,6 +10,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from raytrain_app.job.schema import SamplingSection
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.packing import minds_left_padding
 from raytrain_app.parallel.mesh import all_gather_objects
@@ -96,7 +97,12 @@ def greedy(
         pad_token_id=stops[0] if stops else 0,
         use_cache=True,
     )
+    of_images: dict[str, Any] = {}
+    if images := [image for prompt in prompts for image in getattr(prompt, "images", ())]:
+        own = own_image_inputs(config, images, input_ids.cpu())
+        of_images = {name: value.to(device) for name, value in own.items()}
     output = model.generate(
+        **of_images,
         input_ids=input_ids,
         attention_mask=attention_mask,
         generation_config=settings,

@@ -22,7 +22,8 @@ class Replies:
         self._calling: dict[int, list[tuple[Prompt, dict[str, Any]]]] = {}  # each example's turns with tool calls
         for number, example in enumerate(examples.take(range(len(examples)))):
             if example.references != []:
-                prompt, reply = (tuple(tokens.tolist()) for tokens in example.last_turn())
+                asked, reply = (tokens.tolist() for tokens in example.last_turn())
+                prompt = example.prompt(asked)
                 self._asked[number] = prompt, example.references or [self._parser.parse(prompt, reply).answer]
             if example.calls and "tool_calls" in worker.job.eval.metrics:
                 self._calling[number] = _turns_with_calls(example)
@@ -62,4 +63,6 @@ class Replies:
 
 def _turns_with_calls(example: Example) -> list[tuple[Prompt, dict[str, Any]]]:
     tokens, turns = example.input_ids.tolist(), json.loads(example.calls or "[]")
-    return [(tuple(tokens[: turn["start"]]), turn) for turn in turns if (turn["start"] or 0) < len(tokens)]
+    if example.images:  # an earlier turn may come before some of them
+        turns = [turn for turn in turns if turn["start"] == example.reply_start]
+    return [(example.prompt(tokens[: turn["start"]]), turn) for turn in turns if (turn["start"] or 0) < len(tokens)]

@@ -1,4 +1,4 @@
-"""The files beside an export's weights: its tokenizer, chat templates and stop tokens."""
+"""The files beside an export's weights: its tokenizer, processor, chat templates and stop tokens."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ from typing import Any
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.job.schema import DataSection
 from raytrain_app.model.files.folder import COMPANION_FILES, TEMPLATES_FOLDER, matching
+from raytrain_app.model.heads import gives_classes
 from raytrain_app.model.source import ModelSource
 
 
@@ -22,6 +23,10 @@ def write_companions(folder: Path, source: ModelSource, data: DataSection, stop_
         _write_tokenizer(folder, tokenizer, source.added_ids)
     if data.chat_template or data.chat_template_args:
         _write_template(folder, choose_template(data, source.tokenizer()) or "")
+    for name, changed in source.processor.changed_files().items() if source.processor else ():
+        write_json(folder / name, changed)
+    if gives_classes(source.config()):
+        return
     settings = source.generation_settings()
     if stops := source.stop_ids(stop_ids):
         settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]

@@ -16,7 +16,8 @@ from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.compat import keys_read_by
 from raytrain_app.model.files import ADAPTER, MODEL
-from raytrain_app.model.score_head import gives_scores
+from raytrain_app.model.files.folder import LABELS
+from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import whole_model
 from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
@@ -45,6 +46,8 @@ def write_export(export: Export, weights: TunedWeights) -> None:
             (folder / ADAPTER.weights).write_bytes(save(tensors, metadata={"format": "pt"}))
             adapter.config.save_pretrained(folder)
             _write_companions(export, folder, is_adapter=True)
+            if gives_classes(export.base.model.config):
+                write_json(folder / LABELS, {"id2label": export.source.settings["id2label"]})
     if "model" in exported_folders(export.job):
         _write_model(export, weights.read)
 
@@ -66,6 +69,8 @@ def _unbuilt_keys(export: Export) -> list[str]:
     Tensors that `model.config` or a score head replaced are left out, since a server would refuse them.
     """
     unused, source = export.base.weights.unused, export.source
+    if gives_classes(export.base.model.config):  # what is left over is the head that it was pretrained with
+        return []
     if not (unused and (export.job.model.config or gives_scores(export.base.model.config))):
         return unused
     try:
@@ -113,6 +118,8 @@ def _write_companions(export: Export, folder: Path, is_adapter: bool) -> None:
     architecture = architecture_of(export.base.model.config)
     needs_tower = whole_model(source).is_multimodal_only and not is_adapter
     task = "ImageTextToText" if needs_tower else architecture.task
+    if is_adapter and source.processor:  # peft has no auto class for these tasks
+        task = ""
     subject = Subject(is_adapter, task, architecture.pipeline_tag, optimizer_for(export.job.train.optimizer).name)
     card = model_card(export.job, subject, history.initial, history.lines)
     (folder / "README.md").write_text(card, encoding="utf-8")

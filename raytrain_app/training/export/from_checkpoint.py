@@ -12,6 +12,7 @@ from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job, exported_folders, updated
 from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.model.base import Base
+from raytrain_app.model.batch_norm import running_statistics
 from raytrain_app.model.source import source_of
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TunedWeights
@@ -99,7 +100,12 @@ def _tuned_weights(export: Export, reader: TensorReader) -> TunedWeights:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     saved_names = {parameter: name for name, parameter in model.named_parameters()}  # a tied weight is saved once
 
+    statistics = running_statistics(model) if export.job.model.batch_norm == "batch" else {}
+
     def read_trained(name: str, dtype: torch.dtype) -> torch.Tensor:
+        if name in statistics:
+            reader.fill({"model": {name: statistics[name]}})
+            return statistics[name].to(dtype)
         if name not in parameters:  # a buffer
             return export.base.weights.read(name).to(dtype)
         tensor = torch.empty(parameters[name].shape, dtype=torch.float32)

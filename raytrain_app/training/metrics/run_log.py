@@ -84,7 +84,10 @@ class RunLog:
             self._worker.report(Evaluated(history.step, evaluation.metrics))
         if self._file:
             self._file.append(history.lines[-1])
-            if evaluation and evaluation.generations and (job.export.checkpoint == "last" or history.has_just_improved):
+            is_exported = job.export.checkpoint == "last" or history.has_just_improved
+            if evaluation and is_exported and traits_of(job).head == "classes":
+                self._update_start_line(confusions={"step": history.step, "commonest": evaluation.confusions})
+            if evaluation and evaluation.generations and is_exported:
                 self._attempt.refuse_if_replaced()
                 self._attempt.folder.generations.write_bytes(evaluation.generations_as_jsonl().encode())
         if history.stops_early:
