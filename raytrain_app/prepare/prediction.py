@@ -106,7 +106,7 @@ def prepare_prediction(
     for line in data_warnings(prepared.stats):
         report(Notice(f"  {line}"))
 
-    stops = tuple(source.stop_ids(run.exported("generation_config.json").get("eos_token_id")))
+    learned = run.exported("generation_config.json").get("eos_token_id") if head == "tokens" else None
     spec = RunSpec(
         job=job,
         record=Record(run.started.isoformat(), {}, library_versions()),
@@ -117,7 +117,7 @@ def prepare_prediction(
         packed=can_pack(job.parallel, source, lambda _: None),
         train=None,
         eval=prepared.examples,
-        stop_ids=stops,
+        stop_ids=tuple(source.stop_ids(learned)),
         added_ids=(),
         reply_format=chunks.encoder.reply_format,
     )

@@ -105,7 +105,13 @@ def stop_after_two_steps(spec, host):
 def test_a_run_resumed_at_another_size_equals_the_reference_and_is_exported_whole(job_of, tmp_path, family, settings):
     job = job_of(family)
     rows, model = read_lines(job["data"]["train"]), starting_model(job)
-    own = ["train={batch_size: 4, steps: 4, optimizer: {eps: 1e-4}}", f"data.eval={job['data']['train']}", *settings]
+    own = [
+        "train.batch_size=4",
+        "train.steps=4",
+        "train.optimizer={eps: 1e-4}",
+        f"data.eval={job['data']['train']}",
+        *settings,
+    ]
     assert len(train_on(4, job, *own, task=stop_after_two_steps).lines) == 2
     run = train_on(3, job, *own)
 
@@ -185,7 +191,7 @@ def test_labels_keep_the_checkpoints_order_if_it_knows_them_all(job_of, tmp_path
 
 def test_columns_are_named_by_the_job_and_a_long_text_keeps_its_end_token(job_of, tmp_path):
     (tmp_path / "table.csv").write_text("Question,Topic\nblue sky,b\nthe user asks what colour the sky is, a \n")
-    settings = [f"data.train={tmp_path / 'table.csv'}", "data={text: '{question}', label: '{topic}'}"]
+    settings = [f"data.train={tmp_path / 'table.csv'}", "data.text='{question}'", "data.label='{topic}'"]
     job = job_of("bert")
     described = preview(job, [*settings, "data.max_length=5", "data.overlong=truncate"])
     tokenizer = tf.AutoTokenizer.from_pretrained(job["model"]["path"])
@@ -234,7 +240,7 @@ def test_a_plan_counts_images(job_of):
     [
         ("bert", ["data.eval=EVAL"], r"eval\.jsonl, line 2: the label 'bea' is not one of the 3 classes .* mean bee"),
         ("bert", ["data.train=ONE"], "every row has the label 'ant'"),
-        ("bert", ["data.train=NONE"], r"line 1: the columns \(text, topic\) have no label; name its column"),
+        ("bert", ["data.train=BARE"], r"line 1: the columns \(text, topic\) have no label; name its column"),
         ("bert", ["data.prompt=x"], "data.prompt: classify does not read it; use data.text or data.image"),
         ("bert", ["data.augment=[flip]"], "data.augment: only an image classifier's"),
         ("bert", ["data.image=photo"], "data.image: .* does not read images"),
@@ -256,7 +262,7 @@ def test_a_plan_counts_images(job_of):
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(job_of, tmp_path, family, settings, message):
-    files = {"EVAL": [TEXTS[0], {"text": "a", "label": "bea"}], "ONE": TEXTS[:1], "NONE": [{"text": "a", "topic": "b"}]}
+    files = {"EVAL": [TEXTS[0], {"text": "a", "label": "bea"}], "ONE": TEXTS[:1], "BARE": [{"text": "a", "topic": "b"}]}
     for name, rows in files.items():
         settings = [each.replace(name, write_rows(tmp_path / f"{name.lower()}.jsonl", rows)) for each in settings]
     with pytest.raises(JobError, match=message):

@@ -93,7 +93,7 @@ def test_a_model_whose_images_cannot_be_packed_is_still_exact(job_of, tmp_path, 
 @pytest.mark.parametrize("family", VISION_LANGUAGE)
 def test_a_resumed_run_equals_the_reference_and_replies_as_plain_transformers_does(job_of, tmp_path, family):
     job = job_of(family)
-    own = ["train={batch_size: 3, steps: 4, optimizer: {eps: 1e-4}}", f"data.eval={job['data']['train']}"]
+    own = ["train.batch_size=3", "train.steps=4", "train.optimizer={eps: 1e-4}", f"data.eval={job['data']['train']}"]
     own += ["eval={metrics: [exact_match], max_new_tokens: 6, batch_size: 2}"]
     train_on(4, job, *own, task=stop_after_two_steps)
     run = train_on(3, job, *own)
@@ -120,7 +120,12 @@ def test_an_adapter_tells_images_apart_in_chat_with_the_processor_that_the_job_s
     from peft import AutoPeftModel
 
     rows = [{"q": "what colour?", "a": colour, "photo": f"pictures/{n}.png"} for n, colour in enumerate(["red", "a"])]
-    settings = ["data={prompt: '{q}', completion: '{a}', image: photo}", "model.processor.do_image_splitting=false"]
+    settings = [
+        "data.prompt='{q}'",
+        "data.completion='{a}'",
+        "data.image=photo",
+        "model.processor.do_image_splitting=false",
+    ]
     run = train_on(1, job_of("smolvlm", rows), *settings, "model.lora={}", "train.steps=60", "train.learning_rate=0.01")
     _, processor = load_vision_language(run.folder / "model")
     assert not processor.image_processor.do_image_splitting

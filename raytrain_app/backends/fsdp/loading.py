@@ -34,6 +34,8 @@ def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None
     for experts in divided:
         experts.group = ExpertGroup.of(mesh)
     root.records_routers = bool(train.balancing_loss)
+    if spec.source.trains_tower:
+        model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
     if compiler:
         compiler.attach(root)
     recompute_blocks(model, train.recompute)
@@ -44,6 +46,11 @@ def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None
     shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload, divided)
     register_fsdp_forward_method(root, "generate")
     return root
+
+
+def _needing_a_gradient(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+    """Gives a rank without images the same backward pass as the others, or its collectives would be out of order."""
+    return embeddings + embeddings.new_zeros((), requires_grad=True)
 
 
 def load_sharded(spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) -> ModelWithLoss:

@@ -1,0 +1,36 @@
+"""Classifiers on four virtual devices, against the reference."""
+
+import pytest
+import torch
+
+from tests.objectives.test_classify import BATCH, job_of, loss_for, starting_model, stop_after_two_steps  # noqa: F401
+from tests.support import reference
+from tests.support.images import load_classifier
+from tests.support.jobs import read_lines, train_on
+
+pytestmark = pytest.mark.xla
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "layout"),
+    [
+        ("resnet", [], "FSDPv2"),
+        ("resnet", [BATCH, "parallel.shard=none"], "data parallel"),
+        ("resnet", [BATCH, "parallel.wrap=[ResNetBottleNeckLayer]"], "FSDPv2"),
+        ("bert", [], "FSDPv2"),
+    ],
+)
+def test_a_resumed_run_equals_the_reference(job_of, family, settings, layout):  # noqa: F811
+    job = job_of(family, count=7)
+    rows, model = read_lines(job["data"]["train"]), starting_model(job)
+    own = ["train.batch_size=5", "train.steps=4", "train.optimizer={eps: 1e-4}", f"data.eval={job['data']['train']}"]
+    train_on(1, job, "parallel.device=xla", *own, *settings, task=stop_after_two_steps)
+    run = train_on(1, job, "parallel.device=xla", *own, *settings)
+
+    expected = reference.train(model, [rows[:5], rows[5:]] * 2, [1e-3] * 4, loss=loss_for(job, settings), eps=1e-4)
+    assert "Resuming after step 2" in run.notices and f"4 CPU devices; {layout}" in run.notices
+    found = [(line["loss"], line["grad_norm"]) for line in run.lines]
+    torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=5e-5, atol=0)
+    exported = load_classifier(run.folder / "model")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=1e-4, atol=2e-5)
+    assert run.metrics["eval_loss"] == pytest.approx(loss_for(job)(model, rows).item(), rel=2e-5)
