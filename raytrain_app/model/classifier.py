@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raytrain_app.model.architectures.classifiers import is_an_encoder
 from raytrain_app.model.heads import gives_classes, output_layer, text_pooler
+from raytrain_app.model.last_block import LastBlock
 from raytrain_app.model.micro_batch import MicroBatch
 from raytrain_app.model.parts import arguments_of
 from raytrain_app.model.with_loss import ModelWithLoss
@@ -16,6 +17,12 @@ from raytrain_app.parallel.transfer import to_device
 
 
 class ClassifierWithLoss(ModelWithLoss):
+    _last_block: LastBlock | None = None
+
+    def skip_unread_tokens(self) -> None:
+        if self._packing:
+            self._last_block = LastBlock(self.model)
+
     def summed_loss(self, batch: MicroBatch, factor: float = 1.0) -> Tensor:
         labels = to_device(np.concatenate([example.labels for example in batch.pack]), batch.targets.device)
         return F.cross_entropy(self.class_logits(batch), labels, reduction="sum") * factor
@@ -26,6 +33,8 @@ class ClassifierWithLoss(ModelWithLoss):
             options = {"use_cache": False} if "use_cache" in arguments_of(self.model) else {}
             return self.model(**self.inputs_of(batch), **options).logits.float()
         self._packing.begin(batch)
+        if self._last_block:
+            self._last_block.rows = batch.scored
         if is_an_encoder(self.model.config):
             return self._through_own_head(batch).float()
         hidden = self._run(self.model.base_model, batch).last_hidden_state
@@ -52,7 +61,7 @@ class ClassifierWithLoss(ModelWithLoss):
 
 def _pooled(hidden: Tensor, batch: MicroBatch) -> Tensor:
     """Turns [1, slice tokens, hidden] into [examples, 1, hidden]."""
-    rows = hidden[0].index_select(0, batch.scored).float()
+    rows = hidden[0].index_select(0, batch.scored[to_device(batch.entries, hidden.device)]).float()
     sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, to_device(batch.owners, rows.device), rows)
     return (batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]).to(hidden.dtype)[:, None]
 

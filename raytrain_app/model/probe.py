@@ -166,6 +166,7 @@ def _examples(config: Any) -> list[Example]:
 def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
     root, architecture = root_for(model, packed=True), architecture_of(model.config)
+    root.skip_unread_tokens()
     for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if architecture.cannot_split else 2]:
         share = peers.count > 1 and architecture.can_share_prefixes
         batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=share)(examples)

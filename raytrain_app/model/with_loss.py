@@ -110,6 +110,9 @@ class ModelWithLoss(nn.Module):
             return batch.inputs
         return batch.inputs | batch.pixels.on(batch.targets.device, output_layer(self.model).weight.dtype)
 
+    def skip_unread_tokens(self) -> None:
+        """Makes eager code skip work that the head does not depend on, if there is much."""
+
     def trace(self, batch: MicroBatch) -> None:
         """Runs what a forward pass runs before any chunked loss, for a dry run."""
         if self.packed or gives_scores(self.model.config):

@@ -21,14 +21,20 @@ def shard(
     reshard: bool,
     offload: bool,
     experts: Sequence[nn.Module] = (),
+    in_place: bool = False,
 ) -> None:
-    """Shards this rank's share of the divided `experts`, each other unit (inner ones first), and then the root."""
+    """Shards this rank's share of the divided `experts`, each other unit (inner ones first), and then the root.
+
+    With `in_place`, a lone worker in fp32 trains its parameters themselves, and FSDP copies none of them.
+    """
     offloading = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy()
     meshes: dict[nn.Module, Any] = dict.fromkeys(experts, mesh.own_experts)
     meshes |= {module: mesh.parameters for module in (*units, root) if module not in meshes}
     # In a shard group of one, gathering a frozen parameter would only copy it.
     unsharded = [module for module, ranks in meshes.items() if ranks.size(1) == 1 and not offload]
     ignored = {parameter for module in unsharded for parameter in module.parameters() if not parameter.requires_grad}
+    if in_place and mesh.workers == 1 and compute == torch.float32 and not offload:
+        ignored = set(root.parameters())
     for module, ranks in meshes.items():
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.
         is_layer = isinstance(module, nn.Linear | nn.Conv2d)
@@ -79,6 +85,13 @@ def reshard_all(root: nn.Module) -> None:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def as_sharded(parameter: nn.Parameter, mesh: Mesh) -> nn.Parameter:
+    """Returns a parameter that trains in place as FSDP would hold it, in the same memory. Others pass."""
+    if isinstance(parameter, DTensor):
+        return parameter
+    return nn.Parameter(DTensor.from_local(parameter.detach(), mesh.parameters, (Replicate(), Shard(0))))
 
 
 def local_rows(parameter: torch.Tensor, mesh: Mesh, is_divided: bool = False) -> slice:

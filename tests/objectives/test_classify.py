@@ -40,9 +40,9 @@ def job_of(tiny_base, tmp_path):
     return job_of
 
 
-def starting_model(job, *settings):
+def starting_model(job, *settings, workers=1):
     """The model with its new head, which plain `transformers` loads from a run that has learned nothing."""
-    run = train_on(1, job, "name=start", "train.steps=1", "train.learning_rate=0", *settings)
+    run = train_on(workers, job, "name=start", "train.steps=1", "train.learning_rate=0", *settings)
     return load_classifier(run.folder / "model")
 
 
@@ -63,6 +63,7 @@ def loss_for(job, settings=()):
         ("deberta-v2", 3, []),
         ("llama", 4, ["parallel.context=2", LORA]),
         ("gpt2", 1, []),
+        ("qwen3", 1, ["train.recompute=all", LORA]),
         ("resnet", 1, ["train.micro_tokens=8"]),
         ("resnet", 3, ["parallel.wrap=100"]),
         ("resnet", 4, ["parallel.shard=2", "parallel.wrap=[ResNetBottleNeckLayer]", "train.micro_tokens=4"]),

@@ -10,6 +10,7 @@ from raytrain_app.model.classifier import root_for
 from raytrain_app.model.compiling import Compiler
 from raytrain_app.model.experts import divisible_experts
 from raytrain_app.model.experts.forward import keep_share
+from raytrain_app.model.heads import gives_classes
 from raytrain_app.model.layers import patch_layers
 from raytrain_app.model.quantization.choice import quantize_layers, scale_dtype_of
 from raytrain_app.model.units import fsdp_units, recompute_blocks
@@ -43,7 +44,8 @@ def shard_model(model: Any, spec: RunSpec, mesh: Mesh, compiler: Compiler | None
     quantize_layers(quantized.values(), scale_dtype_of(spec.source), dtype)  # last, as `wrap` goes by the plain layers
     for experts in divided:
         keep_share(experts)
-    shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload, divided)
+    in_place = gives_classes(model.config)  # its short steps would spend a sixth of their time on FSDP's copies
+    shard(root, units, mesh, dtype, parallel.reshard is True, parallel.offload, divided, in_place)
     register_fsdp_forward_method(root, "generate")
     return root
 
@@ -59,6 +61,7 @@ def load_sharded(spec: RunSpec, mesh: Mesh, compiler: Compiler | None = None) ->
     root = shard_model(base.model, spec, mesh, compiler)
     if not compiler:  # the compiler does better with the plain layers, and would compile these once for each layer
         patch_layers(base.model, mesh.device)
+        root.skip_unread_tokens()
     buffers = dict(base.model.named_buffers(remove_duplicate=False))
     allocate_parameters(root, torch.device("cpu") if parallel.offload else mesh.device)
     base.fill_buffers(buffers, mesh.device, DTYPES[spec.job.train.precision])

@@ -13,7 +13,7 @@ import torch
 from raytrain_app.model.batch_norm import StepStatistics, running_statistics
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
 from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.parallel.sharding import local_shard, sum_of_squares, with_all_experts
+from raytrain_app.parallel.sharding import as_sharded, local_shard, sum_of_squares, with_all_experts
 from raytrain_app.training.engine import State, T
 from raytrain_app.training.optim import Optimizer, rules_by_name
 
@@ -33,7 +33,9 @@ class FsdpOptimizer:
         self._mesh, self._statistics = mesh, statistics
         self._running = running_statistics(model) if statistics else {}
         rules = rules_by_name(optimizer, model)
-        self._named: dict[str, Any] = {name: model.get_parameter(name) for name in rules}
+        self._named: dict[str, Any] = {name: as_sharded(model.get_parameter(name), mesh) for name in rules}
+        pairs = ((model.get_parameter(name), sharded) for name, sharded in self._named.items())
+        self._in_place = {own: sharded for own, sharded in pairs if own is not sharded}
         self.parameters = list(self._named.values())
         self._built: list[torch.optim.Optimizer] = []
         self._rules: dict[str, tuple[Optimizer, torch.optim.Optimizer]] = {}
@@ -51,6 +53,9 @@ class FsdpOptimizer:
 
     def sum_of_squares(self) -> torch.Tensor:
         """Divided experts may have fewer replicas than the other parameters, and then count for more."""
+        for own, sharded in self._in_place.items():  # an unused parameter gets zeros, as it does from FSDP
+            sharded.grad = sharded_like(torch.zeros_like(own) if own.grad is None else own.grad, sharded)
+            own.grad = None
         by_replicas = defaultdict(list)
         for gradient in self._gradients():
             by_replicas[gradient.device_mesh.size(0)].append(gradient)

@@ -38,10 +38,11 @@ class _PoolingCollator(Collator):
         pooled = [self._pooled(place) for place in places]
         counts = np.array(list(map(len, pooled)))
         scored = self._in_slice(slices)[np.concatenate(pooled)]
-        owners, scored = np.repeat(np.arange(len(pack)), counts)[scored >= 0], scored[scored >= 0]
+        owners = np.repeat(np.arange(len(pack)), counts)[scored >= 0]
+        scored, entries = np.unique(scored[scored >= 0], return_inverse=True)  # equal texts may share their tokens
         labels = self._tensor(np.concatenate([example.labels for example in pack]))
         sequences = Sequences(slices, places, self.peers, self.device)
-        rest = (owners, np.arange(len(owners)), pack, self.peers, sequences)
+        rest = (owners, entries, pack, self.peers, sequences)
         return MicroBatch(inputs, self._tensor(scored), labels, self._tensor(counts), *rest)
 
 

@@ -52,6 +52,8 @@ def span_attention(
     if spans.full:
         rows, full = spans.full
         output = output.index_copy(0, rows, _attend(query[rows], key, value, full, scoring))
+    if hasattr(module, "after_attention"):
+        module.after_attention()
     return output.unsqueeze(0), None
 
 
