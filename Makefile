@@ -10,7 +10,7 @@ HOST_PYTHON_VERSION ?= 3.12
 RESULTS ?= gpu-results.json
 NOTE := $$($(BIN)/python -c 'import json; print(json.loads(input())["note"])' < jobs/data/notes-eval.jsonl)
 
-.PHONY: install quickstart test test-all test-xla test-oldest gpu-wheels gpu-proof lint kuberay
+.PHONY: install quickstart test test-all test-long test-xla test-oldest gpu-wheels gpu-proof lint kuberay
 
 install: $(INSTALLED)
 
@@ -27,10 +27,13 @@ quickstart: $(INSTALLED)
 	@printf '\nAfter:\n'; $(BIN)/raytrain generate "$(RUNS)/quickstart" "$(NOTE)"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not gpu and not xla'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not long and not gpu and not xla'
 
 test-all: test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or gpu'
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 # torch_xla needs torch 2.9, and conda-forge has that without CUDA's gigabytes.
 $(XLA)/.installed: pyproject.toml constraints.txt | $(INSTALLED)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,18 +26,23 @@ def stand_ins(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
-def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tmp_path, monkeypatch):
+def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tiny_base, tiny_with_eyes, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     job = load_job(path)
     family = next((name for name in ("t5", "gpt2") if name in job.model.path), "llama")
     if job.parallel.experts > 1:
         job, family = load_job(path, ["parallel.experts=2"]), "qwen3-moe"
-    settings = [f"model.path={stand_ins[family]}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
+    others = {"resnet": partial(tiny_base, "resnet"), "bert": partial(tiny_base, "distilbert")}
+    others["SmolVLM"] = partial(tiny_with_eyes, "smolvlm")
+    model = next((make() for name, make in others.items() if name in job.model.path), stand_ins[family])
+    settings = [f"model.path={model}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
     settings += ["eval.max_new_tokens=3", "parallel.device=cpu"]
     if job.model.init_from:
         earlier = load_job(ROOT / f"jobs/{Path(job.model.init_from).name}.yaml", ["data.eval=null"])
         settings.append(f"model.init_from={train_on(1, earlier, *settings).folder}")
-    if job.data.eval:
+    if job.profile:
+        settings.append("profile=2")
+    if job.data.eval and Path(job.data.eval).is_file():
         settings.append(f"data.eval={write_rows(tmp_path / 'eval.jsonl', read_lines(job.data.eval)[:3])}")
     workers = job.parallel.context if job.parallel.workers == "auto" else min(job.parallel.workers, 4)
     run = train_on(workers, job, *settings)
@@ -44,7 +50,7 @@ def test_a_job_trains_with_a_tiny_stand_in(path, stand_ins, tmp_path, monkeypatc
     assert (run.folder / ("adapter" if job.model.lora else "model")).is_dir()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_fine_tunes_t5(tmp_path, monkeypatch):
     import nbclient
     import nbformat
@@ -58,7 +64,7 @@ def test_the_notebook_fine_tunes_t5(tmp_path, monkeypatch):
     assert metrics["eval_rougeL"] > metrics["initial_eval_rougeL"] + 10
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_quickstart_turns_a_held_out_answer_into_the_right_json(tmp_path):
     make = ["make", "--silent", "--no-print-directory", "quickstart", f"RUNS={tmp_path}", f"VENV={sys.prefix}"]
     shown = subprocess.run(make, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -126,7 +126,7 @@ with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scra
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_sweep_finds_the_better_rate_and_stops_the_worse_early(job_for, tmp_path):
     job = job_for("llama", rows=ROWS) | {"eval": {"every": 20}}
     job["data"]["eval"], job["train"]["steps"] = job["data"]["train"], 300

@@ -116,6 +116,15 @@ def test_it_covers_divided_experts_their_balancing_loss_and_their_adapters(tiny,
     assert ("balancing loss" in checks["fp32"].detail) == (LORA not in settings)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"), [("bert", []), ("resnet", ["parallel.context=1", "model.batch_norm=batch"])]
+)
+def test_it_covers_classifiers(tiny_base, tmp_path, family, settings):
+    checks = checked(tmp_path, f"model.path={tiny_base(family)}", "objective=classify", *settings)
+    assert "export" in checks and not failures(checks) and "(Classification" in checks["fp32"].detail
+    assert ("batch statistics" in checks["fp32"].detail) == bool(settings)
+
+
 def a_collective_that_drops_a_term():
     real = compat.reduce_scatter
     return patch.object(compat, "reduce_scatter", lambda out, whole, group: real(out, whole * dist.get_rank(), group))

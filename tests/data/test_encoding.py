@@ -139,7 +139,10 @@ def test_real_tokenizers(model, expected):
         ({"text": "\n"}, "data.text has only blank columns"),
         ({"Text": "a", "TEXT": "b"}, "could mean the column 'Text' or 'TEXT'"),
         ({"messages": [{"role": "user", "content": " "}, CHAT[2]]}, "every message of the user's is blank"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[2]]}, "of type 'image_url'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[2]]},
+            "of type 'image', and this job trains only on text",
+        ),
         ({"messages": [CHAT[1], {**CHAT[2], "weight": 0.5}]}, "the weight 0.5"),
         ({"messages": '[{"role": '}, "messages is not valid JSON"),
         ({"messages": "hello"}, "not a list of objects"),

@@ -111,7 +111,7 @@ def test_install_asks_ray_for_the_dependencies_and_the_extras_that_the_job_uses(
     ):
         runtime = RuntimeEnv(**installing_dependencies(load_job(job_for("llama"), overrides)))
         asked = {Requirement(line).name for line in runtime.pip_config()["packages"]}
-        assert asked == {Requirement(line).name for line in declared["dependencies"] + more}
+        assert asked == {Requirement(line).name for line in declared["dependencies"] + extras["images"] + more}
 
 
 def test_a_wrong_address_is_named(job_for, tmp_path):

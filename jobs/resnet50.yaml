@@ -1,0 +1,16 @@
+# ResNet-50 on one worker. The other resnet50 jobs in fp32 give the same losses.
+objective: classify
+model:
+  path: microsoft/resnet-50
+  batch_norm: batch               # statistics over the whole step, so the layout does not change them
+data:
+  train: jobs/data/shapes/train   # a subfolder for each class
+  eval: jobs/data/shapes/test
+  augment: [crop, flip]
+train:
+  batch_size: 12
+  epochs: 5
+  learning_rate: 3e-4
+  precision: fp32
+parallel:
+  workers: 1
