@@ -18,13 +18,14 @@ ENV PIP_NO_CACHE_DIR=1 \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 COPY constraints.txt /opt/raytrain/
 
-# cuda or cpu
+# cuda, cpu or tpu
 ARG DEVICE=cuda
 # The index of another build of torch: for the CPU, or for an older CUDA. Only torch itself is taken from there.
 ARG TORCH_INDEX
 RUN if [ "${DEVICE}" != cuda ] && [ -z "${TORCH_INDEX}" ]; then \
         echo 'Pass --build-arg TORCH_INDEX= with the index of the CPU wheels of torch.' >&2; exit 1; \
     fi \
+    && if [ "${DEVICE}" = tpu ]; then sed -i 's/^torch==.*/torch==2.9.*/' /opt/raytrain/constraints.txt; fi \
     && pip install --constraint /opt/raytrain/constraints.txt --no-deps torch ${TORCH_INDEX:+--index-url "${TORCH_INDEX}"} \
     && pip install --constraint /opt/raytrain/constraints.txt torch
 
@@ -34,6 +35,9 @@ COPY pyproject.toml README.md /tmp/raytrain/
 COPY raytrain_app /tmp/raytrain/raytrain_app
 RUN pip install --constraint /opt/raytrain/constraints.txt "ray==${RAY_VERSION}" \
         '/tmp/raytrain[images,metrics,mlflow,pipelines,tensorboard,wandb]' \
+    && if [ "${DEVICE}" = tpu ]; then \
+        pip install --constraint /opt/raytrain/constraints.txt '/tmp/raytrain[xla]' 'torch_xla[tpu]'; \
+    fi \
     && rm -rf /tmp/raytrain \
     && useradd --create-home --uid ${USER_ID} --user-group raytrain
 COPY jobs/data /opt/raytrain/data

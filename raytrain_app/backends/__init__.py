@@ -17,7 +17,10 @@ class Backend(Protocol):
     """A back end is a package with these functions. Importing the package must not need an optional library."""
 
     def check(self, job: Job) -> None:
-        """Raises `JobError` if the back end can't run this job with the installed libraries."""
+        """Raises `JobError` if the back end can't run this job."""
+
+    def check_libraries(self) -> None:
+        """Raises `JobError` if the back end can't run with this machine's libraries."""
 
     def accelerators(self, device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """Returns the Ray resources that a worker takes, given each node's. With none, a worker takes a CPU."""

@@ -6,16 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.job.schema import traits_of
 from raytrain_app.model.base import DTYPES
-from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.tuning.expert_adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 from raytrain_app.training.worker import Worker
@@ -27,11 +24,8 @@ _TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error 
 
 
 def check_kernels(worker: Worker) -> Iterator[Check]:
-    """Checks the CUDA attention kernels; every rank calls it. `check_step` covers the CPU's portable kernel."""
-    mesh = worker.mesh
-    if mesh.device.type != "cuda" or not worker.spec.packed or classifies_images(worker.engine.model.config):
-        return
-    for name, fault in kernel_faults(worker.engine.model.config, mesh, DTYPES[worker.job.train.precision]).items():
+    """Checks the device's fast attention kernels; every rank calls it. `check_step` covers the portable ones."""
+    for name, fault in worker.engine.kernel_faults().items():
         advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
         yield Check.judged(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
 
@@ -40,11 +34,11 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     """Compares a training step's loss and unclipped gradients with the reference. Every rank calls it."""
     mesh, examples = worker.mesh, worker.spec.train
     assert examples is not None
-    trained = {name: each for name, each in worker.engine.model.named_parameters() if each.requires_grad}
+    trained = [name for name, each in worker.engine.model.named_parameters() if each.requires_grad]
     adapters = _nonzero_adapters(worker, trained) if worker.job.model.lora else {}
     updater = Updater.of(worker)
     scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
-    gradients = {name: full_tensor(each.grad, mesh).cpu() / updater.scale for name, each in trained.items()}
+    gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
     adapters, gradients = (in_peft_layout(worker.engine.model, tensors) for tensors in (adapters, gradients))
     update = updater.step(scaled_loss, learning_rate=0.0)
 
@@ -84,14 +78,17 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     return on_rank_zero(compare, mesh.host_group)
 
 
-def _nonzero_adapters(worker: Worker, trained: Tensors) -> Tensors:
+def _nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
     """Randomises LoRA's B, whose initial zeros would make A's gradients zero, and returns the unsharded adapters."""
-    for name, parameter in trained.items():
+
+    def whole(name: str) -> torch.Tensor:
+        return worker.engine.weights()(name, torch.float32).cpu().clone()
+
+    for name in trained:
         if "lora_B" in name:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            values = 0.02 * torch.randn(with_all_experts(parameter, worker.mesh).shape, generator=generator)
-            local_shard(parameter).copy_(values[local_rows(parameter, worker.mesh)])
-    return {name: full_tensor(parameter, worker.mesh).cpu().clone() for name, parameter in trained.items()}
+            worker.engine.assign(name, 0.02 * torch.randn(whole(name).shape, generator=generator))
+    return {name: whole(name) for name in trained}
 
 
 def _features_used(worker: Worker) -> Iterator[str]:
@@ -99,7 +96,7 @@ def _features_used(worker: Worker) -> Iterator[str]:
     ran = {
         traits_of(job).title: traits_of(job).head == "classes" or not traits_of(job).needs_only_cross_entropy,
         "batch statistics": job.model.batch_norm == "batch",
-        "packed" if worker.spec.packed else "unpacked": True,
+        "packed" if worker.spec.packed else "unpacked": job.parallel.device != "xla",
         f"context {job.parallel.context}": job.parallel.context > 1,
         f"experts {job.parallel.experts}": job.parallel.experts > 1,
         "balancing loss": job.train.balancing_loss,

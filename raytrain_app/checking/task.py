@@ -42,7 +42,8 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
     worker = _start(_with_train(spec, compile=False), QuietHost(host))
     precision = worker.job.train.precision
     yield on_rank_zero(lambda: _describe_workers(worker))
-    yield hardware.check_matmul(worker)
+    if worker.job.parallel.device != "xla":  # whose worker would measure its host's CPU
+        yield hardware.check_matmul(worker)
     yield "collectives"
     groups = list(hardware.check_groups(worker))
     yield from groups
@@ -82,6 +83,7 @@ def _with_train(spec: RunSpec, **train: Any) -> RunSpec:
 def _describe_workers(worker: Worker) -> Check:
     device, versions = worker.mesh.device, worker.spec.record.versions
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    kind = "XLA" if worker.job.parallel.device == "xla" else kind
     layout = worker.engine.describe().partition("),")[0] + ")"
     libraries = ", ".join(f"{name} {versions[name]}" for name in ("torch", "transformers"))
     detail = f"{layout} on {counted(len(set(worker.nodes)), 'node')}; {kind}; {libraries}"
@@ -90,7 +92,7 @@ def _describe_workers(worker: Worker) -> Check:
 
 def _may_compile(spec: RunSpec, host: Host) -> bool:
     """Tells whether the real run might compile. For `auto` that also depends on the run's length, unknown here."""
-    if spec.source.processor:
+    if spec.source.processor or spec.job.parallel.device == "xla":
         return False
     if spec.job.train.compile == "auto":
         return host.device.type == "cuda" and spec.packed and spec.job.parallel.wrap == "block"

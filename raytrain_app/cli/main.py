@@ -35,7 +35,7 @@ app = typer.Typer(
 
 Fresh = Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")]
 Check = Annotated[bool, typer.Option("--check", help="Run raytrain check there, in place of training.")]
-Device = Annotated[str | None, typer.Option(help="To judge by: a GPU such as H100, or a size such as 24GiB.")]
+Device = Annotated[str | None, typer.Option(help="To judge by: a GPU or TPU, as H100 or v6e, or a size, as 24GiB.")]
 Kind = Annotated[str, typer.Option(help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")]
 Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: export.checkpoint.")]
 ExportFolder = Annotated[str | None, typer.Option(help="A folder or URI for model/ and adapter/.")]

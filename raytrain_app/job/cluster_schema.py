@@ -35,6 +35,10 @@ class ClusterSection(Section):
     image_paths: list[PodPath] = field([], "a list of absolute paths, such as [/opt/models]")
     namespace: Label | None = field(None, _NAME)
     workers_per_node: Auto | Count = field("auto", f"auto or {COUNT}")
+    tpu: Literal["v5e", "v5p", "v6e"] | None = field(None, "v5e, v5p or v6e")
+    topology: Annotated[str, Field(pattern=r"^[1-9][0-9]?(x[1-9][0-9]?){1,2}$")] | None = field(
+        None, "the chips along each side of a TPU slice, such as 4x4 or 2x2x4"
+    )
     cpus: Auto | Count = field("auto", f"auto or {COUNT}")
     memory: Auto | Size = field("auto", _SIZE)
     disk: Auto | Size = field("auto", _SIZE)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from raytrain_app.checking.results import Check, Checking
 from raytrain_app.checking.transport import nccl_logging
-from raytrain_app.job.errors import JobError, RaytrainError, RunError
+from raytrain_app.job.errors import RaytrainError, RunError
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location, cause_of
 from raytrain_app.job.run_folder import RunFolder
@@ -39,8 +39,6 @@ def job_to_check(arguments: Sequence[str]) -> Job:
 
 def check(job: Job, report: Report) -> list[Check]:
     """Runs the checks. Raises `JobError` if the job is wrong; any other failure becomes a failed check."""
-    if job.parallel.device == "xla":
-        raise JobError("parallel.device: raytrain check is for cpu and cuda; on xla, train a few steps instead.")
     with nccl_logging(), LocalRay(job) as local_ray:  # in that order, so that Ray inherits the variables
         from raytrain_app.launch.launchers import launcher_for
 

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.job.tpus import CHIPS
 from raytrain_app.parallel.compat import cpu_capabilities
 
 _GIB = 1 << 30
@@ -47,7 +48,7 @@ _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "MI": 1 << 20, "GI": _GIB, "TI": 
 class Device:
     name: str
     memory: int  # for one worker
-    kind: str | None = None  # cpu or cuda, if the name says
+    kind: str | None = None  # cpu, cuda or xla, if the name says
     has_bf16: bool = True
 
     def room(self, kind: str) -> int:
@@ -60,7 +61,9 @@ def usable(memory: float) -> int:
 
 
 def named_device(text: str) -> Device:
-    """Parses `--device`, which is the name of a GPU or an amount of memory."""
+    """Parses `--device`, which is the name of a GPU or a TPU, or an amount of memory."""
+    if (tpu := re.sub(r"^tpu[ _-]?", "", text.strip().lower())) in CHIPS:
+        return Device(tpu, CHIPS[tpu].memory, "xla")
     if size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT]I?)B?", text.strip().upper()):
         return Device(text.strip(), int(float(size[1]) * _UNITS[size[2]]))
     if name := _known_gpu(text):
@@ -69,7 +72,7 @@ def named_device(text: str) -> Device:
         if stated and not 0.9 < _GPUS[name][0] / int(stated[1]) < 1.1:
             return Device(text.strip(), int(0.98 * int(stated[1]) * _GIB), "cuda", has_bf16)
         return Device(name, _GPUS[name][0] * _GIB, "cuda", has_bf16)
-    raise JobError(f"--device: {text} is not a known GPU, nor a size such as 24GiB; {suggest(text, _GPUS)}")
+    raise JobError(f"--device: {text} is not a known GPU, nor a size such as 24GiB; {suggest(text, [*_GPUS, *CHIPS])}")
 
 
 def _known_gpu(text: str) -> str | None:
@@ -119,6 +122,8 @@ def rated_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def rated_flops_of(gpu: str, dtype: torch.dtype) -> float | None:
+    if gpu in CHIPS:  # a TPU multiplies fp32 numbers in six passes of bf16
+        return CHIPS[gpu].flops / (6 if dtype == torch.float32 else 1)
     name = _known_gpu(gpu)
     return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1] if name else None
 

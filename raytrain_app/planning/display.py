@@ -7,6 +7,7 @@ from typing import Any
 from raytrain_app.job.errors import counted, printable
 from raytrain_app.parallel.layout import Layout, group_by_rank
 from raytrain_app.planning.plan import Plan
+from raytrain_app.planning.tpu import shard_size
 from raytrain_app.reporting.amounts import duration, size
 
 _BAR, _MOST_NODES, _MOST_RANKS = 30, 4, 16
@@ -50,6 +51,11 @@ def _layout(plan: Plan) -> Iterator[str]:
     workers, shards, context = plan.settings["parallel.workers"], plan.shard_groups, plan.context_groups
     layout = Layout(context, shards, plan.settings["parallel.experts"])
     where = f"{counted(workers, plan.settings['parallel.device'] + ' worker')} on {counted(len(plan.nodes), 'node')}"
+    if plan.chips_per_worker:
+        chips = plan.chips_per_worker * workers
+        in_group = shard_size(plan.settings["parallel.shard"], chips, workers)
+        yield f"{where}, with {counted(chips, 'chip')} in all: replicas {chips // in_group} x shards {in_group}"
+        return
     yield f"{where}: {layout.describe()}"
     shard_of, context_of = group_by_rank(shards), group_by_rank(context)
     rows: dict[str, Any] = {"rank": range(workers), "shard group": shard_of, "context group": context_of}
@@ -70,11 +76,11 @@ def _elided(items: Sequence[int], most: int) -> Sequence[int | None]:
 
 
 def _memory(plan: Plan) -> Iterator[str]:
-    yield "Memory per worker"
+    yield f"Memory per {'chip' if plan.chips_per_worker else 'worker'}"
     for name, amount in (plan.memory_bytes | {"peak": plan.peak_memory_bytes}).items():
         if amount:
             bar = "#" * round(_BAR * amount / plan.peak_memory_bytes)
-            note = "  (the parts don't all peak at once)" * (name == "peak")
+            note = "  (the parts don't all peak at once)" * (name == "peak" and not plan.chips_per_worker)
             yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()
     if plan.host_memory_bytes:
         yield f"  {'in CPU memory':18}{size(plan.host_memory_bytes):>10}"
@@ -109,8 +115,10 @@ def _verdict(plan: Plan) -> Iterator[str]:
         return
     room = f"{plan.device}, which has room for {size(plan.device_room_bytes)}"
     if plan.fits:
-        is_on_gpus = plan.settings["parallel.device"] == "cuda"
-        host = f", if each node also has {size(plan.pod.memory_bytes)} of CPU memory" if plan.pod and is_on_gpus else ""
+        has_devices = plan.settings["parallel.device"] != "cpu"
+        host = (
+            f", if each node also has {size(plan.pod.memory_bytes)} of CPU memory" if plan.pod and has_devices else ""
+        )
         yield f"It fits {room}{host}."
         return
     advice = "These would:" if plan.changes else "Try a larger device, or shorter examples."

@@ -11,10 +11,12 @@ from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.workload import Workload
 
 # The share of the peak that a run is taken to reach. docs/planning.md says where each comes from.
-_UTILISATION = {"cpu": 0.3, "cuda": 0.35}
+_UTILISATION = {"cpu": 0.3, "cuda": 0.35, "xla": 0.35}
 
 
-def estimate_seconds(job: Job, model: Footprint, workload: Workload, device: Device | None) -> tuple[float | None, str]:
+def estimate_seconds(
+    job: Job, model: Footprint, workload: Workload, device: Device | None, devices: int
+) -> tuple[float | None, str]:
     """Returns the seconds that all steps take, or None, and a sentence that says what that rests on."""
     dtype, kind = DTYPES[job.train.precision], job.parallel.device
     if not workload.steps:
@@ -22,8 +24,8 @@ def estimate_seconds(job: Job, model: Footprint, workload: Workload, device: Dev
     if kind == "cpu" and device and device.kind == "cpu":
         peak = peak_flops(torch.device("cpu"), dtype, torch.get_num_threads())
         speed = f"{peak / 1e9:,.0f} GFLOP/s, as measured on this machine"
-    elif kind == "cuda" and device and (rated := rated_flops_of(device.name, dtype)):
-        peak = rated * int(job.parallel.workers)  # type: ignore[arg-type]
+    elif kind != "cpu" and device and (rated := rated_flops_of(device.name, dtype)):
+        peak = rated * devices
         speed = f"the {rated / 1e12:,.0f} TFLOP/s that each {device.name} is rated at"
     else:
         return None, "To estimate the run's time, add --device with a GPU's name."

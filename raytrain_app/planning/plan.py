@@ -3,7 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raytrain_app.job.schema import Job
+
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
+_SHOWN = {
+    "parallel": ("workers", "device", "context", "shard", "experts"),
+    "train": ("precision", "micro_tokens", "recompute", "share_prefixes", "compile"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,3 +56,9 @@ class Plan:
     seconds: float | None = None  # of all steps
     seconds_basis: str = ""  # what that estimate rests on, or why there is none
     expert_groups: list[list[int]] = field(default_factory=list)  # empty unless the experts are divided
+    chips_per_worker: int | None = None  # on TPUs, where a worker is a host, and the memory is that of one chip
+
+
+def shown_settings(job: Job) -> dict[str, Any]:
+    dumped = job.model_dump()
+    return {f"{section}.{key}": dumped[section][key] for section, keys in _SHOWN.items() for key in keys}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from raytrain_app.job.errors import JobError, either, first_line
@@ -19,6 +20,8 @@ from raytrain_app.model.quantization.published import format_of
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import fsdp_units
+from raytrain_app.planning.footprint import Footprint, trace
+from raytrain_app.training.optim import optimizer_for, state_bytes
 
 _COST_OF_UNPACKED = (
     "The result is the same, but each pass takes one example and holds all of its logits, and there is no context "
@@ -142,3 +145,16 @@ def can_pack_with(
         note("Training unpacked, since the teacher can't be packed.")
         return False
     return packed
+
+
+def sized(job: Job, source: ModelSource, packed: bool, teacher: FrozenModel | None = None) -> Footprint:
+    """Measures the model's footprint for a plan, without its weights."""
+    try:
+        return trace(job, source, packed, partial(state_bytes, optimizer_for(job.train.optimizer)), teacher)
+    except JobError:
+        raise
+    except Exception as error:  # whatever the model's own code raises
+        raise JobError(
+            f"model.path: this model can't be sized without its weights ({first_line(error)}); "
+            "train a step, and read peak_memory_bytes in metrics.jsonl."
+        ) from None

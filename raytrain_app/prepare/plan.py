@@ -5,8 +5,7 @@ from functools import partial
 
 import torch
 
-from raytrain_app.backends import backend_for
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import Job, updated
 from raytrain_app.model.source import source_of
 from raytrain_app.parallel.layout import Layout
@@ -14,33 +13,24 @@ from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16, named_device
 from raytrain_app.planning.duration import estimate_seconds
-from raytrain_app.planning.footprint import Footprint, trace
 from raytrain_app.planning.memory import CPU_PROCESS_BYTES
 from raytrain_app.planning.parameters import padded_share
-from raytrain_app.planning.plan import Plan
+from raytrain_app.planning.plan import Plan, shown_settings
 from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.traffic import estimate_traffic
-from raytrain_app.planning.tuning import MICRO_TOKENS, Tuner
+from raytrain_app.planning.tuning import Tuner
 from raytrain_app.prepare.frozen_model import frozen_model
-from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized
 from raytrain_app.prepare.sampling import sampled_workload, with_sampled_settings
-from raytrain_app.training.optim import optimizer_for, state_bytes
+from raytrain_app.prepare.tpu_plan import make_tpu_plan
 
 MOST_WORKERS = 1 << 16
-_SHOWN = {
-    "parallel": ("workers", "device", "context", "shard", "experts"),
-    "train": ("precision", "micro_tokens", "recompute", "share_prefixes", "compile"),
-}
 
 
 def make_plan(job: Job, device_name: str | None) -> Plan:
-    if job.parallel.device not in ("auto", *MICRO_TOKENS):
-        raise JobError(
-            f"parallel.device: there are estimates for cpu and cuda, not for {job.parallel.device}; "
-            "add parallel.device=cuda for a rough guide."
-        )
-    backend_for(job.parallel.device).check(job)
     device = named_device(device_name) if device_name else None
+    if ((device and device.kind) or job.parallel.device) == "xla":
+        return make_tpu_plan(job, device)
     job, per_node, notes = _place_workers(job, device)
     workers, kind = job.parallel.workers, job.parallel.device
     assert isinstance(workers, int)
@@ -61,17 +51,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     packed = can_pack_with(job.parallel, source, frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))
 
-    def traced(job: Job) -> Footprint:
-        try:
-            return trace(job, source, packed, partial(state_bytes, optimizer_for(job.train.optimizer)), teacher)
-        except JobError:
-            raise
-        except Exception as error:  # whatever the model's own code raises
-            raise JobError(
-                f"model.path: this model can't be sized without its weights ({first_line(error)}); "
-                "train a step, and read peak_memory_bytes in metrics.jsonl."
-            ) from None
-
+    traced = partial(sized, source=source, packed=packed, teacher=teacher)
     model = traced(job)
     room = device.room(kind) if device else None
     tuner = Tuner(model, workload, nodes)
@@ -79,16 +59,15 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     job = estimate.job
     fits = None if room is None else estimate.memory.peak <= room
     layout = Layout.of_job(nodes, job.parallel)
-    dumped = job.model_dump()
     if (padding := padded_share(model, layout)) > 1.25:
         notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
     if layout.experts > 1:
         notes.append("This assumes evenly loaded experts. A worker with busier experts holds more activations.")
     elif model.expert_count and layout.shards > 1:
         notes.append("Every worker gathers every expert. To send tokens to the experts instead, set parallel.experts.")
-    seconds, basis = estimate_seconds(job, model, workload, device)
+    seconds, basis = estimate_seconds(job, model, workload, device, workers)
     return Plan(
-        settings={f"{section}.{key}": dumped[section][key] for section, keys in _SHOWN.items() for key in keys},
+        settings=shown_settings(job),
         parameters=model.parameters(),
         trained_parameters=model.parameters(trained_only=True),
         steps=workload.steps,

@@ -83,7 +83,9 @@ def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
 def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
-    backend_for(job.parallel.device).check(job)
+    backend = backend_for(job.parallel.device)
+    backend.check(job)
+    backend.check_libraries()
     head = traits_of(job).head
     forms = Questions(job.data, run.form) if head == "tokens" else Forms(job.data, listed(job.data.train)[0])
     given = Input(sources, [forms.with_images_of(each) for each in listed(sources)], more_columns(job))

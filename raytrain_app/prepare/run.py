@@ -48,7 +48,9 @@ def prepare_run(
     fresh: bool = False,
     metrics: Sequence[Metric] = (),
 ) -> RunSpec:
-    backend_for(job.parallel.device).check(job)
+    backend = backend_for(job.parallel.device)
+    backend.check(job)
+    backend.check_libraries()
     if training and job.export.checkpoint == "best" and not job.eval.every:
         raise JobError("export.checkpoint: best needs evaluations on the way; set eval.every.")
     metrics = [*imported(job.eval.metrics), *metrics]

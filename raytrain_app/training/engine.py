@@ -51,6 +51,9 @@ class Engine(Protocol):
 
     def describe(self) -> str: ...
 
+    def kernel_faults(self) -> dict[str, str | None]:
+        """Returns why each of the device's fast attention kernels can't be trusted, or None if it can."""
+
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
         """Returns this rank's packs of the examples. Every rank gets the same number."""
 
@@ -76,6 +79,12 @@ class Engine(Protocol):
 
     def weights(self) -> ReadTensor:
         """Returns a function that gathers a trained parameter or a buffer."""
+
+    def gradient(self, name: str) -> torch.Tensor:
+        """Gathers a trained parameter's gradient, on the CPU."""
+
+    def assign(self, name: str, value: torch.Tensor) -> None:
+        """Sets a trained parameter, given all of it."""
 
     def totals(self) -> dict[str, float]:
         """Waits for the device, and returns the back end's own counters. A step's metrics include their increase."""

@@ -41,9 +41,9 @@ def confusion_of(worker: Worker, *tallies: Tally) -> Confusion:
     """Counts all ranks' predictions of classes. The ranks of a context group have made the same ones."""
     if not tallies[0].predictions:
         return Counter()
-    batches = (batch for tally in tallies for batch in tally.predictions if worker.mesh.context_rank == 0)
+    batches = (batch for tally in tallies for batch in tally.predictions)  # on XLA, reading them is a collective
     pairs = (pair for labels, classes in batches for pair in zip(labels.tolist(), classes.tolist(), strict=True))
-    local = Counter(pair for pair in pairs if pair[0] != IGNORED)
+    local = Counter(pair for pair in pairs if pair[0] != IGNORED and worker.mesh.context_rank == 0)
     return sum(all_gather_objects(local, worker.mesh.host_group), Counter())
 
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from raytrain_app import JobError, RunError
+from raytrain_app import RunError
 from raytrain_app.backends import backend_for
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.checking import transport
@@ -183,11 +183,6 @@ def test_when_the_workers_fail_the_checks_so_far_are_kept_and_so_is_the_log(tmp_
     checks = checked(tmp_path, launcher=Dying())
     assert list(checks) == ["storage", "resume"] and failures(checks) == ["resume"]
     assert str(next(tmp_path.iterdir())) in checks["resume"].advice
-
-
-def test_xla_is_refused():
-    with pytest.raises(JobError, match="is for cpu and cuda"):
-        launching.check(launching.job_to_check(["parallel.device=xla"]), print)
 
 
 def test_nccls_log_says_which_transports_it_chose():

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def check(job: Job) -> None:
-    """Refuses nothing: every setting works with every torch that raytrain installs with."""
+    """Refuses nothing: every setting works."""
+
+
+def check_libraries() -> None:
+    """Refuses nothing: every torch that raytrain installs with will do."""
 
 
 def accelerators(device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:

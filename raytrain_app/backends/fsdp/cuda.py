@@ -27,9 +27,7 @@ def kernel_faults(config: Any, mesh: Mesh, dtype: torch.dtype) -> dict[str, str 
 
 
 def local_faults(config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None)  # a Mamba has none, and may use any kernel
-    head_dim = getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 64)
+    head_dim = verification.head_dim_of(config)
     faults = {}
     has_varlen = compat.HAS_VARLEN_ATTENTION and device.type == "cuda"
     has_flash = has_varlen and torch.cuda.get_device_capability(device)[0] >= 8  # Ampere or later

@@ -9,19 +9,22 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.backends.fsdp.outputs import FsdpOutputs
 from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.job.errors import counted
 from raytrain_app.job.schema import ParallelSection, TrainSection
+from raytrain_app.model.base import DTYPES
 from raytrain_app.model.batch_norm import StepStatistics
 from raytrain_app.model.compiling import Compiler
+from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.model.tuning.method import ReadTensor
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, reshard_all
+from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, local_rows, local_shard, reshard_all
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.engine import OfOutputs, WriteTrace
 from raytrain_app.training.evaluation.generation import greedy
@@ -111,6 +114,19 @@ class FsdpEngine:
         return lambda name, dtype: (
             full_tensor(state[name], self.mesh, dtype) if name in parameters else state[name].to(dtype)
         )
+
+    def gradient(self, name: str) -> torch.Tensor:
+        return full_tensor(self.model.get_parameter(name).grad, self.mesh).cpu()
+
+    def assign(self, name: str, value: torch.Tensor) -> None:
+        parameter = self.model.get_parameter(name)
+        local_shard(parameter).copy_(value[local_rows(parameter, self.mesh)])
+
+    def kernel_faults(self) -> dict[str, str | None]:
+        """The CPU has only the portable kernel."""
+        if self.mesh.device.type != "cuda" or not self.root.packed or classifies_images(self.model.config):
+            return {}
+        return kernel_faults(self.model.config, self.mesh, DTYPES[self.train.precision])
 
     def totals(self) -> dict[str, float]:
         return {}

@@ -1,4 +1,4 @@
-"""The back end for TPUs: one worker drives its host's devices through PyTorch/XLA's SPMD."""
+"""The back end for TPUs: one worker on each host, in one mesh of PyTorch/XLA's SPMD."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,10 @@ if TYPE_CHECKING:
 RELEASE = "2.9"
 INSTALL = "in an environment of its own, run pip install '.[xla]' from raytrain's source."
 _ONLY_CROSS_ENTROPY = "the graphs that xla compiles give only a summed cross-entropy, and this objective needs more"
-ONE_HOST = "xla runs on one host, whose devices one worker drives"
 
 
 def check(job: Job) -> None:
-    """Refuses what this back end can't do, without loading `torch_xla`."""
+    """Refuses what this back end can't do, on any machine."""
     parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
     for is_refused, reason in (
         (
@@ -31,8 +30,10 @@ def check(job: Job) -> None:
         ),
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.experts > 1, "parallel.experts: xla does not train mixtures of experts; use 1, or cuda."),
-        (parallel.workers not in ("auto", 1), f"parallel.workers: {ONE_HOST}; use 1."),
-        (isinstance(parallel.shard, int), "parallel.shard: xla shards over all devices or none; use all or none."),
+        (
+            isinstance(parallel.workers, list),
+            "parallel.workers: a slice can't grow or shrink; give its number of hosts.",
+        ),
         (parallel.offload, "parallel.offload: xla keeps all state on its devices; use false."),
         (optimizer != "adamw", "train.optimizer: xla has only its own, traced AdamW; use adamw."),
         (job.model.quantize, "model.quantize: bitsandbytes has no 4-bit kernels for xla; use null, or cuda."),
@@ -40,6 +41,10 @@ def check(job: Job) -> None:
     ):
         if is_refused:
             raise JobError(reason)
+
+
+def check_libraries() -> None:
+    """Refuses the installed libraries, without loading `torch_xla`."""
     # With another release of torch, importing `torch_xla` fails on a missing symbol, or crashes.
     installed = next((found.version for found in metadata.distributions(name="torch_xla")), None)
     if not all(version and version.startswith(f"{RELEASE}.") for version in (installed, torch.__version__)):
@@ -62,7 +67,8 @@ def environment(device: str) -> dict[str, str]:
 def start(spec: "RunSpec", host: "Host") -> "Worker":
     from raytrain_app.model.building import has_experts  # this module is imported before transformers is needed
 
-    check(spec.job)  # with this node's libraries, and the precision that an earlier attempt chose
+    check(spec.job)  # with the precision that an earlier attempt chose
+    check_libraries()  # of this node
     if has_experts(spec.source.config()):
         raise JobError(
             "parallel.device: a mixture of experts has other shapes in every batch, and xla would compile each; "
@@ -76,13 +82,13 @@ def start(spec: "RunSpec", host: "Host") -> "Worker":
         and spec.source.vocabulary(None).pad_id is None
     ):
         raise JobError("model.config.pad_token_id: xla pads a classifier's texts; set it to the end token's id.")
-    # These are checked before the runtime starts, since on one host of a larger slice it would wait for the others.
-    if (workers := dist.get_world_size()) > 1:
+    # This is checked before the runtime starts, since on some hosts of a slice it would wait for the others.
+    names, workers = os.environ.get("TPU_WORKER_HOSTNAMES"), dist.get_world_size()
+    if names and (hosts := len(names.split(","))) != workers:
         raise JobError(
-            f"parallel.workers: {ONE_HOST}, but {workers} were started; use --nproc-per-node 1, on one node."
+            f"parallel.workers: xla needs a worker on each host, and TPU_WORKER_HOSTNAMES has {hosts}, not {workers}; "
+            f"use {hosts}, or under torchrun --nnodes {hosts} --nproc-per-node 1."
         )
-    if (hosts := len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))) > 1:
-        raise JobError(f"parallel.device: {ONE_HOST}, but TPU_WORKER_HOSTNAMES has {hosts}; use a single-host slice.")
     try:
         import torch_xla  # noqa: F401
     except ImportError as error:

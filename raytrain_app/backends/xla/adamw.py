@@ -5,6 +5,7 @@ torch's AdamW traces the rate and bias corrections as constants or, if `capturab
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch_xla
@@ -41,12 +42,15 @@ class TracedAdamW:
 
     @torch.no_grad()
     def sum_of_squares(self) -> torch.Tensor:
-        """Sums by rows, then in float64 on the host, since one long fp32 sum loses the fourth digit."""
+        """Sums by rows, then in float64 on the host, since one long fp32 sum loses the fourth digit.
+
+        Every host gets the sum over all devices, and the loop adds up what the workers return.
+        """
         with self._clock.tracing():
             rows = [gradient.square().sum(-1) for gradient in self.gradients.values()]
             sums = torch.stack([row_sums.sum() for row_sums in rows])
         torch_xla.sync()
-        return sums.cpu().double().sum()
+        return sums.cpu().double().sum() / self._devices.share.hosts
 
     @torch.no_grad()
     def step(self, gradient_factor: float, learning_rate: float) -> None:
@@ -76,24 +80,23 @@ class TracedAdamW:
         torch_xla.sync()
 
     def state(self, copy: bool = False) -> State:
-        """Returns an unsharded copy of the state, on the host."""
-        return self._state(self._devices.on_host, ("model", "optimizer"))
+        """Returns a copy of this host's part of the state."""
+        return self._state(self._devices.part, ("model", "optimizer"))
 
     @torch.no_grad()
     def restore(self, fill: Callable[[State], T | None], parts: Sequence[str]) -> T | None:
-        state = self._state(lambda tensor: torch.empty(tensor.shape), parts)
+        state = self._state(self._devices.empty_part, parts)
         if (found := fill(state)) is None:
             return None
         for name, value in state.get("model", {}).items():
             if name in self._loaded.running_statistics:
                 self._loaded.running_statistics[name].copy_(value.to(torch_xla.device()))
                 continue
-            for tensor in {self.trained[name].master, self.trained[name].working}:
-                tensor.data = self._devices.weight(value.to(tensor.dtype))
+            self.trained[name].assign(partial(self._devices.weight_of, value))
         for name, values in state.get("optimizer", {}).items():
             self._steps = max(self._steps, int(values["step"]))
             for kind in _MOMENTS:
-                self.moments[kind][name] = self._devices.weight(values[kind])
+                self.moments[kind][name] = self._devices.weight_of(values[kind], torch.float32)
         torch_xla.sync()
         return found
 

@@ -36,7 +36,9 @@ class ClassifierEngine(XlaEngine):
         examples = [*pack, *[ClassExample.without_targets()] * (rows - len(pack))]
         self._padded_tokens += rows * length
         if classifies_images(config):
-            return _Batch(examples, Pixels.of_rows(Processor.of(config), examples, self._job.data.augment))
+            own, blank = self._devices.share.rows(rows), ClassExample.without_targets()
+            decoded = [example if row in own else blank for row, example in enumerate(examples)]
+            return _Batch(examples, Pixels.of_rows(Processor.of(config), decoded, self._job.data.augment))
         tokens = [example.input_ids for example in examples]
         input_ids = pad_rows(tokens, rows, length, config.get_text_config().pad_token_id)
         mask = pad_rows(list(map(np.ones_like, tokens)), rows, length, 0)

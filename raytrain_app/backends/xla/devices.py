@@ -1,31 +1,45 @@
-"""The host's devices as one SPMD mesh, and how tensors are sharded over it."""
+"""The slice's devices as one SPMD mesh, and how tensors move between it and the hosts.
 
+Every host runs the same graphs, so every host must make the same calls here, in the same order.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from raytrain_app.backends.xla import ONE_HOST
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.backends.xla.host_part import HostPart, values_of
+from raytrain_app.backends.xla.share import Share
+from raytrain_app.job.errors import JobError, counted, first_line
+from raytrain_app.job.schema import Shard
+from raytrain_app.parallel.mesh import all_gather_objects
+from raytrain_app.planning.tpu import shard_size
 
-_AXIS = "fsdp"  # the name that FSDPv2 asks for
+_AXES = ("replica", "fsdp")  # FSDPv2 asks for the second name
+
+Partition = tuple[str | tuple[str, ...] | None, ...]
 
 
 @dataclass(frozen=True)
 class Devices:
     kind: str  # such as TPU or CPU
-    count: int
     mesh: Any
-    shards: bool  # whether parameters are sharded; batches always are
+    share: Share
+    # The CPU runtime can't join processes. Each worker then has a copy of all the devices, and before it sends them
+    # anything it fetches the other hosts' parts.
+    is_rehearsal: bool
+    is_sharded: bool  # whether the model is wrapped in FSDPv2; batches are always divided
 
     @classmethod
-    def start(cls, shards: bool) -> "Devices":
-        kind = xr.device_type()
+    def start(cls, shard: Shard) -> "Devices":
+        kind, hosts = xr.device_type(), dist.get_world_size()
         try:
             if not xr.is_spmd():
                 xr.use_spmd()
@@ -34,39 +48,97 @@ class Devices:
             raise JobError(
                 f"PJRT_DEVICE: can't start {kind} ({first_line(error)}); use CPU, or TPU with libtpu installed."
             ) from None
-        if (hosts := xr.process_count()) > 1:
-            raise JobError(f"parallel.device: {ONE_HOST}, but this slice has {hosts}; use a single-host slice.")
-        return cls(kind, count, xs.Mesh(np.arange(count), (count,), (_AXIS,)), shards)
+        is_rehearsal = kind == "CPU" and hosts > 1
+        if is_rehearsal and count % hosts:
+            raise JobError(f"CPU_NUM_DEVICES: {hosts} workers can't share {count} evenly; use a multiple of {hosts}.")
+        if not is_rehearsal and xr.process_count() != hosts:
+            raise JobError(
+                f"parallel.workers: xla needs one worker on each host of one slice, but this slice has "
+                f"{counted(xr.process_count(), 'host')} and the run {counted(hosts, 'worker')}; "
+                f"use {xr.process_count()}."
+            )
+        # The runtime's order of the devices need not be the launcher's order of the hosts.
+        local = [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
+        by_host = np.array(list(dict.fromkeys(number for numbers in all_gather_objects(local) for number in numbers)))
+        share = Share(count, hosts, dist.get_rank(), shard_size(shard, count, hosts))
+        mesh = xs.Mesh(by_host, (count // share.shards, share.shards), _AXES)
+        return cls(kind, mesh, share, is_rehearsal, is_sharded=shard not in ("none", "context"))
 
-    def weight(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sends a weight to the devices, sharded on its largest dim as in FSDPv2. A device gets only its shard."""
-        return self._send(tensor, self._weight_partition(tensor))
+    @property
+    def count(self) -> int:
+        return self.share.devices
 
     def batch(self, array: np.ndarray) -> torch.Tensor:
-        return self._send(torch.from_numpy(array), _partition(array.ndim, 0))
+        """Sends this host's rows of a batch to its devices. The other rows are never read."""
+        tensor = torch.from_numpy(array)
+        if self.is_rehearsal:
+            own = self.share.rows(len(array))
+            tensor = _joined(tensor[own.start : own.stop], array.shape, (slice(own.start, own.stop),))
+        return self._send(tensor, self.by_rows(array.ndim))
 
-    def on_host(self, weight: torch.Tensor) -> torch.Tensor:
-        """Copies a weight to the host shard by shard. `cpu()` would compile a graph for each tensor, to gather it."""
+    def weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sends each of this host's devices its shard of a weight."""
+        return self._send(tensor, self._weight_partition(tensor))
+
+    def weight_of(self, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Does the same, given only this host's part."""
+        return self.weight((self.whole(part) if self.is_rehearsal else self._in_its_place(part)).to(dtype))
+
+    def empty_part(self, weight: torch.Tensor) -> torch.Tensor:
+        place = self.share.part(weight.shape)
+        values = torch.empty([each.stop - each.start for each in place], dtype=weight.dtype)
+        return HostPart.of(values, weight.shape, place)
+
+    def part(self, weight: torch.Tensor) -> torch.Tensor:
+        """Copies this host's part of a weight, shard by shard. `cpu()` would compile a graph for each tensor."""
         xm.wait_device_ops()  # reading shards does not wait for the graph that makes them
-        whole = torch.empty(weight.shape, dtype=weight.dtype)
+        part, place = self.empty_part(weight), self.share.part(weight.shape)
         for shard in xs.XLAShardedTensor(weight).local_shards:
-            place = whole[shard.indices if shard.indices is ... else tuple(shard.indices)]
-            place.copy_(shard.data[tuple(map(slice, place.shape))])  # without its padding
-        return whole
+            pairs = list(zip(place if shard.indices is ... else shard.indices, place, strict=True))
+            if all(own.start <= held.start < own.stop for held, own in pairs):
+                target = values_of(part)[
+                    tuple(slice(held.start - own.start, held.stop - own.start) for held, own in pairs)
+                ]
+                target.copy_(shard.data[tuple(map(slice, target.shape))])  # without its padding
+        return part
+
+    def whole(self, part: torch.Tensor) -> torch.Tensor:
+        """Joins the hosts' parts of a weight, in every host's memory."""
+        if self.share.hosts_in_group == 1 or self.share.sharded_dim(part.shape) is None:
+            return part
+        is_first_copy = self.share.host < self.share.hosts_in_group
+        values = values_of(part) if is_first_copy else torch.zeros_like(values_of(part))
+        return _joined(values, part.shape, self.share.part(part.shape))
 
     def keep_as_weight(self, tensor: torch.Tensor) -> None:
         xs.mark_sharding(tensor, self.mesh, self._weight_partition(tensor))
 
     def keep_as_batch(self, tensor: torch.Tensor) -> None:
-        xs.mark_sharding(tensor, self.mesh, _partition(tensor.ndim, 0))
+        xs.mark_sharding(tensor, self.mesh, self.by_rows(tensor.ndim))
 
-    def _weight_partition(self, tensor: torch.Tensor) -> tuple[str | None, ...]:
-        return _partition(tensor.ndim, int(np.argmax(tensor.shape)) if self.shards and tensor.ndim else None)
+    @staticmethod
+    def by_rows(dims: int) -> Partition:
+        return _AXES, *[None] * (dims - 1)
 
-    def _send(self, tensor: torch.Tensor, partition: tuple[str | None, ...]) -> torch.Tensor:
+    def _in_its_place(self, part: torch.Tensor) -> torch.Tensor:
+        whole = torch.empty(part.shape, dtype=part.dtype)
+        whole[self.share.part(part.shape)] = values_of(part)
+        return whole
+
+    def _weight_partition(self, tensor: torch.Tensor) -> Partition:
+        sharded_dim = self.share.sharded_dim(tensor.shape)
+        return tuple(_AXES[1] if dim == sharded_dim else None for dim in range(tensor.ndim))
+
+    def _send(self, tensor: torch.Tensor, partition: Partition) -> torch.Tensor:
+        if partition == _AXES[1:]:  # `ShardingSpec` forgets that a vector is replicated along the mesh's other axis
+            return xs.mark_sharding(tensor.to(torch_xla.device()), self.mesh, partition).global_tensor
         sharding = xs.ShardingSpec(self.mesh, partition)
         return xm.send_cpu_data_to_device([tensor.contiguous()], torch_xla.device(), sharding)[0]
 
 
-def _partition(dims: int, sharded_dim: int | None) -> tuple[str | None, ...]:
-    return tuple(_AXIS if dim == sharded_dim else None for dim in range(dims))
+def _joined(values: torch.Tensor, shape: Sequence[int], place: tuple[slice, ...]) -> torch.Tensor:
+    """Sums what the hosts put in their places of a tensor of zeros."""
+    whole = values.new_zeros(shape)
+    whole[place] = values
+    dist.all_reduce(whole)
+    return whole

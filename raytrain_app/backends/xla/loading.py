@@ -30,6 +30,10 @@ class Trained:
     master: torch.Tensor
     working: nn.Parameter
 
+    def assign(self, value_in: Callable[[torch.dtype], torch.Tensor]) -> None:
+        for tensor in dict.fromkeys((self.master, self.working)):
+            tensor.data = value_in(tensor.dtype)
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -65,7 +69,7 @@ def load(spec: RunSpec, devices: Devices) -> Loaded:
 
     uses_batch = job.model.batch_norm == "batch"
     running = running_statistics(model) if uses_batch else {}
-    if devices.shards:
+    if devices.is_sharded:
         _wrap(model, units, devices)
     for block in layers[recomputed(job.train.recompute)]:  # FSDPv2 refuses a module whose `forward` was replaced
         block.forward = partial(_recomputing, block.forward, list(block.parameters()))

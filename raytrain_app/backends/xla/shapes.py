@@ -1,4 +1,4 @@
-"""Micro-batches in a few fixed shapes, since XLA compiles each shape anew. An example has a padded row to itself."""
+"""Micro-batches in a few fixed shapes, for generation and for models that don't pack. An example has its own row."""
 
 import math
 from collections.abc import Sequence

@@ -3,31 +3,44 @@
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 import torch_xla.backends
-from torch.distributed.device_mesh import DeviceMesh
 
+from raytrain_app.backends.xla import flash
+from raytrain_app.backends.xla.attention import can_read_rows
 from raytrain_app.backends.xla.classifier import ClassifierEngine
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.backends.xla.engine import XlaEngine
 from raytrain_app.backends.xla.loading import load
+from raytrain_app.backends.xla.packed import PackedEngine
+from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.shapes import Shapes
 from raytrain_app.job.schema import Job, updated
+from raytrain_app.model.attention.verification import head_dim_of
 from raytrain_app.model.heads import classifies_images, gives_classes
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.limits import position_limit
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.parallel.stopwatch import Stopwatch
+from raytrain_app.parallel.mesh import Mesh, all_gather_objects
 from raytrain_app.planning.choices import tokens_for_one_pass
+from raytrain_app.planning.tpu import with_xla_settings
+from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
 
-_MICRO_TOKENS = 2048
+_EXPERIMENTAL = (
+    "Warning: the XLA back end is experimental. Its flash kernel and its slices of several hosts have never run on a "
+    "TPU, so run raytrain check with this job first."
+)
+_REHEARSAL = (
+    "Warning: virtual CPU devices can't span processes, so each worker computes the whole step. This only rehearses "
+    "a slice of several hosts, which is experimental; on a real one, run raytrain check with this job first."
+)
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:
-    devices = Devices.start(shards=spec.job.parallel.shard not in ("none", "context"))
+    devices = Devices.start(spec.job.parallel.shard)
     config, job = spec.source.config(), spec.job
     image_tokens = Processor.of(config).tokens_per_image() if classifies_images(config) else None
     if image_tokens and job.model.batch_norm == "batch":
@@ -36,22 +49,48 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     torch.set_num_threads(int(job.parallel.threads))
     if devices.kind == "TPU" and job.train.precision == "fp32":  # or it would multiply in bf16 all the same
         torch_xla.backends.set_mat_mul_precision("highest")
-    host.report(Notice(f"Loading {spec.source.files.location}"))
+    nodes = all_gather_objects(host.node)
+    say = (lambda text: host.report(Notice(text))) if dist.get_rank() == 0 else lambda text: None
+    say(_REHEARSAL if devices.is_rehearsal else _EXPERIMENTAL)
+    say(f"Loading {spec.source.files.location}")
     limit = position_limit(config)
     positions = None if limit.kind == "usual" else limit.tokens
     shapes = Shapes(devices.count, int(job.train.micro_tokens), job.train.batch_size, positions, image_tokens)
     spec = replace(spec, job=job)
-    engine = (ClassifierEngine if gives_classes(config) else XlaEngine)(job, devices, load(spec, devices), shapes)
-    # To the loop, this is a lone worker whose results are on the CPU.
-    cpu = torch.device("cpu")
-    mesh = Mesh(Layout.of([host.node], 1, "all"), 0, cpu, DeviceMesh("cpu", [0]), None, Stopwatch(cpu))
-    return Worker(spec, host, mesh, engine, [host.node], None)
+    engine = _engine(spec, devices, shapes)
+    for name, fault in engine.kernel_faults().items():
+        if fault:
+            say(f"Warning: the {name} attention kernel is not used, since {fault}. The blockwise one is slower.")
+    # To the loop, the hosts are one context group: they work on the same examples, and their results are on the CPU.
+    mesh = Mesh.of(Layout.of(nodes, len(nodes), "all"), torch.device("cpu"), job.parallel.timeout)
+    return Worker(spec, host, mesh, engine, nodes, None)
+
+
+def _engine(spec: RunSpec, devices: Devices, shapes: Shapes) -> XlaEngine:
+    job, loaded = spec.job, load(spec, devices)
+    config = loaded.plain.config
+    if gives_classes(config):
+        return ClassifierEngine(job, devices, loaded, shapes)
+    if not (spec.packed and can_read_rows(loaded.plain)):
+        return XlaEngine(job, devices, loaded, shapes)
+    faults = {}
+    if devices.kind == "TPU" and job.train.precision == "bf16":  # the kernel multiplies in bf16, whatever it is given
+        faults["flash"] = next(filter(None, all_gather_objects(flash.fault(devices, head_dim_of(config)))), None)
+    return PackedEngine(job, devices, loaded, shapes, _row_shapes(spec, devices), faults)
+
+
+def _row_shapes(spec: RunSpec, devices: Devices) -> RowShapes:
+    """Fits the shapes to the run's first steps, or to the eval data if it only evaluates."""
+    lengths = [examples.token_counts().tolist() for examples in (spec.eval, spec.train) if examples is not None]
+    steps = lengths[:1] or [[1]]
+    if spec.train is not None:
+        first_steps = Workload.of_examples(spec.job, spec.train).first_steps
+        steps = [[example.tokens for example in step] for step in first_steps]
+    longest = max(map(max, lengths), default=1)
+    return RowShapes.fitted(steps, longest, devices.count, int(spec.job.train.micro_tokens))
 
 
 def _resolved(job: Job, devices: Devices, host: Host) -> Job:
-    precision = "fp32" if devices.kind == "CPU" else "bf16"
-    defaults = {"precision": precision, "micro_tokens": _MICRO_TOKENS, "recompute": "none"}
-    chosen = {key: value for key, value in defaults.items() if getattr(job.train, key) == "auto"}
+    job = with_xla_settings(job, precision="fp32" if devices.kind == "CPU" else "bf16")
     threads = host.cores if job.parallel.threads == "auto" else job.parallel.threads
-    chosen |= {"share_prefixes": False, "compile": False}  # XLA compiles whole steps itself
-    return updated(job, train=chosen, parallel={"workers": 1, "threads": threads})
+    return updated(job, parallel={"workers": devices.share.hosts, "threads": threads})

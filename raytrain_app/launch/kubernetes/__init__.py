@@ -37,6 +37,8 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
     if check and kind in ("pipeline", "raycluster"):
         raise JobError(f"--check: a {kind} has no one command to replace; use --kind rayjob, pytorchjob or trainjob.")
     trainer = job.cluster.pipeline.train if kind == "pipeline" else kind
+    if job.parallel.device == "xla" and kind not in ("rayjob", "raycluster"):
+        raise JobError(f"--kind: only KubeRay's manifests ask for TPUs, and a {kind} can't; use rayjob or raycluster.")
     deployment = Deployment.of(job, in_one_pod=trainer == "in_place", planned=planned)
     deployment = deployment.for_check() if check else deployment
     objects: list[Object] = []  # the last one runs the job; a pipeline that trains in place has none
@@ -71,5 +73,7 @@ def _notices(job: Job, deployment: Deployment, kind: str, trainer: str) -> Itera
             )
     if deployment.queue("volcano") and trainer in _VOLCANO_NEEDS:
         yield f"Volcano starts the pods together only if {_VOLCANO_NEEDS[trainer]}."
+    if deployment.tpus:
+        yield "TPU slices are experimental, and this manifest has never run on one. Apply it with --check first."
     if job.parallel.device == "auto":
         yield "parallel.device: auto asks Kubernetes for GPUs; set cpu if there are none."

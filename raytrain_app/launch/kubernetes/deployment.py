@@ -6,10 +6,12 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from raytrain_app.backends import backend_for
 from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import JobError, counted
 from raytrain_app.job.loading import MAX_JOB_BYTES
 from raytrain_app.job.schema import ClusterSection, Job, updated
+from raytrain_app.job.tpus import Slice
 from raytrain_app.launch.kubernetes.sizes import PodSizes
 from raytrain_app.launch.portable_job import portable_settings, without_data
 from raytrain_app.planning.choices import choose_workers_per_node
@@ -19,7 +21,7 @@ Object = dict[str, Any]
 JOB_FOLDER = "/etc/raytrain"
 
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
-_CPUS_PER_WORKER = {"cuda": 4, "cpu": 2}
+_CPUS_PER_WORKER = {"cuda": 4, "cpu": 2, "xla": 8}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Deployment:
     cpus: int  # of each node
     sizes: PodSizes
     command: str = "train"
+    tpus: Slice | None = None  # with a worker on each host
 
     @classmethod
     def of(cls, job: Job, in_one_pod: bool = False, planned: bool = True) -> "Deployment":
@@ -41,12 +44,8 @@ class Deployment:
                 "cluster.image: missing; give an image built from kuberay/Dockerfile, as cluster.image=NAME."
             )
         device = "cuda" if parallel.device == "auto" else parallel.device
-        if device not in _CPUS_PER_WORKER:
-            raise JobError(
-                f"parallel.device: manifests ask for cpu or cuda, not {device}; "
-                "use raytrain submit with a Ray cluster that has the devices."
-            )
-        workers = parallel.workers
+        tpus = _slice_of(job)
+        workers = tpus.hosts if tpus else parallel.workers
         if workers == "auto":  # the fewest whole nodes that the layout fits
             groups = (*parallel.group_sizes().values(), cluster.workers_per_node)
             workers = math.lcm(*(size for size in groups if isinstance(size, int)))
@@ -62,7 +61,8 @@ class Deployment:
         threads = max(1, cpus // per_node) if device == "cpu" and parallel.threads == "auto" else parallel.threads
         job = updated(job, parallel={"device": device, "workers": workers, "threads": threads})
         sizes = PodSizes.of(job, per_node, planned)
-        return cls(job, _object_name(job.name), per_node, math.ceil(least / per_node), most // per_node, cpus, sizes)
+        nodes = math.ceil(least / per_node), most // per_node
+        return cls(job, _object_name(job.name), per_node, *nodes, cpus, sizes, tpus=tpus)
 
     def for_check(self) -> "Deployment":
         """Returns a deployment of the same pods that runs `raytrain check` once, under a different name."""
@@ -113,10 +113,30 @@ class Deployment:
     def describe(self) -> str:
         nodes = (f"{self.least_nodes} to " if self.is_elastic else "") + counted(self.most_nodes, "pod")
         workers = counted(self.per_node, "GPU" if self.has_gpus else "worker")
+        workers = counted(self.tpus.chips_per_host, f"{self.cluster.tpu} chip") if self.tpus else workers
         return (
             f"{self.name}: {self.command}s on {nodes} of {workers}, {counted(self.cpus, 'CPU')}, "
             f"{self.sizes.memory} of memory and {self.sizes.disk} of disk, with {self.sizes.grace:,} s of grace."
         )
+
+
+def _slice_of(job: Job) -> Slice | None:
+    cluster, parallel = job.cluster, job.parallel
+    if parallel.device != "xla":
+        if cluster.tpu or cluster.topology:
+            raise JobError("parallel.device: TPUs need xla; set that, or take out cluster.tpu and cluster.topology.")
+        return None
+    backend_for("xla").check(job)
+    if not (cluster.tpu and cluster.topology):
+        raise JobError(
+            "cluster.tpu: a manifest for xla needs the slice; add, say, cluster.tpu=v6e cluster.topology=4x4."
+        )
+    if cluster.workers_per_node not in ("auto", 1):
+        raise JobError("cluster.workers_per_node: one xla worker drives all of a host's chips; take it out.")
+    tpus = Slice.of(cluster.tpu, cluster.topology, parallel.workers)
+    if problem := parallel.layout_problem(tpus.hosts):
+        raise JobError(problem)
+    return tpus
 
 
 def present(fields: dict[str, Any]) -> Object:

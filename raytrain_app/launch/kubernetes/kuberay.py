@@ -79,6 +79,9 @@ def _cluster_spec(deployment: Deployment, data_is_sent: bool = False) -> Object:
         "rayStartParams": {"num-gpus" if deployment.has_gpus else "num-cpus": str(deployment.per_node)},
         "template": worker,
     }
+    if deployment.tpus:  # a replica is a whole slice, and KubeRay tells Ray of each pod's chips
+        one_slice = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), 1) | {"numOfHosts": deployment.tpus.hosts}
+        group |= one_slice | {"rayStartParams": {}}
     autoscaler = {"version": "v2", "idleTimeoutSeconds": _IDLE_SECONDS, "securityContext": pods.UNPRIVILEGED}
     return {
         "rayVersion": RAY_VERSION,
@@ -98,6 +101,8 @@ def _node_template(deployment: Deployment, name: str, amounts: Object, patch: st
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     template = pods.job_pod(deployment, {"name": name, "resources": amounts}, defaults)
+    if pods.TPU in amounts["limits"]:
+        template["spec"]["nodeSelector"] = pods.tpu_selector(deployment.cluster)
     return patched(template, getattr(deployment.cluster, patch), f"cluster.{patch}", _RESERVED)
 
 

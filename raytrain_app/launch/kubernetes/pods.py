@@ -5,11 +5,13 @@ from pathlib import PurePosixPath
 
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import ClusterSection
+from raytrain_app.job.tpus import CHIPS
 from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.sizes import refuse_too_small
 
 GPU = "nvidia.com/gpu"
+TPU = "google.com/tpu"
 DISK = "ephemeral-storage"
 SECONDS_TO_EXIT = 10  # reserved from the grace period, so that processes end before Kubernetes kills them
 UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -68,7 +70,18 @@ def resources(cpus: int, memory: str, gpus: int = 0, disk: str | None = None) ->
 
 def node_resources(deployment: Deployment) -> Object:
     sizes = deployment.sizes
-    return resources(deployment.cpus, sizes.memory, deployment.per_node if deployment.has_gpus else 0, sizes.disk)
+    amounts = resources(deployment.cpus, sizes.memory, deployment.per_node if deployment.has_gpus else 0, sizes.disk)
+    chips = {TPU: str(deployment.tpus.chips_per_host)} if deployment.tpus else {}
+    return {bound: each | chips for bound, each in amounts.items()}
+
+
+def tpu_selector(cluster: ClusterSection) -> dict[str, str]:
+    """Returns the labels by which GKE names the nodes of a slice."""
+    assert cluster.tpu and cluster.topology
+    return {
+        "cloud.google.com/gke-tpu-accelerator": CHIPS[cluster.tpu].gke_name,
+        "cloud.google.com/gke-tpu-topology": cluster.topology,
+    }
 
 
 def refuse_patched_too_small(deployment: Deployment, template: Object) -> None:

@@ -11,9 +11,9 @@ from raytrain_app.planning.display import itemised
 from raytrain_app.planning.plan import PodNeeds
 
 # `auto` never asks for less than these, and they are the guesses where there is no plan.
-_LEAST_MEMORY_PER_WORKER = {"cuda": 24 << 30, "cpu": 6 << 30}
+_LEAST_MEMORY_PER_WORKER = {"cuda": 24 << 30, "cpu": 6 << 30, "xla": 32 << 30}
 _LEAST_GRACE = 300
-_GUESSED_DISK = {"cuda": 50 << 30, "cpu": 10 << 30}
+_GUESSED_DISK = {"cuda": 50 << 30, "cpu": 10 << 30, "xla": 50 << 30}
 _HEADROOM = 1.2  # torch rounds pinned blocks up to powers of two, and Ray kills workers at 95% of a pod's memory
 _UNLIMITED_MEMORY = "1000TiB"
 _UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
@@ -98,7 +98,7 @@ def _planned_needs(job: Job, workers: int) -> PodNeeds | None:
     from raytrain_app.prepare.plan import make_plan
 
     job = updated(job, cluster={"workers_per_node": workers})
-    if job.parallel.device == "cuda":
+    if job.parallel.device != "cpu":
         return make_plan(job, _UNLIMITED_MEMORY).pod
     if job.train.precision == "auto":  # the larger of the two that a CPU may choose
         job = updated(job, train={"precision": "fp32"})

@@ -22,7 +22,7 @@ BOOKKEEPING_FILES = ("checkpoint_manager_snapshot.json", ".validate_storage_mark
 class Config(TorchConfig):
     """Runs `before_rendezvous` in each worker. If `rendezvous` is set, the workers make the process group themselves.
 
-    torch's TCP rendezvous would listen on every interface, and Ray's set-up of a TPU worker needs TorchTPU.
+    torch's TCP rendezvous would listen on every interface.
     """
 
     rendezvous: str | None = None

@@ -14,6 +14,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from raytrain_app.backends import backend_for
+from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.location import storage_errors
 from raytrain_app.launch.failures import Stalled
 from raytrain_app.launch.ray import worker
@@ -21,6 +22,32 @@ from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, Config, opened_for
 from raytrain_app.launch.ray.mailbox import Mailbox
 from raytrain_app.launch.ray.worker import Heartbeat, Returned, Started
 from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
+
+_SLICE_LABELS = {"topology": "ray.io/tpu-topology", "accelerator_type": "ray.io/accelerator-type"}
+
+
+def scaling_config(workers: int, per_worker: dict[str, float], nodes: list[dict[str, Any]]) -> ScalingConfig:
+    """For several TPU hosts, names their slice's kind. Ray Train then reserves the hosts of one slice together."""
+    of_slice = {}
+    if "TPU" in per_worker and workers > 1:
+        labels = (
+            node["Labels"] for node in nodes if node["Alive"] and node["Resources"].get("TPU") == per_worker["TPU"]
+        )
+        of_host: dict[str, str] = next(labels, {})
+        of_slice = {key: of_host.get(label) for key, label in _SLICE_LABELS.items()}
+    try:
+        return ScalingConfig(
+            num_workers=workers,
+            use_gpu="GPU" in per_worker,
+            use_tpu="TPU" in per_worker,
+            resources_per_worker=per_worker,
+            **of_slice,
+        )
+    except ValueError as error:
+        raise JobError(
+            f"parallel.workers: {workers} must be the hosts of one TPU slice, whose Ray nodes have the labels "
+            f"{' and '.join(_SLICE_LABELS.values())} ({first_line(error)})"
+        ) from None
 
 
 class TrainerRun:
@@ -35,6 +62,7 @@ class TrainerRun:
         self.error: BaseException | None = None
 
     def __enter__(self) -> "TrainerRun":
+        self._scaling = scaling_config(self._workers, self._per_worker, ray.nodes())
         with storage_errors(self._request.folder):
             self._clear_bookkeeping()
         this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -100,12 +128,7 @@ class TrainerRun:
             worker.on_worker,
             train_loop_config={"request": ray.put(request), "mailbox": self._mailbox, "rendezvous": config.rendezvous},
             torch_config=config,
-            scaling_config=ScalingConfig(
-                num_workers=self._workers,
-                use_gpu="GPU" in self._per_worker,
-                use_tpu="TPU" in self._per_worker,
-                resources_per_worker=self._per_worker,
-            ),
+            scaling_config=self._scaling,
             run_config=RunConfig(
                 name=request.folder.name,
                 storage_path=storage,

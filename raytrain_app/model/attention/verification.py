@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,6 +17,12 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Spans, Scoring], to
 _LENGTHS, _HEADS, _KEY_HEADS = [150, 3, 68], 4, 2
 _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced mask over 0.3
 _RESULTS = ("output", "query gradient", "key gradient", "value gradient", "gradient of the bias or sinks")
+
+
+def head_dim_of(config: Any) -> int:
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None)  # a Mamba has none, and may use any kernel
+    return getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 64)
 
 
 def flash_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:

@@ -53,6 +53,7 @@ def _steps(spec, rates, host):
     state += [moment for kind in adamw.moments.values() for moment in kind.values()]
     return {
         "adapter": adapter,
+        "described": worker.engine.describe(),
         "updates": [(update.loss, update.grad_norm) for update in updates],
         "gradients": gradients,
         "state": adamw.state(),
@@ -100,7 +101,7 @@ def test_five_steps_equal_the_reference_and_all_state_is_sharded(job_for, family
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert reference.distance(found["state"]["model"], trained) < 1e-4
 
-    assert set(found["units"]) == units
+    assert set(found["units"]) == units and ("packed in" in found["described"]) != is_pair(family)
     for shape, held in found["shards"]:
         quarter = math.prod(shape) // max(shape) * math.ceil(max(shape) / 4)
         assert held == [quarter if units else math.prod(shape)] * 4, shape
@@ -130,9 +131,18 @@ def test_dropout_follows_the_seed_and_is_repeated_by_recomputing(job_for):
     assert len({loss for each in (plain, reseeded) for loss, _ in each["updates"]}) == 4
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama", []), ("t5", [LORA])], ids=["llama", "t5 lora"])
-def test_nothing_is_compiled_after_each_shapes_first_two_steps(tmp_path, family, method):
+def test_a_packed_run_compiles_nothing_after_its_third_step(tmp_path):
     generator = random.Random(3)
+    lengths = [(generator.randint(1, 20), generator.randint(1, 100 if row > 40 else 20)) for row in range(80)]
+    model = save_model(tmp_path / "model", "llama", vocab_size=333)  # whose graphs no other test has compiled
+    job = job_dict(tmp_path, model, token_rows(lengths))
+    run = train_on(1, job, XLA, "train={batch_size: 8, schedule: cosine, warmup: 3}", "checkpoint.every=6")
+    counts, computed = ([line[key] for line in run.lines] for key in ("compilations", "padded_tokens"))
+    assert counts[0] > 0 and counts[3:] == [0] * 7 and len(set(computed[3:])) > 1, (counts, computed)
+
+
+def test_a_padded_run_compiles_nothing_after_each_shapes_first_two_steps(tmp_path):
+    family, method, generator = "t5", [LORA], random.Random(3)
     lengths = [(generator.randint(1, generator.choice([30, 30, 100])), generator.randint(1, 90)) for _ in range(40)]
     lengths[-2:] = [(2, 1), (2, 1)]
     model = save_model(tmp_path / "model", family, vocab_size=333)  # whose graphs no other test has compiled
@@ -156,7 +166,9 @@ def test_nothing_is_compiled_after_each_shapes_first_two_steps(tmp_path, family,
         assert line["device_seconds"] > 0 and line["tokens"] < line["padded_tokens"]
 
 
-@pytest.mark.parametrize(("family", "method"), [("gpt2", [LORA, 'model.add_tokens=["sky?"]']), ("t5", [])])
+@pytest.mark.parametrize(
+    ("family", "method"), [("gpt2", [LORA, 'model.add_tokens=["sky?"]']), ("gemma2", []), ("t5", [])]
+)
 def test_evaluation_and_replies_are_plain_transformers_own(job_for, family, method):
     job = job_for(family, [(125, 2), (5, 2), (9, 1), (2, 6), (3, 3)])
     job["data"]["eval"] = job["data"]["train"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytrain_app import JobError, plan
+from raytrain_app import JobError
 from raytrain_app.backends import backend_for
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import spec_of
@@ -12,9 +12,7 @@ from tests.support.jobs import spec_of
     ("setting", "reason"),
     [
         ("parallel.context=2", "parallel.context: xla has no context parallelism; use 1"),
-        ("parallel.workers=2", "parallel.workers: xla runs on one host"),
-        ("parallel.workers=[1, 4]", "parallel.workers: xla runs on one host"),
-        ("parallel.shard=2", "parallel.shard: .* use all or none"),
+        ("parallel.workers=[1, 4]", "parallel.workers: a slice can't grow or shrink"),
         ("parallel.offload=true", "parallel.offload: "),
         ("train.optimizer={kind: muon}", "train.optimizer: xla has only"),
         ("model={path: a/b, lora: {}, quantize: nf4}", "model.quantize: bitsandbytes has no 4-bit kernels for xla"),
@@ -40,13 +38,6 @@ def test_a_torch_xla_beside_another_torch_is_not_imported(job_for, tmp_path, mon
     monkeypatch.syspath_prepend(installed.parent)
     with pytest.raises(JobError, match=r"here are torch 2\.1\d\S* and torch_xla 2\.9\.0"):
         spec_of(job_for("llama"), "parallel.device=xla")
-
-
-def test_there_is_no_plan_or_manifest_for_it(job_for, tmp_path):
-    with pytest.raises(JobError, match="estimates for cpu and cuda, not for xla"):
-        plan(job_for("llama"), ["parallel.device=xla"])
-    done = raytrain("manifest", "kuberay/jobs/t5.yaml", "parallel.device=xla")
-    assert done.returncode == 2 and "manifests ask for cpu or cuda, not xla" in done.stderr
 
 
 @pytest.mark.parametrize(("hardware", "taken"), [(None, {"TPU": 4}), ("TPU", {"TPU": 4}), ("CPU", {})])

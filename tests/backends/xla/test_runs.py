@@ -106,7 +106,10 @@ def test_experts_are_refused(job_for):
 
 @pytest.mark.parametrize(
     ("variable", "reason"),
-    [({"PJRT_DEVICE": "TUP"}, "PJRT_DEVICE: can't start TUP"), ({"TPU_WORKER_HOSTNAMES": "a,b"}, "single-host slice")],
+    [
+        ({"PJRT_DEVICE": "TUP"}, "PJRT_DEVICE: can't start TUP"),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "has 2, not 1; use 2"),
+    ],
 )
 def test_hardware_that_it_cannot_use_exits_2(job_for, tmp_path, variable, reason):
     command = [sys.executable, "-m", "raytrain_app", "train", write_job(tmp_path / "job.yaml", job_for("llama")), XLA]

@@ -1,0 +1,109 @@
+"""Attention for a block of queries at a time, so that its memory grows linearly with the row."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch import Tensor
+
+from raytrain_app.model.attention.spans import Scoring
+from raytrain_app.planning.tpu import QUERY_BLOCK
+
+
+def plain(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring, sinks: Tensor | None) -> Tensor:
+    """Attends to all keys at once. query: [rows, heads, queries, head_dim]; visible: [rows, queries, keys]."""
+    key, value = (with_all_heads(tensor, query.shape[1]) for tensor in (key, value))
+    scores = torch.einsum("rhqd,rhkd->rhqk", query, key).float() * scoring.scale
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    scores = scores.masked_fill(~visible[:, None], torch.finfo(torch.float32).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    weights = torch.dropout(scores.softmax(-1)[..., : key.shape[2]], scoring.dropout, train=True)
+    return torch.einsum("rhqk,rhkd->rhqd", weights.to(value.dtype), value)
+
+
+def with_all_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Repeats each key or value head for the query heads that share it."""
+    return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(1, 2)
+
+
+def is_visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """Returns the causal mask between two sets of indices: [..., queries, keys]."""
+    distance = queries[..., None] - keys
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scoring: Scoring) -> Tensor:
+    """Causal attention within each segment. segments: [rows, length]."""
+    return _Blockwise.apply(query, key, value, scoring.sinks, segments, scoring)
+
+
+class _Blockwise(torch.autograd.Function):
+    """Computes each block's scores again in the backward pass.
+
+    A barrier ties each block's inputs to the result of the block before. Without it, the compiler would be free to
+    compute all blocks at once, or to keep the forward pass's scores rather than compute the same ones twice.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Any, segments: Tensor, scoring: Scoring
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks, segments)
+        ctx.scoring, ctx.seed = scoring, xm.get_rng_state() if scoring.dropout else None
+        if scoring.dropout:
+            xm.set_rng_state(ctx.seed)
+        outputs: list[Tensor] = []
+        for queries, keys in _blocks(query.shape[2], scoring.window):
+            query, key, value, segments, *outputs = _fenced(query, key, value, segments, *outputs)
+            visible = _mask(segments, queries, keys, scoring.window)
+            outputs.append(plain(query[:, :, queries], key[:, :, keys], value[:, :, keys], visible, scoring, sinks))
+        return torch.cat(outputs, 2)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (query, key, value, sinks, segments), scoring = ctx.saved_tensors, ctx.scoring
+        sinks = None if sinks is None else sinks.detach().requires_grad_()
+        sums = [torch.zeros_like(each, dtype=torch.float32) for each in (query, key, value)]
+        with xm.fork_rng() if scoring.dropout else nullcontext():
+            if scoring.dropout:
+                xm.set_rng_state(ctx.seed)
+            for queries, keys in _blocks(query.shape[2], scoring.window):
+                query, key, value, segments, upstream, *sums = _fenced(query, key, value, segments, upstream, *sums)
+                places = queries, keys, keys
+                inputs = [
+                    each[:, :, at].detach().requires_grad_()
+                    for each, at in zip((query, key, value), places, strict=True)
+                ]
+                with torch.enable_grad():
+                    output = plain(
+                        inputs[0], inputs[1], inputs[2], _mask(segments, queries, keys, scoring.window), scoring, sinks
+                    )
+                output.backward(upstream[:, :, queries])
+                for index, (block, at) in enumerate(zip(inputs, places, strict=True)):
+                    assert block.grad is not None
+                    padding = (0, 0, at.start, query.shape[2] - at.stop)
+                    sums[index] = sums[index] + torch.nn.functional.pad(block.grad.float(), padding)
+        return *(each.to(query.dtype) for each in sums), None if sinks is None else sinks.grad, None, None
+
+
+def _blocks(length: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Yields each block of queries, and the keys that any of them can see."""
+    for start in range(0, length, QUERY_BLOCK):
+        stop = min(length, start + QUERY_BLOCK)
+        yield slice(start, stop), slice(max(0, start - window + 1) if window else 0, stop)
+
+
+def _mask(segments: Tensor, queries: slice, keys: slice, window: int | None) -> Tensor:
+    indices = torch.arange(segments.shape[1], device=segments.device)
+    is_same_segment = segments[:, queries, None] == segments[:, None, keys]
+    return is_same_segment & is_visible(indices[queries], indices[keys], window)
+
+
+def _fenced(*tensors: Tensor) -> list[Tensor]:
+    copies = [tensor.detach().clone() for tensor in tensors]  # the barrier works in place
+    xm.optimization_barrier_(copies)
+    return copies

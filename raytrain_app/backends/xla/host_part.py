@@ -1,0 +1,39 @@
+"""A host's part of a weight, in the form that torch's Distributed Checkpoint writes and reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+
+class HostPart(torch.Tensor):
+    """Has the shape of the whole weight, and the memory of one part. Its methods are the checkpoint's hooks."""
+
+    values: Any
+    chunk: ChunkStorageMetadata
+
+    @classmethod
+    def of(cls, values: torch.Tensor, shape: Sequence[int], place: Sequence[slice]) -> torch.Tensor:
+        """Returns a part that is the whole weight as it is. Of hosts that hold the same values, only one writes."""
+        if values.shape == tuple(shape):
+            return values
+        part = values.new_empty(()).expand(*shape).as_subclass(cls)
+        part.values, part.chunk = values, ChunkStorageMetadata(torch.Size(each.start for each in place), values.shape)
+        return part
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [self.chunk] if self.values.numel() else []
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        data = TensorWriteData(self.chunk, TensorProperties.create_from_tensor(self.values), self.shape)
+        item = WriteItem(MetadataIndex(name, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+        return [item] if self.values.numel() else []
+
+    def __get_tensor_shard__(self, _: MetadataIndex) -> torch.Tensor:
+        return self.values
+
+
+def values_of(part: torch.Tensor) -> torch.Tensor:
+    return part.values if isinstance(part, HostPart) else part

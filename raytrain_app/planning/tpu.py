@@ -1,0 +1,95 @@
+"""Estimates a TPU chip's memory under the XLA back end, and finds changes that would make a job fit."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.job.schema import Job, Shard, updated
+from raytrain_app.job.tpus import CHIPS, Slice
+from raytrain_app.model.units import recomputed
+from raytrain_app.parallel.layout import Layout
+from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint
+from raytrain_app.planning.memory import Memory
+from raytrain_app.planning.parameters import Unit, gathered_units
+from raytrain_app.planning.workload import Workload
+
+QUERY_BLOCK = 256  # of the blockwise attention kernel
+_MICRO_TOKENS = 2048
+
+
+def with_xla_settings(job: Job, precision: str) -> Job:
+    """Resolves the `auto` settings of `train`. XLA compiles whole steps itself."""
+    defaults = {"precision": precision, "micro_tokens": _MICRO_TOKENS, "recompute": "none"}
+    chosen = {key: value for key, value in defaults.items() if getattr(job.train, key) == "auto"}
+    return updated(job, train=chosen | {"share_prefixes": False, "compile": False})
+
+
+def shard_size(shard: Shard, devices: int, hosts: int) -> int:
+    """Returns the devices in a shard group. As on other back ends, a numeric `shard` counts workers: here, hosts."""
+    in_group = shard if isinstance(shard, int) else {"all": hosts, "data": hosts, "node": 1}.get(shard, 0)
+    return max(1, in_group * devices // hosts)
+
+
+def estimate_chip_memory(job: Job, model: Footprint, workload: Workload, tpus: Slice) -> Memory:
+    """Estimates what is live as the backward pass begins, for full rows. The compiler's fusions only lower it."""
+    shards, itemsize = shard_size(job.parallel.shard, tpus.chips, tpus.hosts), model.itemsize
+    root, *units = gathered_units(model, Layout.of(["chip"], 1, "all"), offload=True)
+    trained, frozen = Unit.sum([root, *units])
+    largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
+    gathered = root.gathered_bytes(itemsize) + 2 * largest.gathered_bytes(itemsize) if shards > 1 else 0
+
+    examples = [example for step in (*workload.first_steps, workload.heaviest) for example in step]
+    longest = max(example.tokens for example in examples)
+    share_of_step = max(map(len, workload.first_steps)) / tpus.chips
+    tokens = max(longest, min(int(job.train.micro_tokens), math.ceil(share_of_step) * 2 * longest))
+    per_token = np.isin(np.arange(model.saved.shape[1]), (TOKENS, DECODER_TOKENS))
+    by_block = tokens * (model.saved @ per_token + model.mixed)
+    scores = 5 * 4 * model.heads * QUERY_BLOCK * tokens  # about five fp32 copies of one block's
+    if not model.packed or model.mixed.any() or examples[0].decoder_tokens:  # eager attention saves its scores
+        by_block += (4 + itemsize) * model.heads * tokens * longest
+    is_recomputed = np.zeros(len(by_block), bool)
+    is_recomputed[recomputed(job.train.recompute)] = True
+    saved = (
+        np.where(is_recomputed, tokens * model.inputs @ per_token, by_block).sum() + tokens * model.outside @ per_token
+    )
+
+    parts = {
+        "parameters": ((4 + itemsize * (itemsize < 4)) * trained + frozen) / shards,
+        "gradients": 4 * trained / shards,
+        "optimizer": model.optimizer_bytes / shards,
+        "gathered_units": gathered + itemsize * (root.trained + largest.trained),
+        "activations": saved + by_block[is_recomputed].max(initial=0) + scores,
+        "logits": tokens * model.vocabulary * (itemsize + 2 * 4),
+    }
+    on_host = model.checkpoint_bytes() * min(1, tpus.chips_per_host / shards)  # a checkpoint's copy
+    return Memory({name: int(size) for name, size in parts.items()}, int(sum(parts.values())), int(on_host))
+
+
+def changes_that_fit(job: Job, model: Footprint, workload: Workload, tpus: Slice, room: int) -> list[dict[str, Any]]:
+    """Returns the first change that fits on the same slice, or else on the smallest larger one."""
+    for overrides, changed, larger in _changes(job, tpus):
+        if (peak := estimate_chip_memory(changed, model, workload, larger).peak) <= room:
+            return [{"overrides": overrides, "peak_memory_bytes": peak, "changes_result": False}]
+    return []
+
+
+def _changes(job: Job, tpus: Slice) -> Iterator[tuple[list[str], Job, Slice]]:
+    tpu = job.cluster.tpu
+    slices = {f"cluster.topology={each}": Slice.of(tpu, each, "auto") for each in CHIPS[tpu].topologies} if tpu else {}
+    larger = [([key, "parallel.workers=auto"], each) for key, each in slices.items() if each.chips > tpus.chips]
+    for resizing, each in [([], tpus), *larger]:
+        overrides, changed = resizing, job
+        yield overrides, changed, each
+        for section, key, value in (
+            ("parallel", "shard", "all"),
+            ("train", "recompute", "all"),
+            ("train", "micro_tokens", 512),
+        ):
+            if getattr(getattr(changed, section), key) != value:
+                overrides, changed = (
+                    [*overrides, f"{section}.{key}={value}"],
+                    updated(changed, **{section: {key: value}}),
+                )
+                yield overrides, changed, each
