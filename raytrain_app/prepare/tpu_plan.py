@@ -35,7 +35,7 @@ def make_tpu_plan(job: Job, device: Device | None) -> Plan:
     job = with_sampled_settings(updated(job, parallel={"workers": tpus.hosts}))
     source, tokenizer = source_of(job, weights=False)
     check_against_model(job, source)
-    notes = method_notes(job, source)
+    notes = list(method_notes(job, source))
     packed = can_pack_with(job.parallel, source, None, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, source.config(), source.vocabulary(tokenizer))
     if job.model.batch_norm == "batch":

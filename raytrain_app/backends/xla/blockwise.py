@@ -60,7 +60,7 @@ class _Blockwise(torch.autograd.Function):
         for queries, keys in _blocks(query.shape[2], scoring.window):
             query, key, value, segments, *outputs = _fenced(query, key, value, segments, *outputs)
             visible = _mask(segments, queries, keys, scoring.window)
-            outputs.append(plain(query[:, :, queries], key[:, :, keys], value[:, :, keys], visible, scoring, sinks))
+            outputs.append(plain(*_cut(query, key, value, queries, keys), visible, scoring, sinks))
         return torch.cat(outputs, 2)
 
     @staticmethod
@@ -73,17 +73,12 @@ class _Blockwise(torch.autograd.Function):
                 xm.set_rng_state(ctx.seed)
             for queries, keys in _blocks(query.shape[2], scoring.window):
                 query, key, value, segments, upstream, *sums = _fenced(query, key, value, segments, upstream, *sums)
-                places = queries, keys, keys
-                inputs = [
-                    each[:, :, at].detach().requires_grad_()
-                    for each, at in zip((query, key, value), places, strict=True)
-                ]
+                inputs = [each.detach().requires_grad_() for each in _cut(query, key, value, queries, keys)]
+                visible = _mask(segments, queries, keys, scoring.window)
                 with torch.enable_grad():
-                    output = plain(
-                        inputs[0], inputs[1], inputs[2], _mask(segments, queries, keys, scoring.window), scoring, sinks
-                    )
+                    output = plain(inputs[0], inputs[1], inputs[2], visible, scoring, sinks)
                 output.backward(upstream[:, :, queries])
-                for index, (block, at) in enumerate(zip(inputs, places, strict=True)):
+                for index, (block, at) in enumerate(zip(inputs, (queries, keys, keys), strict=True)):
                     assert block.grad is not None
                     padding = (0, 0, at.start, query.shape[2] - at.stop)
                     sums[index] = sums[index] + torch.nn.functional.pad(block.grad.float(), padding)
@@ -95,6 +90,10 @@ def _blocks(length: int, window: int | None) -> Iterator[tuple[slice, slice]]:
     for start in range(0, length, QUERY_BLOCK):
         stop = min(length, start + QUERY_BLOCK)
         yield slice(start, stop), slice(max(0, start - window + 1) if window else 0, stop)
+
+
+def _cut(query: Tensor, key: Tensor, value: Tensor, queries: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
+    return query[:, :, queries], key[:, :, keys], value[:, :, keys]
 
 
 def _mask(segments: Tensor, queries: slice, keys: slice, window: int | None) -> Tensor:

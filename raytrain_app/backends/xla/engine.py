@@ -129,9 +129,9 @@ class XlaEngine:
         """Offers only the summed loss. `check` has refused the objectives that ask for more."""
         return SimpleNamespace(summed_loss=partial(self._summed_loss, pack))
 
-    def _own_part(self, loss: torch.Tensor) -> torch.Tensor:
-        """Every host has the whole batch's loss, and the loop adds up what the workers return."""
-        return loss / self._devices.share.hosts
+    def _own_part(self, value: torch.Tensor) -> torch.Tensor:
+        """Every host has the whole batch's loss, and the loop adds those up. Values for each row are left whole."""
+        return value if value.ndim else value / self._devices.share.hosts
 
     def _whole(self, weight: torch.Tensor) -> torch.Tensor:
         return self._devices.whole(self._devices.part(weight))

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 class HostPart(torch.Tensor):
     """Has the shape of the whole weight, and the memory of one part. Its methods are the checkpoint's hooks."""
 
-    values: Any
+    held: torch.Tensor
     chunk: ChunkStorageMetadata
 
     @classmethod
@@ -20,20 +20,20 @@ class HostPart(torch.Tensor):
         if values.shape == tuple(shape):
             return values
         part = values.new_empty(()).expand(*shape).as_subclass(cls)
-        part.values, part.chunk = values, ChunkStorageMetadata(torch.Size(each.start for each in place), values.shape)
+        part.held, part.chunk = values, ChunkStorageMetadata(torch.Size(each.start for each in place), values.shape)
         return part
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [self.chunk] if self.values.numel() else []
+        return [self.chunk] if self.held.numel() else []
 
     def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
-        data = TensorWriteData(self.chunk, TensorProperties.create_from_tensor(self.values), self.shape)
+        data = TensorWriteData(self.chunk, TensorProperties.create_from_tensor(self.held), self.shape)
         item = WriteItem(MetadataIndex(name, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-        return [item] if self.values.numel() else []
+        return [item] if self.held.numel() else []
 
     def __get_tensor_shard__(self, _: MetadataIndex) -> torch.Tensor:
-        return self.values
+        return self.held
 
 
 def values_of(part: torch.Tensor) -> torch.Tensor:
-    return part.values if isinstance(part, HostPart) else part
+    return part.held if isinstance(part, HostPart) else part

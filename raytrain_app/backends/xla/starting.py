@@ -29,6 +29,7 @@ from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
 
+_SAMPLED_EVAL_EXAMPLES = 2048
 _EXPERIMENTAL = (
     "Warning: the XLA back end is experimental. Its flash kernel and its slices of several hosts have never run on a "
     "TPU, so run raytrain check with this job first."
@@ -40,6 +41,10 @@ _REHEARSAL = (
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:
+    def say(text: str) -> None:
+        if dist.get_rank() == 0:
+            host.report(Notice(text))
+
     devices = Devices.start(spec.job.parallel.shard)
     config, job = spec.source.config(), spec.job
     image_tokens = Processor.of(config).tokens_per_image() if classifies_images(config) else None
@@ -50,7 +55,6 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     if devices.kind == "TPU" and job.train.precision == "fp32":  # or it would multiply in bf16 all the same
         torch_xla.backends.set_mat_mul_precision("highest")
     nodes = all_gather_objects(host.node)
-    say = (lambda text: host.report(Notice(text))) if dist.get_rank() == 0 else lambda text: None
     say(_REHEARSAL if devices.is_rehearsal else _EXPERIMENTAL)
     say(f"Loading {spec.source.files.location}")
     limit = position_limit(config)
@@ -82,7 +86,7 @@ def _engine(spec: RunSpec, devices: Devices, shapes: Shapes) -> XlaEngine:
 def _row_shapes(spec: RunSpec, devices: Devices) -> RowShapes:
     """Fits the shapes to the run's first steps, or to the eval data if it only evaluates."""
     lengths = [examples.token_counts().tolist() for examples in (spec.eval, spec.train) if examples is not None]
-    steps = lengths[:1] or [[1]]
+    steps = [lengths[0][:_SAMPLED_EVAL_EXAMPLES] if lengths else [1]]
     if spec.train is not None:
         first_steps = Workload.of_examples(spec.job, spec.train).first_steps
         steps = [[example.tokens for example in step] for step in first_steps]

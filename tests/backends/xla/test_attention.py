@@ -181,15 +181,17 @@ def _lowered(shard, host):
     without_a_tpu = flash.fault(devices, 8)
     with patch.object(jax, "jit", jit_for_a_tpu):
         results = found_by(partial(flash.attend, devices=devices), devices, PLAIN)
+        inputs = [devices.batch(each.numpy()) for each in random_inputs()[:3]]
+        results.append(flash.attend(*inputs, devices.batch(SEGMENTS), PLAIN, devices))  # as in an evaluation
     return torch_xla._XLAC._get_xla_tensors_hlo(results), [tuple(each.shape) for each in results], without_a_tpu
 
 
 @pytest.mark.parametrize("shard", ["all", "none"])
 def test_lowered_for_a_tpu_each_device_calls_the_kernels_on_its_own_rows(shard):
     ((graph, shapes, without_a_tpu),) = on_ranks(1, _lowered, shard)
-    assert shapes == [(4, heads, 576, 8) for heads in (4, 4, 2, 2)] and "interpret mode" in without_a_tpu
+    assert shapes == [(4, heads, 576, 8) for heads in (4, 4, 2, 2, 4)] and "interpret mode" in without_a_tpu
     calls = [line for line in graph.splitlines() if 'custom_call_target="tpu_custom_call"' in line]
-    assert len(calls) == 3  # the forward pass, the query's gradient, and those of the key and the value
+    assert len(calls) == 4  # two forward passes, the query's gradient, and those of the key and the value
     for call in calls:
         operands = re.findall(r"\w+\[[\d,]+\]", call.partition("operand_layout_constraints=")[2])
         assert operands[:5] == ["f32[1,4,1024,8]"] * 3 + ["s32[1,1024,128]", "s32[1,8,1024]"]

@@ -180,7 +180,7 @@ def test_evaluation_and_replies_are_plain_transformers_own(job_for, family, meth
     assert run.metrics["eval_loss"] == pytest.approx(reference.loss(model, rows).item(), rel=1e-5)
     for row, generation in zip(rows, read_lines(run.folder / "generations.jsonl"), strict=True):
         prompt = row["input_ids"] if is_pair(family) else row["input_ids"][: row["labels"].count(-100)]
-        room = 9 if is_pair(family) else min(9, 128 - len(prompt))
+        room = min(9, 128 - len(prompt)) if family == "gpt2" else 9  # whose positions are a table
         output = model.generate(torch.tensor([prompt]), max_new_tokens=room, do_sample=False)
         reply = output[0, 1 if is_pair(family) else len(prompt) :]
         assert generation["text"] == tokenizer.decode(reply, skip_special_tokens=True).strip() != ""

@@ -12,6 +12,7 @@ from raytrain_app.planning.display import format_plan
 from tests.launch.kubernetes.jobs import text_of
 
 SLICE = ["parallel.device=xla", "parallel.workers=auto", "cluster.tpu=v6e", "cluster.topology=4x4"]
+SLICE += ["cluster.workers_per_node=auto"]
 
 
 @pytest.fixture

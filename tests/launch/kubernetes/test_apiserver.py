@@ -50,6 +50,7 @@ def test_the_server_accepts_every_kind_and_pod_and_rejects_mistakes(kubectl, pyt
     texts = [text_of(kind, TEAM, *variant) for kind in OBJECT_KINDS for variant in VARIANTS]
     texts += [text_of(kind, TEAM, "parallel.workers=[2, 8]", *EVERYTHING) for kind in OBJECT_KINDS[:2]]
     four_hosts = "parallel={device: xla, workers: 4}", "cluster.tpu=v6e", "cluster.topology=4x4"
+    four_hosts += ("cluster.workers_per_node=1",)
     texts += [text_of(kind, TEAM, *four_hosts) for kind in OBJECT_KINDS[:2]]
     texts += [text_of("pytorchjob", TEAM, "parallel.workers=2")]
     texts += [path.read_text() for path in pytestconfig.rootpath.glob("kuberay/*.yaml")]
