@@ -64,7 +64,7 @@ class _Blockwise(torch.autograd.Function):
         return torch.cat(outputs, 2)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, sinks, segments), scoring = ctx.saved_tensors, ctx.scoring
         sinks = None if sinks is None else sinks.detach().requires_grad_()
         sums = [torch.zeros_like(each, dtype=torch.float32) for each in (query, key, value)]

@@ -12,7 +12,7 @@ class HostPart(torch.Tensor):
     """Has the shape of the whole weight, and the memory of one part. Its methods are the checkpoint's hooks."""
 
     held: torch.Tensor
-    chunk: ChunkStorageMetadata
+    place: ChunkStorageMetadata
 
     @classmethod
     def of(cls, values: torch.Tensor, shape: Sequence[int], place: Sequence[slice]) -> torch.Tensor:
@@ -20,15 +20,15 @@ class HostPart(torch.Tensor):
         if values.shape == tuple(shape):
             return values
         part = values.new_empty(()).expand(*shape).as_subclass(cls)
-        part.held, part.chunk = values, ChunkStorageMetadata(torch.Size(each.start for each in place), values.shape)
+        part.held, part.place = values, ChunkStorageMetadata(torch.Size(each.start for each in place), values.shape)
         return part
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [self.chunk] if self.held.numel() else []
+        return [self.place] if self.held.numel() else []
 
     def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
-        data = TensorWriteData(self.chunk, TensorProperties.create_from_tensor(self.held), self.shape)
-        item = WriteItem(MetadataIndex(name, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+        data = TensorWriteData(self.place, TensorProperties.create_from_tensor(self.held), self.shape)
+        item = WriteItem(MetadataIndex(name, self.place.offsets), WriteItemType.SHARD, tensor_data=data)
         return [item] if self.held.numel() else []
 
     def __get_tensor_shard__(self, _: MetadataIndex) -> torch.Tensor:
