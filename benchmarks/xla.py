@@ -55,6 +55,7 @@ def padding(data: Path, steps: int) -> None:
 def attention_bytes(kernel: str, length: int) -> int:
     """Returns how much a forward and a backward pass raise the process's peak memory, for each device's one row."""
     import torch_xla
+    import torch_xla.core.xla_model as xm
     from transformers.models.llama.modeling_llama import eager_attention_forward
 
     from raytrain_app.backends.xla import blockwise
@@ -73,7 +74,8 @@ def attention_bytes(kernel: str, length: int) -> int:
             output = blockwise.attend(*inputs, segments, Scoring(HEAD_DIM**-0.5))
         output.square().sum().backward()
         del output
-        torch_xla.sync(wait=True)
+        torch_xla.sync()
+        xm.wait_device_ops()
 
     inputs = [devices.batch(np.ones((4, HEADS, length, HEAD_DIM), np.float32)).requires_grad_() for _ in range(3)]
     segments = devices.batch(np.zeros((4, length), np.int64))
@@ -83,8 +85,8 @@ def attention_bytes(kernel: str, length: int) -> int:
 
 
 def memory() -> None:
-    for length in (1024, 4096):
-        for kernel in ("eager", "blockwise"):
+    for length in (1024, 4096, 8192):
+        for kernel in ("eager", "blockwise")[length > 4096 :]:  # eager would not fit in memory
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 print(
                     f"{length} tokens, {kernel}: {pool.apply(attention_bytes, (kernel, length)) >> 20:,} MiB",

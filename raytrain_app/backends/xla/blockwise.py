@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
@@ -44,8 +45,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scoring:
 class _Blockwise(torch.autograd.Function):
     """Computes each block's scores again in the backward pass.
 
-    A barrier ties each block's inputs to the result of the block before. Without it, the compiler would be free to
-    compute all blocks at once, or to keep the forward pass's scores rather than compute the same ones twice.
+    Each block's inputs depend on the results of the block before. Otherwise the compiler would be free to compute
+    all blocks at once, or to keep the forward pass's scores rather than compute the same ones twice.
     """
 
     @staticmethod
@@ -58,9 +59,8 @@ class _Blockwise(torch.autograd.Function):
             xm.set_rng_state(ctx.seed)
         outputs: list[Tensor] = []
         for queries, keys in _blocks(query.shape[2], scoring.window):
-            query, key, value, segments, *outputs = _fenced(query, key, value, segments, *outputs)
-            visible = _mask(segments, queries, keys, scoring.window)
-            outputs.append(plain(*_cut(query, key, value, queries, keys), visible, scoring, sinks))
+            q, k, v = _after(outputs[-1:], query[:, :, queries], key[:, :, keys], value[:, :, keys])
+            outputs.append(plain(q, k, v, _mask(segments, queries, keys, scoring.window), scoring, sinks))
         return torch.cat(outputs, 2)
 
     @staticmethod
@@ -68,20 +68,21 @@ class _Blockwise(torch.autograd.Function):
         (query, key, value, sinks, segments), scoring = ctx.saved_tensors, ctx.scoring
         sinks = None if sinks is None else sinks.detach().requires_grad_()
         sums = [torch.zeros_like(each, dtype=torch.float32) for each in (query, key, value)]
+        earlier = [upstream]
         with xm.fork_rng() if scoring.dropout else nullcontext():
             if scoring.dropout:
                 xm.set_rng_state(ctx.seed)
             for queries, keys in _blocks(query.shape[2], scoring.window):
-                query, key, value, segments, upstream, *sums = _fenced(query, key, value, segments, upstream, *sums)
-                inputs = [each.detach().requires_grad_() for each in _cut(query, key, value, queries, keys)]
-                visible = _mask(segments, queries, keys, scoring.window)
+                parts = upstream[:, :, queries], query[:, :, queries], key[:, :, keys], value[:, :, keys]
+                gradient, *inputs = _after(earlier, *parts)
+                q, k, v = (each.requires_grad_() for each in inputs)
                 with torch.enable_grad():
-                    output = plain(inputs[0], inputs[1], inputs[2], visible, scoring, sinks)
-                output.backward(upstream[:, :, queries])
-                for index, (block, at) in enumerate(zip(inputs, (queries, keys, keys), strict=True)):
-                    assert block.grad is not None
-                    padding = (0, 0, at.start, query.shape[2] - at.stop)
-                    sums[index] = sums[index] + torch.nn.functional.pad(block.grad.float(), padding)
+                    output = plain(q, k, v, _mask(segments, queries, keys, scoring.window), scoring, sinks)
+                output.backward(gradient)
+                earlier = sums = [
+                    total + F.pad(each.grad.float(), (0, 0, at.start, query.shape[2] - at.stop))
+                    for total, each, at in zip(sums, inputs, (queries, keys, keys), strict=True)
+                ]
         return *(each.to(query.dtype) for each in sums), None if sinks is None else sinks.grad, None, None
 
 
@@ -92,17 +93,13 @@ def _blocks(length: int, window: int | None) -> Iterator[tuple[slice, slice]]:
         yield slice(start, stop), slice(max(0, start - window + 1) if window else 0, stop)
 
 
-def _cut(query: Tensor, key: Tensor, value: Tensor, queries: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
-    return query[:, :, queries], key[:, :, keys], value[:, :, keys]
+def _after(results: list[Tensor], *tensors: Tensor) -> list[Any]:
+    """Adds a zero that is computed from `results`. A barrier would not do: XLA drops those before it schedules."""
+    zero = sum(each.amax((1, 2, 3), keepdim=True).to(tensors[0].dtype) * 0 for each in results)
+    return [tensor + zero for tensor in tensors]
 
 
 def _mask(segments: Tensor, queries: slice, keys: slice, window: int | None) -> Tensor:
     indices = torch.arange(segments.shape[1], device=segments.device)
     is_same_segment = segments[:, queries, None] == segments[:, None, keys]
     return is_same_segment & is_visible(indices[queries], indices[keys], window)
-
-
-def _fenced(*tensors: Tensor) -> list[Tensor]:
-    copies = [tensor.detach().clone() for tensor in tensors]  # the barrier works in place
-    xm.optimization_barrier_(copies)
-    return copies
