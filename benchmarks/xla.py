@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import resource
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,40 +17,51 @@ import transformers as tf
 from common import SMOL, parser, run_job
 
 from raytrain_app import load_job
+from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.shapes import Shapes
+from raytrain_app.data.sampler import sampler_for
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.planning.workload import Workload
+from raytrain_app.job.schema import updated
 from raytrain_app.prepare.run import prepare_run
 
 HEADS, HEAD_DIM = 8, 64
 
 
-def padding(data: Path, steps: int) -> None:
-    """Padding depends on the tokenizer and not on the weights, so the model is a narrow copy."""
+def job_of(data: Path, model: str, **train: int) -> dict:
+    rows = {"train": str(data / "gsm8k/train.jsonl"), "prompt": "{question}", "completion": "{answer}"}
+    return {"model": {"path": model}, "data": rows, "train": train}
+
+
+def padding(data: Path) -> None:
+    """Counts the tokens of an epoch's micro-batches, with the empty ones of a packed run's first two steps."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        job = load_job(job_of(data, SMOL) | {"storage": scratch, "name": "padding"})
+        examples = prepare_run(job, RunFolder.of(job), lambda _: None).train
+        for batch_size in (16, 32, 64):
+            sampler = sampler_for(updated(job, train={"batch_size": batch_size}), examples.rows_by_source())
+            steps = [examples.take_rows(sampler.rows(step + 1)) for step in range(sampler.steps_per_epoch)]
+            lengths = [[example.tokens for example in step] for step in steps]
+            rows = RowShapes.fitted(lengths[: 2048 // batch_size], max(map(max, lengths)), 4, 2048)
+            packed = [[pack.shape for pack in rows.packs(step)] for step in steps]
+            packed += [set(rows.shapes) - set(step) for step in packed[:2]]
+            shapes = Shapes(4, 2048, batch_size, None)
+            padded = [map(shapes.shape_of, shapes.packs(step)) for step in steps]
+            shares = (1 - sum(map(sum, lengths)) / sum(map(math.prod, chain(*each))) for each in (packed, padded))
+            print("batch {}: padding {:.1%} packed, {:.1%} with a row each".format(batch_size, *shares), rows.shapes)
+
+
+def compilations(data: Path) -> None:
+    """The shapes depend on the tokenizer and not on the weights, so the model is a narrow copy."""
+    with tempfile.TemporaryDirectory() as folder:
         config = tf.AutoConfig.from_pretrained(
             SMOL, hidden_size=18, head_dim=2, intermediate_size=8, num_hidden_layers=1
         )
-        tf.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
-        tf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "model")
-        for batch_size in (16, 32):
-            job = {
-                "model": {"path": str(folder / "model")},
-                "data": {"train": str(data / "gsm8k/train.jsonl"), "prompt": "{question}", "completion": "{answer}"},
-                "train": {"batch_size": batch_size, "steps": steps},
-                "parallel": {"device": "xla"},
-            }
-            lines, _ = run_job(job, folder / str(batch_size))
-            tokens, computed = (sum(line[key] for line in lines) for key in ("tokens", "padded_tokens"))
-            loaded = load_job(job | {"storage": scratch, "name": f"padded-{batch_size}"})
-            spec, shapes = prepare_run(loaded, RunFolder.of(loaded), lambda _: None), Shapes(4, 2048, batch_size, None)
-            packs = [
-                pack for step in Workload.of_examples(spec.job, spec.train).first_steps for pack in shapes.packs(step)
-            ]
-            unpacked = 1 - tokens / sum(math.prod(shapes.shape_of(pack)) for pack in packs)
-            print(f"batch {batch_size}: padding {1 - tokens / computed:.1%} packed, {unpacked:.1%} with a row each")
-            print("  compilations in each step:", *(line["compilations"] for line in lines), flush=True)
+        tf.AutoModelForCausalLM.from_config(config).save_pretrained(f"{folder}/model")
+        tf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(f"{folder}/model")
+        lines, _ = run_job(
+            job_of(data, f"{folder}/model", batch_size=16, steps=20), Path(folder, "runs"), "parallel.device=xla"
+        )
+    print("compilations in each step:", *(line["compilations"] for line in lines))
 
 
 def attention_bytes(kernel: str, length: int) -> int:
@@ -96,7 +108,6 @@ def memory() -> None:
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("part", choices=["padding", "memory"])
-    options.add_argument("--steps", type=int, default=30)
+    options.add_argument("part", choices=["padding", "compilations", "memory"])
     arguments = options.parse_args()
-    padding(arguments.data, arguments.steps) if arguments.part == "padding" else memory()
+    {"padding": padding, "compilations": compilations, "memory": lambda _: memory()}[arguments.part](arguments.data)
