@@ -127,7 +127,7 @@ def _source(t: Translation, key: str, name: str) -> dict[str, Any]:
         query = f"\n{{{named['query']}}}" if "query" in columns else ""
         source["prompt"] = f"{{{named['prompt']}}}{query}"
         source |= {} if rows == "pairs" else {"completion": f"{{{named['response']}}}"}
-    judging = {theirs: ours for theirs, ours in _JUDGING.items() if JUDGING_KEYS[ours] == rows and columns.get(theirs)}
+    judging = {theirs: ours for theirs, ours in _JUDGING.items() if rows in JUDGING_KEYS[ours] and columns.get(theirs)}
     source |= {ours: f"{{{columns[theirs]}}}" for theirs, ours in judging.items()}
     is_templated = "prompt" in source
     read = {

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from raytrain_app.job.errors import JobError, counted, either
+from raytrain_app.job.schema import Shard
 
 CHIPS_PER_HOST = 4  # of every slice that has several hosts
 
@@ -51,3 +52,9 @@ class Slice:
     @property
     def chips(self) -> int:
         return self.hosts * self.chips_per_host
+
+
+def shard_size(shard: Shard, devices: int, hosts: int) -> int:
+    """Returns the devices in a shard group. As on other back ends, a numeric `shard` counts workers: here, hosts."""
+    in_group = shard if isinstance(shard, int) else {"all": hosts, "data": hosts, "node": 1}.get(shard, 0)
+    return max(1, in_group * devices // hosts)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain_app.job.errors import counted, printable
+from raytrain_app.job.tpus import shard_size
 from raytrain_app.parallel.layout import Layout, group_by_rank
 from raytrain_app.planning.plan import Plan
-from raytrain_app.planning.tpu import shard_size
 from raytrain_app.reporting.amounts import duration, size
 
 _BAR, _MOST_NODES, _MOST_RANKS = 30, 4, 16

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.job.schema import Job, Shard, updated
-from raytrain_app.job.tpus import CHIPS, Slice
+from raytrain_app.job.schema import Job, updated
+from raytrain_app.job.tpus import CHIPS, Slice, shard_size
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint
@@ -24,12 +24,6 @@ def with_xla_settings(job: Job, precision: str) -> Job:
     defaults = {"precision": precision, "micro_tokens": _MICRO_TOKENS, "recompute": "none"}
     chosen = {key: value for key, value in defaults.items() if getattr(job.train, key) == "auto"}
     return updated(job, train=chosen | {"share_prefixes": False, "compile": False})
-
-
-def shard_size(shard: Shard, devices: int, hosts: int) -> int:
-    """Returns the devices in a shard group. As on other back ends, a numeric `shard` counts workers: here, hosts."""
-    in_group = shard if isinstance(shard, int) else {"all": hosts, "data": hosts, "node": 1}.get(shard, 0)
-    return max(1, in_group * devices // hosts)
 
 
 def estimate_chip_memory(job: Job, model: Footprint, workload: Workload, tpus: Slice) -> Memory:

@@ -15,7 +15,8 @@ from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job, listed, profiled_steps, traits_of, updated
 from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.source import ModelSource, source_of
+from raytrain_app.model.images import has_vision_tower
+from raytrain_app.model.source import ModelSource, source_of, starting_source
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import (
@@ -148,7 +149,8 @@ def _with_earlier_choices(job: Job, earlier: Job) -> Job:
     objective, earlier_objective = objective_settings(job.objective), objective_settings(earlier.objective)
     if objective.other_model and objective.other_model == earlier_objective.other_model:
         job = updated(job, objective={"revision": objective.revision or earlier_objective.revision})
-    if job.model.vision == "auto" and earlier.model.vision in ("auto", "none"):  # it began on the text alone
+    began_on_text = job.model.vision == "auto" and earlier.model.vision in ("auto", "none")
+    if began_on_text and has_vision_tower(starting_source(job.model)[0].config()):
         job = updated(job, model={"vision": "none"})
     if job.train.precision == "auto":
         job = updated(job, train={"precision": earlier.train.precision})

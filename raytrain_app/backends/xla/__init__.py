@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.schema import Job, optimizer_settings, traits_of
 
@@ -45,6 +42,8 @@ def check(job: Job) -> None:
 
 def check_libraries() -> None:
     """Refuses the installed libraries, without loading `torch_xla`."""
+    import torch  # a manifest is made without it
+
     # With another release of torch, importing `torch_xla` fails on a missing symbol, or crashes.
     installed = next((found.version for found in metadata.distributions(name="torch_xla")), None)
     if not all(version and version.startswith(f"{RELEASE}.") for version in (installed, torch.__version__)):
@@ -65,7 +64,9 @@ def environment(device: str) -> dict[str, str]:
 
 
 def start(spec: "RunSpec", host: "Host") -> "Worker":
-    from raytrain_app.model.building import has_experts  # this module is imported before transformers is needed
+    import torch.distributed as dist
+
+    from raytrain_app.model.building import has_experts  # this module is imported before either is needed
 
     check(spec.job)  # with the precision that an earlier attempt chose
     check_libraries()  # of this node

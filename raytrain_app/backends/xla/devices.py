@@ -19,8 +19,8 @@ from raytrain_app.backends.xla.host_part import HostPart, values_of
 from raytrain_app.backends.xla.share import Share
 from raytrain_app.job.errors import JobError, counted, first_line
 from raytrain_app.job.schema import Shard
+from raytrain_app.job.tpus import shard_size
 from raytrain_app.parallel.mesh import all_gather_objects
-from raytrain_app.planning.tpu import shard_size
 
 _AXES = ("replica", "fsdp")  # FSDPv2 asks for the second name
 

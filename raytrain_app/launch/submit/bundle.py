@@ -49,9 +49,7 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
     for name in (metric.partition(":")[0].partition(".")[0] for metric in job.eval.metrics if ":" in metric):
         files |= {str(path): path for path in (Path(f"{name}.py"), *Path(name).rglob("*.py")) if path.is_file()}
 
-    size = sum(path.stat().st_size for path in files.values())
-    if size > MAX_BYTES:
-        raise _too_big(size)
+    size = _checked_size(files)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle:
         bundle.writestr(JOB_FILE, yaml_text.dump(portable_settings(job)))
         for path in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.jinja")]):
@@ -87,6 +85,7 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
         files |= {f"{folder}/{row.columns['image']}": Path(inside / row.columns["image"]) for row in whole.rows()}
         return source.model_copy(update={"path": folder, "image_root": folder})
     files |= {f"{folder}/{number:06}-{path.name}": path for number, path in enumerate(data.paths)}
+    _checked_size(files)  # before all the rows are read for their images
     sent = {"path": f"{folder}/*", "split": selection.as_slice}
     return source.model_copy(update=sent | _add_images(job, data, forms, files))
 
@@ -107,6 +106,13 @@ def _add_images(job: Job, data: Data, forms: Forms, files: dict[str, Path]) -> d
     if len(roots) > 1:
         raise JobError("data: a source's files are in several folders, each with images; list each folder as a source.")
     return {"image_root": f"images{roots.pop()}"} if roots else {}
+
+
+def _checked_size(files: dict[str, Path]) -> int:
+    size = sum(path.stat().st_size for path in files.values())
+    if size > MAX_BYTES:
+        raise _too_big(size)
+    return size
 
 
 def _too_big(size: int) -> JobError:
