@@ -2,12 +2,10 @@
 
 import pytest
 import yaml
-from ray.util.tpu import get_tpu_worker_resources
 from transformers import LlamaConfig
 
 from raytrain_app import JobError, plan
 from raytrain_app.job.tpus import CHIPS, Slice
-from raytrain_app.launch.ray.trainer import scaling_config
 from raytrain_app.planning.display import format_plan
 from tests.launch.kubernetes.jobs import text_of
 
@@ -40,6 +38,8 @@ def test_a_plan_divides_the_state_among_the_chips_and_its_advice_fits(llama_8b):
 
 @pytest.mark.parametrize("tpu", CHIPS)
 def test_the_hosts_of_each_slice_are_those_that_ray_reserves(tpu):
+    from ray.util.tpu import get_tpu_worker_resources
+
     for topology in CHIPS[tpu].topologies:
         tpus = Slice.of(tpu, topology, "auto")
         hosts, resources = get_tpu_worker_resources(topology=topology, accelerator_type=tpu.replace("v5e", "v5litepod"))
@@ -47,6 +47,8 @@ def test_the_hosts_of_each_slice_are_those_that_ray_reserves(tpu):
 
 
 def test_ray_train_is_told_the_slice_of_its_nodes():
+    from raytrain_app.launch.ray.trainer import scaling_config
+
     labels = {"ray.io/tpu-topology": "4x4", "ray.io/accelerator-type": "TPU-V6E"}
     nodes = [{"Alive": True, "Resources": {}, "Labels": {}}, {"Alive": True, "Resources": {"TPU": 4}, "Labels": labels}]
     config = scaling_config(4, {"TPU": 4}, nodes)
