@@ -13,12 +13,19 @@ import torch
 import torch.nn.functional as F
 
 from raytrain_app.model.attention.spans import Scoring
-from tests.support.ranks import on_ranks
+from tests.support.ranks import close_pools, on_ranks
 
 pytestmark = pytest.mark.xla
 
 SEGMENTS = np.array([np.repeat(range(4), lengths) for lengths in [(290, 3, 270, 13), (1, 400, 100, 75)] * 2])
 PLAIN = Scoring(0.2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_process():
+    """These tests leave graphs that only a TPU can compile."""
+    yield
+    close_pools()
 
 
 def random_inputs(head_dim=8):

@@ -22,8 +22,8 @@ pytestmark = pytest.mark.xla
 )
 def test_a_resumed_run_equals_the_reference(job_of, family, settings, layout):  # noqa: F811
     job = job_of(family, count=7)
-    # Two other processes make it, since torch_xla fails in one that has already run a backward pass.
-    rows, model = read_lines(job["data"]["train"]), starting_model(job, workers=2)
+    # Three other processes make it, since torch_xla fails in one that has already run a backward pass.
+    rows, model = read_lines(job["data"]["train"]), starting_model(job, workers=3)
     own = ["train.batch_size=5", "train.steps=4", "train.optimizer={eps: 1e-4}", f"data.eval={job['data']['train']}"]
     train_on(1, job, "parallel.device=xla", *own, *settings, task=stop_after_two_steps)
     run = train_on(1, job, "parallel.device=xla", *own, *settings)
