@@ -23,7 +23,7 @@ PLAIN = Scoring(0.2)
 
 @pytest.fixture(scope="module", autouse=True)
 def own_process():
-    """These tests leave graphs that only a TPU can compile."""
+    """JAX brings a second XLA runtime, and a process in which both have run may crash later."""
     yield
     close_pools()
 
