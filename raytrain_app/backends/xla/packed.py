@@ -16,7 +16,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.data.packing import Pack
 from raytrain_app.job.schema import Job
 
-_WARM_UP_STEPS = 2  # a graph's first run changes how its results are sharded, so its second run compiles too
+_WARM_UP_STEPS = 2  # a graph's first run may change how its results are sharded, and its second then compiles too
 
 
 class PackedEngine(XlaEngine):
