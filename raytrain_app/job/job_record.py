@@ -14,7 +14,9 @@ from raytrain_app.job.schema import Job
 
 FORMAT = 1
 ID_BYTES = 8
-TOKENISATION = 2  # since 2, replies are trained as they are served, and a chat is sampled as one row
+# Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
+# the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens.
+TOKENISATION = 3
 
 
 @dataclass(frozen=True)

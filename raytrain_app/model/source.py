@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from raytrain_app.data.images.decoding import require_pillow
 from raytrain_app.data.labels import keeps
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, first_line, suggest
+from raytrain_app.job.job_record import TOKENISATION
 from raytrain_app.job.location import Location
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection, traits_of
@@ -30,6 +31,7 @@ from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.quantization.published import refuse_unknown_format
 from raytrain_app.model.random_weights import with_random_weights
+from raytrain_app.model.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class ModelSource:
     has_new_classes: bool = False  # so that any last layer in the checkpoint is of no use
     processor: Processor | None = None  # if the model is shown images
     trains_tower: bool = False
+    tokenisation: int = TOKENISATION  # the rules that the run began under
 
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
@@ -81,10 +84,7 @@ class ModelSource:
     def tokenizer(self) -> Any | None:
         if not matching(self.files.small, TOKENIZER_FILES):
             return None
-        tokenizer = AutoTokenizer.from_pretrained(self.files.folder(), trust_remote_code=self.trust_remote_code)
-        known = tokenizer.get_added_vocab()  # adding one of these again would stop it being special
-        if new := [token for token in self.added_tokens if token not in known]:
-            tokenizer.add_tokens(new)
+        tokenizer = load_tokenizer(self.files.folder(), self.added_tokens, self.trust_remote_code, self.tokenisation)
         if self.processor and self.processor.token_id >= 0:  # a server renders a chat with images by this template
             tokenizer.chat_template = self.processor.loaded.chat_template or tokenizer.chat_template
         return tokenizer

@@ -83,7 +83,7 @@ def prepare_run(
     if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
     tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
-    is_older = stored and tokenisation < TOKENISATION
+    is_older = stored and tokenisation == 1
     prepare = StoredTokens(folder, stored[1], report).prepare if stored and is_older else Preparer.prepare
     vocabulary = source.vocabulary(tokenizer)
     inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)

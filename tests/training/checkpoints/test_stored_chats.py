@@ -79,5 +79,5 @@ def test_a_run_that_sampled_each_reply_of_a_chat_alone_goes_on_doing_so(job_for)
     assert spec.train.rows_by_source() == (3,)
     spec.folder.store(spec.job, spec.record)
     for file in Path(spec.folder.path).glob("*job.yaml"):
-        file.write_text(file.read_text().replace("  tokenisation: 2\n", ""))
+        file.write_text(file.read_text().replace("  tokenisation: 3\n", ""))
     assert spec_of(job, "train.steps=2").train.rows_by_source() == (6,)
