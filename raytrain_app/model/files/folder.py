@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ COMPANION_FILES = (
     "*.py",
 )
 _SAMPLES, _SAMPLE_BYTES = 256, 256 << 10
+_OF_FILES = "files "
+
+Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of last change
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Files:
     weights: tuple[str, ...]
     fingerprint: str
     revision: str | None = None
+    stamps: Stamps = ()  # of the fingerprinted files, when they were fingerprinted
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Returns a folder on this node that holds at least `names`."""
@@ -71,8 +76,29 @@ class Files:
         return parse_json(path.read_bytes(), path)
 
     def weight_paths(self) -> list[Path]:
-        folder = self.fetch(self.weights)
+        """Returns the weights on this node. Raises `JobError` if they have changed since they were fingerprinted."""
+        names = [name for name, _, _ in self.stamps]
+        folder = self.fetch(names or self.weights)
+        with _reading("model.path", self.location):
+            stamps = _stamps(folder, names)
+            is_unchanged = stamps == self.stamps or self.fingerprint == _fingerprint_of_copy(
+                folder, stamps, is_sampled="://" in self.location
+            )
+        if not is_unchanged:
+            raise JobError(
+                f"{self.location}: this model has changed since the command started, or differs between the nodes; "
+                "restore it, and run the same command again."
+            )
         return [folder / name for name in self.weights]
+
+    def has_content(self, kind: Kind, fingerprint: str) -> bool:
+        """Tells whether these files are a copy of those with that fingerprint, wherever those were."""
+        if not fingerprint.startswith(_OF_FILES):
+            return False
+        names = (kind.config, *self.weights)
+        folder = self.fetch(names)
+        stamps = _stamps(folder, names)
+        return any(fingerprint == _fingerprint_of_copy(folder, stamps, is_sampled) for is_sampled in (True, False))
 
 
 @dataclass(frozen=True)
@@ -130,15 +156,15 @@ def folder_files(key: str, location: str, kind: Kind) -> Files:
     with _reading(key, location):
         listing = files_in(folder)
         small, weights = choose_files(key, location, kind, listing, lambda name: (folder / name).read_bytes())
-        digest = _sampled_digest if is_uri else lambda file: hashlib.file_digest(file, "sha256").digest()
-        with ThreadPoolExecutor() as pool:
-            digests = pool.map(lambda name: (folder / name).read_with(digest), (kind.config, *weights))
-            fingerprint = f"files {hashlib.sha256(b''.join(digests)).hexdigest()[:16]}"
-    if not is_uri:
-        return Files(location, small, weights, fingerprint)
-    stamps = [(name, listing[name].size, listing[name].mtime_ns) for name in (*small, *weights)]
-    version = hashlib.sha256(repr((location, fingerprint, stamps)).encode()).hexdigest()[:32]
-    return RemoteFiles(location, small, weights, fingerprint, key=key, version=version)
+        names = (kind.config, *weights)
+        if not is_uri:
+            stamps = _stamps(Path(folder), names)
+            return Files(location, small, weights, _fingerprint(folder, names, is_sampled=False), stamps=stamps)
+        fingerprint = _fingerprint(folder, names, is_sampled=True)
+    versions = [(name, listing[name].size, listing[name].mtime_ns) for name in (*small, *weights)]
+    version = hashlib.sha256(repr((location, fingerprint, versions)).encode()).hexdigest()[:32]
+    stamps = tuple((name, listing[name].size, 0) for name in names)  # no copy has this time, so each is checked
+    return RemoteFiles(location, small, weights, fingerprint, stamps=stamps, key=key, version=version)
 
 
 def files_in(folder: Location) -> dict[str, Any]:
@@ -153,6 +179,24 @@ def names_in(key: str, location: str) -> set[str]:
     with _reading(key, location):
         folder = Location.of(location)
         return set() if folder.info().is_file else set(folder.listing())
+
+
+def _stamps(folder: Path, names: Sequence[str]) -> Stamps:
+    found = {name: (folder / name).stat() for name in names}
+    return tuple((name, status.st_size, status.st_mtime_ns) for name, status in found.items())
+
+
+def _fingerprint(folder: Location, names: Sequence[str], is_sampled: bool) -> str:
+    digest = _sampled_digest if is_sampled else lambda file: hashlib.file_digest(file, "sha256").digest()
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(lambda name: (folder / name).read_with(digest), names)
+        return _OF_FILES + hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+@lru_cache
+def _fingerprint_of_copy(folder: Path, stamps: Stamps, is_sampled: bool) -> str:
+    """Fingerprints files on this node. They are read again only once their stamps have changed."""
+    return _fingerprint(Location.of(folder), [name for name, _, _ in stamps], is_sampled)
 
 
 def _sampled_digest(file: Any) -> bytes:
