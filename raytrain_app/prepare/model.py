@@ -16,7 +16,7 @@ from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.heads import classifies_images, gives_scores, score_heads
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.probe import why_not_balanced, why_not_packable
-from raytrain_app.model.quantization.published import format_of
+from raytrain_app.model.quantization.requantizing import quantized_base_note
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.units import fsdp_units
@@ -91,11 +91,9 @@ def _check_expert_groups(size: int, model: Any) -> None:
 
 def method_notes(job: Job, source: ModelSource) -> Iterator[str]:
     """Yields a note wherever the weights take more memory, or less of them is trained, than the user may expect."""
-    if source.quantization and not job.model.quantize:
-        yield (
-            f"This model is stored in {format_of(source.quantization)}, and is dequantised as it loads. "
-            "For QLoRA, set model.quantize: nf4 beside model.lora."
-        )
+    note = quantized_base_note(source, is_qlora=bool(job.model.quantize))
+    if note:
+        yield note
     if classes := objective_settings(job.objective).class_names:
         head = "a new head" if source.has_new_classes or job.model.weights == "random" else "the checkpoint's own head"
         yield f"Classifying into {len(classes):,} classes, with {head}"

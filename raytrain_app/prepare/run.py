@@ -16,6 +16,7 @@ from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job, listed, profiled_steps, traits_of, updated
 from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.images import has_vision_tower
+from raytrain_app.model.quantization.requantizing import refuse_changed_4bit_base
 from raytrain_app.model.source import ModelSource, source_of, starting_source
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
@@ -76,6 +77,8 @@ def prepare_run(
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     check_against_model(job, source)
+    if training and not stored:
+        refuse_changed_4bit_base(source, tuning_method_for(job, source))
     for note in method_notes(job, source):
         report(Notice(note))
     if metrics and traits_of(job).head != "tokens":

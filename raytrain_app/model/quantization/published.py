@@ -14,8 +14,9 @@ from raytrain_app.model.quantization.library import bitsandbytes
 
 Read = Callable[[str], Tensor]  # returns a tensor of the checkpoint, by key
 
-_BNB_STATE = ".quant_state.bitsandbytes__"
-_BNB_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+BNB_4BIT = "bitsandbytes 4-bit"
+BNB_STATE = ".quant_state.bitsandbytes__"
+BNB_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _FP8_SCALE = "_scale_inv"
 _ADVICE = "use the model in 16 bits, with model.quantize: nf4 to save memory."
 
@@ -47,9 +48,9 @@ def _bnb_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
         return weight.T.contiguous() if checkpoint.has_conv1d else weight  # a Conv1D is saved as a Linear
 
     for state in checkpoint.stored:
-        key, is_state, _ = state.partition(_BNB_STATE)
+        key, is_state, _ = state.partition(BNB_STATE)
         if is_state:
-            parts = [state, *(f"{key}.{part}" for part in _BNB_PARTS if f"{key}.{part}" in checkpoint.stored)]
+            parts = [state, *(f"{key}.{part}" for part in BNB_PARTS if f"{key}.{part}" in checkpoint.stored)]
             shape = tuple(json.loads(checkpoint.read(state).numpy().tobytes())["shape"])
             shape = shape[::-1] if checkpoint.has_conv1d else shape
             yield Quantized(key, shape, [key, *parts], partial(dequantize, key, parts))
@@ -91,7 +92,7 @@ def _mxfp4_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
             yield Quantized(key, shape, parts, partial(dequantize, parts, shape))
 
 
-_FORMATS = {"bitsandbytes 4-bit": _bnb_weights, "fp8": _fp8_weights, "mxfp4": _mxfp4_weights}
+_FORMATS = {BNB_4BIT: _bnb_weights, "fp8": _fp8_weights, "mxfp4": _mxfp4_weights}
 
 
 def format_of(settings: Any) -> str:
