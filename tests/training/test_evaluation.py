@@ -114,7 +114,7 @@ def test_replies_take_the_likeliest_token_whatever_the_generation_config_asks_fo
     expected = tokenizer.decode(reply).strip()
     assert generation["text"] == Generator(FinishedRun.open(str(run.folder))).answer("sky?", 3) == expected
     exported = json.loads(next(run.folder.glob("*/generation_config.json")).read_text())
-    assert asked.items() <= exported.items()
+    assert asked.keys().isdisjoint(exported)
 
 
 def test_replies_end_where_learned_positions_do(job_for):
