@@ -51,4 +51,5 @@ def with_random_weights(source: "ModelSource", seed: int) -> "ModelSource":
     files = source.files
     fingerprint = f"random weights for {files.fingerprint}"
     plain = replace(source, seed=seed, has_new_classes=False)
-    return replace(plain, files=RandomFiles(files.location, files.small, (), fingerprint, files.revision, plain))
+    random_files = RandomFiles(files.location, files.small, (), fingerprint, files.revision, source=plain)
+    return replace(plain, files=random_files)
