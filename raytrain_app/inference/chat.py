@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
+from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.forms import Pair
 from raytrain_app.data.images.chats import ImageChatRows
-from raytrain_app.data.rows import BadRow
+from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.inference.generator import Generator
-from raytrain_app.job.errors import printable
+from raytrain_app.job.errors import JobError, printable
 from raytrain_app.reporting.tool_calls import Parsed
 
 _HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
@@ -44,6 +45,8 @@ class _Streamer:
 
 
 def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+    if tools:
+        _refuse_unseen_tools(generator, tools)
     has_history = generator.encoder.renderer is not None
     print(_HELP if has_history else "The model has no chat template, so each line stands alone.", file=sys.stderr)
     if generator.encoder.image_columns:
@@ -68,6 +71,19 @@ def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] 
             if not sys.stdin.isatty():
                 raise
             print("\nThat exchange is left out of the conversation.", file=sys.stderr)
+
+
+def _refuse_unseen_tools(generator: Generator, tools: list[dict[str, Any]]) -> None:
+    renderer = generator.encoder.renderer
+    if renderer is None:
+        raise JobError(
+            "--tools: the model has no chat template, so it would never see them; leave them out, or train it with "
+            "data.chat_template: chatml."
+        )
+    try:
+        refuse_omitted_tools(renderer.template, tools)
+    except UnfitJob as error:
+        raise JobError(f"--tools: {error}") from None
 
 
 def _read_image(generator: Generator, path: str) -> list[ChatImage]:

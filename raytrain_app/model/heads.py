@@ -1,5 +1,6 @@
 """Reward models and classifiers: `transformers`' own classes, whose head gives a score or classes instead of tokens."""
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_FOR_SEQUE
 from raytrain_app.job.errors import JobError
 
 _CLASSIFIER_SCALE = 0.02  # of a new head's weights, as in BERT and ViT
+_NAMES_A_PAD = re.compile(r"(?<![a-z])pad(?![a-z])", re.IGNORECASE)  # as in Llama 3's <|finetune_right_pad_id|>
 
 
 def gives_scores(config: Any) -> bool:
@@ -32,6 +34,20 @@ def class_names(config: Any) -> list[str]:
 
 def _is_built_for(config: Any, task: str) -> bool:
     return any(f"For{task}" in name for name in config.architectures or ())
+
+
+def pad_id_for_head(tokenizer: Any | None, tokenisation: int) -> int | None:
+    """Returns the token that pads a reward model's or a classifier's batches.
+
+    `transformers` scores the last token that is no pad. So a tokenizer that has none, such as GPT-2's, lends a token
+    that texts don't end in, or else its end token. A run with a `tokenisation` below 3 began without that loan.
+    """
+    if tokenizer is None or tokenizer.pad_token_id is not None or tokenisation < 3:
+        return getattr(tokenizer, "pad_token_id", None)
+    added = sorted(tokenizer.added_tokens_decoder.items())
+    reserved = [token_id for token_id, token in added if token.special and _NAMES_A_PAD.search(token.content)]
+    candidates = (*reserved, tokenizer.unk_token_id, tokenizer.eos_token_id)
+    return next((token_id for token_id in candidates if token_id is not None), None)
 
 
 def as_reward_model(settings: Mapping[str, Any], config: Any, pad_id: int | None) -> dict[str, Any]:

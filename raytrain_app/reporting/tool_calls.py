@@ -31,7 +31,8 @@ class ReplyParser:
         for ending in ("", self.format.closer) if getattr(self.tokenizer, "response_template", None) else ():
             with suppress(Exception):  # a model may write anything, and the parser has no one type for its errors
                 parsed = self.tokenizer.parse_response(text + ending, prefix=end_of_prompt)
-                if calls := [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]:
+                calls = [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]
+                if calls and all(isinstance(call["arguments"], dict) for call in calls):
                     return Parsed(answer, (parsed.get("content") or "").strip(), reasoning, calls)
         return Parsed(answer, answer, reasoning, calls_in(answer))
 

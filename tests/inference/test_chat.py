@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
 from typer.testing import CliRunner
 
+from raytrain_app import JobError
 from raytrain_app.cli.main import app
 from tests.inference.test_predict import asking, plain
+from tests.support.jobs import job_dict, train_on
+from tests.support.templates import TOOLS
 
 
 def run(*arguments, lines):
@@ -29,3 +33,16 @@ def test_generate_reads_a_json_line_as_a_row_and_other_json_as_text(fitted):
     rows = [{"prompt": "sky?"}, {"id": 7, "q": "who asks?"}, {"messages": history}, {"prompt": '{"other": 1}'}]
     printed = list(map(json.loads, run("generate", fitted, "--json", lines=lines)))
     assert printed == [row | {"prediction": reply} for row, reply in zip(rows, replies, strict=True)]
+
+
+def test_tools_are_refused_under_a_template_that_drops_them(fitted, tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    with pytest.raises(JobError, match=r"--tools: the chat template leaves out .*tool.*chatml"):
+        run("chat", fitted, "--tools", tmp_path / "tools.json", lines=["sky?"])
+
+
+def test_tools_are_refused_without_a_template(tiny, tmp_path):
+    job = job_dict(tmp_path, tiny("gpt2"), [{"prompt": "sky?", "completion": "blue"}])
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    with pytest.raises(JobError, match="--tools: the model has no chat template"):
+        run("chat", train_on(1, job).folder, "--tools", tmp_path / "tools.json", lines=["sky?"])

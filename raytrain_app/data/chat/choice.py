@@ -5,6 +5,7 @@ import re
 from importlib import resources
 from typing import Any
 
+from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.job.encoding import decode
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.location import Location
@@ -41,9 +42,12 @@ def choose_template(data: DataSection, tokenizer: Any) -> str | None:
     """Returns the job's template or else the tokenizer's, with `data.chat_template_args` as its defaults."""
     given = data.chat_template and read_template(data.chat_template)
     template = _built_in(tokenizer) if given == BUILT_IN else given or _merge_templates(tokenizer.chat_template or "")
+    plain = without_default_system(template)
+    if data.system is not None:  # the job's own system prompt, or "" for none, replaces an earlier export's
+        template = plain
     defaults = []
     for name, value in data.chat_template_args.items():
-        if name in _RESERVED or not name.isidentifier() or not re.search(rf"\b{name}\b", template):
+        if name in _RESERVED or not name.isidentifier() or not re.search(rf"\b{name}\b", plain):
             cause = "comes from the rows" if name in _RESERVED else "is not a variable of the chat template"
             raise JobError(f"data.chat_template_args: {name} {cause}; remove it, or set data.chat_template.")
         defaults.append(f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n")

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, is_trained, shape_of, with_arguments
 from raytrain_app.data.chat.replies import ReplyWriter, Transcript
 from raytrain_app.data.chat.reply_format import END_THINK, THINK
-from raytrain_app.data.chat.template import MARKER, Refused
+from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
 from raytrain_app.data.rows import UnfitJob
+
+_LEFT_OUT = (
+    "the chat template leaves out {}, so the model would never see it; set data.chat_template to one that shows it, "
+    "such as the built-in chatml, or "
+)
 
 
 class _Part(NamedTuple):
@@ -32,6 +37,18 @@ def refuse_omissions(writer: ReplyWriter) -> None:
         raise omission(" and ".join(dict.fromkeys(_described(chat, part) for part in (missing[0], missing[-1]))))
 
 
+def refuse_omitted_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> None:
+    """Raises if the prompt for a question would not show each of the tools."""
+    marked, parts = _marked(Chat([QUESTION], tools))
+    try:
+        prompt = template.text(marked, as_prompt=True).lower()
+    except Refused:  # the template objects to the markers, or wants more than a question
+        return
+    for part in parts[: len(tools)]:
+        if part.marker not in prompt:
+            raise UnfitJob(_LEFT_OUT.format(part.kind) + "leave out the tools.")
+
+
 def refuse_shortened(chat: Chat, transcripts: list[Transcript]) -> None:
     """Raises if the template cut something out of a reply's text, which no marker would reveal."""
     for transcript in transcripts:
@@ -43,10 +60,7 @@ def refuse_shortened(chat: Chat, transcripts: list[Transcript]) -> None:
 
 
 def omission(what: str) -> UnfitJob:
-    return UnfitJob(
-        f"the chat template leaves out {what}, so the model would never see it; set data.chat_template to one "
-        "that shows it, such as the built-in chatml, or take it out of the data."
-    )
+    return UnfitJob(_LEFT_OUT.format(what) + "take it out of the data.")
 
 
 def _missing(writer: ReplyWriter, parts: list[_Part]) -> Iterator[_Part]:

@@ -20,7 +20,7 @@ def default_system(data: DataSection) -> str | None:
 
     `system` is plain text, so braces in it name no columns. A source's own takes the place of `data.system`.
     """
-    prompts = {source.system or data.system or None for source in listed(data.train)}
+    prompts = {(data.system if source.system is None else source.system) or None for source in listed(data.train)}
     return prompts.pop() if len(prompts) == 1 else None
 
 

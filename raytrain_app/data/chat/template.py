@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateSyntaxError
 
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message, with_arguments
+from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.job.errors import JobError, counted, first_line
 
@@ -41,13 +42,15 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Any, today: date) -> None:
         self.tokenizer = tokenizer
         # Some templates print the date. Using the run's start date keeps the tokens the same on a later day.
-        self.source = _TODAY.sub(lambda call: repr(today.strftime(call[2])), source)
-        self._has_developer_role = bool(re.search(r"""["']developer["']""", source))
+        self.whole_source = _TODAY.sub(lambda call: repr(today.strftime(call[2])), source)
+        # An export's default system prompt is the user's text, so it says nothing of what the template can do.
+        self.source = without_default_system(self.whole_source)
+        self._has_developer_role = bool(re.search(r"""["']developer["']""", self.source))
 
     def text(self, chat: Chat, *, as_prompt: bool = False) -> str:
         if "tool_calls" in set().union(*chat.messages):
             chat = chat.with_messages(_with_call_style(chat.messages, self._call_style))
-        return self._render(chat, self._wants_parts, as_prompt)
+        return self._render(chat, self.wants_parts, as_prompt)
 
     def has_variable(self, name: str) -> bool:
         """Tells whether a row may set `name`: the template reads it, and it is no option of the rendering itself."""
@@ -59,7 +62,7 @@ class ChatTemplate:
         return set(re.findall(r"\w+", self.source)) - options - {"messages", "conversations", "self"}
 
     @cached_property
-    def _wants_parts(self) -> bool:
+    def wants_parts(self) -> bool:
         """Detects a template that shows content only if it is a list of parts, as some vision models' do."""
         chat = Chat([QUESTION, {"role": "assistant", "content": MARKER}])
         return MARKER not in self._probe(chat, False) and MARKER in self._probe(chat, True)
@@ -69,7 +72,7 @@ class ChatTemplate:
         """Detects whether calls need ids, whether their arguments are JSON text, and how no content is written."""
         styles = [_CallStyle(*options) for options in product((False, True), (False, True), ("", None))]
         for style in styles:
-            text = self._probe(Chat(_with_call_style([QUESTION, CALLING], style), TOOLS), self._wants_parts)
+            text = self._probe(Chat(_with_call_style([QUESTION, CALLING], style), TOOLS), self.wants_parts)
             if MARKER in text and f"{{'{MARKER}'" not in text:  # that would be Python's spelling, not JSON
                 return style
         return styles[0]
@@ -88,7 +91,7 @@ class ChatTemplate:
             else message
             for message in chat.messages
         ]
-        options = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": self.source}
+        options = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": self.whole_source}
         try:
             text = self.tokenizer.apply_chat_template(messages, chat.tools, **options, **chat.arguments)
         except TemplateSyntaxError as error:
