@@ -190,11 +190,12 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     from raytrain_app.model.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
     from raytrain_app.prepare.from_data import with_settings_from_data
+    from raytrain_app.prepare.stages import with_earlier_stage
     from raytrain_app.reporting.preview import describe_data
 
-    job = with_settings_from_data(job)
-    config, vocabulary = config_and_vocabulary(job)
     with ProgressView() as view:
+        job = with_settings_from_data(with_earlier_stage(job, view.show))
+        config, vocabulary = config_and_vocabulary(job)
         inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
     return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
 

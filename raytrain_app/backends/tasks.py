@@ -3,14 +3,19 @@
 import gc
 from dataclasses import replace
 
+import torch.distributed as dist
+
 from raytrain_app.backends import backend_for
 from raytrain_app.job.location import storage_errors
 from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.events import Notice, Stopped
 from raytrain_app.training import loop
+from raytrain_app.training.chat_tokens import with_chat_tokens
 from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
+from raytrain_app.training.export.verifying import Exported, verify
+from raytrain_app.training.metrics.run_log import finish_run
 from raytrain_app.training.preflight import Attempt, begin_attempt
 from raytrain_app.training.references import ReferenceTable
 from raytrain_app.training.spec import RunSpec
@@ -18,11 +23,19 @@ from raytrain_app.training.worker import Host, Worker
 
 
 def run_training(spec: RunSpec, host: Host) -> None:
-    """Trains the run, continuing from its latest checkpoint."""
+    """Trains the run, continuing from its latest checkpoint, and then exports it and scores the export."""
     with storage_errors(spec.folder.path):
         spec, attempt = begin_attempt(spec, host)
-        if worker := start_with_references(spec, host, attempt):
-            loop.train(worker, attempt)
+        worker = start_with_references(with_chat_tokens(spec, host), host, attempt)
+        ending = loop.train(worker, attempt) if worker else None
+        if worker is None or ending is None:
+            return
+        history, exported_step = ending
+        exported = Exported.by(worker, history.until(exported_step), attempt)
+        del worker  # the export is loaded in its place
+        scores = verify(exported, host, attempt, start_worker)
+        if dist.get_rank() == 0:
+            finish_run(exported.spec, host, attempt, history.result(exported_step) | scores.as_result())
 
 
 def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:

@@ -19,6 +19,7 @@ from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection, traits_of, updated
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.batch_norm import choose_batch_norm
 from raytrain_app.model.files.folder import matching
 from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.images.processor import Processor
@@ -103,6 +104,9 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         exclude={"revision", "config", "add_tokens", "init_from", "weights", "processor", "vision"}
     )
     model = _without_dropout(model) | {"path": str(scratch / "base")}
+    model["batch_norm"] = choose_batch_norm(job.model, config)
+    if model["lora"]:
+        model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
     train = job.train.model_dump(
         include={"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
     ) | {
@@ -115,7 +119,7 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         "recompute": 2 if job.train.recompute == "auto" else job.train.recompute,  # recompute only some blocks
     }
     if classifies_images(config):  # its losses fall far more quickly, and its rows are all one size
-        train |= {"learning_rate": 1e-4, "micro_tokens": "auto" if job.model.batch_norm == "batch" else 1}
+        train |= {"learning_rate": 1e-4, "micro_tokens": "auto" if model["batch_norm"] == "batch" else 1}
     return load_job(
         {
             "name": "check",

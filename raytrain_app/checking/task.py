@@ -10,13 +10,12 @@ import torch.distributed as dist
 from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.checking import hardware, numerics, whole_run
 from raytrain_app.checking.results import Check, Checking
-from raytrain_app.checking.whole_run import QuietHost
 from raytrain_app.job.errors import counted
 from raytrain_app.job.schema import updated
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec
-from raytrain_app.training.worker import Host, Worker
+from raytrain_app.training.worker import Host, QuietHost, Worker
 
 
 def run_checks(spec: RunSpec, host: Host) -> list[Check]:

@@ -1,7 +1,5 @@
 """Checks of a whole run on the job's storage: saving, resuming and exporting. Every rank calls each check."""
 
-from typing import Any
-
 import torch
 
 from raytrain_app.backends.tasks import run_training
@@ -10,31 +8,13 @@ from raytrain_app.checking.hardware import STORAGE_ADVICE
 from raytrain_app.checking.miniature import DISTINCT_ROWS, SAVED_STEP, STEPS
 from raytrain_app.checking.numerics import VERSIONS_ADVICE
 from raytrain_app.checking.results import Check
-from raytrain_app.job.location import Location
 from raytrain_app.model.files import find_files
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.reporting.events import Event, StepDone
+from raytrain_app.reporting.events import StepDone
 from raytrain_app.reporting.stored_run import read_lines
 from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.spec import RunSpec
-from raytrain_app.training.worker import Host
-
-
-class QuietHost:
-    """A host that collects a miniature run's events, which the user and the launcher should not see."""
-
-    def __init__(self, host: Host) -> None:
-        self.device, self.node, self.cores = host.device, host.node, host.cores
-        self.events: list[Event] = []
-
-    def report(self, event: Event) -> None:
-        self.events.append(event)
-
-    def stop_requested(self) -> str | None:
-        return None
-
-    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
-        """The launcher is not told of checkpoints that are about to be deleted."""
+from raytrain_app.training.worker import Host, QuietHost
 
 
 def check_resume(spec: RunSpec, host: Host) -> Check:

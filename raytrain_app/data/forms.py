@@ -72,7 +72,7 @@ class Forms:
     """Reads the rows of one source. The source's own templates take the place of the `data` section's."""
 
     def __init__(self, data: DataSection, source: SourceSection | None = None, key: str = "data", mixed: bool = False):
-        own = {name: value for name in RowReading.model_fields if (value := getattr(source, name, None))}
+        own = {name: value for name in RowReading.model_fields if (value := getattr(source, name, None)) is not None}
         replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
         if "prompt" in own or "completion" in own:  # the other half may still come from the section
             replaced -= {"prompt", "completion"}
@@ -81,7 +81,7 @@ class Forms:
         self._key, self._is_mixed = key, mixed
         self._shares_templates = mixed and not replaced
         self.is_told = any(getattr(self.data, name) for name in FORM_KEYS)  # or else each row's form is detected
-        self.system = self.data.system
+        self.system = self.data.system or None
         self.prompt, self._completion, self.text, self.chosen, self.rejected, self.label = (
             Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
             for name in ("prompt", "completion", "text", "chosen", "rejected", "label")
@@ -154,7 +154,7 @@ class Forms:
             turns = field_of(self._keys["messages"], columns, data.messages)
             return "messages", self.chat_of(cells, data.messages, turns)
         prompt, completion = self.prompt.fill(columns), self._completion.fill(columns)
-        return PAIR, Pair(prompt, completion, data.system, cells["chat_template_kwargs"])
+        return PAIR, Pair(prompt, completion, self.system, cells["chat_template_kwargs"])
 
     def _detected(self, cells: Cells) -> tuple[str, Content]:
         present = [names for names in _KNOWN if cells.names.issuperset(names)]

@@ -27,6 +27,7 @@ LLAMA_FACTORY = {
 }
 _DPO_LOSSES = ("sigmoid", "ipo", "hinge")
 _IMPLIED: dict[str, dict[str, Any]] = {"ipo": {"objective.loss": "ipo"}, "simpo": {"objective.sft_weight": 1.0}}
+_THEIR_SIMPO_BETA = 0.1  # the default of TRL, Axolotl and LLaMA-Factory
 _STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
 _ONLINE = f"there is no online or reinforcement learning; the objectives are {either(OBJECTIVES)}"
 
@@ -71,6 +72,8 @@ def translate_llama_factory(t: Translation) -> None:
 
 
 def _carry_settings(t: Translation, names: Mapping[str, tuple[str, ...]]) -> None:
+    if kind_of(t) == "simpo":
+        t.settings["objective.beta"] = _THEIR_SIMPO_BETA
     for ours, theirs in names.items():
         for key in theirs:
             if ours in OBJECTIVES[kind_of(t)].defaults:

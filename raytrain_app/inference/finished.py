@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 from raytrain_app.data.forms import PAIR
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.job.location import Location
-from raytrain_app.job.run_folder import RunFolder
+from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
-from raytrain_app.model.files import ADAPTER
+from raytrain_app.model.files import ADAPTER, Expected, find_files
 from raytrain_app.model.files.folder import parse_json
 
 
@@ -19,8 +18,7 @@ from raytrain_app.model.files.folder import parse_json
 class FinishedRun:
     folder: RunFolder
     job: Job
-    started: date
-    form: str
+    record: Record
 
     @classmethod
     def open(cls, run: str) -> "FinishedRun":
@@ -30,18 +28,33 @@ class FinishedRun:
         export = folder.model if folder.model.is_dir() or "adapter" not in exported_folders(job) else folder.adapter
         if export in folder.missing_exports(job):
             raise folder.export_is_gone(export)
-        return cls(folder, job, date.fromisoformat(record.started), record.form or PAIR)
+        return cls(folder, job, record)
+
+    @property
+    def started(self) -> date:
+        return date.fromisoformat(self.record.started)
+
+    @property
+    def form(self) -> str:
+        return self.record.form or PAIR
 
     def exported(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the exported model, or of the adapter if the run exported no model."""
         return self._read((self.folder.model if self.folder.model.is_dir() else self.folder.adapter) / name)
 
     def _can_stay_quantized(self) -> bool:
-        """Tells whether a QLoRA run's adapter and base are still there. The merged model may be too large to load."""
+        """Tells whether a QLoRA run's adapter and base are still as they were. The merged model may be too large."""
         if not (self.job.model.quantize and self.folder.adapter.is_dir()):
             return False
-        base = Path(self._read(self.folder.adapter / ADAPTER.config)["base_model_name_or_path"])
-        return base.exists() or not base.is_absolute()
+        adapter = self._read(self.folder.adapter / ADAPTER.config)
+        if adapter["revision"]:  # a commit on the hub can't change
+            return True
+        base = adapter["base_model_name_or_path"]
+        try:
+            find_files("model.path", base, expected=Expected(self.record.content["model.path"], "the base", base))
+        except JobError:
+            return False
+        return True
 
     def _read(self, file: Location) -> dict[str, Any]:
         if not file.exists():
@@ -57,7 +70,7 @@ class FinishedRun:
             adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
-        evaluate_once = {"every": None, "patience": None, "best": "loss"}
+        evaluate_once = {"every": None, "patience": None, "best": "loss", "direction": "min"}
         job = updated(self.job, train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
         overrides = as_list(overrides)
         if any(f"{key_of(override)}.".startswith("data.eval.") for override in overrides):

@@ -13,11 +13,13 @@ from raytrain_app.data.rows import BadRow, Number
 from raytrain_app.data.sources.json_values import is_bare_chat
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import traits_of, updated
+from raytrain_app.job.loading import key_of, load_job
+from raytrain_app.job.schema import traits_of, updated, with_train_tokens
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.loading import load_for_inference
 from raytrain_app.model.source import source_of
+from raytrain_app.model.starting_files import Recorded
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
@@ -25,16 +27,21 @@ from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
 from raytrain_app.training.evaluation.generation import greedy, room_to_reply
 from raytrain_app.training.evaluation.sampling import sampler_for
 
+_LOCATIONS = ("model.path", "model.init_from")
+
 
 class Generator:
     def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
         if (traits := traits_of(run.job)).head != "tokens":
             raise JobError(f"{run.folder.path}: {traits.model_name} generates nothing; use raytrain predict.")
-        self.job = run.job_for_questions(overrides)
-        job = run.job if base else self.job
+        overrides = list(overrides)
+        moves = [override for override in overrides if base and key_of(override) in _LOCATIONS]
+        self.job = run.job_for_questions([override for override in overrides if override not in moves])
+        job = load_job(run.job, moves) if base else self.job
         if job.model.init_from is None:  # then the weights already have any added tokens, or never had them
-            job = updated(job, model={"add_tokens": []})
-        source, self.tokenizer = source_of(job)
+            job = with_train_tokens(updated(job, model={"add_tokens": []}), [])
+        recorded = Recorded.start_of(run.record, run.job.model) if base else Recorded(run.record.tokenisation)
+        source, self.tokenizer = source_of(job, recorded=recorded)
         self._config = source.config()
         self.encoder = architecture_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
         self.questions = Questions(self.job.data, run.form)

@@ -17,6 +17,7 @@ _EXCLUDED: dict[str, Any] = {
     "data": {"train", "eval", "bad_rows", "image_root"},
     "train": {"epochs", "micro_tokens", "recompute", "share_prefixes", "compile"},
 }
+_RESOLVED_BY_WORKERS = ("train.precision", "model.lora.train_tokens")
 
 
 def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content: Mapping[str, str]) -> list[str]:
@@ -26,8 +27,9 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
     """
     before = {**_settings(old), **old_content}
     after = {**_settings(new), **new_content}
-    if old.train.precision == "auto":  # no worker has resolved the precision, so nothing depends on it yet
-        after["train.precision"] = "auto"
+    for key in _RESOLVED_BY_WORKERS:
+        if before.get(key) == "auto" and key in after:  # no worker has resolved it, so nothing depends on it yet
+            after[key] = "auto"
     return [
         f"{key}: was {_shown(before.get(key))}, now {_shown(after.get(key))}"
         for key in {**before, **after}
@@ -44,7 +46,9 @@ def _settings(job: Job) -> dict[str, Any]:
     settings["objective"] = objective.kind
     settings |= {f"objective.{key}": value for key, value in objective.values.items() if key not in OTHER_MODELS}
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
-        deciding = {"every", "best", "patience"} | ({"max_new_tokens"} if job.eval.best != "loss" else set())
+        deciding = {"every", "best", "direction", "patience"} | (
+            {"max_new_tokens"} if job.eval.best != "loss" else set()
+        )
         settings["eval"] = job.eval.model_dump(include=deciding)
     return dict(flat(settings))
 

@@ -10,9 +10,10 @@ from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.loading import RECORD_KEY, load_job, parse_yaml
 from raytrain_app.job.location import Location
+from raytrain_app.job.migrations import from_format_1
 from raytrain_app.job.schema import Job
 
-FORMAT = 1
+FORMAT = 2
 ID_BYTES = 8
 # Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
 # the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens.
@@ -28,6 +29,7 @@ class Record:
     versions: dict[str, str]
     form: str | None = None  # the commonest form of training row, which decides how a prompt is formatted
     tokenisation: int = 1  # the rules that the run began under, and keeps
+    first_format: int = 1  # the format that the run began in, whose defaults it keeps
     id: str = ""  # tells this run's checkpoints from those of an earlier run with the same name
 
 
@@ -52,7 +54,9 @@ def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
     try:
         record = TypeAdapter(Record).validate_python(fields)
         date.fromisoformat(record.started)
-        return load_job(raw), record
+        return load_job(from_format_1(raw) if fields["format"] == 1 else raw), record
+    except AttributeError:
+        raise Unreadable("a section is not a mapping") from None
     except ValueError:
         raise Unreadable(f"its {RECORD_KEY} is incomplete") from None
     except JobError as error:

@@ -19,11 +19,16 @@ class ObjectiveKind:
     # The keys that it takes under `objective`, with their defaults. `reference` and `teacher` each add a frozen model.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     metrics: tuple[str, ...] = ()  # what each step and evaluation reports beside the loss
+    eval_only_metrics: tuple[str, ...] = ()
     learning_rate: float | None = None  # the default for full tuning, if it is not that of supervised tuning
     head: Literal["tokens", "score", "classes"] = "tokens"
     needs_only_cross_entropy: bool = False
     reads_image_chats: bool = False
     extra_passes: int = 0  # forward passes without gradients that each step makes, over as many tokens as its own
+
+    @property
+    def eval_metrics(self) -> tuple[str, ...]:
+        return (*self.metrics, *self.eval_only_metrics)
 
     @property
     def uses_dropout(self) -> bool:
@@ -45,11 +50,14 @@ class ObjectiveKind:
 
 _REWARDS = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
 _PAIRWISE = ("rewards/accuracies", "rewards/margins", *_REWARDS)
+# For every other built-in metric, higher is better.
+LOWER_IS_BETTER = ("loss", "perplexity", "nll_loss", "kl", "rewards/rejected", "logps/rejected")
 
 OBJECTIVES = {
     "sft": ObjectiveKind(
         "raytrain_app.objectives.supervised:Supervised",
         "Supervised fine-tuning",
+        eval_only_metrics=("perplexity",),
         needs_only_cross_entropy=True,
         reads_image_chats=True,
     ),
@@ -65,7 +73,7 @@ OBJECTIVES = {
         "raytrain_app.objectives.simpo:Simpo",
         "SimPO",
         rows="pairs",
-        defaults={"beta": 0.1, "margin": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0},
+        defaults={"beta": 2.0, "margin": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0},
         metrics=_PAIRWISE,
         learning_rate=1e-6,
     ),

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from raytrain_app.job.fields import COUNT, FLAG, Count, Names, Section, Text, field
+from raytrain_app.job.fields import COUNT, FLAG, Auto, Count, Names, Section, Text, field
 
 
 class LoraSection(Section):
@@ -16,6 +16,7 @@ class LoraSection(Section):
     dora: bool = field(False, FLAG)
     rslora: bool = field(False, FLAG)
     also_train: list[Text] = field([], "a list of modules, such as [embed_tokens, lm_head]")
+    train_tokens: Auto | list[Text] = field("auto", 'auto, or a list such as ["<|im_end|>"]')
 
     @model_validator(mode="after")
     def _peft_can_load_it(self) -> "LoraSection":
@@ -33,7 +34,7 @@ class ModelSection(Section):
     weights: Literal["pretrained", "random"] = field("pretrained", "pretrained or random")
     processor: dict[str, JsonValue] = field({}, "a mapping such as {size: {shortest_edge: 128}}")
     vision: Literal["auto", "none", "frozen", "train"] = field("auto", "auto, none, frozen or train")
-    batch_norm: Literal["frozen", "batch"] = field("frozen", "frozen or batch")
+    batch_norm: Literal["auto", "frozen", "batch"] = field("auto", "auto, frozen or batch")
     lora: LoraSection | None = field(None, "a mapping such as {rank: 16, alpha: 32}, or null")
     quantize: Literal["nf4"] | None = field(None, "nf4 or null")
     freeze: list[Text] = field([], 'a list of names or patterns, such as [embed_tokens, "layers.[0-7]"]')

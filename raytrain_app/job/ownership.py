@@ -57,6 +57,15 @@ def replacing_export(export: Location, check: Callable[[], None] = lambda: None)
     return export.replacing_folder(write_manifest, check)
 
 
+def rewrite_card(export: Location, card: str) -> None:
+    """Replaces the model card of an export that raytrain has just written."""
+    refuse_to_replace(export)
+    content = card.encode()
+    files = {*_own_files(export).items(), ("README.md", len(content))}
+    _manifest_of(export).write_bytes(json.dumps(sorted(files)).encode())
+    (export / "README.md").write_bytes(content)
+
+
 def refuse_to_replace(export: Location) -> None:
     """Raises `JobError` unless the export is missing, or raytrain wrote all that it holds."""
     if export.is_link() or export.info().is_file:

@@ -51,7 +51,7 @@ class RowReading(Section):
     completion: Text | None = field(None, _TEMPLATE)
     text: Text | None = field(None, _TEMPLATE)
     messages: Text | None = field(None, "the name of the column that holds the chat")
-    system: Text | None = field(None, "text in quotes, or null")
+    system: str | None = field(None, 'text in quotes, "" for none, or null')
     references: Text | None = field(None, "the name of a column that holds a list of right answers")
     chosen: Text | None = field(None, _TEMPLATE)
     rejected: Text | None = field(None, _TEMPLATE)
@@ -223,9 +223,10 @@ class EvalSection(Section):
     )
     max_new_tokens: Count = field(128, COUNT)
     batch_size: Count = field(16, COUNT)
-    best: Literal["loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL", "tool_calls"] | Text = field(
-        "loss", "the name of a metric, such as loss or exact_match"
+    best: Literal["auto", "loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL", "tool_calls"] | Text = field(
+        "auto", "the name of a metric, such as loss or exact_match"
     )
+    direction: Literal["auto", "min", "max"] = field("auto", "auto, min if lower is better, or max if higher is")
     patience: Count | None = field(None, "a number of evaluations, or null")
 
     @model_validator(mode="after")
@@ -248,7 +249,7 @@ class SamplingSection(Section):
 
 
 class ExportSection(Section):
-    checkpoint: Literal["last", "best"] = field("last", "last or best")
+    checkpoint: Literal["auto", "last", "best"] = field("auto", "auto, last or best")
     dtype: Auto | Precision = field("auto", "auto, fp32, bf16 or fp16")
     merge: bool = field(True, FLAG)
     hub: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=192)] | None = field(
@@ -289,10 +290,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> "Job":
-        names = [source.name for source in listed(self.data.eval or self.data.train) if source.name]
-        metrics = [self.eval.best, *(self.eval.best.removeprefix(f"{name}_") for name in names)]
-        own = objective_settings(self.objective).traits.metrics
-        if not set(own).isdisjoint(metrics):
+        metrics, own = meanings_of_best(self), traits_of(self).eval_metrics
+        if self.eval.best == "auto" or not set(own).isdisjoint(metrics):
             return self
         needed = next(filter(None, map(_SCORES.get, metrics)), None)
         if needed not in ("loss", *self.eval.metrics) and (needed or not any(":" in m for m in self.eval.metrics)):
@@ -337,6 +336,18 @@ def traits_of(job: Job) -> ObjectiveKind:
     return objective_settings(job.objective).traits
 
 
+def meanings_of_best(job: Job) -> list[str]:
+    """Returns the metrics that `eval.best` may name, since it may begin with the name of an eval source."""
+    names = [source.name for source in listed(job.data.eval or job.data.train) if source.name]
+    return [job.eval.best, *(job.eval.best.removeprefix(f"{name}_") for name in names)]
+
+
+def built_in_metrics(job: Job) -> list[str]:
+    """Returns the names of raytrain's own metrics that the job's evaluations report."""
+    scores = [name for name, needed in _SCORES.items() if needed in ("loss", *job.eval.metrics)]
+    return [*scores, *traits_of(job).eval_metrics]
+
+
 def model_locations(job: Job) -> dict[str, str]:
     """Returns every model that the job names, by its key."""
     named = [("model.path", job.model.path), ("model.init_from", job.model.init_from)]
@@ -363,3 +374,8 @@ def updated(job: Job, **sections: dict[str, Any]) -> Job:
     current = {**dict(job), "objective": objective_settings(job.objective)}
     changed = {name: current[name].model_copy(update=keys) for name, keys in sections.items()}
     return job.model_copy(update=changed)
+
+
+def with_train_tokens(job: Job, tokens: Auto | list[str]) -> Job:
+    lora = job.model.lora
+    return updated(job, model={"lora": lora and lora.model_copy(update={"train_tokens": tokens})})

@@ -13,12 +13,25 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain_app.job.schema import ModelSection
+from raytrain_app.model.building import meta_model
+from raytrain_app.model.heads import classifies_images
+
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def batch_norm_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
+
+
+def choose_batch_norm(settings: ModelSection, config: Any) -> str:
+    """Resolves `auto`. Random weights come with no statistics to freeze, so they are trained with the batch's."""
+    if settings.batch_norm != "auto":
+        return settings.batch_norm
+    is_from_scratch = settings.weights == "random" and classifies_images(config)
+    needs_batch = is_from_scratch and batch_norm_layers(meta_model(config, settings.trust_remote_code))
+    return "batch" if needs_batch else "frozen"
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from filelock import FileLock
 from raytrain_app.job.location import node_cache
 from raytrain_app.model.building import random_model
 from raytrain_app.model.files import MODEL, Files
+from raytrain_app.model.starting_files import RANDOM_WEIGHTS
 
 if TYPE_CHECKING:
     from raytrain_app.model.source import ModelSource
@@ -49,7 +50,7 @@ class RandomFiles(Files):
 
 def with_random_weights(source: "ModelSource", seed: int) -> "ModelSource":
     files = source.files
-    fingerprint = f"random weights for {files.fingerprint}"
+    fingerprint = RANDOM_WEIGHTS + files.fingerprint
     plain = replace(source, seed=seed, has_new_classes=False)
     random_files = RandomFiles(files.location, files.small, (), fingerprint, files.revision, source=plain)
     return replace(plain, files=random_files)

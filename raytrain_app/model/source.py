@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from raytrain_app.data.labels import keeps
 from raytrain_app.data.vocabulary import Vocabulary
 from raytrain_app.job.errors import JobError, first_line, suggest
 from raytrain_app.job.job_record import TOKENISATION
-from raytrain_app.job.location import Location
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, ModelSection, traits_of
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
-from raytrain_app.model.files.folder import LABELS, TOKENIZER_FILES, Kind, matching, names_in
+from raytrain_app.model.files.folder import LABELS, TOKENIZER_FILES, matching
 from raytrain_app.model.heads import (
     as_classifier,
     as_reward_model,
@@ -26,11 +25,13 @@ from raytrain_app.model.heads import (
     classifies_images,
     gives_classes,
     gives_scores,
+    pad_id_for_head,
 )
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.quantization.published import refuse_unknown_format
 from raytrain_app.model.random_weights import with_random_weights
+from raytrain_app.model.starting_files import NEW_RUN, Recorded, starting_files
 from raytrain_app.model.tokenizer import load_tokenizer
 
 
@@ -48,6 +49,7 @@ class ModelSource:
     processor: Processor | None = None  # if the model is shown images
     trains_tower: bool = False
     tokenisation: int = TOKENISATION  # the rules that the run began under
+    chosen_ids: tuple[int, ...] = ()  # those of `model.lora.train_tokens`
 
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
@@ -62,6 +64,25 @@ class ModelSource:
         if self.processor:
             self.processor.mark(config)
         return config
+
+    @property
+    def adapter_ids(self) -> list[int]:
+        """The tokens whose embeddings the starting adapter holds."""
+        indices = self.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if self.adapter else None
+        return [token for ids in (indices.values() if isinstance(indices, dict) else [indices or ()]) for token in ids]
+
+    @property
+    def trained_ids(self) -> list[int]:
+        """The tokens whose embeddings LoRA trains."""
+        return sorted({*self.added_ids, *self.chosen_ids, *self.adapter_ids})
+
+    def with_chosen_tokens(self, tokens: Sequence[str]) -> "ModelSource":
+        tokenizer = self.tokenizer() if tokens else None
+        ids = tokenizer.get_vocab() if tokenizer else {}
+        for token in tokens:
+            if token not in ids:
+                raise JobError(f"model.lora.train_tokens: the model has no token {token!r}; use model.add_tokens.")
+        return replace(self, chosen_ids=tuple(ids[token] for token in tokens))
 
     @property
     def has_a_scoring_adapter(self) -> bool:
@@ -90,8 +111,10 @@ class ModelSource:
         return tokenizer
 
     def generation_settings(self) -> dict[str, Any]:
-        if "generation_config.json" in self.files.small:
-            return self.files.read_json("generation_config.json")
+        # A run with a `tokenisation` below 3 began without its adapter's stop tokens.
+        for files in (self.adapter if self.tokenisation >= 3 else None, self.files):
+            if files and "generation_config.json" in files.small:
+                return files.read_json("generation_config.json")
         return GenerationConfig.from_model_config(self.config()).to_diff_dict()
 
     def stop_ids(self, learned: int | Iterable[int] | None) -> list[int]:
@@ -108,22 +131,28 @@ class ModelSource:
         return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
 
 
-def resolve_source(model: ModelSection, weights: bool = True) -> tuple[ModelSource, Any | None]:
-    """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape."""
-    if weights and model.weights == "pretrained":
-        return _resolved(model, *_starting_files(model, MODEL))
-    return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
+def resolve_source(
+    model: ModelSection, weights: bool = True, recorded: Recorded = NEW_RUN
+) -> tuple[ModelSource, Any | None]:
+    """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape.
+
+    Every command opens a base, a reference or a teacher here. Raises `WrongModelError` unless it is the `recorded` one.
+    """
+    if not weights:
+        return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
+    kind = MODEL if model.weights == "pretrained" else MODEL_CONFIG
+    return _resolved(model, *starting_files(model, kind, recorded), recorded.tokenisation)
 
 
-def source_of(job: Job, weights: bool = True) -> tuple[ModelSource, Any | None]:
+def source_of(job: Job, weights: bool = True, recorded: Recorded = NEW_RUN) -> tuple[ModelSource, Any | None]:
     """Returns `resolve_source` of the job's model, with the head that its objective trains, and any processor."""
-    source, tokenizer = _for_job(job, *resolve_source(job.model, weights))
+    source, tokenizer = _for_job(job, *resolve_source(job.model, weights, recorded))
     return with_random_weights(source, job.seed) if job.model.weights == "random" else source, tokenizer
 
 
 def starting_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
     """Returns the model that training starts with, `init_from` included, without looking at its weights."""
-    return _resolved(model, *_starting_files(model, MODEL_CONFIG))
+    return _resolved(model, *starting_files(model, MODEL_CONFIG))
 
 
 def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
@@ -133,7 +162,7 @@ def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
 
 
 def _for_job(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
-    source = _with_processor(job, _with_head(job, source, getattr(tokenizer, "pad_token_id", None)))
+    source = _with_processor(job, _with_head(job, source, pad_id_for_head(tokenizer, source.tokenisation)))
     return source, source.tokenizer() if source.processor else tokenizer
 
 
@@ -166,11 +195,14 @@ def _with_processor(job: Job, source: ModelSource) -> ModelSource:
     return replace(source, processor=processor, trains_tower=model.vision == "train")
 
 
-def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple[ModelSource, Any | None]:
+def _resolved(
+    model: ModelSection, files: Files, adapter: Files | None, tokenisation: int = TOKENISATION
+) -> tuple[ModelSource, Any | None]:
     settings, quantization = _without_quantization(files.read_json(MODEL.config))
     if quantization:
         refuse_unknown_format(quantization, files.location)
     source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), (), adapter, quantization)
+    source = replace(source, tokenisation=tokenisation)
     try:
         config, tokenizer = source.config(), source.tokenizer()
     except Exception as error:  # transformers has no one type for a model that it can't read
@@ -196,6 +228,8 @@ def _resolved(model: ModelSection, files: Files, adapter: Files | None) -> tuple
         grown = _overridden(source.settings, {"text_config": size} if "text_config" in settings else size, config, "")
         ids = sorted(set(tokenizer.convert_tokens_to_ids(model.add_tokens)))
         source = replace(source, settings=grown, added_ids=tuple(ids))
+    if model.lora and model.lora.train_tokens != "auto":
+        source = source.with_chosen_tokens(model.lora.train_tokens)
     return source, tokenizer
 
 
@@ -207,36 +241,6 @@ def _without_quantization(settings: dict[str, Any]) -> tuple[dict[str, Any], Any
         plain["text_config"], inner = _without_quantization(plain["text_config"])
         quantization = quantization or inner
     return plain, quantization
-
-
-def _starting_files(model: ModelSection, kind: Kind) -> tuple[Files, Files | None]:
-    """Returns the weights and the adapter to start from."""
-    key, earlier = "model.init_from", model.init_from
-    base = find_files("model.path", model.path, kind, model.revision)
-    if earlier is None:
-        return base, None
-    names = names_in(key, earlier)
-    if "job.yaml" in names:
-        if "result.json" not in names:
-            raise JobError(f"{key}: the run in {earlier} has not finished; finish it, or give a raytrain export of it.")
-        export = "adapter" if "adapter" in names and (model.lora or "model" not in names) else "model"
-        earlier = str(Location.of(earlier) / export)
-        names = names_in(key, earlier)
-    if ADAPTER.config in names:
-        if model.lora is None:
-            raise JobError(f"{key}: {earlier} is an adapter; set model.lora to train it on, or give a merged model.")
-        return base, find_files(key, earlier, replace(ADAPTER, needs_weights=kind.needs_weights))
-    if MODEL.config not in names:
-        raise JobError(f"{key}: there is no run, model or adapter in {earlier}; give an earlier run's folder.")
-    files = find_files(key, earlier, kind)
-    base_settings, init_settings = base.read_json(MODEL.config), files.read_json(MODEL.config)
-    for name in ("model_type", "hidden_size", "d_model", "n_embd"):
-        if name in base_settings and name in init_settings and base_settings[name] != init_settings[name]:
-            raise JobError(
-                f"{key}: {earlier} has {name} {init_settings[name]}, but model.path has {base_settings[name]}; "
-                "set model.path to the model that run started from."
-            )
-    return files, None
 
 
 def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A layout as process groups, seen from one rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -16,6 +17,8 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.stopwatch import Stopwatch
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -98,3 +101,15 @@ def on_rank_zero(function: Callable[[], T], group: Any = None) -> T:
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+@contextmanager
+def waiting_for_all() -> Iterator[None]:
+    """Lets ranks spend very different times in the block, as when one writes a model. Every rank must enter it.
+
+    They meet at its end in a group of their own, since any other collective would time out. A rank that dies is still
+    noticed, by its closed connection.
+    """
+    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    yield
+    dist.all_reduce(torch.zeros(1), group=group)

@@ -181,7 +181,7 @@ def trace(
         hidden=head.weight.shape[1],
         heads=heads,
         kv_heads=getattr(model.config.get_text_config(), "num_key_value_heads", None) or heads,
-        head_is_trained=head.weight.requires_grad or bool(source.added_ids),
+        head_is_trained=head.weight.requires_grad or bool(source.trained_ids),
         head_is_tied=head.weight is getattr(input_layer(model), "weight", None),
         itemsize=dtype.itemsize,
         optimizer_bytes=state_bytes(model),

@@ -1,5 +1,6 @@
 """Turning a job's data into the examples that its model will see."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
@@ -104,6 +105,19 @@ def _classes_only_in_eval(examples: dict[str, Examples], vocabulary: Vocabulary)
         return ""
     unseen = np.setdiff1d(examples["eval"].classes(), examples["train"].classes())
     return ", ".join([repr(vocabulary.labels[index]) for index in unseen[:3]] + ["..."] * (len(unseen) > 3))
+
+
+def refuse_endless_replies(stats: DataStats, vocabulary: Vocabulary) -> None:
+    """Raises `JobError` if replies end in text that is no token, since a server stops only at a token."""
+    if vocabulary.tokenizer is None:
+        return
+    tokens = vocabulary.tokenizer.get_vocab()
+    endless = sorted(closer for closer in stats.closers if closer not in tokens)
+    if endless:
+        raise JobError(
+            f"model.add_tokens: replies end with {endless[0]!r}, which is not a token of its own, so the model would "
+            f"never stop; add {json.dumps(endless, ensure_ascii=False)} to this list."
+        )
 
 
 def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Iterator[int]:

@@ -1,45 +1,66 @@
 """Finds the teacher or reference that an objective needs, and checks it against the model that trains."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from raytrain_app.data.examples import Examples
 from raytrain_app.job.errors import JobError
-from raytrain_app.job.objective_schema import objective_settings
+from raytrain_app.job.job_record import Record
+from raytrain_app.job.objective_schema import ObjectiveSection, objective_settings
 from raytrain_app.job.schema import Job, ModelSection
+from raytrain_app.model.files import Expected, WrongModelError
 from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.source import ModelSource, resolve_source
+from raytrain_app.model.starting_files import Recorded
 from raytrain_app.prepare.model import can_pack, check_against_model
 
 _DECODER_INPUT_KEYS = ("decoder_start_token_id", "pad_token_id")
 
 
 def frozen_model(
-    job: Job, source: ModelSource, tokenizer: Any | None, start: ModelSection | None = None, weights: bool = True
+    job: Job,
+    source: ModelSource,
+    tokenizer: Any | None,
+    finished: tuple[Job, Record] | None = None,
+    weights: bool = True,
 ) -> FrozenModel | None:
     """Returns the frozen model that the job names, if any.
 
-    `start` is what a finished run started from. It is the reference if the job, which now loads the export, names none.
+    `finished` is the run whose export the job now loads. Unless the job names another, the frozen model must be the one
+    that this run was trained with, and the default reference is the model that it started from.
     """
-    objective = objective_settings(job.objective)
+    objective, recorded = objective_settings(job.objective), Recorded(source.tokenisation)
     if objective.other_model:
         key, path = objective.other_model
         trusted = job.model.trust_remote_code
         model = ModelSection(path=path, revision=objective.revision, freeze=["*"], trust_remote_code=trusted)
-    elif start and objective.traits.uses_reference:
-        key, model = "objective.reference", start
+        if finished and _names_the_same_model(objective, objective_settings(finished[0].objective)):
+            recorded = replace(recorded, weights=Expected(finished[1].content[key], key, path))
+    elif finished and objective.traits.uses_reference:
+        key, model = "objective.reference", finished[0].model
+        recorded = Recorded.start_of(finished[1], model)
     else:
         return None
     try:
-        other, other_tokenizer = resolve_source(model, weights)
+        other, other_tokenizer = resolve_source(model, weights, recorded)
         check_against_model(FrozenModel(key, model, other, False).job_like(job), other, is_trained=False)
+    except WrongModelError:
+        raise JobError(
+            f"{key}: {model.init_from or model.path} has changed since this run was trained with it; "
+            f"restore it, or set {key} to a copy of that model as it was."
+        ) from None
     except JobError as error:
         raise JobError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
     _check_same_tokens(key, source.config(), tokenizer, other.config(), other_tokenizer)
     parallel = job.parallel.model_copy(update={"wrap": "block"})
     return FrozenModel(key, model, other, can_pack(parallel, other, lambda _: None, first_layers_only=not weights))
+
+
+def _names_the_same_model(objective: ObjectiveSection, other: ObjectiveSection) -> bool:
+    return (objective.other_model, objective.revision) == (other.other_model, other.revision)
 
 
 def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from raytrain_app.job.errors import JobError, either, first_line
 from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, ParallelSection, listed, traits_of
+from raytrain_app.job.schema import Job, ParallelSection, listed, traits_of, updated
 from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.batch_norm import batch_norm_layers
+from raytrain_app.model.batch_norm import batch_norm_layers, choose_batch_norm
 from raytrain_app.model.building import has_experts, meta_model
 from raytrain_app.model.experts import fused_experts
 from raytrain_app.model.frozen import FrozenModel
@@ -53,6 +53,11 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
             )
     fsdp_units(model, job.parallel.wrap)
     tuning_method_for(job, source).check(model)
+
+
+def with_batch_norm(job: Job, source: ModelSource) -> Job:
+    """Resolves `model.batch_norm`. Call it after `check_against_model`, which says why a model can't be built."""
+    return updated(job, model={"batch_norm": choose_batch_norm(job.model, source.config())})
 
 
 def _check_image_settings(job: Job, source: ModelSource, model: Any) -> None:
@@ -99,9 +104,6 @@ def method_notes(job: Job, source: ModelSource) -> Iterator[str]:
         yield f"Classifying into {len(classes):,} classes, with {head}"
     if job.model.vision == "frozen":
         yield "The vision tower and its projector are frozen. To train them too, set model.vision: train."
-    is_unnormalised = job.model.weights == "random" and job.model.batch_norm == "frozen"
-    if is_unnormalised and batch_norm_layers(meta_model(source.config(), source.trust_remote_code)):
-        yield "Warning: random weights come with no statistics to freeze, so set model.batch_norm: batch."
     if job.model.lora and not job.model.lora.experts and has_experts(source.config()):
         left = "neither adapted nor quantised" if job.model.quantize else "not adapted"
         yield f"Fused experts are {left}, unless you set model.lora.experts: true."

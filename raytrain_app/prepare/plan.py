@@ -20,7 +20,7 @@ from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import Tuner
 from raytrain_app.prepare.frozen_model import frozen_model
-from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized, with_batch_norm
 from raytrain_app.prepare.sampling import sampled_workload, with_sampled_settings
 from raytrain_app.prepare.tpu_plan import make_tpu_plan
 
@@ -47,6 +47,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     hardware = choices.Hardware(device.name if device else "", 1, kind, has_bf16)
     job = updated(job, train={"precision": choices.choose_precision(job.train.precision, config, [hardware])})
     check_against_model(job, source)
+    job = with_batch_norm(job, source)
     notes += method_notes(job, source)
     packed = can_pack_with(job.parallel, source, frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, config, source.vocabulary(tokenizer))

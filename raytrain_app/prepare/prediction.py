@@ -26,6 +26,7 @@ from raytrain_app.job.run_folder import Record
 from raytrain_app.job.schema import Job, Sources, listed, traits_of
 from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.source import source_of
+from raytrain_app.model.starting_files import Recorded
 from raytrain_app.objectives import objective_for
 from raytrain_app.prepare.data import chunk_encoder
 from raytrain_app.prepare.from_data import with_vision
@@ -94,7 +95,7 @@ def prepare_prediction(
         if taken := next((name for name in COLUMNS if name in row.columns), None):
             raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
     job = with_vision(job, ((row, given.forms[0]) for row in data.rows()))
-    source, tokenizer = source_of(job)
+    source, tokenizer = source_of(job, recorded=Recorded(run.record.tokenisation))
     if tokenizer is None and not classifies_images(source.config()):
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
     check_against_model(job, source)

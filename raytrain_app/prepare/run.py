@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from raytrain_app.backends import backend_for
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.job.errors import JobError, counted
-from raytrain_app.job.job_record import ID_BYTES, TOKENISATION
+from raytrain_app.job.job_record import FORMAT, ID_BYTES, TOKENISATION
+from raytrain_app.job.migrations import with_defaults_of_format_1
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job, listed, profiled_steps, traits_of, updated
@@ -18,6 +20,7 @@ from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.quantization.requantizing import refuse_changed_4bit_base
 from raytrain_app.model.source import ModelSource, source_of, starting_source
+from raytrain_app.model.starting_files import Recorded
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import (
@@ -26,17 +29,20 @@ from raytrain_app.planning.choices import (
     refuse_overflowing_precision,
     tokens_for_one_pass,
 )
-from raytrain_app.prepare.data import prepare_inputs
+from raytrain_app.prepare.best import direction_of_best, with_best_checkpoint
+from raytrain_app.prepare.data import prepare_inputs, refuse_endless_replies
 from raytrain_app.prepare.from_data import with_settings_from_data
 from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
-from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, with_batch_norm
+from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
 from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
 from raytrain_app.training.optim import optimizer_for
+from raytrain_app.training.preflight import with_choices_of_workers
 from raytrain_app.training.spec import RunSpec, library_versions
 
 
@@ -65,18 +71,23 @@ def prepare_run(
     job = job.model_copy(update={"storage": str(folder.path.parent)})
     started = date.today()
     stored = None if fresh else folder.stored()
+    first_format, tokenisation = FORMAT, TOKENISATION
     if stored:
-        job = _with_earlier_choices(job, stored[0]) if training else job
+        job = _with_earlier_choices(job, *stored) if training else job
         started = date.fromisoformat(stored[1].started)
+        first_format, tokenisation = stored[1].first_format, stored[1].tokenisation
+    if training and first_format > 1:  # in format 1, a stage inherited nothing
+        job = with_earlier_stage(job, report)
 
-    job = with_settings_from_data(job)
-    source, tokenizer = source_of(job)
-    frozen = frozen_model(job, source, tokenizer, stored[0].model if stored and not training else None)
+    job = with_settings_from_data(with_best_checkpoint(job))
+    source, tokenizer = source_of(job, recorded=Recorded(tokenisation))
+    frozen = frozen_model(job, source, tokenizer, None if training else stored)
     if training:
         refuse_inputs_among_outputs(job, source, folder, fresh)
     config = source.config()
     refuse_overflowing_precision(job.train.precision, config)
     check_against_model(job, source)
+    job = with_batch_norm(job, source)
     if training and not stored:
         refuse_changed_4bit_base(source, tuning_method_for(job, source))
     for note in method_notes(job, source):
@@ -85,11 +96,12 @@ def prepare_run(
         raise JobError(f"metrics: {traits_of(job).model_name} generates nothing for them to score; leave them out.")
     if (job.eval.metrics or metrics) and tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
-    tokenisation = stored[1].tokenisation if stored and training else TOKENISATION
-    is_older = stored and tokenisation == 1
+    is_older = training and tokenisation == 1
     prepare = StoredTokens(folder, stored[1], report).prepare if stored and is_older else Preparer.prepare
     vocabulary = source.vocabulary(tokenizer)
     inputs = prepare_inputs(job, config, vocabulary, started, report, parallel_map, training, prepare)
+    if training and not stored:
+        refuse_endless_replies(inputs.prepared["train"].stats, vocabulary)
     rate = choose_learning_rate(job, config, tuning_method_for(job, source).default_learning_rate)
     chosen = {"learning_rate": rate, "balancing_loss": choose_balancing_loss(job.train, config)}
     job = updated(inputs.job, model=_pinned_model(job, source), train=chosen)
@@ -120,9 +132,10 @@ def prepare_run(
         content["data.train.repeat"] = ", ".join(f"{rows} rows x {each.repeat!r}" for rows, each in repeats)
     stats = next(iter(inputs.prepared.values())).stats
     run_id = secrets.token_hex(ID_BYTES)
-    return RunSpec(
+    record = Record(started.isoformat(), content, library_versions(), stats.form, tokenisation, first_format, run_id)
+    spec = RunSpec(
         job=job,
-        record=Record(started.isoformat(), content, library_versions(), stats.form, tokenisation, run_id),
+        record=record,
         folder=folder,
         source=source,
         objective=objective_for(job),
@@ -137,6 +150,7 @@ def prepare_run(
         own_metrics=OwnMetrics(pickled(metrics), _eval_rows(job, inputs.examples["eval"])) if metrics else None,
         frozen=frozen,
     )
+    return replace(spec, job=updated(job, eval={"direction": direction_of_best(spec, report)}))
 
 
 def _eval_rows(job: Job, examples: Examples) -> dict[int, dict[str, Any]]:
@@ -145,7 +159,7 @@ def _eval_rows(job: Job, examples: Examples) -> dict[int, dict[str, Any]]:
     return {number: row.columns for number, row in enumerate(rows) if number in wanted}
 
 
-def _with_earlier_choices(job: Job, earlier: Job) -> Job:
+def _with_earlier_choices(job: Job, earlier: Job, record: Record) -> Job:
     """Keeps earlier revisions and precision, so that a command is the same run though the hub or hardware changed."""
     if job.model.revision is None and job.model.path == earlier.model.path:
         job = updated(job, model={"revision": earlier.model.revision})
@@ -155,8 +169,9 @@ def _with_earlier_choices(job: Job, earlier: Job) -> Job:
     began_on_text = job.model.vision == "auto" and earlier.model.vision in ("auto", "none")
     if began_on_text and has_vision_tower(starting_source(job.model)[0].config()):
         job = updated(job, model={"vision": "none"})
-    if job.train.precision == "auto":
-        job = updated(job, train={"precision": earlier.train.precision})
+    job = with_choices_of_workers(job, earlier)
+    if record.first_format == 1:
+        job = with_defaults_of_format_1(job)
     pinned = [*listed(earlier.data.train), *listed(earlier.data.eval)]
     revisions = {source.path: source.revision for source in pinned if source.revision}
     for key in ("train", "eval"):

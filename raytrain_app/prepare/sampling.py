@@ -31,6 +31,7 @@ from raytrain_app.planning.choices import choose_steps
 from raytrain_app.planning.workload import Workload, sampled_rows
 from raytrain_app.prepare.data import chunk_encoder, length_limits
 from raytrain_app.prepare.from_data import with_settings_from_data
+from raytrain_app.prepare.stages import with_earlier_stage
 
 # Reaching any of these limits takes a second or two.
 _MOST_ROWS, _MOST_READ, _MOST_TOKENISED = 100_000, 50_000_000, 1_500_000  # the last two are characters
@@ -39,6 +40,8 @@ _ASSUMED_LENGTH = 2048  # for a model that has no limit
 
 def with_sampled_settings(job: Job) -> Job:
     """Resolves the settings that follow from the data, from its first rows. Unread data has two classes."""
+    with suppress(JobError):  # a plan may be made before the earlier stage has run
+        job = with_earlier_stage(job, lambda _: None)
     with suppress(JobError):  # `sampled_workload` says why the data was not read
         _refuse_downloads(job)
         return with_settings_from_data(updated(job, data={"eval": None}), _MOST_ROWS).model_copy(

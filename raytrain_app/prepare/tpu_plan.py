@@ -16,7 +16,7 @@ from raytrain_app.planning.duration import estimate_seconds
 from raytrain_app.planning.plan import Plan, shown_settings
 from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.tpu import changes_that_fit, estimate_chip_memory, with_xla_settings
-from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized
+from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized, with_batch_norm
 from raytrain_app.prepare.sampling import sampled_workload, with_sampled_settings
 
 _UNMEASURED = (
@@ -35,6 +35,7 @@ def make_tpu_plan(job: Job, device: Device | None) -> Plan:
     job = with_sampled_settings(updated(job, parallel={"workers": tpus.hosts}))
     source, tokenizer = source_of(job, weights=False)
     check_against_model(job, source)
+    job = with_batch_norm(job, source)
     notes = list(method_notes(job, source))
     packed = can_pack_with(job.parallel, source, None, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, source.config(), source.vocabulary(tokenizer))

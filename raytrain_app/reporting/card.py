@@ -11,6 +11,7 @@ from raytrain_app.job.model_schema import describe_method
 from raytrain_app.job.objective_schema import objective_settings
 from raytrain_app.job.schema import Job, exported_folders, traits_of
 from raytrain_app.reporting.amounts import figure
+from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.reporting.stored_run import Line
 
 
@@ -22,9 +23,12 @@ class Subject:
     task: str  # as in AutoModelFor{task}
     pipeline_tag: str | None
     optimizer: str
+    trains_tokens: bool = False  # whether the adapter holds rows of the embeddings
 
 
-def model_card(job: Job, subject: Subject, initial: Line, lines: Sequence[Line]) -> str:
+def model_card(
+    job: Job, subject: Subject, initial: Line, lines: Sequence[Line], export: ExportScores | None = None
+) -> str:
     """Returns the card's Markdown. `lines` are the run's metrics up to the exported step."""
     train, is_adapter = job.train, subject.is_adapter
     is_on_hub = job.model.revision and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", job.model.path)
@@ -55,17 +59,48 @@ def model_card(job: Job, subject: Subject, initial: Line, lines: Sequence[Line])
     outputs = len(objective_settings(job.objective).class_names) or 1
     options = f", num_labels={outputs}" if is_adapter and traits_of(job).head != "tokens" else ""
     options += ", ignore_mismatched_sizes=True" * (is_adapter and outputs > 1)
+    options += ', dtype="float32"' * bool(export and export.widened_from)
     parts = [
         f"---\n{yaml_text.dump(header)}---",
         f"# {_escaped(job.name)}",
         "Fine-tuned with raytrain. The licence and limits of the base model and of the data still apply.",
         f"```python\nfrom {header['library_name']} import {loader}",
         f'model = {loader}.from_pretrained("THIS_FOLDER"{options})\n```',
+        *(_adapter_limits(job, subject) if is_adapter else []),
         "## Training",
         _table(["", ""], {name: [value] for name, value in training.items()}),
         *(["## Evaluation", _table(["", "Before", "After"], scores)] if scores else []),
+        *(_export_scores(export) if export and export.scored == ("adapter" if is_adapter else "model") else []),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _adapter_limits(job: Job, subject: Subject) -> list[str]:
+    lora = job.model.lora
+    assert lora
+    features = {
+        "modules that were trained whole": bool(lora.also_train) or traits_of(job).head != "tokens",
+        "trained token embeddings": subject.trains_tokens,
+        "DoRA magnitudes": lora.dora,
+    }
+    extras = " and ".join(name for name, is_there in features.items() if is_there)
+    merged = "the merged `model/` of the same run"
+    limits = []
+    if extras:
+        limits.append(f"This adapter has {extras}. peft loads them, but vLLM and SGLang need {merged}.")
+    if job.model.quantize:
+        limits.append(f"This adapter was trained on a 4-bit NF4 base. Load the base in NF4, or use {merged}.")
+    return limits
+
+
+def _export_scores(export: ExportScores) -> list[str]:
+    text = f"These are the scores of the exported {export.dtype} weights and of the trained model, on {export.sample}."
+    if export.widened_from:
+        text += (
+            f" In {export.widened_from} the weights lost too much of what was learned, so load and serve them in fp32."
+        )
+    rows = {name: [figure(value), figure(export.exported[name])] for name, value in export.trained.items()}
+    return ["## Export", text, _table(["", "Trained", "Exported"], rows)]
 
 
 def _table(heading: list[str], rows: Mapping[str, Sequence[object]]) -> str:

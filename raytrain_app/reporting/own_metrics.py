@@ -23,7 +23,29 @@ class OwnMetrics:
 
     def score(self, predictions: Mapping[int, str]) -> dict[str, float]:
         """Calls the functions. `predictions` has the reply to some of the rows, by number."""
-        scores: dict[str, float] = {}
+        return {name: value for name, value, _ in self._measured(predictions)}
+
+    def directions(self, references: Mapping[int, str]) -> dict[str, str | None]:
+        """Returns `min` or `max` for each metric, or None where that can't be told.
+
+        A function may state it as `greater_is_better`. Otherwise the right replies must score better than the same
+        replies given to the wrong rows.
+        """
+        distinct = list(dict.fromkeys(references.values()))
+        another = dict(zip(distinct, [*distinct[1:], *distinct[:1]], strict=True))
+        wrong = self.score({number: another[text] for number, text in references.items()})
+        directions: dict[str, str | None] = {}
+        for name, right, function in self._measured(references):
+            stated = getattr(function, "greater_is_better", None)
+            is_greater_better = stated.get(name) if isinstance(stated, Mapping) else stated
+            if is_greater_better is None and _differ(right, wrong.get(name, right)):
+                is_greater_better = right > wrong[name]
+            directions[name] = None if is_greater_better is None else "max" if is_greater_better else "min"
+        return directions
+
+    def _measured(self, predictions: Mapping[int, str]) -> Iterator[tuple[str, float, Metric]]:
+        """Yields the name and the value of each metric, with the function that gave it."""
+        taken = {"loss"}
         for function in pickle.loads(self.pickled):
             name = getattr(function, "__name__", type(function).__name__).strip("<>")
             try:
@@ -31,13 +53,18 @@ class OwnMetrics:
             except Exception as error:
                 raise JobError(f"eval.metrics: {name} raised {type(error).__name__}: {first_line(error)}.") from error
             for key, number in (value if isinstance(value, Mapping) else {name: value}).items():
-                if not isinstance(number, Real) or key in ("loss", *scores):
+                if not isinstance(number, Real) or key in taken:
                     raise JobError(
                         f"eval.metrics: {name} gave {number!r:.40} as {key}; return a number, or a dict of numbers, "
                         "under a name that no other metric has."
                     )
-                scores[str(key)] = float(number)
-        return scores
+                taken.add(key)
+                yield str(key), float(number), function
+
+
+def _differ(first: float, second: float) -> bool:
+    """Tells whether two scores differ by more than the order of summing would explain."""
+    return abs(first - second) > 1e-9 * max(abs(first), abs(second))
 
 
 def imported(names: Iterable[str]) -> list[Metric]:

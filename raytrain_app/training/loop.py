@@ -13,9 +13,9 @@ from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.evaluation.evaluator import evaluate
-from raytrain_app.training.export.from_workers import export
 from raytrain_app.training.loader import Loader
 from raytrain_app.training.measuring import begin_step, objective_metrics
+from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter
 from raytrain_app.training.metrics.run_log import RunLog
 from raytrain_app.training.optim.schedule import learning_rate
@@ -25,7 +25,8 @@ from raytrain_app.training.routing import load_metrics, with_routing
 from raytrain_app.training.worker import Worker
 
 
-def train(worker: Worker, attempt: Attempt) -> None:
+def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
+    """Returns the run's history and the step to export, whose weights the model then has, or None if it was stopped."""
     job = worker.job
     loader = Loader(worker)
     updater = Updater.of(worker)
@@ -48,13 +49,12 @@ def train(worker: Worker, attempt: Attempt) -> None:
                 stop_reason = checkpointer.after_step(history)
             if stop_reason:
                 log.pause(stop_reason)
-                return
+                return None
         checkpointer.save_and_wait(history)  # before the log's last write, which may fail
 
     log.refuse_divergence()
     exported_step = checkpointer.restore_best(history) if job.export.checkpoint == "best" else history.step
-    export(worker, history.until(exported_step), attempt.refuse_if_replaced)
-    log.finish(exported_step)
+    return history, exported_step
 
 
 def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> tuple[list[Example], Update, Line]:

@@ -9,7 +9,7 @@ from raytrain_app.job import attempts
 from raytrain_app.job.errors import JobError, RaytrainError
 from raytrain_app.job.location import storage_errors
 from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import updated
+from raytrain_app.job.schema import Job, updated, with_train_tokens
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.training.spec import RunSpec, library_versions
 from raytrain_app.training.worker import Host
@@ -45,13 +45,22 @@ def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
     def begin() -> tuple[RunSpec, Attempt]:
         attempt = Attempt(spec.folder, spec.folder.attempts.begin_workers())
         job = spec.job
-        if job.train.precision == "auto" and (stored := spec.folder.stored()):
-            job = updated(job, train={"precision": stored[0].train.precision})
+        if stored := spec.folder.stored():
+            job = with_choices_of_workers(job, stored[0])
         if not (stored := spec.folder.same_run(job, spec.record)):
             raise JobError(f"name: {spec.folder.job_file} has gone; run the command again.")
         return replace(spec, job=job, earlier=stored[0], record=replace(spec.record, id=stored[1].id)), attempt
 
     return on_rank_zero(begin)
+
+
+def with_choices_of_workers(job: Job, earlier: Job) -> Job:
+    """Keeps those values of `auto` that an earlier attempt's workers chose, and that the result depends on."""
+    if job.train.precision == "auto":
+        job = updated(job, train={"precision": earlier.train.precision})
+    if job.model.lora and earlier.model.lora and job.model.lora.train_tokens == "auto":
+        job = with_train_tokens(job, earlier.model.lora.train_tokens)
+    return job
 
 
 def _check_versions(spec: RunSpec, host: Host) -> None:

@@ -36,6 +36,23 @@ class Host(Protocol):
         """Tells the launcher that a checkpoint is complete. Every rank calls this."""
 
 
+class QuietHost:
+    """A host that collects the events of work that the user and the launcher should not see."""
+
+    def __init__(self, host: Host) -> None:
+        self.device, self.node, self.cores = host.device, host.node, host.cores
+        self.events: list[Event] = []
+
+    def report(self, event: Event) -> None:
+        self.events.append(event)
+
+    def stop_requested(self) -> str | None:
+        return None
+
+    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
+        """The launcher is not told of checkpoints that are about to be deleted."""
+
+
 @dataclass(frozen=True)
 class Worker:
     spec: RunSpec  # with every `auto` resolved

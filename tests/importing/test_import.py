@@ -160,7 +160,7 @@ def test_the_manual_lists_every_key_that_is_carried_as_it_is():
     ("config", "objective"),
     [
         ("rl: ipo\nrl_beta: 0.3\nrpo_alpha: 0.2", {"kind": "dpo", "loss": "ipo", "beta": 0.3, "sft_weight": 0.2}),
-        ("rl: simpo\ncpo_alpha: 0\nsimpo_gamma: 1", {"kind": "simpo", "sft_weight": 0, "margin": 1}),
+        ("rl: simpo\ncpo_alpha: 0\nsimpo_gamma: 1", {"kind": "simpo", "beta": 0.1, "sft_weight": 0, "margin": 1}),
         ("rl: orpo\norpo_alpha: 0.2", {"kind": "orpo", "beta": 0.2}),
         ("reward_model: true\nnum_labels: 1", {"kind": "reward"}),
     ],

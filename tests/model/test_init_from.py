@@ -26,6 +26,7 @@ def job(job_for, tmp_path, monkeypatch):
         ([LORA], [LORA], ""),
         ([LORA, TOKENS, "export.merge=false"], [LORA, TOKENS], "/adapter"),
         ([TOKENS], [TOKENS], ""),
+        ([LORA, TOKENS], [LORA], ""),
     ],
 )
 def test_the_new_run_starts_at_the_earlier_runs_last_eval_loss(job, first, second, part):
@@ -42,8 +43,8 @@ def test_an_adapter_that_does_not_fit_is_refused(job, tiny):
         ([LORA, "model.lora.rank=4"], "model.lora.rank: the adapter in model.init_from has 3, not 4"),
         ([LORA, "model.lora.alpha=6"], "model.lora.alpha: .* has 5, not 6"),
         ([LORA, "model.lora.targets=[q_proj]"], "model.lora.targets: the adapter"),
-        ([LORA, TOKENS], "model.add_tokens: the adapter"),
-        ([LORA, f"model.path={tiny('llama-untied')}"], f"was trained on {tiny('llama')}"),
+        ([LORA, "model.lora.rslora=true"], "model.lora.rslora: the adapter"),
+        ([LORA, f"model.path={tiny('llama-untied')}"], f"adapter was trained on; .* which was {tiny('llama')}"),
     ]:
         with pytest.raises(JobError, match=message):
             spec_of(job, start, *settings)

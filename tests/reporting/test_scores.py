@@ -13,3 +13,17 @@ def test_each_reply_is_scored_against_all_of_its_references():
     scores = score(["exact_match", "rouge", "bleu"], generations)
     bleu = 100 * math.prod([9 / 10, 7 / 8, 5 / 6, 3 / 4]) ** 0.25
     assert scores == pytest.approx({"exact_match": 50, "rouge1": 90, "rouge2": 87.5, "rougeL": 90, "bleu": bleu})
+
+
+@pytest.mark.parametrize(
+    ("reference", "half_right"),
+    [
+        ("Небо сегодня", "небо завтра"),
+        ("天空蓝色", "天空红花"),
+        ("आकाश नीला", "आकाश लाल"),
+        ("café crème", "café crime"),
+    ],
+)
+def test_rouge_reads_any_script(reference, half_right):
+    for text, expected in ((reference, 100), (half_right, 50)):
+        assert score(["rouge"], [Generation("", text, [reference])])["rouge1"] == pytest.approx(expected)

@@ -62,7 +62,7 @@ def dpo(model, start, rows, beta=0.1, loss="sigmoid", label_smoothing=0, sft_wei
     return total / len(rows)
 
 
-def simpo(model, start, rows, beta=0.1, margin=0.5, sft_weight=0):
+def simpo(model, start, rows, beta=2.0, margin=0.5, sft_weight=0):
     pairs = [_means(model, row) for row in rows]
     return sum(-F.logsigmoid(beta * good - beta * bad - margin) - sft_weight * good for good, bad in pairs) / len(rows)
 

@@ -33,13 +33,16 @@ def find_files(
     files = _found(key, location, kind, revision)
     if expected is None or files.fingerprint == expected.fingerprint:
         return files
-    is_in_place = files.location == expected.location
+    is_in_place = expected.location is not None and f"{files.location}/".startswith(f"{expected.location}/")
     if not is_in_place and files.has_content(kind, expected.fingerprint):
         return files
-    if is_in_place:
+    commit = expected.fingerprint.partition(f"{files.location}@")[2]
+    if commit:
+        cause = f"set model.revision to {commit}"
+    elif is_in_place:
         cause = f"it has changed since. Restore it, or set {key} to a copy of it as it was"
     else:
-        cause = f"set {key} to that one" + (f", which was {expected.location}" if expected.location else "")
+        cause = f"set {key} to that model" + (f", which was {expected.location}" if expected.location else "")
     raise WrongModelError(f"{key}: {files.location} is not {expected.role}; {cause}.")
 
 

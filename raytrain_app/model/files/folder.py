@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -91,6 +92,9 @@ class Files:
             )
         return [folder / name for name in self.weights]
 
+    def delete_copy(self) -> None:
+        """Deletes what `fetch` has downloaded to this node, unless another library keeps it."""
+
     def has_content(self, kind: Kind, fingerprint: str) -> bool:
         """Tells whether these files are a copy of those with that fingerprint, wherever those were."""
         if not fingerprint.startswith(_OF_FILES):
@@ -114,6 +118,9 @@ class RemoteFiles(Files):
             for name in names:
                 (Location.of(self.location) / name).download_once(folder / name)
         return folder
+
+    def delete_copy(self) -> None:
+        shutil.rmtree(node_cache() / self.version, ignore_errors=True)  # the node's other workers delete it too
 
 
 def matching(names: Collection[str], patterns: Sequence[str]) -> tuple[str, ...]:

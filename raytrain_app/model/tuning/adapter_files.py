@@ -7,6 +7,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.model.files import ADAPTER
+from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import whole_model
 
@@ -31,6 +33,16 @@ def read_parameter(name: str, source: ModelSource) -> torch.Tensor:
             if key in keys:
                 return file.get_tensor(key)
     raise JobError(f"model.init_from: the adapter has no {saved_name(name, source)}; give one of this model.")
+
+
+def read_token_rows(name: str, source: ModelSource) -> dict[int, torch.Tensor]:
+    """Returns the rows of an embedding table or a head that the starting adapter holds, by token."""
+    indices = source.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if source.adapter else None
+    if isinstance(indices, dict):
+        table = name.removesuffix(TOKENS)
+        names = [table, whole_model(source).outer_name(table)]
+        indices = next((ids for key, ids in indices.items() if ending_in(names, [key])), None)
+    return dict(zip(indices, read_parameter(name, source), strict=True)) if indices else {}
 
 
 def changed_layers(source: ModelSource, besides: Collection[str]) -> set[str]:

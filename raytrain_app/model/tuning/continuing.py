@@ -1,8 +1,8 @@
 """Whether the adapter in `model.init_from` is one that this job can train on."""
 
 import json
+import math
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,38 +17,53 @@ from raytrain_app.model.source import ModelSource
 from raytrain_app.model.towers import text_modules, whole_model
 from raytrain_app.model.tuning.adapter_files import changed_layers, read_parameter
 from raytrain_app.model.tuning.expert_adapters import adapted_matrices
-from raytrain_app.model.tuning.lora_config import adapted_layers, peft_config, renamed_tables
+from raytrain_app.model.tuning.lora_config import adapted_layers, scale_of
 from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 
 
 def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:
-    """Raises `JobError` unless the adapter in `init_from` has this job's base, shape and scale."""
+    """Raises `JobError` unless the adapter in `init_from` has this job's shape and scale."""
     assert source.adapter
     earlier = source.adapter.read_json(ADAPTER.config)
-    base = earlier.get("base_model_name_or_path") or source.files.location
-    has_moved = Path(base).is_absolute() and not Path(base).exists()
-    if base != source.files.location and not has_moved and Path(base).resolve() != Path(source.files.location):
-        raise JobError(f"model.init_from: that adapter was trained on {base}; set model.path to it.")
-    if source.files.revision and earlier.get("revision") not in (None, source.files.revision):
-        raise JobError(
-            f"model.init_from: that adapter was trained on another commit; set model.revision: {earlier['revision']}"
-        )
     if variant := next(filter(earlier.get, ("rank_pattern", "alpha_pattern")), None):
         raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
     _check_same_whole_modules(source, model, lora, earlier)
     _check_same_experts(source, model, lora, earlier.get("target_parameters") or [])
-    config = peft_config(model, lora, source)
-    earlier_tokens = renamed_tables(earlier.get("trainable_token_indices"), whole_model(source).inner_name)
     for key, wanted, found in (
-        ("model.lora.rank", config.r, earlier.get("r")),
-        ("model.lora.alpha", config.lora_alpha, earlier.get("lora_alpha")),
+        ("model.lora.rank", lora.rank, earlier.get("r")),
         ("model.lora.dora", lora.dora, bool(earlier.get("use_dora"))),
-        ("model.lora.rslora", lora.rslora, bool(earlier.get("use_rslora"))),
-        ("model.add_tokens", config.trainable_token_indices, earlier_tokens),
     ):
         if wanted != found:
             raise JobError(f"{key}: the adapter in model.init_from has {found}, not {wanted}; use the same.")
+    _check_same_scale(lora, earlier)
+    _check_has_its_tokens(source)
     _check_same_layers(source, model, lora, earlier.get("target_modules") or [])
+
+
+def _check_same_scale(lora: LoraSection, earlier: dict[str, Any]) -> None:
+    """Compares the scales and not the settings, since rsLoRA is exported as plain LoRA with a larger alpha."""
+    found = scale_of(earlier.get("lora_alpha", 0), lora.rank, bool(earlier.get("use_rslora")))
+    if math.isclose(found, scale_of(lora.alpha, lora.rank, lora.rslora), rel_tol=1e-6):
+        return
+    if math.isclose(found, scale_of(lora.alpha, lora.rank, not lora.rslora), rel_tol=1e-6):
+        raise JobError(
+            f"model.lora.rslora: the adapter in model.init_from has {not lora.rslora}, not {lora.rslora}; use the same."
+        )
+    alpha = found / scale_of(1, lora.rank, lora.rslora)
+    raise JobError(
+        f"model.lora.alpha: the adapter in model.init_from has {alpha:.8g}, not {lora.alpha:g}; use the same."
+    )
+
+
+def _check_has_its_tokens(source: ModelSource) -> None:
+    if not source.adapter_ids:
+        return
+    size = len(source.tokenizer() or ()) or source.config().get_text_config().vocab_size
+    if max(source.adapter_ids) >= size:
+        raise JobError(
+            f"model.add_tokens: the adapter in model.init_from trains token {max(source.adapter_ids)}, and the model "
+            f"has {size} tokens; list the tokens that were added to it, in their order."
+        )
 
 
 def _named(source: ModelSource, model: Any, targets: list[str]) -> set[str]:

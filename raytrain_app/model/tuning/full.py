@@ -34,9 +34,6 @@ class FullTuning:
                 "leave them out of these patterns."
             )
 
-    def trains_embeddings(self, model: Any) -> bool:
-        return True  # or the job has frozen them on purpose
-
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
         return {}
 
@@ -55,9 +52,11 @@ class FullTuning:
         return base.weights.read(name, rows)
 
     def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
-        frozen = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+        trained = parameters.keys() - frozen
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
             return base.weights.read(name).to(dtype) if name in frozen else read_trained(name, dtype)
 
-        return TunedWeights(read, is_collective=True)
+        return TunedWeights(read, trained.__contains__, is_collective=True)

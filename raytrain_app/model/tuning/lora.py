@@ -20,7 +20,7 @@ from raytrain_app.model.quantization.library import bitsandbytes
 from raytrain_app.model.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
 from raytrain_app.model.quantization.nf4_experts import initial_bytes
 from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, saved_name
+from raytrain_app.model.tuning.adapter_files import MAGNITUDE, TOKENS, A, B, read_parameter, read_token_rows, saved_name
 from raytrain_app.model.tuning.continuing import check_continues
 from raytrain_app.model.tuning.expert_adapters import (
     adapted_experts,
@@ -32,7 +32,7 @@ from raytrain_app.model.tuning.expert_adapters import (
     peft_name,
 )
 from raytrain_app.model.tuning.lora_config import peft_config, saved_config
-from raytrain_app.model.tuning.merging import merged
+from raytrain_app.model.tuning.merging import is_changed, merged
 from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.model.tuning.whole_modules import parameters_of, whole_modules
 
@@ -55,9 +55,10 @@ class Lora:
             check_continues(self.source, model, self.settings)
         self.apply(model, torch.float32)
 
-    def trains_embeddings(self, model: Any) -> bool:
+    def can_train_tokens(self, model: Any) -> bool:
+        """Tells whether this base model's embeddings or head are frozen, and peft can train single rows of them."""
         ends = {model.get_input_embeddings().weight, output_layer(model).weight}
-        return ends <= self._trained_whole(model)
+        return not ends <= self._trained_whole(model) and not _is_wrongly_tied(model)
 
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
         if not self.is_quantized:
@@ -110,11 +111,13 @@ class Lora:
             return initial_adapter(name, parameter.shape, members, self.seed)
         is_in_head = name.startswith(tuple(f"{head}." for head in score_heads(base.model)))
         is_new_head = is_in_head and not self.source.has_a_scoring_adapter
-        if parameter.requires_grad and self.source.adapter and not is_new_head:
-            return read_parameter(name, self.source)[rows]
         if name.endswith(TOKENS):
-            table = name.removesuffix(TOKENS) + ".weight"
-            return torch.cat([base.weights.read(table, slice(i, i + 1)) for i in self.source.added_ids])[rows]
+            return self._token_rows(base, name)[rows]
+        if parameter.requires_grad and self.source.adapter and not is_new_head:
+            value = read_parameter(name, self.source)
+            if self.source.added_ids and len(value) < len(parameter):  # a whole table, before this job's new tokens
+                value = torch.cat([value, base.weights.read(name, slice(len(value), None)).to(value.dtype)])
+            return value[rows]
         if name.endswith(MAGNITUDE):
             return self._row_norms(base, name.removesuffix(MAGNITUDE), rows)
         if name.endswith(B):
@@ -149,8 +152,19 @@ class Lora:
             for name in module.state_dict(prefix=f"{module_name}.").keys() - trained.keys():
                 saved[name] = read(name, torch.float32).clone()  # peft also wants the tied names and the buffers
         tensors = {saved_name(name, self.source): tensor for name, tensor in in_peft_layout(base.model, saved).items()}
-        adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source))
-        return TunedWeights(read, is_collective=False, adapter=adapter)
+        whole = {saved_name(name, self.source): name for name in with_ties if name in base.weights.origins}
+        adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source), whole)
+        changes = partial(is_changed, adapter=with_ties, model=base.model)
+        return TunedWeights(read, changes, is_collective=False, adapter=adapter)
+
+    def _token_rows(self, base: Base, name: str) -> torch.Tensor:
+        """Returns the first values of the tokens that train: the starting adapter's, or else the base's."""
+        table, earlier = name.removesuffix(TOKENS) + ".weight", read_token_rows(name, self.source)
+        rows = [
+            earlier[token] if token in earlier else base.weights.read(table, slice(token, token + 1))[0]
+            for token in self.source.trained_ids
+        ]
+        return torch.stack([row.float() for row in rows])
 
     def _row_norms(self, base: Base, layer_name: str, rows: slice) -> torch.Tensor:
         """Returns the length of some outputs' weights, which is where DoRA's magnitudes start."""
@@ -171,15 +185,21 @@ class Lora:
         return parameters_of(whole_modules(model, self.settings.also_train))
 
     def _check_added_tokens(self, model: Any) -> None:
-        head = model.get_output_embeddings()
-        has_own_head = head is not None and head.weight is not model.get_input_embeddings().weight
-        if has_own_head and getattr(model.config, "tie_word_embeddings", False):
+        if _is_wrongly_tied(model):
+            key = "model.add_tokens" if self.source.added_ids else "model.lora.train_tokens"
             raise JobError(
-                "model.add_tokens: peft would tie this model's head to its embeddings, though they differ (as in "
-                "Flan-T5); train every weight with model.lora: null, or add no tokens."
+                f"{key}: peft would tie this model's head to its embeddings, though they differ (as in "
+                "Flan-T5); train every weight with model.lora: null, or list no tokens."
             )
         if model.config.model_type == "marian" and model.config.vocab_size > self.source.base_config().vocab_size:
             raise JobError(
                 "model.add_tokens: peft can't load an adapter with new tokens for Marian, whose embeddings change "
                 "names when they are resized; train every weight with model.lora: null, or add no tokens."
             )
+
+
+def _is_wrongly_tied(model: Any) -> bool:
+    """Tells whether the config ties the head to the embeddings, though the checkpoint has a head of its own."""
+    head = model.get_output_embeddings()
+    has_own_head = head is not None and head.weight is not model.get_input_embeddings().weight
+    return has_own_head and getattr(model.config, "tie_word_embeddings", False)

@@ -62,11 +62,20 @@ def _target_modules(model: Any, layers: list[str]) -> list[str]:
     return short if ending_in([name for name, _ in model.named_modules()], short) == layers else layers
 
 
+def scale_of(alpha: float, rank: int, is_rank_stabilised: bool) -> float:
+    """Returns the factor of an adapter's product BA."""
+    return alpha / (rank**0.5 if is_rank_stabilised else rank)
+
+
+def _whole_if_possible(number: float) -> Any:
+    return int(number) if number == int(number) else number
+
+
 def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     """Returns peft's `LoraConfig` for `model`, which must have no adapters yet. It leaves `also_train` out."""
     from peft import LoraConfig  # seconds to import, which a full fine-tune need not wait for
 
-    ids = list(source.added_ids)
+    ids = source.trained_ids
     token_indices: Any = ids or None
     whole = parameters_of(whole_modules(model, lora.also_train))
     ends = (input_layer(model), output_layer(model))
@@ -78,7 +87,7 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
         base_model_name_or_path=source.files.location,
         revision=source.files.revision,
         r=lora.rank,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        lora_alpha=_whole_if_possible(lora.alpha),
         lora_dropout=lora.dropout,
         use_dora=lora.dora,
         use_rslora=lora.rslora,
@@ -93,11 +102,14 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     config, whole = peft_config(model, lora, source), whole_model(source)
     layers = [whole.outer_name(name) for name in adapted_layers(model, lora, source)]
     config.inference_mode = True
+    if lora.rslora:  # SGLang ignores `use_rslora`, so the same function is written as plain LoRA
+        config.use_rslora = False
+        config.lora_alpha = _whole_if_possible(lora.alpha * lora.rank**0.5)
     config.target_modules = sorted(_target_modules(whole.model, layers))
     if matrices := adapted_matrices(model, lora):
         config.target_parameters = [whole.outer_name(name) for name in matrices]
         config.lora_dropout = 0.0  # peft refuses it beside target_parameters, and it has no part in serving
-    config.trainable_token_indices = renamed_tables(config.trainable_token_indices, whole.outer_name)
+    config.trainable_token_indices = _renamed_tables(config.trainable_token_indices, whole.outer_name)
     modules = whole_modules(model, lora.also_train)
     config.modules_to_save = [whole.outer_name(name) for name in modules] or None
     head = output_layer(model)
@@ -112,7 +124,7 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     return config
 
 
-def renamed_tables(token_indices: Any, rename: Callable[[str], str]) -> Any:
+def _renamed_tables(token_indices: Any, rename: Callable[[str], str]) -> Any:
     if not isinstance(token_indices, dict):
         return token_indices
     return {rename(table): ids for table, ids in token_indices.items()}

@@ -16,6 +16,7 @@ ReadTensor = Callable[[str, torch.dtype], torch.Tensor]  # returns a whole param
 class Adapter:
     tensors: dict[str, torch.Tensor]  # under the keys of adapter_model.safetensors
     config: Any  # peft's
+    whole: dict[str, str]  # the keys of the weights that were trained whole, each with its name in the base model
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class TunedWeights:
     """What a run exports."""
 
     read: ReadTensor  # under the base model's names
+    is_changed: Callable[[str], bool]  # tells whether training may have changed a weight
     is_collective: bool  # whether every rank of the shard group has to call `read`
     adapter: Adapter | None = None
 
@@ -34,9 +36,6 @@ class TuningMethod(Protocol):
 
     def check(self, model: Any) -> None:
         """Raises `JobError` if training can't start from this base model and the job's `init_from`."""
-
-    def trains_embeddings(self, model: Any) -> bool:
-        """Tells whether every token's rows in this base model's embeddings and head can be learned."""
 
     def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
         """Returns the layers of this base model that are held in 4 bits. Call it before `apply`."""

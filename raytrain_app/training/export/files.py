@@ -19,10 +19,14 @@ from raytrain_app.model.files import ADAPTER, MODEL
 from raytrain_app.model.files.folder import LABELS
 from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.source import ModelSource
+from raytrain_app.model.stage import STAGE_FILE, Stage
 from raytrain_app.model.towers import whole_model
-from raytrain_app.model.tuning.method import ReadTensor, TunedWeights
+from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.reporting.card import Subject, model_card
-from raytrain_app.training.export.companions import write_companions, write_json
+from raytrain_app.reporting.export_scores import ExportScores
+from raytrain_app.training.export.companions import write_companions
+from raytrain_app.training.export.json_files import write_json
+from raytrain_app.training.export.rounding import loses_bits, rounded
 from raytrain_app.training.export.safetensors_writer import write_model
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.optim import optimizer_for
@@ -37,19 +41,27 @@ class Export:
     history: History  # up to the exported step
     folder: Location  # the parent of model/ and adapter/
     refuse: Callable[[], None]  # raises if a newer attempt has taken over the folder
+    scores: ExportScores | None = None  # for the card, if these weights have been scored already
+    is_stochastic: bool = True  # false only to restore an export of format 1, which was rounded to nearest
 
 
-def write_export(export: Export, weights: TunedWeights) -> None:
-    if adapter := weights.adapter:
-        with replacing_export(export.folder / "adapter", export.refuse) as folder:
-            tensors = {name: _finite(name, tensor) for name, tensor in adapter.tensors.items()}
-            (folder / ADAPTER.weights).write_bytes(save(tensors, metadata={"format": "pt"}))
-            adapter.config.save_pretrained(folder)
-            _write_companions(export, folder, is_adapter=True)
-            if gives_classes(export.base.model.config):
-                write_json(folder / LABELS, {"id2label": export.source.settings["id2label"]})
-    if "model" in exported_folders(export.job):
-        _write_model(export, weights.read)
+@dataclass(frozen=True)
+class Written:
+    dtype: str  # of the largest weight
+    is_exact: bool  # whether no trained value was rounded
+    subjects: dict[str, Subject]  # of each folder's card
+
+
+def write_export(export: Export, weights: TunedWeights) -> Written:
+    subjects = {name: _subject(export, is_adapter=name == "adapter") for name in exported_folders(export.job)}
+    if weights.adapter:
+        _write_adapter(export, weights.adapter, subjects["adapter"])
+    if "model" in subjects:
+        _write_model(export, weights, subjects["model"])
+    dtypes = exported_dtypes(export)
+    in_weights = weights.adapter.whole.values() if weights.adapter and "model" not in subjects else dtypes
+    is_exact = not any(loses_bits(dtypes[name]) and weights.is_changed(name) for name in in_weights if name in dtypes)
+    return Written(_main_dtype(export), is_exact, subjects)
 
 
 def exported_dtypes(export: Export) -> dict[str, torch.dtype]:
@@ -57,10 +69,40 @@ def exported_dtypes(export: Export) -> dict[str, torch.dtype]:
     base = export.base
     dtypes: dict[str, torch.dtype] = {}
     for origin in base.weights.origins.values():
-        stored = base.weights.stored[origin.first_key].dtype
-        wanted = DTYPES.get(export.job.export.dtype, stored) if stored.is_floating_point else stored
-        dtypes |= dict.fromkeys(origin.names, wanted)
+        dtypes |= dict.fromkeys(origin.names, _exported_dtype(export, base.weights.stored[origin.first_key]))
     return dtypes
+
+
+def dtype_to_read(export: Export, weights: TunedWeights, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Returns fp32 for a weight that has to be rounded stochastically, and otherwise its exported `dtype`."""
+    return torch.float32 if export.is_stochastic and loses_bits(dtype) and weights.is_changed(name) else dtype
+
+
+def _exported_dtype(export: Export, stored: torch.Tensor) -> torch.dtype:
+    return DTYPES.get(export.job.export.dtype, stored.dtype) if stored.is_floating_point() else stored.dtype
+
+
+def _main_dtype(export: Export) -> str:
+    dtype = _exported_dtype(export, max(export.base.weights.stored.values(), key=torch.numel))
+    return next((name for name in DTYPES if DTYPES[name] == dtype), str(dtype).removeprefix("torch."))
+
+
+def _write_adapter(export: Export, adapter: Adapter, subject: Subject) -> None:
+    """Writes the adapter in fp32. Its whole modules have the values of the merged model, which 16 bits hold exactly."""
+    weights = export.base.weights
+    with replacing_export(export.folder / "adapter", export.refuse) as folder:
+        tensors = {key: _finite(key, tensor) for key, tensor in adapter.tensors.items()}
+        for key in adapter.whole.keys() & tensors.keys():
+            origin = weights.origins[adapter.whole[key]]
+            name = adapter.whole[key] if adapter.whole[key] in origin.names else origin.names[0]  # if it is tied
+            dtype = _exported_dtype(export, weights.stored[origin.first_key])
+            if export.is_stochastic and loses_bits(dtype):
+                tensors[key] = _finite(key, rounded(tensors[key], dtype, export.job.seed, name)).float()
+        (folder / ADAPTER.weights).write_bytes(save(tensors, metadata={"format": "pt"}))
+        adapter.config.save_pretrained(folder)
+        _write_companions(export, folder, subject)
+        if gives_classes(export.base.model.config):
+            write_json(folder / LABELS, {"id2label": export.source.settings["id2label"]})
 
 
 def _unbuilt_keys(export: Export) -> list[str]:
@@ -94,7 +136,7 @@ def _stored_tensors(
     yield from ((key, read_stored(key)) for key in unbuilt)
 
 
-def _write_model(export: Export, read_tensor: ReadTensor) -> None:
+def _write_model(export: Export, weights: TunedWeights, subject: Subject) -> None:
     base = export.base
     unbuilt = _unbuilt_keys(export)
     shapes = base.model.state_dict()
@@ -102,10 +144,14 @@ def _write_model(export: Export, read_tensor: ReadTensor) -> None:
     def shape_of(name: str, dtype: torch.dtype) -> torch.Tensor:
         return shapes[name].to("meta", dtype)
 
+    def read_tensor(name: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = weights.read(name, dtype_to_read(export, weights, name, dtype))
+        return tensor if tensor.dtype == dtype else rounded(_finite(name, tensor), dtype, export.job.seed, name)
+
     plan = _stored_tensors(export, shape_of, unbuilt, base.weights.stored.__getitem__)
     with replacing_export(export.folder / "model", export.refuse) as folder:
         write_model(folder, dict(plan), _stored_tensors(export, read_tensor, unbuilt, base.weights.read_key))
-        _write_companions(export, folder, is_adapter=False)
+        _write_companions(export, folder, subject)
         settings = export.source.settings
         if dtype := DTYPES.get(export.job.export.dtype):
             keys = [key for key in ("dtype", "torch_dtype") if key in settings] or ["torch_dtype"]
@@ -113,17 +159,22 @@ def _write_model(export: Export, read_tensor: ReadTensor) -> None:
         write_json(folder / MODEL.config, settings)
 
 
-def _write_companions(export: Export, folder: Path, is_adapter: bool) -> None:
-    history, source = export.history, export.source
-    architecture = architecture_of(export.base.model.config)
+def _subject(export: Export, is_adapter: bool) -> Subject:
+    source, architecture = export.source, architecture_of(export.base.model.config)
     needs_tower = whole_model(source).is_multimodal_only and not is_adapter
     task = "ImageTextToText" if needs_tower else architecture.task
     if is_adapter and source.processor:  # peft has no auto class for these tasks
         task = ""
-    subject = Subject(is_adapter, task, architecture.pipeline_tag, optimizer_for(export.job.train.optimizer).name)
-    card = model_card(export.job, subject, history.initial, history.lines)
+    optimizer = optimizer_for(export.job.train.optimizer).name
+    return Subject(is_adapter, task, architecture.pipeline_tag, optimizer, bool(source.trained_ids))
+
+
+def _write_companions(export: Export, folder: Path, subject: Subject) -> None:
+    job, history = export.job, export.history
+    card = model_card(job, subject, history.initial, history.lines, export.scores)
     (folder / "README.md").write_text(card, encoding="utf-8")
-    write_companions(folder, source, export.job.data, export.stop_ids)
+    write_json(folder / STAGE_FILE, Stage.of(job, export.source.files.fingerprint).as_json())
+    write_companions(folder, export.source, job.data, export.stop_ids)
 
 
 def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Exporting any kept checkpoint, in one process and a tensor at a time."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.model.base import Base
 from raytrain_app.model.batch_norm import running_statistics
 from raytrain_app.model.source import source_of
+from raytrain_app.model.starting_files import Recorded
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader
 from raytrain_app.training.export import hub
-from raytrain_app.training.export.files import Export, write_export
+from raytrain_app.training.export.files import Export, Written, write_export
 from raytrain_app.training.metrics.history import History
 
 _MAY_CHANGE = ("export.", "model.path=", "model.init_from=")
@@ -38,27 +41,41 @@ def export_checkpoint(
     changed = load_job(job, overrides)
     is_uploaded = any(override.startswith("export.hub=") for override in overrides)  # the run's own names its result
     with storage_errors(folder.path):
-        checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or changed.export.checkpoint, report)
+        settings = job.export if changed.export.checkpoint == "auto" else changed.export
+        checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or settings.checkpoint, report)
         assert checkpoint.manifest
-        source, _ = source_of(changed)
-        if source.files.fingerprint != checkpoint.manifest.base["fingerprint"]:
-            raise JobError(
-                f"model.path: {source.files.location} is not the model that this run started from; "
-                "give that one, as in model.path=FOLDER."
-            )
+        source, _ = source_of(changed, recorded=Recorded.start_of(record, job.model))
+        result = folder.result()
         target = _target(folder, checkpoint.step, output, job, changed)
     if is_uploaded:
         hub.check_access(changed.export)
     with storage_errors(target):
         history = History.of(job, checkpoint.manifest.initial, checkpoint.lines())
         stop_ids = tuple(checkpoint.manifest.stop_ids)
+        own_dtype = job.export.dtype
         job = updated(job, export=changed.export.model_dump())
         export = Export(job, source, Base.of(source), stop_ids, history, target, lambda: None)
-        write_export(export, _tuned_weights(export, TensorReader(checkpoint)))
+        if result and result.metrics.get("exported_step") == checkpoint.step:
+            export = _like_the_runs_own(export, ExportScores.in_result(result.metrics), folder, own_dtype)
+        write_from_checkpoint(export, checkpoint)
     folders = {name: str(target / name) for name in exported_folders(job)}
     if is_uploaded:
         hub.upload(changed.export, [target / name for name in exported_folders(job)], report)
     return {"step": checkpoint.step, "model": None, "adapter": None, **folders}
+
+
+def write_from_checkpoint(export: Export, checkpoint: Checkpoint) -> Written:
+    return write_export(export, _tuned_weights(export, TensorReader(checkpoint)))
+
+
+def _like_the_runs_own(export: Export, scores: ExportScores | None, folder: RunFolder, own_dtype: str) -> Export:
+    """Makes an export of the step that the run exported have the same weights, unless it asks for another type."""
+    if export.job.export.dtype != own_dtype:
+        return export
+    if scores is None:  # format 1. A later stage may have recorded the fingerprint of the export that is restored.
+        return replace(export, is_stochastic=export.folder != folder.path)
+    job = updated(export.job, export={"dtype": scores.dtype}) if scores.widened_from else export.job
+    return replace(export, job=job, scores=scores)
 
 
 def _choose(catalog: Catalog, job: Job, which: str, report: Report) -> Checkpoint:

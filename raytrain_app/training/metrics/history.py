@@ -10,8 +10,6 @@ from raytrain_app.reporting.stored_run import Line, speed
 
 PATIENCE = 3  # non-finite steps in a row
 
-_BEST_IS_LOWEST = ("loss", "perplexity", "_kl")
-
 
 def is_due(step: int, every: int | str | None) -> bool:
     """Tells whether an interval ends at this step. The driver has turned `epoch` into a number of steps."""
@@ -41,7 +39,7 @@ class History:
         self.lines.append(line)
         metric = f"eval_{self.eval.best}"
         if (score := line.get(metric)) is not None:
-            self._scores[self.step] = score if metric.endswith(_BEST_IS_LOWEST) else -score
+            self._scores[self.step] = score if self.eval.direction == "min" else -score
 
     @property
     def step(self) -> int:

@@ -9,15 +9,15 @@ from raytrain_app.job.run_folder import finite
 from raytrain_app.job.schema import traits_of
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
-from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun, read_lines
-from raytrain_app.training.checkpoints.store import as_jsonl
+from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun
 from raytrain_app.training.evaluation.evaluator import Evaluation
-from raytrain_app.training.frozen_tokens import frozen_tokens_warning
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.metrics_file import MetricsFile
+from raytrain_app.training.metrics.starts import Starts
 from raytrain_app.training.optim.step import Update
 from raytrain_app.training.preflight import Attempt
-from raytrain_app.training.worker import Worker
+from raytrain_app.training.spec import RunSpec
+from raytrain_app.training.worker import Host, Worker
 
 _LONGEST_SAMPLE = 2000  # characters
 
@@ -29,15 +29,15 @@ class RunLog:
         self._worker, self._attempt, self._history = worker, attempt, history
         self._line: Line = {}
         self._file: MetricsFile | None = None
-        self._starts: list[Line] = []  # starts.jsonl: a line for each group of workers that has trained the run
+        self._starts: Starts | None = None
 
     def __enter__(self) -> "RunLog":
         worker, train = self._worker, self._worker.job.train
         if worker.is_rank_zero:
             self._file = MetricsFile(self._attempt, self._history.lines)
             self._attempt.folder.store(worker.job, worker.spec.record)
-            self._starts = [*read_lines(self._attempt.folder.starts), {}]
-            self._update_start_line(
+            self._starts = Starts(self._attempt)
+            self._starts.begin(
                 time=datetime.now(UTC).isoformat(timespec="seconds"),
                 after_step=self._history.step,
                 settings=worker.engine.describe(),
@@ -45,8 +45,6 @@ class RunLog:
                 shard_groups=worker.mesh.layout.shard_groups,
                 context_groups=worker.mesh.layout.context_groups,
             )
-            if warning := frozen_tokens_warning(worker.spec):
-                worker.report(Notice(warning))
         worker.report(Notice(worker.engine.describe()))
         plan = f"{counted(train.steps or 0, 'step')} of {counted(train.batch_size, traits_of(worker.job).row_name)}"
         worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
@@ -107,21 +105,18 @@ class RunLog:
                 f"Try a lower train.learning_rate{precision}, under a new name."
             )
 
-    def finish(self, exported_step: int) -> None:
-        worker, folder = self._worker, self._attempt.folder
-        if not worker.is_rank_zero:
-            return
-        result = self._history.result(exported_step)
-        self._update_start_line(ended="finished")
-        try:
-            folder.report.write_bytes(report_html([StoredRun.read(folder, worker.job, worker.spec.record, result)]))
-        except Exception as error:  # the model is exported, and a page is not worth failing the run for
-            worker.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
-        self._attempt.refuse_if_replaced()
-        folder.finish(result)
-
     def _update_start_line(self, **fields: Any) -> None:
         if self._starts:
-            self._starts[-1] |= fields
-            self._attempt.refuse_if_replaced()
-            self._attempt.folder.starts.write_bytes(as_jsonl(self._starts))
+            self._starts.update(**fields)
+
+
+def finish_run(spec: RunSpec, host: Host, attempt: Attempt, result: dict[str, Any]) -> None:
+    """Writes the report, and then result.json, which marks the run as finished. Only rank 0 calls this."""
+    folder = attempt.folder
+    Starts(attempt).update(ended="finished")
+    try:
+        folder.report.write_bytes(report_html([StoredRun.read(folder, spec.job, spec.record, result)]))
+    except Exception as error:  # the model is exported, and a page is not worth failing the run for
+        host.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
+    attempt.refuse_if_replaced()
+    folder.finish(result)

@@ -35,7 +35,7 @@ def overfitting(job_for, tmp_path):
 
 def test_it_stops_early_and_exports_the_best_also_across_a_resume(overfitting):
     job, held_out = overfitting
-    run = train_on(2, job, "export.checkpoint=best")
+    run = train_on(2, job)
     losses = {line["step"]: line["eval_loss"] for line in run.lines if "eval_loss" in line}
     best = min(losses, key=losses.get)
     assert best > 2 and len(run.lines) == run.metrics["steps"] == best + 6 and "Stopping early" in run.notices
