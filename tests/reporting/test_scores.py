@@ -18,7 +18,7 @@ def test_each_reply_is_scored_against_all_of_its_references():
 @pytest.mark.parametrize(
     ("reference", "half_right"),
     [
-        ("Небо сегодня", "небо завтра"),
+        ("Синий шарф", "синий плащ"),
         ("天空蓝色", "天空红花"),
         ("आकाश नीला", "आकाश लाल"),
         ("café crème", "café crime"),
