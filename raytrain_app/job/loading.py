@@ -15,7 +15,8 @@ from raytrain_app.job.errors import JobError
 from raytrain_app.job.keys import KeyPath, dotted, fields_at, match_spelling, types_at, value_at, wants_text
 from raytrain_app.job.objective_schema import OTHER_MODELS
 from raytrain_app.job.schema import Job
-from raytrain_app.job.secrets import SECRET_IN_URI, refuse_secrets, refuse_secrets_in_cluster
+from raytrain_app.job.secret_detection import holds_credentials
+from raytrain_app.job.secrets import refuse_secrets, refuse_secrets_in_cluster
 from raytrain_app.job.unknown_keys import advice_on_unknown_key, other_trainer
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -207,5 +208,5 @@ def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
         return f"{key}: missing; give {accepts}."
     value = value_at(raw, path)
     shown = {None: "null", True: "true", False: "false"}[value] if value is None or type(value) is bool else repr(value)
-    is_private = SECRET_IN_URI.search(shown[:500]) or key in ("cluster.env", "cluster.secrets")
+    is_private = holds_credentials(shown[:500]) or key in ("cluster.env", "cluster.secrets")
     return f"{key}: {'this' if is_private else shown[:80]} is not valid; use {accepts}."

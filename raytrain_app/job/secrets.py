@@ -2,20 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raytrain_app.job.errors import JobError
-
-# `sig` is the signature in Azure's shared access tokens, which are also passed around without a URI.
-_SECRET_PARAMETER = r"(?:sig|[\w-]*(?:secret|token|signature|password|key)[\w-]*)="
-SECRET_IN_URI = re.compile(rf"://.*:.*@|://.*[?&;]{_SECRET_PARAMETER}|(?:^|[?&;])sig=", re.I)
-_SECRET_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|SAS|SECRET|PASSWORD|PASSWD|CONNECTION_STRING|(API|ACCESS|ACCOUNT|SECRET|STORAGE|PRIVATE)_?KEY(_ID)?)$",
-    re.I,
+from raytrain_app.job.secret_detection import (
+    SECRET_IN_URI,
+    SECRET_PARAMETER,
+    holds_credentials,
+    is_credential_name,
+    is_secret_variable,
 )
-_FLAGS = ("none", "", "0", "1", "true", "false")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30}")
+
+_ENV = "cluster.env"
 
 
 def refuse_secrets(key: str, value: Any) -> None:
@@ -31,32 +30,54 @@ def refuse_secrets(key: str, value: Any) -> None:
         )
 
 
-def refuse_secrets_in_cluster(value: Any, key: str = "cluster") -> None:
+def refuse_secrets_in_cluster(cluster: Any) -> None:
     """Checks the raw `cluster` section, before a validation message can quote a secret from it."""
-    if isinstance(value, list):
-        for item in value:
-            refuse_secrets_in_cluster(item, key)
-    elif isinstance(value, Mapping):
-        variables = value if key == "cluster.env" else {str(value.get("name")): value.get("value")}
-        given = (name for name in variables if str(variables[name]).lower() not in _FLAGS)
-        if name := next((name for name in given if _SECRET_VARIABLE.search(str(name))), None):
-            raise _exposed_secret(f"{key}.{name}", name)
-        for name, item in value.items():
-            refuse_secrets_in_cluster(item, f"{key}.{name}")
-    elif SECRET_IN_URI.search(str(value)) or _HUB_TOKEN.search(str(value)):
-        raise _exposed_secret(key, "HF_TOKEN")
+    for key, variable in _secrets_in(cluster, "cluster"):
+        raise JobError(
+            f"{key}: this looks like a secret, and would be printed and saved; put it in a Kubernetes Secret, "
+            f"and name that in cluster.secrets, as in {{{variable}: my-secret/key}}."
+        )
+
+
+def without_cluster_secrets(raw: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored job without the settings that `refuse_secrets_in_cluster` refuses, so that its run opens."""
+    if not isinstance(raw.get("cluster"), Mapping):
+        return raw
+    cluster = dict(raw["cluster"])
+    if isinstance(cluster.get("env"), Mapping):
+        variables = cluster["env"].items()
+        cluster["env"] = {name: value for name, value in variables if not any(_secrets_in({name: value}, _ENV))}
+    kept = {name: value for name, value in cluster.items() if not any(_secrets_in(value, f"cluster.{name}"))}
+    return raw | {"cluster": kept}
 
 
 def without_secrets(text: str) -> str:
     """Masks the secrets in a library's message, which may quote a URI or a key from the environment."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+        if len(value) >= 8 and is_credential_name(name):
             text = text.replace(value, "***")
-    return re.sub(rf"(?<=://)\S*@|(?<=[?&;]){_SECRET_PARAMETER}\S*", "***", text, flags=re.I)
+    return re.sub(rf"(?<=://)\S*@|(?<=[?&;]){SECRET_PARAMETER}\S*", "***", text, flags=re.I)
 
 
-def _exposed_secret(key: str, variable: str) -> JobError:
-    return JobError(
-        f"{key}: this looks like a secret, and would be printed and saved; put it in a Kubernetes Secret, "
-        f"and name that in cluster.secrets, as in {{{variable}: my-secret/key}}."
-    )
+def _secrets_in(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yields the key of each secret in a part of the `cluster` section, with a variable that could hold it."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _secrets_in(item, key)
+    elif isinstance(value, Mapping):
+        if any(holds_credentials(str(name)) for name in value):
+            yield key, "HF_TOKEN"
+        for name, setting in _variables_in(value, key).items():
+            if is_secret_variable(str(name), str(setting)):
+                yield f"{key}.{name}", str(name)
+        for name, item in value.items():
+            yield from _secrets_in(item, f"{key}.{name}")
+    elif holds_credentials(str(value)):
+        yield key, "HF_TOKEN"
+
+
+def _variables_in(mapping: Mapping[Any, Any], key: str) -> Mapping[Any, Any]:
+    """Returns the mapping's variables, whether it is `cluster.env` or an entry of a container's `env` in a patch."""
+    if key == _ENV:
+        return mapping
+    return {mapping["name"]: mapping["value"]} if isinstance(mapping.get("name"), str) and "value" in mapping else {}
