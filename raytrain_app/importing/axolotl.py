@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raytrain_app.importing import objectives
-from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
+from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common, upload
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
 from raytrain_app.job.kinds import OBJECTIVES
 
@@ -69,19 +69,36 @@ def translate(t: Translation) -> None:
     for key in t.expand("fsdp_config"):
         if key.endswith("offload_params") and t.get(key):
             t.carry(key, "parallel.offload")
-    switches = {"wandb": "wandb_project", "mlflow": "use_mlflow", "tensorboard": "use_tensorboard"}
-    trackers = [name for name, key in switches.items() if t.get(key) or t.get(f"use_{name}")]
+    _upload(t)
+    _trackers(t)
+    for key in t.expand("plugins"):
+        if _SPEED_PLUGINS.search(str(t.get(key))):
+            t.not_needed(key, "it only affects speed or memory")
+    t.judge_by_name(NOT_NEEDED, {r"loss_watchdog_\w+": "a run stops if its loss is not finite"})
+    judge_the_rest(t)
+
+
+def _upload(t: Translation) -> None:
+    upload(t, "hub_model_id")
+    if "export.hub" in t.settings and t.is_off("hub_private_repo"):
+        t.unsupported("hub_private_repo", "Axolotl uploads privately all the same; to publish, set export.private")
+    elif "export.hub" in t.settings:
+        t.not_needed("hub_private_repo", "a repository is private by default")
+
+
+def _trackers(t: Translation) -> None:
+    trackers = [name for name in ("mlflow", "tensorboard") if t.is_on(f"use_{name}")]
+    if t.get("wandb_mode") in ("disabled", "offline", "dryrun"):
+        for key in ("wandb_mode", "use_wandb"):
+            t.unsupported(key, "nothing is sent to W&B; to log offline, add the tracker and set WANDB_MODE=offline")
+    elif t.is_on("use_wandb") or (t.get("wandb_project") and not t.is_off("use_wandb")):
+        trackers.insert(0, "wandb")
     if trackers:
         t.settings["report.trackers"] = trackers
     for name in trackers:
         t.used(f"use_{name}", "report.trackers")
     for key in ("wandb_name", "mlflow_run_name"):
         t.not_needed(key, "the run's name is used")
-    for key in t.expand("plugins"):
-        if _SPEED_PLUGINS.search(str(t.get(key))):
-            t.not_needed(key, "it only affects speed or memory")
-    t.judge_by_name(NOT_NEEDED, {r"loss_watchdog_\w+": "a run stops if its loss is not finite"})
-    judge_the_rest(t)
 
 
 def _lora(t: Translation) -> None:
@@ -144,14 +161,14 @@ def _sources(t: Translation, item: str, target: str) -> list[dict[str, Any]]:
     given = t.get(item)
     if not isinstance(given, dict) or "path" not in given:
         return []
-    t.expand(item)
+    keys = t.expand(item)
     source = {ours: given[theirs] for theirs, ours in _SOURCE.items() if given.get(theirs)}
     for name in ("path", *_SOURCE):
         t.used(f"{item}.{name}", target)
     source |= _templates(t, item, given, target)
     t.not_needed(f"{item}.ds_type", "the format is detected")
-    t.expand(f"{item}.message_property_mappings")
-    for key in [key for key in t.given if key.startswith(f"{item}.")]:
+    keys += t.expand(f"{item}.message_property_mappings")
+    for key in keys:
         usual = next((values for names, values in _AS_USUAL.items() if re.fullmatch(names, key[len(item) + 1 :])), ())
         if key not in t.verdicts and t.get(key) in usual:
             t.not_needed(key, "rows are read that way by default")

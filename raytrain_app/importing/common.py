@@ -3,7 +3,8 @@
 import re
 from pathlib import PurePosixPath
 
-from raytrain_app.importing.translation import NOT_NEEDED, UNSUPPORTED, Translation
+from raytrain_app.importing.hiding import has_hidden
+from raytrain_app.importing.translation import NOT_NEEDED, SECRET, UNSUPPORTED, Translation
 from raytrain_app.job.schema import BETAS
 
 SAME_VALUE = {
@@ -17,8 +18,6 @@ SAME_VALUE = {
     "warmup_steps": "train.warmup",
     "torch_compile": "train.compile",
     "save_total_limit": "checkpoint.keep",
-    "hub_model_id": "export.hub",
-    "hub_private_repo": "export.private",
 }
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
 _SCHEDULES |= {"cosine_with_min_lr": "cosine", "warmup_stable_decay": "wsd"}
@@ -48,7 +47,7 @@ _NOT_NEEDED = {
     r"skip_prepare_dataset remove_unused_columns streaming": "data is tokenised once, in parallel, and cached",
     r"logging_\w+ plot_loss include_\w+ wandb_(watch|log_model)": "every step is logged, and report.html has charts",
     r"\w*resume_from_checkpoints? overwrite_output_dir": "the same command resumes a run, and --fresh starts it again",
-    r"save_(only_model|safetensors|first_step) hub_strategy push_to_hub": "checkpoints and exports have one form",
+    r"save_(only_model|safetensors|first_step) hub_strategy": "checkpoints and exports have one form",
     r"(per_device_)?eval_batch_size do_(train|eval)": "it follows from the job",
     r"(model|tokenizer|processor)_type strict use_ray resources_per_worker local_rank debug": "it follows from the job",
     r"(hf_)?(hub_token|use_auth_token)": "set HF_TOKEN in the environment",
@@ -79,7 +78,10 @@ def translate_common(t: Translation) -> None:
             t.carry(key, "train.precision", "auto" if t.get(key) == "auto" else precision)
     for key in ("gradient_checkpointing", "disable_gradient_checkpointing"):
         t.not_needed(key, "train.recompute is auto, which recomputes only as much as it has to")
-    if isinstance(folder := t.get("output_dir"), str):
+    folder = t.get("output_dir")
+    if has_hidden(folder):
+        t.unsupported("output_dir", SECRET)
+    elif isinstance(folder, str):
         path = PurePosixPath(folder)
         t.settings["storage"] = folder.rstrip("/").rpartition("/")[0] or ("/" if path.is_absolute() else ".")
         t.carry("output_dir", "name", re.sub(r"^\W+|[^\w .+=@,()-]", "_", path.name) or "run", "with storage")
@@ -118,6 +120,18 @@ def _schedule(t: Translation) -> None:
     for key in ("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr_ratio"):
         if t.number(key) and t.number("learning_rate"):
             t.carry(key, "train.min_learning_rate", float(f"{t.number(key) * t.number('learning_rate'):.12g}"))
+
+
+def upload(t: Translation, key: str) -> None:
+    """Makes the job upload to the repository that `key` names, unless there is none or `push_to_hub` is off."""
+    if t.get(key) and not t.is_off("push_to_hub"):
+        t.carry(key, "export.hub")
+        t.used("push_to_hub", "export.hub")
+    elif t.is_on("push_to_hub"):
+        t.unsupported("push_to_hub", "the config names no repository; set export.hub")
+    else:
+        for each in ("push_to_hub", "hub_model_id", "export_hub_model_id", "hub_private_repo"):
+            t.not_needed(each, "the config does not push to the Hub, so nothing is uploaded")
 
 
 def quantize(t: Translation, *keys: str) -> None:

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.importing import objectives
-from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common
+from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common, upload
+from raytrain_app.importing.hiding import with_secrets_hidden
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
 from raytrain_app.job import encoding
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.kinds import OBJECTIVES
 from raytrain_app.job.schema import JUDGING_KEYS
+from raytrain_app.job.small_files import read_small
 
 SAME_VALUE = {
     "model_name_or_path": "model.path",
@@ -19,7 +21,6 @@ SAME_VALUE = {
     "cutoff_len": "data.max_length",
     "default_system": "data.system",
     "num_train_epochs": "train.epochs",
-    "export_hub_model_id": "export.hub",
 }
 LORA = {
     "lora_rank": "model.lora.rank",
@@ -46,6 +47,7 @@ def translate(t: Translation) -> None:
         t.carry("use_muon", "train.optimizer.kind", "muon")
     _method(t)
     _data(t)
+    _upload(t)
     asked = _names(t.get("report_to", []))
     if trackers := [name for name in asked if name in _TRACKERS]:
         t.carry("report_to", "report.trackers", trackers)
@@ -59,6 +61,20 @@ def translate(t: Translation) -> None:
 
 def _names(value: Any) -> list[str]:
     return [str(name).strip() for name in (value if isinstance(value, list) else str(value).split(","))]
+
+
+def _upload(t: Translation) -> None:
+    """Its trainer uploads only under `push_to_hub`, and its export command whenever a repository is named."""
+    if t.is_on("push_to_hub") and t.get("hub_model_id"):
+        upload(t, "hub_model_id")
+        t.unsupported("export_hub_model_id", "a job uploads to one repository, which is hub_model_id")
+    else:
+        upload(t, "export_hub_model_id")
+        t.not_needed("hub_model_id", "push_to_hub is not on, so nothing is uploaded there")
+    if t.is_on("push_to_hub") and "export.hub" in t.settings:
+        t.carry("hub_private_repo", "export.private")
+    else:
+        t.not_needed("hub_private_repo", "it applies only with push_to_hub, and a repository is private by default")
 
 
 def _method(t: Translation) -> None:
@@ -82,10 +98,11 @@ def _method(t: Translation) -> None:
 
 
 def _data(t: Translation) -> None:
+    folder, catalog = _catalog(t)
     for key, target in (("dataset", "data.train"), ("eval_dataset", "data.eval")):
         if t.get(key):
             t.used(key, target)
-            t.settings[target] = [_source(t, key, name) for name in _names(t.get(key))]
+            t.settings[target] = [_source(t, key, name, folder, catalog) for name in _names(t.get(key))]
     for key in ("dataset_dir", "max_samples"):
         t.used(key, "data.train")
     if 0 < t.number("val_size") < 1:
@@ -106,9 +123,8 @@ def _data(t: Translation) -> None:
         t.not_needed("template", "the tokenizer's own template is used; for a base model, set data.chat_template")
 
 
-def _source(t: Translation, key: str, name: str) -> dict[str, Any]:
-    folder, catalog = _catalog(t)
-    entry = catalog.get(name)
+def _source(t: Translation, key: str, name: str, folder: Path, catalog: dict[str, Any]) -> dict[str, Any]:
+    entry = with_secrets_hidden(catalog.get(name))
     limits = [int(limit) for limit in (t.number("max_samples"),) if limit]
     if not isinstance(entry, dict) or not (entry.get("file_name") or entry.get("hf_hub_url")):
         t.unsupported(key, f"no file or Hub data set is listed for {name} in dataset_info.json, so its path is a guess")
@@ -147,7 +163,7 @@ def _catalog(t: Translation) -> tuple[Path, dict[str, Any]]:
     for folder in (given, *(parent / given for parent in t.file.resolve().parents)):
         if (file := folder / "dataset_info.json").is_file():
             try:
-                return folder, dict(json.loads(encoding.decode(file.read_bytes())))
+                return folder, dict(json.loads(encoding.decode(read_small(file))))
             except (OSError, ValueError, TypeError) as error:
                 raise JobError(f"{file}: can't read it ({first_line(error)}); mend it, and import again.") from None
     return given, {}

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.importing.hiding import has_hidden
 from raytrain_app.job import yaml_text
 from raytrain_app.job.errors import JobError, printable
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.schema import Job
 
 CARRIED, NOT_NEEDED, UNSUPPORTED = "carried over", "not needed here", "unsupported"
+SECRET = "it looks like a secret, so it is left out; set secrets in the environment"
+
+_MAPPINGS = ("model.config", "data.chat_template_args")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Translation:
     def __init__(self, trainer: str, file: Path, config: Mapping[Any, Any], workers: int | None) -> None:
         self.trainer, self.file, self.workers = trainer, file, workers
         self.given = {str(key): value for key, value in config.items()}
+        self._positions: dict[str, tuple[int, ...]] = {key: (at,) for at, key in enumerate(self.given)}
         self.settings: dict[str, Any] = {}  # by the job's dotted keys
         self.verdicts: dict[str, Verdict] = {}
         self.notes: list[str] = []
@@ -34,6 +39,13 @@ class Translation:
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.given.get(key) is None else self.given[key]
+
+    def is_on(self, key: str) -> bool:
+        return str(self.get(key)).lower() in ("true", "yes", "on", "1")
+
+    def is_off(self, key: str) -> bool:
+        """Returns whether the config sets this switch, to anything but on."""
+        return self.get(key) is not None and not self.is_on(key)
 
     def number(self, key: str, default: float = 0) -> Any:
         """Returns the key's value if it is a number above zero, or else `default`."""
@@ -53,10 +65,9 @@ class Translation:
             if isinstance(value, dict)
             else [f"{key}[{i}]" for i in range(len(value))]
         )
-        parts = dict(zip(names, value.values() if isinstance(value, dict) else value, strict=True))
-        self.given = {
-            k: v for old, item in self.given.items() for k, v in (parts if old == key else {old: item}).items()
-        }
+        del self.given[key]
+        self.given.update(zip(names, value.values() if isinstance(value, dict) else value, strict=True))
+        self._positions.update({name: (*self._positions[key], at) for at, name in enumerate(names)})
         return names
 
     def carry(self, key: str, target: str, value: Any = ..., note: str = "") -> None:
@@ -100,11 +111,14 @@ class Translation:
             if value in (None, False, "", [], {}):
                 self.verdicts.setdefault(key, Verdict(NOT_NEEDED, "it is unset or off"))
             self.verdicts.setdefault(key, Verdict(UNSUPPORTED, "raytrain has no such setting"))
+        for target in [target for target, value in self.settings.items() if has_hidden(value)]:
+            self._take_out_secrets(target)
         while self._job is None:
             try:
                 self._job = load_job({}, self.settings)
             except JobError as error:
-                self._take_out(str(error).partition("\n")[0])
+                problem = str(error).partition("\n")[0]  # the value is left out, since it may be a misplaced secret
+                self._take_out(re.sub(r": .* is not valid; ", ": the value is not valid; ", problem))
 
     def job_file(self) -> str:
         assert self._job
@@ -123,11 +137,25 @@ class Translation:
         return "\n".join(map(_one_line, heading + ["Unsupported:"] * bool(unsupported) + unsupported))
 
     def _lines(self, kind: str) -> list[str]:
-        return [f"  {key}: {self.verdicts[key].detail}" for key in self.given if self.verdicts[key].kind == kind]
+        keys = sorted(self.given, key=self._positions.__getitem__)
+        return [f"  {key}: {self.verdicts[key].detail}" for key in keys if self.verdicts[key].kind == kind]
 
     def _judge(self, key: str, verdict: Verdict) -> None:
         if self.get(key) is not None:
             self.verdicts[key] = verdict
+
+    def _take_out_secrets(self, target: str) -> None:
+        """Takes out the setting, or of a free-form mapping only the entries that held a secret."""
+        value = self.settings[target]
+        if target not in _MAPPINGS or not isinstance(value, dict):
+            self._take_out(f"{target}: {SECRET}.")
+            return
+        secret = [name for name, item in value.items() if has_hidden((name, item))]
+        self.settings[target] = {name: item for name, item in value.items() if name not in secret}
+        for key, verdict in self.verdicts.items():
+            if verdict.target == target:
+                detail = f"{target} has all but {', '.join(map(str, secret))}: {SECRET}"
+                self.verdicts[key] = Verdict(UNSUPPORTED, detail, target)
 
     def _take_out(self, problem: str) -> None:
         wrong = problem.partition(":")[0]

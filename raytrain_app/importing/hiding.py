@@ -1,0 +1,32 @@
+"""Takes the secrets out of another trainer's config before it is translated, so that nothing can print them."""
+
+from typing import Any
+
+from raytrain_app.job.secret_detection import holds_credentials, is_secret_value, is_secret_variable
+
+HIDDEN = "hidden_secret"  # a plain word, so that it is still there in a path or a name that is made from it
+
+# These mappings are copied whole and may have any keys, so their keys' names are judged too.
+_FREE_FORM = ("overrides_of_model_config", "model_config", "chat_template_kwargs")
+
+
+def with_secrets_hidden(value: Any, name: str = "", is_free_form: bool = False) -> Any:
+    """Returns the config, or a part of it, with `HIDDEN` in place of each secret."""
+    if isinstance(value, dict):
+        hidden = {}
+        for key, item in value.items():
+            shown = HIDDEN if holds_credentials(str(key)) else key
+            hidden[shown] = with_secrets_hidden(item, str(key), is_free_form or key in _FREE_FORM)
+        return hidden
+    if isinstance(value, list):
+        return [with_secrets_hidden(item, name, is_free_form) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_secret = is_secret_variable if is_free_form else is_secret_value
+    if len(value.split()) > 2 and not is_free_form:  # a prompt or a template, whose examples may look random
+        return HIDDEN if holds_credentials(value) else value
+    return HIDDEN if is_secret(name, value) else value
+
+
+def has_hidden(value: Any) -> bool:
+    return HIDDEN in repr(value)
