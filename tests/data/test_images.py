@@ -160,8 +160,19 @@ def test_a_changed_image_is_read_again_and_makes_another_run(job, tmp_path):
         spec.folder.needs_training(spec.job, spec.record)
 
 
+def test_a_row_that_names_a_private_image_is_refused_and_nothing_of_it_is_cached(job, tmp_path):
+    (tmp_path / "lists").mkdir()
+    rows = [row | {"image": f"../{row['image']}"} for row in image_rows(tmp_path, 6)]
+    source = f"data.train={write_rows(tmp_path / 'lists/a.jsonl', rows)}"
+    with pytest.raises(JobError, match=r"line 1: the image \.\./pictures/0\.png is outside .* set data\.image_root"):
+        spec_of(job, source)
+    expected = originals(tmp_path)
+    assert not any(expected[0][0] in file.read_bytes() for file in (tmp_path / "runs").rglob("*") if file.is_file())
+    assert contents(spec_of(job, source, f"data.image_root={tmp_path / 'pictures'}")) == expected
+
+
 @pytest.mark.slow
-def test_a_row_reaches_only_the_datas_own_storage(job, tmp_path, s3):
+def test_a_row_in_a_bucket_reaches_only_its_folder_and_the_image_root(job, tmp_path, s3):
     root, expected = Location.of(s3("set")), originals(tmp_path)
     for number, (content, label) in enumerate(expected):
         (root / f"{CLASSES[label]}/{number} é.png").write_bytes(content)
@@ -173,13 +184,13 @@ def test_a_row_reaches_only_the_datas_own_storage(job, tmp_path, s3):
         return f"data.train={s3('lists/rows.jsonl')}"
 
     paths = ["../set/ant/0 é.png", f"{address}/bee/1%20%C3%A9.png", (root / "cat/2 é.png").text]
-    assert contents(spec_of(job, on_s3(*paths))) == expected[:3]
+    assert contents(spec_of(job, on_s3(*paths), f"data.image_root={root}")) == expected[:3]
     assert contents(spec_of(job, f"data.train={tmp_path / 'rows.jsonl'}", f"data.image_root={root}")) == expected[:3]
     assert sorted(contents(spec_of(job, f"data.train={root}"))) == sorted(expected)
     elsewhere = f"{address}/bee/1.png?endpoint_override=127.0.0.1:9&scheme=http"
-    for path in (str(tmp_path / "pictures/1.png"), "../../../other/a.png", elsewhere):
-        with pytest.raises(JobError, match=r"line 2: the image [^?]* is outside the data's own storage"):
-            spec_of(job, on_s3(paths[0], path))
+    for path in (str(tmp_path / "pictures/1.png"), "../private/a.png", elsewhere):
+        with pytest.raises(JobError, match=r"line 2: the image [^?]* is outside the data's folder"):
+            spec_of(job, on_s3(paths[0], path), f"data.image_root={root}")
 
 
 @pytest.mark.parametrize("as_folders", [False, True])
@@ -190,7 +201,16 @@ def test_a_submitted_job_takes_its_images_along(job, tmp_path, monkeypatch, as_f
         as_class_folders(tmp_path, tmp_path / "set") if as_folders else write_rows(tmp_path / "lists/a.jsonl", rows)
     )
     expected = originals(tmp_path)
-    write_bundle(load_job(job, [f"data.train={source}"]), tmp_path / "bundle.zip", print)
+    settings = [f"data.train={source}"]
+    if as_folders:
+        (source / "ant/link.png").symlink_to(tmp_path / "pictures/0.png")
+    with pytest.raises(JobError, match="outside the data's folder"):
+        write_bundle(load_job(job, settings), tmp_path / "bundle.zip", print)
+    if as_folders:
+        (source / "ant/link.png").unlink()
+    else:
+        settings.append(f"data.image_root={tmp_path / 'pictures'}")
+    write_bundle(load_job(job, settings), tmp_path / "bundle.zip", print)
     for folder in ("pictures", "set", "lists"):
         shutil.rmtree(tmp_path / folder, ignore_errors=True)
     zipfile.ZipFile(tmp_path / "bundle.zip").extractall(tmp_path / "cluster")

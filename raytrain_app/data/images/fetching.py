@@ -1,7 +1,6 @@
-"""Reads the image files that rows name. A row can reach only the storage that its own file, or the job, names."""
+"""Reads the image files that rows name."""
 
 import hashlib
-import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,17 +9,18 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.images import references
+from raytrain_app.data.images.reach import OutOfReach, Reach, name_of
 from raytrain_app.data.images.references import Reference
-from raytrain_app.data.rows import BadRow, Row, UnfitJob
+from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.data.sources import Data
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location, cause_of
 
 MAX_BYTES = 64 << 20
+MAX_ROW_BYTES = 256 << 20
 _ROWS_AT_ONCE, _THREADS = 32, 16
 
 
@@ -34,25 +34,25 @@ def content_of(columns: Mapping[str, Any], reference: Reference) -> tuple[bytes,
     """Returns the bytes of one of the row's images, and its name in messages."""
     if isinstance(reference, bytes):
         return reference, "the image"
-    found = columns.files[reference] if isinstance(columns, WithImages) else _read(reference, [Location.of(".")])
+    found = columns.files[reference] if isinstance(columns, WithImages) else _read(reference, Reach.of_typed_paths())
     if isinstance(found, BadRow):
         raise found
-    return found, _name(reference)
+    return found, name_of(reference)
 
 
 def with_images(data: Data, rows: Iterable[Row], forms: Forms, usual: tuple[str, ...]) -> Iterator[Row]:
     """Yields the rows of one source with their images, of which only a few rows' are held at a time."""
 
-    def fetched(item: tuple[Row, list[str], list[Location]]) -> Row:
-        row, paths, roots = item
+    def fetched(item: tuple[Row, list[str], Reach]) -> Row:
+        row, paths, reach = item
         columns = WithImages(row.columns)
-        columns.files = {path: _read(path, roots) for path in paths}
+        columns.files = _read_all(paths, reach)
         size = sum(len(content) for content in columns.files.values() if isinstance(content, bytes))
         return replace(row, columns=columns, size=row.size + size)
 
     items = _with_paths(data, rows, forms, usual)
     while some := list(islice(items, _ROWS_AT_ONCE)):
-        if all(root.is_local for root in some[0][2]):
+        if all(root.is_local for root in some[0][2].roots):
             yield from map(fetched, some)
             continue
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -60,13 +60,18 @@ def with_images(data: Data, rows: Iterable[Row], forms: Forms, usual: tuple[str,
         yield from done
 
 
-def files_named(data: Data, forms: Iterable[Forms], usual: tuple[str, ...]) -> Iterator[tuple[str, Location]]:
-    """Yields each path in the rows that may be read, with its file."""
+def files_named(
+    data: Data, forms: Iterable[Forms], usual: tuple[str, ...], is_strict: bool = False
+) -> Iterator[tuple[str, Location]]:
+    """Yields each path in the rows that may be read, with its file. If `is_strict`, one out of reach is an error."""
     for rows, each in zip(data.rows_by_source(), forms, strict=True):
-        for _, paths, roots in _with_paths(data, rows, each, usual):
+        for row, paths, reach in _with_paths(data, rows, each, usual):
             for path in paths:
-                with suppress(BadRow):
-                    yield path, _located(path, roots)
+                try:
+                    yield path, reach.located(path)
+                except BadRow as error:
+                    if is_strict and isinstance(error, OutOfReach):
+                        raise JobError(f"{row.place}: {error}") from None
 
 
 def stamp_of(data: Data, forms: Iterable[Forms], usual: tuple[str, ...]) -> str:
@@ -81,66 +86,40 @@ def stamp_of(data: Data, forms: Iterable[Forms], usual: tuple[str, ...]) -> str:
 
 def _with_paths(
     data: Data, rows: Iterable[Row], forms: Forms, usual: tuple[str, ...]
-) -> Iterator[tuple[Row, list[str], list[Location]]]:
-    """Yields each row with its images' paths, and the folders that they may be in. A relative path is in the first."""
-    root = forms.data.image_root
-    if root and root.lower().startswith(("http:", "https:")):
-        raise JobError("data.image_root: this is a web address; download the images, and give their folder.")
-    named = [Location.of(root)] if root else []
+) -> Iterator[tuple[Row, list[str], Reach]]:
+    """Yields each row with its images' paths, and the folders that they may be in."""
+    reach_of = lru_cache(1)(Reach.of_rows)
     for row in rows:
         paths = [each for each in references.in_row(row.columns, forms.data.image, usual) if isinstance(each, str)]
-        yield row, paths, [*named, *filter(None, [data.folder])]
+        yield row, paths, reach_of(data.folder, forms.data.image_root)
 
 
-def _read(path: str, roots: list[Location]) -> bytes | BadRow:
+def _read_all(paths: list[str], reach: Reach) -> dict[str, bytes | BadRow]:
+    """Reads a row's files, up to the limit. A file counts each time it is named, since the tokens hold every copy."""
+    files: dict[str, bytes | BadRow] = {}
+    size = 0
+    for path in paths:
+        content = files[path] = files[path] if path in files else _read(path, reach)
+        size += len(content) if isinstance(content, bytes) else 0
+        if size > MAX_ROW_BYTES:
+            limit = f"a row's image files may add up to {MAX_ROW_BYTES >> 20} MiB at most"
+            return dict.fromkeys(paths, BadRow(f"{limit}; scale them down, or split the row."))
+    return files
+
+
+def _read(path: str, reach: Reach) -> bytes | BadRow:
     try:
-        file = _located(path, roots)
+        file = reach.located(path)
         if file.is_local and not Path(file).is_file():
-            place = "" if Path(path).is_absolute() else f" in {roots[0]}; mend the path, or set data.image_root"
-            return BadRow(f"there is no file for {_name(path)}{place or '; mend the path'}.")
+            place = "" if Path(path).is_absolute() else f" in {reach.roots[0]}; mend the path, or set data.image_root"
+            return BadRow(f"there is no file for {name_of(path)}{place or '; mend the path'}.")
         content = file.read_with(lambda opened: opened.read() if opened.size() <= MAX_BYTES else None)
     except BadRow as error:
         return error
     except (FileNotFoundError, ValueError):
-        return BadRow(f"there is no file for {_name(path)}; mend the path, or set data.image_root.")
+        return BadRow(f"there is no file for {name_of(path)}; mend the path, or set data.image_root.")
     except OSError as error:  # the row is not at fault, so it must not be skipped
-        raise JobError(f"data: can't read {_name(path)} ({cause_of(error)}); check your access to it.") from None
+        raise JobError(f"data: can't read {name_of(path)} ({cause_of(error)}); check your access to it.") from None
     if content is None:
-        return BadRow(f"{_name(path)} is larger than the limit of {MAX_BYTES >> 20} MiB; scale it down.")
+        return BadRow(f"{name_of(path)} is larger than the limit of {MAX_BYTES >> 20} MiB; scale it down.")
     return content
-
-
-def _located(path: str, roots: list[Location]) -> Location:
-    if path.lower().lstrip().startswith(("http:", "https:", "ftp:")):
-        raise UnfitJob(f"{_name(path)} is a web address, which is never fetched; download it, and give its path.")
-    if len(path) > 4096 or "\0" in path:
-        raise BadRow(f"{_name(path)} is not a path; give a path, or a data URL such as data:image/png;base64,...")
-    path = unquote(path.removeprefix("file://")) if path.startswith("file://") else path.strip()
-    if "://" in path:
-        address, _, query = path.partition("?")
-        for own, mark, own_query in (root.text.partition("?") for root in roots if not root.is_local):
-            if address.split("/")[:3] == own.split("/")[:3] and query in ("", own_query) and "/../" not in address:
-                return Location(address + mark + own_query)
-    elif path.startswith("/"):
-        if any(root.is_local for root in roots):
-            return Location(path)
-    elif roots and roots[0].is_local:
-        file = Location(posixpath.normpath(f"{roots[0]}/{path}")) if path.startswith("../") else roots[0] / path
-        return file if "\\" not in path or file.exists() else roots[0] / path.replace("\\", "/")
-    elif roots:
-        own, mark, query = roots[0].text.partition("?")
-        *bucket, folder = f"{own}/".split("/", 3)
-        inside = posixpath.normpath(folder + quote(path.replace("\\", "/")))
-        if not inside.startswith(".."):
-            return Location("/".join([*bucket, inside]) + mark + query)
-    raise UnfitJob(
-        f"{_name(path)} is outside the data's own storage; if you trust the data, set data.image_root to the folder "
-        "or bucket that holds the images."
-    )
-
-
-def _name(path: str) -> str:
-    """Leaves out a URI's query and login, which may be secrets."""
-    scheme, mark, rest = path.partition("://")
-    host, slash, inside = rest.partition("?")[0].partition("/")
-    return f"the image {scheme + mark + host.rpartition('@')[2] + slash + inside:.200}"

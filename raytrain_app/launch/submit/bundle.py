@@ -78,11 +78,11 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
     # Numbered, so that the glob takes just these files, in this order, whatever they are called.
     folder = f"data/{key}/{len(files)}"
     if data.formats == {IMAGE_FOLDER}:
-        inside = paths.located(source.path)
         whole = open_sources(
             f"data.{key}", source.model_copy(update={"split": paths.split_name(source), "limit": None}), wanted
         )
-        files |= {f"{folder}/{row.columns['image']}": Path(inside / row.columns["image"]) for row in whole.rows()}
+        images = files_named(whole, [forms], references.CLASSIFIER_COLUMNS, is_strict=True)
+        files |= {f"{folder}/{name}": Path(file) for name, file in images}
         return source.model_copy(update={"path": folder, "image_root": folder})
     files |= {f"{folder}/{number:06}-{path.name}": path for number, path in enumerate(data.paths)}
     _checked_size(files)  # before all the rows are read for their images
@@ -94,18 +94,31 @@ def _add_images(job: Job, data: Data, forms: Forms, files: dict[str, Path]) -> d
     """Adds the local images that rows name by relative paths, and returns the key that finds them on the cluster."""
     usual = references.CLASSIFIER_COLUMNS if more_columns(job) else references.COLUMNS
     roots = set()
-    for path, file in files_named(data, [forms], usual) if job.model.vision != "none" else ():
+    is_strict = job.data.bad_rows != "skip"
+    for path, file in files_named(data, [forms], usual, is_strict) if job.model.vision != "none" else ():
         if (
             file.is_local
             and not path.startswith(("/", "file://"))
             and Path(file).suffix.lower() in SUFFIXES
             and Path(file).is_file()
         ):
-            roots.add(str(Location.of(forms.data.image_root) if forms.data.image_root else data.folder))
-            files[f"images{os.path.normpath(file)}"] = Path(file)
+            root = str(Location.of(forms.data.image_root) if forms.data.image_root else data.folder)
+            roots.add(root)
+            files[_name_in_bundle(root, path)] = Path(file)
     if len(roots) > 1:
         raise JobError("data: a source's files are in several folders, each with images; list each folder as a source.")
     return {"image_root": f"images{roots.pop()}"} if roots else {}
+
+
+def _name_in_bundle(root: str, path: str) -> str:
+    """Returns where the cluster looks for an image. There, the data file is elsewhere, so paths start in `root`."""
+    name = os.path.normpath(Path(root, path.strip().replace("\\", "/")))
+    if not Path(name).is_relative_to(root):
+        raise JobError(
+            f"data.image_root: {path} leads out of {root}, so the cluster would not find it; "
+            "give the folder that the paths lead into, such as pictures for ../pictures/cat.png."
+        )
+    return f"images{name}"
 
 
 def _checked_size(files: dict[str, Path]) -> int:
