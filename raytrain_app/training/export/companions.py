@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrain_app.job.schema import DataSection
-from raytrain_app.model.files.folder import COMPANION_FILES, matching
+from raytrain_app.model.files.folder import ADAPTER, COMPANION_FILES, matching
 from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.source import ModelSource
+from raytrain_app.training.export.base_files import needed_files
 from raytrain_app.training.export.chat_files import write_response_template, write_template
 from raytrain_app.training.export.decoding import without_decoding_rules
 from raytrain_app.training.export.json_files import write_json
@@ -18,7 +19,10 @@ from raytrain_app.training.export.tokenizer_files import edit_tokenizer_files
 def write_companions(folder: Path, source: ModelSource, data: DataSection, stop_ids: Iterable[int]) -> None:
     """Copies the base's files and changes only what the run changed, so that older libraries still read them."""
     origin, config, tokenizer = source.files.folder(), source.config(), source.tokenizer()
-    for name in matching(source.files.small, COMPANION_FILES):
+    candidates = matching(source.files.small, COMPANION_FILES)
+    settings = {} if (folder / ADAPTER.config).exists() else source.settings
+    vocabulary = getattr(tokenizer, "vocab_files_names", {}).values()
+    for name in needed_files(candidates, lambda name: (origin / name).read_bytes(), settings, vocabulary):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(origin / name, folder / name)
     for name, changed in source.processor.changed_files().items() if source.processor else ():

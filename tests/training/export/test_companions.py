@@ -121,6 +121,20 @@ def test_sources_with_different_system_prompts_leave_no_default(tiny, tmp_path):
     assert changed_files(tiny("llama"), tmp_path / "export") == set()
 
 
+def test_only_what_the_model_needs_is_copied_from_the_bases_folder(tiny, tmp_path):
+    base = Path(shutil.copytree(tiny("llama"), tmp_path / "base"))
+    usual = {file.name for file in base.iterdir()}
+    auto_map = {"AutoModel": "own.Model", "AutoModelForMaskedLM": "owner/other--train.Model"}
+    (base / "config.json").write_text(json.dumps(read_json(base / "config.json") | {"auto_map": auto_map}))
+    code = {"own.py": "from .layers import A", "layers.py": "from . import own, ops", "ops.py": "open('own.model')"}
+    needed = code | {"own.model": ""}
+    private = dict.fromkeys(["train.py", "tokenizer_training.py", "vocab_notes.txt", "churn.model"], "private")
+    for name, text in (needed | private).items():
+        (base / name).write_text(text)
+    exported(base, tmp_path / "out")
+    assert {file.name for file in (tmp_path / "out").iterdir()} - usual - {"chat_template.jinja"} == needed.keys()
+
+
 def test_files_that_the_run_did_not_change_keep_their_bytes(gpt2, tmp_path):
     exported(gpt2, tmp_path / "export")
     assert changed_files(gpt2, tmp_path / "export") == set()
