@@ -98,7 +98,7 @@ def _pieces(backend: Tokenizer) -> list[tuple[list[int], list[int | None]]]:
 
 def _generic_settings(of_family: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that name the generic class, and spell out the defaults of the family's class."""
-    defaults = {name: str(token) for name, token in of_family.special_tokens_map.items()}
+    defaults: dict[str, Any] = {name: str(token) for name, token in of_family.special_tokens_map.items()}
     defaults["model_input_names"] = list(of_family.model_input_names)
     if of_family.padding_side != PreTrainedTokenizerFast.padding_side:
         defaults["padding_side"] = of_family.padding_side
