@@ -11,8 +11,10 @@ from raytrain_app import api
 from raytrain_app.cli.arguments import AsJson, Overrides, Run
 from raytrain_app.data.chat.reading import read_tools
 from raytrain_app.data.rows import BadRow
+from raytrain_app.data.sources.standard_input import piped_lines
 from raytrain_app.job import encoding, yaml_text
 from raytrain_app.job.errors import JobError, first_line, printable
+from raytrain_app.job.small_files import read_small
 from raytrain_app.launch.connection import torchrun_rank
 
 Base = Annotated[bool, typer.Option("--base", help="Ask the model that the run started from.")]
@@ -50,7 +52,7 @@ def generate(
     from raytrain_app.inference.prediction import columns_of
 
     generator = Generator(FinishedRun.open(run), base)
-    for prompt in prompts or filter(None, map(str.strip, sys.stdin)):
+    for prompt in prompts or piped_lines():
         row, reply = generator.reply_to_line(prompt, max_new_tokens or generator.job.eval.max_new_tokens)
         text = output.as_json(row | columns_of(reply)) if as_json else reply.answer
         print(printable(text) if sys.stdout.isatty() else text, flush=True)
@@ -77,7 +79,7 @@ def chat(
 
 def _tools_in(file: Path) -> list[dict[str, Any]] | None:
     try:
-        return read_tools(encoding.decode(file.read_bytes()))
+        return read_tools(encoding.decode(read_small(file)))
     except (OSError, ValueError, BadRow) as error:
         raise JobError(f"--tools: can't read {file} ({first_line(error)}); give a JSON list of functions.") from None
 

@@ -9,7 +9,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain_app.job.errors import JobError
 from raytrain_app.job.schema import Job, listed
+
+MAX_REPEATED_ROWS = 100_000_000  # that `repeat` may add to an epoch, whose order every worker holds
 
 
 class Sampler(Protocol):
@@ -28,9 +31,20 @@ class Sampler(Protocol):
 
 def sampler_for(job: Job, rows_by_source: Sequence[int], repeats: Sequence[float] | None = None) -> Sampler:
     """Returns the job's sampler. `repeats` replaces the sources' own."""
-    repeats = repeats or [source.repeat for source in listed(job.data.train)]
+    if not repeats:
+        repeats = [source.repeat for source in listed(job.data.train)]
+        check_repeats(rows_by_source, repeats)
     sources = tuple(zip(rows_by_source, repeats, strict=False))
     return Mixture(sources, job.train.batch_size, job.data.shuffle, job.seed)
+
+
+def check_repeats(rows_by_source: Sequence[int], repeats: Sequence[float]) -> None:
+    added = sum(rows * max(repeat - 1, 0) for rows, repeat in zip(rows_by_source, repeats, strict=False))
+    if added > MAX_REPEATED_ROWS:
+        raise JobError(
+            f"data.train: repeat may add {MAX_REPEATED_ROWS:,} rows to an epoch at most; "
+            "divide every source's repeat by one number, and multiply train.epochs by it."
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.forms import Pair
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.data.sources.standard_input import piped_lines
 from raytrain_app.inference.generator import Generator
 from raytrain_app.job.errors import JobError, printable
 from raytrain_app.reporting.tool_calls import Parsed
@@ -133,7 +134,7 @@ def _as_message(reply: Parsed) -> Message:
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from filter(None, map(str.strip, sys.stdin))
+        yield from piped_lines()
         return
     with suppress(ImportError):
         import_module("readline")  # gives `input` line editing and a history

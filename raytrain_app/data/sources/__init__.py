@@ -10,6 +10,7 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 from raytrain_app.data.rows import Row
+from raytrain_app.data.sampler import MAX_REPEATED_ROWS, check_repeats
 from raytrain_app.data.sources import formats, paths
 from raytrain_app.data.sources.columnar import read_columnar
 from raytrain_app.data.sources.file import DataFile, Notes, Request
@@ -36,6 +37,7 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "images": read_listing,
 }
 _NOT_IN_THE_TOKENS = {"path", "config", "split", "revision", "format", "repeat", "name"}
+_MOST_ROWS_COUNTED = 1_000_000  # before tokenising; the sampler checks what would take longer to count
 
 Wanted = Sequence[Collection[str]]
 
@@ -144,6 +146,10 @@ def check_first_rows(key: str, source: SourceSection, wanted: Wanted) -> None:
         from_the_start = source.model_copy(update={"split": split_and_selection(key, source)[0]})
         for _ in islice(open_sources(key, from_the_start, wanted).rows(), 100):
             pass
+        if (source.repeat - 1) * _MOST_ROWS_COUNTED >= MAX_REPEATED_ROWS:
+            too_many = int(MAX_REPEATED_ROWS / (source.repeat - 1)) + 1
+            counted = sum(1 for _ in islice(open_sources(key, source, wanted).rows(), too_many))
+            check_repeats([counted], [source.repeat])
 
 
 def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:

@@ -18,7 +18,7 @@ LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, p
 
 _ADVICE = "split it up"
 # Short rows are exempt, since an ordinary file that repeats a system prompt in each row may expand as much.
-_LONG_ROW_BYTES = 1 << 20
+LONG_ROW_BYTES = 1 << 20
 _MAX_EXPANSION = 1000
 _EXPANSION_FLOOR = 256 << 20
 _LARGEST_CHUNK_TO_PEEK = 256 << 20
@@ -58,10 +58,10 @@ class ExpansionLimit:
     def check(self, sizes: NDArray[np.int64], rows_before: int) -> None:
         place = f"{self._file.name}, row {rows_before + sizes.argmax() + 1}"
         check_size(int(sizes.max()), place, _ADVICE)
-        self._bytes_left -= int(sizes[sizes > _LONG_ROW_BYTES].sum())
+        self._bytes_left -= int(sizes[sizes > LONG_ROW_BYTES].sum())
         if self._bytes_left < 0:
             raise JobError(
-                f"{place}: rows of over {_LONG_ROW_BYTES >> 20} MiB may add up to {_EXPANSION_FLOOR >> 20} MiB, or "
+                f"{place}: rows of over {LONG_ROW_BYTES >> 20} MiB may add up to {_EXPANSION_FLOOR >> 20} MiB, or "
                 f"{_MAX_EXPANSION:,} times the file's size, at most; take out the rows that repeat a long value."
             )
 

@@ -11,6 +11,7 @@ from raytrain_app.data.sources.file import Request
 from raytrain_app.data.sources.formats import format_by_name
 from raytrain_app.job.errors import JobError, counted, either, suggest
 from raytrain_app.job.location import Location
+from raytrain_app.job.small_files import read_small
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$|_(common_)?metadata$)")
 _DOCUMENTATION = re.compile(
@@ -102,10 +103,10 @@ def _saved_by_datasets(request: Request, folder: Location, names: list[str]) -> 
     try:
         inside = ""
         if "dataset_dict.json" in names:
-            inside = choose_split(request, json.loads((folder / "dataset_dict.json").read_bytes())["splits"]) + "/"
+            inside = choose_split(request, json.loads(read_small(folder / "dataset_dict.json"))["splits"]) + "/"
         else:
             request.refuse(["split"], "which is one saved split")
-        state = json.loads((folder / f"{inside}state.json").read_bytes())
+        state = json.loads(read_small(folder / f"{inside}state.json"))
         return [inside + file["filename"] for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError):
         raise JobError(f"{request.key}: {request.source.path} is damaged; write it again with save_to_disk.") from None

@@ -7,14 +7,17 @@ from contextlib import contextmanager
 from itertools import chain, islice, repeat
 from typing import Any
 
+import numpy as np
+
 from raytrain_app.data.rows import Row, folded
 from raytrain_app.data.sources.cell_formats import shown
+from raytrain_app.data.sources.expansion import LONG_ROW_BYTES, ExpansionLimit
 from raytrain_app.data.sources.file import DataFile, check_size
 from raytrain_app.data.sources.header import TITLE_LINES
 from raytrain_app.data.sources.tables import columns_to_drop
+from raytrain_app.data.sources.workbook_limits import check_workbook
 from raytrain_app.job.errors import JobError, RaytrainError, either, first_line, suggest
 
-MAX_UNPACKED_BYTES = 512 << 20  # a workbook's texts are all held in memory
 _UNCOMPUTED = "holds a formula whose result was not saved; open the workbook in Excel, and save it again."
 
 _Line = tuple[int, list[str], dict[int, str]]  # a row's number, its texts, and what is wrong with any of its cells
@@ -31,12 +34,7 @@ def is_workbook(file: DataFile, is_named_so: bool) -> bool:
 
 def read_workbook(file: DataFile) -> Iterator[Row]:
     try:
-        with zipfile.ZipFile(file.path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise JobError(
-                    f"{file.name}: a workbook may unpack to {MAX_UNPACKED_BYTES >> 20} MiB at most; "
-                    "save the sheet as CSV."
-                )
+        check_workbook(file)
         with _opened(file, as_values=True) as values, _opened(file, as_values=False) as formulas:
             sheet = _chosen_sheet(file, values)
             lines = _lines(file, sheet, formulas[sheet.title], formulas[sheet.title].max_row or 0)
@@ -81,8 +79,13 @@ def _lines(file: DataFile, sheet: Any, formulas: Any, stated_rows: int = 0) -> I
 
     for each in (sheet, formulas):
         each.reset_dimensions()  # some programs state the wrong ones
+    expansion = ExpansionLimit(file)  # many cells may share one long text
     for number, (cells, sources) in enumerate(zip(sheet.iter_rows(), formulas.iter_rows(), strict=True), 1):
         file.progress = min(number / max(stated_rows, 1), 0.99)
+        size = sum(len(cell.value) for cell in cells if isinstance(cell.value, str))
+        if size > LONG_ROW_BYTES:
+            check_size(size, f"{file.name}, sheet {sheet.title}, row {number}", "shorten it")
+            expansion.check(np.array([size]), number - 1)
         texts = [
             unescape(cell.value).replace("\r\n", "\n").replace("\r", "\n")
             if isinstance(cell.value, str)

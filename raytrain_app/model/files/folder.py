@@ -29,6 +29,7 @@ COMPANION_FILES = (
     "*.py",
 )
 _SAMPLES, _SAMPLE_BYTES = 256, 256 << 10
+MAX_JSON_BYTES = 256 << 20  # each is parsed whole; a tokenizer with 262,144 tokens has 33 MB
 _OF_FILES = "files "
 
 Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of last change
@@ -162,6 +163,12 @@ def folder_files(key: str, location: str, kind: Kind) -> Files:
     folder, is_uri = Location.of(location), "://" in location
     with _reading(key, location):
         listing = files_in(folder)
+        for name in matching(listing, kind.small_files):
+            if name.endswith(".json") and listing[name].size > MAX_JSON_BYTES:
+                raise JobError(
+                    f"{key}: {name} in {location} is past the limit of {MAX_JSON_BYTES >> 20} MiB for a model's JSON "
+                    "file; restore it, or move it out if it is not the model's."
+                )
         small, weights = choose_files(key, location, kind, listing, lambda name: (folder / name).read_bytes())
         names = (kind.config, *weights)
         if not is_uri:

@@ -7,7 +7,8 @@ import pytest
 from openpyxl import Workbook
 
 from raytrain_app import JobError
-from raytrain_app.data.sources import workbooks
+from raytrain_app.data.sources import workbook_limits
+from raytrain_app.data.sources.file import DataFile
 from tests.data.sources.reading import ROWS, opened, read, saved
 
 TABLE = [["prompt", "completion"], *(list(row.values()) for row in ROWS)]
@@ -102,8 +103,42 @@ def test_a_damaged_or_oversize_workbook_is_refused(tmp_path, monkeypatch):
     path = workbook(tmp_path / "a.xlsx", only=TABLE)
     with pytest.raises(JobError, match="cut short, damaged or not an Excel workbook"):
         read(saved(tmp_path / "cut.xlsx", path.read_bytes()[:2000]))
-    monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(workbook_limits, "MAX_UNPACKED_BYTES", 1 << 20)
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/padding.xml", " " * (1 << 20))
     with pytest.raises(JobError, match="may unpack to 1 MiB at most"):
         read(path)
+
+
+def with_part(path, name, content):
+    """Writes a workbook in which that part is replaced."""
+    with zipfile.ZipFile(workbook(path, only=TABLE)) as archive:
+        parts = {each: archive.read(each) for each in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for each, text in (parts | {name: content}).items():
+            archive.writestr(each, text)
+    return path
+
+
+SHEET = "xl/worksheets/sheet1.xml"
+_SHEET_OF = "<worksheet><sheetData>{}</sheetData></worksheet>".format
+PAST_A_LIMIT = {
+    "1,048,576 rows at most, and this one has a row 2,000,000,000": (SHEET, _SHEET_OF('<row r="2000000000"/>')),
+    "16,384 columns at most, and row 1 has more": (SHEET, _SHEET_OF(f"<row>{'<c/>' * 20_000}</row>")),
+    "100,000,000 cells at most": (SHEET, _SHEET_OF('<row><c r="XFD1"/></row>' * 7000)),
+    "1,000,000 XML elements at most": ("xl/styles.xml", f"<styleSheet>{'<xf/>' * 1_000_001}</styleSheet>"),
+    "may not declare XML entities": (SHEET, '<!DOCTYPE worksheet [<!ENTITY a "b">]>' + _SHEET_OF("")),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_a_small_workbook_that_would_cost_much_is_refused_before_it_is_opened(tmp_path, monkeypatch, limit):
+    path = with_part(tmp_path / "a.xlsx", *PAST_A_LIMIT[limit])
+    monkeypatch.delattr("openpyxl.load_workbook")
+    with pytest.raises(JobError, match=limit):
+        read(path)
+
+
+def test_the_last_row_and_column_of_excel_are_within_the_limits(tmp_path):
+    path = with_part(tmp_path / "a.xlsx", SHEET, _SHEET_OF('<row r="1048576"><c r="XFD1048576"/></row>'))
+    workbook_limits.check_workbook(DataFile(None, path.name, path))
