@@ -3,6 +3,7 @@
 Each is filed under a hash of its example's tokens, so the file is the same in every layout, and may be incomplete.
 """
 
+import hashlib
 import io
 import math
 import time
@@ -53,7 +54,8 @@ class ReferenceTable:
             with suppress(FileNotFoundError, BadZipFile, ValueError, KeyError, EOFError, NotImplementedError):
                 arrays = np.load(io.BytesIO(spec.folder.reference.read_bytes()))
                 if arrays["run"] == spec.record.id:
-                    return arrays["keys"], arrays["values"], bool(arrays["is_complete"])
+                    has_these_probes = str(arrays.get("eval_batches", "")) == _digest_of_eval_batches(spec)
+                    return arrays["keys"], arrays["values"], bool(arrays["is_complete"]) and has_these_probes
             return None
 
         if found := on_rank_zero(read):
@@ -113,13 +115,21 @@ class ReferenceTable:
         def write(attempt: Attempt) -> None:
             keys, values = np.fromiter(self.values, np.uint64), np.fromiter(self.values.values(), np.float64)
             content = io.BytesIO()
-            np.savez(content, run=self.spec.record.id, keys=keys, values=values, is_complete=self.is_complete)
+            run, batches = self.spec.record.id, _digest_of_eval_batches(self.spec)
+            np.savez(content, run=run, keys=keys, values=values, is_complete=self.is_complete, eval_batches=batches)
             attempt.refuse_if_replaced()
             attempt.keep_precision(worker.job.train.precision)
             attempt.folder.reference.write_bytes(content.getvalue())
 
         if attempt := self.attempt:
             on_rank_zero(lambda: write(attempt), worker.mesh.host_group)
+
+
+def _digest_of_eval_batches(spec: RunSpec) -> str:
+    """Identifies the batches that evaluation's probes are made from. Naming a source changes them within one run."""
+    if spec.eval is None or not traits_of(spec.job).extra_passes:
+        return ""
+    return hashlib.sha256(repr(eval_batches(spec.job, spec.eval)).encode()).hexdigest()
 
 
 def _batches(spec: RunSpec) -> Iterator[_Batch]:

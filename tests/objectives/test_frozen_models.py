@@ -113,6 +113,18 @@ def test_a_stopped_pass_is_continued_in_another_layout_and_no_row_is_scored_twic
     assert first + second == 14 and losses == expected_losses(reference.load(path), reference.load(path))
 
 
+def test_a_stopped_kto_run_continues_after_an_eval_source_is_named(job_for, tmp_path):
+    rows = preferences.verdict_rows()
+    job, settings = job_for("llama", rows=rows), ["objective=kto", "train={batch_size: 4, steps: 3}"]
+    first, second = (write_rows(tmp_path / f"eval-{half}.jsonl", rows[half::2]) for half in range(2))
+    job["data"]["eval"] = [{"path": first}, {"path": second}]
+    assert train_on(1, job, *settings, task=StopAfter(3)).metrics is None
+    job["data"]["eval"][1]["name"] = "second"
+    run, unbroken = train_on(1, job, *settings), train_on(1, job, *settings, "name=unbroken")
+    assert "Resuming after step 2" in run.notices and run.losses == pytest.approx(unbroken.losses, rel=1e-5)
+    assert run.metrics["eval_second_loss"] == pytest.approx(unbroken.metrics["eval_second_loss"], rel=1e-5)
+
+
 def test_a_short_run_scores_only_its_own_rows(job_for):
     spec = spec_of(job_for("llama", rows=ROWS), "objective=dpo", "train={batch_size: 3, steps: 1}")
     with spec.folder.claim(spec.job, spec.record):
