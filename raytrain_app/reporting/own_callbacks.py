@@ -1,8 +1,10 @@
 """Callbacks that the user writes."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from raytrain_app.job.errors import RunError
 from raytrain_app.reporting.events import Evaluated, Event, Saved, StepDone
 
 
@@ -45,6 +47,13 @@ class OwnCallbacks:
                 self._ask_to_stop()
 
     def raise_any_error(self) -> None:
+        """Raises what a callback raised, except an exit that would end the program as if the run had succeeded."""
+        ends_the_program = threading.current_thread() is threading.main_thread()  # a Tune trial has its own thread
+        if isinstance(self._error, SystemExit) and not self._error.code and ends_the_program:
+            raise RunError(
+                f"callbacks: a callback called sys.exit({self._error.code!r}); to stop a run, return True. "
+                "The run is saved, and calling train again continues it."
+            ) from self._error
         if self._error:
             raise self._error
 

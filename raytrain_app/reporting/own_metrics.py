@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -16,14 +16,26 @@ Metric = Callable[[list[str], list[dict[str, Any]]], float | Mapping[str, float]
 """Scores the replies to the eval set, given those replies and their rows. It returns one number, or several by name."""
 
 
+class MetricError(JobError):
+    """A user's metric failed, or returned something that can't be reported."""
+
+
 @dataclass(frozen=True)
 class OwnMetrics:
     pickled: bytes  # the functions, by value wherever the workers may lack their source
     rows: dict[int, dict[str, Any]]  # the eval set's, by their numbers in the token cache
 
-    def score(self, predictions: Mapping[int, str]) -> dict[str, float]:
+    def score(self, predictions: Mapping[int, str], built_in: Collection[str] = ("loss",)) -> dict[str, float]:
         """Calls the functions. `predictions` has the reply to some of the rows, by number."""
-        return {name: value for name, value, _ in self._measured(predictions)}
+        scores = {}
+        for name, value, function in self._measured(predictions):
+            if name in built_in:
+                raise MetricError(
+                    f"eval.metrics: {_name_of(function)} gave a value as {name}, which raytrain reports itself; "
+                    f"give yours another name, such as my_{name}."
+                )
+            scores[name] = value
+        return scores
 
     def directions(self, references: Mapping[int, str]) -> dict[str, str | None]:
         """Returns `min` or `max` for each metric, or None where that can't be told.
@@ -45,21 +57,36 @@ class OwnMetrics:
 
     def _measured(self, predictions: Mapping[int, str]) -> Iterator[tuple[str, float, Metric]]:
         """Yields the name and the value of each metric, with the function that gave it."""
-        taken = {"loss"}
-        for function in pickle.loads(self.pickled):
-            name = getattr(function, "__name__", type(function).__name__).strip("<>")
-            try:
+        taken = set()
+        with _users_code("importing a metric on the worker"):
+            functions = pickle.loads(self.pickled)
+        for function in functions:
+            name = _name_of(function)
+            with _users_code(name):
                 value = function(list(predictions.values()), [self.rows[number] for number in predictions])
-            except Exception as error:
-                raise JobError(f"eval.metrics: {name} raised {type(error).__name__}: {first_line(error)}.") from error
             for key, number in (value if isinstance(value, Mapping) else {name: value}).items():
-                if not isinstance(number, Real) or key in taken:
-                    raise JobError(
+                if not isinstance(number, Real) or str(key) in taken:
+                    raise MetricError(
                         f"eval.metrics: {name} gave {number!r:.40} as {key}; return a number, or a dict of numbers, "
                         "under a name that no other metric has."
                     )
-                taken.add(key)
+                taken.add(str(key))
                 yield str(key), float(number), function
+
+
+def _name_of(function: Metric) -> str:
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+@contextmanager
+def _users_code(subject: str) -> Iterator[None]:
+    """Turns a failure into a `MetricError`. An exit would otherwise end the process, and perhaps with status 0."""
+    try:
+        yield
+    except SystemExit as error:
+        raise MetricError(f"eval.metrics: {subject} called sys.exit({error.code!r}); take that call out.") from error
+    except Exception as error:
+        raise MetricError(f"eval.metrics: {subject} raised {type(error).__name__}: {first_line(error)}.") from error
 
 
 def _differ(first: float, second: float) -> bool:
@@ -74,6 +101,11 @@ def imported(names: Iterable[str]) -> list[Metric]:
         try:
             with _importing_from_here():
                 functions.append(resolve_name(name))
+        except SystemExit as error:
+            raise JobError(
+                f"eval.metrics: importing {name} called sys.exit({error.code!r}); "
+                'move the module\'s script under `if __name__ == "__main__":`.'
+            ) from None
         except Exception as error:  # whatever the module raises when it runs
             raise JobError(
                 f"eval.metrics: can't import {name} ({first_line(error)}); "

@@ -1,7 +1,7 @@
 """Evaluation, spread over the workers, with each example counted once."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from raytrain_app.job.run_folder import to_json
 from raytrain_app.job.schema import Job, listed
 from raytrain_app.objectives.step import Confusion, Tally
 from raytrain_app.parallel.mesh import on_rank_zero
+from raytrain_app.reporting.own_metrics import MetricError
 from raytrain_app.reporting.scores import Generation
 from raytrain_app.training.evaluation.replies import Replies
 from raytrain_app.training.measuring import begin_step, confusion_of, objective_metrics
@@ -42,7 +43,7 @@ class _Sums:
 
 
 @torch.no_grad()
-def evaluate(worker: Worker) -> Evaluation | None:
+def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = None) -> Evaluation | None:
     """Evaluates the model, or returns None if the job has no eval data. This is a collective."""
     examples = worker.spec.eval
     if examples is None:
@@ -52,18 +53,25 @@ def evaluate(worker: Worker) -> Evaluation | None:
         sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
         is_finite = all(math.isfinite(each.loss) for each in sums.values())
         replies = Replies(worker, examples) if worker.spec.generates and is_finite else None
+    if replies and worker.spec.own_metrics and before_own_metrics:
+        before_own_metrics()
 
     def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
         loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
         own = objective_metrics(worker, *(each.tally for each in summed), is_evaluation=True)
         own |= worker.spec.objective.eval_metrics(loss)
-        scores = on_rank_zero(lambda: replies.scores(numbers)) if replies else {}
+        scores = on_rank_zero(lambda: replies.scores(numbers, taken={"loss", *own})) if replies else {}
         return {"loss": loss, **own, **scores}
 
     everything = range(len(examples))
     metrics = {f"eval_{key}": value for key, value in measured(sums.values(), everything).items()}
     for name in filter(None, parts):
-        metrics |= {f"eval_{name}_{key}": value for key, value in measured([sums[name]], parts[name]).items()}
+        for key, value in measured([sums[name]], parts[name]).items():
+            if f"eval_{name}_{key}" in metrics:
+                raise MetricError(
+                    f"eval.metrics: {name}_{key} names both a metric and the {key} of the source {name}; rename one."
+                )
+            metrics[f"eval_{name}_{key}"] = value
     confusion = confusion_of(worker, *(each.tally for each in sums.values()))
     return Evaluation(metrics, replies.to(everything) if replies else [], _commonest_mistakes(worker.job, confusion))
 

@@ -1,7 +1,7 @@
 """The model's replies to the eval set, and their scores."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any
 
@@ -42,8 +42,8 @@ class Replies:
             Generation(decode(list(prompt)), self._parsed(prompt).answer, texts) for prompt, texts in references.items()
         ]
 
-    def scores(self, numbers: Iterable[int]) -> dict[str, float]:
-        """Returns the job's metrics over these examples."""
+    def scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
+        """Returns the job's metrics over these examples. `taken` names the others that the evaluation reports."""
         numbers = list(numbers)
         generations = self.to(numbers)
         scores = score(self._spec.job.eval.metrics, generations) if generations else {}
@@ -52,9 +52,8 @@ class Replies:
             scores["tool_calls"] = 100 * fmean(hits)
         if self._spec.own_metrics and generations:
             prompts = {self._rows[number]: self._asked[number][0] for number in numbers if number in self._asked}
-            scores |= self._spec.own_metrics.score(
-                {row: self._parsed(prompt).answer for row, prompt in prompts.items()}
-            )
+            answers = {row: self._parsed(prompt).answer for row, prompt in prompts.items()}
+            scores |= self._spec.own_metrics.score(answers, built_in=[*taken, *scores])
         return scores
 
     def _parsed(self, prompt: Prompt) -> Parsed:
