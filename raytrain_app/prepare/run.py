@@ -172,13 +172,14 @@ def _with_earlier_choices(job: Job, earlier: Job, record: Record) -> Job:
     job = with_choices_of_workers(job, earlier)
     if record.first_format == 1:
         job = with_defaults_of_format_1(job)
-    pinned = [*listed(earlier.data.train), *listed(earlier.data.eval)]
-    revisions = {source.path: source.revision for source in pinned if source.revision}
     for key in ("train", "eval"):
-        sources = listed(getattr(job.data, key))
-        if any(source.path in revisions for source in sources):
-            kept = [each.model_copy(update={"revision": each.revision or revisions.get(each.path)}) for each in sources]
-            job = updated(job, data={key: kept})
+        sources = list(listed(getattr(job.data, key)))
+        # Sources are matched by position, since a job may read one data set at several revisions.
+        for position, (source, pinned) in enumerate(zip(sources, listed(getattr(earlier.data, key)), strict=False)):
+            if source.path == pinned.path and pinned.revision and not source.revision:
+                sources[position] = source.model_copy(update={"revision": pinned.revision})
+        if sources != listed(getattr(job.data, key)):
+            job = updated(job, data={key: sources})
     return job
 
 
