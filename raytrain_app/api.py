@@ -16,6 +16,7 @@ from raytrain_app.data.forms import forms_by_source
 from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.sources import check_first_rows
 from raytrain_app.job.errors import JobError, RunError
+from raytrain_app.job.leases import Lease
 from raytrain_app.job.loading import JobSource, Overrides, as_list, key_of, load_job
 from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import Result, RunFolder
@@ -51,7 +52,7 @@ def train(
     `data` and `eval_data` are a `datasets.Dataset` or a list of rows, and take the place of the job's `data.train` and
     `data.eval`. `metrics` are computed at each evaluation, beside the job's own.
 
-    An unfinished run continues, and a finished one is returned, unless `fresh` deletes it. A run that `raytrain stop`
+    An unfinished run continues, and a finished one is returned, unless `fresh` replaces it. A run that `raytrain stop`
     or a callback stops is returned with the state `stopped`. Raises `JobError` if the job or its data is wrong, and
     `RunError` if the run fails.
     """
@@ -70,6 +71,7 @@ def _train(
     job: Job, fresh: bool, local_ray: LocalRay, stop: StopRequest, own: OwnCallbacks, metrics: Sequence[Metric]
 ) -> Result:
     from raytrain_app.backends.tasks import run_training
+    from raytrain_app.data.cache import FOLDER as TOKENS
     from raytrain_app.launch.acceptance import check_launchable
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
@@ -85,15 +87,19 @@ def _train(
         view,
         ResourceErrors() as resource_errors,
         launcher_for(job.parallel, local_ray, stop) as launcher,
+        Lease(folder.path.parent, "train") as lease,
         ExitStack() as claim,
         Callbacks(show, own.report) as callbacks,
     ):
 
         def prepare() -> RunSpec | None:
+            pending = [folder.pending] if fresh else []
+            lease.hold([folder.path.parent / TOKENS, *pending])  # until it is known which tokens are this run's
             spec = prepare_run(job, folder, show, launcher.parallel_map, fresh=fresh, metrics=metrics)
+            lease.hold([*spec.token_files, *pending])
             if folder.needs_training(spec.job, spec.record, fresh):
                 check_launchable(spec, show, replaces_a_run=fresh and bool(folder.path.listing()))
-            hub.check_access(job.export)
+            hub.check_access(job)
             claim.enter_context(folder.claim(spec.job, spec.record, fresh))
             if folder.restore_job_file():
                 show(Notice(f"{folder.job_file} was missing or cut short, and is restored from its spare copy."))
@@ -103,8 +109,10 @@ def _train(
                     raise folder.export_is_gone(missing[0])
                 show(Notice(f"The run in {folder.path} has already finished."))
                 return None
+            if folder.is_pending:
+                show(Notice("Starting afresh. The old run stays until this one has a checkpoint."))
             if fresh:
-                show(Notice("Starting afresh. If this run is cut short, continue it without --fresh."))
+                show(Notice("If this run is cut short after its first checkpoint, continue it without --fresh."))
             claim.enter_context(heartbeat.beating(spec.job.train.steps))
             return spec
 
@@ -156,20 +164,33 @@ def predict(
     refuse_secrets("--output", os.fspath(output))
     target = Location.of(output)
     with LocalRay(job) as local_ray, ProgressView() as view:
+        from raytrain_app.data.cache import FOLDER as TOKENS
         from raytrain_app.inference.prediction import PredictionTask
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors
-        from raytrain_app.prepare.prediction import check_output, prepare_prediction, write_predictions
+        from raytrain_app.prepare import prediction
 
-        with ResourceErrors(), launcher_for(job.parallel, local_ray) as launcher:
-            launcher.once(lambda: check_output(target, sources, finished))
-            prepared = launcher.once(
-                lambda: prepare_prediction(finished, job, sources, view.show, launcher.parallel_map)
-            )
+        storage = finished.folder.path.parent
+        with ResourceErrors(), launcher_for(job.parallel, local_ray) as launcher, Lease(storage, "predict") as lease:
+
+            def prepare() -> prediction.PreparedPrediction:
+                prediction.check_output(target, sources, finished)
+                finished.hold(lease, storage / TOKENS, storage / prediction.FOLDER)
+                prepared = prediction.prepare_prediction(finished, job, sources, view.show, launcher.parallel_map)
+                finished.hold(lease, *prepared.working_files)
+                return prepared
+
+            def finish() -> int:
+                count = prediction.write_predictions(prepared, target)
+                lease.release()
+                prediction.delete_unneeded_files(prepared)
+                return count
+
+            prepared = launcher.once(prepare)
             if launcher.once(prepared.parts.missing):
                 is_open = not any(key_of(each) in ("parallel", "parallel.reshard") for each in as_list(overrides))
                 launcher.run(PredictionTask(prepared.parts, is_open), prepared.spec, view.show)
-            return launcher.once(lambda: write_predictions(prepared, target))
+            return launcher.once(finish)
 
 
 def plan(job: JobSource, overrides: Overrides = (), *, device: str | None = None) -> Plan:
@@ -186,6 +207,7 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     job = load_job(job, overrides)
     _check_sources(job)
 
+    from raytrain_app.data.cache import FOLDER as TOKENS
     from raytrain_app.launch.parallel_map import parallel_map
     from raytrain_app.model.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
@@ -193,16 +215,19 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     from raytrain_app.prepare.stages import with_earlier_stage
     from raytrain_app.reporting.preview import describe_data
 
-    with ProgressView() as view:
+    storage = Location.of(job.storage)
+    with ProgressView() as view, Lease(storage, "data") as lease:
+        lease.hold([storage / TOKENS])
         job = with_settings_from_data(with_earlier_stage(job, view.show))
         config, vocabulary = config_and_vocabulary(job)
         inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
-    return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
+        return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
 
 
 def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) -> "Evaluation":
     """Evaluates a run's export, changing only the log in its folder. Generated replies are saved to `output`."""
     from raytrain_app.backends.tasks import run_evaluation
+    from raytrain_app.data.cache import FOLDER as TOKENS
     from raytrain_app.inference.finished import FinishedRun
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
@@ -218,8 +243,11 @@ def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) ->
         ProgressView() as view,
         ResourceErrors(),
         launcher_for(job.parallel, local_ray) as launcher,
+        Lease(folder.path.parent, "evaluate") as lease,
     ):
+        launcher.once(lambda: finished.hold(lease, folder.path.parent / TOKENS))
         spec = launcher.once(lambda: prepare_run(job, folder, view.show, launcher.parallel_map, training=False))
+        launcher.once(lambda: finished.hold(lease, *spec.token_files))
         if output:
             launcher.once(lambda: check_replies_file(output, spec))
         evaluation = launcher.run(run_evaluation, spec, view.show)

@@ -6,8 +6,10 @@ from typing import Any
 
 from raytrain_app.data.forms import PAIR
 from raytrain_app.job.errors import JobError
+from raytrain_app.job.leases import Lease
 from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
-from raytrain_app.job.location import Location
+from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.replacement import refuse_if_being_replaced
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
 from raytrain_app.model.files import ADAPTER, Expected, find_files
@@ -37,6 +39,12 @@ class FinishedRun:
     @property
     def form(self) -> str:
         return self.record.form or PAIR
+
+    def hold(self, lease: Lease, *more: Location) -> None:
+        """Keeps the run's exports, and `more`, from being deleted while the lease lasts."""
+        lease.hold([self.folder.model, self.folder.adapter, *more])
+        with storage_errors(self.folder.path):
+            refuse_if_being_replaced(self.folder.path)
 
     def exported(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the exported model, or of the adapter if the run exported no model."""

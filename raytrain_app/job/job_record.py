@@ -3,6 +3,7 @@
 import re
 from dataclasses import asdict, dataclass
 from datetime import date
+from functools import lru_cache
 
 from pydantic import TypeAdapter
 
@@ -12,6 +13,7 @@ from raytrain_app.job.loading import RECORD_KEY, load_job, parse_yaml
 from raytrain_app.job.location import Location
 from raytrain_app.job.migrations import from_format_1
 from raytrain_app.job.schema import Job
+from raytrain_app.job.secrets import without_cluster_secrets
 
 FORMAT = 2
 ID_BYTES = 8
@@ -41,10 +43,11 @@ def encoded(job: Job, record: Record) -> bytes:
     return yaml_text.dump({**job.model_dump(), RECORD_KEY: {"format": FORMAT, **asdict(record)}}).encode()
 
 
+@lru_cache  # a command reads its run's job many times, and parsing YAML is slow
 def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
     """Parses job.yaml. Raises `Unreadable` if the file is damaged, and `JobError` if its format is newer."""
     try:
-        raw = parse_yaml(content, place)
+        raw = without_cluster_secrets(parse_yaml(content, place))
     except JobError:
         raise Unreadable("it is not a YAML mapping") from None
     fields = raw.get(RECORD_KEY)

@@ -182,6 +182,24 @@ class Location:
         stamp = repr((version, self.info().mtime_ns))
         return node_cache() / hashlib.sha256(stamp.encode()).hexdigest()[:32] / self.name
 
+    def move(self, target: "Location") -> None:
+        """Renames the file, in place of any at `target`. In object storage, that is a copy and a deletion."""
+        if self.is_local:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+        self._retry(lambda filesystem, path: filesystem.move(path, target.opened()[1]))
+
+    @contextmanager
+    def replacing_file(self) -> Iterator["Location"]:
+        """Yields a file to write, which replaces this one unless the block raises."""
+        partial = self.parent / _partial(Path(self.name)).name
+        try:
+            yield partial
+            partial.move(self)
+        except BaseException:
+            with suppress(OSError):
+                partial.delete()
+            raise
+
     @contextmanager
     def replacing_folder(self, before_commit: Callable[[Path], None], check: Callable[[], None]) -> Iterator[Path]:
         """Yields a local folder to fill, which then replaces this one. Either callback may raise to prevent that.

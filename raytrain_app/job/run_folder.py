@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain_app.job import attempts, identity, job_record, ownership
+from raytrain_app.job import attempts, dependents, identity, job_record, output_files, ownership, replacement
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.job_record import FORMAT, Record, Unreadable
 from raytrain_app.job.loading import MAX_JOB_BYTES
 from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.manifests import Manifest
 from raytrain_app.job.schema import Job, exported_folders
 from raytrain_app.job.secrets import refuse_secrets
 
@@ -31,24 +32,41 @@ class Result:
     state: Literal["finished", "stopped"] = "finished"
 
 
+def _own_file(name: str) -> Any:
+    """Returns a property for a file that a pending run has a version of its own of."""
+    return property(lambda folder: folder.home / name)
+
+
 class RunFolder:
+    job_file: Location = _own_file("job.yaml")
+    metrics: Location = _own_file("metrics.jsonl")
+    generations: Location = _own_file("generations.jsonl")
+    starts: Location = _own_file("starts.jsonl")
+    reference: Location = _own_file(ownership.REFERENCE)
+    profiles: Location = _own_file("profiles")
+    result_file: Location = _own_file("result.json")
+
     def __init__(self, path: Location) -> None:
         self.path = path
         self.token = secrets.token_hex(3)  # identifies the command that opened the folder
         self.attempts = attempts.Attempts(path, self.token)
-        self.job_file = path / "job.yaml"
-        self.metrics = path / "metrics.jsonl"
-        self.generations = path / "generations.jsonl"
-        self.starts = path / "starts.jsonl"
+        self.replaces_a_run = False  # whether this command has claimed the folder from another run, under --fresh
+        self.pending = path / replacement.PENDING
         self.report = path / "report.html"
-        self.reference = path / ownership.REFERENCE
-        self.profiles = path / "profiles"
         self.tensorboard = path / "tensorboard"
-        self.offline_step = path / ".wandb-step"
+        self.offline_step = path / ownership.OFFLINE_STEP
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.adapter = path / "adapter"
-        self.result_file = path / "result.json"
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this command's run has yet to replace the old one. Every process asks the storage, so all agree."""
+        return self.replaces_a_run and (self.pending / "job.yaml").exists()
+
+    @property
+    def home(self) -> Location:
+        return self.pending if self.is_pending else self.path
 
     @classmethod
     def of(cls, job: Job) -> "RunFolder":
@@ -74,7 +92,7 @@ class RunFolder:
             raise self._job_is_lost(damage) from None
 
     def store(self, job: Job, record: Record) -> None:
-        for file in (self.path / _SPARE, self.job_file):
+        for file in (self.home / _SPARE, self.job_file):
             file.write_bytes(job_record.encoded(job, record))
 
     def restore_job_file(self) -> bool:
@@ -99,22 +117,35 @@ class RunFolder:
             if not fresh and self.result():
                 return False
             ownership.refuse_to_write(self.path, fresh)
+            if fresh and stored:
+                replacement.refuse_to_replace(self.path)
             return True
 
     @contextmanager
     def claim(self, job: Job, record: Record, fresh: bool = False) -> Iterator[None]:
-        """Takes the folder for this command, or refuses without changing it. `fresh` deletes the run in it."""
+        """Takes the folder for this command, or refuses without changing it.
+
+        With `fresh`, a run in the folder stays as it is until `replace_old_run` is called.
+        """
         with storage_errors(self.path):
             will_train = self.needs_training(job, record, fresh)
             is_new = not (self._holds_a_run() if fresh else self.stored())
             if will_train:
                 self.attempts.begin_command()
-            if fresh and not is_new:
-                ownership.delete_outputs(self.path)
-            if fresh or is_new:
+                self._settle_earlier_replacement()
+            if is_new or (fresh and "wandb" in job.report.trackers):
                 self.offline_step.delete()
+            if is_new:
                 self.store(job, record)
+            elif fresh:
+                replacement.begin_pending(self.path, self.token, job_record.encoded(job, record))
+                self.replaces_a_run = True
+            elif will_train:
+                for name in ownership.STATE_FILES:  # which are about to change
+                    Manifest.of(self.path / name).file.delete()
         try:
+            if will_train:
+                self._check_other_runs(job)
             yield
         except JobError:
             with suppress(OSError):  # if training never began, free the name for the corrected job
@@ -123,6 +154,33 @@ class RunFolder:
                         (self.path / name).delete()
                     ownership.delete_if_empty(self.path)
             raise
+        finally:
+            with suppress(OSError):  # the next command would do it too
+                if self.replaces_a_run and self.attempts.is_newest():
+                    self._settle_earlier_replacement()
+
+    def replace_old_run(self, job: Job) -> None:
+        """Deletes the run that `--fresh` replaces. Call it once the new run has a checkpoint."""
+        if self.is_pending:
+            replacement.replace_old_run(self.path, job)
+
+    def _settle_earlier_replacement(self) -> None:
+        """Completes a replacement that was cut short after job.yaml had changed, and otherwise keeps the old run."""
+        pending, current = (_job_in(folder / "job.yaml") for folder in (self.pending, self.path))
+        if pending and current and pending[1].id == current[1].id:
+            replacement.replace_old_run(self.path, current[0])
+        elif self.pending.exists():
+            replacement.discard_pending(self.path, with_checkpoints=bool(pending and current))
+
+    def _check_other_runs(self, job: Job) -> None:
+        """Checks again now that other commands can see this one, since they may have started at the same moment."""
+        with storage_errors(self.path):
+            if self.replaces_a_run:
+                replacement.refuse_to_replace(self.path)
+            for needed in dependents.runs_needed_by(job):
+                if needed != self.path:
+                    dependents.register(self.path, needed)
+                    replacement.refuse_if_being_replaced(needed)
 
     def same_run(self, job: Job, record: Record) -> tuple[Job, Record] | None:
         """Returns the stored run, or None. Raises `JobError` if the stored run differs from this job."""
@@ -141,6 +199,8 @@ class RunFolder:
 
     def finish(self, metrics: dict[str, Any]) -> None:
         self.result_file.write_bytes((to_json({"format": FORMAT, **metrics}, indent=2) + "\n").encode())
+        for name in ownership.STATE_FILES:
+            output_files.record(self.path / name)
 
     def result(self) -> Result | None:
         """Returns None until the run has finished. Raises `JobError` if result.json is damaged."""
@@ -163,9 +223,12 @@ class RunFolder:
             return [export for export in wanted if not _holds_a_model(export)]
 
     def export_is_gone(self, export: Location) -> JobError:
+        again = f"make it again from the run's checkpoint with: raytrain export {shlex.quote(str(self.path))}"
+        if not self._has_exported_checkpoint():
+            again = "train the run again with --fresh, since the checkpoint that it was made from is gone too."
         return JobError(
-            f"{export}: the run has finished, but this export is gone or incomplete; restore it from a backup, or "
-            f"make it again from the run's checkpoint with: raytrain export {shlex.quote(str(self.path))}"
+            f"{export}: the run has finished, but this export is gone or incomplete; restore it from a backup, "
+            f"or {again}"
         )
 
     def _stored(self) -> tuple[Job, Record] | None:
@@ -182,7 +245,7 @@ class RunFolder:
 
     def _spare_for(self, content: bytes | None) -> bytes | None:
         """Returns the spare copy if job.yaml is missing, truncated or zeroed. Any other content may be the user's."""
-        spare = _read_head(self.path / _SPARE)
+        spare = _read_head(self.home / _SPARE)
         return spare if spare and spare != content and spare.startswith((content or b"").rstrip(b"\0")) else None
 
     def _job_is_lost(self, damage: Unreadable) -> JobError:
@@ -222,6 +285,12 @@ class RunFolder:
     def _has_checkpoints(self) -> bool:
         return self.checkpoints.is_dir() and any(map(ownership.CHECKPOINT.fullmatch, self.checkpoints.listing()))
 
+    def _has_exported_checkpoint(self) -> bool:
+        metrics = self._final_metrics() or {}
+        step = metrics.get("exported_step", metrics.get("steps"))
+        matches = filter(None, map(ownership.CHECKPOINT.fullmatch, self.checkpoints.listing()))
+        return any(int(match[1]) == step for match in matches)
+
     def _has_progress(self) -> bool:
         return self._has_checkpoints() or (self.result_file.exists() and self.attempts.exist())
 
@@ -232,6 +301,12 @@ class RunFolder:
 
 def _read_head(file: Location) -> bytes | None:
     return file.read_with(lambda opened: opened.read(MAX_JOB_BYTES + 1)) if file.info().is_file else None
+
+
+def _job_in(file: Location) -> tuple[Job, Record] | None:
+    with suppress(Unreadable):
+        return job_record.decoded(_read_head(file) or b"", file)
+    return None
 
 
 def _holds_a_model(export: Location) -> bool:

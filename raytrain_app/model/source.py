@@ -1,9 +1,11 @@
 """A job's `model` section, resolved into files, a config and a tokenizer that any node can load."""
 
+import copy
 import json
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +56,7 @@ class ModelSource:
     def config(self) -> Any:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
         folder = self.files.folder()
-        config_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code))
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, MODEL.config).write_text(json.dumps(self.settings))
-            config = config_class.from_pretrained(scratch)
+        config = copy.deepcopy(_loaded_config(folder, json.dumps(self.settings), self.trust_remote_code))
         config.name_or_path = str(folder)
         if hasattr(config.get_text_config(), "output_router_logits"):
             config.get_text_config().output_router_logits = False
@@ -129,6 +128,14 @@ class ModelSource:
             return Vocabulary(None, 0, labels=labels, images=self.processor)
         pad_id = getattr(text, "pad_token_id", None)
         return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
+
+
+@lru_cache
+def _loaded_config(folder: Path, settings: str, trust_remote_code: bool) -> Any:
+    config_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, MODEL.config).write_text(settings)
+        return config_class.from_pretrained(scratch)
 
 
 def resolve_source(

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -18,10 +17,12 @@ from raytrain_app.data.sources import Data, Wanted, open_sources
 from raytrain_app.data.sources.paths import files_named_by
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS
-from raytrain_app.inference.prediction import COLUMNS, PREDICTION, Parts
+from raytrain_app.inference.prediction import COLUMNS, Parts
 from raytrain_app.job import ownership
 from raytrain_app.job.errors import JobError, RunError, counted, either
+from raytrain_app.job.leases import holder_of
 from raytrain_app.job.location import Location, cause_of, storage_errors
+from raytrain_app.job.output_files import NotOursError, write_output
 from raytrain_app.job.run_folder import Record
 from raytrain_app.job.schema import Job, Sources, listed, traits_of
 from raytrain_app.model.heads import classifies_images
@@ -30,8 +31,9 @@ from raytrain_app.model.starting_files import Recorded
 from raytrain_app.objectives import objective_for
 from raytrain_app.prepare.data import chunk_encoder
 from raytrain_app.prepare.from_data import with_vision
-from raytrain_app.prepare.input_files import data_inputs, first_inside
+from raytrain_app.prepare.input_files import data_inputs
 from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.prepare.output_file import check_output_file
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings
 from raytrain_app.training.optim import optimizer_for
@@ -62,23 +64,18 @@ class PreparedPrediction:
     input: Input
     content: str  # the fingerprint of the input's files
 
+    @property
+    def working_files(self) -> list[Location]:
+        assert self.spec.eval
+        return [self.parts.folder, self.spec.eval.file]
+
 
 def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
     """Raises `JobError` unless the predictions can be saved there, and saving them loses nothing."""
     if PurePath(output.name.lower()).suffix not in WRITERS:
         raise JobError(f"--output: the name {output.name} tells no format; end it in {either(WRITERS)}.")
     inputs = [*((_KEY, file) for file in files_named_by(_KEY, sources)), *data_inputs(run.job)]
-    if found := first_inside([output], inputs):
-        raise JobError(f"--output: {output} is read as {found[0]}; choose another file.")
-    if output.is_within(run.folder.path / name for name in ownership.OUTPUTS):
-        raise JobError(f"--output: {output} belongs to the run; choose another file.")
-    with storage_errors(output):
-        if output.is_local and not output.parent.is_dir():
-            raise JobError(f"--output: there is no folder {output.parent}; make it, or choose another.")
-        if output.exists() and (output.is_dir() or (output.info().size and not _holds_predictions(output))):
-            raise JobError(
-                f"--output: {output} exists, and is not a file of predictions; choose another, or remove it."
-            )
+    check_output_file(output, run.folder.path, inputs)
 
 
 def prepare_prediction(
@@ -91,7 +88,7 @@ def prepare_prediction(
     forms = Questions(job.data, run.form) if head == "tokens" else Forms(job.data, listed(job.data.train)[0])
     given = Input(sources, [forms.with_images_of(each) for each in listed(sources)], more_columns(job))
     data, _ = given.open()
-    for row in islice(data.rows(), 100):
+    for row in data.rows():
         if taken := next((name for name in COLUMNS if name in row.columns), None):
             raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
     job = with_vision(job, ((row, given.forms[0]) for row in data.rows()))
@@ -132,7 +129,7 @@ def prepare_prediction(
 
 
 def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
-    """Writes each input row with its prediction, and then deletes the parts. Returns the number of rows."""
+    """Writes each input row with its prediction. Returns the number of rows."""
     parts, (data, _) = prepared.parts, prepared.input.open()
     if data.fingerprint != prepared.content:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
@@ -154,18 +151,25 @@ def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
 
     write = WRITERS[PurePath(output.name.lower()).suffix]
     try:
-        output.write_with(lambda stream: write(rows, stream))
+        write_output(output, lambda stream: write(rows, stream))
+    except NotOursError as error:
+        raise JobError(f"{error} The predictions are kept, so the same command then only writes them.") from None
     except OSError as error:
         raise RunError(
             f"--output: can't write {output} ({cause_of(error)}). The predictions are kept, so the same command with "
             "another --output only writes them."
         ) from None
-    with storage_errors(parts.folder):
-        parts.folder.delete()
-        ownership.delete_if_empty(parts.folder.parent)
-        assert prepared.spec.eval
-        prepared.spec.eval.file.delete()
     return count
+
+
+def delete_unneeded_files(prepared: PreparedPrediction) -> None:
+    """Deletes the parts and the tokens once the output is written, unless another command is using them too."""
+    storage = prepared.spec.folder.path.parent
+    with storage_errors(storage):
+        for location in prepared.working_files:
+            if not holder_of(storage, location):
+                location.delete()
+        ownership.delete_if_empty(prepared.parts.folder.parent)
 
 
 def _identity(spec: RunSpec, prepared: Prepared) -> str:
@@ -175,11 +179,3 @@ def _identity(spec: RunSpec, prepared: Prepared) -> str:
     settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
     everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]
-
-
-def _holds_predictions(file: Location) -> bool:
-    try:
-        first = next(open_sources("--output", str(file), [(PREDICTION,)]).rows(), None)
-    except JobError:
-        return False
-    return first is not None and PREDICTION in first.columns

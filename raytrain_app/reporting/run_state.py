@@ -12,6 +12,7 @@ from pyarrow.fs import FileInfo
 from raytrain_app.job import attempts
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
+from raytrain_app.job.replacement import PENDING
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.status import KILLED, CommandFiles, State
 
@@ -40,10 +41,12 @@ class RunState:
         inside = (name.removeprefix(f"{attempts.FOLDER}/") for name in files if name.startswith(attempts.FOLDER))
         commands = CommandFiles.oldest_first(run, inside)
         status = commands[-1].read_status() if commands else None
-        lines = [line for line in _last_lines(run, "metrics.jsonl", files) if {"step", "seconds"} <= line.keys()]
+        is_running = status is not None and status.state == "running" and status.is_alive
+        home = f"{PENDING}/" if is_running and f"{PENDING}/job.yaml" in files else ""
+        lines = list(filter(_is_a_step, _last_lines(run, f"{home}metrics.jsonl", files)))
         step = lines[-1]["step"] if lines else 0
         state: State
-        if "result.json" in files:
+        if f"{home}result.json" in files:
             state, reason = "finished", None
         elif status is None:
             state, reason = _without_status(run, files)
@@ -67,9 +70,17 @@ class RunState:
         )
 
 
+def _is_a_step(line: Mapping[str, Any]) -> bool:
+    """Tells whether a line of metrics.jsonl has the numbers that are shown. An edited line must not hide other runs."""
+    loss = line.get("loss")
+    numbers: tuple[Any, ...] = (line.get("seconds"), line.get("tokens", 0), 0 if loss is None else loss)
+    return type(line.get("step")) is int and all(type(each) in (int, float) and abs(each) < 1e300 for each in numbers)
+
+
 def _without_status(run: Location, files: Mapping[str, FileInfo]) -> tuple[State, str | None]:
     """Judges a run that an earlier release wrote, or that was copied without its hidden files."""
     ended = next((start.get("ended") for start in reversed(_last_lines(run, "starts.jsonl", files))), None)
+    ended = str(ended) if ended else None
     if ended and ended.startswith("paused: "):
         return "stopped", ended.removeprefix("paused: ")
     latest = max(((info.mtime_ns or 0) / 1e9 for info in files.values()), default=0)

@@ -10,9 +10,10 @@ import torch
 from raytrain_app.data.examples import Example
 from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
+from raytrain_app.reporting.own_metrics import MetricError
 from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
-from raytrain_app.training.evaluation.evaluator import evaluate
+from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
 from raytrain_app.training.loader import Loader
 from raytrain_app.training.measuring import begin_step, objective_metrics
 from raytrain_app.training.metrics.history import History
@@ -35,16 +36,17 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     history = checkpointer.restore()
 
     with RunLog(worker, attempt, history) as log, keeping_freed_memory(job.parallel.device):
-        if history.step == 0:
+        if history.trained_steps == 0:
             log.begin(evaluate(worker))
         while not history.is_over:
             step = history.step + 1
-            with meter.profiling(step), worker.watched():
-                meter.start_step()
-                examples, update, metrics = train_step(worker, loader, updater, step)
-                cost = meter.end_step(examples)
-            log.step(step, update, metrics | meter.with_mfu(cost, examples))
-            log.end_step(evaluate(worker) if history.is_eval_due(step) else None)
+            if step > history.trained_steps:  # a restored step may lack only its evaluation
+                with meter.profiling(step), worker.watched():
+                    meter.start_step()
+                    examples, update, metrics = train_step(worker, loader, updater, step)
+                    cost = meter.end_step(examples)
+                log.step(step, update, metrics | meter.with_mfu(cost, examples))
+            log.end_step(evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None)
             with meter.saving():
                 stop_reason = checkpointer.after_step(history)
             if stop_reason:
@@ -64,6 +66,20 @@ def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> t
     loader.prefetch(step + 1)  # while the device is still busy with the backward pass
     update = updater.step(loss, learning_rate(worker.job.train, step))
     return examples, update, objective_metrics(worker, tally) | load_metrics(worker, tally)
+
+
+def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) -> Evaluation | None:
+    """Evaluates the step just trained. It is saved if a user's metric fails, and the last step before any is called."""
+    save = partial(checkpointer.save_unevaluated, history)
+    is_last = history.trained_steps == history.steps
+    try:
+        return evaluate(worker, before_own_metrics=save if is_last else None)
+    except MetricError as error:  # which every rank raises
+        save()
+        raise MetricError(
+            f"{error} Step {history.trained_steps} is saved: mend the metric, and the same command "
+            "(without --fresh) continues from there."
+        ) from error
 
 
 def accumulate_gradients(

@@ -10,7 +10,7 @@ from raytrain_app.job.errors import JobError, RaytrainError
 from raytrain_app.job.location import storage_errors
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job, updated, with_train_tokens
-from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
 from raytrain_app.training.spec import RunSpec, library_versions
 from raytrain_app.training.worker import Host
 
@@ -24,6 +24,13 @@ class Attempt:
 
     def refuse_if_replaced(self) -> None:
         self.folder.attempts.refuse_if_replaced(self.name)
+
+    def replace_old_run(self, job: Job) -> None:
+        """Deletes the run that `--fresh` replaces, now that this one has a checkpoint. This is a collective."""
+        with waiting_for_all():
+            if dist.get_rank() == 0:
+                self.refuse_if_replaced()
+                self.folder.replace_old_run(job)
 
     def keep_precision(self, precision: str) -> None:
         """Records the precision that `auto` chose, so that later attempts compute in the same one."""

@@ -6,6 +6,7 @@ from importlib import metadata
 
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
+from raytrain_app.job.location import Location
 from raytrain_app.job.run_folder import Record, RunFolder
 from raytrain_app.job.schema import Job
 from raytrain_app.model.frozen import FrozenModel
@@ -43,6 +44,10 @@ class RunSpec:
         packed = self.packed if self.frozen.is_teacher else self.frozen.packed
         job = self.frozen.job_like(self.job)
         return replace(self, job=job, source=self.frozen.source, packed=packed, train=None, frozen=None)
+
+    @property
+    def token_files(self) -> list[Location]:
+        return [examples.file for examples in (self.train, self.eval) if examples is not None]
 
     @property
     def teacher(self) -> FrozenModel | None:

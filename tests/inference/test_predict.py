@@ -16,9 +16,10 @@ from raytrain_app import JobError
 from raytrain_app.inference import prediction
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.prediction import PredictionTask
+from raytrain_app.job.leases import Lease
 from raytrain_app.job.location import Location
 from raytrain_app.job.schema import SamplingSection
-from raytrain_app.prepare.prediction import check_output, prepare_prediction, write_predictions
+from raytrain_app.prepare.prediction import check_output, delete_unneeded_files, prepare_prediction, write_predictions
 from raytrain_app.training.evaluation.sampling import Sampler
 from tests.inference.conftest import PAIRS
 from tests.support import reference
@@ -39,6 +40,7 @@ def predicted(run, source, output, *overrides, workers=1):
     prepared = prepared_for(run, source, f"parallel.workers={workers}", *overrides)
     on_ranks(workers, PredictionTask(prepared.parts, chooses_resharding=workers != 2), prepared.spec)
     write_predictions(prepared, Location.of(output))
+    delete_unneeded_files(prepared)
     return read_lines(output) if output.suffix == ".jsonl" else output
 
 
@@ -168,7 +170,7 @@ def test_no_file_but_earlier_predictions_is_overwritten(fitted, rows, tmp_path):
 
     for output, message in {
         rows: "is read as INPUT",
-        shutil.copy(rows, tmp_path / "other.jsonl"): "is not a file of predictions",
+        shutil.copy(rows, tmp_path / "other.jsonl"): "raytrain did not write it",
         fitted / "metrics.jsonl": "belongs to the run",
         tmp_path / "out.txt": "tells no format",
         tmp_path / "absent/out.csv": "there is no folder",
@@ -185,3 +187,27 @@ def test_the_command_writes_to_object_storage(fitted, rows, expected, s3):
     done = raytrain("predict", fitted, f"{{path: {rows}, limit: 9}}", "--output", s3("out.jsonl"), "parallel.workers=2")
     assert json.loads(done.stdout)["rows"] == 9 and "predicted 9/9" in done.stderr, done.stderr
     assert list(map(json.loads, Location.of(s3("out.jsonl")).read_bytes().splitlines())) == expected[:9]
+
+
+def test_a_reviewed_file_is_kept_and_a_column_is_never_lost(fitted, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS[:2])
+    output = tmp_path / "out.jsonl"
+    reviewed = [row | {"prediction": "checked"} for row in predicted(fitted, rows, output)]
+    prepared = prepared_for(fitted, rows)
+    on_ranks(1, PredictionTask(prepared.parts, chooses_resharding=False), prepared.spec)
+    write_rows(output, reviewed)
+    with pytest.raises(JobError, match="has changed since"):
+        check_output(Location.of(output), rows, FinishedRun.open(str(fitted)))
+    with pytest.raises(JobError, match=r"has changed since.* The predictions are kept"):
+        write_predictions(prepared, Location.of(output))
+    assert read_lines(output) == reviewed
+
+    with Lease(Location.of(fitted.parent), "predict") as other:  # the same command, started a moment later
+        other.hold(prepared.working_files)
+        delete_unneeded_files(prepared)
+        assert write_predictions(prepared, Location.of(tmp_path / "other.jsonl")) == 2
+    delete_unneeded_files(prepared)
+    assert not any(location.exists() for location in prepared.working_files)
+
+    with pytest.raises(JobError, match="line 101: there is a column prediction"):
+        prepared_for(fitted, write_rows(tmp_path / "long.jsonl", [*ROWS[:1] * 100, reviewed[0]]))

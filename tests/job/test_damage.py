@@ -76,7 +76,7 @@ def test_a_damaged_result_is_named_and_deleting_it_exports_again(job_for):
                 command(str(run.folder))
     with pytest.raises(JobError, match=r"result\.json: this file is damaged"):
         train(job)
-    file.write_text('{"format": 2}')
+    file.write_text('{"format": 3}')
     with pytest.raises(JobError, match="newer raytrain"):
         FinishedRun.open(str(run.folder))
     file.unlink()

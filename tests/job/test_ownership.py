@@ -106,8 +106,9 @@ def test_the_users_files_among_a_runs_own_are_never_deleted(job_for, tmp_path):
             claim(job, fresh=True)
         assert contents(folder) == before
         file.unlink()
-    claim(job, fresh=True)
-    assert {folder / name for name in contents(folder) if name[0] != "."} == {folder / "job.yaml", *spared}
+    train_on(1, job, "train.steps=2", task=StopAfter(1), fresh=True)
+    left = {folder / name for name in contents(folder) if name[0] != "." and "-000001-3-" not in name}
+    assert left == {*(folder / name for name in ("job.yaml", "metrics.jsonl", "starts.jsonl")), *spared}
 
 
 def test_an_export_never_replaces_a_file_of_the_users(job_for):
@@ -134,8 +135,8 @@ def test_replies_replace_only_earlier_replies(job_for, tmp_path):
         (link, r"read as data\.train"),
         (folder / "model/config.json", r"read as model\.path"),
         (folder / "metrics.jsonl", "belongs to the run"),
-        (notes, "is not a file of replies"),
-        (tmp_path / "missing/replies.jsonl", "can't write in"),
+        (notes, "raytrain did not write it"),
+        (tmp_path / "missing/replies.jsonl", "there is no folder"),
     ]:
         with pytest.raises(JobError, match=why):
             check_replies_file(output, spec)

@@ -113,7 +113,7 @@ def test_a_job_refused_before_its_first_step_gives_its_name_back(job_for, tmp_pa
 def test_a_run_from_a_later_format_asks_for_an_upgrade(job_for):
     job = job_for("llama")
     file = Path(claim(job).job_file)
-    file.write_text(file.read_text().replace("format: 1", "format: 2"))
+    file.write_text(file.read_text().replace(" format: 2", " format: 3"))
     with pytest.raises(JobError, match="newer raytrain"):
         claim(job)
 

@@ -135,7 +135,8 @@ def test_a_retrained_first_stage_does_not_change_what_qlora_serves(changeable):
     earlier = train_on(1, job, "name=first").folder
     folder = train_on(1, job, "name=second", f"model.init_from={earlier}", LORA, "model.quantize=nf4").folder
     assert FinishedRun.open(str(folder)).job_of_export().model.path == str(earlier / "model")
-    train_on(1, job, "name=first", "train.learning_rate=0.1", fresh=True)
+    shutil.rmtree(earlier)
+    train_on(1, job, "name=first", "train.learning_rate=0.1")
     assert FinishedRun.open(str(folder)).job_of_export().model.path == str(folder / "model")
     with pytest.raises(JobError, match=r"objective\.reference: .*first has changed since this run was trained with it"):
         evaluation_spec(folder)

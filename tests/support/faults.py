@@ -40,7 +40,8 @@ class StopAfter:
     step: int
 
     def __call__(self, spec, host):
-        saved = max((int(name.split("-")[1]) for name in spec.folder.checkpoints.listing()), default=0)
+        names = () if spec.folder.is_pending else spec.folder.checkpoints.listing()
+        saved = max((int(name.split("-")[1]) for name in names), default=0)
         steps, is_last = count(saved + 1), dist.get_rank() == dist.get_world_size() - 1
         host.stop_requested = lambda: INTERRUPTED if next(steps) == self.step and is_last else None
         with patch.object(checkpointer, "_SECONDS_BETWEEN_ASKING", 0):

@@ -128,5 +128,5 @@ def test_the_run_folder_records_what_was_resolved(job_for):
     assert (stored["train"]["learning_rate"], stored["train"]["steps"], stored["data"]["max_length"]) == (2e-4, 3, 256)
     assert "auto" not in [*stored["train"].values(), *stored["parallel"].values()]
     assert stored["record"]["versions"]["torch"] == torch.__version__
-    assert stored["record"]["format"] == json.loads((run.folder / "result.json").read_text())["format"] == 1
+    assert stored["record"]["format"] == json.loads((run.folder / "result.json").read_text())["format"] == 2
     assert "learning rate 0.0002" in run.notices

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.location import Location, cause_of
+from raytrain_app.job.output_files import write_output
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.secrets import refuse_secrets
 from raytrain_app.reporting.page import report_html
@@ -26,7 +27,8 @@ def write_report(runs: Sequence[str], output: str | None) -> Location:
             f"({first_line(error)}); restore that file."
         ) from None
     try:
-        target.write_bytes(html)
+        is_in_a_run = any(target == folder.report for folder, _, _ in found)
+        write_output(target, lambda stream: stream.write(html), is_in_a_run)
     except OSError as error:
         raise JobError(f"--output: can't write {target} ({cause_of(error)}); give another place.") from None
     return target

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from raytrain_app.job import attempts, ownership
 from raytrain_app.job.errors import JobError
+from raytrain_app.job.leases import holder_of
 from raytrain_app.job.location import Location
 
 FORMAT = 1
@@ -32,6 +33,7 @@ class Manifest:
     initial: dict[str, Any]  # the evaluation before training
     loss_scale: dict[str, Any] | None
     files: Files
+    evaluation: dict[str, Any] | None = None  # the step's scores, if they were measured after its files were written
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -59,7 +61,10 @@ class Checkpoint:
         return None
 
     def lines(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.location / METRICS).read_bytes().splitlines()]
+        lines = [json.loads(line) for line in (self.location / METRICS).read_bytes().splitlines()]
+        if self.manifest and self.manifest.evaluation:
+            lines[-1] |= self.manifest.evaluation
+        return lines
 
     def delete(self) -> None:
         ownership.delete_checkpoint(self.location)
@@ -90,7 +95,8 @@ class Catalog:
         best = [step for step in best_first if step in intact][:1]
         kept = [intact[step] for step in sorted(intact)[-keep:] + best]
         for checkpoint in owned:
-            if checkpoint not in kept and (not checkpoint.damage or checkpoint.step <= max(intact, default=0)):
+            is_old = checkpoint not in kept and (not checkpoint.damage or checkpoint.step <= max(intact, default=0))
+            if is_old and not holder_of(self.folder.parent.parent, checkpoint.location):  # such as `raytrain export`
                 checkpoint.delete()
 
     def _read(self, match: re.Match[str], sizes: Mapping[str, int]) -> Checkpoint:

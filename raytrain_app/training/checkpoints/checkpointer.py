@@ -27,11 +27,13 @@ class Checkpointer:
         self._worker = worker
         self._updater = updater
         self._store = Store(worker, attempt)
+        self._pending = attempt if attempt.folder.replaces_a_run else None  # until the old run has been replaced
         self._background = ThreadPoolExecutor(1)
         if worker.mesh.device.type == "cuda":  # each thread has its own current GPU
             self._background.submit(torch.cuda.set_device, worker.mesh.device)
         self._writing: tuple[Saved, Future[list[str]]] | None = None
         self._saved_step = self._pruned_step = 0
+        self._lacks_evaluation = False  # whether the latest checkpoint was written before its step was evaluated
         self._saved_at = time.monotonic()
         self._polled_at = -math.inf
 
@@ -43,12 +45,18 @@ class Checkpointer:
         if checkpoint.manifest.loss_scale:
             self._updater.loss_scale = TypeAdapter(LossScale).validate_python(checkpoint.manifest.loss_scale)
         self._saved_step = checkpoint.step
+        self._replace_old_run()
         self._saved_at = time.monotonic()
         self._worker.report(Notice(f"Resuming after step {checkpoint.step}, from {checkpoint.location.name}"))
-        return History.of(self._worker.job, checkpoint.manifest.initial, on_rank_zero(checkpoint.lines))
+        history = History.resumed(self._worker.job, checkpoint.manifest.initial, on_rank_zero(checkpoint.lines))
+        self._lacks_evaluation = history.open_line is not None
+        return history
 
     def after_step(self, history: History) -> str | None:
         """Begins a save if one is due. If the run was asked to stop, saves it and returns the reason."""
+        if self._lacks_evaluation:
+            self._store.add_evaluation(history.lines[-1])
+            self._lacks_evaluation = False
         settings = self._worker.job.checkpoint
         now = time.monotonic()
         flags = self._worker.mesh.gather(
@@ -72,7 +80,8 @@ class Checkpointer:
                 self._worker.report(Stopped(self._saved_step, reason))
                 return reason
         is_wanted = history.has_just_improved or is_due(history.step, settings.every)
-        if (is_wanted or (is_interval_over and not is_writing)) and not history.bad_steps:
+        can_be_saved = history.step > self._saved_step and not history.bad_steps
+        if can_be_saved and (is_wanted or (is_interval_over and not is_writing)):
             self._begin(history, copy=True)
         return None
 
@@ -86,6 +95,14 @@ class Checkpointer:
             self._finish_save(history)
         self._prune(history)
         self._background.submit(int).result(self._store.deadline)  # waits for the pruning, which is queued first
+
+    def save_unevaluated(self, history: History) -> None:
+        """Saves the step that awaits its evaluation, and waits. `after_step` adds the scores to that checkpoint."""
+        if not self._lacks_evaluation:
+            trained = history.with_open_line()
+            self._begin(trained, copy=False)
+            self._finish_save(trained)
+            self._lacks_evaluation = True
 
     def restore_best(self, history: History) -> int:
         """Loads the best checkpoint's weights into the model, and returns its step."""
@@ -127,8 +144,14 @@ class Checkpointer:
         for cause in causes:
             self._worker.report(Notice(f"Warning: saving step {saved.step} failed ({cause}), and was tried again."))
         self._saved_step = saved.step
+        self._replace_old_run()
         self._worker.host.register(location, history.lines[saved.step - 1])
         self._worker.report(saved)
+
+    def _replace_old_run(self) -> None:
+        if self._pending:
+            self._pending.replace_old_run(self._worker.job)
+            self._pending = None
 
     def _prune(self, history: History) -> None:
         if self._worker.is_rank_zero and self._pruned_step != self._saved_step:

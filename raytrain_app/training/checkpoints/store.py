@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from raytrain_app.job import attempts
 from raytrain_app.job.location import Location, cause_of
 from raytrain_app.job.run_folder import to_json
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
@@ -71,6 +72,18 @@ class Store:
 
         return on_rank_zero(commit, self._group)
 
+    def add_evaluation(self, line: dict[str, Any]) -> None:
+        """Adds a line's scores to the checkpoint of its step. One write of the manifest does it, so it is atomic."""
+        scores = {name: value for name, value in line.items() if name.startswith("eval_")}
+
+        def add() -> None:
+            self._attempt.refuse_if_replaced()
+            for checkpoint in self._catalog.newest_first():
+                if checkpoint.step == line["step"] and checkpoint.manifest and not checkpoint.damage:
+                    checkpoint.commit(replace(checkpoint.manifest, evaluation=scores))
+
+        on_rank_zero(add, self._group)
+
     def prune(self, best_first: Sequence[int]) -> None:
         with suppress(OSError):  # the next save will try again
             self._attempt.refuse_if_replaced()
@@ -82,6 +95,8 @@ class Store:
             self._attempt.refuse_if_replaced()
             for leftover in (each for each in found if each.damage == UNFINISHED):
                 leftover.delete()
+        if self._attempt.folder.replaces_a_run:  # the old run's checkpoints may still be there
+            found = [each for each in found if attempts.age(each.attempt)[1] == self._attempt.folder.token]
         restored = self._restore(found, state)
         if found and not restored:
             self._worker.report(Notice("No checkpoint can be used, so the run starts from its first step."))

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from raytrain_app.job.errors import JobError, either
+from raytrain_app.job.leases import Lease
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.replacement import refuse_if_being_replaced, refuse_if_needed
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job, exported_folders, updated
 from raytrain_app.job.secrets import refuse_secrets
@@ -33,8 +35,16 @@ def export_checkpoint(
     run: str, overrides: Iterable[str], which: str | None, output: str | None, report: Report
 ) -> dict[str, Any]:
     """Exports the checkpoint that `which` names (last, best or a step). Returns its step and the export's folders."""
+    folder = RunFolder.find(run)[0]
+    with Lease(folder.path.parent, "export") as lease:
+        lease.hold([folder.checkpoints])
+        with storage_errors(folder.path):
+            refuse_if_being_replaced(folder.path)
+        return _export(run, list(overrides), which, output, report)
+
+
+def _export(run: str, overrides: list[str], which: str | None, output: str | None, report: Report) -> dict[str, Any]:
     folder, job, record = RunFolder.find(run)
-    overrides = list(overrides)
     if fixed := [override for override in overrides if not override.startswith(_MAY_CHANGE)]:
         raise JobError(f"{fixed[0].partition('=')[0]}: an export takes only export.*, model.path and model.init_from.")
     refuse_secrets("--output", output)
@@ -42,13 +52,23 @@ def export_checkpoint(
     is_uploaded = any(override.startswith("export.hub=") for override in overrides)  # the run's own names its result
     with storage_errors(folder.path):
         settings = job.export if changed.export.checkpoint == "auto" else changed.export
+        if folder.result() and not any(
+            not each.damage for each in Catalog(folder.checkpoints, record.id).newest_first()
+        ):
+            raise _nothing_to_export(folder, job)
         checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or settings.checkpoint, report)
         assert checkpoint.manifest
         source, _ = source_of(changed, recorded=Recorded.start_of(record, job.model))
         result = folder.result()
         target = _target(folder, checkpoint.step, output, job, changed)
+        is_restored = target == folder.path and changed.export.dtype == job.export.dtype  # with the same weights
+        replaced = [target / name for name in exported_folders(changed) if (target / name).exists()]
+        if replaced and not is_restored:
+            refuse_if_needed(
+                folder.path, replaced, f"--output: this would replace {replaced[0]}", "Give another folder"
+            )
     if is_uploaded:
-        hub.check_access(changed.export)
+        hub.check_access(changed)
     with storage_errors(target):
         history = History.of(job, checkpoint.manifest.initial, checkpoint.lines())
         stop_ids = tuple(checkpoint.manifest.stop_ids)
@@ -76,6 +96,15 @@ def _like_the_runs_own(export: Export, scores: ExportScores | None, folder: RunF
         return replace(export, is_stochastic=export.folder != folder.path)
     job = updated(export.job, export={"dtype": scores.dtype}) if scores.widened_from else export.job
     return replace(export, job=job, scores=scores)
+
+
+def _nothing_to_export(folder: RunFolder, job: Job) -> JobError:
+    missing = folder.missing_exports(job)
+    remedy = f"restore {missing[0]} from a backup" if missing else f"use the export in {folder.path}"
+    return JobError(
+        f"{folder.checkpoints}: the run has finished, and has no whole checkpoint left to export; {remedy}, "
+        "or train the run again with --fresh."
+    )
 
 
 def _choose(catalog: Catalog, job: Job, which: str, report: Report) -> Checkpoint:

@@ -22,12 +22,24 @@ class History:
     eval: EvalSection
     initial: dict[str, Any] = field(default_factory=dict)  # the evaluation before training
     lines: list[Line] = field(default_factory=list)
+    open_line: Line | None = None  # of the step after `lines`, from its update until its evaluation is known
     bad_steps: int = 0  # non-finite steps in a row, up to now. It is 0 at every checkpoint, so it is not saved.
     _scores: dict[int, float] = field(default_factory=dict)  # by evaluated step; lower is better
 
     @classmethod
     def of(cls, job: Job, initial: dict[str, Any] | None = None, lines: Iterable[Line] = ()) -> "History":
         return cls(job.train.steps, job.eval, initial or {})._extended(lines)
+
+    @classmethod
+    def resumed(cls, job: Job, initial: dict[str, Any], lines: list[Line]) -> "History":
+        """Returns a checkpoint's history. The last line stays open if the step was saved before its evaluation."""
+        history = cls.of(job, initial, lines[:-1])
+        has_eval_data = bool(job.data.eval or job.data.eval_fraction)
+        if has_eval_data and history.is_eval_due(len(lines)) and "eval_loss" not in lines[-1]:
+            history.open_line = lines[-1]
+        else:
+            history.add(lines[-1])
+        return history
 
     def _extended(self, lines: Iterable[Line]) -> "History":
         for line in lines:
@@ -40,6 +52,20 @@ class History:
         metric = f"eval_{self.eval.best}"
         if (score := line.get(metric)) is not None:
             self._scores[self.step] = score if self.eval.direction == "min" else -score
+
+    def close_line(self, eval_metrics: dict[str, float]) -> None:
+        assert self.open_line
+        self.add(self.open_line | eval_metrics)
+        self.open_line = None
+
+    def with_open_line(self) -> "History":
+        """Returns a copy that ends at the step which awaits its evaluation."""
+        assert self.open_line
+        return History(self.steps, self.eval, self.initial)._extended([*self.lines, self.open_line])
+
+    @property
+    def trained_steps(self) -> int:
+        return self.step + bool(self.open_line)
 
     @property
     def step(self) -> int:

@@ -16,11 +16,11 @@ class MetricsFile:
     """Rewrites the file from `lines`. Object storage can't append, so there a thread rewrites it now and then."""
 
     def __init__(self, attempt: Attempt, lines: list[Line]) -> None:
-        self._attempt, self._location = attempt, attempt.folder.metrics
+        self._attempt, self._is_local = attempt, attempt.folder.path.is_local
         self._chunks = [as_jsonl(lines)]
         self._write()
         # That write made a new file, so an older attempt that is still alive appends to a file that nobody sees.
-        self._file = Path(self._location).open("ab", buffering=0) if self._location.is_local else None  # noqa: SIM115
+        self._file = Path(attempt.folder.metrics).open("ab", buffering=0) if self._is_local else None  # noqa: SIM115
         self._replaced: RunError | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._sync_periodically, daemon=True)
@@ -44,10 +44,10 @@ class MetricsFile:
 
     def _write(self) -> None:
         self._attempt.refuse_if_replaced()
-        self._location.write_bytes(b"".join(self._chunks))
+        self._attempt.folder.metrics.write_bytes(b"".join(self._chunks))
 
     def _sync_periodically(self) -> None:
-        while not self._closing.wait(_SECONDS_BETWEEN_SYNCS[self._location.is_local]):
+        while not self._closing.wait(_SECONDS_BETWEEN_SYNCS[self._is_local]):
             try:
                 with suppress(OSError):  # checkpoints hold the lines too
                     if self._file:

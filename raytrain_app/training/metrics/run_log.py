@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from raytrain_app.job.errors import JobError, RunError, counted, either, first_line
+from raytrain_app.job.output_files import NotOursError, write_output
 from raytrain_app.job.run_folder import finite
 from raytrain_app.job.schema import traits_of
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
@@ -27,7 +28,6 @@ class RunLog:
 
     def __init__(self, worker: Worker, attempt: Attempt, history: History) -> None:
         self._worker, self._attempt, self._history = worker, attempt, history
-        self._line: Line = {}
         self._file: MetricsFile | None = None
         self._starts: Starts | None = None
 
@@ -39,7 +39,7 @@ class RunLog:
             self._starts = Starts(self._attempt)
             self._starts.begin(
                 time=datetime.now(UTC).isoformat(timespec="seconds"),
-                after_step=self._history.step,
+                after_step=self._history.trained_steps,
                 settings=worker.engine.describe(),
                 nodes=worker.nodes,
                 shard_groups=worker.mesh.layout.shard_groups,
@@ -68,16 +68,16 @@ class RunLog:
 
     def step(self, step: int, update: Update, costs: Line) -> None:
         learning = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
-        self._line = {"step": step, **learning, **costs}
+        self._history.open_line = line = {"step": step, **learning, **costs}
         self._history.bad_steps = self._history.bad_steps + 1 if update.skipped and not update.overflowed else 0
-        self._worker.report(StepDone(self._worker.job.train.steps or 0, dict(self._line)))
+        self._worker.report(StepDone(self._worker.job.train.steps or 0, dict(line)))
         if update.skipped:
             cause = "fp16 overflowed, so the loss scale is halved" if update.overflowed else "it is not finite"
             self._worker.report(Notice(f"Step {step} is skipped: {cause}."))
 
     def end_step(self, evaluation: Evaluation | None) -> None:
         history, job = self._history, self._worker.job
-        history.add(self._line | (evaluation.metrics if evaluation else {}))
+        history.close_line(evaluation.metrics if evaluation else {})
         if evaluation:
             self._worker.report(Evaluated(history.step, evaluation.metrics))
         if self._file:
@@ -86,8 +86,7 @@ class RunLog:
             if evaluation and is_exported and traits_of(job).head == "classes":
                 self._update_start_line(confusions={"step": history.step, "commonest": evaluation.confusions})
             if evaluation and evaluation.generations and is_exported:
-                self._attempt.refuse_if_replaced()
-                self._attempt.folder.generations.write_bytes(evaluation.generations_as_jsonl().encode())
+                self._write_generations(evaluation.generations_as_jsonl().encode())
         if history.stops_early:
             since = f"step {history.best_first()[0]}, in {counted(job.eval.patience or 0, 'evaluation')}"
             self._worker.report(Notice(f"Stopping early: eval_{job.eval.best} has not improved on {since}."))
@@ -105,6 +104,14 @@ class RunLog:
                 f"Try a lower train.learning_rate{precision}, under a new name."
             )
 
+    def _write_generations(self, content: bytes) -> None:
+        self._attempt.refuse_if_replaced()
+        file = self._attempt.folder.generations
+        try:
+            write_output(file, lambda stream: stream.write(content), is_in_a_run=True)
+        except NotOursError:
+            self._worker.report(Notice(f"Warning: {file} has been edited, so the new replies are not saved there."))
+
     def _update_start_line(self, **fields: Any) -> None:
         if self._starts:
             self._starts.update(**fields)
@@ -115,7 +122,8 @@ def finish_run(spec: RunSpec, host: Host, attempt: Attempt, result: dict[str, An
     folder = attempt.folder
     Starts(attempt).update(ended="finished")
     try:
-        folder.report.write_bytes(report_html([StoredRun.read(folder, spec.job, spec.record, result)]))
+        html = report_html([StoredRun.read(folder, spec.job, spec.record, result)])
+        write_output(folder.report, lambda stream: stream.write(html), is_in_a_run=True)
     except Exception as error:  # the model is exported, and a page is not worth failing the run for
         host.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
     attempt.refuse_if_replaced()

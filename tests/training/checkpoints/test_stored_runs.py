@@ -58,6 +58,8 @@ def test_fresh_deletes_a_moved_run_with_its_unlisted_exports_but_no_file_of_the_
     for name in ("model", "adapter"):
         shutil.copytree(run / "exports/step-2" / name, run / name)
         (run / f"exports/step-2/.{name}.files").unlink()
+        for export in (run / name, run / "exports/step-2" / name):  # as format 1 wrote them
+            (export / "raytrain.json").unlink()
     if not has_hidden_files:
         shutil.rmtree(run / ".attempts")
     (run / "model/handler.py").write_text("mine")
@@ -67,4 +69,6 @@ def test_fresh_deletes_a_moved_run_with_its_unlisted_exports_but_no_file_of_the_
     assert contents(run) == before
     (run / "model/handler.py").rename(run / "handler.py")
     with spec.folder.claim(spec.job, spec.record, True):
-        assert sorted(path.name for path in run.glob("[!.]*")) == ["handler.py", "job.yaml"]
+        spec.folder.replace_old_run(spec.job)
+        assert sorted(path.name for path in run.glob("[!.]*")) == ["checkpoints", "handler.py", "job.yaml"]
+        assert not list(run.glob("checkpoints/*"))

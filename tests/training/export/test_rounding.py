@@ -1,6 +1,7 @@
 """An export in 16 bits keeps updates that are smaller than the gap between its numbers, and the run scores it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -157,15 +158,15 @@ def test_every_objective_is_scored_on_a_bounded_sample(base, tiny, tmp_path, set
 
 
 def fail_to_load(spec, host):
-    with patch.object(verifying, "_score_files", side_effect=MemoryError):
-        return run_plainly(spec, host)
+    with patch.object(verifying, "_score_files", side_effect=MemoryError), suppress(MemoryError):
+        run_plainly(spec, host)
+    return host.events
 
 
 def test_a_run_whose_scoring_keeps_failing_still_finishes(job):
     train_on(1, job, task=StopAfter(3))
     for _ in range(2):
-        with pytest.raises(AssertionError, match="MemoryError"):
-            train_on(1, job, task=fail_to_load)
+        assert train_on(1, job, task=fail_to_load).metrics is None
     run = train_on(1, job, task=fail_to_load)
     assert "the export is not scored" in run.notices and "export_loss" not in run.metrics
     assert kept_share(run, reference.load(run.folder / "model"), job) == pytest.approx(1, abs=0.1)
