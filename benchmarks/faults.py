@@ -2,7 +2,9 @@
 
 Two workers train a random GPT-2 with dropout and save at every step, so many faults land in a save. The run spends
 its first half on a disk and is then moved to MinIO. After each fault that ends the command, the same command is run
-again. It needs `minio`, and `unshare` for a small disk and a network of its own.
+again. All the while, `predict` and `clean` run in the same storage.
+
+It needs `minio`, and `unshare` for a small disk and a network of its own.
 """
 
 import argparse
@@ -15,10 +17,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,7 +31,7 @@ from raytrain_app.job.location import Location
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.commands import COMMAND, Marked, free_port
-from tests.support.jobs import job_dict, token_rows
+from tests.support.jobs import job_dict, token_rows, write_rows
 from tests.support.models import save_model
 from tests.support.storage import KEYS, start_minio, uri
 
@@ -113,7 +116,15 @@ class Soak:
         self.while_starting = 0
         self.problems: list[str] = []
         self._seconds_to_start = 10.0
+        self.storage_changes = 0  # odd while the storage is full or away
+        self.neighbours: list[Neighbour] = []
         (self.storage / "notes.txt").write_bytes(NOTES)
+
+    @contextmanager
+    def breaking_storage(self) -> Iterator[None]:
+        self.storage_changes += 1
+        yield
+        self.storage_changes += 1
 
     def start(self, every: int = 1) -> Command:
         if self.command is None:
@@ -175,9 +186,11 @@ class Soak:
         elif kind == "closed pipe":
             self.command.tee.kill()
         elif kind == "full disk":
-            self._fill_disk()
+            with self.breaking_storage():
+                self._fill_disk()
         else:
-            self._minio.go_away_for(self._chance.choice([1, 3, 10, 30]))
+            with self.breaking_storage():
+                self._minio.go_away_for(self._chance.choice([1, 3, 10, 30]))
             self.wait_for_progress()
             if self.command.has_ended():
                 self.expect_exit(1)
@@ -185,8 +198,11 @@ class Soak:
     def move_to_minio(self) -> None:
         self._stop()
         filesystem, path = self._minio.storage.opened()
-        fs.copy_files(str(self.storage), path, destination_filesystem=filesystem)
-        self.storage = self._minio.storage
+        with ExitStack() as paused:
+            for neighbour in self.neighbours:
+                paused.enter_context(neighbour.busy)
+            fs.copy_files(str(self.storage), path, destination_filesystem=filesystem)
+            self.storage = self._minio.storage
 
     def finish(self) -> None:
         """The last fault kills the command just after its last step, as it saves and exports."""
@@ -237,6 +253,46 @@ class Soak:
         filler.unlink()
 
 
+class Neighbour(threading.Thread):
+    """Repeats a command beside the run. It may fail only while the storage is full or away."""
+
+    def __init__(self, run: Soak, arguments: Callable[[], list[str]]) -> None:
+        super().__init__(daemon=True)
+        self._run, self._arguments = run, arguments
+        self.is_over, self.busy = threading.Event(), threading.Lock()
+        self.successes = 0
+
+    def run(self) -> None:
+        while not self.is_over.wait(5):
+            with self.busy:
+                arguments, changes = self._arguments(), self._run.storage_changes
+                done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=one_worker())
+            self.successes += done.returncode == 0
+            is_excused = changes % 2 or changes != self._run.storage_changes
+            if "Traceback" in done.stderr or (done.returncode and not is_excused):
+                self._run.problem(f"{arguments[0]} exited with {done.returncode}: {done.stderr[-1500:]}")
+
+
+def one_worker() -> dict[str, str]:
+    """Returns the environment that torchrun gives a lone worker, which saves starting Ray."""
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RUN_ID"), "0")
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    return os.environ | ranks | meeting | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+def start_neighbours(run: Soak, job: Path, folder: Path) -> list[Neighbour]:
+    finished = ["train", job, f"storage={run.storage}", "name=finished", "train.steps=1", "eval.max_new_tokens=2"]
+    subprocess.run([*COMMAND, *finished], check=True, capture_output=True, env=one_worker())
+    rows, output = write_rows(folder / "prompts.jsonl", [{"prompt": "sky?"}]), str(folder / "predicted.jsonl")
+    neighbours = [
+        Neighbour(run, lambda: ["predict", str(run.storage / "finished"), rows, "--output", output]),
+        Neighbour(run, lambda: ["clean", str(run.storage), "--yes"]),
+    ]
+    for neighbour in neighbours:
+        neighbour.start()
+    return neighbours
+
+
 def outcome(run: Location) -> tuple[list[tuple[int, float, float]], bytes]:
     lines = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
     steps = [(line["step"], line["loss"], line["grad_norm"]) for line in lines]
@@ -265,6 +321,7 @@ def soak(folder: Path, disk: Path, args: argparse.Namespace) -> bool:
     run = Soak(job, disk, minio, log, chance)
     kinds = schedule(ON_DISK, faults // 2, chance) + schedule(ON_MINIO, faults - 1 - faults // 2, chance)
     try:
+        neighbours = run.neighbours = start_neighbours(run, job, folder)
         for number, kind in enumerate(kinds, 1):
             run.inject(kind)
             print(f"{time.monotonic() - started:5.0f} s  fault {number}: {kind}; step {run.saved_step()}", flush=True)
@@ -273,6 +330,9 @@ def soak(folder: Path, disk: Path, args: argparse.Namespace) -> bool:
             if time.monotonic() - started > 60 * args.minutes:
                 break
         run.finish()
+        for neighbour in neighbours:
+            neighbour.is_over.set()
+            neighbour.join()
         subprocess.run([*COMMAND, "train", job], check=True, capture_output=True)
         (steps, weights), expected = outcome(run.storage / "run"), outcome(Location.of(folder / "runs/run"))
         notes = [(place / "notes.txt").read_bytes() for place in (Location.of(disk / "runs"), run.storage)]
@@ -284,10 +344,12 @@ def soak(folder: Path, disk: Path, args: argparse.Namespace) -> bool:
         "the same losses and gradient norms": steps == expected[0],
         "the same weights, bit for bit": weights == expected[1],
         "the user's file is untouched": notes == [NOTES, NOTES],
+        "predict and clean ran beside it": all(neighbour.successes for neighbour in neighbours),
         "every command ended as it should": not run.problems,
     }
     print(f"== {run.counts.total()} faults in {len(steps)} steps and {time.monotonic() - started:.0f} s")
     print(f"== {dict(run.counts)}; {run.while_starting} of them while the command was starting")
+    print(f"== beside it, {neighbours[0].successes} predictions and {neighbours[1].successes} cleanings succeeded")
     print("== " + "; ".join(f"{name}: {holds}" for name, holds in checks.items()))
     return all(checks.values())
 

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _PAUSES = (0.5, 1, 3)  # seconds between tries at object storage
 _COPY_BYTES = 16 << 20
+_LISTINGS = 5
 _UNUSABLE_PATH_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -96,7 +97,7 @@ class Location:
         def read(filesystem: fs.FileSystem, path: str) -> dict[str, fs.FileInfo]:
             # On GCS, pyarrow lists a subfolder only if it has a marker object, so the files' paths must show them.
             is_deep = recursive or filesystem.type_name == "gcs"
-            found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=is_deep))
+            found = _list(filesystem, fs.FileSelector(path, allow_not_found=True, recursive=is_deep))
             named = {info.path[len(path) :].strip("/"): info for info in found}
             implied = {str(folder) for name in named for folder in PurePosixPath(name).parents[:-1]}
             return {name: fs.FileInfo(f"{path}/{name}", fs.FileType.Directory) for name in implied} | named
@@ -276,6 +277,14 @@ class Location:
 
 
 _filesystem = cache(fs.FileSystem.from_uri)
+
+
+def _list(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:
+    """Lists again if a subfolder vanishes meanwhile, as when a running run deletes an old checkpoint."""
+    for _ in range(_LISTINGS - 1):
+        with suppress(FileNotFoundError):
+            return filesystem.get_file_info(selector)
+    return filesystem.get_file_info(selector)
 
 
 def _inodes(paths: Iterable[os.PathLike[str]]) -> set[tuple[int, int]]:

@@ -108,7 +108,8 @@ def test_text_that_looks_like_a_number_stays_text_through_a_file(tmp_path):
         (["model.lora.rnak=8"], "model.lora.rnak: unknown key; did you mean rank?"),
         (
             ["model.lora.r=8"],
-            "model.lora.r: unknown key; use rank, alpha, dropout, targets, experts, dora, rslora or also_train.",
+            "model.lora.r: unknown key; use rank, alpha, dropout, targets, experts, dora, rslora, also_train "
+            "or train_tokens.",
         ),
         (["train.batch_size=many"], "train.batch_size: 'many' is not valid; use a whole number above 0."),
         (["train.batch_size=true"], "train.batch_size: true is not valid; use a whole number above 0."),
