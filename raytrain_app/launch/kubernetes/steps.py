@@ -8,7 +8,7 @@ from raytrain_app import api
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import load_job
 from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.ownership import replacing_export
+from raytrain_app.job.ownership import export_files, replacing_export
 from raytrain_app.job.run_folder import RunFolder, finite
 from raytrain_app.launch.kubernetes.workloads import run_to_completion
 
@@ -48,7 +48,7 @@ def publish(job: str, model: Any) -> None:
     target = Location.of(destination) / loaded.name if destination else Location.of(model.path)
     for export in (Location(path) for path in (result.model, result.adapter) if path):
         with storage_errors(target), replacing_export(target / export.name) as copy:
-            for name in export.file_sizes():
+            for name in export_files(export):
                 (export / name).download(copy / name)
     model.metadata |= {"run": result.folder, "location": str(target) if destination else model.uri, **result.metrics}
     print(f"Published to {model.metadata['location']}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """An export in 16 bits keeps updates that are smaller than the gap between its numbers, and the run scores it."""
 
 import json
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -9,6 +10,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
+from raytrain_app.backends import tasks
 from raytrain_app.job import ownership
 from raytrain_app.job.location import Location, node_cache
 from raytrain_app.training.export import files, verifying
@@ -155,6 +157,25 @@ def test_every_objective_is_scored_on_a_bounded_sample(base, tiny, tmp_path, set
     assert run.metrics["export_loss"] != run.metrics["trained_loss"]
     assert run.metrics["export_loss"] == pytest.approx(run.metrics["trained_loss"], rel=0.02)
     assert "## Export" in (run.folder / run.metrics["export_scored"] / "README.md").read_text()
+
+
+def count_live_models(spec, host):
+    start, models, alive = tasks.start_worker, [], []
+
+    def starting(spec, host):
+        alive.append(sum(model() is not None for model in models))
+        worker = start(spec, host)
+        models.append(weakref.ref(next(worker.engine.model.parameters())))
+        return worker
+
+    with patch.object(tasks, "start_worker", starting):
+        run_plainly(spec, host)
+    assert alive == [0, 0]
+    return host.events
+
+
+def test_the_trained_model_is_freed_before_the_export_is_loaded(job):
+    assert train_on(2, job, task=count_live_models).metrics["export_scored"] == "model"
 
 
 def fail_to_load(spec, host):
