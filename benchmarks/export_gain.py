@@ -90,9 +90,10 @@ def main() -> None:
     names = parser.parse_args().cases
     notes = [json.loads(line) for line in NOTES.read_text().splitlines()]
     bases = {dtype: log_probabilities(SMOL, notes[-EVAL_NOTES:], dtype) for dtype in (torch.bfloat16, torch.float32)}
-    noise = BETA * (bases[torch.bfloat16][0] - bases[torch.float32][0]).diff().flatten()
+    noise = BETA * (bases[torch.float32][0] - bases[torch.bfloat16][0]).diff().flatten()
     error = (2 * noise.var() / len(noise)).sqrt()  # the export's and the base's errors are independent
-    print(f"Computing in bf16 gives a margin on these rows a standard error of {error:.4f}", flush=True)
+    print(f"Computing in bf16 gives a margin on these rows a standard error of {error:.4f}")
+    print(f"It moves the base's own margin by {noise.mean():.4f}", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             measure(name, Path(folder), notes, bases)

@@ -177,7 +177,8 @@ def test_no_file_but_earlier_predictions_is_overwritten(fitted, rows, tmp_path):
     }.items():
         with pytest.raises(JobError, match=message):
             check(output)
-    check(write_rows(tmp_path / "earlier.jsonl", [{"prediction": "a"}]))
+    predicted(fitted, rows, tmp_path / "earlier.jsonl")
+    check(tmp_path / "earlier.jsonl")
     with pytest.raises(JobError, match="line 1: there is a column prediction already"):
         prepared_for(fitted, tmp_path / "earlier.jsonl")
 

@@ -87,7 +87,8 @@ def test_fresh_replaces_the_run_once_the_job_is_sound_and_spares_other_files(job
     old = shutil.copytree(folder / "checkpoints", folder.parent / "old")
     spec = spec_of(job, fresh=True)
     with spec.folder.claim(spec.job, spec.record, fresh=True):
-        assert sorted(path.name for path in folder.glob("[!.]*")) == ["job.yaml", "notes.txt"]
+        spec.folder.replace_old_run(spec.job)
+        assert sorted(path.name for path in folder.glob("[!.]*")) == ["checkpoints", "job.yaml", "notes.txt"]
     old.rename(folder / "checkpoints")  # as an attempt at the old run might, if it is still alive
     again = train_on(1, job)
     assert "it is another run's" in again.notices and again.losses == train_on(1, job, "name=other").losses

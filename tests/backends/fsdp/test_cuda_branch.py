@@ -14,6 +14,7 @@ from raytrain_app.model.architectures.decoder import DecoderCollator
 from raytrain_app.model.with_loss import ModelWithLoss
 from raytrain_app.parallel import compat
 from raytrain_app.training import loop
+from raytrain_app.training.export import verifying
 from tests.support import reference
 from tests.support.cuda_branch import KERNELS, OnCudaBranch
 from tests.support.jobs import LORA, assert_step_is_exact, example_of, one_step, spec_of, step_on, token_rows
@@ -86,7 +87,7 @@ def test_the_next_steps_micro_batches_are_ready_before_the_update(job_for):
     spec = spec_of(job_for("llama"), "train.steps=3", "parallel.workers=1")
     with spec.folder.claim(spec.job, spec.record):
         (events,) = on_ranks(1, order_of_events, spec)
-    assert events[-6:] == ["_collate", "_collate", "step", "_collate", "step", "step"]
+    assert events[-7:-1] == ["_collate", "_collate", "step", "_collate", "step", "step"]  # the export's score follows
 
 
 def casts_in_a_step(spec, host):
@@ -137,10 +138,10 @@ def gathers_and_reads_in_an_export(spec, host):
         read_tensor = worker.engine.weights()
         noting = lambda *args: events.append("gather") or read_tensor(*args)  # noqa: E731
         with patch.object(type(worker.engine), "weights", lambda _: noting), Watching():
-            export(worker, *rest)
+            return export(worker, *rest)
 
-    events, export = [], loop.export
-    with patch.object(loop, "export", watched_export):
+    events, export = [], verifying.export
+    with patch.object(verifying, "export", watched_export):
         run_training(spec, host)
     return events
 

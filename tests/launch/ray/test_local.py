@@ -42,7 +42,7 @@ def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_not
     assert {p.name for p in folder.glob("*")} == {
         ".attempts",
         ".job.yaml",
-        ".model.files",
+        *(f".{name}.files" for name in ("model", "metrics.jsonl", "result.json", "report.html", "starts.jsonl")),
         "checkpoints",
         "job.yaml",
         "metrics.jsonl",
