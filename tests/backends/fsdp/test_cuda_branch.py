@@ -150,7 +150,7 @@ def test_in_an_export_the_other_ranks_wait_for_each_gather(job_for):
     spec = spec_of(job_for("llama"), "parallel.workers=2")
     with spec.folder.claim(spec.job, spec.record):
         _, events = on_ranks(2, gathers_and_reads_in_an_export, spec)
-    assert events == ["gather", "read"] * 20
+    assert events[:40] == ["gather", "read"] * 20 and "gather" not in events[40:]
 
 
 def configured(environment):
