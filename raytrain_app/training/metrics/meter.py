@@ -89,7 +89,8 @@ class Meter:
         except (OSError, RuntimeError, RaytrainError) as error:
             worker.report(Notice(f"Warning: can't write {target} ({first_line(error)})."))
         else:
-            worker.report(Notice("\n".join([f"Step {step} is traced in {target}", *summary])))
+            kept_at = worker.spec.folder.path / "profiles" / target.name  # where it moves to, under --fresh
+            worker.report(Notice("\n".join([f"Step {step} is traced in {kept_at}", *summary])))
 
     @cached_property
     def _peak_flops(self) -> float:

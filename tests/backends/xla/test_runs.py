@@ -62,7 +62,7 @@ def test_a_bf16_run_resumes_bit_for_bit_and_exports_its_best(job_for, tmp_path):
     job = job_for("llama")
     held_out = [{"input_ids": [7, 3, 3, 3]}]  # training never has that token as a target, so it only gets worse
     settings = [XLA, *RUN, "train.precision=bf16", f"data.eval={write_rows(tmp_path / 'eval.jsonl', held_out)}"]
-    settings += ["eval.every=2", "export.checkpoint=best", "train.learning_rate=1e-2"]
+    settings += ["eval.every=2", "export.checkpoint=best", "export.dtype=bf16", "train.learning_rate=1e-2"]
     unbroken = train_on(1, job, *settings, "name=unbroken")
     train_on(1, job, *settings, task=StopAfter(3))
     run = train_on(1, job, *settings)
@@ -71,7 +71,7 @@ def test_a_bf16_run_resumes_bit_for_bit_and_exports_its_best(job_for, tmp_path):
     best = min((line for line in run.lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
     assert best["step"] < 6 and f"Exporting step {best['step']}" in run.notices
     exported = reference.loss(reference.load(run.folder / "model"), held_out).item()
-    assert exported == pytest.approx(best["eval_loss"], rel=5e-3)
+    assert [exported, run.metrics["export_loss"]] == pytest.approx([best["eval_loss"]] * 2, rel=5e-3)
 
 
 def test_the_example_trains_under_ray_with_a_profile(tmp_path, pytestconfig):
