@@ -9,6 +9,7 @@ from raytrain_app.job import job_record
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.loading import MAX_JOB_BYTES
 from raytrain_app.job.location import Location
+from raytrain_app.job.ownership import PENDING
 from raytrain_app.job.schema import Job, listed, model_locations
 
 FOLDER = ".dependents"  # in a run, with a file for each run in another storage that has started from it
@@ -41,15 +42,18 @@ def register(run: Location, needed: Location) -> None:
 def dependents_of(run: Location, parts: Sequence[Location]) -> list[Location]:
     """Returns the other runs whose jobs read any of those parts of the run."""
 
-    def depends(other: Location) -> bool:
-        job = _job_in(other)
-        if job is None or other.is_within([run]):
-            return False
+    def reads_a_part(job: Job) -> bool:
         data = [source.path for source in (*listed(job.data.train), *listed(job.data.eval))]
         places = _locations(*model_locations(job).values(), *data)
         return any(place.is_within(parts) or _stands_for_an_export(place, run, parts) for place in places)
 
-    neighbours = [run.parent / name for name, info in run.parent.listing().items() if not info.is_file]
+    def depends(other: Location) -> bool:
+        jobs = filter(None, map(_job_in, (other, other / PENDING)))
+        return any(map(reads_a_part, jobs)) and not other.is_within([run])
+
+    neighbours = []
+    with suppress(OSError):  # the user may have access to this run alone
+        neighbours = [run.parent / name for name, info in run.parent.listing().items() if not info.is_file]
     registered = [
         Location((run / FOLDER / name).read_bytes().decode(errors="replace")) for name in (run / FOLDER).listing()
     ]

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from raytrain_app.job.location import Location
 from raytrain_app.job.status import SECONDS_BETWEEN_BEATS, Status
 
-FOLDER = ".raytrain-leases"
+FOLDER = ".raytrain-tokens/leases"  # beside the token cache, where the least access that a run needs allows it
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _read_all(storage: Location) -> dict[Location, _Content]:
     found = {}
     for name in (storage / FOLDER).listing():
         file = storage / FOLDER / name
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, PermissionError, ValueError):  # it has just ended, or is another user's
             if name.endswith(".json"):
                 found[file] = _CONTENT.validate_json(file.read_bytes())
     return found

@@ -26,6 +26,7 @@ T = TypeVar("T")
 _PAUSES = (0.5, 1, 3)  # seconds between tries at object storage
 _COPY_BYTES = 16 << 20
 _LISTINGS = 5
+_LARGEST_COPY = 5 * 10**9  # bytes that S3 copies in one request
 _UNUSABLE_PATH_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -187,7 +188,13 @@ class Location:
         """Renames the file, in place of any at `target`. In object storage, that is a copy and a deletion."""
         if self.is_local:
             Path(target).parent.mkdir(parents=True, exist_ok=True)
-        self._retry(lambda filesystem, path: filesystem.move(path, target.opened()[1]))
+            Path(self).replace(target)
+            return
+        if self.info().size < _LARGEST_COPY:
+            self._retry(lambda filesystem, path: filesystem.copy_file(path, target.opened()[1]))
+        else:
+            self.read_with(target._fill_from)
+        self.delete()
 
     @contextmanager
     def replacing_file(self) -> Iterator["Location"]:
@@ -257,6 +264,13 @@ class Location:
             raise OSError(str(error)) from None
         root = sample.removesuffix("key")
         return filesystem, root + unquote(key) if key else root.rstrip("/") or root
+
+    def _fill_from(self, file: pa.NativeFile) -> None:
+        def copy(stream: Any) -> None:
+            file.seek(0)
+            shutil.copyfileobj(file, stream, _COPY_BYTES)
+
+        self.write_with(copy)
 
     def _key(self) -> PurePosixPath:
         filesystem, path = self.opened()

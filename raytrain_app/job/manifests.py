@@ -51,6 +51,10 @@ class Manifest:
             return {Entry(*fields) for fields in json.loads(self.file.read_bytes())}
         return set()
 
+    def has_hashes(self) -> bool:
+        listed = self.read() or set()
+        return bool(listed) and all(entry.sha256 for entry in listed)
+
     def write(self, entries: Iterable[Entry]) -> None:
         self.file.write_bytes(json.dumps(sorted(entries, key=str)).encode())
 

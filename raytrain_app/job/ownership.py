@@ -22,6 +22,7 @@ FILES = (*STATE_FILES, *DOCUMENTS, REFERENCE, OFFLINE_STEP)
 EXPORTS = ("model", "adapter")
 CHECKPOINT = re.compile(rf"step-(\d+)-({attempts.NAME.pattern})")
 CARD = "README.md"
+PENDING = ".fresh"  # holds the small files of a run that is about to replace this one
 
 # Our own partial files, and what file browsers and NFS leave in any folder.
 _LITTER = re.compile(r"\..+\.[0-9a-f]{8}\.partial|\.DS_Store|\.nfs[0-9a-f]+")
@@ -87,10 +88,9 @@ def export_files(export: Location) -> list[str]:
 def export_damage(export: Location) -> str | None:
     """Reads the export in full, and returns why it can't be shown to be as it was written. Its card may be edited."""
     manifest = Manifest.of(export)
-    listed = manifest.read()
-    if not listed or not all(entry.sha256 for entry in listed):
+    if not manifest.has_hashes():
         return f"{export.name} has no checksums"
-    sizes = export.file_sizes()
+    sizes, listed = export.file_sizes(), manifest.read() or set()
     whole = {entry.name for entry in manifest.unchanged(export, sizes)}
     for name in sorted({entry.name for entry in listed} - whole - {CARD}):
         return f"{export.name}/{name} {'has changed' if name in sizes else 'is missing'}"

@@ -6,15 +6,16 @@ under other names.
 
 from collections.abc import Callable
 
-from raytrain_app.job import attempts, ownership, status
+from raytrain_app.job import attempts, job_record, ownership, status
 from raytrain_app.job.dependents import dependents_of
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.leases import holder_of
 from raytrain_app.job.location import Location
+from raytrain_app.job.ownership import PENDING
 from raytrain_app.job.schema import Job
 
-PENDING = ".fresh"
-JOB_FILES = (".job.yaml", "job.yaml")  # in the order in which they are written
+_SPARE, _JOB = ".job.yaml", "job.yaml"
+_COMMITTED = "committed"  # is written before anything of the old run is deleted
 _COMMAND = "command"  # holds the token of the command that began the pending run
 _MOST_NAMED = 5
 
@@ -39,13 +40,13 @@ def refuse_to_replace(run: Location) -> None:
 
 def refuse_if_being_replaced(run: Location) -> None:
     """Call it after saying that the run is needed, so that one of the two commands sees the other."""
-    if (run / PENDING / "job.yaml").exists() and holder_of(run.parent, run / PENDING):
+    if (run / PENDING / _JOB).exists() and holder_of(run.parent, run / PENDING):
         raise JobError(f"{run}: a running raytrain train --fresh is replacing this run; wait for it, or stop it.")
 
 
 def begin_pending(run: Location, token: str, job_file: bytes) -> None:
     (run / PENDING / _COMMAND).write_bytes(token.encode())
-    for name in JOB_FILES:
+    for name in (_SPARE, _JOB):
         (run / PENDING / name).write_bytes(job_file)
 
 
@@ -53,25 +54,37 @@ def replace_old_run(run: Location, job: Job) -> None:
     """Moves the pending run up into the run's folder. If this is cut short, calling it again completes it."""
     pending = run / PENDING
     token = (pending / _COMMAND).read_bytes().decode()
+    (pending / _COMMITTED).write_bytes(b"")
     ownership.delete_file(run / "result.json")  # first, so that the new run never looks finished
-    for name in JOB_FILES:
-        (run / name).write_bytes((pending / "job.yaml").read_bytes())
+    if (pending / _SPARE).exists():
+        (pending / _SPARE).move(run / _JOB)  # which works on a full disk too
     ownership.delete_exports(run)
     _delete_checkpoints(run, lambda other: other != token)
     for match in filter(None, map(status.FILE.fullmatch, (run / attempts.FOLDER).listing())):
         if match["token"] != token:
             (run / attempts.FOLDER / match[0]).delete()
     _delete_logs(run, job)
-    for name in pending.file_sizes().keys() - {*JOB_FILES, _COMMAND}:
+    (run / _SPARE).write_bytes((run / _JOB).read_bytes())
+    for name in pending.file_sizes().keys() - {_JOB, _COMMAND, _COMMITTED}:
         (pending / name).move(run / name)
-    discard_pending(run, with_checkpoints=False)
+    _delete_pending(run)
 
 
-def discard_pending(run: Location, with_checkpoints: bool) -> None:
-    if with_checkpoints:
-        pending_token = (run / PENDING / _COMMAND).read_bytes().decode()
+def settle(run: Location) -> None:
+    """Completes a replacement that was cut short if it had begun to delete, and otherwise keeps the old run."""
+    pending = run / PENDING
+    if not (pending / _JOB).exists():
+        pending.delete()
+    elif (pending / _COMMITTED).exists():
+        replace_old_run(run, job_record.decoded((pending / _JOB).read_bytes(), pending)[0])
+    else:
+        pending_token = (pending / _COMMAND).read_bytes().decode()
         _delete_checkpoints(run, lambda token: token == pending_token)
-    (run / PENDING / "job.yaml").delete()  # first, since it is what makes a run pending
+        _delete_pending(run)
+
+
+def _delete_pending(run: Location) -> None:
+    (run / PENDING / _JOB).delete()  # first, since it is what makes a run pending
     (run / PENDING).delete()
 
 

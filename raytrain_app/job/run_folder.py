@@ -51,7 +51,7 @@ class RunFolder:
         self.token = secrets.token_hex(3)  # identifies the command that opened the folder
         self.attempts = attempts.Attempts(path, self.token)
         self.replaces_a_run = False  # whether this command has claimed the folder from another run, under --fresh
-        self.pending = path / replacement.PENDING
+        self.pending = path / ownership.PENDING
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.offline_step = path / ownership.OFFLINE_STEP
@@ -132,7 +132,7 @@ class RunFolder:
             is_new = not (self._holds_a_run() if fresh else self.stored())
             if will_train:
                 self.attempts.begin_command()
-                self._settle_earlier_replacement()
+                replacement.settle(self.path)
             if is_new or (fresh and "wandb" in job.report.trackers):
                 self.offline_step.delete()
             if is_new:
@@ -140,7 +140,7 @@ class RunFolder:
             elif fresh:
                 replacement.begin_pending(self.path, self.token, job_record.encoded(job, record))
                 self.replaces_a_run = True
-            elif will_train:
+            if will_train and not self.replaces_a_run:
                 for name in ownership.STATE_FILES:  # which are about to change
                     Manifest.of(self.path / name).file.delete()
         try:
@@ -157,20 +157,12 @@ class RunFolder:
         finally:
             with suppress(OSError):  # the next command would do it too
                 if self.replaces_a_run and self.attempts.is_newest():
-                    self._settle_earlier_replacement()
+                    replacement.settle(self.path)
 
     def replace_old_run(self, job: Job) -> None:
         """Deletes the run that `--fresh` replaces. Call it once the new run has a checkpoint."""
         if self.is_pending:
             replacement.replace_old_run(self.path, job)
-
-    def _settle_earlier_replacement(self) -> None:
-        """Completes a replacement that was cut short after job.yaml had changed, and otherwise keeps the old run."""
-        pending, current = (_job_in(folder / "job.yaml") for folder in (self.pending, self.path))
-        if pending and current and pending[1].id == current[1].id:
-            replacement.replace_old_run(self.path, current[0])
-        elif self.pending.exists():
-            replacement.discard_pending(self.path, with_checkpoints=bool(pending and current))
 
     def _check_other_runs(self, job: Job) -> None:
         """Checks again now that other commands can see this one, since they may have started at the same moment."""
@@ -301,12 +293,6 @@ class RunFolder:
 
 def _read_head(file: Location) -> bytes | None:
     return file.read_with(lambda opened: opened.read(MAX_JOB_BYTES + 1)) if file.info().is_file else None
-
-
-def _job_in(file: Location) -> tuple[Job, Record] | None:
-    with suppress(Unreadable):
-        return job_record.decoded(_read_head(file) or b"", file)
-    return None
 
 
 def _holds_a_model(export: Location) -> bool:

@@ -43,6 +43,7 @@ class RandomFiles(Files):
                 with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                     torch.manual_seed(self.source.seed)
                     model = random_model(self.source.config(), self.source.trust_remote_code)
+                    model.should_save_on_this_rank = lambda *_: True  # or only rank 0 would write, on its own node
                     model.save_pretrained(scratch, max_shard_size=1 << 60)
                     Path(scratch, path.name).replace(path)
         return [path]

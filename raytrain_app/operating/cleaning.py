@@ -11,6 +11,7 @@ from raytrain_app.data.cache import FOLDER as TOKENS
 from raytrain_app.job import leases, ownership
 from raytrain_app.job.errors import JobError, first_line
 from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.job.manifests import Manifest
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.schema import Job, exported_folders
 from raytrain_app.operating.listing import find_runs, read_state
@@ -113,16 +114,17 @@ def _exported_step(folder: RunFolder) -> int | None:
 
 
 def _is_verified(folder: RunFolder, job: Job, step: int, report: Report) -> bool:
-    """Tells whether the run's own export, or a later one of the same step, matches its checksums."""
-
-    def damage_in(parent: Location) -> str | None:
-        return next(filter(None, (ownership.export_damage(parent / name) for name in exported_folders(job))), None)
-
-    damage = damage_in(folder.path)
-    if damage is None or damage_in(folder.path / "exports" / f"step-{step}") is None:
-        return True
-    report(Notice(f"Keeping step {step} of {folder.path.name}, since {damage}; raytrain export makes a whole copy."))
-    return False
+    """Tells whether the run's export matches its checksums. If it has none, a later export of its step may."""
+    for name in exported_folders(job):
+        export, remedy = folder.path / name, f"move {name}/ elsewhere, and raytrain export makes it again"
+        damage = ownership.export_damage(export)
+        if export.is_dir() and not Manifest.of(export).has_hashes():
+            copy_damage = ownership.export_damage(folder.path / "exports" / f"step-{step}" / name)
+            damage, remedy = copy_damage and damage, "raytrain export makes a copy that has them"
+        if damage:
+            report(Notice(f"Keeping step {step} of {folder.path.name}, since {damage}; {remedy}."))
+            return False
+    return True
 
 
 def _stamps(folder: RunFolder) -> Stamps:

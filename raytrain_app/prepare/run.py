@@ -80,7 +80,10 @@ def prepare_run(
         job = with_earlier_stage(job, report)
 
     job = with_settings_from_data(with_best_checkpoint(job))
-    source, tokenizer = source_of(job, recorded=Recorded(tokenisation))
+    recorded = Recorded(tokenisation)
+    if stored and training and first_format == 1 and "model.init_from" in stored[1].content:
+        recorded = Recorded.start_of(stored[1], stored[0].model)  # its base may not be the one that its adapter had
+    source, tokenizer = source_of(job, recorded=recorded)
     frozen = frozen_model(job, source, tokenizer, None if training else stored)
     if training:
         refuse_inputs_among_outputs(job, source, folder, fresh)

@@ -12,7 +12,7 @@ from pyarrow.fs import FileInfo
 from raytrain_app.job import attempts
 from raytrain_app.job.errors import JobError
 from raytrain_app.job.location import Location
-from raytrain_app.job.replacement import PENDING
+from raytrain_app.job.ownership import PENDING
 from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.job.status import KILLED, CommandFiles, State
 

@@ -143,3 +143,20 @@ def test_a_run_is_either_being_read_or_being_replaced(job_for):
         with pytest.raises(JobError, match="--fresh is replacing this run"):
             train_on(1, job, "name=later", f"model.init_from={run.folder.path}")
     assert not (storage / "later").exists()
+
+
+def test_a_run_that_is_itself_waiting_to_replace_another_keeps_its_base(job_for):
+    job = job_for("llama")
+    first, _ = (train_on(1, job, f"name={name}").folder for name in ("first", "second"))
+    spec = spec_of(job, "name=second", f"model.init_from={first}", fresh=True)
+    with spec.folder.claim(spec.job, spec.record, fresh=True), pytest.raises(JobError, match="other runs need"):
+        train_on(1, job, "name=first", fresh=True)
+
+
+def test_once_the_old_run_has_lost_a_file_the_new_one_takes_its_place(job_for):
+    job = job_for("llama")
+    train_on(1, job)
+    spec = spec_of(job, "train.steps=2", fresh=True)
+    with spec.folder.claim(spec.job, spec.record, fresh=True):
+        on_ranks(1, Failing("cut short", "raytrain_app.job.location.Location.move"), spec)
+    assert "Resuming after step 2" in train_on(1, job, "train.steps=2").notices

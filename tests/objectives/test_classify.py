@@ -277,3 +277,11 @@ def test_the_card_counts_the_classes_and_names_none(job_of):
     assert json.loads((run.folder / "model/config.json").read_text())["architectures"] == [
         "BertForSequenceClassification"
     ]
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "expected"),
+    [("resnet", "random", "batch"), ("resnet", "pretrained", "frozen"), ("vit", "random", "frozen")],
+)
+def test_random_weights_use_batch_statistics_by_default(job_of, family, weights, expected):
+    assert spec_of(job_of(family), f"model.weights={weights}").job.model.batch_norm == expected

@@ -43,7 +43,11 @@ def test_the_checkpoint_behind_a_damaged_export_stays_until_there_is_a_whole_one
     assert cleaning.delete(found_before, print) == 0
     clean(folder, events)
     assert kept_steps(folder) == [2] and cause in events[0].text
-    export_checkpoint(str(folder), [], None, None, print)
+    export_checkpoint(str(folder), ["export.dtype=bf16"], None, None, print)  # which is no stand-in for model/
+    clean(folder)
+    assert kept_steps(folder) == [2] and "move model/ elsewhere" in events[0].text
+    (folder / "model").rename(folder / "damaged")
+    assert export_checkpoint(str(folder), [], None, None, print)["model"] == str(folder / "model")
     clean(folder)
     assert kept_steps(folder) == []
 
@@ -52,6 +56,9 @@ def test_an_export_of_format_1_keeps_its_checkpoint_since_it_was_rounded_to_near
     stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-1-tokenisation-2", tmp_path / "runs")
     clean(stored / "classifier")
     assert kept_steps(stored / "classifier") == [4]
+    export_checkpoint(str(stored / "classifier"), [f"model.path={stored / 'base'}"], None, None, print)
+    clean(stored / "classifier")
+    assert kept_steps(stored / "classifier") == []
 
 
 def test_what_a_running_command_holds_is_left(job_for):

@@ -1,5 +1,6 @@
 """Which layers get LoRA adapters, and the `peft` config that says so."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -102,9 +103,6 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     config, whole = peft_config(model, lora, source), whole_model(source)
     layers = [whole.outer_name(name) for name in adapted_layers(model, lora, source)]
     config.inference_mode = True
-    if lora.rslora:  # SGLang ignores `use_rslora`, so the same function is written as plain LoRA
-        config.use_rslora = False
-        config.lora_alpha = _whole_if_possible(lora.alpha * lora.rank**0.5)
     config.target_modules = sorted(_target_modules(whole.model, layers))
     if matrices := adapted_matrices(model, lora):
         config.target_parameters = [whole.outer_name(name) for name in matrices]
@@ -122,6 +120,15 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
         config.task_type = None
         config.auto_mapping = {"base_model_class": type(whole.model).__name__, "parent_library": "transformers"}
     return config
+
+
+def as_plain_lora(config: Any) -> Any:
+    """Returns the config of the same function without `use_rslora`, which SGLang ignores."""
+    plain = copy.copy(config)
+    if config.use_rslora:
+        plain.use_rslora = False
+        plain.lora_alpha = _whole_if_possible(config.lora_alpha * config.r**0.5)
+    return plain
 
 
 def _renamed_tables(token_indices: Any, rename: Callable[[str], str]) -> Any:

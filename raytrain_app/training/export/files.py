@@ -21,6 +21,7 @@ from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.stage import STAGE_FILE, Stage
 from raytrain_app.model.towers import whole_model
+from raytrain_app.model.tuning.lora_config import as_plain_lora
 from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.reporting.card import Subject, model_card
 from raytrain_app.reporting.export_scores import ExportScores
@@ -42,7 +43,9 @@ class Export:
     folder: Location  # the parent of model/ and adapter/
     refuse: Callable[[], None]  # raises if a newer attempt has taken over the folder
     scores: ExportScores | None = None  # for the card, if these weights have been scored already
-    is_stochastic: bool = True  # false only to restore an export of format 1, which was rounded to nearest
+    # A later stage may have recorded the fingerprint of an export that is restored, so these two keep it the same.
+    is_format_1: bool = False  # which rounded to nearest, and wrote rsLoRA as it is
+    intact: tuple[str, ...] = ()  # the folders that are left as they are
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,9 @@ class Written:
 
 def write_export(export: Export, weights: TunedWeights) -> Written:
     subjects = {name: _subject(export, is_adapter=name == "adapter") for name in exported_folders(export.job)}
-    if weights.adapter:
+    if weights.adapter and "adapter" not in export.intact:
         _write_adapter(export, weights.adapter, subjects["adapter"])
-    if "model" in subjects:
+    if "model" in subjects and "model" not in export.intact:
         _write_model(export, weights, subjects["model"])
     dtypes = exported_dtypes(export)
     in_weights = weights.adapter.whole.values() if weights.adapter and "model" not in subjects else dtypes
@@ -75,7 +78,7 @@ def exported_dtypes(export: Export) -> dict[str, torch.dtype]:
 
 def dtype_to_read(export: Export, weights: TunedWeights, name: str, dtype: torch.dtype) -> torch.dtype:
     """Returns fp32 for a weight that has to be rounded stochastically, and otherwise its exported `dtype`."""
-    return torch.float32 if export.is_stochastic and loses_bits(dtype) and weights.is_changed(name) else dtype
+    return torch.float32 if loses_bits(dtype) and weights.is_changed(name) and not export.is_format_1 else dtype
 
 
 def _exported_dtype(export: Export, stored: torch.Tensor) -> torch.dtype:
@@ -96,10 +99,11 @@ def _write_adapter(export: Export, adapter: Adapter, subject: Subject) -> None:
             origin = weights.origins[adapter.whole[key]]
             name = adapter.whole[key] if adapter.whole[key] in origin.names else origin.names[0]  # if it is tied
             dtype = _exported_dtype(export, weights.stored[origin.first_key])
-            if export.is_stochastic and loses_bits(dtype):
+            if loses_bits(dtype) and not export.is_format_1:
                 tensors[key] = _finite(key, rounded(tensors[key], dtype, export.job.seed, name)).float()
         (folder / ADAPTER.weights).write_bytes(save(tensors, metadata={"format": "pt"}))
-        adapter.config.save_pretrained(folder)
+        config = adapter.config if export.is_format_1 else as_plain_lora(adapter.config)
+        config.save_pretrained(folder)
         _write_companions(export, folder, subject)
         if gives_classes(export.base.model.config):
             write_json(folder / LABELS, {"id2label": export.source.settings["id2label"]})

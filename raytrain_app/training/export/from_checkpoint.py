@@ -92,8 +92,12 @@ def _like_the_runs_own(export: Export, scores: ExportScores | None, folder: RunF
     """Makes an export of the step that the run exported have the same weights, unless it asks for another type."""
     if export.job.export.dtype != own_dtype:
         return export
-    if scores is None:  # format 1. A later stage may have recorded the fingerprint of the export that is restored.
-        return replace(export, is_stochastic=export.folder != folder.path)
+    if export.folder == folder.path:
+        missing = {each.name for each in folder.missing_exports(export.job)}
+        intact = tuple(name for name in exported_folders(export.job) if name not in missing)
+        export = replace(export, intact=intact, is_format_1=scores is None)
+    if scores is None:
+        return export
     job = updated(export.job, export={"dtype": scores.dtype}) if scores.widened_from else export.job
     return replace(export, job=job, scores=scores)
 

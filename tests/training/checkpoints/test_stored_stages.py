@@ -73,6 +73,31 @@ def test_a_lost_export_is_restored_with_the_same_weights(runs, name):
     assert (runs / name / "model/model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.parametrize("lost", ["model", "adapter"])
+def test_restoring_an_export_keeps_the_adapter_that_a_later_stage_recorded(runs, lost):
+    def adapter():
+        config = json.loads((runs / "first/adapter/adapter_config.json").read_text())
+        weights = (runs / "first/adapter/adapter_model.safetensors").read_bytes()
+        return config["use_rslora"], config["lora_alpha"], weights
+
+    before = adapter()
+    shutil.rmtree(runs / "first" / lost)
+    export_checkpoint(str(runs / "first"), [], None, None, print)
+    assert adapter() == before
+    if lost == "model":  # a restored adapter names the base's new place
+        spec = spec_of(runs / "second.yaml", "name=second-stopped")
+        assert spec.folder.needs_training(spec.job, spec.record)
+
+
+@only_format_1
+def test_a_stage_that_began_on_another_base_than_its_adapter_had_continues(runs):
+    fingerprint = RunFolder.find(str(runs / "first"))[2].content["model.path"]
+    for file in (runs / "first").glob("*job.yaml"):
+        file.write_text(file.read_text().replace(fingerprint, "files 0000000000000000"))
+    spec = spec_of(runs / "second.yaml", "name=second-stopped")
+    assert spec.folder.needs_training(spec.job, spec.record)
+
+
 @only_format_1
 def test_exporting_again_rounds_stochastically(runs):
     again = Path(export_checkpoint(str(runs / "first"), [], None, None, print)["model"]).parent
