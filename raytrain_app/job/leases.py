@@ -4,12 +4,13 @@ A lease is renewed every few seconds, and ends with its command. One that can't 
 storage may be read-only.
 """
 
+import os
 import secrets
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from pydantic import TypeAdapter
 
@@ -36,6 +37,9 @@ class Lease(AbstractContextManager["Lease"]):
         self._storage, self._command = storage, command
         self._file = storage / FOLDER / f"{secrets.token_hex(8)}.json"
         self._paths: list[str] = []
+        # A job that is refused must leave nothing behind, so these go with the lease if they are empty.
+        folders = Path(self._file).parents if storage.is_local else ()
+        self._new_folders = [folder for folder in folders if not os.path.lexists(folder)]
         self._lock = threading.Lock()
         self._has_ended = threading.Event()
         self._renewing = threading.Thread(target=self._renew, daemon=True)
@@ -53,6 +57,8 @@ class Lease(AbstractContextManager["Lease"]):
             self._has_ended.set()
             if self._renewing.ident is not None:
                 self._file.delete()
+                for folder in self._new_folders:
+                    folder.rmdir()
 
     def __exit__(self, *_: object) -> None:
         self.release()

@@ -53,6 +53,7 @@ def test_a_run_resumes_exports_and_answers_on_every_kind_of_storage(job_for, at,
     (folder / "checkpoints/mine/notes.txt").write_bytes(b"mine")
     spec = spec_of(job, "name=a run+1", f"storage={at('runs')}", fresh=True)
     with spec.folder.claim(spec.job, spec.record, fresh=True):
+        spec.folder.replace_old_run(spec.job)
         left = [name for name, info in folder.listing(recursive=True).items() if info.is_file and name[0] != "."]
     assert left == ["checkpoints/mine/notes.txt", "job.yaml"]
 
