@@ -13,9 +13,9 @@ from pathlib import Path
 from common import SMOL, parser
 from transformers import AutoTokenizer
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.decoder import DecoderRows
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.schema import DataSection
 
 
 def template(name: str) -> str:

@@ -15,8 +15,8 @@ from common import SMOL, parser, run_job
 from transformers import AutoTokenizer
 
 from raytrain_app import load_job
-from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.runs.folder import RunFolder
 
 
 def called(function: dict) -> str:

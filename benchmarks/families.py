@@ -22,7 +22,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.building import meta_model

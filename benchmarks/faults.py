@@ -27,7 +27,7 @@ from pathlib import Path
 import psutil
 from pyarrow import fs
 
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.commands import COMMAND, Marked, free_port

@@ -20,12 +20,12 @@ from raytrain_app import load_job
 from raytrain_app.backends.fsdp import loading
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.data.sampler import sampler_for
-from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.model import products
 from raytrain_app.model.attention import portable
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.runs.folder import RunFolder
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 import raytrain_app
 from raytrain_app.data.examples import inseparable
 from raytrain_app.data.sampler import sampler_for
-from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.runs.folder import RunFolder
 from raytrain_app.training.spec import RunSpec
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"

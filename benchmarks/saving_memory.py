@@ -19,10 +19,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
-from raytrain_app.job.location import Location
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
+from raytrain_app.storage.location import Location
 from raytrain_app.training.checkpoints.tensors import write_tensors
 from raytrain_app.training.optim.adamw import AdamW
 

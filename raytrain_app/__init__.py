@@ -4,13 +4,13 @@ The names in `__all__` are public. Every submodule is internal.
 """
 
 from raytrain_app.api import plan, predict, train
-from raytrain_app.job.errors import JobError, RaytrainError, RunError
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.run_folder import Result
-from raytrain_app.job.schema import Job
+from raytrain_app.config.loading import load_job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import JobError, RaytrainError, RunError
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.own_callbacks import Callback
 from raytrain_app.reporting.own_metrics import Metric
+from raytrain_app.runs.folder import Result
 
 __all__ = [
     "Callback",

@@ -10,19 +10,16 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytrain_app.config.loading import JobSource, Overrides, as_list, key_of, load_job
+from raytrain_app.config.schema.job import Job, exported_folders
+from raytrain_app.config.secrets import refuse_secrets
+from raytrain_app.config.working_folder import refuse_what_ends_with_the_job
 from raytrain_app.data import in_memory
 from raytrain_app.data.classes import more_columns
 from raytrain_app.data.forms import forms_by_source
 from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.sources import check_first_rows
-from raytrain_app.job.errors import JobError, RunError
-from raytrain_app.job.leases import Lease
-from raytrain_app.job.loading import JobSource, Overrides, as_list, key_of, load_job
-from raytrain_app.job.location import Location
-from raytrain_app.job.run_folder import Result, RunFolder
-from raytrain_app.job.schema import Job, exported_folders
-from raytrain_app.job.secrets import refuse_secrets
-from raytrain_app.job.working_folder import refuse_what_ends_with_the_job
+from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.planning.plan import Plan
@@ -32,6 +29,9 @@ from raytrain_app.reporting.own_callbacks import Callback, OwnCallbacks
 from raytrain_app.reporting.own_metrics import Metric
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.run_state import RunState
+from raytrain_app.runs.folder import Result, RunFolder
+from raytrain_app.runs.leases import Lease
+from raytrain_app.storage.location import Location
 
 if TYPE_CHECKING:
     from raytrain_app.training.evaluation.evaluator import Evaluation

@@ -18,8 +18,8 @@ import pytest
 import yaml
 
 from raytrain_app import load_job
-from raytrain_app.job.keys import all_keys
-from raytrain_app.job.schema import SourceSection
+from raytrain_app.config.keys import all_keys
+from raytrain_app.config.schema.job import SourceSection
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "jobs/README.md", ROOT / "kuberay/README.md"]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 
 if TYPE_CHECKING:  # Ray's own processes import this module, and should not have to import transformers
     from raytrain_app.training.spec import RunSpec

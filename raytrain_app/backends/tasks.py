@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from raytrain_app.backends import backend_for
-from raytrain_app.job.location import storage_errors
-from raytrain_app.job.schema import traits_of, updated
+from raytrain_app.config.schema.job import traits_of, updated
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.events import Notice, Stopped
+from raytrain_app.storage.location import storage_errors
 from raytrain_app.training import loop
 from raytrain_app.training.chat_tokens import with_chat_tokens
 from raytrain_app.training.checkpoints.catalog import Catalog

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from raytrain_app.checking import transport
 from raytrain_app.checking.results import Check
-from raytrain_app.job.errors import counted
-from raytrain_app.job.location import Location, cause_of
+from raytrain_app.errors import counted
 from raytrain_app.model.base import DTYPES
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.planning.devices import measured_flops, rated_flops
+from raytrain_app.storage.location import Location, cause_of
 from raytrain_app.training.worker import Worker
 
 T = TypeVar("T")

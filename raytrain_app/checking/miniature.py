@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from transformers import LlamaConfig
 
+from raytrain_app.config.loading import load_job
+from raytrain_app.config.registry import RowKind
+from raytrain_app.config.schema.job import Job, ModelSection, traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.kinds import RowKind
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.location import Location
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, ModelSection, traits_of, updated
+from raytrain_app.errors import JobError
 from raytrain_app.model import probe
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.batch_norm import choose_batch_norm
@@ -26,6 +25,7 @@ from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.images.trial import noise_png
 from raytrain_app.model.narrowing import VOCABULARY, shallow
 from raytrain_app.model.source import resolve_source, source_of
+from raytrain_app.storage.location import Location
 
 # (prompt tokens, targets). Equal lengths would hide a wrong normalisation.
 _LENGTHS = ((14, 30), (20, 3), (12, 9), (33, 17), (2, 2), (25, 21), (11, 5), (6, 40))

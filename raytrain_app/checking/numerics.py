@@ -9,7 +9,7 @@ import torch
 from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
-from raytrain_app.job.schema import traits_of
+from raytrain_app.config.schema.job import traits_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.tuning.expert_adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero

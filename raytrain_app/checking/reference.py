@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from transformers import logging
 from transformers.pytorch_utils import Conv1D
 
+from raytrain_app.config.schema.job import traits_of
+from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.job.model_schema import LoraSection
-from raytrain_app.job.schema import traits_of
 from raytrain_app.model import probe
 from raytrain_app.model.building import auto_class
 from raytrain_app.model.experts import matrix_names

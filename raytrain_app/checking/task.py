@@ -10,8 +10,8 @@ import torch.distributed as dist
 from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.checking import hardware, numerics, whole_run
 from raytrain_app.checking.results import Check, Checking
-from raytrain_app.job.errors import counted
-from raytrain_app.job.schema import updated
+from raytrain_app.config.schema.job import updated
+from raytrain_app.errors import counted
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from raytrain_app.checking.results import Check
-from raytrain_app.job.environment import environment
+from raytrain_app.config.environment import environment
 
 _FILE = "NCCL_DEBUG_FILE"
 _OUR_LOG = "/tmp/raytrain-nccl-%h-%p.log"  # NCCL fills in the host and the process

@@ -19,13 +19,13 @@ from rich.console import Console
 from raytrain_app import api
 from raytrain_app.cli import inference, operating
 from raytrain_app.cli.arguments import AsJson, JobFile, Overrides, Run
-from raytrain_app.job.errors import JobError, RunError
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.run_folder import to_json
+from raytrain_app.config.loading import load_job
+from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import treat_signals_as_ctrl_c
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.streams import protect_stderr
+from raytrain_app.runs.folder import to_json
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models with FSDP on Ray Train.",

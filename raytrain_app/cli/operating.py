@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from raytrain_app.cli.arguments import AsJson, Run
-from raytrain_app.job.errors import RunError, printable
+from raytrain_app.errors import RunError, printable
 from raytrain_app.operating import cleaning, following, listing
 from raytrain_app.reporting.amounts import size
 from raytrain_app.reporting.progress import ProgressView

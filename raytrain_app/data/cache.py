@@ -18,7 +18,7 @@ import pyarrow as pa
 from raytrain_app.data.chunks import ChunkEncoder
 from raytrain_app.data.examples import SCHEMA, Role, record_batch
 from raytrain_app.data.sealed import open_sealed, seal
-from raytrain_app.job.location import Location, node_cache, replacing
+from raytrain_app.storage.location import Location, node_cache, replacing
 
 FOLDER = ".raytrain-tokens"  # no run's name begins with a dot
 
@@ -50,7 +50,7 @@ def cache_file(storage: Location, content: Any, chunks: ChunkEncoder) -> Locatio
 def _code_fingerprint() -> list[str]:
     """Identifies the tokenising code, so that any change invalidates the cache without a version number to bump."""
     package = Path(__file__).parent.parent
-    files = sorted([*(package / "data").rglob("*.py"), package / "job/encoding.py"])
+    files = sorted([*(package / "data").rglob("*.py"), package / "storage/text.py"])
     ours = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     return [ours, *map(metadata.version, ("transformers", "tokenizers", "jinja2"))]
 

@@ -14,7 +14,7 @@ from raytrain_app.data.forms import TEXT, Forms
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.templates import MissingColumn
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 CHUNK_CHARACTERS = 1 << 19
 _ROW_OVERHEAD = 200  # a row costs about as much as this many more characters

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from raytrain_app.config.schema.job import Job, traits_of
 from raytrain_app.data.chat.reading import unpacked
 from raytrain_app.data.decoder import DecoderRows
 from raytrain_app.data.encoding import Encoded, Lengths, RowEncoder
@@ -16,8 +17,7 @@ from raytrain_app.data.images.decoding import checked
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.rows import BadRow, Cells, ClassIndex, UnfitJob, is_null
 from raytrain_app.data.templates import MissingColumn, as_text
-from raytrain_app.job.errors import counted, suggest
-from raytrain_app.job.schema import Job, traits_of
+from raytrain_app.errors import counted, suggest
 
 _LONGEST_LABEL = 500  # characters
 

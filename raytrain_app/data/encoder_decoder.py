@@ -6,14 +6,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.encoding import Encoded, Lengths, RowEncoder, checked_masks
 from raytrain_app.data.examples import IGNORED, Example, Length, Tokens
 from raytrain_app.data.forms import TOKENISED, Segments, Tokenised
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import DataSection
+from raytrain_app.errors import JobError
 
 
 class EncoderDecoderExample(Example):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_arguments
@@ -20,7 +21,6 @@ from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
 from raytrain_app.data.forms import Content, Forms, Pair, Segments, Tokenised, TokenisedReply
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.schema import DataSection
 
 
 @dataclass(frozen=True)

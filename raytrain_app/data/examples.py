@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from raytrain_app.data.sampler import held_out
 from raytrain_app.data.sealed import open_sealed, release_pages
-from raytrain_app.job.errors import RunError
-from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.errors import RunError
+from raytrain_app.storage.location import Location, storage_errors
 
 IGNORED = -100
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from raytrain_app.config.schema.job import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
 from raytrain_app.data.other_kinds import PAIRS, is_marked_bad, refuse_preferences, unused_columns
 from raytrain_app.data.rows import MASKS, BadRow, Cells
 from raytrain_app.data.templates import MissingColumn, Template, as_text, field_of
-from raytrain_app.job.schema import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 
 PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
 CHATS = ("messages", "conversations", "conversation")

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location, storage_errors
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.storage.location import Location, storage_errors
 
 FOLDER = ".raytrain-rows"
 

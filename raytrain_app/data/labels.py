@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from raytrain_app.config.schema.objective import MOST_CLASSES
 from raytrain_app.data.classes import label_of
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.rows import BadRow, ClassIndex, Row
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.objective_schema import MOST_CLASSES
+from raytrain_app.errors import JobError
 
 
 def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:

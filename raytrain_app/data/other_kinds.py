@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from raytrain_app.config.registry import objectives_for
 from raytrain_app.data.rows import Cells, UnfitJob
-from raytrain_app.job.errors import either
-from raytrain_app.job.kinds import objectives_for
+from raytrain_app.errors import either
 
 VERDICTS = ("label", "kto_tag")
 PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_ids", "rejected_ids"))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from raytrain_app.config.registry import objectives_for
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import unpacked, without_last_reply
 from raytrain_app.data.encoding import Encoded, RowEncoder
@@ -28,8 +29,7 @@ from raytrain_app.data.forms import (
 from raytrain_app.data.other_kinds import PAIRS, VERDICTS
 from raytrain_app.data.rows import BadRow, Cells, UnfitJob, folded, is_null
 from raytrain_app.data.templates import Template, as_text, field_of
-from raytrain_app.job.errors import either
-from raytrain_app.job.kinds import objectives_for
+from raytrain_app.errors import either
 
 Side = str | list[Any]  # a prompt or a reply, as text or as messages
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
+from raytrain_app.config.schema.job import DataSection, Sources, listed
 from raytrain_app.data import cache
 from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
 from raytrain_app.data.encoding import RowEncoder
@@ -16,9 +17,8 @@ from raytrain_app.data.images.fetching import stamp_of, with_images
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sources import Data, Wanted, open_sources
 from raytrain_app.data.stats import DataStats
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.schema import DataSection, Sources, listed
+from raytrain_app.errors import JobError
+from raytrain_app.storage.location import Location, storage_errors
 
 Map = Callable[[Callable[[Chunk], Batch], Iterator[Chunk]], Iterator[Batch]]  # as `map`: lazy, and in order
 Progress = Callable[[str, float, int], None]  # the key, the fraction that is done, and the rows so far

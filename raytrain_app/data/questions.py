@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_app.config.schema.job import DataSection, listed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
 from raytrain_app.data.encoding import Encoded, RowEncoder
@@ -28,7 +29,6 @@ from raytrain_app.data.forms import (
 from raytrain_app.data.preferences import is_a_pair, read_pair
 from raytrain_app.data.rows import BadRow, Cells
 from raytrain_app.data.templates import as_text, field_of, has_fields
-from raytrain_app.job.schema import DataSection, listed
 
 _ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text")
 

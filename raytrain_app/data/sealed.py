@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4 << 20

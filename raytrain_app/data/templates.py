@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column, is_null
-from raytrain_app.job.errors import JobError, counted, suggest
+from raytrain_app.errors import JobError, counted, suggest
 
 _PART = re.compile(r"""\{\{|\}\}|\{([^{}"\n]+)\}|[{}]""")
 _STEP = re.compile(r"[^.\[\]]+")

@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrain_app.data.examples import Tokens
 from raytrain_app.data.rows import BadRow
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 MAX_TEXT_CHARACTERS = 8 << 20  # the tokenizer uses about 150 bytes of memory per character
 _PIECE_CHARACTERS = 1 << 20

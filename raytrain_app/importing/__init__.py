@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
+from raytrain_app.config.loading import MAX_JOB_BYTES, parse_yaml
+from raytrain_app.config.unknown_keys import other_trainer
+from raytrain_app.errors import JobError
 from raytrain_app.importing import axolotl, llama_factory
 from raytrain_app.importing.hiding import with_secrets_hidden
 from raytrain_app.importing.translation import Translation
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.loading import MAX_JOB_BYTES, parse_yaml
-from raytrain_app.job.unknown_keys import other_trainer
 
 _TRANSLATORS = {"Axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate}
 

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.importing import objectives
 from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common, upload
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
-from raytrain_app.job.kinds import OBJECTIVES
 
 SAME_VALUE = {
     "base_model": "model.path",

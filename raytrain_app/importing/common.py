@@ -3,9 +3,9 @@
 import re
 from pathlib import PurePosixPath
 
+from raytrain_app.config.schema.job import BETAS
 from raytrain_app.importing.hiding import has_hidden
 from raytrain_app.importing.translation import NOT_NEEDED, SECRET, UNSUPPORTED, Translation
-from raytrain_app.job.schema import BETAS
 
 SAME_VALUE = {
     "trust_remote_code": "model.trust_remote_code",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytrain_app.job.secret_detection import holds_credentials, is_secret_value, is_secret_variable
+from raytrain_app.config.secret_detection import holds_credentials, is_secret_value, is_secret_variable
 
 HIDDEN = "hidden_secret"  # a plain word, so that it is still there in a path or a name that is made from it
 

@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.config.schema.job import JUDGING_KEYS
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.importing import objectives
 from raytrain_app.importing.common import judge_the_rest, quantize, set_global_batch, translate_common, upload
 from raytrain_app.importing.hiding import with_secrets_hidden
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
-from raytrain_app.job import encoding
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.kinds import OBJECTIVES
-from raytrain_app.job.schema import JUDGING_KEYS
-from raytrain_app.job.small_files import read_small
+from raytrain_app.storage import text as encoding
+from raytrain_app.storage.small_files import read_small
 
 SAME_VALUE = {
     "model_name_or_path": "model.path",

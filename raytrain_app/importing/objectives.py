@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.errors import either
 from raytrain_app.importing.translation import NOT_NEEDED, Translation
-from raytrain_app.job.errors import either
-from raytrain_app.job.kinds import OBJECTIVES
 
 # By our key under `objective`, their names for it. A key is carried only if the objective takes it.
 AXOLOTL = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config import yaml_text
+from raytrain_app.config.loading import load_job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import JobError, printable
 from raytrain_app.importing.hiding import has_hidden
-from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import JobError, printable
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.schema import Job
 
 CARRIED, NOT_NEEDED, UNSUPPORTED = "carried over", "not needed here", "unsupported"
 SECRET = "it looks like a secret, so it is left out; set secrets in the environment"

@@ -14,8 +14,8 @@ from raytrain_app.data.forms import Pair
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.sources.standard_input import piped_lines
+from raytrain_app.errors import JobError, printable
 from raytrain_app.inference.generator import Generator
-from raytrain_app.job.errors import JobError, printable
 from raytrain_app.reporting.tool_calls import Parsed
 
 _HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
+from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
+from raytrain_app.config.schema.job import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
 from raytrain_app.data.forms import PAIR
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.leases import Lease
-from raytrain_app.job.loading import Overrides, as_list, key_of, load_job
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.replacement import refuse_if_being_replaced
-from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
+from raytrain_app.errors import JobError
 from raytrain_app.model.files import ADAPTER, Expected, find_files
 from raytrain_app.model.files.folder import parse_json
+from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.runs.leases import Lease
+from raytrain_app.runs.replacement import refuse_if_being_replaced
+from raytrain_app.storage.location import Location, storage_errors
 
 
 @dataclass(frozen=True)

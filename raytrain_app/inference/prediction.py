@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from raytrain_app.backends.tasks import start_worker
+from raytrain_app.config.schema.job import traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.packing import Pack
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.run_folder import finite
-from raytrain_app.job.schema import traits_of, updated
 from raytrain_app.model.building import meta_model
 from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
@@ -22,6 +20,8 @@ from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import free_memory
 from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser
+from raytrain_app.runs.folder import finite
+from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.evaluation.generation import generate_on_all_ranks
 from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.spec import RunSpec

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from raytrain_app.checking.results import Check, Checking
 from raytrain_app.checking.transport import nccl_logging
-from raytrain_app.job.errors import RaytrainError, RunError
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.location import Location, cause_of
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job
+from raytrain_app.config.loading import load_job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import RaytrainError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.reporting.events import Event, Report
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.storage.location import Location, cause_of
 
 if TYPE_CHECKING:
     from raytrain_app.launch.launchers import Launcher

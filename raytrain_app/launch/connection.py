@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from raytrain_app.job.errors import RunError, first_line
+from raytrain_app.errors import RunError, first_line
 
 
 def torchrun_rank(variable: str = "RANK") -> int | None:

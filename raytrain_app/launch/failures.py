@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from raytrain_app.job.errors import OutOfMemory, RaytrainError, RunError, first_line
-from raytrain_app.job.location import node_cache
+from raytrain_app.errors import OutOfMemory, RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
+from raytrain_app.storage.location import node_cache
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|running low on memory|bad_alloc|allocating device buffer", re.I

@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import lru_cache
 from typing import Any
 
-from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.connection import connected, has_cluster
 from raytrain_app.planning.choices import usable_cores
 

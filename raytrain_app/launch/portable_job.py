@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config.schema.job import DataSection, Job, model_locations, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.chat.choice import names_a_file, read_template
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import DataSection, Job, model_locations, updated
 
 
 def portable_settings(job: Job) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ParallelSection
+from raytrain_app.config.schema.job import ParallelSection
 from raytrain_app.planning.choices import Placement
+from raytrain_app.storage.location import Location
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xla": "gloo"}
 START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import AbstractContextManager
 
 from raytrain_app.backends.fsdp.sizing import advice_on_memory
-from raytrain_app.job.errors import JobError, OutOfMemory, RunError
+from raytrain_app.errors import JobError, OutOfMemory, RunError
 from raytrain_app.launch.failures import LESS_MEMORY, out_of_space
 from raytrain_app.reporting.events import Event, MemoryEstimated, Report
 from raytrain_app.training.spec import RunSpec

@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from raytrain_app.job.errors import JobError, RunError, counted, first_line
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ParallelSection
+from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.errors import JobError, RunError, counted, first_line
 from raytrain_app.launch.failures import out_of_memory
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt
 from raytrain_app.launch.parallel_map import local_parallel_map
@@ -23,6 +22,7 @@ from raytrain_app.parallel.network import choose_gloo_interface
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import INTERRUPTED, Event, Notice, Report, Stopped
 from raytrain_app.reporting.streams import stdout_to_stderr
+from raytrain_app.storage.location import Location
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
 

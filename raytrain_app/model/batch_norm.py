@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_app.job.schema import ModelSection
+from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.heads import classifies_images
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.job.errors import first_line
+from raytrain_app.errors import first_line
 from raytrain_app.model.experts import fused_experts, is_given_every_token
 from raytrain_app.model.head import chunk_loss
 from raytrain_app.model.micro_batch import MicroBatch

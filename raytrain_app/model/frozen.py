@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raytrain_app.job.schema import Job, ModelSection, updated
+from raytrain_app.config.schema.job import Job, ModelSection, updated
 from raytrain_app.model.source import ModelSource
 
 

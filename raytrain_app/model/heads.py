@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 _CLASSIFIER_SCALE = 0.02  # of a new head's weights, as in BERT and ViT
 _NAMES_A_PAD = re.compile(r"(?<![a-z])pad(?![a-z])", re.IGNORECASE)  # as in Llama 3's <|finetune_right_pad_id|>

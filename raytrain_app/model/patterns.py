@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from raytrain_app.job.errors import JobError, suggest
+from raytrain_app.errors import JobError, suggest
 
 
 def ending_in(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

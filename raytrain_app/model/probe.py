@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.architectures import architecture_of, collator_for
 from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.building import meta_model, random_model

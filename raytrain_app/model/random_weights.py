@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import torch
 from filelock import FileLock
 
-from raytrain_app.job.location import node_cache
 from raytrain_app.model.building import random_model
 from raytrain_app.model.files import MODEL, Files
 from raytrain_app.model.starting_files import RANDOM_WEIGHTS
+from raytrain_app.storage.location import node_cache
 
 if TYPE_CHECKING:
     from raytrain_app.model.source import ModelSource

@@ -11,13 +11,12 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
+from raytrain_app.config.schema.job import Job, ModelSection, traits_of
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.images.decoding import require_pillow
 from raytrain_app.data.labels import keeps
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.errors import JobError, first_line, suggest
-from raytrain_app.job.job_record import TOKENISATION
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, ModelSection, traits_of
+from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
 from raytrain_app.model.files.folder import LABELS, TOKENIZER_FILES, matching
 from raytrain_app.model.heads import (
@@ -35,6 +34,7 @@ from raytrain_app.model.quantization.published import refuse_unknown_format
 from raytrain_app.model.random_weights import with_random_weights
 from raytrain_app.model.starting_files import NEW_RUN, Recorded, starting_files
 from raytrain_app.model.tokenizer import load_tokenizer
+from raytrain_app.runs.record import TOKENISATION
 
 
 @dataclass(frozen=True)

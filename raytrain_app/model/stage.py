@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from raytrain_app.config.schema.job import Job, traits_of
 from raytrain_app.data.chat.serving import default_system
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.job_record import FORMAT, refuse_later_format
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.ownership import EXPORTS
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, traits_of
+from raytrain_app.errors import JobError
 from raytrain_app.model.files.folder import parse_json
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.runs.ownership import EXPORTS
+from raytrain_app.runs.record import FORMAT, refuse_later_format
+from raytrain_app.storage.location import Location, storage_errors
 
 STAGE_FILE = "raytrain.json"
 

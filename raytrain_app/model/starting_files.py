@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.job_record import TOKENISATION, Record
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ModelSection
+from raytrain_app.config.schema.job import ModelSection
+from raytrain_app.errors import JobError
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Expected, Files, find_files
 from raytrain_app.model.files.folder import Kind, names_in
 from raytrain_app.model.stage import stage_of
+from raytrain_app.runs.record import TOKENISATION, Record
+from raytrain_app.storage.location import Location
 
 RANDOM_WEIGHTS = "random weights for "  # begins the fingerprint of weights that are drawn from a config
 _KEY = "model.init_from"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.quantization.published import Checkpoint, Quantized, quantized_weights
 
 

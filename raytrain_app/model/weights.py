@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.compat import Origin, computed_parameters, in_natural_order, match_keys
 from raytrain_app.model.quantization.published import refuse_raw_codes
 from raytrain_app.model.weight_files import WeightFiles

@@ -1,4 +1,4 @@
-"""Objectives: what a row teaches the model. `job/kinds.py` lists the implementations."""
+"""Objectives: what a row teaches the model. `config/registry.py` lists the implementations."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.examples import Example
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job
 from raytrain_app.objectives.step import Confusion, Step
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.data.cache import FOLDER as TOKENS
-from raytrain_app.job import leases, ownership
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.manifests import Manifest
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, exported_folders
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.operating.listing import find_runs, read_state
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.runs import leases, ownership
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.storage.location import Location, storage_errors
+from raytrain_app.storage.manifests import Manifest
 from raytrain_app.training.checkpoints.catalog import UNFINISHED, Catalog, Checkpoint
 from raytrain_app.training.metrics.history import History
 

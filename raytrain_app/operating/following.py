@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterator
 
-from raytrain_app.job import attempts, status
-from raytrain_app.job.errors import printable
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.status import CommandFiles
+from raytrain_app.errors import printable
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.reporting.stored_run import read_lines
+from raytrain_app.runs import attempts, status
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.runs.status import CommandFiles
+from raytrain_app.storage.location import Location, storage_errors
 
 _SECONDS_BETWEEN_LOOKS = 1
 _SECONDS_FOR_LAST_LINES = 20

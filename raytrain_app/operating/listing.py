@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from raytrain_app.job import attempts
-from raytrain_app.job.errors import JobError, printable
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.schema import Job
-from raytrain_app.job.secrets import refuse_secrets
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.secrets import refuse_secrets
+from raytrain_app.errors import JobError, printable
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.run_state import RunState
+from raytrain_app.runs import attempts
+from raytrain_app.storage.location import Location, storage_errors
 
 _THREADS = 16
 _SIGNS_OF_A_RUN = {attempts.FOLDER, "result.json", "metrics.jsonl", "checkpoints"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import ParallelSection, Shard
+from raytrain_app.config.schema.job import ParallelSection, Shard
+from raytrain_app.errors import JobError
 
 Groups = list[list[int]]
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from raytrain_app.job.errors import RaytrainError
+from raytrain_app.errors import RaytrainError
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.stopwatch import Stopwatch

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.model_schema import LoraSection
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.config.schema.model import LoraSection
+from raytrain_app.errors import JobError
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.tuning import Estimate, Tuner
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.errors import JobError, counted, either
-from raytrain_app.job.schema import ClusterSection, Job, ParallelSection, TrainSection, traits_of, updated
+from raytrain_app.config.schema.job import ClusterSection, Job, ParallelSection, TrainSection, traits_of, updated
+from raytrain_app.errors import JobError, counted, either
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 _GPUS_PER_NODE = 8

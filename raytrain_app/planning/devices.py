@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from raytrain_app.job.errors import JobError, suggest
-from raytrain_app.job.tpus import CHIPS
+from raytrain_app.config.tpus import CHIPS
+from raytrain_app.errors import JobError, suggest
 from raytrain_app.parallel.compat import cpu_capabilities
 
 _GIB = 1 << 30

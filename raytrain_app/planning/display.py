@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raytrain_app.job.errors import counted, printable
-from raytrain_app.job.tpus import shard_size
+from raytrain_app.config.tpus import shard_size
+from raytrain_app.errors import counted, printable
 from raytrain_app.parallel.layout import Layout, group_by_rank
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.amounts import duration, size

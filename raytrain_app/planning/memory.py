@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.model.attention.buckets import GPU_SCORES
 from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
 from raytrain_app.model.head import rows_in_a_chunk

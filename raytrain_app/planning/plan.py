@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
 _SHOWN = {

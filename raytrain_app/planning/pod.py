@@ -5,8 +5,7 @@ from pathlib import PurePosixPath
 
 import torch
 
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ClusterSection, Job, exported_folders
+from raytrain_app.config.schema.job import ClusterSection, Job, exported_folders
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.files.folder import Files
@@ -16,6 +15,7 @@ from raytrain_app.planning.devices import usable
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.memory import Memory
 from raytrain_app.planning.plan import DATA_AND_LOG_BYTES, PodNeeds
+from raytrain_app.storage.location import Location
 
 # These are allowances, not measurements. docs/planning.md lists them.
 _LAUNCHER_BYTES = 2 << 30  # Ray's own processes, or torchrun and the process that prepares the run

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.job.schema import Job, updated
-from raytrain_app.job.tpus import CHIPS, Slice, shard_size
+from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.config.tpus import CHIPS, Slice, shard_size
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.model.units import recomputed
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.footprint import Footprint

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from raytrain_app.config.registry import LOWER_IS_BETTER
+from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_best, updated
 from raytrain_app.data.examples import Examples
-from raytrain_app.job.errors import JobError, either
-from raytrain_app.job.kinds import LOWER_IS_BETTER
-from raytrain_app.job.schema import Job, built_in_metrics, meanings_of_best, updated
+from raytrain_app.errors import JobError, either
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import OwnMetrics
 from raytrain_app.reporting.tool_calls import ReplyParser

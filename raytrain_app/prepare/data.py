@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_app.config.schema.job import DataSection, Job, Sources, updated
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.chunks import ChunkEncoder
@@ -19,9 +20,7 @@ from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import DataSection, Job, Sources, updated
+from raytrain_app.errors import JobError
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.limits import UNLIMITED, position_limit
@@ -29,6 +28,7 @@ from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
+from raytrain_app.storage.location import Location
 from raytrain_app.training.optim.schedule import warmup_note
 
 Prepare = Callable[[Preparer, str, Sources], Prepared]

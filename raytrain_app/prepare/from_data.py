@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from raytrain_app.config.schema.job import Job, Sources, traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.classes import more_columns
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.images import references
 from raytrain_app.data.labels import chosen_classes, labels_in
 from raytrain_app.data.preparation import open_data
 from raytrain_app.data.rows import Row
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, Sources, traits_of, updated
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.source import starting_source
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from raytrain_app.config.schema.job import Job, ModelSection
+from raytrain_app.config.schema.objective import ObjectiveSection, objective_settings
 from raytrain_app.data.examples import Examples
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.job_record import Record
-from raytrain_app.job.objective_schema import ObjectiveSection, objective_settings
-from raytrain_app.job.schema import Job, ModelSection
+from raytrain_app.errors import JobError
 from raytrain_app.model.files import Expected, WrongModelError
 from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.heads import gives_classes, gives_scores
@@ -16,6 +15,7 @@ from raytrain_app.model.limits import position_limit
 from raytrain_app.model.source import ModelSource, resolve_source
 from raytrain_app.model.starting_files import Recorded
 from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.runs.record import Record
 
 _DECODER_INPUT_KEYS = ("decoder_start_token_id", "pad_token_id")
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.data.chat.choice import names_a_file
 from raytrain_app.data.sources.paths import files_named_by
-from raytrain_app.job import ownership
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, model_locations
+from raytrain_app.errors import JobError
 from raytrain_app.model.source import ModelSource
+from raytrain_app.runs import ownership
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.storage.location import Location, storage_errors
 
 Input = tuple[str, Location]  # a key of the job, and a file or folder that it names
 

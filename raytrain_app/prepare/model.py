@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from raytrain_app.job.errors import JobError, either, first_line
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, ParallelSection, listed, traits_of, updated
+from raytrain_app.config.schema.job import Job, ParallelSection, listed, traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.errors import JobError, either, first_line
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.batch_norm import batch_norm_layers, choose_batch_norm
 from raytrain_app.model.building import has_experts, meta_model

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from raytrain_app.job import ownership
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.output_files import own_entries
+from raytrain_app.errors import JobError
 from raytrain_app.prepare.input_files import Input, first_inside
+from raytrain_app.runs import ownership
+from raytrain_app.storage.location import Location, storage_errors
+from raytrain_app.storage.output_files import own_entries
 
 
 def check_output_file(output: Location, run: Location, inputs: Iterable[Input]) -> None:

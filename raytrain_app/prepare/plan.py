@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.errors import JobError
 from raytrain_app.model.source import source_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning import choices

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from raytrain_app.backends import backend_for
+from raytrain_app.config.schema.job import Job, Sources, listed, traits_of
 from raytrain_app.data.classes import encode_unlabelled, more_columns
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.preparation import Map, Prepared, Preparer
@@ -15,16 +16,10 @@ from raytrain_app.data.questions import Questions, encode_question
 from raytrain_app.data.scored import encode_for_scoring
 from raytrain_app.data.sources import Data, Wanted, open_sources
 from raytrain_app.data.sources.paths import files_named_by
+from raytrain_app.errors import JobError, RunError, counted, either
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS
 from raytrain_app.inference.prediction import COLUMNS, Parts
-from raytrain_app.job import ownership
-from raytrain_app.job.errors import JobError, RunError, counted, either
-from raytrain_app.job.leases import holder_of
-from raytrain_app.job.location import Location, cause_of, storage_errors
-from raytrain_app.job.output_files import NotOursError, write_output
-from raytrain_app.job.run_folder import Record
-from raytrain_app.job.schema import Job, Sources, listed, traits_of
 from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.source import source_of
 from raytrain_app.model.starting_files import Recorded
@@ -36,6 +31,11 @@ from raytrain_app.prepare.model import can_pack, check_against_model
 from raytrain_app.prepare.output_file import check_output_file
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings
+from raytrain_app.runs import ownership
+from raytrain_app.runs.folder import Record
+from raytrain_app.runs.leases import holder_of
+from raytrain_app.storage.location import Location, cause_of, storage_errors
+from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.training.optim import optimizer_for
 from raytrain_app.training.spec import RunSpec, library_versions
 

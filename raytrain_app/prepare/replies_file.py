@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from raytrain_app.job.errors import JobError, RunError
-from raytrain_app.job.location import Location, cause_of
-from raytrain_app.job.output_files import write_output
+from raytrain_app.errors import JobError, RunError
 from raytrain_app.prepare.input_files import data_inputs, model_inputs
 from raytrain_app.prepare.output_file import check_output_file
+from raytrain_app.storage.location import Location, cause_of
+from raytrain_app.storage.output_files import write_output
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.spec import RunSpec
 

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.backends import backend_for
+from raytrain_app.config.schema.job import Job, listed, profiled_steps, traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
-from raytrain_app.job.errors import JobError, counted
-from raytrain_app.job.job_record import FORMAT, ID_BYTES, TOKENISATION
-from raytrain_app.job.migrations import with_defaults_of_format_1
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job, listed, profiled_steps, traits_of, updated
+from raytrain_app.errors import JobError, counted
 from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.quantization.requantizing import refuse_changed_4bit_base
@@ -36,11 +33,14 @@ from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
 from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, with_batch_norm
 from raytrain_app.prepare.stages import with_earlier_stage
-from raytrain_app.prepare.stored_tokens import StoredTokens
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
 from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
+from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.runs.migrations.job_file import with_defaults_of_format_1
+from raytrain_app.runs.migrations.tokens import StoredTokens
+from raytrain_app.runs.record import FORMAT, ID_BYTES, TOKENISATION
 from raytrain_app.training.optim import optimizer_for
 from raytrain_app.training.preflight import with_choices_of_workers
 from raytrain_app.training.spec import RunSpec, library_versions

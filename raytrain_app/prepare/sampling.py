@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_app.config.schema.job import Job, SourceSection, listed, traits_of, updated
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.chunks import Chunk, ChunkEncoder
 from raytrain_app.data.classes import more_columns
 from raytrain_app.data.encoding import RowEncoder
@@ -22,9 +24,7 @@ from raytrain_app.data.sampler import held_out, sampler_for
 from raytrain_app.data.sources import open_sources, paths
 from raytrain_app.data.stats import DataStats
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.errors import JobError, counted, first_line
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, SourceSection, listed, traits_of, updated
+from raytrain_app.errors import JobError, counted, first_line
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps

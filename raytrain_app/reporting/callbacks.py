@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.reporting.events import Event, Report
 from raytrain_app.reporting.trackers import tracking
+from raytrain_app.runs.folder import RunFolder
 
 # A callback lasts as long as the run. It may yield a function, which then gets each of the run's events.
 Callback = Callable[[Job, RunFolder, Report], AbstractContextManager[Report | None]]

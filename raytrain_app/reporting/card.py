@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import counted
-from raytrain_app.job.model_schema import describe_method
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, exported_folders, traits_of
+from raytrain_app.config import yaml_text
+from raytrain_app.config.schema.job import Job, exported_folders, traits_of
+from raytrain_app.config.schema.model import describe_method
+from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.errors import counted
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.reporting.stored_run import Line

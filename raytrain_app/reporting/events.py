@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app.job.errors import printable
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import printable
 
 
 @dataclass(frozen=True)

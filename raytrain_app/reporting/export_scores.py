@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain_app.job.errors import counted
+from raytrain_app.errors import counted
 
 _FACTS = ("dtype", "scored", "data", "rows", "widened_from")
 

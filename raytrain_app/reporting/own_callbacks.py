@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from raytrain_app.job.errors import RunError
+from raytrain_app.errors import RunError
 from raytrain_app.reporting.events import Evaluated, Event, Saved, StepDone
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, cast
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 
 Metric = Callable[[list[str], list[dict[str, Any]]], float | Mapping[str, float]]
 """Scores the replies to the eval set, given those replies and their rows. It returns one number, or several by name."""

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
+from raytrain_app.config.schema.job import Job, listed
+from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import Example, Examples, Role, inseparable
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.sampler import sampler_for
 from raytrain_app.data.stats import DataStats
-from raytrain_app.job.errors import counted, printable
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import Job, listed
+from raytrain_app.errors import counted, printable
 
 SAMPLES = 5
 _COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "equal", "split", "windowed", "unknown_tokens")

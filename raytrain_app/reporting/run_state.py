@@ -9,12 +9,12 @@ from typing import Any
 
 from pyarrow.fs import FileInfo
 
-from raytrain_app.job import attempts
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location
-from raytrain_app.job.ownership import PENDING
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.status import KILLED, CommandFiles, State
+from raytrain_app.errors import JobError
+from raytrain_app.runs import attempts
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.runs.ownership import PENDING
+from raytrain_app.runs.status import KILLED, CommandFiles, State
+from raytrain_app.storage.location import Location
 
 _TAIL_BYTES = 16 << 10
 _QUIET_SECONDS = 600  # for a run with no status, which an earlier release may be training

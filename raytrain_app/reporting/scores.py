@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from itertools import zip_longest
 from statistics import fmean
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 _LIBRARIES = {"rouge": ("rouge_score", "rouge-score"), "bleu": ("sacrebleu", "sacrebleu")}
 # Each character of a script without spaces (Thai to Myanmar, Khmer, kana, Han) is a word. `\w` lacks Indic vowel signs.

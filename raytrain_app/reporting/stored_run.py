@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job
-from raytrain_app.job.status import State
+from raytrain_app.config.schema.job import Job
 from raytrain_app.reporting.run_state import RunState
+from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.runs.status import State
+from raytrain_app.storage.location import Location, storage_errors
 
 SAMPLES = 8  # of the generated replies, in the report
 SHARES = ("compute", "communication", "data", "checkpoint")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from raytrain_app.job.schema import traits_of, with_train_tokens
+from raytrain_app.config.schema.job import traits_of, with_train_tokens
 from raytrain_app.model.base import Base
 from raytrain_app.model.tuning.lora import Lora
 from raytrain_app.model.untrained import untrained_tokens

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from raytrain_app.job import attempts
-from raytrain_app.job.errors import JobError, RaytrainError
-from raytrain_app.job.location import storage_errors
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, updated, with_train_tokens
+from raytrain_app.config.schema.job import Job, updated, with_train_tokens
+from raytrain_app.errors import JobError, RaytrainError
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
+from raytrain_app.runs import attempts
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.storage.location import storage_errors
 from raytrain_app.training.spec import RunSpec, library_versions
 from raytrain_app.training.worker import Host
 

@@ -16,11 +16,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from raytrain_app.config.schema.job import Job, traits_of
 from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, inseparable
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.sampler import sampler_for
-from raytrain_app.job.errors import RunError
-from raytrain_app.job.schema import Job, traits_of
+from raytrain_app.errors import RunError
 from raytrain_app.objectives.step import key_of
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory

@@ -4,17 +4,17 @@ import platform
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
-from raytrain_app.job.location import Location
-from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job
 from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TuningMethod
 from raytrain_app.objectives import Objective
 from raytrain_app.reporting.own_metrics import OwnMetrics
+from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.storage.location import Location
 from raytrain_app.training.optim import Optimizer
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")

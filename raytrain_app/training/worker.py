@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import torch
 
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.model.heads import entry_module
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.reporting.events import Event
+from raytrain_app.storage.location import Location
 from raytrain_app.training.engine import Engine
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.watchdog import watched

@@ -14,10 +14,10 @@ from raytrain_app import RunError
 from raytrain_app.backends import backend_for
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.checking import transport
-from raytrain_app.job.location import Location
 from raytrain_app.launch import check as launching
 from raytrain_app.model.attention import portable
 from raytrain_app.parallel import compat
+from raytrain_app.storage.location import Location
 from raytrain_app.training.export import files as export_files
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA

@@ -6,7 +6,7 @@ import pytest
 
 from raytrain_app.data.images.reach import OutOfReach, Reach
 from raytrain_app.data.in_memory import FOLDER
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from raytrain_app import JobError, load_job
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.data.images.augmentation import augmented
 from raytrain_app.data.images.decoding import decode
-from raytrain_app.job.location import Location
 from raytrain_app.launch.submit.bundle import write_bundle
+from raytrain_app.storage.location import Location
 from raytrain_app.training.loader import Loader
 from tests.inference.test_predict import predicted
 from tests.support.images import CLASSES, image_rows, picture

@@ -15,7 +15,7 @@ from raytrain_app.data.packing import Cost, assign_to_ranks
 from raytrain_app.data.preferences import encode_pair, encode_verdict
 from raytrain_app.data.preparation import Preparer
 from raytrain_app.data.questions import Questions
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 from tests.support import templates
 from tests.support.encoding import decoded, encoder_for, everything
 from tests.support.jobs import example_of, job_dict, write_rows

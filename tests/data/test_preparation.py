@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrain_app import JobError
+from raytrain_app.config.schema.job import SourceSection
 from raytrain_app.data.sources import open_sources
-from raytrain_app.job.schema import SourceSection
 from tests.data.chat.test_tools import call, chat
 from tests.support.encoding import everything, prepared
 from tests.support.jobs import spec_of, token_rows, write_rows

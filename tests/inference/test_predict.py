@@ -13,13 +13,13 @@ import torch
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
+from raytrain_app.config.schema.job import SamplingSection
 from raytrain_app.inference import prediction
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.prediction import PredictionTask
-from raytrain_app.job.leases import Lease
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import SamplingSection
 from raytrain_app.prepare.prediction import check_output, delete_unneeded_files, prepare_prediction, write_predictions
+from raytrain_app.runs.leases import Lease
+from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.sampling import Sampler
 from tests.inference.conftest import PAIRS
 from tests.support import reference

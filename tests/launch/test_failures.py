@@ -9,12 +9,12 @@ import pytest
 import torch.distributed as dist
 
 from raytrain_app import JobError, RunError
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import ParallelSection
+from raytrain_app.config.schema.job import ParallelSection
 from raytrain_app.launch.failures import TransientFailure, diagnose, giving_up
 from raytrain_app.launch.request import Request
 from raytrain_app.launch.resource_errors import ResourceErrors
 from raytrain_app.planning.choices import choose_placement
+from raytrain_app.storage.location import Location
 
 ray_train = pytest.importorskip("ray.train")  # a GPU host without Ray still collects this file
 

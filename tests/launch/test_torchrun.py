@@ -55,7 +55,7 @@ def test_it_trains_and_evaluates_without_ray_and_says_each_thing_once(job_for, t
 def test_two_nodes_whose_names_mean_127_0_1_1_still_meet(network):
     """gloo would listen there. Only joining is tried, since the rehearsals train on several nodes."""
     script = (
-        "from raytrain_app.job.schema import ParallelSection; from raytrain_app.launch.torchrun import joined\n"
+        "from raytrain_app.config.schema.job import ParallelSection; from raytrain_app.launch.torchrun import joined\n"
         "with joined(ParallelSection()) as ranks: print('heard', ranks.once(lambda: 42))"
     )
     first, nodes = "10.77.0.1", []

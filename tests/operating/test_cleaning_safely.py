@@ -10,9 +10,9 @@ import pytest
 from raytrain_app import JobError
 from raytrain_app.data.cache import FOLDER as TOKENS
 from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.job.leases import Lease
-from raytrain_app.job.location import Location
 from raytrain_app.operating import cleaning, listing
+from raytrain_app.runs.leases import Lease
+from raytrain_app.storage.location import Location
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import kept_steps
 from tests.support.jobs import train_on

@@ -13,15 +13,15 @@ from typer.testing import CliRunner
 
 from raytrain_app import JobError, RunError, load_job
 from raytrain_app.cli.main import app
-from raytrain_app.job import status
-from raytrain_app.job.location import Location
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.status import CommandFiles
 from raytrain_app.operating.following import log_of
 from raytrain_app.operating.listing import list_runs
 from raytrain_app.reporting import heartbeat
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.heartbeat import Heartbeat
+from raytrain_app.runs import status
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.runs.status import CommandFiles
+from raytrain_app.storage.location import Location
 from tests.support.faults import StopAfter, kept_steps
 from tests.support.jobs import job_dict, token_rows, train_on
 from tests.support.storage import contents

@@ -4,14 +4,14 @@ from datetime import date
 from functools import cache
 from itertools import groupby
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.chunks import ChunkEncoder
 from raytrain_app.data.decoder import DecoderRows
 from raytrain_app.data.encoder_decoder import EncoderDecoderRows
 from raytrain_app.data.encoding import Lengths
 from raytrain_app.data.preparation import Preparer
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import DataSection
+from raytrain_app.storage.location import Location
 from tests.support.models import tiny_tokenizer
 from tests.support.templates import replies_in
 

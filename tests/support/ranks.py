@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from raytrain_app.job.errors import RaytrainError
+from raytrain_app.errors import RaytrainError
 from raytrain_app.parallel import mesh
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from urllib.parse import urlencode
 from xml.etree import ElementTree
 
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 from tests.support.commands import free_port, needs, wait_until
 
 KEYS = {"AWS_ACCESS_KEY_ID": "raytrain-tests", "AWS_SECRET_ACCESS_KEY": "a-dummy-secret"}

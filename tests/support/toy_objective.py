@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from raytrain_app.job.kinds import OBJECTIVES, ObjectiveKind
+from raytrain_app.config.registry import OBJECTIVES, ObjectiveKind
 from raytrain_app.objectives import Objective
 
 OBJECTIVES["openings"] = ObjectiveKind(f"{__name__}:Openings", "Openings")

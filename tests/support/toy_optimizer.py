@@ -2,7 +2,7 @@
 
 import torch
 
-from raytrain_app.job.kinds import OPTIMIZERS
+from raytrain_app.config.registry import OPTIMIZERS
 
 OPTIMIZERS["momentum"] = f"{__name__}:Momentum"
 

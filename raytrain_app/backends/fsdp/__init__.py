@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 
 if TYPE_CHECKING:

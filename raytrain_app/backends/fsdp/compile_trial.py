@@ -9,7 +9,7 @@ import torch
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import first_line
+from raytrain_app.errors import first_line
 from raytrain_app.objectives import Objective
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.parallel.sharding import local_shard

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import Job, traits_of, updated
+from raytrain_app.config.schema.job import Job, traits_of, updated
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pass

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.schema import Job, optimizer_settings, traits_of
+from raytrain_app.config.schema.job import Job, optimizer_settings, traits_of
+from raytrain_app.errors import JobError, first_line
 
 if TYPE_CHECKING:
     from raytrain_app.training.spec import RunSpec

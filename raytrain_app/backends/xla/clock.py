@@ -10,7 +10,7 @@ from pathlib import Path
 import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics, profiler
 
-from raytrain_app.job.errors import counted
+from raytrain_app.errors import counted
 from raytrain_app.training.engine import WriteTrace
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raytrain_app.backends.xla import blockwise
 from raytrain_app.backends.xla.devices import Devices
-from raytrain_app.job.errors import first_line
+from raytrain_app.errors import first_line
 from raytrain_app.model.attention.spans import Scoring
 
 _TRIAL_SEGMENTS = (150, 3, 468, 19)  # longer than one of the kernel's blocks, and not a multiple of any

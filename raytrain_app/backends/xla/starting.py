@@ -15,7 +15,7 @@ from raytrain_app.backends.xla.loading import load
 from raytrain_app.backends.xla.packed import PackedEngine
 from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.shapes import Shapes
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.model.attention.verification import head_dim_of
 from raytrain_app.model.heads import classifies_images, gives_classes
 from raytrain_app.model.images.processor import Processor

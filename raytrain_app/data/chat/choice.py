@@ -5,11 +5,11 @@ import re
 from importlib import resources
 from typing import Any
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.chat.serving import without_default_system
-from raytrain_app.job.encoding import decode
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import DataSection
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.storage.location import Location
+from raytrain_app.storage.text import decode
 
 BUILT_IN = "chatml"
 _MAX_BYTES = 512 << 10  # the template is stored in job.yaml

@@ -17,7 +17,7 @@ from raytrain_app.data.chat.messages import (
     is_trained,
 )
 from raytrain_app.data.rows import BadRow, Struct, folded
-from raytrain_app.job.errors import first_line
+from raytrain_app.errors import first_line
 
 MAX_MESSAGES = 2000  # each reply's prompt is rendered, which takes quadratic time
 

@@ -14,7 +14,7 @@ from jinja2 import TemplateSyntaxError
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message, with_arguments
 from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.data.rows import BadRow, UnfitJob
-from raytrain_app.job.errors import JobError, counted, first_line
+from raytrain_app.errors import JobError, counted, first_line
 
 MARKER = "zzq7marker7qzz"  # no template trims or escapes it, and as a key it sorts last
 

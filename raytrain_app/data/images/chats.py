@@ -18,7 +18,7 @@ from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.images.references import Reference
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.vocabulary import ImageProcessor
-from raytrain_app.job.errors import counted, first_line
+from raytrain_app.errors import counted, first_line
 
 _TYPED_MARK = "<image>"  # as LLaVA's and LLaMA-Factory's data has it
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from raytrain_app.data.examples import ImageFile
 from raytrain_app.data.rows import BadRow
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 
 MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200  # resizing a thinner image by its shorter side would take gigabytes

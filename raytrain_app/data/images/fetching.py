@@ -16,8 +16,8 @@ from raytrain_app.data.images.reach import OutOfReach, Reach, name_of
 from raytrain_app.data.images.references import Reference
 from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.data.sources import Data
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location, cause_of
+from raytrain_app.errors import JobError
+from raytrain_app.storage.location import Location, cause_of
 
 MAX_BYTES = 64 << 20
 MAX_ROW_BYTES = 256 << 20

@@ -10,8 +10,8 @@ from urllib.parse import quote, unquote
 
 from raytrain_app.data import in_memory
 from raytrain_app.data.rows import BadRow, UnfitJob
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location
+from raytrain_app.errors import JobError
+from raytrain_app.storage.location import Location
 
 
 class OutOfReach(UnfitJob):

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
+from raytrain_app.config.schema.job import Sources, SourceSection, listed
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sampler import MAX_REPEATED_ROWS, check_repeats
 from raytrain_app.data.sources import formats, paths
@@ -21,9 +22,8 @@ from raytrain_app.data.sources.plain_text import read_documents, read_lines
 from raytrain_app.data.sources.selection import Selection, split_and_selection
 from raytrain_app.data.sources.tables import read_table
 from raytrain_app.data.sources.workbooks import read_workbook
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import Sources, SourceSection, listed
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.storage.location import Location
 
 _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "json": read_json,

@@ -13,7 +13,7 @@ from pyarrow import parquet, types
 from raytrain_app.data.rows import ClassIndex, Number, Row, Struct
 from raytrain_app.data.sources import expansion
 from raytrain_app.data.sources.file import DataFile
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 
 Convert = Callable[[Any], Any]
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from raytrain_app.data.sources.file import BLOCK_BYTES, DataFile, check_size
-from raytrain_app.job.encoding import contains_utf8, detect_encoding
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
+from raytrain_app.storage.text import contains_utf8, detect_encoding
 
 _FIX = "save the file as UTF-8, or give its encoding, as in {path: ..., encoding: cp1252}"
 NOT_UTF8 = f"not UTF-8 text; mend the line, {_FIX}."

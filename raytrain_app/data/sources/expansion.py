@@ -10,7 +10,7 @@ from pyarrow import parquet, types
 
 from raytrain_app.data.rows import MAX_ROW_CHARACTERS
 from raytrain_app.data.sources.file import DataFile, check_size, check_value_count
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 BATCH_ROWS = 256
 BATCH_BYTES = 8 << 20

@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from raytrain_app.config.schema.job import SourceSection
 from raytrain_app.data import rows
 from raytrain_app.data.rows import folded
-from raytrain_app.job.errors import JobError, counted, first_line
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import SourceSection
+from raytrain_app.errors import JobError, counted, first_line
+from raytrain_app.storage.location import Location
 
 BLOCK_BYTES = 1 << 20
 BINARY_FORMATS = ("parquet", "arrow", "xlsx")

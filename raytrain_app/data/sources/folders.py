@@ -9,9 +9,9 @@ from pyarrow.fs import FileType
 
 from raytrain_app.data.sources.file import Request
 from raytrain_app.data.sources.formats import format_by_name
-from raytrain_app.job.errors import JobError, counted, either, suggest
-from raytrain_app.job.location import Location
-from raytrain_app.job.small_files import read_small
+from raytrain_app.errors import JobError, counted, either, suggest
+from raytrain_app.storage.location import Location
+from raytrain_app.storage.small_files import read_small
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_SUCCESS$|_(common_)?metadata$)")
 _DOCUMENTATION = re.compile(

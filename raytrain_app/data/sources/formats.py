@@ -8,8 +8,8 @@ from pathlib import PurePath
 from raytrain_app.data.sources.file import BINARY_FORMATS, DataFile, Request
 from raytrain_app.data.sources.header import DELIMITERS, TITLE_LINES, cells_of
 from raytrain_app.data.sources.workbooks import is_workbook
-from raytrain_app.job.encoding import detect_encoding
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
+from raytrain_app.storage.text import detect_encoding
 
 _SUFFIXES = {
     "json": (".json", ".jsonl", ".ndjson"),

@@ -11,7 +11,7 @@ from raytrain_app.data.rows import folded
 from raytrain_app.data.sources.decoding import Text
 from raytrain_app.data.sources.file import DataFile
 from raytrain_app.data.sources.records import ADVICE, Dialect
-from raytrain_app.job.errors import JobError, counted
+from raytrain_app.errors import JobError, counted
 
 DELIMITERS = ",\t;|"
 _HEAD_LINES = 100

@@ -10,9 +10,9 @@ from typing import Any
 from raytrain_app.data.sources.file import DataFile, Request
 from raytrain_app.data.sources.folders import choose_split
 from raytrain_app.data.sources.formats import format_by_name
-from raytrain_app.job.errors import JobError, RaytrainError, RunError, first_line
-from raytrain_app.job.hub_retries import retrying
-from raytrain_app.job.location import Location, node_cache
+from raytrain_app.errors import JobError, RaytrainError, RunError, first_line
+from raytrain_app.storage.hub_retries import retrying
+from raytrain_app.storage.location import Location, node_cache
 
 _READER_SETTINGS = ("field", "column_names", "names", "skiprows", "columns", "filters")
 

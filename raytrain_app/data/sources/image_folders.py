@@ -10,8 +10,8 @@ from raytrain_app.data.rows import Row
 from raytrain_app.data.sources import folders
 from raytrain_app.data.sources.file import DataFile, Request
 from raytrain_app.data.sources.formats import format_by_name
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location, node_cache
+from raytrain_app.errors import JobError
+from raytrain_app.storage.location import Location, node_cache
 
 FORMAT = "images"
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?", re.IGNORECASE)

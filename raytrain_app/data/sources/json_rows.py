@@ -12,7 +12,7 @@ from raytrain_app.data.rows import Row
 from raytrain_app.data.sources.decoding import NOT_UTF8, Text
 from raytrain_app.data.sources.file import DataFile, check_size
 from raytrain_app.data.sources.json_values import BracketScanner, Parser, is_bare_chat, refuse_too_many_values
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep a byte-order mark where each began
 _PREAMBLE = re.compile(r"\A(?:[\s\ufeff]++|(?://|#|```).*+)*+")

@@ -7,7 +7,7 @@ import numpy as np
 
 from raytrain_app.data.rows import MAX_DEPTH, MAX_ROW_VALUES, Number, Row
 from raytrain_app.data.sources.file import BLOCK_BYTES, check_value_count
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1

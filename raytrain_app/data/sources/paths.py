@@ -6,14 +6,14 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from raytrain_app.config.schema.job import Sources, SourceSection, listed
+from raytrain_app.config.working_folder import is_in_ray_job
 from raytrain_app.data.sources import folders
 from raytrain_app.data.sources.file import DataFile, Request
 from raytrain_app.data.sources.formats import format_by_name
 from raytrain_app.data.sources.image_folders import image_folder
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import Sources, SourceSection, listed
-from raytrain_app.job.working_folder import is_in_ray_job
+from raytrain_app.errors import JobError
+from raytrain_app.storage.location import Location
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _GLOB = re.compile(r"[*?\[]")

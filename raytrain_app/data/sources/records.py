@@ -10,7 +10,7 @@ from typing import NamedTuple
 from raytrain_app.data.rows import MAX_ROW_CHARACTERS
 from raytrain_app.data.sources.decoding import NOT_UTF8, Text
 from raytrain_app.data.sources.file import DataFile, check_size, check_value_count
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 ADVICE = "check its line ends, and close any open quote"
 QUOTE_FIX = 'put the whole cell in quotes, and write each quote inside it twice ("")'

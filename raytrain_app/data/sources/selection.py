@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from raytrain_app.config.schema.job import SourceSection
 from raytrain_app.data.rows import Row
 from raytrain_app.data.sources import paths
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import SourceSection
+from raytrain_app.errors import JobError
 
 _BOUND = r"\s*(-?\d[\d_]{0,17}%?)?\s*"
 _SLICE = re.compile(rf"([^\[\]]*)\[{_BOUND}:{_BOUND}\]\s*")

@@ -7,7 +7,7 @@ from raytrain_app.data.rows import OPTIONAL_COLUMNS, Row, folded
 from raytrain_app.data.sources.file import DataFile
 from raytrain_app.data.sources.header import find_header
 from raytrain_app.data.sources.records import QUOTE_FIX, Record, detect_tsv_quoting, records
-from raytrain_app.job.errors import JobError, counted
+from raytrain_app.errors import JobError, counted
 
 
 def read_table(file: DataFile) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from typing import IO, NoReturn
 from xml.parsers import expat
 
 from raytrain_app.data.sources.file import BLOCK_BYTES, DataFile, check_size
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 
 MAX_UNPACKED_BYTES = 512 << 20  # a workbook's texts are all held in memory
 MAX_ROWS = 1_048_576  # as in Excel

@@ -16,7 +16,7 @@ from raytrain_app.data.sources.file import DataFile, check_size
 from raytrain_app.data.sources.header import TITLE_LINES
 from raytrain_app.data.sources.tables import columns_to_drop
 from raytrain_app.data.sources.workbook_limits import check_workbook
-from raytrain_app.job.errors import JobError, RaytrainError, either, first_line, suggest
+from raytrain_app.errors import JobError, RaytrainError, either, first_line, suggest
 
 _UNCOMPUTED = "holds a formula whose result was not saved; open the workbook in Excel, and save it again."
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import JobError, suggest
-from raytrain_app.job.schema import Job
+from raytrain_app.config import yaml_text
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import JobError, suggest
 from raytrain_app.launch.kubernetes import kubeflow, kuberay
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object
 from raytrain_app.launch.kubernetes.image import USER_ID

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytrain_app.backends import backend_for
-from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import JobError, counted
-from raytrain_app.job.loading import MAX_JOB_BYTES
-from raytrain_app.job.schema import ClusterSection, Job, updated
-from raytrain_app.job.tpus import Slice
+from raytrain_app.config import yaml_text
+from raytrain_app.config.loading import MAX_JOB_BYTES
+from raytrain_app.config.schema.job import ClusterSection, Job, updated
+from raytrain_app.config.tpus import Slice
+from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.kubernetes.sizes import PodSizes
 from raytrain_app.launch.portable_job import portable_settings, without_data
 from raytrain_app.planning.choices import choose_workers_per_node

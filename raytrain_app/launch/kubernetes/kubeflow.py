@@ -1,6 +1,6 @@
 """A PyTorchJob (Training Operator 1.9) or a TrainJob (Trainer 2.3). Both run torchrun, and no Ray."""
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object, present
 from raytrain_app.launch.kubernetes.patches import patched
 from raytrain_app.launch.kubernetes.pods import SECONDS_TO_EXIT, job_pod, node_resources, refuse_patched_too_small

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Object, present
 from raytrain_app.launch.kubernetes.sizes import number_of
 

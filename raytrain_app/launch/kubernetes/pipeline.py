@@ -9,8 +9,7 @@ from typing import Any
 
 from kfp import compiler, dsl, kubernetes
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.location import Location
+from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.kuberay import HEAD_CPUS, HEAD_MEMORY
@@ -18,6 +17,7 @@ from raytrain_app.launch.kubernetes.patches import patched
 from raytrain_app.launch.kubernetes.pods import GPU, NO_EVICTION, job_pod, literal, node_resources, secret_keys
 from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
 from raytrain_app.launch.portable_job import portable_settings
+from raytrain_app.storage.location import Location
 
 
 def check_data(job: str, totals: dsl.Output[dsl.Metrics]) -> None:

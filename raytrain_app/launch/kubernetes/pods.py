@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import ClusterSection
-from raytrain_app.job.tpus import CHIPS
+from raytrain_app.config.schema.job import ClusterSection
+from raytrain_app.config.tpus import CHIPS
+from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.sizes import refuse_too_small

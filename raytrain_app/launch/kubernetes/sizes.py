@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain_app.job.errors import JobError, RaytrainError, first_line
-from raytrain_app.job.schema import Job, updated
+from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.errors import JobError, RaytrainError, first_line
 from raytrain_app.planning.display import itemised
 from raytrain_app.planning.plan import PodNeeds
 

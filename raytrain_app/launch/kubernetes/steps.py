@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from raytrain_app import api
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.ownership import export_files, replacing_export
-from raytrain_app.job.run_folder import RunFolder, finite
+from raytrain_app.config.loading import load_job
+from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.workloads import run_to_completion
+from raytrain_app.runs.folder import RunFolder, finite
+from raytrain_app.runs.ownership import export_files, replacing_export
+from raytrain_app.storage.location import Location, storage_errors
 
 
 def check_data(job: str, totals: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
-from raytrain_app.job.errors import RunError, first_line
+from raytrain_app.errors import RunError, first_line
 from raytrain_app.launch.kubernetes.deployment import Object
 
 _CHECKSUM = "raytrain/checksum"

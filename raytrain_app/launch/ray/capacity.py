@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from raytrain_app.backends import backend_for
-from raytrain_app.job.errors import RunError, counted
+from raytrain_app.errors import RunError, counted
 from raytrain_app.planning.choices import Placement
 from raytrain_app.reporting.events import Notice, Report
 

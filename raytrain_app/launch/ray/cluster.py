@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from raytrain_app.job.location import node_cache
-from raytrain_app.job.run_folder import RunFolder
 from raytrain_app.launch.acceptance import wanted_layout
 from raytrain_app.launch.connection import connected, has_cluster
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, graceful_stop
@@ -22,6 +20,8 @@ from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import choose_placement
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.streams import open_log
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.storage.location import node_cache
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
 

@@ -12,8 +12,8 @@ from pyarrow import fs
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 
-from raytrain_app.job.environment import environment
-from raytrain_app.job.location import Location
+from raytrain_app.config.environment import environment
+from raytrain_app.storage.location import Location
 
 # Ray Train's own list of checkpoints. It refuses to start if a checkpoint on the list has since been pruned.
 BOOKKEEPING_FILES = ("checkpoint_manager_snapshot.json", ".validate_storage_marker")

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from raytrain_app.job.errors import RaytrainError
+from raytrain_app.errors import RaytrainError
 from raytrain_app.launch.failures import diagnose, giving_up
 from raytrain_app.launch.ray.capacity import Capacity
 from raytrain_app.launch.ray.trainer import TrainerRun

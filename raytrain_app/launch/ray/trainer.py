@@ -14,14 +14,14 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from raytrain_app.backends import backend_for
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import storage_errors
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.launch.failures import Stalled
 from raytrain_app.launch.ray import worker
 from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, Config, opened_for_ray, train_deadlines
 from raytrain_app.launch.ray.mailbox import Mailbox
 from raytrain_app.launch.ray.worker import Heartbeat, Returned, Started
 from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
+from raytrain_app.storage.location import storage_errors
 
 _SLICE_LABELS = {"topology": "ray.io/tpu-topology", "accelerator_type": "ray.io/accelerator-type"}
 

@@ -17,13 +17,13 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import get_device
 
-from raytrain_app.job.location import Location
 from raytrain_app.launch.ray.compat import opened_for_ray
 from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
 from raytrain_app.parallel.network import choose_gloo_interface, is_loopback
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import PREEMPTED, Event
 from raytrain_app.reporting.streams import protect_output
+from raytrain_app.storage.location import Location
 from raytrain_app.training.watchdog import Watchdog
 
 ALONE = "alone"

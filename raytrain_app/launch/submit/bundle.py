@@ -8,6 +8,8 @@ import os
 import zipfile
 from pathlib import Path
 
+from raytrain_app.config import yaml_text
+from raytrain_app.config.schema.job import Job, SourceSection, listed, updated
 from raytrain_app.data.classes import more_columns
 from raytrain_app.data.forms import Forms
 from raytrain_app.data.images import references
@@ -16,12 +18,10 @@ from raytrain_app.data.images.fetching import files_named
 from raytrain_app.data.sources import Data, check_first_rows, open_sources, paths
 from raytrain_app.data.sources.image_folders import FORMAT as IMAGE_FOLDER
 from raytrain_app.data.sources.selection import split_and_selection
-from raytrain_app.job import yaml_text
-from raytrain_app.job.errors import JobError, counted
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import Job, SourceSection, listed, updated
+from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.portable_job import model_folders, portable_settings
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.storage.location import Location
 
 JOB_FILE = "job.yaml"
 MAX_ZIPPED_BYTES = 100 << 20  # Ray's limit on an upload

@@ -5,8 +5,8 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import JobError
 
 _SECONDS_TO_INSTALL = 1800  # torch's CUDA wheels are several GB
 

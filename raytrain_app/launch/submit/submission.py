@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.errors import JobError, RunError, first_line
-from raytrain_app.job.schema import Job
-from raytrain_app.job.secrets import refuse_secrets
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.secrets import refuse_secrets
+from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.launch.portable_job import without_data
 from raytrain_app.launch.submit.bundle import JOB_FILE, write_bundle
 from raytrain_app.launch.submit.dependencies import installing_dependencies

@@ -16,7 +16,7 @@ from raytrain_app.data.decoder import DecoderRows
 from raytrain_app.data.encoding import RowEncoder
 from raytrain_app.data.packing import Pack
 from raytrain_app.data.prefixes import places, unshared_suffixes
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.windows import chunk_size
 from raytrain_app.model.micro_batch import Collator, MicroBatch

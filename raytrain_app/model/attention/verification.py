@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.job.errors import first_line
+from raytrain_app.errors import first_line
 from raytrain_app.model.attention import bucketed, fused, portable
 from raytrain_app.model.attention.spans import Kernels, Scoring, Spans
 from raytrain_app.parallel.context import Peers

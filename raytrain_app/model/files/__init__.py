@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.files.folder import ADAPTER, MODEL, MODEL_CONFIG, Files, Kind, folder_files
 from raytrain_app.model.files.hub import hub_files
 

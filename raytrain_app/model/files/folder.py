@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.location import Location, node_cache
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.storage.location import Location, node_cache
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "target_vocab.json")
 TEMPLATES_FOLDER = "additional_chat_templates"  # the only subfolder that belongs to a model

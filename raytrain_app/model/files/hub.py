@@ -8,10 +8,10 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import errors
 
-from raytrain_app.job.errors import JobError, RunError, first_line
-from raytrain_app.job.hub_retries import retrying
-from raytrain_app.job.location import Location
+from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.model.files.folder import Files, Kind, choose_files, files_in, listed_weights
+from raytrain_app.storage.hub_retries import retrying
+from raytrain_app.storage.location import Location
 
 _NESTED = "*/*[!a]"  # every file in a subfolder but for *.jinja, the named chat templates
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers as tf
 
-from raytrain_app.job.errors import JobError, first_line, suggest
+from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.compat import without_video
 from raytrain_app.model.files import Files
 from raytrain_app.model.images import READING

@@ -9,7 +9,7 @@ import torch
 
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.images.decoding import decode
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.narrowing import VOCABULARY

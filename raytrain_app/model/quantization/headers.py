@@ -9,11 +9,11 @@ from typing import Any
 
 import huggingface_hub as hf
 
-from raytrain_app.job.errors import JobError, RunError, first_line
-from raytrain_app.job.hub_retries import retrying
-from raytrain_app.job.location import Location
+from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.model.files import Files
 from raytrain_app.model.files.hub import HubFiles
+from raytrain_app.storage.hub_retries import retrying
+from raytrain_app.storage.location import Location
 
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its header
 _LONGEST_HEADER = 100_000_000  # the format's own limit

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.quantization.library import bitsandbytes
 
 Read = Callable[[str], Tensor]  # returns a tensor of the checkpoint, by key

@@ -7,7 +7,7 @@ Otherwise the adapter would be trained on other weights than those of the base t
 import math
 from collections.abc import Collection, Mapping
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.compat import match_keys
 from raytrain_app.model.quantization.choice import quantized_weights

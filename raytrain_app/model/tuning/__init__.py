@@ -1,6 +1,6 @@
 """Tuning methods. `method.py` has their protocol."""
 
-from raytrain_app.job.schema import Job
+from raytrain_app.config.schema.job import Job
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tuning.full import FullTuning
 from raytrain_app.model.tuning.lora import Lora

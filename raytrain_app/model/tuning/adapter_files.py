@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from raytrain_app.job.errors import JobError, first_line
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.source import ModelSource

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.config.schema.model import LoraSection
+from raytrain_app.errors import JobError
 from raytrain_app.model.experts import fused_experts, matrix_names
 from raytrain_app.model.files import ADAPTER
 from raytrain_app.model.heads import score_heads

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.config.schema.model import LoraSection
+from raytrain_app.errors import JobError
 from raytrain_app.model.experts import LORA_A, LORA_B, fused_experts, is_given_every_token, is_in_by_out, matrix_names
 from raytrain_app.model.experts.forward import take_over
 from raytrain_app.model.tuning.adapter_files import A, B

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.base import Base
 from raytrain_app.model.heads import input_layer, output_layer
 from raytrain_app.model.patterns import matched

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.config.schema.model import LoraSection
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.base import Base
 from raytrain_app.model.heads import output_layer, score_heads
 from raytrain_app.model.quantization.choice import quantizable_layers, quantized_weights, scale_dtype_of

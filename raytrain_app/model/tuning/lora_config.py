@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.model_schema import LoraSection
+from raytrain_app.config.schema.model import LoraSection
+from raytrain_app.errors import JobError
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.compat import is_refused_by_peft
 from raytrain_app.model.heads import input_layer, output_layer

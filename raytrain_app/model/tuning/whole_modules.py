@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from raytrain_app.job.errors import JobError
+from raytrain_app.errors import JobError
 from raytrain_app.model.heads import score_heads
 from raytrain_app.model.patterns import matched
 from raytrain_app.model.towers import text_modules

@@ -7,15 +7,15 @@ from typing import Any
 
 import jinja2
 
-from raytrain_app.job.errors import counted
-from raytrain_app.job.identity import flat
-from raytrain_app.job.model_schema import describe_method
-from raytrain_app.job.objective_schema import objective_settings
-from raytrain_app.job.schema import traits_of
+from raytrain_app.config.schema.job import traits_of
+from raytrain_app.config.schema.model import describe_method
+from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.errors import counted
 from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.page import charts
 from raytrain_app.reporting.stored_run import SHARES, Line, StoredRun, speed
+from raytrain_app.runs.identity import flat
 
 # The charts whose y axis starts at zero. Each metric has a title, and a factor that converts it to the unit shown.
 _CHARTS = {

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
-from raytrain_app.job.errors import JobError, first_line
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job
-from raytrain_app.job.secrets import without_secrets
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.secrets import without_secrets
+from raytrain_app.errors import JobError, first_line
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.stored_run import initial_evaluation, read_lines
 from raytrain_app.reporting.trackers.services import TRACKERS, Tracker
+from raytrain_app.runs.folder import RunFolder
 
 _POLL_SECONDS_ON_DISK, _POLL_SECONDS_IN_OBJECT_STORAGE = 3, 15
 _SECONDS_BEFORE_RETRY = 60

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from raytrain_app.job.identity import flat
-from raytrain_app.job.location import Location, node_cache
-from raytrain_app.job.run_folder import Record, RunFolder
-from raytrain_app.job.schema import Job
-from raytrain_app.job.working_folder import is_in_ray_job
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.working_folder import is_in_ray_job
+from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.runs.identity import flat
+from raytrain_app.storage.location import Location, node_cache
 
 Steps = list[tuple[int, dict[str, float]]]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from raytrain_app.job import attempts, ownership
-from raytrain_app.job.errors import JobError
-from raytrain_app.job.leases import holder_of
-from raytrain_app.job.location import Location
+from raytrain_app.errors import JobError
+from raytrain_app.runs import attempts, ownership
+from raytrain_app.runs.leases import holder_of
+from raytrain_app.storage.location import Location
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

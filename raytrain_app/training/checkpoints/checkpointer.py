@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from pydantic import TypeAdapter
 
-from raytrain_app.job.errors import RunError
+from raytrain_app.errors import RunError
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.reporting.events import Notice, Saved, Stopped
 from raytrain_app.training.checkpoints.catalog import Manifest

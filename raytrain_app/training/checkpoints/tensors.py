@@ -16,8 +16,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.futures import Future
 
-from raytrain_app.job.errors import RunError, first_line
-from raytrain_app.job.location import Location
+from raytrain_app.errors import RunError, first_line
+from raytrain_app.storage.location import Location
 from raytrain_app.training.checkpoints.catalog import Checkpoint, Files
 
 _BLOCK_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from raytrain_app.job.schema import SamplingSection
+from raytrain_app.config.schema.job import SamplingSection
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.limits import position_limit

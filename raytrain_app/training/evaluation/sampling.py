@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from raytrain_app.job.schema import SamplingSection
+from raytrain_app.config.schema.job import SamplingSection
 
 
 class Sampler(LogitsProcessor):

@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.renderer import Renderer
@@ -12,7 +13,6 @@ from raytrain_app.data.chat.response_template import ReplyProbes
 from raytrain_app.data.chat.serving import default_system, with_default_system, without_default_system
 from raytrain_app.data.chat.template import QUESTION, ChatTemplate, Refused
 from raytrain_app.data.vocabulary import Vocabulary
-from raytrain_app.job.schema import DataSection
 from raytrain_app.model.files.folder import TEMPLATES_FOLDER
 from raytrain_app.model.source import ModelSource
 from raytrain_app.model.tokenizer import SETTINGS_FILE, read_settings

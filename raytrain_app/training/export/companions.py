@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from raytrain_app.job.schema import DataSection
+from raytrain_app.config.schema.job import DataSection
 from raytrain_app.model.files.folder import ADAPTER, COMPANION_FILES, matching
 from raytrain_app.model.heads import gives_classes, gives_scores
 from raytrain_app.model.source import ModelSource

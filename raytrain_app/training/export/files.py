@@ -7,10 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from raytrain_app.job.errors import RunError
-from raytrain_app.job.location import Location
-from raytrain_app.job.ownership import replacing_export
-from raytrain_app.job.schema import Job, exported_folders
+from raytrain_app.config.schema.job import Job, exported_folders
+from raytrain_app.errors import RunError
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.building import meta_model
@@ -25,6 +23,8 @@ from raytrain_app.model.tuning.lora_config import as_plain_lora
 from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.reporting.card import Subject, model_card
 from raytrain_app.reporting.export_scores import ExportScores
+from raytrain_app.runs.ownership import replacing_export
+from raytrain_app.storage.location import Location
 from raytrain_app.training.export.companions import write_companions
 from raytrain_app.training.export.json_files import write_json
 from raytrain_app.training.export.rounding import loses_bits, rounded

@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 
-from raytrain_app.job.errors import JobError, either
-from raytrain_app.job.leases import Lease
-from raytrain_app.job.loading import load_job
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.replacement import refuse_if_being_replaced, refuse_if_needed
-from raytrain_app.job.run_folder import RunFolder
-from raytrain_app.job.schema import Job, exported_folders, updated
-from raytrain_app.job.secrets import refuse_secrets
+from raytrain_app.config.loading import load_job
+from raytrain_app.config.schema.job import Job, exported_folders, updated
+from raytrain_app.config.secrets import refuse_secrets
+from raytrain_app.errors import JobError, either
 from raytrain_app.model.base import Base
 from raytrain_app.model.batch_norm import running_statistics
 from raytrain_app.model.source import source_of
@@ -22,6 +18,10 @@ from raytrain_app.model.tuning import tuning_method_for
 from raytrain_app.model.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.export_scores import ExportScores
+from raytrain_app.runs.folder import RunFolder
+from raytrain_app.runs.leases import Lease
+from raytrain_app.runs.replacement import refuse_if_being_replaced, refuse_if_needed
+from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader
 from raytrain_app.training.export import hub

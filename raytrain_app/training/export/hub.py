@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.errors import JobError, RaytrainError, RunError, counted, first_line
-from raytrain_app.job.hub_retries import retrying
-from raytrain_app.job.location import Location, node_cache
-from raytrain_app.job.schema import ExportSection, Job, model_locations
-from raytrain_app.job.secrets import without_secrets
+from raytrain_app.config.schema.job import ExportSection, Job, model_locations
+from raytrain_app.config.secrets import without_secrets
+from raytrain_app.errors import JobError, RaytrainError, RunError, counted, first_line
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.storage.hub_retries import retrying
+from raytrain_app.storage.location import Location, node_cache
 from raytrain_app.training.export.hub_contents import staged_files
 from raytrain_app.training.export.hub_repository import CARDS, MANIFEST, Hashes, Repository, hashes_of, manifest_of
 

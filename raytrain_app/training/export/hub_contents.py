@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.job.location import Location, storage_errors
-from raytrain_app.job.ownership import export_files
 from raytrain_app.model.files.folder import ADAPTER, matching, parse_json
 from raytrain_app.model.stage import STAGE_FILE
+from raytrain_app.runs.ownership import export_files
+from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.export.base_files import named_code
 
 _SETTINGS = ("*config.json", "special_tokens_map.json", STAGE_FILE)

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from raytrain_app.job.errors import RunError
-from raytrain_app.job.ownership import rewrite_card
-from raytrain_app.job.schema import ModelSection, updated
+from raytrain_app.config.schema.job import ModelSection, updated
+from raytrain_app.errors import RunError
 from raytrain_app.model.base import DTYPES, Base
 from raytrain_app.model.building import meta_model
 from raytrain_app.model.files import ADAPTER, MODEL, Files, find_files
@@ -20,6 +19,7 @@ from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.card import model_card
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.export_scores import ExportScores
+from raytrain_app.runs.ownership import rewrite_card
 from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.export.files import Export, Written
 from raytrain_app.training.export.from_checkpoint import write_from_checkpoint

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain_app.job.run_folder import finite
-from raytrain_app.job.schema import EvalSection, Job
+from raytrain_app.config.schema.job import EvalSection, Job
 from raytrain_app.reporting.stored_run import Line, speed
+from raytrain_app.runs.folder import finite
 
 PATIENCE = 3  # non-finite steps in a row
 

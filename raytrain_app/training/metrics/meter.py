@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from raytrain_app.config.schema.job import profiled_steps
 from raytrain_app.data.examples import Example
-from raytrain_app.job.errors import RaytrainError, first_line
-from raytrain_app.job.schema import profiled_steps
+from raytrain_app.errors import RaytrainError, first_line
 from raytrain_app.model.base import DTYPES
 from raytrain_app.planning.devices import peak_flops, peak_memory
 from raytrain_app.reporting.events import Notice

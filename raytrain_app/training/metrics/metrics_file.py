@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain_app.job.errors import RunError
+from raytrain_app.errors import RunError
 from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.checkpoints.store import as_jsonl
 from raytrain_app.training.preflight import Attempt

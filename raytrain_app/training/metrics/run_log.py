@@ -4,13 +4,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from raytrain_app.job.errors import JobError, RunError, counted, either, first_line
-from raytrain_app.job.output_files import NotOursError, write_output
-from raytrain_app.job.run_folder import finite
-from raytrain_app.job.schema import traits_of
+from raytrain_app.config.schema.job import traits_of
+from raytrain_app.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
 from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun
+from raytrain_app.runs.folder import finite
+from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.metrics_file import MetricsFile

@@ -1,4 +1,4 @@
-"""Optimizers and the learning rate. `job/kinds.py` lists the optimizers."""
+"""Optimizers and the learning rate. `config/registry.py` lists the optimizers."""
 
 from pkgutil import resolve_name
 from typing import Any, Literal, Protocol
@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.job.kinds import OPTIMIZERS
-from raytrain_app.job.schema import OptimizerSection, optimizer_settings
+from raytrain_app.config.registry import OPTIMIZERS
+from raytrain_app.config.schema.job import OptimizerSection, optimizer_settings
 from raytrain_app.model.parts import blocks
 
 # A hidden parameter is the matrix of a linear layer inside a block, or a stack of experts' matrices.

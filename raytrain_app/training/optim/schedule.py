@@ -2,8 +2,8 @@
 
 import math
 
-from raytrain_app.job.errors import counted
-from raytrain_app.job.schema import TrainSection
+from raytrain_app.config.schema.job import TrainSection
+from raytrain_app.errors import counted
 
 
 def learning_rate(train: TrainSection, step: int) -> float:

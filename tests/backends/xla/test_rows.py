@@ -8,8 +8,8 @@ import torch
 
 from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.share import Share
+from raytrain_app.config.tpus import shard_size
 from raytrain_app.data.examples import IGNORED
-from raytrain_app.job.tpus import shard_size
 from tests.backends.xla.test_shapes import some_examples
 
 

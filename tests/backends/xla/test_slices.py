@@ -5,7 +5,7 @@ import yaml
 from transformers import LlamaConfig
 
 from raytrain_app import JobError, plan
-from raytrain_app.job.tpus import CHIPS, Slice
+from raytrain_app.config.tpus import CHIPS, Slice
 from raytrain_app.planning.display import format_plan
 from tests.launch.kubernetes.jobs import text_of
 

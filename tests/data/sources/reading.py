@@ -1,7 +1,7 @@
 """Data read as a job would read it."""
 
+from raytrain_app.config.schema.job import SourceSection
 from raytrain_app.data.sources import open_sources
-from raytrain_app.job.schema import SourceSection
 
 FORMS = [{"prompt", "completion"}, {"messages"}, {"text"}]
 ROWS = [{"prompt": "A café, then?", "completion": 'Say "oui"\nplease'}, {"prompt": "NA", "completion": "007"}]

@@ -8,9 +8,9 @@ import zipfile
 import pytest
 
 from raytrain_app import JobError
+from raytrain_app.config.schema.job import SourceSection
 from raytrain_app.data.sources import open_sources
-from raytrain_app.job.location import Location
-from raytrain_app.job.schema import SourceSection
+from raytrain_app.storage.location import Location
 from tests.data.sources.reading import FORMS, opened, read, saved
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrain_app import JobError, load_job
-from raytrain_app.job import yaml_text
+from raytrain_app.config import yaml_text
 from raytrain_app.launch.kubernetes import image, manifest
 from tests.launch.kubernetes.jobs import AWKWARD, JOB, OBJECT_KINDS, objects_of, pod_templates, text_of
 from tests.support.commands import write_job

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from raytrain_app.job.location import Location
+from raytrain_app.storage.location import Location
 from tests.support import reference
 from tests.support.cluster import RAY, Running, cluster, workers_of
 from tests.support.commands import write_job

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from raytrain_app.data.sealed import open_sealed
-from raytrain_app.job.location import Location
 from raytrain_app.launch.ray.local.session import private_environment
+from raytrain_app.storage.location import Location
 from tests.support import reference
 from tests.support.commands import Marked, write_job
 from tests.support.jobs import spec_of, token_rows

@@ -10,7 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError
-from raytrain_app.job.schema import ModelSection
+from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.model.base import Base
 from raytrain_app.model.source import resolve_source
 from tests.support import reference

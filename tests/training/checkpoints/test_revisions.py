@@ -1,9 +1,9 @@
 """A resumed run reads each Hub data set at the commit that it began with."""
 
 from raytrain_app import load_job
-from raytrain_app.job.run_folder import Record
-from raytrain_app.job.schema import listed
+from raytrain_app.config.schema.job import listed
 from raytrain_app.prepare.run import _with_earlier_choices
+from raytrain_app.runs.folder import Record
 
 
 def job_with(train, eval_source):

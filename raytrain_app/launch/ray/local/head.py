@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from raytrain_app.job.errors import RaytrainError, RunError, first_line
+from raytrain_app.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.failures import out_of_space
 from raytrain_app.launch.ray.local import fork_server
 from raytrain_app.launch.ray.local.session import end_session, start_ray

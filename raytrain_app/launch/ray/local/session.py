@@ -20,15 +20,15 @@ from pathlib import Path
 
 import psutil
 
-from raytrain_app.job.errors import RaytrainError, RunError
-from raytrain_app.job.location import cause_of
-from raytrain_app.job.schema import Job, exported_folders
+from raytrain_app.config.schema.job import Job, exported_folders
+from raytrain_app.errors import RaytrainError, RunError
 from raytrain_app.launch.connection import has_cluster, torchrun_rank
 from raytrain_app.launch.failures import IF_KILLED, TransientFailure, giving_up
 from raytrain_app.launch.interrupts import StopRequest, graceful_stop
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.storage.location import cause_of
 
 _LONGEST_TEMP_PATH = 24  # Ray adds some 65 characters to make socket paths, which may have 107
 _DIED = TransientFailure("Ray ended without a word", IF_KILLED)

@@ -1,0 +1,1 @@
+"""The job file: its schema, how it is loaded and overridden, and the settings that it resolves to."""

@@ -1,1 +1,0 @@
-"""The job file, the run folder and the errors."""

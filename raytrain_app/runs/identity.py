@@ -1,0 +1,66 @@
+"""A run's identity: every setting that affects its result. Files are compared by content, not by name."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raytrain_app.config.schema.job import Job, optimizer_settings
+from raytrain_app.config.schema.objective import OTHER_MODELS, objective_settings
+
+# These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.
+_EXCLUDED: dict[str, Any] = {
+    **dict.fromkeys(
+        ("name", "storage", "parallel", "checkpoint", "eval", "sampling", "report", "profile", "cluster"), True
+    ),
+    "export": {"hub", "private"},
+    "model": {"path", "revision", "init_from", "trust_remote_code"},
+    "data": {"train", "eval", "bad_rows", "image_root"},
+    "train": {"epochs", "micro_tokens", "recompute", "share_prefixes", "compile"},
+}
+_RESOLVED_BY_WORKERS = ("train.precision", "model.lora.train_tokens")
+
+
+def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content: Mapping[str, str]) -> list[str]:
+    """Returns one line for each difference that makes two resolved jobs different runs.
+
+    Each `*_content` maps a key that names files, such as `data.train`, to a fingerprint of those files.
+    """
+    before = {**_settings(old), **old_content}
+    after = {**_settings(new), **new_content}
+    for key in _RESOLVED_BY_WORKERS:
+        if before.get(key) == "auto" and key in after:  # no worker has resolved it, so nothing depends on it yet
+            after[key] = "auto"
+    return [
+        f"{key}: was {_shown(before.get(key))}, now {_shown(after.get(key))}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    settings = job.model_dump(exclude=_EXCLUDED)
+    settings["train"]["optimizer"] = optimizer_settings(job.train.optimizer).model_dump()
+    if job.model.vision == "auto":  # a stored run that has not resolved it began before images were read
+        settings["model"]["vision"] = "none"
+    objective = objective_settings(job.objective)
+    settings["objective"] = objective.kind
+    settings |= {f"objective.{key}": value for key, value in objective.values.items() if key not in OTHER_MODELS}
+    if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
+        deciding = {"every", "best", "direction", "patience"} | (
+            {"max_new_tokens"} if job.eval.best != "loss" else set()
+        )
+        settings["eval"] = job.eval.model_dump(include=deciding)
+    return dict(flat(settings))
+
+
+def flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _shown(value: Any) -> str:
+    shown = "unset" if value is None else repr(value)
+    return shown if len(shown) < 200 else f"{shown[:60]}... (checksum {zlib.crc32(shown.encode()):08x})"

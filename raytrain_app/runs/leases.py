@@ -1,0 +1,106 @@
+"""Leases, by which a running command names the files in a storage that it needs, so that no other deletes them.
+
+A lease is renewed every few seconds, and ends with its command. One that can't be written is done without, since the
+storage may be read-only.
+"""
+
+import os
+import secrets
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from pydantic import TypeAdapter
+
+from raytrain_app.runs.status import SECONDS_BETWEEN_BEATS, Status
+from raytrain_app.storage.location import Location
+
+FOLDER = ".raytrain-tokens/leases"  # beside the token cache, where the least access that a run needs allows it
+
+
+@dataclass(frozen=True)
+class _Content:
+    command: str
+    paths: list[str]  # inside the storage, which other machines may mount elsewhere
+    status: Status
+
+
+_CONTENT = TypeAdapter(_Content)
+
+
+class Lease(AbstractContextManager["Lease"]):
+    """Nothing is written until `hold` is called. Hold a file first, and only then look whether it is there."""
+
+    def __init__(self, storage: Location, command: str) -> None:
+        self._storage, self._command = storage, command
+        self._file = storage / FOLDER / f"{secrets.token_hex(8)}.json"
+        self._paths: list[str] = []
+        # A job that is refused must leave nothing behind, so these go with the lease if they are empty.
+        folders = Path(self._file).parents if storage.is_local else ()
+        self._new_folders = [folder for folder in folders if not os.path.lexists(folder)]
+        self._lock = threading.Lock()
+        self._has_ended = threading.Event()
+        self._renewing = threading.Thread(target=self._renew, daemon=True)
+
+    def hold(self, locations: Iterable[Location]) -> None:
+        """Makes these the files and folders that the command needs, in place of any that it held before."""
+        paths = (_inside(self._storage, location) for location in locations)
+        self._paths = [path for path in paths if path]
+        self._write()
+        if self._renewing.ident is None:
+            self._renewing.start()
+
+    def release(self) -> None:
+        with self._lock, suppress(OSError):
+            self._has_ended.set()
+            if self._renewing.ident is not None:
+                self._file.delete()
+                for folder in self._new_folders:
+                    folder.rmdir()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _renew(self) -> None:
+        while not self._has_ended.wait(SECONDS_BETWEEN_BEATS):
+            self._write()
+
+    def _write(self) -> None:
+        with self._lock, suppress(OSError):
+            if not self._has_ended.is_set():
+                content = _Content(self._command, self._paths, Status.now("running", None, None))
+                self._file.write_bytes(_CONTENT.dump_json(content))
+
+
+def holder_of(storage: Location, *locations: Location) -> str | None:
+    """Returns a running command that needs any of these files or folders, as in "raytrain predict"."""
+    wanted = [PurePosixPath(path) for location in locations if (path := _inside(storage, location))]
+    for content in _read_all(storage).values():
+        held = map(PurePosixPath, content.paths if content.status.is_alive else ())
+        if any(path.is_relative_to(other) or other.is_relative_to(path) for path in held for other in wanted):
+            return f"raytrain {content.command}"
+    return None
+
+
+def delete_ended(storage: Location) -> None:
+    """Deletes the leases of commands that were killed. One that was only late writes its lease again."""
+    for file, content in _read_all(storage).items():
+        if not content.status.is_alive:
+            file.delete()
+
+
+def _read_all(storage: Location) -> dict[Location, _Content]:
+    found = {}
+    for name in (storage / FOLDER).listing():
+        file = storage / FOLDER / name
+        with suppress(FileNotFoundError, PermissionError, ValueError):  # it has just ended, or is another user's
+            if name.endswith(".json"):
+                found[file] = _CONTENT.validate_json(file.read_bytes())
+    return found
+
+
+def _inside(storage: Location, location: Location) -> str | None:
+    root, path = (each.text.partition("?")[0] if not each.is_local else each.text for each in (storage, location))
+    return path.removeprefix(f"{root}/") if path.startswith(f"{root}/") else None

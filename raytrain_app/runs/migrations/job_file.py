@@ -1,0 +1,38 @@
+"""Runs of an earlier format. Each keeps the defaults that it began with."""
+
+from typing import Any
+
+from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.config.schema.objective import objective_settings
+
+_SIMPO_BETA = 0.1
+
+
+def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of a job.yaml with format 1's behaviour written out, wherever a default has changed since."""
+    migrated = {key: dict(value) if isinstance(value, dict) else value for key, value in stored.items()}
+    model, evaluation, export = (migrated.setdefault(name, {}) for name in ("model", "eval", "export"))
+    model.setdefault("batch_norm", "frozen")
+    if isinstance(model.get("lora"), dict):
+        model["lora"] = {"train_tokens": [], **model["lora"]}
+    best = evaluation.setdefault("best", "loss")
+    is_lower_better = f"_{best}".endswith(("loss", "perplexity", "_kl"))
+    evaluation.setdefault("direction", "min" if is_lower_better else "max")
+    export.setdefault("checkpoint", "last")
+    objective = migrated.get("objective")
+    objective = objective if isinstance(objective, dict) else {"kind": objective}
+    if objective.get("kind") == "simpo":
+        migrated["objective"] = objective | {"beta": objective.get("beta") or _SIMPO_BETA}
+    return migrated
+
+
+def with_defaults_of_format_1(job: Job) -> Job:
+    """Returns the job that continues a run of format 1, given the job file that began it."""
+    if job.export.checkpoint == "auto":
+        job = updated(job, export={"checkpoint": "last"})
+    if job.model.batch_norm == "auto":
+        job = updated(job, model={"batch_norm": "frozen"})
+    objective = objective_settings(job.objective)
+    if objective.kind == "simpo" and objective.beta is None:
+        job = updated(job, objective={"beta": _SIMPO_BETA})
+    return job

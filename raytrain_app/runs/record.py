@@ -1,0 +1,76 @@
+"""A run's job.yaml: the resolved job, and a record of what it was resolved from."""
+
+import re
+from dataclasses import asdict, dataclass
+from datetime import date
+from functools import lru_cache
+
+from pydantic import TypeAdapter
+
+from raytrain_app.config import yaml_text
+from raytrain_app.config.loading import RECORD_KEY, load_job, parse_yaml
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.secrets import without_cluster_secrets
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.runs.migrations.job_file import from_format_1
+from raytrain_app.storage.location import Location
+
+FORMAT = 2
+ID_BYTES = 8
+# Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
+# the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens.
+TOKENISATION = 3
+
+
+@dataclass(frozen=True)
+class Record:
+    """What job.yaml holds beside the resolved job."""
+
+    started: str  # ISO date
+    content: dict[str, str]  # see identity.differences
+    versions: dict[str, str]
+    form: str | None = None  # the commonest form of training row, which decides how a prompt is formatted
+    tokenisation: int = 1  # the rules that the run began under, and keeps
+    first_format: int = 1  # the format that the run began in, whose defaults it keeps
+    id: str = ""  # tells this run's checkpoints from those of an earlier run with the same name
+
+
+class Unreadable(Exception):
+    """The file is not a run's job.yaml. The message says why."""
+
+
+def encoded(job: Job, record: Record) -> bytes:
+    return yaml_text.dump({**job.model_dump(), RECORD_KEY: {"format": FORMAT, **asdict(record)}}).encode()
+
+
+@lru_cache  # a command reads its run's job many times, and parsing YAML is slow
+def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
+    """Parses job.yaml. Raises `Unreadable` if the file is damaged, and `JobError` if its format is newer."""
+    try:
+        raw = without_cluster_secrets(parse_yaml(content, place))
+    except JobError:
+        raise Unreadable("it is not a YAML mapping") from None
+    fields = raw.get(RECORD_KEY)
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise Unreadable(f"it has no {RECORD_KEY}")
+    refuse_later_format(fields["format"], place)
+    try:
+        record = TypeAdapter(Record).validate_python(fields)
+        date.fromisoformat(record.started)
+        return load_job(from_format_1(raw) if fields["format"] == 1 else raw), record
+    except AttributeError:
+        raise Unreadable("a section is not a mapping") from None
+    except ValueError:
+        raise Unreadable(f"its {RECORD_KEY} is incomplete") from None
+    except JobError as error:
+        raise Unreadable(first_line(error)) from None
+
+
+def is_cut_short(content: bytes, record: Record) -> bool:
+    """Returns whether a file that parses lacks part of its last line, which holds the run's id."""
+    return len(record.id) < 2 * ID_BYTES and not re.search(rb"\sid: .*\n", content.rpartition(b"record:")[2])
+
+
+def refuse_later_format(written: int, place: Location) -> None:
+    if written > FORMAT:
+        raise JobError(f"{place}: written by a newer raytrain; upgrade to open this run.")

@@ -1,0 +1,105 @@
+"""`--fresh`: a new run takes the place of an old one, which stays whole until the new one has a checkpoint.
+
+Until then, the new run keeps its job and its metrics in a hidden folder. Its checkpoints lie beside the old run's,
+under other names.
+"""
+
+from collections.abc import Callable
+
+from raytrain_app.config.schema.job import Job
+from raytrain_app.errors import JobError
+from raytrain_app.runs import attempts, ownership, status
+from raytrain_app.runs import record as job_record
+from raytrain_app.runs.dependents import dependents_of
+from raytrain_app.runs.leases import holder_of
+from raytrain_app.runs.ownership import PENDING
+from raytrain_app.storage.location import Location
+
+_SPARE, _JOB = ".job.yaml", "job.yaml"
+_COMMITTED = "committed"  # is written before anything of the old run is deleted
+_COMMAND = "command"  # holds the token of the command that began the pending run
+_MOST_NAMED = 5
+
+
+def refuse_if_needed(run: Location, parts: list[Location], harm: str, remedy: str) -> None:
+    """Raises `JobError` if another run, or a running command, needs any of those parts of the run."""
+    others = dependents_of(run, parts)
+    if others:
+        named = ", ".join(map(str, others[:_MOST_NAMED])) + ", ..." * (len(others) > _MOST_NAMED)
+        raise JobError(
+            f"{harm}, which other runs need to resume or export: {named}. {remedy}, or first delete those runs."
+        )
+    command = holder_of(run.parent, *parts)
+    if command:
+        raise JobError(f"{harm}, which a running {command} needs. {remedy}, or wait for that command.")
+
+
+def refuse_to_replace(run: Location) -> None:
+    parts = [run / name for name in (*ownership.OUTPUTS, "exports")]
+    refuse_if_needed(run, parts, f"name: --fresh would delete the run in {run}", f"Use name={run.name}-2")
+
+
+def refuse_if_being_replaced(run: Location) -> None:
+    """Call it after saying that the run is needed, so that one of the two commands sees the other."""
+    if (run / PENDING / _JOB).exists() and holder_of(run.parent, run / PENDING):
+        raise JobError(f"{run}: a running raytrain train --fresh is replacing this run; wait for it, or stop it.")
+
+
+def begin_pending(run: Location, token: str, job_file: bytes) -> None:
+    (run / PENDING / _COMMAND).write_bytes(token.encode())
+    for name in (_SPARE, _JOB):
+        (run / PENDING / name).write_bytes(job_file)
+
+
+def replace_old_run(run: Location, job: Job) -> None:
+    """Moves the pending run up into the run's folder. If this is cut short, calling it again completes it."""
+    pending = run / PENDING
+    token = (pending / _COMMAND).read_bytes().decode()
+    (pending / _COMMITTED).write_bytes(b"")
+    ownership.delete_file(run / "result.json")  # first, so that the new run never looks finished
+    if (pending / _SPARE).exists():
+        (pending / _SPARE).move(run / _JOB)  # which works on a full disk too
+    ownership.delete_exports(run)
+    _delete_checkpoints(run, lambda other: other != token)
+    for match in filter(None, map(status.FILE.fullmatch, (run / attempts.FOLDER).listing())):
+        if match["token"] != token:
+            (run / attempts.FOLDER / match[0]).delete()
+    _delete_logs(run, job)
+    (run / _SPARE).write_bytes((run / _JOB).read_bytes())
+    for name in pending.file_sizes().keys() - {_JOB, _COMMAND, _COMMITTED}:
+        (pending / name).move(run / name)
+    _delete_pending(run)
+
+
+def settle(run: Location) -> None:
+    """Completes a replacement that was cut short if it had begun to delete, and otherwise keeps the old run."""
+    pending = run / PENDING
+    if not (pending / _JOB).exists():
+        pending.delete()
+    elif (pending / _COMMITTED).exists():
+        replace_old_run(run, job_record.decoded((pending / _JOB).read_bytes(), pending)[0])
+    else:
+        pending_token = (pending / _COMMAND).read_bytes().decode()
+        _delete_checkpoints(run, lambda token: token == pending_token)
+        _delete_pending(run)
+
+
+def _delete_pending(run: Location) -> None:
+    (run / PENDING / _JOB).delete()  # first, since it is what makes a run pending
+    (run / PENDING).delete()
+
+
+def _delete_checkpoints(run: Location, is_of_command: Callable[[str], bool]) -> None:
+    for match in filter(None, map(ownership.CHECKPOINT.fullmatch, (run / "checkpoints").listing())):
+        if is_of_command(attempts.age(match[2])[1]):
+            ownership.delete_checkpoint(run / "checkpoints" / match[0])
+
+
+def _delete_logs(run: Location, job: Job) -> None:
+    """Deletes the old run's metrics and reports. The new run's trackers have replaced their own files already."""
+    for name in ownership.FILES:
+        if name != ownership.OFFLINE_STEP or "wandb" not in job.report.trackers:
+            ownership.delete_file(run / name)
+    ownership.delete_from(run / "profiles")
+    if "tensorboard" not in job.report.trackers:
+        ownership.delete_from(run / "tensorboard")

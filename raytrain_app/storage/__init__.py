@@ -1,0 +1,1 @@
+"""Files on a disk or in object storage: locations, uploads, retries and manifests."""
