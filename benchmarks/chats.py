@@ -14,8 +14,8 @@ from common import SMOL, parser
 from transformers import AutoTokenizer
 
 from raytrain_app.config.schema.job import DataSection
-from raytrain_app.data.decoder import DecoderRows
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 
 
 def template(name: str) -> str:

@@ -19,7 +19,7 @@ from rivals import in_a_new_process
 from raytrain_app import load_job
 from raytrain_app.backends.fsdp import loading
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.data.sampler import sampler_for
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.model import products
 from raytrain_app.model.attention import portable
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory

@@ -16,8 +16,8 @@ from rivals import in_a_new_process
 from transformers import AutoModelForCausalLM
 
 import raytrain_app
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import inseparable
-from raytrain_app.data.sampler import sampler_for
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.runs.folder import RunFolder
 from raytrain_app.training.spec import RunSpec

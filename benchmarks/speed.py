@@ -15,7 +15,7 @@ from common import Timed, parser, timed_job
 
 from raytrain_app import Job, load_job
 from raytrain_app.config.schema.job import updated
-from raytrain_app.data.sampler import sampler_for
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.planning.choices import Hardware, choose_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.prepare.run import prepare_run

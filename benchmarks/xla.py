@@ -20,7 +20,7 @@ from raytrain_app import load_job
 from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.shapes import Shapes
 from raytrain_app.config.schema.job import updated
-from raytrain_app.data.sampler import sampler_for
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.runs.folder import RunFolder
 

@@ -15,10 +15,10 @@ from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.config.working_folder import refuse_what_ends_with_the_job
 from raytrain_app.data import in_memory
-from raytrain_app.data.classes import more_columns
-from raytrain_app.data.forms import forms_by_source
+from raytrain_app.data.formats.forms import forms_by_source
 from raytrain_app.data.in_memory import Rows
-from raytrain_app.data.sources import check_first_rows
+from raytrain_app.data.readers import check_first_rows
+from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
@@ -71,7 +71,7 @@ def _train(
     job: Job, fresh: bool, local_ray: LocalRay, stop: StopRequest, own: OwnCallbacks, metrics: Sequence[Metric]
 ) -> Result:
     from raytrain_app.backends.tasks import run_training
-    from raytrain_app.data.cache import FOLDER as TOKENS
+    from raytrain_app.data.cache.files import FOLDER as TOKENS
     from raytrain_app.launch.acceptance import check_launchable
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
@@ -164,7 +164,7 @@ def predict(
     refuse_secrets("--output", os.fspath(output))
     target = Location.of(output)
     with LocalRay(job) as local_ray, ProgressView() as view:
-        from raytrain_app.data.cache import FOLDER as TOKENS
+        from raytrain_app.data.cache.files import FOLDER as TOKENS
         from raytrain_app.inference.prediction import PredictionTask
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors
@@ -207,7 +207,7 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     job = load_job(job, overrides)
     _check_sources(job)
 
-    from raytrain_app.data.cache import FOLDER as TOKENS
+    from raytrain_app.data.cache.files import FOLDER as TOKENS
     from raytrain_app.launch.parallel_map import parallel_map
     from raytrain_app.model.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
@@ -227,7 +227,7 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
 def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) -> "Evaluation":
     """Evaluates a run's export, changing only the log in its folder. Generated replies are saved to `output`."""
     from raytrain_app.backends.tasks import run_evaluation
-    from raytrain_app.data.cache import FOLDER as TOKENS
+    from raytrain_app.data.cache.files import FOLDER as TOKENS
     from raytrain_app.inference.finished import FinishedRun
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors

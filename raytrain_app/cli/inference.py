@@ -11,8 +11,8 @@ from raytrain_app import api
 from raytrain_app.cli.arguments import AsJson, Overrides, Run
 from raytrain_app.config import yaml_text
 from raytrain_app.data.chat.reading import read_tools
+from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow
-from raytrain_app.data.sources.standard_input import piped_lines
 from raytrain_app.errors import JobError, first_line, printable
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.storage import text as encoding

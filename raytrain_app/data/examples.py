@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain_app.data.sampler import held_out
-from raytrain_app.data.sealed import open_sealed, release_pages
+from raytrain_app.data.batching.sampler import held_out
+from raytrain_app.data.cache.checksummed import open_sealed, release_pages
 from raytrain_app.errors import RunError
 from raytrain_app.storage.location import Location, storage_errors
 

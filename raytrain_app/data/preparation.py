@@ -8,15 +8,15 @@ from itertools import chain, islice
 from typing import Any
 
 from raytrain_app.config.schema.job import DataSection, Sources, listed
-from raytrain_app.data import cache
-from raytrain_app.data.chunks import Batch, Chunk, ChunkEncoder, chunked
-from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.cache import files as cache
 from raytrain_app.data.examples import Examples
-from raytrain_app.data.forms import Forms, forms_by_source
+from raytrain_app.data.formats.forms import Forms, forms_by_source
 from raytrain_app.data.images.fetching import stamp_of, with_images
+from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.rows import Row
-from raytrain_app.data.sources import Data, Wanted, open_sources
-from raytrain_app.data.stats import DataStats
+from raytrain_app.data.tokenize.chunks import Batch, Chunk, ChunkEncoder, chunked
+from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location, storage_errors
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
-from raytrain_app.data.forms import Pair
+from raytrain_app.data.formats.forms import Pair
 from raytrain_app.data.images.chats import ImageChatRows
+from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow, UnfitJob
-from raytrain_app.data.sources.standard_input import piped_lines
 from raytrain_app.errors import JobError, printable
 from raytrain_app.inference.generator import Generator
 from raytrain_app.reporting.tool_calls import Parsed

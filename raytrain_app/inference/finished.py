@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.config.schema.job import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
-from raytrain_app.data.forms import PAIR
+from raytrain_app.data.formats.forms import PAIR
 from raytrain_app.errors import JobError
 from raytrain_app.model.files import ADAPTER, Expected, find_files
 from raytrain_app.model.files.folder import parse_json

@@ -9,10 +9,10 @@ import torch
 
 from raytrain_app.config.loading import key_of, load_job
 from raytrain_app.config.schema.job import traits_of, updated, with_train_tokens
-from raytrain_app.data.forms import Content
-from raytrain_app.data.questions import Questions
+from raytrain_app.data.formats.forms import Content
+from raytrain_app.data.formats.questions import Questions
+from raytrain_app.data.readers.json.values import is_bare_chat
 from raytrain_app.data.rows import BadRow, Number
-from raytrain_app.data.sources.json_values import is_bare_chat
 from raytrain_app.errors import JobError
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.model.architectures import architecture_of

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.data.packing import Pack
 from raytrain_app.model.attention.spans import PORTABLE, Kernels, Spans
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.mixers.sequences import Sequences

@@ -13,9 +13,9 @@ from transformers import AutoConfig, GenerationConfig
 
 from raytrain_app.config.schema.job import Job, ModelSection, traits_of
 from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.data.formats.labels import keeps
 from raytrain_app.data.images.decoding import require_pillow
-from raytrain_app.data.labels import keeps
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
 from raytrain_app.model.files.folder import LABELS, TOKENIZER_FILES, matching

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from raytrain_app.config.schema.job import Recompute
-from raytrain_app.data.packing import Cost
+from raytrain_app.data.batching.packing import Cost
 from raytrain_app.errors import JobError, suggest
 from raytrain_app.model.heads import input_layer, output_layer, score_heads
 from raytrain_app.model.images import sees_images

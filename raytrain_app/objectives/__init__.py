@@ -10,8 +10,8 @@ from torch import Tensor
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.objective import objective_settings
-from raytrain_app.data.encoding import Encoded, RowEncoder
 from raytrain_app.data.examples import Example
+from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
 from raytrain_app.objectives.step import Confusion, Step
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_app.data.examples import Example, Role, by_reply, inseparable
-from raytrain_app.data.preferences import encode_pair
+from raytrain_app.data.formats.preferences import encode_pair
 from raytrain_app.objectives import Objective, Outputs
 from raytrain_app.objectives.step import Step, reference_values
 from raytrain_app.parallel.transfer import to_device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raytrain_app.data.examples import Example, Role, by_reply
-from raytrain_app.data.preferences import encode_verdict
+from raytrain_app.data.formats.preferences import encode_verdict
 from raytrain_app.objectives import Outputs
 from raytrain_app.objectives.judged import JudgedObjective, Replies, record_sides
 from raytrain_app.objectives.step import Step

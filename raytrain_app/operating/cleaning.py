@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from raytrain_app.config.schema.job import Job, exported_folders
-from raytrain_app.data.cache import FOLDER as TOKENS
+from raytrain_app.data.cache.files import FOLDER as TOKENS
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.operating.listing import find_runs, read_state
 from raytrain_app.reporting.events import Notice, Report

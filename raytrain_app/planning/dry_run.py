@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_app.data.packing import Pack
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.experts import fused_experts, is_given_every_token

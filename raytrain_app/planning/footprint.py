@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.data.batching.packing import Cost
+from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Cost
-from raytrain_app.data.prefixes import unshared_suffixes
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.building import meta_model

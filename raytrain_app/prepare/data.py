@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.config.schema.job import DataSection, Job, Sources, updated
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
-from raytrain_app.data.chunks import ChunkEncoder
-from raytrain_app.data.classes import more_columns
-from raytrain_app.data.encoding import Lengths
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
-from raytrain_app.data.sampler import sampler_for
-from raytrain_app.data.stats import DataStats
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.chunks import ChunkEncoder
+from raytrain_app.data.tokenize.class_rows import more_columns
+from raytrain_app.data.tokenize.encoder import Lengths
+from raytrain_app.data.tokenize.stats import DataStats
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.heads import classifies_images

@@ -5,12 +5,12 @@ from itertools import islice
 
 from raytrain_app.config.schema.job import Job, Sources, traits_of, updated
 from raytrain_app.config.schema.objective import objective_settings
-from raytrain_app.data.classes import more_columns
-from raytrain_app.data.forms import Forms
+from raytrain_app.data.formats.forms import Forms
+from raytrain_app.data.formats.labels import chosen_classes, labels_in
 from raytrain_app.data.images import references
-from raytrain_app.data.labels import chosen_classes, labels_in
 from raytrain_app.data.preparation import open_data
 from raytrain_app.data.rows import Row
+from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.source import starting_source
 

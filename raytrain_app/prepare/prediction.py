@@ -9,13 +9,13 @@ from typing import Any
 
 from raytrain_app.backends import backend_for
 from raytrain_app.config.schema.job import Job, Sources, listed, traits_of
-from raytrain_app.data.classes import encode_unlabelled, more_columns
-from raytrain_app.data.forms import Forms
+from raytrain_app.data.formats.forms import Forms
+from raytrain_app.data.formats.questions import Questions, encode_question
 from raytrain_app.data.preparation import Map, Prepared, Preparer
-from raytrain_app.data.questions import Questions, encode_question
-from raytrain_app.data.scored import encode_for_scoring
-from raytrain_app.data.sources import Data, Wanted, open_sources
-from raytrain_app.data.sources.paths import files_named_by
+from raytrain_app.data.readers import Data, Wanted, open_sources
+from raytrain_app.data.readers.finding.paths import files_named_by
+from raytrain_app.data.tokenize.class_rows import encode_unlabelled, more_columns
+from raytrain_app.data.tokenize.reward_rows import encode_for_scoring
 from raytrain_app.errors import JobError, RunError, counted, either
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS

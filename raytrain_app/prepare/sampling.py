@@ -12,18 +12,19 @@ import numpy as np
 
 from raytrain_app.config.schema.job import Job, SourceSection, listed, traits_of, updated
 from raytrain_app.config.schema.objective import objective_settings
-from raytrain_app.data.chunks import Chunk, ChunkEncoder
-from raytrain_app.data.classes import more_columns
-from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.batching.sampler import held_out, sampler_for
 from raytrain_app.data.examples import Role
-from raytrain_app.data.forms import Forms, forms_by_source
-from raytrain_app.data.packing import Pack
+from raytrain_app.data.formats.forms import Forms, forms_by_source
 from raytrain_app.data.preparation import rows_for
+from raytrain_app.data.readers import open_sources
+from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
-from raytrain_app.data.sampler import held_out, sampler_for
-from raytrain_app.data.sources import open_sources, paths
-from raytrain_app.data.stats import DataStats
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.chunks import Chunk, ChunkEncoder
+from raytrain_app.data.tokenize.class_rows import more_columns
+from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.data.tokenize.stats import DataStats
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, counted, first_line
 from raytrain_app.model.architectures import architecture_of
 from raytrain_app.model.limits import UNLIMITED

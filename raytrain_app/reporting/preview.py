@@ -13,10 +13,10 @@ from rich.text import Text
 
 from raytrain_app.config.schema.job import Job, listed
 from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example, Examples, Role, inseparable
 from raytrain_app.data.preparation import Prepared
-from raytrain_app.data.sampler import sampler_for
-from raytrain_app.data.stats import DataStats
+from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import counted, printable
 
 SAMPLES = 5

@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Pack
 from raytrain_app.model.tuning.method import ReadTensor
 from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.stopwatch import Stopwatch

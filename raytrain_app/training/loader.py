@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example
-from raytrain_app.data.sampler import sampler_for
 from raytrain_app.training.worker import Worker
 
 Batch = tuple[list[Example], list[Any]]  # the whole step's examples, and this rank's micro-batches

@@ -17,9 +17,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, inseparable
-from raytrain_app.data.packing import Pack
-from raytrain_app.data.sampler import sampler_for
 from raytrain_app.errors import RunError
 from raytrain_app.objectives.step import key_of
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from raytrain_app import JobError, RunError
-from raytrain_app.data import chunks
-from raytrain_app.data.sources import Data
+from raytrain_app.data.readers import Data
+from raytrain_app.data.tokenize import chunks
 from raytrain_app.launch.parallel_map import parallel_map
 from tests.support.encoding import everything, prepared
 from tests.support.jobs import write_rows

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.data.forms import PAIR, Pair
+from raytrain_app.data.formats.forms import PAIR, Pair
 from raytrain_app.data.rows import BadRow
 from tests.support.encoding import encode, encoder_for, served
 from tests.support.models import CHATML, tiny_tokenizer

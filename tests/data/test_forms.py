@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from raytrain_app.data.forms import Pair
+from raytrain_app.data.formats.forms import Pair
 from raytrain_app.data.rows import BadRow, UnfitJob
 from tests.support.encoding import decoded, encode, encoder_for
 from tests.support.models import tiny_tokenizer

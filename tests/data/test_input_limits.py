@@ -8,14 +8,16 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.cli.inference import _tools_in
 from raytrain_app.config.schema.job import SourceSection
-from raytrain_app.data import rows, sampler, sources
-from raytrain_app.data.forms import forms_by_source
+from raytrain_app.data import readers as sources
+from raytrain_app.data import rows
+from raytrain_app.data.batching import sampler
+from raytrain_app.data.formats.forms import forms_by_source
 from raytrain_app.data.images import fetching, references
+from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow
-from raytrain_app.data.sources.standard_input import piped_lines
 from raytrain_app.model.files import find_files, folder
 from raytrain_app.storage import small_files
-from tests.data.sources.reading import FORMS, opened, read, saved
+from tests.data.readers.reading import FORMS, opened, read, saved
 
 
 def job_with(train):

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from raytrain_app import JobError, api, load_job, plan
-from raytrain_app.data.sampler import Mixture, sampler_for
-from tests.data.sources.reading import read
+from raytrain_app.data.batching.sampler import Mixture, sampler_for
+from tests.data.readers.reading import read
 from tests.support import reference
 from tests.support.encoding import everything
 from tests.support.faults import StopAfter, weights_of

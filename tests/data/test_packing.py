@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
+from raytrain_app.data.batching.packing import Cost, assign_to_ranks
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Cost, assign_to_ranks
 
 
 def examples_of(lengths):

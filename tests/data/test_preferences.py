@@ -8,13 +8,13 @@ import pytest
 
 from raytrain_app import JobError, load_job
 from raytrain_app.api import preview
-from raytrain_app.data.chunks import ChunkEncoder
-from raytrain_app.data.encoding import Lengths
+from raytrain_app.data.batching.packing import Cost, assign_to_ranks
 from raytrain_app.data.examples import Role, by_reply
-from raytrain_app.data.packing import Cost, assign_to_ranks
-from raytrain_app.data.preferences import encode_pair, encode_verdict
+from raytrain_app.data.formats.preferences import encode_pair, encode_verdict
+from raytrain_app.data.formats.questions import Questions
 from raytrain_app.data.preparation import Preparer
-from raytrain_app.data.questions import Questions
+from raytrain_app.data.tokenize.chunks import ChunkEncoder
+from raytrain_app.data.tokenize.encoder import Lengths
 from raytrain_app.storage.location import Location
 from tests.support import templates
 from tests.support.encoding import decoded, encoder_for, everything

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raytrain_app.data.batching.prefixes import places, unshared_suffixes
 from raytrain_app.data.examples import Example
-from raytrain_app.data.prefixes import places, unshared_suffixes
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=2, max_size=7), min_size=1, max_size=12))

@@ -10,7 +10,7 @@ import pytest
 
 from raytrain_app import JobError
 from raytrain_app.config.schema.job import SourceSection
-from raytrain_app.data.sources import open_sources
+from raytrain_app.data.readers import open_sources
 from tests.data.chat.test_tools import call, chat
 from tests.support.encoding import everything, prepared
 from tests.support.jobs import spec_of, token_rows, write_rows
@@ -135,8 +135,8 @@ def test_a_very_long_document_is_tokenised_in_pieces_with_one_bos(tmp_path, monk
     (tmp_path / "book.txt").write_text("the sky is blue\n" * 20 + "red")
     tokenizer = tiny_tokenizer(None, "<s> $A")
     whole = prepared(tmp_path / "book.txt", tokenizer)
-    monkeypatch.setattr("raytrain_app.data.vocabulary.MAX_TEXT_CHARACTERS", 100)
-    monkeypatch.setattr("raytrain_app.data.vocabulary._PIECE_CHARACTERS", 50)
+    monkeypatch.setattr("raytrain_app.data.tokenize.vocabulary.MAX_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr("raytrain_app.data.tokenize.vocabulary._PIECE_CHARACTERS", 50)
     assert prepared(tmp_path / "book.txt", tokenizer, storage=tmp_path / "other").fingerprint == whole.fingerprint
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain_app.data.sampler import Mixture, _order
+from raytrain_app.data.batching.sampler import Mixture, _order
 
 
 def one_source(rows, batch_size, shuffle, seed):

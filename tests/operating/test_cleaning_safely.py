@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from raytrain_app import JobError
-from raytrain_app.data.cache import FOLDER as TOKENS
+from raytrain_app.data.cache.files import FOLDER as TOKENS
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.operating import cleaning, listing
 from raytrain_app.runs.leases import Lease

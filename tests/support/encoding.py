@@ -5,12 +5,12 @@ from functools import cache
 from itertools import groupby
 
 from raytrain_app.config.schema.job import DataSection
-from raytrain_app.data.chunks import ChunkEncoder
-from raytrain_app.data.decoder import DecoderRows
-from raytrain_app.data.encoder_decoder import EncoderDecoderRows
-from raytrain_app.data.encoding import Lengths
 from raytrain_app.data.preparation import Preparer
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.chunks import ChunkEncoder
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.encoder import Lengths
+from raytrain_app.data.tokenize.encoder_decoder import EncoderDecoderRows
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.storage.location import Location
 from tests.support.models import tiny_tokenizer
 from tests.support.templates import replies_in

@@ -13,8 +13,8 @@ from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.backends.fsdp.outputs import FsdpOutputs
 from raytrain_app.config.schema.job import ParallelSection, TrainSection
+from raytrain_app.data.batching.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.errors import counted
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.batch_norm import StepStatistics

@@ -13,8 +13,8 @@ from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import load_sharded
 from raytrain_app.backends.fsdp.sizing import choose_memory_settings
 from raytrain_app.config.schema.job import traits_of, updated
-from raytrain_app.data.packing import Cost
-from raytrain_app.data.sampler import sampler_for
+from raytrain_app.data.batching.packing import Cost
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.errors import counted
 from raytrain_app.model.architectures import collator_for
 from raytrain_app.model.attention.spans import PORTABLE, Kernels

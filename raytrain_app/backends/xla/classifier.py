@@ -11,9 +11,9 @@ import torch
 
 from raytrain_app.backends.xla.engine import XlaEngine
 from raytrain_app.backends.xla.shapes import Arrays, pad_rows
-from raytrain_app.data.classes import ClassExample
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Pack
+from raytrain_app.data.tokenize.class_rows import ClassExample
 from raytrain_app.model.base import DTYPES
 from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.images.pixels import Pixels

@@ -18,8 +18,8 @@ from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.backends.xla.loading import Loaded
 from raytrain_app.backends.xla.shapes import Arrays, Shapes
 from raytrain_app.config.schema.job import Job
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.data.packing import Pack
 from raytrain_app.errors import JobError, counted
 from raytrain_app.model.tuning.method import ReadTensor
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero

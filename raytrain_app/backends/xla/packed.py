@@ -13,8 +13,8 @@ from raytrain_app.backends.xla.loading import Loaded
 from raytrain_app.backends.xla.rows import PackedRows, RowShapes
 from raytrain_app.backends.xla.shapes import Arrays, Shapes
 from raytrain_app.config.schema.job import Job
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.data.packing import Pack
 
 _WARM_UP_STEPS = 2  # a graph's first run may change how its results are sharded, and its second then compiles too
 

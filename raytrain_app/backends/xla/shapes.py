@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.data.packing import Pack
 
 SHORTEST = 64
 

@@ -12,7 +12,7 @@ from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, T
 from raytrain_app.data.chat.special_tokens import TypedTokens
 from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
 from raytrain_app.data.rows import BadRow
-from raytrain_app.data.vocabulary import Vocabulary, unmarked
+from raytrain_app.data.tokenize.vocabulary import Vocabulary, unmarked
 
 _MOST_FORMATS = 64  # one for each set of template arguments
 _TAKEN_FOR_REAL = "the model reads as the real token; to tokenise it as ordinary text, set data.special_tokens: text"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from raytrain_app.data.chat.messages import REASONING, Chat
-from raytrain_app.data.vocabulary import as_plain_text
+from raytrain_app.data.tokenize.vocabulary import as_plain_text
 
 _TYPED = ("content", REASONING, "tool_calls")
 

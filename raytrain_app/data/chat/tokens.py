@@ -9,7 +9,7 @@ from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.chat.replies import Reply, Transcript
 from raytrain_app.data.chat.reply_format import common_length
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.vocabulary import Located, Vocabulary
+from raytrain_app.data.tokenize.vocabulary import Located, Vocabulary
 
 _TAIL = 6  # tokens
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, Chat, ChatImage, Message
-from raytrain_app.data.decoder import DecoderRows
-from raytrain_app.data.encoding import Encoded, Lengths
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.data.forms import Content
+from raytrain_app.data.formats.forms import Content
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import checked
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.images.references import Reference
 from raytrain_app.data.rows import BadRow, UnfitJob
-from raytrain_app.data.vocabulary import ImageProcessor
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.encoder import Encoded, Lengths
+from raytrain_app.data.tokenize.vocabulary import ImageProcessor
 from raytrain_app.errors import counted, first_line
 
 _TYPED_MARK = "<image>"  # as LLaVA's and LLaMA-Factory's data has it

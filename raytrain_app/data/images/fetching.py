@@ -10,12 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.data.forms import Forms
+from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images import references
 from raytrain_app.data.images.reach import OutOfReach, Reach, name_of
 from raytrain_app.data.images.references import Reference
+from raytrain_app.data.readers import Data
 from raytrain_app.data.rows import BadRow, Row
-from raytrain_app.data.sources import Data
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location, cause_of
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from raytrain_app.data.chat.messages import image_in_part, is_image_part
 from raytrain_app.data.chat.reading import unpacked
+from raytrain_app.data.formats.templates import field_of
 from raytrain_app.data.rows import BadRow, Cells, is_null
-from raytrain_app.data.templates import field_of
 
 Reference = str | bytes  # a path or a URI, or the file's own bytes
 

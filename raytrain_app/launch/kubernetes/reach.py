@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 from raytrain_app.config.schema.job import Job, listed, model_locations
-from raytrain_app.data.sources.paths import is_on_hub
+from raytrain_app.data.readers.finding.paths import is_on_hub
 from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Object
 from raytrain_app.launch.portable_job import is_uri, model_folders, template_file

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.job import Job, SourceSection, listed, updated
-from raytrain_app.data.classes import more_columns
-from raytrain_app.data.forms import Forms
+from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import SUFFIXES
 from raytrain_app.data.images.fetching import files_named
-from raytrain_app.data.sources import Data, check_first_rows, open_sources, paths
-from raytrain_app.data.sources.image_folders import FORMAT as IMAGE_FOLDER
-from raytrain_app.data.sources.selection import split_and_selection
+from raytrain_app.data.readers import Data, check_first_rows, open_sources
+from raytrain_app.data.readers.finding import paths
+from raytrain_app.data.readers.image_folders import FORMAT as IMAGE_FOLDER
+from raytrain_app.data.readers.selection import split_and_selection
+from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.portable_job import model_folders, portable_settings
 from raytrain_app.reporting.events import Notice, Report

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import torch
 
-from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.model.architectures.classifiers import (
     DecoderClassifier,
     EncoderClassifier,

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForImageClassification
 
-from raytrain_app.data.classes import ClassRows, DecoderClassRows, ImageClassRows
-from raytrain_app.data.encoding import RowEncoder
-from raytrain_app.data.packing import Pack
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.tokenize.class_rows import ClassRows, DecoderClassRows, ImageClassRows
+from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.model.architectures.decoder import DecoderCollator
 from raytrain_app.model.architectures.scoring import ScoringDecoder
 from raytrain_app.model.images.pixels import Pixels

@@ -12,10 +12,10 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from raytrain_app.data.decoder import DecoderRows
-from raytrain_app.data.encoding import RowEncoder
-from raytrain_app.data.packing import Pack
-from raytrain_app.data.prefixes import places, unshared_suffixes
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.batching.prefixes import places, unshared_suffixes
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.errors import JobError
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.windows import chunk_size

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from raytrain_app.data.encoder_decoder import EncoderDecoderRows
-from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.batching.prefixes import shared_sources
 from raytrain_app.data.examples import IGNORED, Tokens
-from raytrain_app.data.packing import Pack
-from raytrain_app.data.prefixes import shared_sources
+from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.data.tokenize.encoder_decoder import EncoderDecoderRows
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.micro_batch import Collator, MicroBatch

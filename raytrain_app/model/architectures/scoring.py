@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification
 
-from raytrain_app.data.encoding import RowEncoder
-from raytrain_app.data.scored import ScoredDecoderRows, ScoredEncoderDecoderRows
+from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.data.tokenize.reward_rows import ScoredDecoderRows, ScoredEncoderDecoderRows
 from raytrain_app.model.architectures.decoder import Decoder
 from raytrain_app.model.architectures.encoder_decoder import EncoderDecoder
 

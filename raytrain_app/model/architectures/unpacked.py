@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Tokens
-from raytrain_app.data.packing import Pack
 from raytrain_app.model.micro_batch import Collator, MicroBatch
 from raytrain_app.parallel.slices import Slices
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
-from raytrain_app.data.encoding import RowEncoder
+from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import ImageFile
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.images.decoding import decode
-from raytrain_app.data.packing import Pack
+from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.model.architectures.decoder import Decoder, DecoderCollator
 from raytrain_app.model.architectures.unpacked import UnpackedCollator
 from raytrain_app.model.attention.spans import Span

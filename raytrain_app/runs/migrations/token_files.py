@@ -17,14 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_app.config.schema.job import Sources
-from raytrain_app.data import cache
+from raytrain_app.data.cache import files as cache
+from raytrain_app.data.cache.checksummed import open_sealed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.examples import IGNORED, Example, Origin, record_batch
-from raytrain_app.data.forms import Content, Forms, Pair
+from raytrain_app.data.formats.forms import Content, Forms, Pair
 from raytrain_app.data.preparation import Prepared, Preparer, open_data
 from raytrain_app.data.rows import BadRow, Row
-from raytrain_app.data.sealed import open_sealed
-from raytrain_app.data.stats import DataStats
+from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.storage.location import Location, storage_errors
 
 

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from raytrain_app.config.schema.job import Sources
-from raytrain_app.data.forms import TOKENISED
+from raytrain_app.data.formats.forms import TOKENISED
 from raytrain_app.data.preparation import Prepared, Preparer
 from raytrain_app.errors import JobError
 from raytrain_app.reporting.events import Notice, Report

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from raytrain_app.config.schema.job import traits_of
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example, inseparable
-from raytrain_app.data.sampler import sampler_for
 from raytrain_app.objectives.step import Tally
 from raytrain_app.training.evaluation.evaluator import eval_batches
 from raytrain_app.training.measuring import begin_step, objective_metrics

@@ -11,9 +11,9 @@ from datetime import date
 import pytest
 
 from raytrain_app.config.schema.job import DataSection
-from raytrain_app.data.decoder import DecoderRows
 from raytrain_app.data.rows import BadRow
-from raytrain_app.data.vocabulary import Vocabulary
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from tests.support import templates
 from tests.support.templates import TOOLS, assistant, result, user
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from raytrain_app.data.sealed import open_sealed
+from raytrain_app.data.cache.checksummed import open_sealed
 from raytrain_app.launch.ray.local.session import private_environment
 from raytrain_app.storage.location import Location
 from tests.support import reference

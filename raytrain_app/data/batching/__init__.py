@@ -1,0 +1,1 @@
+"""Chooses each step's rows, and packs their examples for the ranks."""

@@ -1,0 +1,1 @@
+"""The formats of rows: which columns hold a row's prompt, replies, preferences or label."""

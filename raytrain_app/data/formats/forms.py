@@ -1,0 +1,259 @@
+"""Detects a row's form (chat, prompt and completion, text or tokens) and reads its content."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from raytrain_app.config.schema.job import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
+from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.reading import read_chat, unpacked
+from raytrain_app.data.formats.misfits import PAIRS, is_marked_bad, refuse_preferences, unused_columns
+from raytrain_app.data.formats.templates import MissingColumn, Template, as_text, field_of
+from raytrain_app.data.rows import MASKS, BadRow, Cells
+
+PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
+CHATS = ("messages", "conversations", "conversation")
+_QUERY, _SEGMENTS = "query and response", "segments"
+# The columns that identify each form. The first match wins.
+_KNOWN = {
+    ("input_ids",): TOKENISED,
+    ("messages",): "messages",
+    ("prompt", "completion"): PAIR,
+    ("conversations",): "ShareGPT",
+    ("conversation",): "ShareGPT",
+    ("instruction", "output"): ALPACA,
+    ("instruction", "response"): ALPACA,
+    ("text",): TEXT,
+    ("query", "response"): _QUERY,
+    ("segments",): _SEGMENTS,
+}
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    input_ids: Any
+    labels: Any
+    masks: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenisedReply:
+    columns: tuple[tuple[str, Any], ...]  # the name and the token ids of the prompt, and then of the reply
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    completion: str
+    system: str | None
+    arguments: Any = None  # for the chat template
+    is_verbatim: bool = False  # the texts are the halves of one, which no chat template may come between
+
+
+@dataclass(frozen=True)
+class Segments:
+    texts: list[tuple[str, bool]]  # each with whether it is a target
+
+
+Content = Tokenised | TokenisedReply | Pair | Chat | Segments | str  # a str is a plain document
+
+
+def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
+    """Returns each source of `key`, such as `data.train`, with the way that its rows are read."""
+    items = listed(sources)
+    names = [f"{key}[{index}]" if len(items) > 1 else key for index in range(len(items))]
+    return [(item, Forms(data, item, name, len(items) > 1)) for item, name in zip(items, names, strict=True)]
+
+
+class Forms:
+    """Reads the rows of one source. The source's own templates take the place of the `data` section's."""
+
+    def __init__(self, data: DataSection, source: SourceSection | None = None, key: str = "data", mixed: bool = False):
+        own = {name: value for name in RowReading.model_fields if (value := getattr(source, name, None)) is not None}
+        replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
+        if "prompt" in own or "completion" in own:  # the other half may still come from the section
+            replaced -= {"prompt", "completion"}
+        self.data = data.model_copy(update=dict.fromkeys(replaced) | own)
+        self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in RowReading.model_fields}
+        self._key, self._is_mixed = key, mixed
+        self._shares_templates = mixed and not replaced
+        self.is_told = any(getattr(self.data, name) for name in FORM_KEYS)  # or else each row's form is detected
+        self.system = self.data.system or None
+        self.prompt, self._completion, self.text, self.chosen, self.rejected, self.label = (
+            Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
+            for name in ("prompt", "completion", "text", "chosen", "rejected", "label")
+        )
+
+    @property
+    def settings(self) -> list[Any]:
+        """All that decides how a row is read."""
+        return [getattr(self.data, name) for name in RowReading.model_fields]
+
+    def with_images_of(self, source: SourceSection) -> Self:
+        """Returns these forms, with any keys by which another source says where its images are."""
+        forms = copy.copy(self)
+        forms.data = self.data.model_copy(update=source.model_dump(include={"image", "image_root"}, exclude_none=True))
+        return forms
+
+    def wanted_columns(self) -> list[tuple[str, ...]]:
+        """Returns each set of columns that the job can read a row from."""
+        if self.data.chosen or self.data.rejected:
+            return [(*(self.prompt.fields if self.data.prompt else ()), *self.chosen.fields, *self.rejected.fields)]
+        if self.data.prompt or self.data.completion:
+            replies = [self._completion.fields, *([] if self.data.completion else PAIRS[:1])]
+            return [(*self.prompt.fields, *fields) for fields in replies]
+        if self.data.text or self.data.messages:
+            return [(self.data.messages,) if self.data.messages else tuple(self.text.fields)]
+        return [*_KNOWN, *PAIRS]
+
+    def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
+        """Returns the name of the row's form, and the row's content."""
+        cells = Cells(columns)
+        if not self.is_told:
+            return self._detected(cells)
+        try:
+            return self._as_told(cells)
+        except MissingColumn as error:
+            if not self.data.completion:
+                refuse_preferences(cells)
+            if not self._shares_templates:
+                raise
+            raise MissingColumn(
+                f"{error} The templates under data apply to every source; move them into the sources that have their "
+                'columns, as in {path: ..., prompt: "{question}", completion: "{answer}"}.'
+            ) from None
+
+    def is_marked_bad(self, columns: Mapping[str, Any]) -> bool:
+        """Tells whether the row is an answer to avoid. A template may use such a column for anything, though."""
+        return not (self.data.prompt or self.data.completion or self.data.text) and is_marked_bad(Cells(columns))
+
+    def findings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
+        """Describes the columns that suggest another kind of data, unless the job has said what to read."""
+        return set() if self.is_told or form == TOKENISED else set(unused_columns(Cells(columns), form == TEXT))
+
+    def references(self, columns: Mapping[str, Any]) -> list[str] | None:
+        """Returns the texts in the `references` column, or None if the job names none."""
+        if not self.data.references:
+            return None
+        key, path = self._keys["references"], self.data.references.strip().removeprefix("{").removesuffix("}")
+        value = field_of(key, columns, path)
+        value = unpacked(path, value) if isinstance(value, str) and value.lstrip().startswith('["') else value
+        texts = [as_text(path, item) for item in (value if isinstance(value, list) else [value])]
+        if not any(map(str.strip, texts)):
+            raise BadRow(f"{key} names {path}, which is blank; fill it in or remove the row.")
+        return list(filter(str.strip, texts))
+
+    def _as_told(self, cells: Cells) -> tuple[str, Content]:
+        data, columns = self.data, cells.columns
+        if data.text:
+            return TEXT, self.text.fill(columns)
+        if data.messages:
+            turns = field_of(self._keys["messages"], columns, data.messages)
+            return "messages", self.chat_of(cells, data.messages, turns)
+        prompt, completion = self.prompt.fill(columns), self._completion.fill(columns)
+        return PAIR, Pair(prompt, completion, self.system, cells["chat_template_kwargs"])
+
+    def _detected(self, cells: Cells) -> tuple[str, Content]:
+        present = [names for names in _KNOWN if cells.names.issuperset(names)]
+        # A table that mixes forms leaves the other forms' cells empty.
+        filled = [names for names in present if any(cells[name] is not None for name in names)]
+        names = next(iter(filled or present), None)
+        form = _KNOWN[names] if names else None
+        content = self._known(form, names, cells) if form and names else None
+        if content is None or (isinstance(content, Chat) and content.messages[-1]["role"] != "assistant"):
+            refuse_preferences(cells)
+        if form is None or content is None:
+            raise BadRow(
+                f"the columns ({column_names(cells)}) are not a known form; name them with templates"
+                + (
+                    f' in {self._key}, as in {{path: ..., prompt: "{{question}}", completion: "{{answer}}"}}.'
+                    if self._is_mixed
+                    else ', such as data.prompt: "{question}" and data.completion: "{answer}", or with data.messages.'
+                )
+            )
+        return form, content
+
+    def _known(self, form: str, names: tuple[str, ...], cells: Cells) -> Content:
+        first, last = cells[names[0]], cells[names[-1]]
+        if form == TOKENISED:
+            masks = {name: unpacked(name, cells[name]) for name in MASKS if cells[name] is not None}
+            return Tokenised(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
+        if form == TEXT:
+            if half := [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]:
+                refuse_preferences(cells)
+                raise BadRow(f"the row has {half[0]} beside text; say what to train on with data.text or data.prompt.")
+            return self.text.fill(cells.columns)
+        if form == _SEGMENTS:
+            return _segments(unpacked("segments", first))
+        if form in (ALPACA, _QUERY):
+            return self._with_history(cells, names, instruction_of(cells, names[0]), as_text(names[1], last))
+        if form != PAIR:
+            return self.chat_of(cells, names[0], first)
+        if are_messages(first):
+            reply = unpacked("completion", last) if are_messages(last) else [{"role": "assistant", "content": last}]
+            return self.chat_of(cells, "prompt", as_context(unpacked("prompt", first)) + reply)
+        return self._turns(cells, [self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
+
+    def _with_history(self, cells: Cells, names: tuple[str, ...], prompt: str, reply: str) -> Content:
+        if not prompt or not reply.strip():
+            refuse_preferences(cells)
+            raise BadRow(f"the {names[1] if prompt else names[0]} is blank; fill it in or remove the row.")
+        return self._turns(cells, [*self.history_of(cells), prompt, reply])
+
+    def history_of(self, cells: Cells) -> list[str]:
+        history = unpacked("history", cells["history"]) or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadRow('history is not a list of pairs; write [["question", "answer"], ...].')
+        return [text for pair in history for text in pair]
+
+    def _turns(self, cells: Cells, texts: list[str]) -> Content:
+        """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
+        if len(texts) == 2 and not unpacked("tools", cells["tools"]):
+            return Pair(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
+        return self.chat_of(cells, "the row", as_turns(texts))
+
+    def chat_of(self, cells: Cells, name: str, turns: Any) -> Chat:
+        chat = read_chat(name, turns, cells["tools"] or cells["functions"], cells["chat_template_kwargs"])
+        return chat.with_system(self.system_of(cells))
+
+    def system_of(self, cells: Cells) -> str | None:
+        own = as_text("system", cells["system"])
+        return own if own.strip() else self.system
+
+
+def instruction_of(cells: Cells, name: str) -> str:
+    """Returns the text of a prompt's column. Alpaca's instruction is followed by the row's input."""
+    given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
+    return "\n\n".join(filter(str.strip, given))
+
+
+def as_turns(texts: list[Any]) -> list[Any]:
+    """Returns the messages of texts that the user and the assistant say in turn."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def column_names(cells: Cells) -> str:
+    """Lists a row's first columns, for an error."""
+    return ", ".join(list(cells.columns)[:20])
+
+
+def as_context(turns: list[Any]) -> list[Any]:
+    """Marks a prompt's messages, so that none of them is trained on."""
+    return [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in turns]
+
+
+def _segments(given: Any) -> Segments:
+    """Reads Axolotl's template-free format."""
+    items = given if isinstance(given, list) else []
+    if not items or not all(isinstance(i, dict) and isinstance(i.get("text"), str) and "label" in i for i in items):
+        raise BadRow('segments is not a list of objects; write [{"text": "...", "label": true}, ...].')
+    return Segments([(item["text"], bool(item["label"])) for item in items])
+
+
+def are_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_TEXT.fullmatch(value))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

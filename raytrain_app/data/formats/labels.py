@@ -1,0 +1,60 @@
+"""Chooses a classifier's classes and their order, from the training data and from what the checkpoint knows."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from raytrain_app.config.schema.objective import MOST_CLASSES
+from raytrain_app.data.formats.forms import Forms
+from raytrain_app.data.rows import BadRow, ClassIndex, Row
+from raytrain_app.data.tokenize.class_rows import label_of
+from raytrain_app.errors import JobError
+
+
+def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:
+    """Returns the rows' labels: in the data set's own order if it has one, or else sorted, numbers by their value."""
+    found: dict[str, tuple[int, float, str]] = {}
+    first_problem = None
+    for row, forms in rows:
+        try:
+            name = label_of(forms, row.columns)
+        except BadRow as error:  # encoding the row reports it, unless there is no class to encode it for
+            first_problem = first_problem or f"{row.place}: {row.problem or error}"
+            continue
+        if name not in found:
+            value = forms.label.value(row.columns)
+            number = value if isinstance(value, ClassIndex) else int(name) if re.fullmatch(r"-?[0-9]+", name) else None
+            found[name] = (number is None, number or 0, name)
+        if len(found) > MOST_CLASSES:
+            raise JobError(
+                f"{row.place}: there may be {MOST_CLASSES:,} classes at most; check that data.label names the class."
+            )
+    if not found:
+        raise JobError(first_problem or "data.train: the data has no rows; give a file that has some.")
+    return sorted(found, key=found.__getitem__)
+
+
+def chosen_classes(labels: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Returns the checkpoint's classes, in the data's spelling, if it knows every label. Otherwise, the labels."""
+    spelling = {label.casefold(): label for label in labels}
+    if len(spelling) == len(labels) and spelling.keys() <= {name.casefold() for name in known}:
+        return _distinct([name if name in labels else spelling.get(name.casefold(), name) for name in known])
+    if len(labels) < 2:
+        raise JobError(
+            f"data.train: every row has the label {labels[0]!r}, and a classifier needs two; add other rows, or check "
+            "data.label. In a folder of images, the outermost subfolders are the classes."
+        )
+    return list(labels)
+
+
+def keeps(classes: Sequence[str], known: Sequence[str]) -> bool:
+    """Tells whether a head for the `known` classes serves these: they have its names, or are its indices."""
+    folded = [[name.casefold() for name in names] for names in (classes, _distinct(known))]
+    return folded[0] == folded[1] or list(classes) == list(map(str, range(len(known))))
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Numbers a name that comes again, as ImageNet's `crane` does."""
+    distinct: dict[str, None] = {}
+    for index, name in enumerate(names):
+        distinct[f"{name} ({index})" if name in distinct else name] = None
+    return list(distinct)

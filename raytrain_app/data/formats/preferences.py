@@ -1,0 +1,217 @@
+"""Reads rows that judge their replies: a pair of a chosen and a rejected reply, or one reply with a verdict."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from raytrain_app.config.registry import objectives_for
+from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.reading import unpacked, without_last_reply
+from raytrain_app.data.examples import Role
+from raytrain_app.data.formats.forms import (
+    ALPACA,
+    CHATS,
+    PAIR,
+    TEXT,
+    TOKENISED,
+    Content,
+    Forms,
+    Pair,
+    TokenisedReply,
+    are_messages,
+    as_context,
+    as_turns,
+    column_names,
+    instruction_of,
+)
+from raytrain_app.data.formats.misfits import PAIRS, VERDICTS
+from raytrain_app.data.formats.templates import Template, as_text, field_of
+from raytrain_app.data.rows import BadRow, Cells, UnfitJob, folded, is_null
+from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
+from raytrain_app.errors import either
+
+Side = str | list[Any]  # a prompt or a reply, as text or as messages
+
+_PROMPTS = ("prompt", *CHATS, "instruction", "query", "question", "input")
+_SWIFT = ("rejected_response", "rejected_messages")  # ms-swift's chosen reply ends the row's messages
+_GOOD = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+
+
+def encode_pair(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+    form, replies = read_pair(encoder.forms, Cells(columns))
+    return encode_replies(encoder, form, replies, (Role.CHOSEN, Role.REJECTED), columns)
+
+
+def encode_verdict(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+    role = Role.DESIRABLE if _is_good(encoder.forms, Cells(columns)) else Role.UNDESIRABLE
+    form, reply = read_reply(encoder.forms, Cells(columns))
+    return encode_replies(encoder, form, [reply], [role], columns)
+
+
+def encode_replies(
+    encoder: RowEncoder, form: str, replies: Sequence[Content], roles: Sequence[Role], columns: Mapping[str, Any]
+) -> Encoded:
+    """Encodes each reply as supervised tuning would. Only a good reply is a reference for generated ones."""
+    joined = Encoded([], form=form)
+    for content, role in zip(replies, roles, strict=True):
+        encoded = encoder.encode_content(form, content)
+        first, *later = encoded.examples
+        examples = [replace(first, role=role), *(replace(example, role=Role.CONTINUED) for example in later)]
+        if role in (Role.REJECTED, Role.UNDESIRABLE):
+            examples = [replace(example, references=[], calls=None) for example in examples]
+        elif references := encoder.forms.references(columns):
+            examples[-1] = replace(examples[-1], references=references)
+        joined = replace(
+            encoded,
+            examples=joined.examples + examples,
+            closers=joined.closers | encoded.closers,
+            inner_ids=joined.inner_ids | encoded.inner_ids,
+            findings=joined.findings | encoded.findings,
+        )
+    return joined
+
+
+def is_a_pair(forms: Forms, cells: Cells) -> bool:
+    if forms.data.chosen or forms.data.rejected:
+        return forms.chosen.fits(cells.columns) and forms.rejected.fits(cells.columns)
+    return any(cells[worse] is not None for _, worse in PAIRS) or any(cells[name] is not None for name in _SWIFT)
+
+
+def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
+    """Returns the name of the row's form, and the prompt with each of its replies, the chosen one first."""
+    if cells["prompt_ids"] is not None and not (forms.data.chosen or forms.data.rejected):
+        return TOKENISED, [_tokenised(cells, name) for name in ("chosen_ids", "rejected_ids")]
+    chosen, rejected = _replies(forms, cells)
+    if isinstance(chosen, list) and isinstance(rejected, list) and _begins_with_a_prompt(chosen):
+        shared = _shared_length(chosen, rejected)
+        chats = (as_context(chat[:shared]) + chat[shared:] for chat in (chosen, rejected))
+        return "messages", [forms.chat_of(cells, "the pair", chat) for chat in chats]
+    form, prompt = _prompt(forms, cells)
+    if prompt is not None:
+        return form, [_joined(forms, cells, prompt, reply) for reply in (chosen, rejected)]
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        raise UnfitJob(f"none of the columns ({column_names(cells)}) holds the prompt; name it with data.prompt.")
+    # The prompt is what the texts share, up to a space, since a word's first token begins with its space.
+    shared = max(0, chosen[: _shared_length(chosen, rejected)].replace("\n", " ").rfind(" "))
+    return "two texts", [Pair(text[:shared], text[shared:], None, is_verbatim=True) for text in (chosen, rejected)]
+
+
+def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
+    """Reads a row with one reply. In a whole chat, that is the last, and the earlier ones are its prompt."""
+    if cells["prompt_ids"] is not None:
+        return TOKENISED, _tokenised(cells, "completion_ids")
+    form, content = forms.read(cells.columns)
+    if isinstance(content, Chat) and form != PAIR and content.trained_turns:
+        last = content.trained_turns[-1]
+        earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in content.messages[:last]]
+        content = content.with_messages([*earlier, *content.messages[last:]])
+    return PAIR if form == TEXT else form, content  # a judged text is never cut into windows
+
+
+def _is_good(forms: Forms, cells: Cells) -> bool:
+    name = forms.label.key if forms.data.label else next((each for each in VERDICTS if each in cells.names), None)
+    if name is None:
+        raise _wrong_kind(
+            forms, cells, 'a reply that is labelled true or false; name its column as data.label: "{good}"'
+        )
+    given = as_text(name, forms.label.value(cells.columns) if forms.data.label else cells[name])
+    if folded(given) not in _GOOD:
+        raise BadRow(f"{name} is {given[:40]!r}; use true or 1 for a good reply, and false or 0 for a bad one.")
+    return _GOOD[folded(given)]
+
+
+def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
+    if forms.data.chosen or forms.data.rejected:
+        return _filled(forms.chosen, cells), _filled(forms.rejected, cells)
+    present = [pair for pair in PAIRS if cells.names.issuperset(pair)]
+    if names := next((pair for pair in present if cells[pair[0]] is not None), next(iter(present), None)):
+        return _side(names[0], cells[names[0]]), _side(names[1], cells[names[1]])
+    name = next((name for name in _SWIFT if cells[name] is not None), None)
+    if name is None or cells["messages"] is None:
+        advice = 'name their columns as data.chosen: "{better}" and data.rejected: "{worse}"'
+        raise _wrong_kind(forms, cells, f"a chosen and a rejected reply; {advice}")
+    chosen, rejected = _side("messages", unpacked("messages", cells["messages"])), _side(name, cells[name])
+    if isinstance(rejected, list) and _begins_with_a_prompt(rejected):
+        return chosen, rejected
+    return chosen, without_last_reply(_as_messages(chosen, "user")) + _as_messages(rejected, "assistant")
+
+
+def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
+    if forms.data.prompt:
+        return PAIR, _filled(forms.prompt, cells)
+    if column := forms.data.messages:
+        return "messages", _side(column, unpacked(column, field_of("data.messages", cells.columns, column)))
+    present = [name for name in _PROMPTS if name in cells.names]
+    name = next((name for name in present if cells[name] is not None), next(iter(present), None))
+    if name is None:
+        return PAIR, None
+    if name == "input" and "preferred_output" in cells.names:  # OpenAI's has the messages and the tools
+        return "messages", _side("input.messages", field_of("the row", _openai_input(cells), "messages"))
+    if name in CHATS or are_messages(cells[name]):
+        return "messages", _side(name, unpacked(name, cells[name]))
+    texts = [*forms.history_of(cells), _side(name, instruction_of(cells, name))]
+    return ALPACA if name == "instruction" else PAIR, as_turns(texts) if len(texts) > 1 else texts[0]
+
+
+def _joined(forms: Forms, cells: Cells, prompt: Side, reply: Side) -> Content:
+    if "preferred_output" in cells.names and (tools := _openai_input(cells).get("tools")):
+        cells = Cells({**cells.columns, "tools": tools})
+    if isinstance(prompt, str) and isinstance(reply, str) and not unpacked("tools", cells["tools"]):
+        return Pair(prompt, reply, forms.system_of(cells), cells["chat_template_kwargs"])
+    turns = as_context(_as_messages(prompt, "user")) + _as_messages(reply, "assistant")
+    return forms.chat_of(cells, "the pair", turns)
+
+
+def _openai_input(cells: Cells) -> dict[str, Any]:
+    given = unpacked("input", cells["input"])
+    return given if isinstance(given, dict) else {"messages": given}
+
+
+def _filled(template: Template, cells: Cells) -> Side:
+    return _side(template.key, template.value(cells.columns))
+
+
+def _side(name: str, value: Any) -> Side:
+    if isinstance(value, dict) or are_messages(value):
+        messages = unpacked(name, value)
+        return messages if isinstance(messages, list) else [messages]
+    if is_null(value) or value == [] or not as_text(name, value).strip():
+        raise BadRow(f"{name} is blank; fill it in or remove the row.")
+    return as_text(name, value)
+
+
+def _shared_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """Returns the length of their common beginning, which leaves each at least its last item."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _as_messages(side: Side, role: str) -> list[Any]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
+
+
+def _begins_with_a_prompt(messages: list[Any]) -> bool:
+    first = {folded(key): value for key, value in messages[0].items()}
+    return folded(str(first.get("role") or first.get("from"))) in ("system", "developer", "user", "human")
+
+
+def _tokenised(cells: Cells, reply: str) -> TokenisedReply:
+    return TokenisedReply(tuple((name, unpacked(name, cells[name])) for name in ("prompt_ids", reply)))
+
+
+def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
+    """Says what kind of data the row is, and which objectives read that."""
+    if is_a_pair(forms, cells):
+        kind = f"a preference pair, which is for {either(objectives_for('pairs'))}"
+    elif any(folded(str(cells[name])) in _GOOD for name in VERDICTS):
+        kind = f"one labelled reply, which is for {either(objectives_for('verdicts'))}"
+    else:
+        try:
+            forms.read(cells.columns)
+        except BadRow:
+            return UnfitJob(f"the columns ({column_names(cells)}) are not a known form. The objective needs {needed}.")
+        kind = f"supervised data with one right reply, which is for {either(objectives_for('replies'))}"
+    return UnfitJob(
+        f"this row ({column_names(cells)}) is {kind}. This objective needs {needed}, or change the objective."
+    )

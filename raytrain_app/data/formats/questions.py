@@ -1,0 +1,134 @@
+"""Reads a row as a question for the model: as training would read it, but with no answer needed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.config.schema.job import DataSection, listed
+from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
+from raytrain_app.data.formats.forms import (
+    ALPACA,
+    CHATS,
+    PAIR,
+    TEXT,
+    TOKENISED,
+    Content,
+    Forms,
+    Pair,
+    Tokenised,
+    are_messages,
+    as_turns,
+    column_names,
+    forms_by_source,
+    instruction_of,
+)
+from raytrain_app.data.formats.preferences import is_a_pair, read_pair
+from raytrain_app.data.formats.templates import as_text, field_of, has_fields
+from raytrain_app.data.rows import BadRow, Cells
+from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
+
+_ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text")
+
+
+class Questions(Forms):
+    """Reads a row by the first of a run's templates that its columns fit, or else as one of the known forms."""
+
+    def __init__(self, data: DataSection, usual_form: str) -> None:
+        super().__init__(data)
+        own = [
+            forms for key in ("train", "eval") for _, forms in forms_by_source(data, f"data.{key}", getattr(data, key))
+        ]
+        self._told = [forms for forms in (*own, Forms(data)) if forms.is_told]
+        self._usual_form = usual_form
+        trained = own[: len(listed(data.train))]
+        self._first = trained[0] if all(each.settings == trained[0].settings for each in trained) else Forms(data)
+        self.system = self._first.system
+
+    @property
+    def settings(self) -> list[Any]:
+        return ["questions", self._usual_form, self.system, self.data.image, *(forms.settings for forms in self._told)]
+
+    def wanted_columns(self) -> list[tuple[str, ...]]:
+        return [*filter(None, map(_columns_of, self._told)), *((name,) for name in _ASKING)]
+
+    def is_a_row(self, value: Any) -> bool:
+        """Tells whether parsed JSON is a row, and not just a prompt that happens to be JSON."""
+        return isinstance(value, dict) and any(has_fields(value, names) for names in self.wanted_columns())
+
+    def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
+        cells = Cells(columns)
+        for forms in self._told:
+            if has_fields(columns, _columns_of(forms)):
+                return self._as_told_by(forms, cells)
+        if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
+            form, (chosen, _) = read_pair(self, cells)
+            return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
+        present = [name for name in _ASKING if name in cells.names]
+        name = next(iter([name for name in present if cells[name] is not None] or present), None)
+        if name is None:
+            wanted = " or ".join(dict.fromkeys(", ".join(names) for names in self.wanted_columns()[:3]))
+            raise BadRow(
+                f"the columns ({column_names(cells)}) hold no question; give the row {wanted}, "
+                'or name its columns with a template, such as data.prompt: "{question}".'
+            )
+        if name == "input_ids":
+            return TOKENISED, Tokenised(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
+        if name in CHATS or are_messages(cells[name]):
+            return "messages", self._asking(cells, name, cells[name], self.system_of(cells))
+        if name == "text":
+            return self.read_text(as_text(name, cells[name]))
+        prompt = instruction_of(cells, name) if name == "instruction" else as_text(name, cells[name])
+        form = ALPACA if name == "instruction" else PAIR
+        history = [] if name == "prompt" else self.history_of(cells)
+        if not history and not unpacked("tools", cells["tools"]):
+            return form, Pair(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
+        return form, self._asking(cells, "the row", as_turns([*history, prompt]), self.system_of(cells))
+
+    def read_text(self, text: str) -> tuple[str, Content]:
+        """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
+        if not self._first.is_told or self._first.data.messages:
+            is_document = self._usual_form == TEXT
+            return self._usual_form, text if is_document else Pair(text, "", self.system)
+        if self._first.data.text:
+            return TEXT, text
+        names = self._first.prompt.fields
+        if len(names) > 1:
+            example = ", ".join(f'"{name}": "..."' for name in names)
+            raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {{{example}}}")
+        return self._as_told_by(self._first, Cells(dict.fromkeys(names, text)))
+
+    def read_message(self, text: str) -> tuple[str, Content]:
+        """Reads what a user says in a conversation. A template with several columns can't apply to that."""
+        return (PAIR, Pair(text, "", self.system)) if len(self._first.prompt.fields) > 1 else self.read_text(text)
+
+    def _as_told_by(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
+        if column := forms.data.messages:
+            own = as_text("system", cells["system"]).strip() and cells["system"]
+            turns = field_of("data.messages", cells.columns, column)
+            return "messages", self._asking(cells, column, turns, own or forms.system)
+        if forms.data.text:
+            return TEXT, forms.text.fill(cells.columns, may_be_blank=True)
+        prompt = forms.prompt.fill(cells.columns, may_be_blank=True)
+        return PAIR, Pair(prompt, "", forms.system, cells["chat_template_kwargs"])
+
+    def _asking(self, cells: Cells, name: str, turns: Any, system: str | None) -> Content:
+        turns = without_last_reply(unpacked(name, turns))
+        tools, arguments = cells["tools"] or cells["functions"], cells["chat_template_kwargs"]
+        return read_chat(name, turns, tools, arguments, may_be_blank=True).with_system(system)
+
+
+def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+    """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
+    form, content = encoder.forms.read(columns)
+    prompt = encoder.prompt(form, encoder.with_images(content, columns))
+    tokens = np.array(prompt, np.int32)
+    example = replace(encoder.example_class.from_reply(tokens, tokens[-1:]), images=getattr(prompt, "images", ()))
+    return Encoded([replace(example, references=[])], is_chat=not isinstance(content, Pair), form=form)
+
+
+def _columns_of(forms: Forms) -> tuple[str, ...]:
+    template = forms.text if forms.data.text else forms.prompt
+    return (forms.data.messages,) if forms.data.messages else tuple(template.fields)

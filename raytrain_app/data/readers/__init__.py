@@ -1,0 +1,179 @@
+"""Reads the sources in `data.train` or `data.eval` as a stream of rows."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, cycle, islice
+from typing import Any
+
+from raytrain_app.config.schema.job import Sources, SourceSection, listed
+from raytrain_app.data.batching.sampler import MAX_REPEATED_ROWS, check_repeats
+from raytrain_app.data.readers import formats
+from raytrain_app.data.readers.columnar import read_columnar
+from raytrain_app.data.readers.file import DataFile, Notes, Request
+from raytrain_app.data.readers.finding import paths
+from raytrain_app.data.readers.finding.hub import hub_files
+from raytrain_app.data.readers.image_folders import read_listing
+from raytrain_app.data.readers.json.rows import read_json
+from raytrain_app.data.readers.plain_text import read_documents, read_lines
+from raytrain_app.data.readers.selection import Selection, split_and_selection
+from raytrain_app.data.readers.tables.delimited import read_table
+from raytrain_app.data.readers.tables.workbooks import read_workbook
+from raytrain_app.data.rows import Row
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.storage.location import Location
+
+_READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_columnar,
+    "arrow": read_columnar,
+    "text": read_documents,
+    "lines": read_lines,
+    "xlsx": read_workbook,
+    "images": read_listing,
+}
+_NOT_IN_THE_TOKENS = {"path", "config", "split", "revision", "format", "repeat", "name"}
+_MOST_ROWS_COUNTED = 1_000_000  # before tokenising; the sampler checks what would take longer to count
+
+Wanted = Sequence[Collection[str]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    files: list[DataFile]
+    selection: Selection
+
+
+class Data:
+    """The files of `data.train` or `data.eval`, read in order."""
+
+    def __init__(self, sources: list[_Source], pinned: Sources, notes: Notes) -> None:
+        self.pinned = pinned  # the sources with absolute paths and hub commits
+        self.grown: list[str] = []  # files that were appended to while being read; set by `refuse_changes`
+        self._notes = notes
+        self._sources = sources
+        self._files = [file for source in sources for file in source.files]
+        self.names = [file.name for file in self._files]
+        self.formats = {file.format for file in self._files}
+        self.paths = [file.path for file in self._files]
+        self.size = sum(file.first_stat.st_size for file in self._files)
+        self._bytes_done = 0
+        self._current: DataFile | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """Returns the notes on what the readers had to guess. Reading the rows adds more."""
+        return self._notes.lines()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Hashes what determines the rows and how they are read. Other settings only select files or weigh them."""
+        parts: list[Any] = []
+        for source, section in zip(self._sources, listed(self.pinned), strict=True):
+            parts.append([section.model_dump(exclude=_NOT_IN_THE_TOKENS), source.selection.bounds])
+            for file in source.files:
+                with _reporting_os_errors(file.request.key, file.name):
+                    parts.append([file.digest, file.format])
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def refuse_changes(self) -> None:
+        """Raises if a file changed while it was read, since `fingerprint` would not match the rows."""
+        for file in self._files:
+            with _reporting_os_errors(file.request.key, file.name):
+                if file.has_changed():
+                    raise JobError(
+                        f"{file.request.key}: {file.name} changed while it was read; "
+                        "run the command again once nothing is writing to it."
+                    )
+                if file.has_grown():
+                    self.grown.append(file.name)
+
+    @property
+    def folder(self) -> Location | None:
+        """The folder of the file that the latest row came from."""
+        return self._current.folder if self._current else None
+
+    @property
+    def progress(self) -> float:
+        current = self._current.progress * self._current.first_stat.st_size if self._current else 0
+        return (self._bytes_done + current) / self.size if self.size else 1.0
+
+    def rows(self) -> Iterator[Row]:
+        return chain.from_iterable(self.rows_by_source())
+
+    def rows_by_source(self) -> Iterator[Iterator[Row]]:
+        """Yields the rows of each source. Finish one before taking the next."""
+        done = 0
+        for source in self._sources:
+            yield source.selection.of(partial(self._rows_of, source.files, done))
+            done += sum(file.first_stat.st_size for file in source.files)
+        self._bytes_done, self._current = done, None
+
+    def _rows_of(self, files: list[DataFile], bytes_before: int) -> Iterator[Row]:
+        self._bytes_done = bytes_before
+        for file in files:
+            self._current, file.progress = file, 0.0
+            with _reporting_os_errors(file.request.key, file.name):
+                rows = _READERS[file.format](file)
+                if first := next(rows, None):
+                    yield first
+                    yield from rows
+                elif len(self._files) > 1:
+                    file.note("has no rows.")
+            self._bytes_done += file.first_stat.st_size
+
+
+def open_sources(key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False) -> Data:
+    """Finds the sources' files. `wanted` has, for each source or for all, the sets of columns that locate a header."""
+    opened, notes = [], Notes()
+    pinned: list[str | SourceSection] = []
+    for item, columns in zip(sources if isinstance(sources, list) else [sources], cycle(wanted)):
+        source = SourceSection(path=item) if isinstance(item, str) else item
+        split, selection = split_and_selection(key, source)
+        files, pins = _open(Request(key, source.model_copy(update={"split": split}), columns, notes, keeps_blank_rows))
+        opened.append(_Source(files, selection))
+        pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
+    return Data(opened, pinned if isinstance(sources, list) else pinned[0], notes)
+
+
+def check_first_rows(key: str, source: SourceSection, wanted: Wanted) -> None:
+    """Reads the first rows of a local source, so that a bad file fails before the model is loaded."""
+    if "://" not in source.path and not paths.is_on_hub(source):
+        from_the_start = source.model_copy(update={"split": split_and_selection(key, source)[0]})
+        for _ in islice(open_sources(key, from_the_start, wanted).rows(), 100):
+            pass
+        if (source.repeat - 1) * _MOST_ROWS_COUNTED >= MAX_REPEATED_ROWS:
+            too_many = int(MAX_REPEATED_ROWS / (source.repeat - 1)) + 1
+            counted = sum(1 for _ in islice(open_sources(key, source, wanted).rows(), too_many))
+            check_repeats([counted], [source.repeat])
+
+
+def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
+    """Returns the source's files, and the absolute path or hub commit that pins the source."""
+    formats.check_values(request)
+    with _reporting_os_errors(request.key, request.source.path):
+        if paths.is_on_hub(request.source):
+            files, commit = hub_files(request)
+            pins = {"revision": commit}
+        else:
+            location = paths.located(request.source.path)
+            files, pins = paths.files_at(request, location), {"path": location.text}
+    for file in (file for file in files if file.format == "auto"):
+        with _reporting_os_errors(request.key, file.name):
+            file.format = formats.format_of(file)
+    formats.check_options(request, files)
+    return files, pins
+
+
+@contextmanager
+def _reporting_os_errors(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or first_line(error)
+        raise JobError(f"{key}: can't read {name} ({cause}); check the path and your access to it.") from None

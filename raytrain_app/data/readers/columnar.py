@@ -1,0 +1,119 @@
+"""Reads Parquet and Arrow files as rows of JSON-like values and bytes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet, types
+
+from raytrain_app.data.readers import expansion
+from raytrain_app.data.readers.file import DataFile
+from raytrain_app.data.rows import ClassIndex, Number, Row, Struct
+from raytrain_app.errors import JobError, first_line
+
+Convert = Callable[[Any], Any]
+
+
+def read_columnar(file: DataFile) -> Iterator[Row]:
+    number, limit = 0, expansion.ExpansionLimit(file)
+    try:
+        for batch in _parquet_batches(file) if file.format == "parquet" else _arrow_batches(file):
+            names = batch.schema.names
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise JobError(f"{file.name}: two columns are named {repeated[0]!r}; rename one.")
+            class_names = _class_names((batch.schema.metadata or {}).get(b"huggingface", b""))
+            sizes = sum(map(expansion.decoded_sizes, batch.columns), np.zeros(len(batch), np.int64))
+            limit.check(sizes, number)
+            step = len(batch) if sizes.sum() <= expansion.BATCH_BYTES else 1
+            for start in range(0, len(batch), step):
+                columns = map(_values, batch.slice(start, step).columns, map(class_names.get, names))
+                for size, *values in zip(sizes[start : start + step].tolist(), *columns, strict=True):
+                    number += 1
+                    yield Row(f"{file.name}, row {number}", dict(zip(names, values, strict=True)), size)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise JobError(
+            f"{file.name}, row {number + 1}: cut short, damaged or not {file.format.title()} "
+            f"({first_line(error)}); copy or write the file again."
+        ) from None
+
+
+def _parquet_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
+    metadata = parquet.read_metadata(file.path)
+
+    def opened(as_dictionaries: Iterable[int]) -> parquet.ParquetFile:
+        return parquet.ParquetFile(
+            file.path, metadata=metadata, read_dictionary=list(as_dictionaries), buffer_size=1 << 20, pre_buffer=False
+        )
+
+    done = 0
+    for index in range(metadata.num_row_groups):
+        with opened(range(metadata.num_columns)) as encoded:
+            rows, as_dictionaries = expansion.plan_row_group(encoded, index, f"{file.name}, row {done + 1}")
+        with opened(as_dictionaries) as reader:
+            for batch in filter(len, reader.iter_batches(rows, row_groups=[index], use_threads=False)):
+                done += len(batch)
+                file.progress = done / metadata.num_rows
+                yield batch
+
+
+def _arrow_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(file.path)) as stream:
+        is_stream = stream.read(6) != b"ARROW1"
+        stream.seek(0)
+        reader = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        for index, batch in enumerate(batches, 1):
+            file.progress = stream.tell() / stream.size() if is_stream else index / reader.num_record_batches
+            for start in range(0, len(batch), expansion.BATCH_ROWS):
+                yield batch.slice(start, expansion.BATCH_ROWS)
+
+
+@lru_cache(1)
+def _class_names(description: bytes) -> dict[str, list[str]]:
+    """Returns the names of each `ClassLabel` column's classes, from the description that `datasets` adds to a file."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        features = json.loads(description)["info"]["features"].items()
+        return {name: list(each["names"]) for name, each in features if isinstance(each, dict) and "names" in each}
+    return {}
+
+
+def _named(names: list[str], value: int) -> ClassIndex:
+    index = ClassIndex(value)
+    index.name = str(names[value]) if 0 <= value < len(names) else ""  # -1 marks a row without a label
+    return index
+
+
+def _values(column: pa.Array, class_names: list[str] | None) -> list[Any]:
+    is_class = class_names and types.is_integer(column.type)
+    convert = partial(_named, class_names or []) if is_class else _converter(column.type)
+    return [_apply(convert, value) for value in column.to_pylist()] if convert else column.to_pylist()
+
+
+def _apply(convert: Convert | None, value: Any) -> Any:
+    return convert(value) if convert and value is not None else value
+
+
+def _converter(kind: pa.DataType) -> Convert | None:
+    """Returns the conversion for non-null values of this type, or None if they need none."""
+    if types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda value: Struct({name: _apply(fields[name], item) for name, item in value.items()})
+    if types.is_map(kind):
+        of_item = _converter(kind.item_type)
+        return lambda pairs: {str(key): _apply(of_item, item) for key, item in pairs}
+    if isinstance(kind, expansion.LISTS):
+        of_item = _converter(kind.value_type)
+        return (lambda items: [_apply(of_item, item) for item in items]) if of_item else None
+    if types.is_dictionary(kind):
+        return _converter(kind.value_type)
+    if isinstance(kind, pa.JsonType):  # how `datasets` stores a column of mixed types
+        return lambda text: json.loads(text, parse_float=Number)
+    if types.is_float32(kind):  # 0.1, not 0.10000000149
+        return lambda value: float(str(np.float32(value)))
+    if types.is_decimal(kind):
+        return lambda value: format(value, "f")
+    return str if types.is_temporal(kind) or isinstance(kind, pa.UuidType) else None

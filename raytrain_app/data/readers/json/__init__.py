@@ -1,0 +1,1 @@
+"""The reader of JSON and JSONL files."""

@@ -1,0 +1,83 @@
+"""Reads CSV and TSV files as rows. Every cell stays text."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from raytrain_app.data.readers.file import DataFile
+from raytrain_app.data.readers.tables.header import find_header
+from raytrain_app.data.readers.tables.records import QUOTE_FIX, Record, detect_tsv_quoting, records
+from raytrain_app.data.rows import OPTIONAL_COLUMNS, Row, folded
+from raytrain_app.errors import JobError, counted
+
+
+def read_table(file: DataFile) -> Iterator[Row]:
+    header = find_header(file)
+    if not header:
+        return
+    dialect, names = header.dialect, _without_empty_tail(header.names)
+    width, known = len(names), sorted(_folded_names(names))
+    # A row may have as many trailing empty cells as the other rows. Any more suggests an unquoted delimiter.
+    widths = {width, len(header.names), max(header.usual_width, width)}
+    unused = columns_to_drop(file, names, file.place(max(header.skip, 1)))
+    if dialect.delimiter == "\t":
+        dialect = detect_tsv_quoting(file, dialect, header.skip, width)
+
+    for record in records(file, dialect, header.skip):
+        place, cells, size = file.place(record.line), record.cells, sum(map(len, record.lines))
+        fits = len(cells) in widths and not any(map(str.strip, cells[width:]))
+        if len(record.lines) > 1 or record.problem:
+            _check_quotes(file, record, dialect.delimiter, width, fits)
+        if record.problem:
+            yield Row(place, {}, size, record.problem)
+        elif not any(map(str.strip, cells)) and not (file.request.keeps_blank_rows and record.lines == ['""']):
+            continue
+        elif len(cells[0]) < 200 and folded(cells[0]) in known and sorted(_folded_names(cells)) == known:
+            file.note("rows that repeat the header are passed over.")
+            if _folded_names(cells) != _folded_names(names):  # a concatenated file reorders columns
+                spelling = {folded(name): name for name in names}
+                names = [spelling[name] for name in _folded_names(cells)]
+        elif record.lines == ["```"]:
+            yield Row(place, {}, size, "a code fence, not a row; take it out.")
+        elif not fits:
+            yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter))
+        else:
+            yield Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name not in unused}, size)
+
+
+def _folded_names(cells: list[str]) -> list[str]:
+    return [folded(cell) for cell in _without_empty_tail(cells)]
+
+
+def _without_empty_tail(names: list[str]) -> list[str]:
+    return names[: max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)]
+
+
+def columns_to_drop(file: DataFile, names: list[str], place: str) -> set[str]:
+    """Returns the columns to drop: the unnamed and the duplicated. Raises if the job needs a duplicated column."""
+    repeated = [name for name, count in Counter(names).items() if count > 1 and name.strip()]
+    forms = file.request.wanted
+    for name in repeated:
+        is_optional = len(forms) > 1 and folded(name) in OPTIONAL_COLUMNS
+        if is_optional or any(folded(name) in map(folded, form) for form in forms):
+            raise JobError(f"{place}: two columns are named {name!r}; rename one.")
+        file.note(f"the columns named {name!r} are passed over, since there are several.", "repeated columns")
+    return {*repeated, *(name for name in names if not name.strip())}
+
+
+def _check_quotes(file: DataFile, record: Record, delimiter: str, width: int, fits: bool) -> None:
+    """Raises for an unclosed quote, which swallows the rows below and so can't be skipped as one bad row."""
+    lines = record.lines
+    if not record.cells:
+        swallows = len(lines) > 1 or lines[0].count('"') % 2 == 1
+    else:
+        swallows = not fits and len(lines) > 1 and all(line.count(delimiter) >= width - 1 for line in lines[1:])
+    if swallows:
+        raise JobError(f"{file.place(record.line)}: a quote is left open, so no row below can be trusted; {QUOTE_FIX}.")
+    if len(lines) > 2 and width > 1 and record.joins_rows(delimiter, width):
+        sentence = f"a quote on line {record.line} joins {len(lines)} lines that each look like a row; check it."
+        file.note(sentence, "joined rows")
+
+
+def _wrong_width(cells: list[str], width: int, delimiter: str) -> str:
+    fix = f"put quotes around a cell that holds {delimiter!r}" if len(cells) > width else "fill in what is missing"
+    return f"{counted(len(cells), 'cell')} for {counted(width, 'column')}; {fix}, or check delimiter and line breaks."

@@ -1,0 +1,1 @@
+"""Turns rows into examples, with one encoder for each kind of model."""

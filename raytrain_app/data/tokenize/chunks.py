@@ -1,0 +1,155 @@
+"""Encodes a chunk of rows as a batch of examples within the length limits. Every process gets the same batch."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain_app.data.examples import Example, Origin, Role, by_reply, record_batch
+from raytrain_app.data.formats.forms import TEXT, Forms
+from raytrain_app.data.formats.templates import MissingColumn
+from raytrain_app.data.rows import BadRow, Row, UnfitJob
+from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder
+from raytrain_app.data.tokenize.stats import DataStats
+from raytrain_app.errors import JobError
+
+CHUNK_CHARACTERS = 1 << 19
+_ROW_OVERHEAD = 200  # a row costs about as much as this many more characters
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of one source."""
+
+    rows: list[Row]
+    forms: Forms
+    source: int = 0  # the source's position in the job's list
+    first: int = 0  # the first row's number, counted over all sources
+
+
+class Batch(NamedTuple):
+    examples: pa.RecordBatch
+    stats: DataStats
+    source: int
+
+
+def chunked(sources: Iterable[tuple[Iterable[Row], Forms]]) -> Iterator[Chunk]:
+    first = 0
+    for source, (rows, forms) in enumerate(sources):
+        chunk: list[Row] = []
+        size = 0
+        for row in rows:
+            chunk.append(row)
+            size += row.size + _ROW_OVERHEAD
+            if size >= CHUNK_CHARACTERS:
+                yield Chunk(chunk, forms, source, first)
+                first, size, chunk = first + len(chunk), 0, []
+        if chunk:
+            yield Chunk(chunk, forms, source, first)
+        first += len(chunk)
+
+
+@dataclass(frozen=True)
+class ChunkEncoder:
+    encoder: RowEncoder
+    lengths: Lengths
+    encode_row: Callable[[RowEncoder, Mapping[str, Any]], Encoded] = RowEncoder.encode  # set by the objective
+
+    def __call__(self, chunk: Chunk) -> Batch:
+        stats = DataStats(len(chunk.rows))
+        examples: list[Example] = []
+        origins: list[Origin] = []
+        for number, (kept, are_joined) in enumerate(self.examples_by_row(chunk, stats), chunk.first):
+            examples += kept
+            origins += [Origin(number, are_joined and index > 0, chunk.source) for index in range(len(kept))]
+        batch = record_batch(examples, origins)
+        if (tokenizer := self.encoder.vocabulary.tokenizer) is not None:
+            tokens = self.encoder.tokens_read(*(batch[name].values.to_numpy() for name in ("input_ids", "labels")))
+            counts = np.bincount(tokens, minlength=len(tokenizer))
+            stats.added_ids = sorted(token for token in tokenizer.get_added_vocab().values() if counts[token])
+            if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+                stats.unknown_tokens = int(counts[tokenizer.unk_token_id])
+        return Batch(batch, stats, chunk.source)
+
+    def examples_by_row(self, chunk: Chunk, stats: DataStats) -> Iterator[tuple[list[Example], bool]]:
+        """Yields each row's examples, and whether they belong in one step. Adds to `stats` as it goes."""
+        encoder, inner_ids = self.encoder.reading(chunk.forms), set()
+        forms: Counter[str] = Counter()
+        closers: Counter[str] = Counter()
+        for row in chunk.rows:
+            encoded = self._encoded(encoder, row, stats)
+            if encoded is None or not encoded.examples:
+                stats.left_out += encoded is not None
+                yield [], False
+                continue
+            forms[encoded.form] += 1
+            closers.update(sorted(encoded.closers))
+            inner_ids |= encoded.inner_ids
+            for finding in sorted(encoded.findings):
+                stats.note_finding(finding, row.place)
+            kept = self._fitted(row, encoded, stats)
+            if _is_a_pair_of_equals(kept):
+                stats.equal += 1
+                kept = []
+            stats.kept += bool(kept)
+            stats.split += len(kept) > max(1, _judged_replies(kept)) and encoded.form != TEXT
+            yield kept, encoded.form != TEXT
+        stats.add(DataStats(forms=forms, closers=closers, inner_ids=sorted(inner_ids)))
+
+    def _encoded(self, encoder: RowEncoder, row: Row, stats: DataStats) -> Encoded | None:
+        try:
+            if row.problem:
+                raise BadRow(row.problem)
+            return self.encode_row(encoder, row.columns)
+        except BadRow as error:
+            if encoder.data.bad_rows != "skip":
+                # If the job is at fault, skipping would lose every row like this one.
+                is_unfit = isinstance(error, UnfitJob) or (isinstance(error, MissingColumn) and not stats.kept)
+                advice = "" if is_unfit else " To leave out such rows, set data.bad_rows: skip."
+                raise JobError(f"{row.place}: {error}{advice}") from None
+            stats.skipped += 1
+            stats.bad.append(f"{row.place}: {error}")
+            return None
+
+    def _fitted(self, row: Row, encoded: Encoded, stats: DataStats) -> list[Example]:
+        limit = self.lengths.max_length
+        if not (excess := next(filter(None, map(self._excess, encoded.examples)), None)):
+            return encoded.examples
+        if encoded.form == TEXT and limit > 1:
+            stats.windowed += 1
+            # A window's first token is not scored, so each window starts with the previous window's last token.
+            tokens = encoded.examples[0].input_ids
+            windows = (tokens[start : start + limit] for start in range(0, len(tokens) - 1, limit - 1))
+            return [Example(window, window) for window in windows]
+        stats.overlong.append(f"{row.place} has {excess}")
+        to_cut = encoded.examples if self.encoder.data.overlong == "truncate" else []
+        cut = [self.encoder.truncate(example, encoded, self.lengths) for example in to_cut]
+        kept = [example for example in cut if example and example.targets]
+        if _judged_replies(kept) < _judged_replies(encoded.examples):  # half of a pair is of no use
+            kept = []
+        if kept:
+            stats.truncated += 1
+        else:
+            stats.dropped += 1
+        return kept
+
+    def _excess(self, example: Example) -> str | None:
+        lengths = self.lengths
+        if len(example.input_ids) > lengths.max_length:
+            return f"{len(example.input_ids)} tokens, past data.max_length of {lengths.max_length}{lengths.why}"
+        if len(example.labels) > lengths.max_target_length:
+            return f"{len(example.labels)} target tokens, past data.max_target_length of {lengths.max_target_length}"
+        return None
+
+
+def _judged_replies(examples: list[Example]) -> int:
+    return sum(example.role not in (Role.PLAIN, Role.CONTINUED) for example in examples)
+
+
+def _is_a_pair_of_equals(examples: list[Example]) -> bool:
+    if not examples or examples[0].role != Role.CHOSEN:
+        return False
+    chosen, rejected = ([example.content() for example in reply] for reply in by_reply(examples))
+    return chosen == rejected

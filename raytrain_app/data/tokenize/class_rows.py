@@ -1,0 +1,152 @@
+"""Encodes rows for a classifier: a text or an image, and its label."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.data.chat.reading import unpacked
+from raytrain_app.data.examples import IGNORED, Example, Tokens
+from raytrain_app.data.formats.forms import Forms, column_names
+from raytrain_app.data.formats.templates import MissingColumn, as_text
+from raytrain_app.data.images import references
+from raytrain_app.data.images.decoding import checked
+from raytrain_app.data.images.fetching import content_of
+from raytrain_app.data.rows import BadRow, Cells, ClassIndex, UnfitJob, is_null
+from raytrain_app.data.tokenize.decoder import DecoderRows
+from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder
+from raytrain_app.errors import counted, suggest
+
+_LONGEST_LABEL = 500  # characters
+
+
+class ClassExample(Example):
+    """An example whose only label is the index of its class. An image's tokens are zeros, which only count its size."""
+
+    @classmethod
+    def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
+        return cls.synthetic(prompt, reply)
+
+    @classmethod
+    def synthetic(cls, source: Tokens, target: Tokens) -> Self:
+        return cls(source, np.array([len(source) % 2], np.int32))
+
+    @classmethod
+    def without_targets(cls) -> Self:
+        return cls(np.full(2, 2, np.int32), np.array([IGNORED], np.int32))
+
+    @property
+    def targets(self) -> int:
+        return int(self.labels[0] != IGNORED)
+
+    @property
+    def needed_tokens(self) -> Tokens:
+        return self.input_ids
+
+    def marked_tokens(self) -> list[tuple[int, bool]]:
+        return [] if self.images else [(token, False) for token in self.input_ids.tolist()]
+
+
+def more_columns(job: Job) -> list[tuple[str, ...]]:
+    """Returns the sets of columns that the job's objective reads, besides those of the usual forms."""
+    if traits_of(job).rows != "classes":
+        return []
+    inputs = ("text", *references.CLASSIFIER_COLUMNS, *filter(None, [(job.data.image or "").strip("{ }")]))
+    return [(name, *label) for name in inputs for label in (["label"], [])]
+
+
+def label_of(forms: Forms, columns: Mapping[str, Any]) -> str:
+    """Returns the name of a row's class. A whole number has one name, whether it is saved as 3, 3.0 or "3"."""
+    if not forms.data.label and "label" not in Cells(columns).names:
+        raise MissingColumn(
+            f"the columns ({column_names(Cells(columns))}) have no label; name its column, as in "
+            'data.label: "{category}", or put each class\'s images in a folder of its own.'
+        )
+    value = forms.label.value(columns)
+    if isinstance(value, list | dict | bytes):
+        raise BadRow("the label is not a name or a number; give each row exactly one class.")
+    if isinstance(value, float) and not is_null(value):
+        if not value.is_integer():
+            raise BadRow(f"the label {value} is not a whole number; give each class a name or a whole number.")
+        value = int(value)
+    name = value.name if isinstance(value, ClassIndex) else as_text("the label", value).strip()
+    if not name or len(name) > _LONGEST_LABEL or not name.isprintable():
+        problem = f"is not one line of up to {_LONGEST_LABEL} characters" if name else "is blank"
+        raise BadRow(f"the label {problem}; mend it or remove the row.")
+    whole, dot, decimals = name.partition(".")
+    return whole if dot and whole.removeprefix("-").isdecimal() and set(decimals) == {"0"} else name
+
+
+class ClassRows(DecoderRows):
+    """A text is tokenised as it is, without a chat template, as a `transformers` pipeline does."""
+
+    example_class = ClassExample
+    uses_own_template = False
+    form = "text and label"
+
+    def encode(self, columns: Mapping[str, Any]) -> Encoded:
+        name = label_of(self.forms, columns)
+        if name not in self._indices:
+            known = self.vocabulary.labels
+            advice = suggest(name, known) if len(known) <= 20 or "?" in suggest(name, known) else "mend it."
+            raise UnfitJob(
+                f"the label {name!r} is not one of the {len(known):,} classes of the training data; {advice}"
+            )
+        return Encoded([self.example(columns, self._indices[name])], form=self.form)
+
+    def example(self, columns: Mapping[str, Any], index: int) -> Example:
+        cells = Cells(columns)
+        if cells["input_ids"] is not None and not self.forms.data.text:
+            tokens = self._checked_tokens("input_ids", unpacked("input_ids", cells["input_ids"]))
+        else:
+            tokens = self.vocabulary.tokens(self.forms.text.fill(columns))
+        if not len(tokens):
+            raise BadRow("the text has no tokens; fill it in or remove the row.")
+        self.vocabulary.check(int(tokens.max()))
+        return ClassExample(self._read_by_model(tokens), np.array([index], np.int32))
+
+    def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
+        """Keeps any end token that the tokenizer adds, as the tokenizer's own truncation does."""
+        tokens, tokenizer = example.input_ids, self.vocabulary.tokenizer
+        ending = int(tokenizer is not None and self.vocabulary.tokens("a")[-1] in tokenizer.all_special_ids)
+        kept = np.append(tokens[: lengths.max_length - ending], tokens[len(tokens) - ending :])
+        return ClassExample(self._read_by_model(kept), example.labels)
+
+    def _read_by_model(self, tokens: Tokens) -> Tokens:
+        return tokens
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.vocabulary.labels)}
+
+
+class DecoderClassRows(ClassRows):
+    def _read_by_model(self, tokens: Tokens) -> Tokens:
+        """`transformers` classifies at the last token that is not the pad token."""
+        return tokens[: np.flatnonzero(tokens != self.vocabulary.pad_id).max(initial=0) + 1]
+
+
+class ImageClassRows(ClassRows):
+    length_keys: ClassVar[tuple[str, ...]] = ()
+    image_columns = references.CLASSIFIER_COLUMNS
+    form = "image and label"
+
+    def example(self, columns: Mapping[str, Any], index: int) -> Example:
+        found = references.in_column(columns, self.forms.data.image, self.image_columns)
+        if not found and Cells(columns).names.isdisjoint(self.image_columns) and not self.forms.data.image:
+            raise MissingColumn(f"the columns ({column_names(Cells(columns))}) have no image; set data.image.")
+        if len(found) != 1:
+            raise BadRow(f"the row has {counted(len(found), 'image')}; give exactly one.")
+        content, name = content_of(columns, found[0])
+        checked(content, name)
+        assert self.vocabulary.images
+        tokens = np.zeros(self.vocabulary.images.tokens_per_image(), np.int32)
+        return ClassExample(tokens, np.array([index], np.int32), images=(content,))
+
+
+def encode_unlabelled(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+    """Encodes a row whose class is to be predicted. Any label is ignored."""
+    assert isinstance(encoder, ClassRows)
+    return Encoded([encoder.example(columns, 0)], form=encoder.form)

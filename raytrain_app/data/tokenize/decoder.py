@@ -1,0 +1,102 @@
+"""Encodes rows for a decoder: prompt and replies form one sequence, in which only the replies are targets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from raytrain_app.data.batching.prefixes import common_prefix_length
+from raytrain_app.data.chat.renderer import Rendered
+from raytrain_app.data.chat.tokens import ChatTokens
+from raytrain_app.data.examples import IGNORED, Example, Tokens
+from raytrain_app.data.formats.forms import ALPACA, Pair, Segments, Tokenised
+from raytrain_app.data.rows import BadRow
+from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder, checked_masks
+
+
+class DecoderRows(RowEncoder):
+    example_class = Example
+    length_keys: ClassVar[tuple[str, ...]] = ("max_length",)
+    uses_own_template = True
+
+    def tokens_read(self, input_ids: Tokens, labels: Tokens) -> Tokens:
+        return input_ids
+
+    def _from_tokens(self, row: Tokenised) -> Example:
+        tokens = self._checked_tokens("input_ids", row.input_ids)
+        labels = tokens if row.labels is None else self._checked_tokens("labels", row.labels)
+        if len(labels) != len(tokens):
+            raise BadRow(
+                f"{len(tokens)} input_ids but {len(labels)} labels; give one label per token, unshifted, "
+                f"with {IGNORED} where there is no target."
+            )
+        is_kept, is_target = checked_masks(row, len(tokens))
+        return Example(tokens[is_kept], np.where(is_target, labels, np.int32(IGNORED))[is_kept])
+
+    def _from_chat(self, rendered: Rendered) -> Encoded:
+        transcripts, tokens = rendered.transcripts, ChatTokens(self.vocabulary, rendered)
+        *earlier, last = tokens.examples()
+        # Only the last reply is scored, however many examples the template makes of the chat.
+        answer = rendered.answer(transcripts[-1], transcripts[-1].replies[-1])
+        examples = [*(replace(example, references=[]) for example in earlier), replace(last, references=[answer])]
+        if self.data.targets == "all":
+            examples = list(_with_all_targets(examples))
+        closers = {reply.closer for transcript in transcripts for reply in transcript.replies}
+        return Encoded(examples, closers - {""}, tokens.inside_replies, rendered.findings)
+
+    def _from_completion(self, prompt: str, completion: str) -> Encoded:
+        text = prompt + completion  # tokenised together, since tokens may merge across the join
+        tokens, _, ends = self.vocabulary.located_tokens(text, add_special_tokens=True)
+        repeated = self.vocabulary.repeats_bos(tokens, text)
+        in_reply = np.flatnonzero(ends[repeated:] > len(prompt))
+        tokens, closer = self._ended(tokens[repeated:], text)
+        reply_start = int(in_reply.min(initial=len(tokens) - 1))
+        has_targets = np.arange(len(tokens)) >= (0 if self.data.targets == "all" else reply_start)
+        example = Example(tokens, np.where(has_targets, tokens, np.int32(IGNORED)), [completion], reply_start)
+        return Encoded([example], {closer})
+
+    def _from_text(self, text: str | Segments) -> Encoded:
+        if isinstance(text, Segments):  # these spell out every token that they want
+            parts = [self.vocabulary.tokens(part, add_special_tokens=False) for part, _ in text.texts]
+            is_target = np.repeat([label for _, label in text.texts], list(map(len, parts)))
+            tokens = np.concatenate(parts)
+            return Encoded([Example(tokens, np.where(is_target, tokens, np.int32(IGNORED)))])
+        tokens = self.vocabulary.document_tokens(text)
+        tokens, closer = self._ended(tokens[self.vocabulary.repeats_bos(tokens, text) :], text)
+        return Encoded([Example(tokens, tokens)], {closer})
+
+    def _ended(self, tokens: Tokens, text: str) -> tuple[Tokens, str]:
+        """Returns the tokens with one end token, and that token. Text that is already templated has its own."""
+        tokenizer, ending = self.vocabulary.needed_tokenizer, text[-200:].rstrip()
+        ends = self.renderer.end_tokens if self.renderer else self.vocabulary.stop_tokens
+        own = next((token for token in sorted(ends) if ending.endswith(token)), None)
+        if own is None:
+            return self.vocabulary.ended(tokens), tokenizer.eos_token
+        adds_end = self.vocabulary.tokens("a")[-1] == tokenizer.eos_token_id
+        return tokens[:-1] if adds_end else tokens, own
+
+    def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]:
+        if is_chat:
+            return self.vocabulary.chat_tokens(prompt).ids.tolist()
+        # In training, a trailing space was part of the reply's first token.
+        found = self.vocabulary.tokens(prompt.removesuffix(" "))
+        tokens = found[self.vocabulary.repeats_bos(found, prompt) :].tolist()
+        tokenizer = self.vocabulary.needed_tokenizer
+        tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+        return tokens or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+
+    def _plain_prompt(self, form: str, row: Pair) -> str:
+        if form == ALPACA:  # these rows have nothing that marks where the reply begins
+            row = replace(row, prompt=f"### Instruction:\n{row.prompt}\n\n### Response:\n")
+        return super()._plain_prompt(form, row)
+
+
+def _with_all_targets(examples: list[Example]) -> Iterator[Example]:
+    """Makes every token of a chat a target. What an example shares with the one before it counts only there."""
+    previous = np.zeros(0, np.int32)
+    for example in examples:
+        labels = example.input_ids.copy()
+        labels[: min(common_prefix_length(previous, labels), len(labels) - 1)] = IGNORED
+        previous = example.input_ids
+        yield replace(example, labels=labels)

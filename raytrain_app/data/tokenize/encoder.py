@@ -1,0 +1,191 @@
+"""Turns a row into examples. Each architecture has its subclass of `RowEncoder`."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import date
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain_app.config.schema.job import DataSection
+from raytrain_app.data.chat.choice import choose_template
+from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.reading import read_arguments
+from raytrain_app.data.chat.renderer import Rendered, Renderer
+from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
+from raytrain_app.data.chat.template import ChatTemplate
+from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
+from raytrain_app.data.formats.forms import Content, Forms, Pair, Segments, Tokenised, TokenisedReply
+from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A row's examples. A chat may have several, and a row that is marked as a bad answer has none."""
+
+    examples: list[Example]
+    closers: set[str] = field(default_factory=set)  # the text that ends its replies
+    inner_ids: set[int] = field(default_factory=set)  # added tokens that its replies have before their ends
+    findings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
+    is_chat: bool = False
+    form: str = ""
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The limits on an example's length."""
+
+    max_length: int
+    max_target_length: int  # of an encoder-decoder's labels; for a decoder, the same as max_length
+    why: str = ""  # the reason, if the limit is the model's
+
+
+class RowEncoder(ABC):
+    example_class: ClassVar[type[Example]]
+    length_keys: ClassVar[tuple[str, ...]]  # the `data.*` limits that apply
+    uses_own_template: ClassVar[bool]  # whether the tokenizer's chat template applies unless the job names another
+    image_columns: ClassVar[tuple[str, ...]] = ()  # where a row's images usually are, if the model reads any
+
+    def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
+        self.data = data
+        self.vocabulary = vocabulary
+        self.forms = Forms(data)
+        self.renderer: Renderer | None = None
+        is_asked_for = data.chat_template or data.chat_template_args
+        if is_asked_for or (vocabulary.tokenizer is not None and self.uses_own_template):
+            source = choose_template(data, vocabulary.needed_tokenizer)
+            if source:
+                template = ChatTemplate(source, vocabulary.tokenizer, today)
+                self.renderer = Renderer(template, vocabulary, data.special_tokens == "text")
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        if self.renderer:
+            return self.renderer.format
+        return ReplyFormat(special_tokens=special_tokens_of(self.vocabulary.tokenizer))
+
+    def reading(self, forms: Forms) -> Self:
+        """Returns an encoder for the rows of one source."""
+        encoder = copy.copy(self)
+        encoder.forms = forms
+        return encoder
+
+    def encode(self, columns: Mapping[str, Any]) -> Encoded:
+        form, content = self.forms.read(columns)
+        if self.forms.is_marked_bad(columns):
+            return Encoded([], form=form)
+        encoded = self.encode_content(form, self.with_images(content, columns))
+        if references := self.forms.references(columns):
+            encoded.examples[-1] = replace(encoded.examples[-1], references=references)
+        return replace(encoded, findings=encoded.findings | self.forms.findings(form, columns))
+
+    def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
+        """Returns the content with the row's images read into it, if the model reads images."""
+        return content
+
+    def encode_content(self, form: str, content: Content) -> Encoded:
+        encoded = self._from_content(form, content)
+        for example in encoded.examples:
+            if not example.targets:
+                raise BadRow("no token is a target; set some labels (a decoder's first is not scored) or remove it.")
+            self.vocabulary.check(int(max(example.input_ids.max(), example.labels.max())))
+        return replace(encoded, form=form)
+
+    def prompt(self, form: str, content: Content) -> tuple[int, ...]:
+        """Returns `encode_question`, with the content's images."""
+        tokens = self.encode_question(form, content)
+        return prompt_with(tokens, [image.content for image in content.images] if isinstance(content, Chat) else [])
+
+    def encode_question(self, form: str, content: Content) -> list[int]:
+        """Returns the tokens that training would have put before a reply to this content."""
+        chat = self._templated(content)
+        if isinstance(chat, Chat):
+            chat = chat.until(-1) if isinstance(content, Pair) else chat  # a pair's completion is not asked about
+            return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
+        if isinstance(content, Tokenised):
+            if content.labels is None:
+                return self._checked_tokens("input_ids", content.input_ids).tolist()
+            return self._from_tokens(content).last_turn()[0].tolist()
+        if isinstance(content, TokenisedReply):
+            return self._checked_tokens(*content.columns[0]).tolist()
+        assert isinstance(content, str | Pair)
+        return self._prompt_tokens(content if isinstance(content, str) else self._plain_prompt(form, content), False)
+
+    def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
+        """Cuts an example to the limits. Returns None if that would make it meaningless."""
+        input_ids = example.input_ids[: lengths.max_length]
+        if example.reply_start >= len(input_ids):  # the last reply is gone, so an earlier one is scored
+            example = replace(example, references=None if example.references else [], reply_start=0)
+        return replace(example, input_ids=input_ids, labels=example.labels[: lengths.max_target_length])
+
+    @abstractmethod
+    def tokens_read(self, input_ids: Tokens, labels: Tokens) -> Tokens:
+        """Returns all the tokens that the model reads, given the columns of some examples."""
+
+    @abstractmethod
+    def _from_tokens(self, row: Tokenised) -> Example: ...
+
+    @abstractmethod
+    def _from_chat(self, rendered: Rendered) -> Encoded: ...
+
+    @abstractmethod
+    def _from_completion(self, prompt: str, completion: str) -> Encoded: ...
+
+    @abstractmethod
+    def _from_text(self, text: str | Segments) -> Encoded: ...
+
+    @abstractmethod
+    def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]: ...
+
+    def _templated(self, content: Content) -> Content:
+        """Makes a prompt and its completion a chat, if there is a chat template."""
+        if not (isinstance(content, Pair) and self.renderer) or content.is_verbatim:
+            return content
+        turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
+        return Chat(turns, None, read_arguments(content.arguments)).with_system(content.system)
+
+    def _from_content(self, form: str, content: Content) -> Encoded:
+        content = self._templated(content)
+        if isinstance(content, Chat):
+            return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
+        if isinstance(content, Tokenised):
+            return Encoded([self._from_tokens(content)])
+        if isinstance(content, TokenisedReply):
+            prompt, reply = (self._checked_tokens(*part) for part in content.columns)
+            return Encoded([self.example_class.from_reply(prompt, reply)])
+        if isinstance(content, Pair):
+            return self._from_completion(self._plain_prompt(form, content), content.completion)
+        return self._from_text(content)
+
+    def _plain_prompt(self, form: str, row: Pair) -> str:
+        """Returns the prompt for a model without a chat template."""
+        return row.prompt if row.system is None else f"{row.system}\n\n{row.prompt}"
+
+    def _needed_renderer(self) -> Renderer:
+        if self.renderer is None:
+            raise UnfitJob("this row is a chat, and the model has no chat template; set data.chat_template: chatml.")
+        return self.renderer
+
+    def _checked_tokens(self, column: str, values: Any) -> Tokens:
+        if not isinstance(values, list) or set(map(type, values)) != {int}:
+            raise BadRow(f"{column} is not a list of whole numbers; give at least one token id.")
+        if ids := set(values) - ({IGNORED} if column == "labels" else set()):
+            self.vocabulary.check(min(ids), max(ids))
+        return np.array(values, np.int32)
+
+
+def checked_masks(row: Tokenised, length: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Returns which tokens are not padding, and which the row's loss masks allow to be targets."""
+    is_kept, is_target = np.ones(length, bool), np.ones(length, bool)
+    for name, mask in row.masks.items():
+        if not isinstance(mask, list) or len(mask) != length or any(flag not in (0, 1) for flag in mask):
+            raise BadRow(f"{name} is not a 0 or 1 for each of the {length} input_ids; mend or remove it.")
+        combined = is_kept if name == "attention_mask" else is_target
+        combined &= np.array(mask, bool)
+    if not is_kept.any():
+        raise BadRow("attention_mask is all zeros; remove the row.")
+    return is_kept, is_target
