@@ -23,12 +23,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model import probe
-from raytrain_app.model.architectures import architecture_of, collator_for
-from raytrain_app.model.building import meta_model
+from raytrain_app.model.kinds import architecture_of, collator_for
 from raytrain_app.model.limits import position_limit
-from raytrain_app.model.narrowing import VOCABULARY, shallow
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.verify import packing as probe
+from raytrain_app.model.verify.narrowing import VOCABULARY, shallow
 from raytrain_app.parallel.context import Peers
 
 LENGTHS, SHARED = (150, 2, 67, 90), 40

@@ -21,7 +21,7 @@ from raytrain_app.backends.fsdp import loading
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.model import products
-from raytrain_app.model.attention import portable
+from raytrain_app.model.packed.attention import portable
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.prepare.run import prepare_run

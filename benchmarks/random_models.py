@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, models
 
-from raytrain_app.model.building import meta_model
+from raytrain_app.model.load.building import meta_model
 from raytrain_app.training.export.safetensors_writer import write_model
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -72,7 +72,7 @@ def attention_bytes(kernel: str, length: int) -> int:
 
     from raytrain_app.backends.xla import blockwise
     from raytrain_app.backends.xla.devices import Devices
-    from raytrain_app.model.attention.spans import Scoring
+    from raytrain_app.model.packed.attention.spans import Scoring
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     devices, layer = Devices.start("all"), torch.nn.Module()

@@ -209,7 +209,7 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
 
     from raytrain_app.data.cache.files import FOLDER as TOKENS
     from raytrain_app.launch.parallel_map import parallel_map
-    from raytrain_app.model.source import config_and_vocabulary
+    from raytrain_app.model.load.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
     from raytrain_app.prepare.from_data import with_settings_from_data
     from raytrain_app.prepare.stages import with_earlier_stage

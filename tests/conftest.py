@@ -18,7 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 import torch
 
-from raytrain_app.model.probe import why_not_packable
+from raytrain_app.model.verify.packing import why_not_packable
 from tests.support import images, storage
 from tests.support.hosts import Network
 from tests.support.jobs import UNEQUAL, job_dict, token_rows

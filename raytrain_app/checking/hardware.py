@@ -12,7 +12,7 @@ import torch.distributed as dist
 from raytrain_app.checking import transport
 from raytrain_app.checking.results import Check
 from raytrain_app.errors import counted
-from raytrain_app.model.base import DTYPES
+from raytrain_app.model.load.base import DTYPES
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.planning.devices import measured_flops, rated_flops

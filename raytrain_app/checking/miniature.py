@@ -16,15 +16,15 @@ from raytrain_app.config.schema.job import Job, ModelSection, traits_of, updated
 from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError
-from raytrain_app.model import probe
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.batch_norm import choose_batch_norm
-from raytrain_app.model.files.folder import matching
-from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.images.trial import noise_png
-from raytrain_app.model.narrowing import VOCABULARY, shallow
-from raytrain_app.model.source import resolve_source, source_of
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.files.folder import matching
+from raytrain_app.model.load.source import resolve_source, source_of
+from raytrain_app.model.transforms.batch_norm import choose_batch_norm
+from raytrain_app.model.verify import packing as probe
+from raytrain_app.model.verify.narrowing import VOCABULARY, shallow
 from raytrain_app.storage.location import Location
 
 # (prompt tokens, targets). Equal lengths would hide a wrong normalisation.

@@ -10,8 +10,8 @@ from raytrain_app.checking import reference
 from raytrain_app.checking.miniature import DISTINCT_ROWS
 from raytrain_app.checking.results import Check
 from raytrain_app.config.schema.job import traits_of
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.tuning.expert_adapters import in_peft_layout
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.transforms.tuning.expert_adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater

@@ -14,16 +14,16 @@ from transformers.pytorch_utils import Conv1D
 from raytrain_app.config.schema.job import traits_of
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.model import probe
-from raytrain_app.model.building import auto_class
-from raytrain_app.model.experts import matrix_names
-from raytrain_app.model.files import Files
-from raytrain_app.model.heads import gives_classes, gives_scores, new_head_weights
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.quantization.choice import scale_dtype_of
-from raytrain_app.model.quantization.library import bitsandbytes
-from raytrain_app.model.tuning.expert_adapters import adapted_matrices
+from raytrain_app.model.kinds.heads import gives_classes, gives_scores, new_head_weights
+from raytrain_app.model.load.building import auto_class
+from raytrain_app.model.load.files import Files
+from raytrain_app.model.transforms.experts import matrix_names
+from raytrain_app.model.transforms.quantization.choice import scale_dtype_of
+from raytrain_app.model.transforms.quantization.library import bitsandbytes
+from raytrain_app.model.transforms.tuning.expert_adapters import adapted_matrices
+from raytrain_app.model.verify import packing as probe
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
 from raytrain_app.training.spec import RunSpec
 

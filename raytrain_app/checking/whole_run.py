@@ -8,7 +8,7 @@ from raytrain_app.checking.hardware import STORAGE_ADVICE
 from raytrain_app.checking.miniature import DISTINCT_ROWS, SAVED_STEP, STEPS
 from raytrain_app.checking.numerics import VERSIONS_ADVICE
 from raytrain_app.checking.results import Check
-from raytrain_app.model.files import find_files
+from raytrain_app.model.load.files import find_files
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import StepDone
 from raytrain_app.reporting.stored_run import read_lines

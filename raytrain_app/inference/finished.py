@@ -8,8 +8,8 @@ from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.config.schema.job import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
 from raytrain_app.data.formats.forms import PAIR
 from raytrain_app.errors import JobError
-from raytrain_app.model.files import ADAPTER, Expected, find_files
-from raytrain_app.model.files.folder import parse_json
+from raytrain_app.model.load.files import ADAPTER, Expected, find_files
+from raytrain_app.model.load.files.folder import parse_json
 from raytrain_app.runs.folder import Record, RunFolder
 from raytrain_app.runs.leases import Lease
 from raytrain_app.runs.replacement import refuse_if_being_replaced

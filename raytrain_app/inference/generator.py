@@ -15,12 +15,12 @@ from raytrain_app.data.readers.json.values import is_bare_chat
 from raytrain_app.data.rows import BadRow, Number
 from raytrain_app.errors import JobError
 from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.loading import load_for_inference
-from raytrain_app.model.source import source_of
-from raytrain_app.model.starting_files import Recorded
-from raytrain_app.model.tuning import tuning_method_for
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.load.source import source_of
+from raytrain_app.model.load.starting_files import Recorded
+from raytrain_app.model.load.whole import load_for_inference
+from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.reporting.tool_calls import Parsed, ReplyParser

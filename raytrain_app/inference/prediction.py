@@ -13,7 +13,7 @@ from raytrain_app.backends.tasks import start_worker
 from raytrain_app.config.schema.job import traits_of, updated
 from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.model.building import meta_model
+from raytrain_app.model.load.building import meta_model
 from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory

@@ -4,7 +4,7 @@ import torch
 
 from raytrain_app.config.schema.job import ParallelSection
 from raytrain_app.launch.connection import connected, has_cluster, torchrun_rank
-from raytrain_app.model.base import Base
+from raytrain_app.model.load.base import Base
 from raytrain_app.planning.choices import choose_placement
 from raytrain_app.reporting.events import Report
 from raytrain_app.training.spec import RunSpec

@@ -76,7 +76,7 @@ def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
     from raytrain_app.checking import miniature
     from raytrain_app.checking.hardware import STORAGE_ADVICE
     from raytrain_app.checking.numerics import VERSIONS_ADVICE
-    from raytrain_app.model.probe import why_not_packable
+    from raytrain_app.model.verify.packing import why_not_packable
     from raytrain_app.prepare.run import prepare_run
 
     # Training falls back to unpacked batches if a model can't be packed. A Llama can, so here that is a fault.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain_app.model.heads import gives_classes
+from raytrain_app.model.kinds.heads import gives_classes
 
 UNLIMITED = 1 << 20
 # These give their first token the position after the pad token's id.

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.attention.routing import EncoderDecoderSpans
-from raytrain_app.model.experts import fused_experts, is_given_every_token
-from raytrain_app.model.heads import output_layer
-from raytrain_app.model.mixers.sequences import Batches
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds.heads import output_layer
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.attention.routing import EncoderDecoderSpans
+from raytrain_app.model.packed.mixers.sequences import Batches
 from raytrain_app.model.parts import blocks, mixers
-from raytrain_app.model.placeholders import DryRunMode, is_placeholder
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.transforms.experts import fused_experts, is_given_every_token
+from raytrain_app.model.verify.placeholders import DryRunMode, is_placeholder
 from raytrain_app.parallel.experts import RunExperts
 
 # Token mixers work in chunks of up to this many tokens, so a short example would show only the padding. They are given

@@ -5,7 +5,7 @@ from statistics import fmean
 import torch
 
 from raytrain_app.config.schema.job import Job, traits_of
-from raytrain_app.model.base import DTYPES
+from raytrain_app.model.load.base import DTYPES
 from raytrain_app.planning.devices import Device, peak_flops, rated_flops_of
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.workload import Workload

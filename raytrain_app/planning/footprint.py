@@ -18,24 +18,24 @@ from raytrain_app.config.schema.job import Job, traits_of
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.examples import Example
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.building import meta_model
-from raytrain_app.model.classifier import root_for
-from raytrain_app.model.experts import fused_experts
-from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.heads import classifies_images, input_layer, output_layer
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.images.trial import noise_png, with_an_image
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import classifies_images, input_layer, output_layer
+from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.loss.classifier import root_for
+from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.parts import blocks
-from raytrain_app.model.placeholders import use_placeholder_weights
-from raytrain_app.model.probe import seeded_on_one_thread
-from raytrain_app.model.quantization.choice import quantized_weights
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.towers import tower_parameters
-from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.model.units import cost_of, fsdp_units
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.transforms.experts import fused_experts
+from raytrain_app.model.transforms.quantization.choice import quantized_weights
+from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.units import cost_of, fsdp_units
+from raytrain_app.model.verify.packing import seeded_on_one_thread
+from raytrain_app.model.verify.placeholders import use_placeholder_weights
 from raytrain_app.planning.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.model.attention.buckets import GPU_SCORES
-from raytrain_app.model.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
-from raytrain_app.model.head import rows_in_a_chunk
-from raytrain_app.model.units import recomputed
+from raytrain_app.model.loss.chunked import rows_in_a_chunk
+from raytrain_app.model.packed.attention.buckets import GPU_SCORES
+from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
+from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, PAIRS, TOKENS, Footprint
 from raytrain_app.planning.parameters import Unit, gathered_units, local_share

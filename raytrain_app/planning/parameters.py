@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from raytrain_app.model.quantization import nf4
+from raytrain_app.model.transforms.quantization import nf4
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.footprint import Footprint, Shapes
 

@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 import torch
 
 from raytrain_app.config.schema.job import ClusterSection, Job, exported_folders
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.building import meta_model
-from raytrain_app.model.files.folder import Files
-from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.source import ModelSource
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.files.folder import Files
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.memory import Memory

@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.config.tpus import CHIPS, Slice, shard_size
-from raytrain_app.model.units import recomputed
+from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint
 from raytrain_app.planning.memory import Memory

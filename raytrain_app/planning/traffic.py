@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.model.units import recomputed
+from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.footprint import Footprint
 from raytrain_app.planning.parameters import Unit, sharded_parts

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from raytrain_app.config.schema.job import Job, Recompute, updated
-from raytrain_app.model.units import recomputed
+from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.planning.footprint import Footprint

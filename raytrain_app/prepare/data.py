@@ -21,8 +21,8 @@ from raytrain_app.data.tokenize.encoder import Lengths
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.heads import classifies_images
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import classifies_images
 from raytrain_app.model.limits import UNLIMITED, position_limit
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import choose_steps

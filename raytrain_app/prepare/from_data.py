@@ -12,7 +12,7 @@ from raytrain_app.data.preparation import open_data
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.model.images import has_vision_tower
-from raytrain_app.model.source import starting_source
+from raytrain_app.model.load.source import starting_source
 
 
 def with_settings_from_data(job: Job, most_rows: int | None = None) -> Job:

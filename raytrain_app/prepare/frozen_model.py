@@ -8,12 +8,12 @@ from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.config.schema.objective import ObjectiveSection, objective_settings
 from raytrain_app.data.examples import Examples
 from raytrain_app.errors import JobError
-from raytrain_app.model.files import Expected, WrongModelError
-from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.heads import gives_classes, gives_scores
+from raytrain_app.model.kinds.heads import gives_classes, gives_scores
 from raytrain_app.model.limits import position_limit
-from raytrain_app.model.source import ModelSource, resolve_source
-from raytrain_app.model.starting_files import Recorded
+from raytrain_app.model.load.files import Expected, WrongModelError
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource, resolve_source
+from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.prepare.model import can_pack, check_against_model
 from raytrain_app.runs.record import Record
 

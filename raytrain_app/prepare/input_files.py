@@ -6,7 +6,7 @@ from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.data.chat.choice import names_a_file
 from raytrain_app.data.readers.finding.paths import files_named_by
 from raytrain_app.errors import JobError
-from raytrain_app.model.source import ModelSource
+from raytrain_app.model.load.source import ModelSource
 from raytrain_app.runs import ownership
 from raytrain_app.runs.folder import RunFolder
 from raytrain_app.storage.location import Location, storage_errors

@@ -8,18 +8,18 @@ from typing import Any
 from raytrain_app.config.schema.job import Job, ParallelSection, listed, traits_of, updated
 from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.errors import JobError, either, first_line
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.batch_norm import batch_norm_layers, choose_batch_norm
-from raytrain_app.model.building import has_experts, meta_model
-from raytrain_app.model.experts import fused_experts
-from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.heads import classifies_images, gives_scores, score_heads
 from raytrain_app.model.images import has_vision_tower
-from raytrain_app.model.probe import why_not_balanced, why_not_packable
-from raytrain_app.model.quantization.requantizing import quantized_base_note
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.model.units import fsdp_units
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import classifies_images, gives_scores, score_heads
+from raytrain_app.model.load.building import has_experts, meta_model
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.transforms.batch_norm import batch_norm_layers, choose_batch_norm
+from raytrain_app.model.transforms.experts import fused_experts
+from raytrain_app.model.transforms.quantization.requantizing import quantized_base_note
+from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.units import fsdp_units
+from raytrain_app.model.verify.packing import why_not_balanced, why_not_packable
 from raytrain_app.planning.footprint import Footprint, trace
 from raytrain_app.training.optim import optimizer_for, state_bytes
 

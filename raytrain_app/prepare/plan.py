@@ -7,7 +7,7 @@ import torch
 
 from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.errors import JobError
-from raytrain_app.model.source import source_of
+from raytrain_app.model.load.source import source_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of

@@ -20,9 +20,9 @@ from raytrain_app.errors import JobError, RunError, counted, either
 from raytrain_app.inference.finished import FinishedRun
 from raytrain_app.inference.output import WRITERS
 from raytrain_app.inference.prediction import COLUMNS, Parts
-from raytrain_app.model.heads import classifies_images
-from raytrain_app.model.source import source_of
-from raytrain_app.model.starting_files import Recorded
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.source import source_of
+from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.objectives import objective_for
 from raytrain_app.prepare.data import chunk_encoder
 from raytrain_app.prepare.from_data import with_vision

@@ -13,12 +13,12 @@ from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.errors import JobError, counted
-from raytrain_app.model.frozen import FrozenModel
 from raytrain_app.model.images import has_vision_tower
-from raytrain_app.model.quantization.requantizing import refuse_changed_4bit_base
-from raytrain_app.model.source import ModelSource, source_of, starting_source
-from raytrain_app.model.starting_files import Recorded
-from raytrain_app.model.tuning import tuning_method_for
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource, source_of, starting_source
+from raytrain_app.model.load.starting_files import Recorded
+from raytrain_app.model.transforms.quantization.requantizing import refuse_changed_4bit_base
+from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.objectives import objective_for
 from raytrain_app.planning.choices import (
     choose_balancing_loss,

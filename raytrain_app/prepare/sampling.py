@@ -26,7 +26,7 @@ from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, counted, first_line
-from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.kinds import architecture_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.planning.workload import Workload, sampled_rows

@@ -7,8 +7,8 @@ from typing import Any
 from raytrain_app.config.schema.job import Job, listed, traits_of, updated
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.serving import default_system
-from raytrain_app.model.stage import Stage, stage_of
-from raytrain_app.model.starting_files import earlier_export
+from raytrain_app.model.load.stage import Stage, stage_of
+from raytrain_app.model.load.starting_files import earlier_export
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.storage.location import Location
 

@@ -7,7 +7,7 @@ from raytrain_app.backends import backend_for
 from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError
-from raytrain_app.model.source import source_of
+from raytrain_app.model.load.source import source_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.advice import nodes_of
 from raytrain_app.planning.choices import tokens_for_one_pass

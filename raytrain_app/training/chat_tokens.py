@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from raytrain_app.config.schema.job import traits_of, with_train_tokens
-from raytrain_app.model.base import Base
-from raytrain_app.model.tuning.lora import Lora
-from raytrain_app.model.untrained import untrained_tokens
+from raytrain_app.model.load.base import Base
+from raytrain_app.model.transforms.tuning.lora import Lora
+from raytrain_app.model.verify.untrained import untrained_tokens
 from raytrain_app.parallel.mesh import on_rank_zero, waiting_for_all
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec

@@ -9,7 +9,7 @@ import torch
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.model.tuning.method import ReadTensor
+from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.objectives import Outputs
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.optim import Optimizer

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.data.examples import Example
-from raytrain_app.model.experts import fused_experts, routed_layers
+from raytrain_app.model.transforms.experts import fused_experts, routed_layers
 from raytrain_app.objectives import Outputs
 from raytrain_app.objectives.step import Tally
 from raytrain_app.training.engine import OfOutputs

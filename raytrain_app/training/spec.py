@@ -7,10 +7,10 @@ from importlib import metadata
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
-from raytrain_app.model.frozen import FrozenModel
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.model.tuning.method import TuningMethod
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.objectives import Objective
 from raytrain_app.reporting.own_metrics import OwnMetrics
 from raytrain_app.runs.folder import Record, RunFolder

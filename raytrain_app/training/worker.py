@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.model.heads import entry_module
+from raytrain_app.model.kinds.heads import entry_module
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.footprint import Footprint

@@ -15,7 +15,7 @@ from raytrain_app.backends import backend_for
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.checking import transport
 from raytrain_app.launch import check as launching
-from raytrain_app.model.attention import portable
+from raytrain_app.model.packed.attention import portable
 from raytrain_app.parallel import compat
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export import files as export_files

@@ -15,7 +15,7 @@ from raytrain_app.data.formats.forms import forms_by_source
 from raytrain_app.data.images import fetching, references
 from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow
-from raytrain_app.model.files import find_files, folder
+from raytrain_app.model.load.files import find_files, folder
 from raytrain_app.storage import small_files
 from tests.data.readers.reading import FORMS, opened, read, saved
 

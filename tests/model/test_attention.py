@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from raytrain_app.data.examples import Example
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.attention import bucketed, buckets, fused, portable, verification
-from raytrain_app.model.attention.spans import Kernels, Scoring, Spans
-from raytrain_app.model.experts import fused_experts
-from raytrain_app.model.head import LogitRule
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.loss.chunked import LogitRule
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.attention import bucketed, buckets, fused, portable, verification
+from raytrain_app.model.packed.attention.spans import Kernels, Scoring, Spans
+from raytrain_app.model.transforms.experts import fused_experts
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.slices import Slices
 from tests.support import reference

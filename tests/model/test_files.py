@@ -14,7 +14,7 @@ import yaml
 from pyarrow import fs
 
 from raytrain_app import JobError
-from raytrain_app.model.files import find_files
+from raytrain_app.model.load.files import find_files
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA, train_on
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raytrain_app.model import head
-from raytrain_app.model.head import LogitRule, head_loss
+from raytrain_app.model.loss import chunked as head
+from raytrain_app.model.loss.chunked import LogitRule, head_loss
 
 
 @pytest.mark.parametrize("targets", [0, 1, 23])

@@ -10,8 +10,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from raytrain_app.model import products
-from raytrain_app.model.layers import dropout, patch_layers
 from raytrain_app.model.products import LEAST_FOR_ONEDNN
+from raytrain_app.model.transforms.fast_layers import dropout, patch_layers
 from tests.support.jobs import LORA, assert_step_is_exact, job_dict, one_step, token_rows
 from tests.support.models import save_model
 

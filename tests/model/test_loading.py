@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.model.base import Base
+from raytrain_app.model.load.base import Base
 from raytrain_app.parallel.sharding import full_tensor
 from tests.support import reference
 from tests.support.jobs import assert_step_is_exact, job_dict, spec_of, step_on, token_rows

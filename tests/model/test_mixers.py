@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from raytrain_app.model import mixers
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.mixers.sequences import Batches
-from raytrain_app.model.probe import gradients_of
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed import mixers
+from raytrain_app.model.packed.mixers.sequences import Batches
+from raytrain_app.model.verify.packing import gradients_of
 from tests.support import reference
 from tests.support.jobs import UNEQUAL, example_of, token_rows
 

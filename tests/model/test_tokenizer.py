@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from raytrain_app.model.tokenizer import load_base_tokenizer, load_tokenizer
+from raytrain_app.model.load.tokenizer import load_base_tokenizer, load_tokenizer
 from tests.support.hub_tokenizers import SMOL, copy_tokenizer_files
 
 TEXTS = ["   12.5\n\n  7", "It's  a café, 你好!\r\n\tDONE ", " a</s> b<|im_end|>\n 1"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raytrain_app import JobError
-from raytrain_app.model.tuning.dora import Dora
+from raytrain_app.model.transforms.tuning.dora import Dora
 from tests.support import reference
 from tests.support.jobs import LORA, read_lines, spec_of, train_on
 from tests.support.methods import (

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raytrain_app.model.units import fsdp_units, recompute_blocks
+from raytrain_app.model.transforms.units import fsdp_units, recompute_blocks
 from tests.support.models import auto_class, config_of
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from raytrain_app.model.loading import load_for_inference
+from raytrain_app.model.load.whole import load_for_inference
 from tests.support.jobs import spec_of
 
 

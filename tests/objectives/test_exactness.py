@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.model import head
+from raytrain_app.model.loss import chunked as head
 from raytrain_app.parallel.sharding import full_tensor
 from raytrain_app.training.loop import accumulate_gradients
 from tests.support import methods, preferences, reference

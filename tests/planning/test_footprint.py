@@ -7,9 +7,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_app import load_job
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.source import resolve_source
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.load.source import resolve_source
+from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.planning.footprint import terms, trace
 from tests.support import reference
 from tests.support.jobs import LORA, example_of

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch
 
 from raytrain_app.backends.fsdp import starting
-from raytrain_app.model.attention import buckets
-from raytrain_app.model.attention.spans import Kernels
+from raytrain_app.model.packed.attention import buckets
+from raytrain_app.model.packed.attention.spans import Kernels
 from raytrain_app.parallel.compat import HAS_VARLEN_ATTENTION
 
 KERNELS = Kernels(flash=HAS_VARLEN_ATTENTION, bucketed=True, flash_sinks=HAS_VARLEN_ATTENTION)

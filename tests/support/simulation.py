@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import shard_model
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.building import empty_model
-from raytrain_app.model.head import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
-from raytrain_app.model.source import resolve_source
-from raytrain_app.model.units import cost_of
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.load.building import empty_model
+from raytrain_app.model.load.source import resolve_source
+from raytrain_app.model.loss.chunked import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
+from raytrain_app.model.transforms.units import cost_of
 from raytrain_app.objectives.supervised import Supervised
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout

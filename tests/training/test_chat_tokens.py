@@ -8,8 +8,8 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError, load_job
-from raytrain_app.model.base import Base
-from raytrain_app.model.untrained import untrained_tokens
+from raytrain_app.model.load.base import Base
+from raytrain_app.model.verify.untrained import untrained_tokens
 from raytrain_app.training.chat_tokens import untrained_chat_tokens
 from tests.support import reference
 from tests.support.faults import StopAfter, weights_of

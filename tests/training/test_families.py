@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from raytrain_app import JobError
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.loss.root import ModelWithLoss
 from tests.support import reference
 from tests.support.cuda_branch import OnCudaBranch
 from tests.support.jobs import LORA, UNEQUAL, assert_step_is_exact, example_of, job_dict, one_step, spec_of, token_rows

@@ -77,11 +77,11 @@ def test_a_packed_step_equals_the_reference_though_some_ranks_have_no_image(
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-vl"])
 def test_a_model_whose_images_cannot_be_packed_is_still_exact(job_of, tmp_path, family):
-    job, target = job_of(family), "raytrain_app.model.architectures.vision_language.ImageChatCollator"
+    job, target = job_of(family), "raytrain_app.model.kinds.vision_language.ImageChatCollator"
     broken = (
         patch(f"{target}._number_positions", None)
         if family == "qwen3-vl"
-        else patch("raytrain_app.model.attention.spans.Spans.add_full_attention")
+        else patch("raytrain_app.model.packed.attention.spans.Spans.add_full_attention")
     )
     with broken:
         assert not spec_of(job, "model.config.text_config.max_position_embeddings=255").packed

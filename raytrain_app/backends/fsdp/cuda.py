@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.model.attention import fused, verification
+from raytrain_app.model.packed.attention import fused, verification
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects
 

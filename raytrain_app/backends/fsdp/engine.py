@@ -16,13 +16,13 @@ from raytrain_app.config.schema.job import ParallelSection, TrainSection
 from raytrain_app.data.batching.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import counted
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.batch_norm import StepStatistics
-from raytrain_app.model.compiling import Compiler
-from raytrain_app.model.heads import classifies_images
-from raytrain_app.model.micro_batch import Collator, MicroBatch
-from raytrain_app.model.tuning.method import ReadTensor
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
+from raytrain_app.model.transforms.batch_norm import StepStatistics
+from raytrain_app.model.transforms.compiling import Compiler
+from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, local_rows, local_shard, reshard_all
 from raytrain_app.parallel.stopwatch import Stopwatch

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from raytrain_app.model.base import DTYPES, Base
-from raytrain_app.model.classifier import root_for
-from raytrain_app.model.compiling import Compiler
-from raytrain_app.model.experts import divisible_experts
-from raytrain_app.model.experts.forward import keep_share
-from raytrain_app.model.heads import gives_classes
-from raytrain_app.model.layers import patch_layers
-from raytrain_app.model.quantization.choice import quantize_layers, scale_dtype_of
-from raytrain_app.model.units import fsdp_units, recompute_blocks
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds.heads import gives_classes
+from raytrain_app.model.load.base import DTYPES, Base
+from raytrain_app.model.loss.classifier import root_for
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.transforms.compiling import Compiler
+from raytrain_app.model.transforms.experts import divisible_experts
+from raytrain_app.model.transforms.experts.forward import keep_share
+from raytrain_app.model.transforms.fast_layers import patch_layers
+from raytrain_app.model.transforms.quantization.choice import quantize_layers, scale_dtype_of
+from raytrain_app.model.transforms.units import fsdp_units, recompute_blocks
 from raytrain_app.parallel.experts import ExpertGroup
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import allocate_parameters, local_rows, local_shard, shard

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from raytrain_app.data.examples import Example
-from raytrain_app.model.distillation import Divergence
-from raytrain_app.model.experts import routed_layers
-from raytrain_app.model.experts.routing import expert_load
-from raytrain_app.model.micro_batch import MicroBatch
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.loss.distillation import Divergence
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.transforms.experts import routed_layers
+from raytrain_app.model.transforms.experts.routing import expert_load
 
 
 @dataclass(frozen=True)

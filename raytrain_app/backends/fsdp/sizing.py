@@ -7,7 +7,7 @@ from functools import partial
 
 from raytrain_app.config.schema.job import Job, traits_of, updated
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.architectures import architecture_of
+from raytrain_app.model.kinds import architecture_of
 from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pass
 from raytrain_app.planning.devices import usable

@@ -16,15 +16,15 @@ from raytrain_app.config.schema.job import traits_of, updated
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.errors import counted
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.attention.spans import PORTABLE, Kernels
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.batch_norm import StepStatistics
-from raytrain_app.model.building import has_experts
-from raytrain_app.model.compiling import Compiler
-from raytrain_app.model.heads import classifies_images
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.units import cost_of
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.load.building import has_experts
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels
+from raytrain_app.model.transforms.batch_norm import StepStatistics
+from raytrain_app.model.transforms.compiling import Compiler
+from raytrain_app.model.transforms.units import cost_of
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects, on_rank_zero

@@ -66,7 +66,7 @@ def environment(device: str) -> dict[str, str]:
 def start(spec: "RunSpec", host: "Host") -> "Worker":
     import torch.distributed as dist
 
-    from raytrain_app.model.building import has_experts  # this module is imported before either is needed
+    from raytrain_app.model.load.building import has_experts  # this module is imported before either is needed
 
     check(spec.job)  # with the precision that an earlier attempt chose
     check_libraries()  # of this node

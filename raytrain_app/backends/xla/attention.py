@@ -10,10 +10,10 @@ from transformers import AttentionInterface
 
 from raytrain_app.backends.xla import blockwise, flash
 from raytrain_app.backends.xla.devices import Devices
-from raytrain_app.model.attention.spans import Scoring
-from raytrain_app.model.attention.windows import chunk_size, mark_windows
 from raytrain_app.model.compat import set_attention
-from raytrain_app.model.packing import minds_left_padding
+from raytrain_app.model.packed.attention.spans import Scoring
+from raytrain_app.model.packed.attention.windows import chunk_size, mark_windows
+from raytrain_app.model.packed.hooks import minds_left_padding
 from raytrain_app.model.parts import attention_layers
 
 _NAME = "raytrain_rows"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from raytrain_app.model.attention.spans import Scoring
+from raytrain_app.model.packed.attention.spans import Scoring
 from raytrain_app.planning.tpu import QUERY_BLOCK
 
 

@@ -14,10 +14,10 @@ from raytrain_app.backends.xla.shapes import Arrays, pad_rows
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
 from raytrain_app.data.tokenize.class_rows import ClassExample
-from raytrain_app.model.base import DTYPES
-from raytrain_app.model.heads import classifies_images
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.parts import arguments_of
 
 

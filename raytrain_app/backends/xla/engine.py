@@ -21,7 +21,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.errors import JobError, counted
-from raytrain_app.model.tuning.method import ReadTensor
+from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.engine import OfOutputs, WriteTrace

@@ -10,7 +10,7 @@ from torch import Tensor
 from raytrain_app.backends.xla import blockwise
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.errors import first_line
-from raytrain_app.model.attention.spans import Scoring
+from raytrain_app.model.packed.attention.spans import Scoring
 
 _TRIAL_SEGMENTS = (150, 3, 468, 19)  # longer than one of the kernel's blocks, and not a multiple of any
 _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced mask over 0.3

@@ -15,10 +15,10 @@ from torch_xla.utils.checkpoint import checkpoint
 
 from raytrain_app.backends.xla.batch_norm import TracedStatistics
 from raytrain_app.backends.xla.devices import Devices
-from raytrain_app.model.base import DTYPES, Base
-from raytrain_app.model.batch_norm import running_statistics
+from raytrain_app.model.load.base import DTYPES, Base
 from raytrain_app.model.parts import blocks
-from raytrain_app.model.units import fsdp_units, recomputed
+from raytrain_app.model.transforms.batch_norm import running_statistics
+from raytrain_app.model.transforms.units import fsdp_units, recomputed
 from raytrain_app.parallel.compat import pytree
 from raytrain_app.training.spec import RunSpec
 

@@ -16,10 +16,10 @@ from raytrain_app.backends.xla.packed import PackedEngine
 from raytrain_app.backends.xla.rows import RowShapes
 from raytrain_app.backends.xla.shapes import Shapes
 from raytrain_app.config.schema.job import Job, updated
-from raytrain_app.model.attention.verification import head_dim_of
-from raytrain_app.model.heads import classifies_images, gives_classes
 from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.kinds.heads import classifies_images, gives_classes
 from raytrain_app.model.limits import position_limit
+from raytrain_app.model.packed.attention.verification import head_dim_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects
 from raytrain_app.planning.choices import tokens_for_one_pass

@@ -15,8 +15,8 @@ import transformers as tf
 
 from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.compat import without_video
-from raytrain_app.model.files import Files
 from raytrain_app.model.images import READING
+from raytrain_app.model.load.files import Files
 
 PIXELS_IN_A_TOKEN = 16 * 16  # an image classifier's input counts as this many times fewer tokens, as in a ViT
 TYPE_IDS = ("token_type_ids", "mm_token_type_ids")  # inputs that are 1 at the image tokens

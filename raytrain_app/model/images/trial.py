@@ -10,10 +10,10 @@ import torch
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.architectures.vision_language import own_image_inputs
 from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.narrowing import VOCABULARY
-from raytrain_app.model.towers import tower_parameters
+from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.kinds.vision_language import own_image_inputs
+from raytrain_app.model.verify.narrowing import VOCABULARY
 
 
 def noise_png(width: int, height: int, seed: int = 0) -> bytes:

@@ -9,10 +9,10 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from raytrain_app.config.schema.job import SamplingSection
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.architectures.vision_language import own_image_inputs
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.vision_language import own_image_inputs
 from raytrain_app.model.limits import position_limit
-from raytrain_app.model.packing import minds_left_padding
+from raytrain_app.model.packed.hooks import minds_left_padding
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.training.evaluation.sampling import Sampler, sampler_for
 from raytrain_app.training.worker import Worker

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from raytrain_app.model.files.folder import TEMPLATES_FOLDER, matching, parse_json
+from raytrain_app.model.load.files.folder import TEMPLATES_FOLDER, matching, parse_json
 
 _KNOWN = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer_config.json", "added_tokens.json"),

@@ -13,9 +13,9 @@ from raytrain_app.data.chat.response_template import ReplyProbes
 from raytrain_app.data.chat.serving import default_system, with_default_system, without_default_system
 from raytrain_app.data.chat.template import QUESTION, ChatTemplate, Refused
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
-from raytrain_app.model.files.folder import TEMPLATES_FOLDER
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tokenizer import SETTINGS_FILE, read_settings
+from raytrain_app.model.load.files.folder import TEMPLATES_FOLDER
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.load.tokenizer import SETTINGS_FILE, read_settings
 from raytrain_app.training.export.json_files import update_json
 
 _PROCESSOR_TEMPLATE = "chat_template.json"

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrain_app.config.schema.job import DataSection
-from raytrain_app.model.files.folder import ADAPTER, COMPANION_FILES, matching
-from raytrain_app.model.heads import gives_classes, gives_scores
-from raytrain_app.model.source import ModelSource
+from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.model.load.files.folder import ADAPTER, COMPANION_FILES, matching
+from raytrain_app.model.load.source import ModelSource
 from raytrain_app.training.export.base_files import needed_files
 from raytrain_app.training.export.chat_files import write_response_template, write_template
 from raytrain_app.training.export.decoding import without_decoding_rules

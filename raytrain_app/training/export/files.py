@@ -9,18 +9,18 @@ from safetensors.torch import save
 
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.errors import RunError
-from raytrain_app.model.architectures import architecture_of
-from raytrain_app.model.base import DTYPES, Base
-from raytrain_app.model.building import meta_model
 from raytrain_app.model.compat import keys_read_by
-from raytrain_app.model.files import ADAPTER, MODEL
-from raytrain_app.model.files.folder import LABELS
-from raytrain_app.model.heads import gives_classes, gives_scores
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.stage import STAGE_FILE, Stage
-from raytrain_app.model.towers import whole_model
-from raytrain_app.model.tuning.lora_config import as_plain_lora
-from raytrain_app.model.tuning.method import Adapter, ReadTensor, TunedWeights
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.model.kinds.towers import whole_model
+from raytrain_app.model.load.base import DTYPES, Base
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.files import ADAPTER, MODEL
+from raytrain_app.model.load.files.folder import LABELS
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.load.stage import STAGE_FILE, Stage
+from raytrain_app.model.transforms.tuning.lora_config import as_plain_lora
+from raytrain_app.model.transforms.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.reporting.card import Subject, model_card
 from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.runs.ownership import replacing_export

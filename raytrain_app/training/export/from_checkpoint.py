@@ -10,12 +10,12 @@ from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job, exported_folders, updated
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, either
-from raytrain_app.model.base import Base
-from raytrain_app.model.batch_norm import running_statistics
-from raytrain_app.model.source import source_of
-from raytrain_app.model.starting_files import Recorded
-from raytrain_app.model.tuning import tuning_method_for
-from raytrain_app.model.tuning.method import TunedWeights
+from raytrain_app.model.load.base import Base
+from raytrain_app.model.load.source import source_of
+from raytrain_app.model.load.starting_files import Recorded
+from raytrain_app.model.transforms.batch_norm import running_statistics
+from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.runs.folder import RunFolder

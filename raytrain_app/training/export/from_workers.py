@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import cast
 
-from raytrain_app.model.base import Base
+from raytrain_app.model.load.base import Base
 from raytrain_app.parallel.mesh import on_rank_zero, waiting_for_all
 from raytrain_app.training.export.files import Export, Written, dtype_to_read, exported_dtypes, write_export
 from raytrain_app.training.metrics.history import History

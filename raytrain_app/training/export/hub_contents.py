@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.model.files.folder import ADAPTER, matching, parse_json
-from raytrain_app.model.stage import STAGE_FILE
+from raytrain_app.model.load.files.folder import ADAPTER, matching, parse_json
+from raytrain_app.model.load.stage import STAGE_FILE
 from raytrain_app.runs.ownership import export_files
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.export.base_files import named_code

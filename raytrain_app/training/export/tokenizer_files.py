@@ -9,10 +9,16 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from raytrain_app.model.files import ADAPTER
-from raytrain_app.model.heads import gives_classes, gives_scores
-from raytrain_app.model.source import ModelSource
-from raytrain_app.model.tokenizer import GENERIC_CLASS, RULES_FILE, SETTINGS_FILE, load_base_tokenizer, read_settings
+from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.model.load.files import ADAPTER
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.load.tokenizer import (
+    GENERIC_CLASS,
+    RULES_FILE,
+    SETTINGS_FILE,
+    load_base_tokenizer,
+    read_settings,
+)
 from raytrain_app.training.export.json_files import update_json
 
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from raytrain_app.config.schema.job import ModelSection, updated
 from raytrain_app.errors import RunError
-from raytrain_app.model.base import DTYPES, Base
-from raytrain_app.model.building import meta_model
-from raytrain_app.model.files import ADAPTER, MODEL, Files, find_files
+from raytrain_app.model.load.base import DTYPES, Base
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.files import ADAPTER, MODEL, Files, find_files
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
 from raytrain_app.planning.devices import free_memory

@@ -10,7 +10,7 @@ from pathlib import Path
 from raytrain_app.config.schema.job import profiled_steps
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import RaytrainError, first_line
-from raytrain_app.model.base import DTYPES
+from raytrain_app.model.load.base import DTYPES
 from raytrain_app.planning.devices import peak_flops, peak_memory
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.stored_run import Line

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from raytrain_app import load_job, plan
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.model import compiling
+from raytrain_app.model.transforms import compiling
 from raytrain_app.training.loop import accumulate_gradients
 from tests.planning.llamas import llama_job
 from tests.support import reference

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.backends.fsdp import cuda
 from raytrain_app.backends.tasks import run_training, start_worker
-from raytrain_app.model.architectures import collator_for
-from raytrain_app.model.architectures.decoder import DecoderCollator
-from raytrain_app.model.with_loss import ModelWithLoss
+from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds.causal import DecoderCollator
+from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.parallel import compat
 from raytrain_app.training import loop
 from raytrain_app.training.export import verifying

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raytrain_app.model.attention.spans import Scoring
+from raytrain_app.model.packed.attention.spans import Scoring
 from tests.support.ranks import close_pools, on_ranks
 
 pytestmark = pytest.mark.xla

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError
 from raytrain_app.config.schema.job import ModelSection
-from raytrain_app.model.base import Base
-from raytrain_app.model.source import resolve_source
+from raytrain_app.model.load.base import Base
+from raytrain_app.model.load.source import resolve_source
 from tests.support import reference
 from tests.support.jobs import LORA, job_dict, spec_of, token_rows, train_on
 from tests.support.methods import QLORA, dequantized, exported_weights, load_in_4bit

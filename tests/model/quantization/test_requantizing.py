@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError, load_job
-from raytrain_app.model.files import Files
-from raytrain_app.model.files.hub import HubFiles
-from raytrain_app.model.loading import load_for_inference
-from raytrain_app.model.quantization import headers
-from raytrain_app.model.quantization.library import bitsandbytes
-from raytrain_app.model.quantization.requantizing import quantized_base_note, refuse_changed_4bit_base
-from raytrain_app.model.source import source_of
-from raytrain_app.model.tuning import tuning_method_for
+from raytrain_app.model.load.files import Files
+from raytrain_app.model.load.files.hub import HubFiles
+from raytrain_app.model.load.source import source_of
+from raytrain_app.model.load.whole import load_for_inference
+from raytrain_app.model.transforms.quantization import headers
+from raytrain_app.model.transforms.quantization.library import bitsandbytes
+from raytrain_app.model.transforms.quantization.requantizing import quantized_base_note, refuse_changed_4bit_base
+from raytrain_app.model.transforms.tuning import tuning_method_for
 from tests.support import reference
 from tests.support.faults import StopAfter
 from tests.support.jobs import LORA, job_dict, spec_of, token_rows, train_on

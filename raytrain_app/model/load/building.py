@@ -1,0 +1,38 @@
+"""Builds a `transformers` model from its config alone, without loading weights."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+
+from raytrain_app.model.kinds import architecture_of
+
+
+def auto_class(config: Any) -> Any:
+    return architecture_of(config).auto_class(config)
+
+
+def has_experts(config: Any) -> bool:
+    return any("experts" in name and value for name, value in config.get_text_config().to_dict().items())
+
+
+def random_model(
+    config: Any, trust_remote_code: bool, attention: str | None = None, dtype: torch.dtype = torch.float32
+) -> Any:
+    return auto_class(config).from_config(
+        config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
+    )
+
+
+def meta_model(config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+    """Builds the model and its buffers on the meta device, so no parameter is allocated even for a moment."""
+    with torch.device("meta"):
+        return random_model(config, trust_remote_code, dtype=dtype)
+
+
+def empty_model(config: Any, trust_remote_code: bool) -> Any:
+    """Builds the model with meta parameters and real buffers, since checkpoints leave computed buffers out."""
+    with init_empty_weights(include_buffers=False):
+        model = random_model(config, trust_remote_code)
+    model.tie_weights()  # moving a parameter to the meta device made a new one for each of its names
+    return model

@@ -1,0 +1,278 @@
+"""A job's `model` section, resolved into files, a config and a tokenizer that any node can load."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, GenerationConfig
+
+from raytrain_app.config.schema.job import Job, ModelSection, traits_of
+from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.data.formats.labels import keeps
+from raytrain_app.data.images.decoding import require_pillow
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
+from raytrain_app.errors import JobError, first_line, suggest
+from raytrain_app.model.images import has_vision_tower
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.kinds.heads import (
+    as_classifier,
+    as_reward_model,
+    class_names,
+    classifies_images,
+    gives_classes,
+    gives_scores,
+    pad_id_for_head,
+)
+from raytrain_app.model.load.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
+from raytrain_app.model.load.files.folder import LABELS, TOKENIZER_FILES, matching
+from raytrain_app.model.load.random_weights import with_random_weights
+from raytrain_app.model.load.starting_files import NEW_RUN, Recorded, starting_files
+from raytrain_app.model.load.tokenizer import load_tokenizer
+from raytrain_app.model.transforms.quantization.published import refuse_unknown_format
+from raytrain_app.runs.record import TOKENISATION
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    files: Files
+    settings: dict[str, Any]  # the base's config.json as it is written, with the job's changes
+    trust_remote_code: bool = False
+    added_tokens: tuple[str, ...] = ()
+    added_ids: tuple[int, ...] = ()
+    adapter: Files | None = None  # LoRA weights to start from
+    quantization: dict[str, Any] | None = None  # the base's quantization_config, which `settings` leaves out
+    seed: int = 0  # of a head that the base lacks
+    has_new_classes: bool = False  # so that any last layer in the checkpoint is of no use
+    processor: Processor | None = None  # if the model is shown images
+    trains_tower: bool = False
+    tokenisation: int = TOKENISATION  # the rules that the run began under
+    chosen_ids: tuple[int, ...] = ()  # those of `model.lora.train_tokens`
+
+    def config(self) -> Any:
+        """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
+        folder = self.files.folder()
+        config = copy.deepcopy(_loaded_config(folder, json.dumps(self.settings), self.trust_remote_code))
+        config.name_or_path = str(folder)
+        if hasattr(config.get_text_config(), "output_router_logits"):
+            config.get_text_config().output_router_logits = False
+        if self.processor:
+            self.processor.mark(config)
+        return config
+
+    @property
+    def adapter_ids(self) -> list[int]:
+        """The tokens whose embeddings the starting adapter holds."""
+        indices = self.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if self.adapter else None
+        return [token for ids in (indices.values() if isinstance(indices, dict) else [indices or ()]) for token in ids]
+
+    @property
+    def trained_ids(self) -> list[int]:
+        """The tokens whose embeddings LoRA trains."""
+        return sorted({*self.added_ids, *self.chosen_ids, *self.adapter_ids})
+
+    def with_chosen_tokens(self, tokens: Sequence[str]) -> "ModelSource":
+        tokenizer = self.tokenizer() if tokens else None
+        ids = tokenizer.get_vocab() if tokenizer else {}
+        for token in tokens:
+            if token not in ids:
+                raise JobError(f"model.lora.train_tokens: the model has no token {token!r}; use model.add_tokens.")
+        return replace(self, chosen_ids=tuple(ids[token] for token in tokens))
+
+    @property
+    def has_a_scoring_adapter(self) -> bool:
+        """Tells whether the job starts from an adapter that holds a head for this model's score or classes."""
+        if self.adapter and (LABELS in self.adapter.small or gives_classes(self.config())):
+            return LABELS in self.adapter.small and gives_classes(self.config()) and not self.has_new_classes
+        return self.adapter is not None and self.adapter.read_json(ADAPTER.config).get("task_type") == "SEQ_CLS"
+
+    @property
+    def known_classes(self) -> list[str]:
+        """The classes of the head that the job starts from, in order."""
+        if self.adapter and LABELS in self.adapter.small:
+            return list(self.adapter.read_json(LABELS)["id2label"].values())
+        return class_names(self.config())
+
+    def base_config(self) -> Any:
+        """Returns the config that the checkpoint was saved with, without the job's changes."""
+        return replace(self, settings=_without_quantization(self.files.read_json(MODEL.config))[0]).config()
+
+    def tokenizer(self) -> Any | None:
+        if not matching(self.files.small, TOKENIZER_FILES):
+            return None
+        tokenizer = load_tokenizer(self.files.folder(), self.added_tokens, self.trust_remote_code, self.tokenisation)
+        if self.processor and self.processor.token_id >= 0:  # a server renders a chat with images by this template
+            tokenizer.chat_template = self.processor.loaded.chat_template or tokenizer.chat_template
+        return tokenizer
+
+    def generation_settings(self) -> dict[str, Any]:
+        # A run with a `tokenisation` below 3 began without its adapter's stop tokens.
+        for files in (self.adapter if self.tokenisation >= 3 else None, self.files):
+            if files and "generation_config.json" in files.small:
+                return files.read_json("generation_config.json")
+        return GenerationConfig.from_model_config(self.config()).to_diff_dict()
+
+    def stop_ids(self, learned: int | Iterable[int] | None) -> list[int]:
+        """Returns the model's own stop tokens, and those that it has learned."""
+        both = (self.generation_settings().get("eos_token_id"), learned)
+        return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
+
+    def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
+        config = self.config()
+        labels, text = tuple(class_names(config)), config.get_text_config()
+        if classifies_images(config):
+            return Vocabulary(None, 0, labels=labels, images=self.processor)
+        pad_id = getattr(text, "pad_token_id", None)
+        return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
+
+
+@lru_cache
+def _loaded_config(folder: Path, settings: str, trust_remote_code: bool) -> Any:
+    config_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, MODEL.config).write_text(settings)
+        return config_class.from_pretrained(scratch)
+
+
+def resolve_source(
+    model: ModelSection, weights: bool = True, recorded: Recorded = NEW_RUN
+) -> tuple[ModelSource, Any | None]:
+    """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape.
+
+    Every command opens a base, a reference or a teacher here. Raises `WrongModelError` unless it is the `recorded` one.
+    """
+    if not weights:
+        return _resolved(model, find_files("model.path", model.path, MODEL_CONFIG, model.revision), None)
+    kind = MODEL if model.weights == "pretrained" else MODEL_CONFIG
+    return _resolved(model, *starting_files(model, kind, recorded), recorded.tokenisation)
+
+
+def source_of(job: Job, weights: bool = True, recorded: Recorded = NEW_RUN) -> tuple[ModelSource, Any | None]:
+    """Returns `resolve_source` of the job's model, with the head that its objective trains, and any processor."""
+    source, tokenizer = _for_job(job, *resolve_source(job.model, weights, recorded))
+    return with_random_weights(source, job.seed) if job.model.weights == "random" else source, tokenizer
+
+
+def starting_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
+    """Returns the model that training starts with, `init_from` included, without looking at its weights."""
+    return _resolved(model, *starting_files(model, MODEL_CONFIG))
+
+
+def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
+    """Returns the config and vocabulary that training starts with, `init_from` included. It reads no model weights."""
+    source, tokenizer = _for_job(job, *starting_source(job.model))
+    return source.config(), source.vocabulary(tokenizer)
+
+
+def _for_job(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
+    source = _with_processor(job, _with_head(job, source, pad_id_for_head(tokenizer, source.tokenisation)))
+    return source, source.tokenizer() if source.processor else tokenizer
+
+
+def _with_head(job: Job, source: ModelSource, pad_id: int | None) -> ModelSource:
+    config, head = source.config(), traits_of(job).head
+    if head == "score":
+        return replace(source, settings=as_reward_model(source.settings, config, pad_id), seed=job.seed)
+    if head == "classes":
+        names = objective_settings(job.objective).class_names
+        settings = as_classifier(source.settings, config, pad_id, names)
+        return replace(source, settings=settings, seed=job.seed, has_new_classes=not keeps(names, source.known_classes))
+    key = "model.init_from" if job.model.init_from else "model.path"
+    if source.known_classes:
+        raise JobError(f"{key}: this is a classifier; set objective: classify, or give a language model.")
+    if gives_scores(config) or source.has_a_scoring_adapter:
+        raise JobError(f"{key}: this is a reward model, which generates nothing; give a language model.")
+    return source
+
+
+def _with_processor(job: Job, source: ModelSource) -> ModelSource:
+    config, model = source.config(), job.model
+    if not (classifies_images(config) or model.vision in ("frozen", "train")):
+        return source
+    if not (classifies_images(config) or has_vision_tower(config)):
+        raise JobError(f"model.vision: {source.files.location} has no vision tower; use auto, or another model.")
+    require_pillow()
+    token_id = -1 if classifies_images(config) else config.image_token_id
+    processor = Processor(source.files, json.dumps(model.processor), source.trust_remote_code, token_id)
+    processor.check()
+    return replace(source, processor=processor, trains_tower=model.vision == "train")
+
+
+def _resolved(
+    model: ModelSection, files: Files, adapter: Files | None, tokenisation: int = TOKENISATION
+) -> tuple[ModelSource, Any | None]:
+    settings, quantization = _without_quantization(files.read_json(MODEL.config))
+    if quantization:
+        refuse_unknown_format(quantization, files.location)
+    source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), (), adapter, quantization)
+    source = replace(source, tokenisation=tokenisation)
+    try:
+        config, tokenizer = source.config(), source.tokenizer()
+    except Exception as error:  # transformers has no one type for a model that it can't read
+        if "trust_remote_code" in str(error):
+            raise JobError(
+                f"model.path: {files.location} needs code of its own to run; "
+                "read that code, then set model.trust_remote_code: true."
+            ) from None
+        raise JobError(f"model.path: can't read {files.location} ({first_line(error)}); check its files.") from None
+
+    _refuse_balancing_loss(model.config)
+    source = replace(source, settings=_overridden(settings, model.config, config, "model.config"))
+    try:
+        config = source.config()
+    except Exception as error:
+        raise JobError(f"model.config: {' '.join(str(error).split())} Change that value.") from None
+    if model.add_tokens:
+        if tokenizer is None:
+            raise JobError("model.add_tokens: the model has no tokenizer files; add them to its folder.")
+        size = {"vocab_size": max(config.get_text_config().vocab_size, len(tokenizer))}
+        if "decoder_vocab_size" in settings and getattr(config, "share_encoder_decoder_embeddings", False):  # Marian
+            size["decoder_vocab_size"] = size["vocab_size"]
+        grown = _overridden(source.settings, {"text_config": size} if "text_config" in settings else size, config, "")
+        ids = sorted(set(tokenizer.convert_tokens_to_ids(model.add_tokens)))
+        source = replace(source, settings=grown, added_ids=tuple(ids))
+    if model.lora and model.lora.train_tokens != "auto":
+        source = source.with_chosen_tokens(model.lora.train_tokens)
+    return source, tokenizer
+
+
+def _without_quantization(settings: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Returns a config.json without its `quantization_config`, and that key's value."""
+    plain = dict(settings)
+    quantization = plain.pop("quantization_config") if plain.get("quantization_config") else None
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"], inner = _without_quantization(plain["text_config"])
+        quantization = quantization or inner
+    return plain, quantization
+
+
+def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        if isinstance(value, Mapping):
+            _refuse_balancing_loss(value)
+        elif value and (name == "output_router_logits" or "aux_loss" in name):
+            raise JobError(
+                f"model.config.{name}: the model's own balancing loss depends on which tokens share a micro-batch, "
+                "so the layout would change the result; set train.balancing_loss instead."
+            )
+
+
+def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any], config: Any, key: str) -> dict[str, Any]:
+    merged = dict(settings)
+    for name, value in overrides.items():
+        name = config.attribute_map.get(name, name)
+        if name in ("rope_theta", "rope_scaling") and "rope_parameters" in settings:
+            value = {name: value} if name == "rope_theta" else value or {}
+            name = "rope_parameters"
+        if name not in settings and not hasattr(config, name):
+            raise JobError(f"{key}.{name}: this model's config has no such key; {suggest(name, config.to_dict())}")
+        if isinstance(value, Mapping) and name in config.sub_configs:
+            value = _overridden(merged.get(name, {}), value, getattr(config, name), f"{key}.{name}")
+        elif isinstance(value, Mapping) and isinstance(merged.get(name), dict):
+            value = merged[name] | dict(value)
+        merged[name] = value
+    return merged

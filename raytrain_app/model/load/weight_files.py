@@ -1,0 +1,56 @@
+"""A checkpoint's safetensors files, read a tensor at a time under the checkpoint's own keys."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.model.transforms.quantization.published import Checkpoint, Quantized, quantized_weights
+
+
+class WeightFiles:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.folder = paths[0].parent
+        self.stored: dict[str, torch.Tensor] = {}  # meta tensors
+        self._paths: dict[str, Path] = {}
+        self._quantized: dict[str, Quantized] = {}
+        for path in paths:
+            self._index(path)
+
+    def dequantize(self, settings: Mapping[str, Any], dtype: torch.dtype, has_conv1d: bool) -> None:
+        """Makes a quantised checkpoint read as an ordinary one of `dtype`."""
+        for weight in quantized_weights(Checkpoint(self.stored, self._read_stored, settings, dtype, has_conv1d)):
+            for part in weight.parts:
+                self.stored.pop(part, None)
+            self.stored[weight.key] = torch.empty(weight.shape, dtype=dtype, device="meta")
+            self._quantized[weight.key] = weight
+
+    def read(self, key: str) -> torch.Tensor:
+        if key not in self._quantized:
+            return self._read_stored(key)
+        try:
+            return self._quantized[key].dequantize().to(self.stored[key].dtype)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise JobError(
+                f"model.path: can't dequantise {key} in {self.folder} ({first_line(error)}); "
+                "restore the model's files, or use the model in 16 bits."
+            ) from None
+
+    def _read_stored(self, key: str) -> torch.Tensor:
+        """Returns a memory-mapped tensor: only the pages that are used get read, and they are freed with it."""
+        with safe_open(self._paths[key], "pt") as file:
+            return file.get_tensor(key)
+
+    def _index(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    self._paths[key] = path
+                    self.stored[key] = file.get_tensor(key).to("meta")
+        except (SafetensorError, OSError) as error:
+            raise JobError(
+                f"model.path: can't read {path} ({first_line(error)}); every node needs that file, whole."
+            ) from None

@@ -1,0 +1,70 @@
+"""The FSDP root of a classifier. The model's own head runs, on one pooled hidden state for each example of a pack."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from raytrain_app.model.kinds.classifiers import is_an_encoder
+from raytrain_app.model.kinds.heads import gives_classes, output_layer, text_pooler
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.parts import arguments_of
+from raytrain_app.model.transforms.last_block import LastBlock
+from raytrain_app.parallel.transfer import to_device
+
+
+class ClassifierWithLoss(ModelWithLoss):
+    _last_block: LastBlock | None = None
+
+    def skip_unread_tokens(self) -> None:
+        if self._packing:
+            self._last_block = LastBlock(self.model)
+
+    def summed_loss(self, batch: MicroBatch, factor: float = 1.0) -> Tensor:
+        labels = to_device(np.concatenate([example.labels for example in batch.pack]), batch.targets.device)
+        return F.cross_entropy(self.class_logits(batch), labels, reduction="sum") * factor
+
+    def class_logits(self, batch: MicroBatch) -> Tensor:
+        """Returns [examples, classes] in float32. Every context-parallel rank gets all of the pack's examples."""
+        if not self._packing:
+            options = {"use_cache": False} if "use_cache" in arguments_of(self.model) else {}
+            return self.model(**self.inputs_of(batch), **options).logits.float()
+        self._packing.begin(batch)
+        if self._last_block:
+            self._last_block.rows = batch.scored
+        if is_an_encoder(self.model.config):
+            return self._through_own_head(batch).float()
+        hidden = self._run(self.model.base_model, batch).last_hidden_state
+        return output_layer(self.model)(_pooled(hidden, batch)[:, 0]).float()
+
+    def trace(self, batch: MicroBatch) -> None:
+        self.class_logits(batch)
+
+    def _through_own_head(self, batch: MicroBatch) -> Tensor:
+        """Runs the whole model, and shows its head a batch of examples that are one token long."""
+
+        def before_pooler(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            return _pooled(inputs[0], batch)
+
+        def after_backbone(_: Any, __: Any, output: Any) -> None:
+            output.last_hidden_state = _pooled(output.last_hidden_state, batch)
+
+        with ExitStack() as hooks:
+            if pooler := text_pooler(self.model):
+                hooks.enter_context(pooler.register_forward_pre_hook(before_pooler))
+            hooks.enter_context(self.model.base_model.register_forward_hook(after_backbone))
+            return self.model(**batch.inputs).logits
+
+
+def _pooled(hidden: Tensor, batch: MicroBatch) -> Tensor:
+    """Turns [1, slice tokens, hidden] into [examples, 1, hidden]."""
+    rows = hidden[0].index_select(0, batch.scored[to_device(batch.entries, hidden.device)]).float()
+    sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, to_device(batch.owners, rows.device), rows)
+    return (batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]).to(hidden.dtype)[:, None]
+
+
+def root_for(model: Any, packed: bool) -> ModelWithLoss:
+    return (ClassifierWithLoss if gives_classes(model.config) else ModelWithLoss)(model, packed)

@@ -1,0 +1,97 @@
+"""A micro-batch: one rank's input to one forward pass. Each architecture has a collator that makes it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_app.data.batching.packing import Pack
+from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.model.images.pixels import Pixels
+from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels, Spans
+from raytrain_app.model.packed.mixers.sequences import Sequences
+from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.slices import Slices
+from raytrain_app.parallel.transfer import to_device
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, Any]  # the model's keyword arguments; tokens are [1, slice tokens]
+    scored: torch.Tensor  # [targets]: the positions whose next token is a target; a shared position may have several
+    targets: torch.Tensor  # [targets]
+    counts: torch.Tensor  # [targets]: how many examples have that target at that position
+    # Every example's every target in this rank's slice. These stay on the host until an objective needs them.
+    owners: np.ndarray  # the example's index in `pack`
+    entries: np.ndarray  # the index in `targets`
+    pack: Pack
+    peers: Peers
+    sequences: Sequences  # the examples of a decoder, for the layers that need them whole
+    pixels: Pixels | None = None  # the inputs that come from images, which threads may still be making
+
+    def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums a value for each of `targets` over each example's targets, on all context peers: [examples], float64."""
+        owners, entries = (to_device(indices, values.device) for indices in (self.owners, self.entries))
+        local = values.new_zeros(len(self.pack), dtype=torch.float64).index_add(0, owners, values.double()[entries])
+        return self.peers.sum(local)
+
+    @property
+    def fewest_tokens(self) -> int:
+        """Returns the length of this rank's shortest input sequence."""
+        return min(self.inputs[name].shape[1] for name in ("input_ids", "decoder_input_ids") if name in self.inputs)
+
+
+@dataclass(frozen=True)
+class Collator(ABC):
+    config: Any
+    example_class: type[Example]
+    device: torch.device
+    peers: Peers = field(default_factory=Peers)
+    kernels: Kernels = PORTABLE
+    share_prefixes: bool = False
+    keep_tails: bool = False  # every token counts in a mixture's load and balancing loss, even after the last target
+    augment: Collection[str] = ()
+
+    def __call__(self, pack: Pack) -> MicroBatch:
+        # A rank with no examples still has to join every collective, so it gets an example without targets.
+        return self._collate(pack or [self.example_class.without_targets()])
+
+    @abstractmethod
+    def _collate(self, pack: Pack) -> MicroBatch: ...
+
+    def _with_targets(
+        self, inputs: dict[str, Any], pack: Pack, slices: Slices, places: Sequence[np.ndarray]
+    ) -> MicroBatch:
+        """Adds the targets in this rank's slice. `places` has, for each example, its positions' indices in the pack."""
+        # Labels are shifted within each example and before the split, so no target crosses a join or is lost at a cut.
+        labels = np.concatenate([each.next_tokens()[: len(own)] for each, own in zip(pack, places, strict=True)])
+        owners = np.repeat(np.arange(len(pack)), list(map(len, places)))
+        indices = np.concatenate(places)
+        in_slice = self._in_slice(slices)
+        is_scored = (labels != IGNORED) & (in_slice[indices] >= 0)
+        pairs = in_slice[indices[is_scored]] << 32 | labels[is_scored]
+        keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+        scored, targets = self._tensor(keys >> 32), self._tensor(keys & 0xFFFFFFFF)
+        sequences = Sequences(slices, places, self.peers, self.device)
+        repeats = self._tensor(counts)
+        return MicroBatch(inputs, scored, targets, repeats, owners[is_scored], entries, pack, self.peers, sequences)
+
+    def _in_slice(self, slices: Slices) -> np.ndarray:
+        """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""
+        held = slices.indices(self.peers.held)
+        in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
+        in_slice[held] = np.arange(len(held))
+        return in_slice
+
+    def _spans(self, queries: Slices, keys: Slices, causal: bool, **options: Any) -> Spans:
+        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **options)
+
+    def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
+        """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""
+        return self._tensor(np.concatenate([*by_example, [0]])[slices.indices(self.peers.held)]).unsqueeze(0)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return to_device(values, self.device)

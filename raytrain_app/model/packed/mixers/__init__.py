@@ -1,0 +1,79 @@
+"""Token mixers: layers that pass information between tokens without attention, such as Mamba 2 and Gated DeltaNet.
+
+Each runs its own `forward`, but on whole examples instead of a slice of the pack.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_app.model.packed.mixers.sequences import Sequences, boundaries_of
+from raytrain_app.parallel.compat import pytree
+
+FUSED_DEVICES = {"cuda"}  # where a kernel that takes sequence boundaries may be installed
+_TRIAL_LENGTHS = (256, 8)  # the first fills whole chunks, so a right kernel gives the second the same bits
+
+
+class MixerForward:
+    """Stands in for a mixer's `forward`. `current` returns the running pack's examples, or None while generating."""
+
+    def __init__(self, mixer: nn.Module, current: Callable[[], Sequences | None], without: str = "") -> None:
+        """The mixer is not given the argument named `without`, nor any that only its `**kwargs` would take."""
+        self.takes_boundaries: bool | None = None  # until it has been tried
+        self._forward, self._current = mixer.forward, current
+        self._names = set(inspect.signature(mixer.forward).parameters) - {without}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        sequences = self._current()
+        if sequences is None:
+            return self._forward(*args, **kwargs)
+        named = {name: value for name, value in kwargs.items() if name in self._names}
+        arguments, structure = pytree.tree_flatten((args, named))
+        tensors = {at: each for at, each in enumerate(arguments) if isinstance(each, Tensor)}
+        hidden = next(iter(tensors.values()))
+        by_token = {at: each[0] for at, each in tensors.items() if each.shape[:2] == hidden.shape[:2]}
+        if any(each.ndim > 3 for each in tensors.values()):
+            raise ValueError("its attention does not go through transformers' attention interface")
+        extra_results: list[None] | None = None
+
+        def call(*inputs: Tensor, **boundaries: Tensor) -> Tensor:
+            nonlocal extra_results
+            given = dict(enumerate(arguments)) | dict(zip(by_token, inputs, strict=True))
+            own_args, own_kwargs = pytree.tree_unflatten(list(given.values()), structure)
+            output = self._forward(*own_args, **own_kwargs, **boundaries)
+            extra_results = [None] * (len(output) - 1) if isinstance(output, tuple) else None
+            return output[0] if isinstance(output, tuple) else output
+
+        if self.takes_boundaries is None:
+            may_be_fused = hidden.device.type in FUSED_DEVICES and hidden.is_floating_point() and len(by_token) == 1
+            self.takes_boundaries = may_be_fused and _keeps_examples_apart(call, hidden)
+        whole = [sequences.gather(rows) for rows in by_token.values()]
+        if self.takes_boundaries:
+            mixed = call(whole[0][None], **sequences.boundaries)[0]
+        else:
+            batches = zip(*map(sequences.batches.split, whole), strict=True)
+            mixed = sequences.batches.join([call(*inputs) for inputs in batches])
+        output = sequences.scatter(mixed)[None]
+        return output if extra_results is None else (output, *extra_results)
+
+
+@torch.no_grad()
+def _keeps_examples_apart(call: Callable[..., Tensor], like: Tensor) -> bool:
+    """Tells whether a mixer that is given boundaries lets nothing of one example reach the next."""
+    first, generator = _TRIAL_LENGTHS[0], torch.Generator().manual_seed(0)
+    rows = torch.randn(2, 1, sum(_TRIAL_LENGTHS), *like.shape[2:], generator=generator).to(like)
+    rows[1, :, first:] = rows[0, :, first:]
+    same_dropout = partial(torch.random.fork_rng, [like.device] if like.is_cuda else [])
+    outputs = []
+    try:
+        for row in rows:
+            with same_dropout():
+                outputs.append(call(row, **boundaries_of(_TRIAL_LENGTHS, like.device))[0])
+    except Exception:  # the plain code may refuse the boundaries, or not know these arguments
+        return False
+    one, other = outputs
+    return torch.equal(one[first:], other[first:]) and not torch.equal(one[:first], other[:first])

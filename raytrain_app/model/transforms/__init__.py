@@ -1,0 +1,1 @@
+"""The changes that are made to a model before it trains."""

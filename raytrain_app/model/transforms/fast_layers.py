@@ -1,0 +1,77 @@
+"""Faster forward passes for linear, LoRA and dropout layers: the same sums, with fewer passes over memory."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raytrain_app.model.products import linear
+from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
+
+
+def patch_layers(model: Any, device: torch.device) -> None:
+    cpu_forwards = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
+    for module in model.modules():
+        is_plain_lora = "default" in getattr(module, "lora_A", ()) and not module.lora_variant
+        if is_plain_lora and type(module.base_layer) in (nn.Linear, Nf4Linear):
+            module.forward = partial(_lora_forward, module)
+        elif device.type == "cpu" and type(module) in cpu_forwards:
+            module.forward = partial(cpu_forwards[type(module)], module)
+
+
+def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs, layer.weight, layer.bias, None, None)
+
+
+def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Runs a LoRA layer. Unlike peft, it scales the low-rank activations, not the output, and adds in place."""
+    base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    low_rank = F.linear(layer.lora_dropout["default"](inputs.to(a.dtype)), a) * layer.scaling["default"]
+    if isinstance(base, Nf4Linear):
+        return base(_rows(inputs)).addmm_(_rows(low_rank), b.T).view(*inputs.shape[:-1], len(b))
+    return _Linear.apply(inputs, base.weight, base.bias, low_rank, b)
+
+
+class _Linear(torch.autograd.Function):
+    """Computes `inputs @ weight.T + bias`, plus `low_rank @ b.T` for LoRA."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Any, low_rank: Any, b: Any) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight, low_rank, b)
+        output = linear(_rows(inputs), weight, bias)
+        if low_rank is not None:
+            output.addmm_(_rows(low_rank), b.T)
+        return output.view(*inputs.shape[:-1], len(weight)).detach()  # or autograd would forbid changing it in place
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, low_rank, b = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        rows = _rows(upstream)
+        return (
+            linear(rows, weight.T).view(*upstream.shape[:-1], weight.shape[1]) if needed[0] else None,
+            rows.T @ _rows(inputs) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+            upstream @ b if needed[3] else None,
+            rows.T @ _rows(low_rank) if needed[4] else None,
+        )
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return torch.atleast_2d(tensor).flatten(0, -2)
+
+
+def _dropout_forward(layer: Any, inputs: Tensor) -> Tensor:
+    return dropout(inputs, layer.p if layer.training else 0)
+
+
+def dropout(inputs: Tensor, rate: float) -> Tensor:
+    """Applies dropout, with a CPU mask drawn in bulk, unlike torch's. torch seeds it, so recomputing repeats it."""
+    if not (0 < rate < 1 and inputs.is_cpu and type(inputs) is Tensor):
+        return F.dropout(inputs, rate)
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(inputs.numel() // 2 + 1).view(np.uint32)
+    kept = torch.from_numpy(bits[: inputs.numel()] >= np.uint32(rate * 2**32)).view(inputs.shape)
+    return inputs * kept.view(torch.uint8).to(inputs.dtype).div_(1 - rate)

@@ -1,0 +1,1 @@
+"""Trials of a model that need none of its weights."""

@@ -1,0 +1,107 @@
+"""Shrinks a config by what its keys are called, so that a copy of the model can be tried in seconds."""
+
+import copy
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from raytrain_app.model.images import sees_images
+from raytrain_app.model.kinds.heads import classifies_images, gives_classes
+
+VOCABULARY, _HEADS, _HIDDEN, _EXPERTS = 96, 4, 64, 8
+_FIRST_LAYERS, _TOWER_LAYERS = 8, 2
+_EXPERT_COUNTS = re.compile(r"^(moe_)?n(um)?_(routed_|local_)?experts$")
+_CEILINGS = {
+    r"vocab_size": VOCABULARY,
+    r"_token_id$": 1,
+    r"intermediate_size|^hidden_dim$|ffn_dim|ffn_hidden_size|^d_ff$|^n_inner$|_lora_rank$": 16,
+    # Shorter than the rows, so that a window which exists only in the model's mask shows.
+    r"(^|_)(sliding_window|window_size|chunk_size|floor_scale|index_topk)$": 5,
+    r"soft_?cap": 0.5,
+    r"^initializer_range$": 0.03,
+}
+# Other sizes may depend on these, so a model that does not run with them gets another try without.
+_FURTHER_CEILINGS = {
+    r"^num_experts_per_tok(en)?$|^(moe_|top_k_)(top_?k|k|experts)$|^n_groups?$|^mamba_n_?groups$": 2,
+    r"^topk_group$": 1,
+    r"state_size$|d_state$|^linear_.*head_dim$|^moe_latent_size$": 16,
+    r"^linear_num_key_heads$": 2,
+    r"^linear_num_(value_)?heads$": 4,
+}
+# These are in proportion to the hidden size.
+_WIDTHS = re.compile(
+    r"^mamba_(n_heads|num_heads|d_ssm)$|^n_mamba_heads$|^lru_width$|^(cross_)?attention_hidden_size$|^embedding_size$"
+)
+
+
+def narrow_configs(config: Any, expert_parts: int = 1) -> Iterator[Any]:
+    """Yields narrow copies, the smallest first. They keep every layer, and the head size, on which much else depends.
+
+    Their experts can be divided into `expert_parts`, if the model's can.
+    """
+    # Whether an image's tokens fit in a window decides how they attend, and a tower's windows follow its patches.
+    kept = ("sliding_window", "window_size") if sees_images(config) else ()
+    for boldness in (2, 1, 0):
+        yield _narrowed(config, boldness, math.lcm(_EXPERTS, expert_parts), kept)
+
+
+def shallow(config: Any, layers: int = _FIRST_LAYERS) -> Any | None:
+    """Returns the config with its first layers only, or None if it has no more."""
+    config = copy.deepcopy(config)
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    return config if _cut_layers(text, layers) else None
+
+
+def _cut_layers(config: Any, kept: int) -> bool:
+    key = next((key for key in ("num_hidden_layers", "depth") if key in vars(config)), "")
+    layers = vars(config).get(key)
+    if not isinstance(layers, int) or layers <= kept:
+        return False
+    by_layer = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers}
+    vars(config).update({name: value[:kept] for name, value in by_layer.items()})
+    setattr(config, key, kept)
+    return True
+
+
+def _narrowed(config: Any, boldness: int, experts: int, kept: Collection[str]) -> Any:
+    config = copy.deepcopy(config)
+    if not gives_classes(config):
+        config.architectures = None  # a reward model's backbone is tried as a language model
+    for name in config.sub_configs:
+        if (part := getattr(config, name)) is not None:
+            setattr(config, name, _narrowed(part, boldness, experts, kept))
+            if boldness and re.search("vision|audio", name):  # packing leaves a tower as it is
+                _cut_layers(getattr(config, name), _TOWER_LAYERS)
+    if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
+        config.vision_config.out_hidden_size = config.get_text_config().hidden_size
+    _narrow_hidden_size(config, boldness)
+    if boldness and classifies_images(config) and isinstance(getattr(config, "depths", None), list | tuple):
+        config.depths = [1] * len(config.depths)  # of a ResNet's stages
+    ceilings = _CEILINGS | (_FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts} if boldness else {})
+    for name, value in list(vars(config).items()):
+        for pattern, ceiling in ceilings.items():
+            if type(value) in (int, float) and value > ceiling and re.search(pattern, name) and name not in kept:
+                setattr(config, name, ceiling)
+    return config
+
+
+def _narrow_hidden_size(config: Any, boldness: int) -> None:
+    if "num_attention_heads" in (getattr(config, "per_layer_attributes", None) or ()):
+        return
+    heads, hidden = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
+    if not isinstance(hidden, int):
+        return
+    narrow = hidden
+    if isinstance(heads, int) and heads > _HEADS:
+        if key_heads := getattr(config, "num_key_value_heads", None):
+            config.num_key_value_heads = _HEADS if key_heads == heads else min(key_heads, 2)
+        config.num_attention_heads, narrow = _HEADS, hidden // heads * _HEADS
+        if vars(config).get("decoder_attention_heads") == heads:
+            config.decoder_attention_heads = _HEADS
+    if boldness == 2 and (heads is None or vars(config).get("head_dim")):  # the heads don't follow the hidden size
+        narrow = min(narrow, _HIDDEN)
+    config.hidden_size = narrow
+    for name, value in list(vars(config).items()) if boldness else ():
+        if isinstance(value, int) and (_WIDTHS.search(name) or (name == "num_heads" and heads is None)):
+            setattr(config, name, max(1, value * narrow // hidden))

@@ -1,0 +1,204 @@
+"""Decides whether a model can be packed and split, by trying both on a narrow copy with random weights."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from raytrain_app.data.examples import Example
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.model.images import READING, sees_images
+from raytrain_app.model.images.pixels import Pixels
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.trial import with_trial_images
+from raytrain_app.model.kinds import architecture_of, collator_for
+from raytrain_app.model.kinds.heads import classifies_images, gives_classes
+from raytrain_app.model.kinds.vision_language import own_image_inputs
+from raytrain_app.model.load.building import meta_model, random_model
+from raytrain_app.model.loss.classifier import root_for
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.parts import attention_layers
+from raytrain_app.model.verify.narrowing import VOCABULARY, narrow_configs, shallow
+from raytrain_app.parallel.context import Peers
+
+_ROWS = (23, 7, 13)
+_MOST_PARAMETERS = 400_000_000
+_CPU = torch.device("cpu")
+
+
+class NoSmallCopyError(Exception):
+    """No narrow copy of the model runs by its own forward pass. That is the probe's fault, and not the model's."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    is_untested: bool = False  # the probe could not try the model, which may well be fit for packing
+
+    def __str__(self) -> str:
+        return f"raytrain could not test it, since {self.reason}" if self.is_untested else self.reason
+
+
+@contextmanager
+def seeded_on_one_thread(seed: int = 0) -> Iterator[None]:
+    """Runs seeded and on one thread, which suits small tensors. The caller's random state is left alone."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.manual_seed(seed)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bool = False) -> Obstacle | None:
+    """Returns why the packed and split gradients are not known to be the model's own, or None if they are.
+
+    `first_layers_only` trusts a model whose first layers pass, which will do for a plan but not for training.
+    """
+    if classifies_images(config):  # its examples are the rows of an ordinary batch
+        return None
+    if sees_images(config):  # images change nothing in the later layers, so the first stand for all
+        text_only = copy.deepcopy(config)
+        delattr(text_only, READING)
+        obstacle = why_not_packable(text_only, trust_remote_code, first_layers_only)
+        return _tried(shallow(config) or config, trust_remote_code) or obstacle
+    if first_layers_only and (first := shallow(config)) and not _tried(first, trust_remote_code):
+        return None
+    return _tried(config, trust_remote_code)
+
+
+def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
+    with seeded_on_one_thread():
+        try:
+            model = small_copy(config, trust_remote_code)
+            examples = _examples(model.config)
+            architecture_of(model.config).check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
+            if sees_images(config):
+                examples = with_trial_images(model, config, examples)
+            expected = gradients_of(model, torch.stack([own_loss(model, example) for example in examples]).sum())
+        except JobError:
+            raise
+        except NoSmallCopyError as error:
+            return Obstacle(str(error), is_untested=True)
+        except Exception as error:  # whatever the model's own code raises
+            return Obstacle(f"a small copy of it fails even unpacked: {first_line(error)}", is_untested=True)
+        try:
+            return _difference(model, examples, expected)
+        except Exception as error:  # any failure means that packing can't be trusted
+            return Obstacle(f"it fails when packed: {first_line(error)}")
+
+
+def why_not_balanced(config: Any, trust_remote_code: bool) -> str | None:
+    """Returns why raytrain's load-balancing loss is not known to be the model's own, or None if it is."""
+    with seeded_on_one_thread():
+        try:
+            model = small_copy(config, trust_remote_code)
+            example = _examples(model.config)[0]
+            expected = own_balancing_loss(model, example)
+            if not isinstance(expected, torch.Tensor):
+                return "this model has no load-balancing loss"
+            root, batch = ModelWithLoss(model, packed=False), collator_for(model.config, _CPU, packed=False)([example])
+            root.records_routers = True
+            root(batch)
+            is_same = torch.allclose(root.balancing_losses(batch), expected.float(), rtol=1e-5)
+        except Exception as error:  # whatever the model's own code raises
+            return f"this model's load-balancing loss could not be tested ({first_line(error)})"
+    return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
+
+
+def small_copy(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+    """Returns the narrowest copy of the model that runs, with random weights, or raises `NoSmallCopyError`."""
+    return next(model for _, model in _small_copies(config, trust_remote_code, expert_parts))
+
+
+def small_config(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+    """Returns the config of `small_copy`, which for a vision-language model includes the tower."""
+    return next(narrow for narrow, _ in _small_copies(config, trust_remote_code, expert_parts))
+
+
+def _small_copies(config: Any, trust_remote_code: bool, expert_parts: int) -> Iterator[tuple[Any, Any]]:
+    fault = "its config can't be shrunk enough"
+    for narrow in narrow_configs(config, expert_parts):
+        try:
+            if meta_model(copy.deepcopy(narrow), trust_remote_code).num_parameters() > _MOST_PARAMETERS:
+                continue
+            model = perturbed_model(copy.deepcopy(narrow), trust_remote_code)
+            with torch.no_grad():
+                is_finite = own_loss(model, _examples(narrow)[1]).isfinite()
+        except Exception as error:  # whatever the model's own code raises
+            fault = f"a small copy of it fails even unpacked: {first_line(error)}"
+            continue
+        if is_finite:
+            yield narrow, model
+        fault = "a small copy of it has no finite loss"
+    raise NoSmallCopyError(fault)
+
+
+def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
+    model = random_model(config, trust_remote_code, "eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)  # a zero or a one would hide what it multiplies
+        for layer in attention_layers(model):
+            # Gemma 4 leaves its scores unscaled. With random weights, rounding alone would then decide the gradient.
+            if (
+                getattr(getattr(layer, "q_norm", None), "weight", None) is not None
+                and getattr(layer, "scaling", 0) == 1
+            ):
+                layer.q_norm.weight /= len(layer.q_norm.weight) ** 0.5
+    return model
+
+
+def _examples(config: Any) -> list[Example]:
+    random = np.random.default_rng(0)
+    rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
+    rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
+    return list(map(architecture_of(config).rows.example_class.synthetic, rows, rows[::-1]))
+
+
+def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
+    floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
+    root, architecture = root_for(model, packed=True), architecture_of(model.config)
+    root.skip_unread_tokens()
+    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if architecture.cannot_split else 2]:
+        share = peers.count > 1 and architecture.can_share_prefixes
+        batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
+        for name, gradient in gradients_of(model, root(batch)).items():
+            if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
+                return Obstacle(f"when {how}, the gradient of {name} is not the model's own")
+    return None
+
+
+def own_logits(model: Any, example: Example) -> torch.Tensor:
+    """Returns an example's logits, by the model's own forward pass: [positions, vocabulary], or [classes]."""
+    config = model.config
+    if classifies_images(config):
+        return model(**Pixels.of_rows(Processor.of(config), [example], ()).wait()).logits[0]
+    inputs = {name: torch.tensor(tokens).long()[None] for name, tokens in example.model_inputs().items()}
+    if example.images:
+        inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
+    return model(**inputs, **({} if gives_classes(config) else {"use_cache": False})).logits[0]
+
+
+def own_loss(model: Any, example: Example) -> torch.Tensor:
+    if gives_classes(model.config):
+        return F.cross_entropy(own_logits(model, example), torch.tensor(example.labels[0]).long())
+    return F.cross_entropy(own_logits(model, example), torch.tensor(example.next_tokens()).long(), reduction="sum")
+
+
+def own_balancing_loss(model: Any, example: Example) -> Any:
+    """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
+    tokens = torch.tensor(example.input_ids).long()[None]
+    return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
+
+
+def gradients_of(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))
