@@ -59,7 +59,7 @@ $(OLDEST)/.installed: pyproject.toml | $(XLA)/.installed
 # The newer hub client's pytest plugin is still registered there, but hidden.
 test-oldest: $(OLDEST)/.installed
 	LD_PRELOAD=$(XLA)/lib/libstdc++.so.6 PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-	  $(XLA)/bin/pytest -q -m parity tests/checking tests/parallel tests/backends/fsdp/test_cuda_branch.py \
+	  $(XLA)/bin/pytest -q -m parity tests/tools/check tests/parallel tests/backends/fsdp/test_cuda_branch.py \
 	  tests/model/quantization/test_qlora.py
 
 # With a network: the wheels that a GPU host lacks, for its Python.

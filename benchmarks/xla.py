@@ -17,8 +17,8 @@ import transformers as tf
 from common import SMOL, parser, run_job
 
 from raytrain_app import load_job
-from raytrain_app.backends.xla.rows import RowShapes
-from raytrain_app.backends.xla.shapes import Shapes
+from raytrain_app.backends.xla.engines.rows import RowShapes
+from raytrain_app.backends.xla.engines.shapes import Shapes
 from raytrain_app.config.schema.job import updated
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.prepare.run import prepare_run
@@ -70,7 +70,7 @@ def attention_bytes(kernel: str, length: int) -> int:
     import torch_xla.core.xla_model as xm
     from transformers.models.llama.modeling_llama import eager_attention_forward
 
-    from raytrain_app.backends.xla import blockwise
+    from raytrain_app.backends.xla.attention import blockwise
     from raytrain_app.backends.xla.devices import Devices
     from raytrain_app.model.packed.attention.spans import Scoring
 

@@ -26,12 +26,12 @@ from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.heartbeat import Heartbeat
 from raytrain_app.reporting.own_callbacks import Callback, OwnCallbacks
-from raytrain_app.reporting.own_metrics import Metric
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.runs.folder import Result, RunFolder
 from raytrain_app.runs.leases import Lease
 from raytrain_app.storage.location import Location
+from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
     from raytrain_app.training.evaluation.evaluator import Evaluation
@@ -77,7 +77,7 @@ def _train(
     from raytrain_app.launch.resource_errors import ResourceErrors
     from raytrain_app.prepare.run import prepare_run
     from raytrain_app.reporting.callbacks import Callbacks
-    from raytrain_app.training.export import hub
+    from raytrain_app.training.export.hub import upload as hub
     from raytrain_app.training.spec import RunSpec
 
     folder, view = RunFolder.of(job), ProgressView()
@@ -154,7 +154,7 @@ def predict(
     `rows` is a file, folder, glob, URI or hub data set, a mapping of a source's options, a `datasets.Dataset` or a list
     of rows. The suffix of `output` chooses JSONL, CSV or Parquet. If this is cut short, the same call continues.
     """
-    from raytrain_app.inference.finished import FinishedRun
+    from raytrain_app.prepare.finished import FinishedRun
 
     finished = FinishedRun.open(run.folder if isinstance(run, Result) else os.fspath(run))
     job = finished.job_for_questions(overrides)
@@ -165,10 +165,10 @@ def predict(
     target = Location.of(output)
     with LocalRay(job) as local_ray, ProgressView() as view:
         from raytrain_app.data.cache.files import FOLDER as TOKENS
-        from raytrain_app.inference.prediction import PredictionTask
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors
-        from raytrain_app.prepare import prediction
+        from raytrain_app.tools.inference import prediction
+        from raytrain_app.tools.inference.task import PredictionTask
 
         storage = finished.folder.path.parent
         with ResourceErrors(), launcher_for(job.parallel, local_ray) as launcher, Lease(storage, "predict") as lease:
@@ -228,10 +228,10 @@ def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) ->
     """Evaluates a run's export, changing only the log in its folder. Generated replies are saved to `output`."""
     from raytrain_app.backends.tasks import run_evaluation
     from raytrain_app.data.cache.files import FOLDER as TOKENS
-    from raytrain_app.inference.finished import FinishedRun
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
-    from raytrain_app.prepare.replies_file import check_replies_file, write_replies_file
+    from raytrain_app.prepare.files.replies import check_replies_file, write_replies_file
+    from raytrain_app.prepare.finished import FinishedRun
     from raytrain_app.prepare.run import prepare_run
 
     finished = FinishedRun.open(run)

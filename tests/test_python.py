@@ -11,7 +11,7 @@ import raytrain_app
 from raytrain_app import Callback, JobError, api, load_job
 from raytrain_app.cli.main import app
 from raytrain_app.launch.ray.local.session import private_environment
-from raytrain_app.operating.listing import list_runs
+from raytrain_app.tools.operating.listing import list_runs
 from tests.support.commands import Background, write_job
 from tests.support.faults import kept_steps
 from tests.support.jobs import read_lines, spec_of, train_on

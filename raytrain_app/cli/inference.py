@@ -47,10 +47,10 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Print a run's reply to each prompt."""
-    from raytrain_app.inference import output
-    from raytrain_app.inference.finished import FinishedRun
-    from raytrain_app.inference.generator import Generator
-    from raytrain_app.inference.prediction import columns_of
+    from raytrain_app.prepare.finished import FinishedRun
+    from raytrain_app.tools.inference import output
+    from raytrain_app.tools.inference.local_model import Generator
+    from raytrain_app.tools.inference.task import columns_of
 
     generator = Generator(FinishedRun.open(run), base)
     for prompt in prompts or piped_lines():
@@ -71,9 +71,9 @@ def chat(
     """Talk to a run's model, which remembers the conversation."""
     functions = _tools_in(tools) if tools else None
 
-    from raytrain_app.inference import chat as conversation
-    from raytrain_app.inference.finished import FinishedRun
-    from raytrain_app.inference.generator import Generator
+    from raytrain_app.prepare.finished import FinishedRun
+    from raytrain_app.tools.inference import chat as conversation
+    from raytrain_app.tools.inference.local_model import Generator
 
     conversation.chat(Generator(FinishedRun.open(run), base, overrides or ()), max_new_tokens, functions)
 

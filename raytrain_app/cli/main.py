@@ -72,8 +72,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Prove that these workers, this layout and this storage train correctly. Needs no weights and no data."""
-    from raytrain_app.checking import results
     from raytrain_app.launch.check import check, job_to_check
+    from raytrain_app.tools.check import results
 
     job = job_to_check(arguments or [])
     with ProgressView() as view:
@@ -174,7 +174,7 @@ def import_(
     workers: Annotated[int | None, typer.Option(min=1, help="The GPUs that it ran on. Default: 1.")] = None,
 ) -> None:
     """Print another trainer's config as a job file, with what became of each key."""
-    from raytrain_app.importing import import_config
+    from raytrain_app.tools.importing import import_config
 
     translation = import_config(file, workers)
     sys.stdout.buffer.write(translation.job_file().encode())  # UTF-8, whatever the locale

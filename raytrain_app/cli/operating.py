@@ -9,9 +9,9 @@ import typer
 
 from raytrain_app.cli.arguments import AsJson, Run
 from raytrain_app.errors import RunError, printable
-from raytrain_app.operating import cleaning, following, listing
 from raytrain_app.reporting.amounts import size
 from raytrain_app.reporting.progress import ProgressView
+from raytrain_app.tools.operating import cleaning, following, listing
 
 _PLACE = "A job's storage, or one run."
 

@@ -55,14 +55,14 @@ LOWER_IS_BETTER = ("loss", "perplexity", "nll_loss", "kl", "rewards/rejected", "
 
 OBJECTIVES = {
     "sft": ObjectiveKind(
-        "raytrain_app.objectives.supervised:Supervised",
+        "raytrain_app.objectives.sft.objective:Supervised",
         "Supervised fine-tuning",
         eval_only_metrics=("perplexity",),
         needs_only_cross_entropy=True,
         reads_image_chats=True,
     ),
     "dpo": ObjectiveKind(
-        "raytrain_app.objectives.dpo:Dpo",
+        "raytrain_app.objectives.preference.dpo:Dpo",
         "DPO",
         rows="pairs",
         defaults={"beta": 0.1, "loss": "sigmoid", "label_smoothing": 0.0, "sft_weight": 0.0, "reference": None},
@@ -70,7 +70,7 @@ OBJECTIVES = {
         learning_rate=1e-6,
     ),
     "simpo": ObjectiveKind(
-        "raytrain_app.objectives.simpo:Simpo",
+        "raytrain_app.objectives.preference.simpo:Simpo",
         "SimPO",
         rows="pairs",
         defaults={"beta": 2.0, "margin": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0},
@@ -78,7 +78,7 @@ OBJECTIVES = {
         learning_rate=1e-6,
     ),
     "orpo": ObjectiveKind(
-        "raytrain_app.objectives.orpo:Orpo",
+        "raytrain_app.objectives.preference.orpo:Orpo",
         "ORPO",
         rows="pairs",
         defaults={"beta": 0.1},
@@ -86,7 +86,7 @@ OBJECTIVES = {
         learning_rate=1e-6,
     ),
     "kto": ObjectiveKind(
-        "raytrain_app.objectives.kto:Kto",
+        "raytrain_app.objectives.preference.kto:Kto",
         "KTO",
         rows="verdicts",
         defaults={"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0, "reference": None},
@@ -95,7 +95,7 @@ OBJECTIVES = {
         extra_passes=1,
     ),
     "reward": ObjectiveKind(
-        "raytrain_app.objectives.reward:Reward",
+        "raytrain_app.objectives.reward.objective:Reward",
         "Reward modelling",
         rows="pairs",
         metrics=("accuracy", "margin", "mean_reward"),
@@ -103,13 +103,13 @@ OBJECTIVES = {
         head="score",
     ),
     "distill": ObjectiveKind(
-        "raytrain_app.objectives.distill:Distill",
+        "raytrain_app.objectives.distill.objective:Distill",
         "Distillation",
         defaults={"teacher": None, "temperature": 1.0, "sft_weight": 0.0},
         metrics=("kl", "nll_loss"),
     ),
     "classify": ObjectiveKind(
-        "raytrain_app.objectives.classify:Classify",
+        "raytrain_app.objectives.classify.objective:Classify",
         "Classification",
         rows="classes",
         defaults={"labels": None},

@@ -10,8 +10,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raytrain_app.checking.results import Check, Checking
-from raytrain_app.checking.transport import nccl_logging
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import RaytrainError, RunError
@@ -20,6 +18,8 @@ from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.reporting.events import Event, Report
 from raytrain_app.runs.folder import RunFolder
 from raytrain_app.storage.location import Location, cause_of
+from raytrain_app.tools.check.results import Check, Checking
+from raytrain_app.tools.check.transport import nccl_logging
 
 if TYPE_CHECKING:
     from raytrain_app.launch.launchers import Launcher
@@ -47,7 +47,7 @@ def check(job: Job, report: Report) -> list[Check]:
 
 
 def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
-    from raytrain_app.checking.task import run_checks
+    from raytrain_app.tools.check.task import run_checks
 
     progress = Checking("", "workers", ())
 
@@ -73,11 +73,11 @@ def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
 
 def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
     """Returns the miniature job's `RunSpec`, or the check that failed while preparing it."""
-    from raytrain_app.checking import miniature
-    from raytrain_app.checking.hardware import STORAGE_ADVICE
-    from raytrain_app.checking.numerics import VERSIONS_ADVICE
     from raytrain_app.model.verify.packing import why_not_packable
     from raytrain_app.prepare.run import prepare_run
+    from raytrain_app.tools.check import miniature
+    from raytrain_app.tools.check.hardware import STORAGE_ADVICE
+    from raytrain_app.tools.check.numerics import VERSIONS_ADVICE
 
     # Training falls back to unpacked batches if a model can't be packed. A Llama can, so here that is a fault.
     if obstacle := why_not_packable(miniature.default_config(), trust_remote_code=False):

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
-from raytrain_app.planning.footprint import Footprint
+from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.planning.tuning import Estimate, Tuner
 
 _MAX_WORKERS = 1024

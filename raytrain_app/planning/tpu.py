@@ -10,9 +10,9 @@ from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.config.tpus import CHIPS, Slice, shard_size
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint
-from raytrain_app.planning.memory import Memory
-from raytrain_app.planning.parameters import Unit, gathered_units
+from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint
+from raytrain_app.planning.estimates.memory import Memory
+from raytrain_app.planning.estimates.parameters import Unit, gathered_units
 from raytrain_app.planning.workload import Workload
 
 QUERY_BLOCK = 256  # of the blockwise attention kernel

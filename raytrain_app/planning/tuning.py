@@ -7,8 +7,8 @@ from raytrain_app.config.schema.job import Job, Recompute, updated
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.choices import tokens_for_one_pass
-from raytrain_app.planning.footprint import Footprint
-from raytrain_app.planning.memory import Memory, estimate_memory
+from raytrain_app.planning.estimates.footprint import Footprint
+from raytrain_app.planning.estimates.memory import Memory, estimate_memory
 from raytrain_app.planning.workload import Packs, Workload
 
 MICRO_TOKENS = {"cpu": (2048, 1024, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}

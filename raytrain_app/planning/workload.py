@@ -15,7 +15,7 @@ from raytrain_app.data.batching.sampler import Sampler, sampler_for
 from raytrain_app.data.examples import Examples, inseparable
 from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.footprint import DECODER_TOKENS, TOKENS, Footprint, terms
+from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, terms
 
 _SAMPLED_EXAMPLES = 2048
 

@@ -6,9 +6,9 @@ from raytrain_app.config.registry import LOWER_IS_BETTER
 from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_best, updated
 from raytrain_app.data.examples import Examples
 from raytrain_app.errors import JobError, either
+from raytrain_app.generation.parsing import ReplyParser
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.reporting.own_metrics import OwnMetrics
-from raytrain_app.reporting.tool_calls import ReplyParser
+from raytrain_app.training.evaluation.own_metrics import OwnMetrics
 from raytrain_app.training.spec import RunSpec
 
 _TRIAL_ROWS = 32  # on which a metric's direction is found

@@ -20,7 +20,7 @@ from raytrain_app.model.transforms.quantization.requantizing import quantized_ba
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.units import fsdp_units
 from raytrain_app.model.verify.packing import why_not_balanced, why_not_packable
-from raytrain_app.planning.footprint import Footprint, trace
+from raytrain_app.planning.estimates.footprint import Footprint, trace
 from raytrain_app.training.optim import optimizer_for, state_bytes
 
 _COST_OF_UNPACKED = (

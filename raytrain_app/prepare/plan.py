@@ -12,12 +12,12 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning import choices
 from raytrain_app.planning.advice import changes_that_fit, nodes_of
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16, named_device
-from raytrain_app.planning.duration import estimate_seconds
-from raytrain_app.planning.memory import CPU_PROCESS_BYTES
-from raytrain_app.planning.parameters import padded_share
+from raytrain_app.planning.estimates.duration import estimate_seconds
+from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
+from raytrain_app.planning.estimates.parameters import padded_share
+from raytrain_app.planning.estimates.pod import estimate_pod
+from raytrain_app.planning.estimates.traffic import estimate_traffic
 from raytrain_app.planning.plan import Plan, shown_settings
-from raytrain_app.planning.pod import estimate_pod
-from raytrain_app.planning.traffic import estimate_traffic
 from raytrain_app.planning.tuning import Tuner
 from raytrain_app.prepare.frozen_model import frozen_model
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized, with_batch_norm

@@ -28,19 +28,19 @@ from raytrain_app.planning.choices import (
 )
 from raytrain_app.prepare.best import direction_of_best, with_best_checkpoint
 from raytrain_app.prepare.data import prepare_inputs, refuse_endless_replies
+from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.from_data import with_settings_from_data
 from raytrain_app.prepare.frozen_model import check_lengths, frozen_model
-from raytrain_app.prepare.input_files import refuse_inputs_among_outputs
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, with_batch_norm
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.reporting.own_metrics import Metric, OwnMetrics, imported, pickled
-from raytrain_app.reporting.scores import require_libraries
 from raytrain_app.reporting.trackers import require_trackers
 from raytrain_app.runs.folder import Record, RunFolder
 from raytrain_app.runs.migrations.job_file import with_defaults_of_format_1
 from raytrain_app.runs.migrations.tokens import StoredTokens
 from raytrain_app.runs.record import FORMAT, ID_BYTES, TOKENISATION
+from raytrain_app.training.evaluation.own_metrics import Metric, OwnMetrics, imported, pickled
+from raytrain_app.training.evaluation.scores import require_libraries
 from raytrain_app.training.optim import optimizer_for
 from raytrain_app.training.preflight import with_choices_of_workers
 from raytrain_app.training.spec import RunSpec, library_versions

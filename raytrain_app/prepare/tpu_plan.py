@@ -12,9 +12,9 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.advice import nodes_of
 from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.planning.devices import Device, named_device
-from raytrain_app.planning.duration import estimate_seconds
+from raytrain_app.planning.estimates.duration import estimate_seconds
+from raytrain_app.planning.estimates.pod import estimate_pod
 from raytrain_app.planning.plan import Plan, shown_settings
-from raytrain_app.planning.pod import estimate_pod
 from raytrain_app.planning.tpu import changes_that_fit, estimate_chip_memory, with_xla_settings
 from raytrain_app.prepare.model import can_pack_with, check_against_model, method_notes, sized, with_batch_norm
 from raytrain_app.prepare.sampling import sampled_workload, with_sampled_settings

@@ -10,11 +10,11 @@ import torch
 from raytrain_app.data.examples import Example
 from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
-from raytrain_app.reporting.own_metrics import MetricError
 from raytrain_app.reporting.stored_run import Line
+from raytrain_app.training.batches import Loader
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
-from raytrain_app.training.loader import Loader
+from raytrain_app.training.evaluation.own_metrics import MetricError
 from raytrain_app.training.measuring import begin_step, objective_metrics
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter

@@ -12,9 +12,9 @@ from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.objectives import Objective
-from raytrain_app.reporting.own_metrics import OwnMetrics
 from raytrain_app.runs.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
+from raytrain_app.training.evaluation.own_metrics import OwnMetrics
 from raytrain_app.training.optim import Optimizer
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")

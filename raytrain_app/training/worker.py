@@ -11,7 +11,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.model.kinds.heads import entry_module
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.planning.footprint import Footprint
+from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.reporting.events import Event
 from raytrain_app.storage.location import Location
 from raytrain_app.training.engine import Engine

@@ -17,11 +17,11 @@ from raytrain_app.data.images.augmentation import augmented
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.launch.submit.bundle import write_bundle
 from raytrain_app.storage.location import Location
-from raytrain_app.training.loader import Loader
-from tests.inference.test_predict import predicted
+from raytrain_app.training.batches import Loader
 from tests.support.images import CLASSES, image_rows, picture
 from tests.support.jobs import job_dict, spec_of, train_on, write_rows
 from tests.support.ranks import on_ranks
+from tests.tools.inference.test_predict import predicted
 
 
 def saved(image, kind="PNG", **options):

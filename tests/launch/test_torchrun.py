@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain_app.operating.following import log_of, stop
-from raytrain_app.operating.listing import list_runs
+from raytrain_app.tools.operating.following import log_of, stop
+from raytrain_app.tools.operating.listing import list_runs
 from tests.support import reference
 from tests.support.commands import Background, Marked, free_port, wait_until, write_job
 from tests.support.faults import kept_steps

@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError, api, load_job
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
-from raytrain_app.prepare.prediction import prepare_prediction
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.prediction import prepare_prediction
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.encoding import everything
 from tests.support.jobs import LORA, job_dict, spec_of, train_on, write_rows

@@ -10,9 +10,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
 from raytrain_app.model.transforms.tuning import lora_config
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.tools.inference.local_model import Generator
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import reference
 from tests.support.faults import StopAfter, weights_of

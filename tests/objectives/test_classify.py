@@ -14,16 +14,16 @@ from safetensors.torch import load_file
 from raytrain_app import JobError, plan
 from raytrain_app.api import preview
 from raytrain_app.backends.tasks import run_evaluation, run_training
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import StepDone
+from raytrain_app.tools.inference.local_model import Generator
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
-from tests.inference.test_predict import predicted
 from tests.support import images, reference
 from tests.support.images import CLASSES, class_logits, class_loss, image_rows, load_classifier
 from tests.support.jobs import LORA, job_dict, read_lines, spec_of, step_on, train_on, write_rows
 from tests.support.ranks import on_ranks
+from tests.tools.inference.test_predict import predicted
 
 WORDS = ["the user asks what colour the sky is", "blue", "the user asks who", "green, or red at night, and blue by day"]
 WORDS += ["a", "the answer is red", "THE SKY"]

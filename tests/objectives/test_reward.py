@@ -9,14 +9,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.backends.tasks import run_evaluation
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.tools.inference.local_model import Generator
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
-from tests.inference.test_predict import predicted
 from tests.support.jobs import LORA, job_dict, spec_of, train_on, write_rows
 from tests.support.models import save_model
 from tests.support.ranks import on_ranks
+from tests.tools.inference.test_predict import predicted
 
 TEXTS = [("sky?", " blue", " green, or red"), ("who asks?", " the user", " the sky"), ("night?", " red at night", " a")]
 ROWS = [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in TEXTS]

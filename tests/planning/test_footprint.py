@@ -10,7 +10,7 @@ from raytrain_app import load_job
 from raytrain_app.model.kinds import collator_for
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.root import ModelWithLoss
-from raytrain_app.planning.footprint import terms, trace
+from raytrain_app.planning.estimates.footprint import terms, trace
 from tests.support import reference
 from tests.support.jobs import LORA, example_of
 from tests.support.models import FAMILIES, is_pair

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raytrain_app import JobError, train
-from raytrain_app.inference.finished import FinishedRun
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.runs.folder import RunFolder
 from raytrain_app.storage.location import Location

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from raytrain_app import JobError, RunError, api, train
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.prepare.replies_file import check_replies_file, write_replies_file
+from raytrain_app.prepare.files.replies import check_replies_file, write_replies_file
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.reporting.scores import Generation
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.evaluator import Evaluation
+from raytrain_app.training.evaluation.scores import Generation
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter, kept_steps
 from tests.support.jobs import read_lines, spec_of, train_on

@@ -22,11 +22,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from raytrain_app import RaytrainError, api
-from raytrain_app.operating import cleaning
 from raytrain_app.prepare import model as model_checks
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.runs import status
 from raytrain_app.storage.location import Location
+from raytrain_app.tools.operating import cleaning
 from raytrain_app.training.checkpoints import store
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import ranks

@@ -19,7 +19,7 @@ from raytrain_app.model.load.building import empty_model
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.chunked import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
 from raytrain_app.model.transforms.units import cost_of
-from raytrain_app.objectives.supervised import Supervised
+from raytrain_app.objectives.sft.objective import Supervised
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh

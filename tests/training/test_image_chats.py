@@ -10,14 +10,14 @@ import torch
 
 from raytrain_app import JobError, plan
 from raytrain_app.api import preview
-from raytrain_app.inference.chat import chat
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
-from tests.inference.test_predict import predicted
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.tools.inference.chat import chat
+from raytrain_app.tools.inference.local_model import Generator
 from tests.objectives.test_classify import stop_after_two_steps
 from tests.support import reference
 from tests.support.images import VISION_LANGUAGE, chat_loss, image_rows, load_vision_language, served_inputs
 from tests.support.jobs import LORA, job_dict, read_lines, spec_of, step_on, train_on
+from tests.tools.inference.test_predict import predicted
 
 TOWER = "model.vision=train"
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.training.loader import Loader
+from raytrain_app.training.batches import Loader
 from raytrain_app.training.loop import accumulate_gradients
 from tests.support import reference, templates
 from tests.support.jobs import job_dict, spec_of, step_on, token_rows, train_on, write_rows

@@ -16,6 +16,7 @@ from raytrain_app.config.schema.job import ParallelSection, TrainSection
 from raytrain_app.data.batching.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import counted
+from raytrain_app.generation.batched import greedy
 from raytrain_app.model.kinds.heads import classifies_images
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.loss.root import ModelWithLoss
@@ -27,7 +28,6 @@ from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, local_rows, local_shard, reshard_all
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.engine import OfOutputs, WriteTrace
-from raytrain_app.training.evaluation.generation import greedy
 from raytrain_app.training.optim import Optimizer
 
 _SHOWN_COSTS = 10

@@ -12,7 +12,7 @@ from raytrain_app.planning.advice import changes_that_fit
 from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pass
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.display import describe_change
-from raytrain_app.planning.footprint import Footprint, trace
+from raytrain_app.planning.estimates.footprint import Footprint, trace
 from raytrain_app.planning.tuning import Estimate, Tuner
 from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.amounts import size

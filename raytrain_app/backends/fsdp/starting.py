@@ -30,7 +30,7 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects, on_rank_zero
 from raytrain_app.planning.choices import Hardware, choose_precision, choose_threads, fit_layout, with_earlier_choices
 from raytrain_app.planning.devices import free_memory, has_fast_bf16
-from raytrain_app.planning.memory import CPU_PROCESS_BYTES
+from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker

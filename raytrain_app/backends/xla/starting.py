@@ -6,15 +6,14 @@ import torch
 import torch.distributed as dist
 import torch_xla.backends
 
-from raytrain_app.backends.xla import flash
-from raytrain_app.backends.xla.attention import can_read_rows
-from raytrain_app.backends.xla.classifier import ClassifierEngine
+from raytrain_app.backends.xla.attention import can_read_rows, flash
 from raytrain_app.backends.xla.devices import Devices
-from raytrain_app.backends.xla.engine import XlaEngine
+from raytrain_app.backends.xla.engines.classifier import ClassifierEngine
+from raytrain_app.backends.xla.engines.packed import PackedEngine
+from raytrain_app.backends.xla.engines.padded import XlaEngine
+from raytrain_app.backends.xla.engines.rows import RowShapes
+from raytrain_app.backends.xla.engines.shapes import Shapes
 from raytrain_app.backends.xla.loading import load
-from raytrain_app.backends.xla.packed import PackedEngine
-from raytrain_app.backends.xla.rows import RowShapes
-from raytrain_app.backends.xla.shapes import Shapes
 from raytrain_app.config.schema.job import Job, updated
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.kinds.heads import classifies_images, gives_classes

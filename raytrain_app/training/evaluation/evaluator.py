@@ -14,10 +14,10 @@ from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.data.examples import JOINING_ROLES, Examples
 from raytrain_app.objectives.step import Confusion, Tally
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.reporting.own_metrics import MetricError
-from raytrain_app.reporting.scores import Generation
 from raytrain_app.runs.folder import to_json
+from raytrain_app.training.evaluation.own_metrics import MetricError
 from raytrain_app.training.evaluation.replies import Replies
+from raytrain_app.training.evaluation.scores import Generation
 from raytrain_app.training.measuring import begin_step, confusion_of, objective_metrics
 from raytrain_app.training.worker import Worker
 

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.reporting.scores import Generation, score
-from raytrain_app.reporting.tool_calls import Parsed, ReplyParser, are_the_right_calls
-from raytrain_app.training.evaluation.generation import Prompt, generate_on_all_ranks
+from raytrain_app.generation.batched import Prompt, generate_on_all_ranks
+from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls
+from raytrain_app.training.evaluation.scores import Generation, score
 from raytrain_app.training.worker import Worker
 
 

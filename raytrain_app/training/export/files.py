@@ -26,7 +26,7 @@ from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.runs.ownership import replacing_export
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.companions import write_companions
-from raytrain_app.training.export.json_files import write_json
+from raytrain_app.training.export.companions.json_files import write_json
 from raytrain_app.training.export.rounding import loses_bits, rounded
 from raytrain_app.training.export.safetensors_writer import write_model
 from raytrain_app.training.metrics.history import History

@@ -24,8 +24,8 @@ from raytrain_app.runs.replacement import refuse_if_being_replaced, refuse_if_ne
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader
-from raytrain_app.training.export import hub
 from raytrain_app.training.export.files import Export, Written, write_export
+from raytrain_app.training.export.hub import upload as hub
 from raytrain_app.training.metrics.history import History
 
 _MAY_CHANGE = ("export.", "model.path=", "model.init_from=")

@@ -74,7 +74,7 @@ def errors(found, wanted):
 
 
 def _blockwise(scoring, host):
-    from raytrain_app.backends.xla import blockwise
+    from raytrain_app.backends.xla.attention import blockwise
     from raytrain_app.backends.xla.devices import Devices
 
     return on_host(found_by(blockwise.attend, Devices.start("all"), scoring))
@@ -152,7 +152,7 @@ def _one_device():
 
 
 def _interpreted_flash(host):
-    from raytrain_app.backends.xla import flash
+    from raytrain_app.backends.xla.attention import flash
 
     devices = _one_device()
     with interpreted():
@@ -173,7 +173,7 @@ def _lowered(shard, host):
     import jax
     import torch_xla
 
-    from raytrain_app.backends.xla import flash
+    from raytrain_app.backends.xla.attention import flash
     from raytrain_app.backends.xla.devices import Devices
 
     def jit_for_a_tpu(kernel, **options):
@@ -205,7 +205,7 @@ def test_lowered_for_a_tpu_each_device_calls_the_kernels_on_its_own_rows(shard):
 
 
 def _served(host):
-    from raytrain_app.backends.xla.flash import serves
+    from raytrain_app.backends.xla.attention.flash import serves
 
     def heads(size):
         return torch.empty(1, 1, 100, size)

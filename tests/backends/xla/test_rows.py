@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_app.backends.xla.rows import RowShapes
+from raytrain_app.backends.xla.engines.rows import RowShapes
 from raytrain_app.backends.xla.share import Share
 from raytrain_app.config.tpus import shard_size
 from raytrain_app.data.examples import IGNORED

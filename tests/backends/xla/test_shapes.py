@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from raytrain_app.backends.xla.shapes import Shapes
+from raytrain_app.backends.xla.engines.shapes import Shapes
 from raytrain_app.data.examples import IGNORED
 from tests.support.jobs import example_of
 

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.tools.inference.local_model import Generator
 from tests.data.chat.test_tools import AS_JSON, chat, template
 from tests.support.encoding import encode
 from tests.support.jobs import train_on

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain_app.operating.listing import list_runs
 from raytrain_app.runs.status import KILLED
+from raytrain_app.tools.operating.listing import list_runs
 from tests.support import reference
 from tests.support.commands import COMMAND, Marked, raytrain, wait_until, write_job
 from tests.support.jobs import read_lines, train_on

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from raytrain_app import JobError, load_job
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
 from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.tools.inference.local_model import Generator
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from raytrain_app.training.loop import accumulate_gradients
 from tests.backends.fsdp.test_compile import Traced, compiling_with

@@ -13,10 +13,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from raytrain_app import RunError, load_job
-from raytrain_app.inference.finished import FinishedRun
-from raytrain_app.inference.generator import Generator
 from raytrain_app.model.load.source import resolve_source
+from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.storage.location import Location
+from raytrain_app.tools.inference.local_model import Generator
 from raytrain_app.training.checkpoints import tensors
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import storage

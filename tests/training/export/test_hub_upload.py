@@ -11,8 +11,8 @@ from raytrain_app import JobError, RunError, load_job, train
 from raytrain_app.runs.ownership import replacing_export
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
-from raytrain_app.training.export.hub import check_access, upload
-from raytrain_app.training.export.hub_repository import MANIFEST
+from raytrain_app.training.export.hub.repository import MANIFEST
+from raytrain_app.training.export.hub.upload import check_access, upload
 from tests.support.hub_server import Hub, Repo
 from tests.support.jobs import LORA, train_on
 from tests.support.storage import contents

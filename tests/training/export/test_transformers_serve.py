@@ -9,11 +9,11 @@ from openai import OpenAI
 from transformers import AutoProcessor
 
 from raytrain_app.data.chat.messages import REASONING
-from tests.inference.test_chat import run as raytrain
 from tests.support.commands import Background, free_port
 from tests.support.jobs import job_dict, spec_of, train_on
 from tests.support.models import save_model
 from tests.support.templates import TOOLS, assistant, replies_in, result, user
+from tests.tools.inference.test_chat import run as raytrain
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,1 @@
+"""The XLA engines, and the fixed shapes of their micro-batches."""

@@ -1,0 +1,1 @@
+"""Generates replies from a model, and reads them as messages."""

@@ -1,1 +1,0 @@
-"""Inference with the model of a finished run."""

@@ -1,0 +1,1 @@
+"""Preference tuning: DPO, SimPO, ORPO and KTO."""

@@ -1,0 +1,47 @@
+"""KTO (Ethayarajh et al., 2024): each reply is good or bad on its own, relative to a baseline of the whole step."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from raytrain_app.data.examples import Example, Role, by_reply
+from raytrain_app.data.formats.preferences import encode_verdict
+from raytrain_app.objectives import Outputs
+from raytrain_app.objectives.preference.sequence_level import JudgedObjective, Replies, record_sides
+from raytrain_app.objectives.step import Step
+
+_ROLES = (Role.DESIRABLE, Role.UNDESIRABLE)
+
+
+class Kto(JudgedObjective):
+    encode_row = staticmethod(encode_verdict)
+
+    def probes(self, examples: Sequence[Example]) -> list[Example]:
+        """Returns each row's prompt with the reply of the row before it. The first row gets the last row's reply."""
+        turns = [reply[-1].last_turn() for reply in by_reply(examples)]
+        mismatched = (examples[0].from_reply(prompt, turns[index - 1][1]) for index, (prompt, _) in enumerate(turns))
+        return list(map(self._within_the_limit, mismatched))
+
+    def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
+        beta, baseline = self.settings.beta, max(0.0, float(step.probe_ratios.mean()))
+        replies = Replies(outputs.examples, outputs.log_probabilities())
+        good, bad = replies.split(replies.log_ratios(step), _ROLES)
+        good_losses = self.settings.desirable_weight * torch.sigmoid(beta * (baseline - good))
+        bad_losses = self.settings.undesirable_weight * torch.sigmoid(beta * (bad - baseline))
+        losses = torch.cat([good_losses, bad_losses])
+        record_sides(step, (beta * good, beta * bad), replies.split(replies.values, _ROLES))
+        step.tally.record({"kl": torch.full_like(losses, baseline)})
+        return losses
+
+    def metrics(self, means: dict[str, float]) -> dict[str, float]:
+        if not {"rewards/chosen", "rewards/rejected"} <= means.keys():
+            return means
+        return {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"], **means}
+
+    def _within_the_limit(self, example: Example) -> Example:
+        limit = int(self.job.data.max_length)
+        if len(example.input_ids) <= limit:
+            return example
+        return replace(example, input_ids=example.input_ids[:limit], labels=example.labels[:limit])

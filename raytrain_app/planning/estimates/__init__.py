@@ -1,0 +1,1 @@
+"""Estimates of a job's memory, traffic and duration."""

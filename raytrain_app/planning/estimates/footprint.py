@@ -1,0 +1,243 @@
+"""Measures the activation bytes and FLOPs of a model, as functions of the sequence lengths in a pack.
+
+Both are linear in the pack's `terms`, so dry runs with placeholder weights on a few short packs give the coefficients.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.data.batching.packing import Cost
+from raytrain_app.data.batching.prefixes import unshared_suffixes
+from raytrain_app.data.examples import Example
+from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.trial import noise_png, with_an_image
+from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds.heads import classifies_images, input_layer, output_layer
+from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.loss.classifier import root_for
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.parts import blocks
+from raytrain_app.model.transforms.experts import fused_experts
+from raytrain_app.model.transforms.quantization.choice import quantized_weights
+from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.units import cost_of, fsdp_units
+from raytrain_app.model.verify.packing import seeded_on_one_thread
+from raytrain_app.model.verify.placeholders import use_placeholder_weights
+from raytrain_app.planning.estimates.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun
+
+Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
+Kind = Literal["trained", "frozen", "quantized"]
+Shapes = Counter[tuple[int, int, Kind]]  # counts parameters by (rows, elements in a row, kind)
+
+TOKENS, PAIRS, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
+# (source, target) lengths of the examples in each dry run. A decoder has only the first length, and needs three runs.
+_TRIALS = ((8, 8), (16, 8), (24, 8), (8, 16), (8, 24), (16, 16))
+
+
+def terms(pack: Sequence[Example], share: bool = False, max_keys: float = np.inf) -> NDArray[np.float64]:
+    """Returns [1, tokens computed, query-key pairs, decoder tokens, decoder pairs, cross-attention pairs].
+
+    The last three are zero except for an encoder-decoder. Attention over more than `max_keys` keys adds no pairs.
+    """
+    total = np.array([1.0, 0, 0, 0, 0, 0])
+    for suffix in unshared_suffixes(pack, share):
+        source, target = len(suffix.positions), suffix.example.decoder_tokens
+        source_keys, target_keys = (keys if keys <= max_keys else 0 for keys in (suffix.positions.stop, target))
+        total += (0, source, source * source_keys, target, target * target_keys, target * source_keys)
+    return total
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the estimates need to know about a model. A block is one of its repeated layers."""
+
+    root: Shapes  # the parameters of the root FSDP unit: the embeddings, the head and the like
+    units: list[Shapes]  # the parameters of each other FSDP unit
+    experts: list[Shapes]  # those of the fused experts in the root and in each unit, which the above leave out
+    vocabulary: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_is_trained: bool
+    head_is_tied: bool
+    itemsize: int  # bytes in an element of the compute dtype
+    optimizer_bytes: int  # of the whole optimizer state
+    temporary_weights: int  # elements of the weights that a layer makes and drops: dequantised, or merged for DoRA
+    packed: bool
+    reads_images: bool
+    can_share_prefixes: bool
+    is_random: bool  # the forward pass draws random numbers, as dropout does
+    cost: Cost
+    saved: Coefficients  # [blocks, terms]: bytes saved for the backward pass
+    inputs: Coefficients  # [blocks, terms]: bytes of the block's input, which is all that gradient checkpointing saves
+    kv: Coefficients  # [blocks, terms]: bytes of keys and values
+    largest: Coefficients  # [blocks, terms]: bytes of the largest tensor saved
+    routed: Coefficients  # [blocks, terms]: bytes of the rows that go to experts
+    mixed: NDArray[np.float64]  # [blocks]: bytes that token mixers save for each token of their examples
+    mixer_inputs: NDArray[np.float64]  # [blocks]: bytes of the mixers' input for each token
+    outside: Coefficients  # [terms]: bytes saved outside the blocks
+    flops: Coefficients  # [terms]: FLOPs, without the head's
+    forward: Coefficients  # [terms]: those of the forward pass alone
+    teacher: "Footprint | None"
+    extra_passes: int  # that each step makes without gradients
+
+    def parameters(self, trained_only: bool = False) -> int:
+        shapes = (item for unit in (self.root, *self.units, *self.experts) for item in unit.items())
+        return sum(count * rows * row for (rows, row, kind), count in shapes if kind == "trained" or not trained_only)
+
+    @property
+    def expert_count(self) -> int:
+        """The most ranks that the experts can be divided among, or 0 if there are none."""
+        return math.gcd(*(rows for shapes in self.experts for rows, _, _ in shapes))
+
+    def checkpoint_bytes(self) -> int:
+        return 4 * self.parameters(trained_only=True) + self.optimizer_bytes
+
+    def step_flops(self, examples: Sequence[Example], share: bool = False) -> float:
+        """Returns the FLOPs that any layout needs: shared prefixes count once; recomputation and padding don't."""
+        targets = sum(suffix.targets for suffix in unshared_suffixes(examples, share))
+        head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
+        own = float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
+        passes = [self] * self.extra_passes + ([self.teacher] if self.teacher else [])
+        return own + sum(model.forward_flops(examples, share) for model in passes)
+
+    def forward_flops(self, examples: Sequence[Example], share: bool = False) -> float:
+        """Returns the FLOPs of a forward pass without gradients."""
+        targets = sum(suffix.targets for suffix in unshared_suffixes(examples, share))
+        return float(self.forward[1:] @ terms(examples, share)[1:]) + 2 * self.vocabulary * self.hidden * targets
+
+
+def trace(
+    job: Job,
+    source: ModelSource,
+    packed: bool,
+    state_bytes: Callable[[nn.Module], int],
+    teacher: FrozenModel | None = None,
+) -> Footprint:
+    """Measures the footprint of the job's model. `train.precision` must not be `auto`.
+
+    `state_bytes` sizes the optimizer's state. Quantised layers run as plain ones, which save the same activations.
+    """
+    model = meta_model(source.config(), source.trust_remote_code)
+    dtype = DTYPES[job.train.precision]
+    head = output_layer(model)
+    # `transformers` builds and saves Flan-T5 as tied. Only the second of these keys shows that it is not.
+    if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    method = tuning_method_for(job, source)
+    in_4_bits = [
+        (layer, name.rpartition(".")[2]) for name, layer in quantized_weights(method.quantized_layers(model)).items()
+    ]
+    method.apply(model, dtype)
+    cost = cost_of(model)
+    use_placeholder_weights(model, dtype)
+    with_loss = root_for(model, packed).train(traits_of(job).uses_dropout)
+    architecture = architecture_of(model.config)
+
+    packs, fitted_terms = _trial_packs(model.config, packed)
+    with seeded_on_one_thread():
+        state = torch.get_rng_state()
+        trials = [DryRun(with_loss).run(pack) for pack in packs]
+        is_random = not torch.equal(state, torch.get_rng_state())
+        in_tower = _tower_figures(with_loss, packs[0][0], source.trains_tower)
+    pseudoinverse = np.linalg.pinv([terms(pack) * fitted_terms for pack in packs])
+    per_token = np.eye(len(terms([])))[TOKENS]
+
+    def fit(name: str) -> Coefficients:
+        """Returns the least-squares coefficients: [blocks + 1, terms]. The last row is for outside the blocks."""
+        fitted = (pseudoinverse @ np.array([trial[name] for trial in trials], float)).T.round(3).clip(0)
+        return fitted + np.outer(in_tower[name], per_token) if name in in_tower else fitted
+
+    def in_mixers(name: str) -> NDArray[np.float64]:
+        """Returns each block's figure for one token."""
+        return trials[0][IN_MIXERS + name][:-1] / MIXER_TOKENS
+
+    claimed: set[nn.Parameter] = set()
+    quantized: set[Any] = {getattr(layer, name) for layer, name in in_4_bits}
+    modules = (*fsdp_units(model, job.parallel.wrap), model)
+    of_experts = {parameter for experts in fused_experts(model).values() for parameter in experts.parameters()}
+    *in_units, in_root = (_claim_parameters(unit, claimed) for unit in modules)
+    root, *units = (_shapes(own - of_experts, quantized) for own in (in_root, *in_units))
+    with_dora = [module.weight for module in model.modules() if getattr(module, "lora_magnitude_vector", None)]
+    heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
+    return Footprint(
+        root,
+        units,
+        [_shapes(own & of_experts, quantized) for own in (in_root, *in_units)],
+        vocabulary=head.weight.shape[0],
+        hidden=head.weight.shape[1],
+        heads=heads,
+        kv_heads=getattr(model.config.get_text_config(), "num_key_value_heads", None) or heads,
+        head_is_trained=head.weight.requires_grad or bool(source.trained_ids),
+        head_is_tied=head.weight is getattr(input_layer(model), "weight", None),
+        itemsize=dtype.itemsize,
+        optimizer_bytes=state_bytes(model),
+        temporary_weights=sum(max((each.numel() for each in weights), default=0) for weights in (quantized, with_dora)),
+        packed=packed,
+        reads_images=source.processor is not None,
+        can_share_prefixes=packed and architecture.can_share_prefixes,
+        is_random=is_random,
+        cost=cost,
+        saved=fit("saved")[:-1],
+        inputs=fit("inputs")[:-1],
+        kv=fit("kv")[:-1],
+        largest=fit("largest")[:-1],
+        routed=fit("routed")[:-1],
+        mixed=in_mixers("saved"),
+        mixer_inputs=in_mixers("inputs"),
+        outside=fit("saved")[-1],
+        flops=fit("flops").sum(0) + per_token * in_mixers("flops").sum(),
+        forward=fit("forward").sum(0) + per_token * in_mixers("forward").sum(),
+        teacher=trace(teacher.job_like(job), teacher.source, packed, lambda _: 0) if teacher else None,
+        extra_passes=traits_of(job).extra_passes,
+    )
+
+
+def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArray[np.bool_]]:
+    """Returns the packs of the dry runs, and which of the `terms` their figures can depend on."""
+    make, every_term = architecture_of(config).rows.example_class.synthetic, np.ones(len(terms([])), bool)
+    if classifies_images(config):  # all images have one size
+        tokens = np.zeros(Processor.of(config).tokens_per_image(), np.int32)
+        return [[make(tokens, tokens)] * count for count in (1, 2)], np.arange(len(every_term)) <= TOKENS
+    examples = [make(np.ones(first, np.int32), np.ones(second, np.int32)) for first, second in _TRIALS]
+    distinct = {(len(example.input_ids), len(example.labels)): example for example in examples}
+    return [[example] * (2 if packed else 1) for example in distinct.values()], every_term
+
+
+def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> dict[str, NDArray[np.float64]]:
+    """Returns the bytes that a trained vision tower's blocks save for each image token. Every token counts as one."""
+    if not is_trained:
+        return {}
+    example, tower = with_an_image(root.model.config, text, noise_png(56, 56)), tower_parameters(root.model)
+    figures = DryRun(root).run([example])
+    is_tower = [not tower.isdisjoint(block.parameters()) for block in blocks(root.model)]
+    share = np.append(is_tower, False) / (example.tokens - text.tokens)
+    return {name: figures[name] * share for name in ("saved", "inputs", "largest")}
+
+
+def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> set[nn.Parameter]:
+    """Returns the parameters that no inner unit has claimed, and adds them to `claimed`."""
+    own = set(unit.parameters()) - claimed
+    claimed |= own
+    return own
+
+
+def _shapes(parameters: set[nn.Parameter], quantized: set[nn.Parameter]) -> Shapes:
+    shapes: Shapes = Counter()
+    for parameter in parameters:
+        kind: Kind = "trained" if parameter.requires_grad else "quantized" if parameter in quantized else "frozen"
+        shapes[len(parameter), parameter.shape[1:].numel(), kind] += 1
+    return shapes

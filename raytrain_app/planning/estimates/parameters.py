@@ -1,0 +1,92 @@
+"""The sizes of a model's parameters in a layout: sharded, gathered, and padded as FSDP pads them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from raytrain_app.model.transforms.quantization import nf4
+from raytrain_app.parallel.layout import Groups, Layout
+from raytrain_app.planning.estimates.footprint import Footprint, Shapes
+
+
+class Unit(NamedTuple):
+    """The size of some parameters, such as those of an FSDP unit when it is all-gathered."""
+
+    trained: int  # elements
+    frozen_bytes: int
+
+    @classmethod
+    def sum(cls, units: Iterable["Unit"]) -> "Unit":
+        return cls(*map(sum, zip((0, 0), *units, strict=True)))
+
+    def gathered_bytes(self, itemsize: int) -> int:
+        return itemsize * self.trained + self.frozen_bytes
+
+
+class Sharded(NamedTuple):
+    """Parameters that have the same shard groups."""
+
+    units: list[Unit]  # the root first
+    shard_groups: Groups
+    replica_groups: Groups
+
+    @property
+    def shards(self) -> int:
+        return len(self.shard_groups[0])
+
+
+def sharded_parts(model: Footprint, layout: Layout) -> list[Sharded]:
+    """Returns the parameters other than fused experts, and then a worker's share of those experts."""
+    if model.expert_count % layout.experts:  # as a teacher's may not be divided
+        layout = replace(layout, experts=1)
+    others = [_padded(shapes, layout.shards, model.itemsize) for shapes in (model.root, *model.units)]
+    experts = [_padded(shapes, layout.expert_shards, model.itemsize, layout.experts) for shapes in model.experts]
+    by_share = [_transposed(replica) for replica in layout.expert_grid]  # [replica][share][shard]
+    return [
+        Sharded(others, layout.shard_groups, _transposed(layout.shard_groups)),
+        Sharded(
+            experts,
+            [group for replica in by_share for group in replica],
+            _transposed([[rank for group in replica for rank in group] for replica in by_share]),
+        ),
+    ]
+
+
+def local_share(model: Footprint, layout: Layout) -> Unit:
+    """Returns what one worker stores."""
+    parts = sharded_parts(model, layout)
+    return Unit.sum(Unit(*(size // part.shards for size in Unit.sum(part.units))) for part in parts)
+
+
+def gathered_units(model: Footprint, layout: Layout, offload: bool) -> list[Unit]:
+    """Returns each unit's gathered copy, the root's first. Frozen parameters that are not sharded are used in place."""
+    copies = (
+        [unit if part.shards > 1 or offload else Unit(unit.trained, 0) for unit in part.units]
+        for part in sharded_parts(model, layout)
+    )
+    return [Unit.sum(parts) for parts in zip(*copies, strict=True)]
+
+
+def padded_share(model: Footprint, layout: Layout) -> float:
+    """Returns the size of the parameters with FSDP's padding, relative to their size without it."""
+    others, experts = (Unit.sum(part.units).gathered_bytes(model.itemsize) for part in sharded_parts(model, layout))
+    plain = local_share(model, Layout([[0]], [[0]])).gathered_bytes(model.itemsize)
+    return (others + experts * layout.experts) / plain
+
+
+def _padded(shapes: Shapes, shards: int, itemsize: int, expert_shares: int | None = None) -> Unit:
+    """FSDP pads each parameter's rows to a multiple of `shards`. The rows are experts, or else blocks if quantised."""
+    sizes: Counter[str] = Counter()
+    for (rows, row, kind), count in shapes.items():
+        if expert_shares:
+            rows //= expert_shares
+        elif kind == "quantized":
+            rows, row = math.ceil(rows * row / nf4.BLOCK), nf4.BLOCK
+        sizes[kind] += count * math.ceil(rows / shards) * shards * row
+    return Unit(sizes["trained"], itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["quantized"]))
+
+
+def _transposed(groups: Groups) -> Groups:
+    return [list(ranks) for ranks in zip(*groups, strict=True)]

@@ -1,0 +1,1 @@
+"""Checks that a command's outputs replace none of its inputs."""

@@ -1,0 +1,1 @@
+"""The commands beside training: checking, importing, predicting and looking after runs."""

@@ -1,0 +1,117 @@
+"""Checks of the attention kernels, and of a step's loss and gradients against the reference."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from raytrain_app.config.schema.job import traits_of
+from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.transforms.tuning.expert_adapters import in_peft_layout
+from raytrain_app.parallel.mesh import on_rank_zero
+from raytrain_app.tools.check import reference
+from raytrain_app.tools.check.miniature import DISTINCT_ROWS
+from raytrain_app.tools.check.results import Check
+from raytrain_app.training.loop import accumulate_gradients
+from raytrain_app.training.optim.step import Updater
+from raytrain_app.training.worker import Worker
+
+Tensors = Mapping[str, torch.Tensor]
+
+VERSIONS_ADVICE = "Install the versions in raytrain's constraints.txt on every node, and check again."
+_TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error grows more slowly with depth
+
+
+def check_kernels(worker: Worker) -> Iterator[Check]:
+    """Checks the device's fast attention kernels; every rank calls it. `check_step` covers the portable ones."""
+    for name, fault in worker.engine.kernel_faults().items():
+        advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
+        yield Check.judged(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
+
+
+def check_step(name: str, worker: Worker, advice: str) -> Check:
+    """Compares a training step's loss and unclipped gradients with the reference. Every rank calls it."""
+    mesh, examples = worker.mesh, worker.spec.train
+    assert examples is not None
+    trained = [name for name, each in worker.engine.model.named_parameters() if each.requires_grad]
+    adapters = _nonzero_adapters(worker, trained) if worker.job.model.lora else {}
+    updater = Updater.of(worker)
+    scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
+    gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
+    adapters, gradients = (in_peft_layout(worker.engine.model, tensors) for tensors in (adapters, gradients))
+    update = updater.step(scaled_loss, learning_rate=0.0)
+
+    def compare() -> Check:
+        spec, precision = worker.spec, worker.job.train.precision
+        model = reference.start_of(spec)
+        if worker.job.model.lora:
+            reference.add_adapters(model, worker.job.model.lora, adapters)
+        for parameter_name, parameter in model.named_parameters():
+            parameter.requires_grad = parameter_name in gradients
+        distinct = examples.take_rows(range(DISTINCT_ROWS))
+        loss, expected = reference.loss_and_gradients(spec, model, distinct)
+        norm = _norm(expected.values())
+        error = _relative_error(gradients, expected)
+        # The norm comes from every rank's shards, so it also covers the replicas that were not gathered.
+        loss_error, norm_error = abs(update.loss / loss - 1), abs(update.grad_norm / norm - 1)
+        detail = f"loss {loss_error:.1e} and gradient {error:.1e} from the reference"
+        if precision == "fp32":
+            is_near = all(
+                (gradients[name] - each).norm() <= 1e-4 * each.norm() + 1e-6 * norm for name, each in expected.items()
+            )
+            ok = is_near and loss_error <= 1e-5 and norm_error <= 1e-5
+        else:
+            autocast_loss, autocast_gradients = reference.loss_and_gradients(spec, model, distinct, DTYPES[precision])
+            autocast = _relative_error(autocast_gradients, expected)
+            bound = _TIMES_AUTOCAST * autocast
+            loss_bound = torch.finfo(DTYPES[precision]).eps
+            if not traits_of(spec.job).needs_only_cross_entropy:  # a difference of two sums loses more digits
+                loss_bound = _TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
+            ok = error <= bound and norm_error <= bound and loss_error <= loss_bound
+            detail += f", where autocast's is {autocast:.1e}"
+        detail += f" ({', '.join(_features_used(worker))})"
+        figures = {"loss_error": loss_error, "gradient_error": error, "norm_error": norm_error}
+        json_safe = {key: value if math.isfinite(value) else None for key, value in figures.items()}
+        return Check.judged(name, ok, detail, advice, **json_safe)
+
+    return on_rank_zero(compare, mesh.host_group)
+
+
+def _nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
+    """Randomises LoRA's B, whose initial zeros would make A's gradients zero, and returns the unsharded adapters."""
+
+    def whole(name: str) -> torch.Tensor:
+        return worker.engine.weights()(name, torch.float32).cpu().clone()
+
+    for name in trained:
+        if "lora_B" in name:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            worker.engine.assign(name, 0.02 * torch.randn(whole(name).shape, generator=generator))
+    return {name: whole(name) for name in trained}
+
+
+def _features_used(worker: Worker) -> Iterator[str]:
+    job = worker.job
+    ran = {
+        traits_of(job).title: traits_of(job).head == "classes" or not traits_of(job).needs_only_cross_entropy,
+        "batch statistics": job.model.batch_norm == "batch",
+        "packed" if worker.spec.packed else "unpacked": job.parallel.device != "xla",
+        f"context {job.parallel.context}": job.parallel.context > 1,
+        f"experts {job.parallel.experts}": job.parallel.experts > 1,
+        "balancing loss": job.train.balancing_loss,
+        "shared prefixes": job.train.share_prefixes,
+        "recomputation": job.train.recompute != "none",
+        "LoRA": job.model.lora,
+        "4-bit base": job.model.quantize,
+        "offload": job.parallel.offload,
+    }
+    return (name for name, has_run in ran.items() if has_run)
+
+
+def _norm(tensors: Iterable[torch.Tensor]) -> float:
+    return math.sqrt(sum(tensor.double().square().sum().item() for tensor in tensors))
+
+
+def _relative_error(actual: Tensors, expected: Tensors) -> float:
+    return _norm(actual[name] - each for name, each in expected.items()) / _norm(expected.values())

@@ -1,0 +1,29 @@
+"""`raytrain import`: translates an Axolotl or LLaMA-Factory config into a job file."""
+
+import re
+from pathlib import Path
+
+from raytrain_app.config.loading import MAX_JOB_BYTES, parse_yaml
+from raytrain_app.config.unknown_keys import other_trainer
+from raytrain_app.errors import JobError
+from raytrain_app.tools.importing import axolotl, llama_factory
+from raytrain_app.tools.importing.hiding import with_secrets_hidden
+from raytrain_app.tools.importing.translation import Translation
+
+_TRANSLATORS = {"Axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate}
+
+
+def import_config(file: Path, workers: int | None) -> Translation:
+    try:
+        with file.expanduser().open("rb") as opened:
+            config = parse_yaml(opened.read(MAX_JOB_BYTES + 1), file)
+    except OSError as error:
+        raise JobError(f"{file}: {error.strerror}; give the path of a YAML config.") from None
+    except JobError as error:  # YAML takes an unquoted password that starts with ! or * for a tag or an alias
+        raise JobError(re.sub(r"(tag|alias|handle) (['\"]).*\2", r"\1", str(error))) from None
+    if not (trainer := other_trainer(config)):
+        raise JobError(f"{file}: this has neither Axolotl's base_model nor LLaMA-Factory's model_name_or_path.")
+    translation = Translation(trainer, file, with_secrets_hidden(config), workers)
+    _TRANSLATORS[trainer](translation)
+    translation.finish()
+    return translation

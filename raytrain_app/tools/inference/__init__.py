@@ -1,0 +1,1 @@
+"""Predicting, generating and chatting with a finished run."""

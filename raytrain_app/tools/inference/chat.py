@@ -1,0 +1,144 @@
+"""`raytrain chat`: a conversation with a finished run's model, on the terminal."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
+from raytrain_app.data.chat.omissions import refuse_omitted_tools
+from raytrain_app.data.formats.forms import Pair
+from raytrain_app.data.images.chats import ImageChatRows
+from raytrain_app.data.readers.standard_input import piped_lines
+from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.errors import JobError, printable
+from raytrain_app.generation.parsing import Parsed
+from raytrain_app.tools.inference.local_model import Generator
+
+_HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
+_IMAGE_HELP = "/image PATH adds an image to your next message."
+
+
+class _Streamer:
+    """Prints a reply as `generate` makes it. The first call passes the prompt."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._tokens: list[int] | None = None
+        self._printed = 0
+
+    def put(self, tokens: Any) -> None:
+        self._tokens = [] if self._tokens is None else [*self._tokens, *tokens.flatten().tolist()]
+        self._print(self._text().rstrip("\ufffd"))  # a character's bytes may take several tokens
+
+    def end(self) -> None:
+        self._print(self._text() + "\n")
+
+    def _text(self) -> str:
+        return self._tokenizer.decode(self._tokens or [], skip_special_tokens=True).lstrip()
+
+    def _print(self, text: str) -> None:
+        print(printable(text[self._printed :]), end="", flush=True)
+        self._printed = max(self._printed, len(text))
+
+
+def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+    if tools:
+        _refuse_unseen_tools(generator, tools)
+    has_history = generator.encoder.renderer is not None
+    print(_HELP if has_history else "The model has no chat template, so each line stands alone.", file=sys.stderr)
+    if generator.encoder.image_columns:
+        print(_IMAGE_HELP, file=sys.stderr)
+    history: list[Message] = []
+    images: list[ChatImage] = []
+    for line in _lines():
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/clear":
+            history, images = [], []
+            continue
+        if line.startswith("/image "):
+            images += _read_image(generator, line.removeprefix("/image ").strip())
+            continue
+        try:
+            history = _after_reply(generator, history, line, images, max_new_tokens, tools)
+            images = []
+        except BadRow as error:
+            print(printable(f"There is no reply: {error} To start again, type /clear."), file=sys.stderr)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            print("\nThat exchange is left out of the conversation.", file=sys.stderr)
+
+
+def _refuse_unseen_tools(generator: Generator, tools: list[dict[str, Any]]) -> None:
+    renderer = generator.encoder.renderer
+    if renderer is None:
+        raise JobError(
+            "--tools: the model has no chat template, so it would never see them; leave them out, or train it with "
+            "data.chat_template: chatml."
+        )
+    try:
+        refuse_omitted_tools(renderer.template, tools)
+    except UnfitJob as error:
+        raise JobError(f"--tools: {error}") from None
+
+
+def _read_image(generator: Generator, path: str) -> list[ChatImage]:
+    """Returns the image, or nothing after saying what is wrong. A terminal may quote a file that is dropped on it."""
+    encoder = generator.encoder
+    try:
+        if not isinstance(encoder, ImageChatRows):
+            raise BadRow("this run reads no images; if its model has a vision tower, add model.vision=frozen.")
+        return [encoder.image({}, re.sub("^~(?=/)", str(Path.home()), path.strip("'\"")))]
+    except BadRow as error:
+        print(printable(f"The image is left out: {error}"), file=sys.stderr)
+        return []
+
+
+def _after_reply(
+    generator: Generator,
+    history: list[Message],
+    line: str,
+    images: list[ChatImage],
+    max_new_tokens: int,
+    tools: list[dict[str, Any]] | None,
+) -> list[Message]:
+    """Streams the reply to a line, and returns the conversation with both."""
+    form, content = generator.questions.read_message(line)
+    if not isinstance(content, Pair) or generator.encoder.renderer is None:
+        generator.reply(form, content, max_new_tokens, _Streamer(generator.tokenizer))
+        return []
+    said: Message = {"role": "user", "content": content.prompt}
+    if images:
+        said |= {"content": IMAGE_MARK * len(images) + content.prompt, IMAGES: images}
+    if line.startswith("/tool "):
+        said = {"role": "tool", "content": line.removeprefix("/tool ")}
+    conversation = Chat([*history, said], tools).with_system(content.system)
+    reply = generator.reply(form, conversation, max_new_tokens, _Streamer(generator.tokenizer))
+    return [*history, said, _as_message(reply)]
+
+
+def _as_message(reply: Parsed) -> Message:
+    """Returns a reply as a server would hand it to its client."""
+    message: Message = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message[REASONING] = reply.reasoning
+    if reply.content != reply.answer:  # otherwise any calls are still in the text
+        message["tool_calls"] = [{"type": "function", "function": call} for call in reply.calls]
+    return message
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from piped_lines()
+        return
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` line editing and a history
+    with suppress(EOFError):
+        while True:
+            if line := input("> ").strip():
+                yield line

@@ -1,0 +1,181 @@
+"""The driver's part of `raytrain predict`: rows become prompts, and the workers' replies are joined back to them."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from raytrain_app.backends import backend_for
+from raytrain_app.config.schema.job import Job, Sources, listed, traits_of
+from raytrain_app.data.formats.forms import Forms
+from raytrain_app.data.formats.questions import Questions, encode_question
+from raytrain_app.data.preparation import Map, Prepared, Preparer
+from raytrain_app.data.readers import Data, Wanted, open_sources
+from raytrain_app.data.readers.finding.paths import files_named_by
+from raytrain_app.data.tokenize.class_rows import encode_unlabelled, more_columns
+from raytrain_app.data.tokenize.reward_rows import encode_for_scoring
+from raytrain_app.errors import JobError, RunError, counted, either
+from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.load.source import source_of
+from raytrain_app.model.load.starting_files import Recorded
+from raytrain_app.objectives import objective_for
+from raytrain_app.prepare.data import chunk_encoder
+from raytrain_app.prepare.files.inputs import data_inputs
+from raytrain_app.prepare.files.output import check_output_file
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.from_data import with_vision
+from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.reporting.events import Notice, Report, Tokenised
+from raytrain_app.reporting.preview import data_warnings
+from raytrain_app.runs import ownership
+from raytrain_app.runs.folder import Record
+from raytrain_app.runs.leases import holder_of
+from raytrain_app.storage.location import Location, cause_of, storage_errors
+from raytrain_app.storage.output_files import NotOursError, write_output
+from raytrain_app.tools.inference.output import WRITERS
+from raytrain_app.tools.inference.task import COLUMNS, Parts
+from raytrain_app.training.optim import optimizer_for
+from raytrain_app.training.spec import RunSpec, library_versions
+
+FOLDER = ".raytrain-predictions"
+_KEY = "INPUT"
+_ENCODERS = {"tokens": encode_question, "score": encode_for_scoring, "classes": encode_unlabelled}
+
+
+@dataclass(frozen=True)
+class Input:
+    """The rows to predict, and how they are read."""
+
+    sources: Sources
+    forms: list[Forms]  # for each source
+    more: Wanted = ()  # the sets of columns that the objective reads, besides those of the forms
+
+    def open(self, *_: object) -> tuple[Data, list[Forms]]:
+        wanted = ([*each.wanted_columns(), *self.more] for each in self.forms)
+        return open_sources(_KEY, self.sources, *wanted, keeps_blank_rows=True), self.forms
+
+
+@dataclass(frozen=True)
+class PreparedPrediction:
+    spec: RunSpec
+    parts: Parts
+    input: Input
+    content: str  # the fingerprint of the input's files
+
+    @property
+    def working_files(self) -> list[Location]:
+        assert self.spec.eval
+        return [self.parts.folder, self.spec.eval.file]
+
+
+def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
+    """Raises `JobError` unless the predictions can be saved there, and saving them loses nothing."""
+    if PurePath(output.name.lower()).suffix not in WRITERS:
+        raise JobError(f"--output: the name {output.name} tells no format; end it in {either(WRITERS)}.")
+    inputs = [*((_KEY, file) for file in files_named_by(_KEY, sources)), *data_inputs(run.job)]
+    check_output_file(output, run.folder.path, inputs)
+
+
+def prepare_prediction(
+    run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
+) -> PreparedPrediction:
+    backend = backend_for(job.parallel.device)
+    backend.check(job)
+    backend.check_libraries()
+    head = traits_of(job).head
+    forms = Questions(job.data, run.form) if head == "tokens" else Forms(job.data, listed(job.data.train)[0])
+    given = Input(sources, [forms.with_images_of(each) for each in listed(sources)], more_columns(job))
+    data, _ = given.open()
+    for row in data.rows():
+        if taken := next((name for name in COLUMNS if name in row.columns), None):
+            raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
+    job = with_vision(job, ((row, given.forms[0]) for row in data.rows()))
+    source, tokenizer = source_of(job, recorded=Recorded(run.record.tokenisation))
+    if tokenizer is None and not classifies_images(source.config()):
+        raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
+    check_against_model(job, source)
+    storage = run.folder.path.parent
+    chunks = chunk_encoder(job, source.config(), source.vocabulary(tokenizer), run.started)
+    chunks = replace(chunks, encode_row=_ENCODERS[head])
+    preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
+    prepared = preparer.prepare(_KEY, sources)
+    rows = sum(prepared.examples.rows_by_source())
+    report(Notice(f"Predicting {counted(rows, 'row')}"))
+    for line in data_warnings(prepared.stats):
+        report(Notice(f"  {line}"))
+
+    learned = run.exported("generation_config.json").get("eos_token_id") if head == "tokens" else None
+    spec = RunSpec(
+        job=job,
+        record=Record(run.started.isoformat(), {}, library_versions()),
+        folder=run.folder,
+        source=source,
+        objective=objective_for(job),
+        optimizer=optimizer_for(job.train.optimizer),
+        packed=can_pack(job.parallel, source, lambda _: None),
+        train=None,
+        eval=prepared.examples,
+        stop_ids=tuple(source.stop_ids(learned)),
+        added_ids=(),
+        reply_format=chunks.encoder.reply_format,
+    )
+    parts = Parts(storage / FOLDER / _identity(spec, prepared), rows, job.eval.batch_size)
+    with storage_errors(storage):
+        if done := parts.prompts - sum(map(len, parts.missing())):
+            report(Notice(f"Continuing after the {counted(done, 'row')} that an earlier command predicted"))
+    return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint)
+
+
+def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
+    """Writes each input row with its prediction. Returns the number of rows."""
+    parts, (data, _) = prepared.parts, prepared.input.open()
+    if data.fingerprint != prepared.content:
+        raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
+    with storage_errors(parts.folder):
+        found = {name for _, columns in parts.read() for name in columns}
+    empty = {name: None for name in COLUMNS if name in found}
+    count = 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal count
+        predictions = parts.read()
+        waiting, columns = next(predictions)
+        for count, row in enumerate(data.rows(), 1):
+            if count - 1 == waiting:
+                yield row.columns | empty | columns
+                waiting, columns = next(predictions, (-1, {}))
+            else:  # the row was skipped or dropped
+                yield row.columns | empty
+
+    write = WRITERS[PurePath(output.name.lower()).suffix]
+    try:
+        write_output(output, lambda stream: write(rows, stream))
+    except NotOursError as error:
+        raise JobError(f"{error} The predictions are kept, so the same command then only writes them.") from None
+    except OSError as error:
+        raise RunError(
+            f"--output: can't write {output} ({cause_of(error)}). The predictions are kept, so the same command with "
+            "another --output only writes them."
+        ) from None
+    return count
+
+
+def delete_unneeded_files(prepared: PreparedPrediction) -> None:
+    """Deletes the parts and the tokens once the output is written, unless another command is using them too."""
+    storage = prepared.spec.folder.path.parent
+    with storage_errors(storage):
+        for location in prepared.working_files:
+            if not holder_of(storage, location):
+                location.delete()
+        ownership.delete_if_empty(prepared.parts.folder.parent)
+
+
+def _identity(spec: RunSpec, prepared: Prepared) -> str:
+    """Hashes all that the predictions depend on, so that parts are only reused for the same predictions."""
+    job, source = spec.job, spec.source
+    model = [source.files.fingerprint, source.adapter and source.adapter.fingerprint, source.settings, spec.stop_ids]
+    settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
+    everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
+    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]

@@ -1,0 +1,219 @@
+"""`raytrain predict`, against plain `generate`."""
+
+import csv
+import json
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from raytrain_app import JobError
+from raytrain_app.config.schema.job import SamplingSection
+from raytrain_app.generation.sampling import Sampler
+from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.runs.leases import Lease
+from raytrain_app.storage.location import Location
+from raytrain_app.tools.inference import task as prediction
+from raytrain_app.tools.inference.prediction import (
+    check_output,
+    delete_unneeded_files,
+    prepare_prediction,
+    write_predictions,
+)
+from raytrain_app.tools.inference.task import PredictionTask
+from tests.support import reference
+from tests.support.commands import raytrain
+from tests.support.jobs import read_lines, write_rows
+from tests.support.ranks import on_ranks
+from tests.tools.inference.conftest import PAIRS
+
+QUESTIONS = [*PAIRS, "sky?", "", "sky?", "two\n\nlines", "the user asks " * 30, *(f"red {n}?" for n in range(12))]
+ROWS = [{"id": number, "q": question} for number, question in enumerate(QUESTIONS)]
+
+
+def prepared_for(run, source, *overrides):
+    finished = FinishedRun.open(str(run))
+    return prepare_prediction(finished, finished.job_for_questions(overrides), str(source), print, map)
+
+
+def predicted(run, source, output, *overrides, workers=1):
+    prepared = prepared_for(run, source, f"parallel.workers={workers}", *overrides)
+    on_ranks(workers, PredictionTask(prepared.parts, chooses_resharding=workers != 2), prepared.spec)
+    write_predictions(prepared, Location.of(output))
+    delete_unneeded_files(prepared)
+    return read_lines(output) if output.suffix == ".jsonl" else output
+
+
+def plain(run, chats):
+    model, tokenizer, replies = reference.load(run / "model"), AutoTokenizer.from_pretrained(run / "model"), []
+    for messages in chats:
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        output = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt.input_ids.shape[1] :]
+        replies.append(tokenizer.decode(output, skip_special_tokens=True).strip())
+    return replies
+
+
+def asking(*texts, system="be brief"):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": system}, *turns]
+
+
+@pytest.fixture(scope="module")
+def expected(fitted):
+    replies = plain(fitted, [asking(f"Q: {question}") for question in QUESTIONS])
+    assert replies[:4] == list(PAIRS.values()) and len(set(replies)) > 4
+    return [row | {"prediction": reply} for row, reply in zip(ROWS, replies, strict=True)]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "rows.jsonl", ROWS)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_every_row_gets_plain_generates_reply_on_any_number_of_workers(fitted, rows, expected, tmp_path, workers):
+    assert predicted(fitted, rows, tmp_path / "out.jsonl", workers=workers) == expected
+    assert not (fitted.parent / ".raytrain-predictions").exists()
+
+
+@dataclass
+class CountingThenFailing:
+    task: PredictionTask
+    parts_before_failing: int = 99
+
+    def __call__(self, spec, host):
+        def counting(*arguments):
+            if len(calls) == self.parts_before_failing:
+                raise RuntimeError("lost")
+            calls.append(list(arguments[1]))
+            return real(*arguments)
+
+        calls, real = [], prediction.generate_on_all_ranks
+        with patch.object(prediction, "generate_on_all_ranks", counting):
+            self.task(spec, host)
+        return calls
+
+
+def test_it_continues_after_a_failure_but_not_under_other_settings(fitted, rows, expected, tmp_path):
+    first = prepared_for(fitted, rows, "parallel.workers=1")
+    with pytest.raises(AssertionError, match="lost"):
+        on_ranks(1, CountingThenFailing(PredictionTask(first.parts, True), 2), first.spec)
+    assert len(prepared_for(fitted, rows, "eval.max_new_tokens=3").parts.missing()) == 3
+    again = prepared_for(fitted, rows, "parallel.workers=1")
+    assert on_ranks(1, CountingThenFailing(PredictionTask(again.parts, True)), again.spec) == [[[16, 17, 18, 19, 20]]]
+    write_predictions(again, Location.of(tmp_path / "out.jsonl"))
+    assert read_lines(tmp_path / "out.jsonl") == expected
+
+
+def test_chats_keep_their_history_and_a_last_reply_is_not_given_away(fitted, tmp_path):
+    history = asking("Q: sky?", "blue", "Q: grass?")
+    rows = [
+        {"messages": history},
+        {"messages": [*history, {"role": "assistant", "content": "unseen"}]},
+        {"conversations": [{"from": "human", "value": "Q: sky?"}], "system": "other"},
+        {"instruction": "Q: grass?", "history": [["Q: sky?", "blue"]]},
+        {"text": "who asks?"},
+        {"unrelated": 1},
+    ]
+    source, output = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out.jsonl"
+    with pytest.raises(JobError, match=r"line 6: the columns \(unrelated\) hold no question; give the row q"):
+        prepared_for(fitted, source)
+    replies = plain(fitted, [history, history, asking("Q: sky?", system="other"), history, asking("Q: who asks?")])
+    assert [row["prediction"] for row in predicted(fitted, source, output, "data.bad_rows=skip")] == [*replies, None]
+    write_rows(tmp_path / "rows.jsonl", [{"ask": "sky?", "q": "grass?"}])
+    assert predicted(fitted, source, output, "data.prompt=Q: {ask}")[0]["prediction"] == "blue"
+
+
+def test_a_spreadsheet_sees_formulas_as_text_and_parquet_keeps_types(fitted, tmp_path):
+    rows = [
+        {"q": "the sea\nat night?", "=sum": -1.5, "mixed": 1, "nested": {"a": [1]}, "sign": "-5", "empty": {}},
+        {"q": "sky?", "=sum": 2, "mixed": "@one", "late": True, "sign": "-2+3"},
+    ]
+    source = write_rows(tmp_path / "rows.jsonl", rows)
+    with predicted(fitted, source, tmp_path / "out.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["q", "'=sum", "mixed", "nested", "sign", "empty", "prediction", "late"],
+            [rows[0]["q"], "-1.5", "1", '{"a": [1]}', "-5", "{}", "'=red", ""],
+            ["sky?", "2", "'@one", "", "'-2+3", "", "blue", "true"],
+        ]
+    assert pq.read_table(predicted(fitted, source, tmp_path / "out.parquet")).to_pylist() == [
+        rows[0] | {"mixed": "1", "empty": "{}", "prediction": "=red", "late": None},
+        rows[1] | {"nested": None, "empty": None, "prediction": "blue"},
+    ]
+    (tmp_path / "column.csv").write_text('q\nsky?\n""\ngrass?\n')
+    assert [row["q"] for row in predicted(fitted, tmp_path / "column.csv", tmp_path / "out.jsonl")] == [
+        "sky?",
+        "",
+        "grass?",
+    ]
+
+
+def test_sampled_replies_depend_on_the_seed_and_not_on_the_workers(fitted, rows, expected, tmp_path):
+    def sampled(workers, *more):
+        return predicted(fitted, rows, tmp_path / "out.jsonl", "sampling.temperature=3", *more, workers=workers)
+
+    one = sampled(1)
+    assert one == sampled(3, "eval.batch_size=3") != sampled(1, "seed=1") and one != expected
+    assert one[4]["prediction"] != one[6]["prediction"] and sampled(1, "sampling.top_k=1") == expected
+
+
+def test_tokens_are_drawn_in_proportion_to_their_tempered_and_filtered_probabilities():
+    scores = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05]).log().mul(2).expand(4000, -1)
+    drawn = Sampler(SamplingSection(temperature=2, top_p=0.9), 0, range(4000))(None, scores).argmax(-1)
+    shares = {token: count / 4000 for token, count in Counter(drawn.tolist()).items()}
+    assert shares == pytest.approx({0: 0.5 / 0.95, 2: 0.3 / 0.95, 3: 0.15 / 0.95}, abs=0.025)
+
+
+def test_no_file_but_earlier_predictions_is_overwritten(fitted, rows, tmp_path):
+    def check(output):
+        check_output(Location.of(output), rows, FinishedRun.open(str(fitted)))
+
+    for output, message in {
+        rows: "is read as INPUT",
+        shutil.copy(rows, tmp_path / "other.jsonl"): "raytrain did not write it",
+        fitted / "metrics.jsonl": "belongs to the run",
+        tmp_path / "out.txt": "tells no format",
+        tmp_path / "absent/out.csv": "there is no folder",
+    }.items():
+        with pytest.raises(JobError, match=message):
+            check(output)
+    predicted(fitted, rows, tmp_path / "earlier.jsonl")
+    check(tmp_path / "earlier.jsonl")
+    with pytest.raises(JobError, match="line 1: there is a column prediction already"):
+        prepared_for(fitted, tmp_path / "earlier.jsonl")
+
+
+@pytest.mark.slow
+def test_the_command_writes_to_object_storage(fitted, rows, expected, s3):
+    done = raytrain("predict", fitted, f"{{path: {rows}, limit: 9}}", "--output", s3("out.jsonl"), "parallel.workers=2")
+    assert json.loads(done.stdout)["rows"] == 9 and "predicted 9/9" in done.stderr, done.stderr
+    assert list(map(json.loads, Location.of(s3("out.jsonl")).read_bytes().splitlines())) == expected[:9]
+
+
+def test_a_reviewed_file_is_kept_and_a_column_is_never_lost(fitted, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS[:2])
+    output = tmp_path / "out.jsonl"
+    reviewed = [row | {"prediction": "checked"} for row in predicted(fitted, rows, output)]
+    prepared = prepared_for(fitted, rows)
+    on_ranks(1, PredictionTask(prepared.parts, chooses_resharding=False), prepared.spec)
+    write_rows(output, reviewed)
+    with pytest.raises(JobError, match="has changed since"):
+        check_output(Location.of(output), rows, FinishedRun.open(str(fitted)))
+    with pytest.raises(JobError, match=r"has changed since.* The predictions are kept"):
+        write_predictions(prepared, Location.of(output))
+    assert read_lines(output) == reviewed
+
+    with Lease(Location.of(fitted.parent), "predict") as other:  # the same command, started a moment later
+        other.hold(prepared.working_files)
+        delete_unneeded_files(prepared)
+        assert write_predictions(prepared, Location.of(tmp_path / "other.jsonl")) == 2
+    delete_unneeded_files(prepared)
+    assert not any(location.exists() for location in prepared.working_files)
+
+    with pytest.raises(JobError, match="line 101: there is a column prediction"):
+        prepared_for(fitted, write_rows(tmp_path / "long.jsonl", [*ROWS[:1] * 100, reviewed[0]]))
