@@ -13,7 +13,7 @@ from pathlib import Path
 from common import SMOL, parser
 from transformers import AutoTokenizer
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 

@@ -23,7 +23,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.kinds import architecture_of, collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.loss.root import ModelWithLoss
@@ -86,10 +86,10 @@ def compare(config: Any, packed: bool) -> dict[str, float]:
         random, limit = np.random.default_rng(1), position_limit(config).tokens
         rows = [random.integers(2, VOCABULARY // 2, min(length, limit), dtype=np.int32) for length in LENGTHS]
         rows[2][:SHARED] = rows[0][:SHARED]
-        examples = list(map(architecture_of(model.config).rows.example_class.synthetic, rows, rows))
+        examples = list(map(kind_of(model.config).rows.example_class.synthetic, rows, rows))
         expected, rounded = own_gradients(model), copy.deepcopy(model)
         options = {"peers": Peers(3, held=(0, 1, 2)), "share_prefixes": True} if packed else {}
-        collate = collator_for(model.config, torch.device("cpu"), packed, **options)
+        collate = kind_of(model.config).collator(model.config, torch.device("cpu"), packed, **options)
         root = ModelWithLoss(model, packed)
         packs = [examples] if packed else [[example] for example in examples]
         error = distance(probe.gradients_of(model, sum(root(collate(pack)) for pack in packs)))

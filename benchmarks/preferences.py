@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import raytrain_app
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import inseparable
+from raytrain_app.data.examples import micro_batch_groups
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.runs.folder import RunFolder
 from raytrain_app.training.spec import RunSpec
@@ -44,7 +44,7 @@ def resolved(job: dict, folder: str) -> RunSpec:
 def as_rows(examples: list, kind: str) -> list[dict]:
     """Returns the pairs in TRL's columns. A reward model's have the prompt inside them."""
     rows = []
-    for chosen, rejected in inseparable(examples):
+    for chosen, rejected in micro_batch_groups(examples):
         row = {"chosen_ids": chosen.input_ids, "rejected_ids": rejected.input_ids}
         if kind == "dpo":
             prompt, reply = chosen.last_turn()

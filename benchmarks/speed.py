@@ -14,7 +14,6 @@ from cases import NAMES, job_of
 from common import Timed, parser, timed_job
 
 from raytrain_app import Job, load_job
-from raytrain_app.config.schema.job import updated
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.planning.choices import Hardware, choose_precision
 from raytrain_app.planning.devices import has_fast_bf16
@@ -31,7 +30,7 @@ def resolved(job: dict) -> tuple[Job, list[list[dict]], bool]:
     precision = choose_precision(
         spec.job.train.precision, config, [Hardware("", 1, device.type, has_fast_bf16(device))]
     )
-    job = updated(spec.job, train={"precision": precision}, parallel={"device": device.type})
+    job = spec.job.derived(train={"precision": precision}, parallel={"device": device.type})
     order = sampler_for(job, spec.train.rows_by_source())
     steps = [spec.train.take_rows(order.rows(step + 1)) for step in range(job.train.steps)]
     rows = [[{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in steps]
@@ -64,7 +63,7 @@ def compare(name: str, args) -> bool:
         if not is_pair:
             agreed.append(losses_agree(job, ours, theirs))
     if is_pair and ratios:  # its dropout is on above, as it is for users
-        plain = updated(job, model={"config": {"dropout_rate": 0.0}})
+        plain = job.derived(model={"config": {"dropout_rate": 0.0}})
         ours = timed_job(wanted, *args.set, "model.config={dropout_rate: 0.0}", "train.steps=2")
         whole = rivals.Setting(job.train.batch_size)  # when it accumulates, it adds up the batches' mean losses
         agreed.append(losses_agree(job, ours, rivals.in_a_new_process(rivals.train, plain, steps[:2], whole)))

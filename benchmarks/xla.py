@@ -19,7 +19,6 @@ from common import SMOL, parser, run_job
 from raytrain_app import load_job
 from raytrain_app.backends.xla.engines.rows import RowShapes
 from raytrain_app.backends.xla.engines.shapes import Shapes
-from raytrain_app.config.schema.job import updated
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.runs.folder import RunFolder
@@ -38,7 +37,7 @@ def padding(data: Path) -> None:
         job = load_job(job_of(data, SMOL) | {"storage": scratch, "name": "padding"})
         examples = prepare_run(job, RunFolder.of(job), lambda _: None).train
         for batch_size in (16, 32, 64):
-            sampler = sampler_for(updated(job, train={"batch_size": batch_size}), examples.rows_by_source())
+            sampler = sampler_for(job.derived(train={"batch_size": batch_size}), examples.rows_by_source())
             steps = [examples.take_rows(sampler.rows(step + 1)) for step in range(sampler.steps_per_epoch)]
             lengths = [[example.tokens for example in step] for step in steps]
             rows = RowShapes.fitted(lengths[: 2048 // batch_size], max(map(max, lengths)), 4, 2048)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +19,13 @@ from raytrain_app.data import in_memory
 from raytrain_app.data.formats.forms import forms_by_source
 from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.readers import check_first_rows
-from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.planning.plan import Plan
+from raytrain_app.reporting.callbacks import Callback, Callbacks
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.heartbeat import Heartbeat
-from raytrain_app.reporting.own_callbacks import Callback, OwnCallbacks
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.runs.folder import Result, RunFolder
@@ -60,15 +60,15 @@ def train(
     refuse_what_ends_with_the_job(job)
     _check_sources(job)
     stop = StopRequest()
-    own_callbacks = OwnCallbacks(callbacks, stop.make)
+    following = Callbacks(callbacks, stop.make)
     with LocalRay(job) as local_ray:
-        result = _train(job, fresh, local_ray, stop, own_callbacks, metrics)
-    own_callbacks.raise_any_error()
+        result = _train(job, fresh, local_ray, stop, following, metrics)
+    following.raise_any_error()
     return result
 
 
 def _train(
-    job: Job, fresh: bool, local_ray: LocalRay, stop: StopRequest, own: OwnCallbacks, metrics: Sequence[Metric]
+    job: Job, fresh: bool, local_ray: LocalRay, stop: StopRequest, callbacks: Callbacks, metrics: Sequence[Metric]
 ) -> Result:
     from raytrain_app.backends.tasks import run_training
     from raytrain_app.data.cache.files import FOLDER as TOKENS
@@ -76,7 +76,6 @@ def _train(
     from raytrain_app.launch.launchers import launcher_for
     from raytrain_app.launch.resource_errors import ResourceErrors
     from raytrain_app.prepare.run import prepare_run
-    from raytrain_app.reporting.callbacks import Callbacks
     from raytrain_app.training.export.hub import upload as hub
     from raytrain_app.training.spec import RunSpec
 
@@ -89,7 +88,7 @@ def _train(
         launcher_for(job.parallel, local_ray, stop) as launcher,
         Lease(folder.path.parent, "train") as lease,
         ExitStack() as claim,
-        Callbacks(show, own.report) as callbacks,
+        callbacks,
     ):
 
         def prepare() -> RunSpec | None:
@@ -103,7 +102,7 @@ def _train(
             claim.enter_context(folder.claim(spec.job, spec.record, fresh))
             if folder.restore_job_file():
                 show(Notice(f"{folder.job_file} was missing or cut short, and is restored from its spare copy."))
-            callbacks.start(job, folder)
+            callbacks.start(job, folder, show)
             if folder.result():
                 if missing := folder.missing_exports(spec.job):
                     raise folder.export_is_gone(missing[0])
@@ -124,7 +123,7 @@ def _train(
 
         if spec := launcher.once(prepare):
             try:
-                launcher.run(run_training, spec, resource_errors.watching(spec, callbacks.report))
+                launcher.run(run_training, spec, resource_errors.watching(spec, partial(callbacks.report, show)))
             except StoppedOnRequest:
                 return launcher.once(lambda: folder.result() or _stopped(folder))
         return launcher.once(finish)
@@ -209,19 +208,18 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
 
     from raytrain_app.data.cache.files import FOLDER as TOKENS
     from raytrain_app.launch.parallel_map import parallel_map
-    from raytrain_app.model.load.source import config_and_vocabulary
     from raytrain_app.prepare.data import prepare_inputs
-    from raytrain_app.prepare.from_data import with_settings_from_data
+    from raytrain_app.prepare.pipeline import open_vocabulary
     from raytrain_app.prepare.stages import with_earlier_stage
     from raytrain_app.reporting.preview import describe_data
 
     storage = Location.of(job.storage)
     with ProgressView() as view, Lease(storage, "data") as lease:
         lease.hold([storage / TOKENS])
-        job = with_settings_from_data(with_earlier_stage(job, view.show))
-        config, vocabulary = config_and_vocabulary(job)
-        inputs = prepare_inputs(job, config, vocabulary, date.today(), view.show, parallel_map)
-        return describe_data(inputs.job, inputs.examples, inputs.prepared, vocabulary.tokenizer)
+        model = open_vocabulary(with_earlier_stage(job, view.show))
+        config = model.source.config()
+        inputs = prepare_inputs(model.job, config, model.vocabulary, date.today(), view.show, parallel_map)
+        return describe_data(inputs.job, inputs.examples, inputs.prepared, model.tokenizer)
 
 
 def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) -> "Evaluation":
@@ -259,4 +257,6 @@ def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) ->
 def _check_sources(job: Job) -> None:
     for key in ("train", "eval"):
         for source, forms in forms_by_source(job.data, f"data.{key}", getattr(job.data, key)):
-            check_first_rows(f"data.{key}", source, [*forms.wanted_columns(), *more_columns(job)])
+            check_first_rows(
+                f"data.{key}", source, [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
+            )

@@ -19,7 +19,7 @@ import yaml
 
 from raytrain_app import load_job
 from raytrain_app.config.keys import all_keys
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "jobs/README.md", ROOT / "kuberay/README.md"]

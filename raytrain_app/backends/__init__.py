@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 from raytrain_app.config.schema.job import Job
 
 if TYPE_CHECKING:  # Ray's own processes import this module, and should not have to import transformers
+    from raytrain_app.backends.planning import Planner
+    from raytrain_app.planning.devices import Device
     from raytrain_app.training.spec import RunSpec
     from raytrain_app.training.worker import Host, Worker
 
@@ -30,6 +32,9 @@ class Backend(Protocol):
 
     def start(self, spec: "RunSpec", host: "Host") -> "Worker":
         """Resolves the settings that depend on the hardware, and loads the model. This is a collective."""
+
+    def planner(self, job: Job, device: "Device | None") -> "Planner":
+        """Places the job's workers on such devices, or else on this machine's."""
 
 
 def backend_for(device: str) -> Backend:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from raytrain_app.backends import backend_for
-from raytrain_app.config.schema.job import traits_of, updated
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.events import Notice, Stopped
 from raytrain_app.storage.location import storage_errors
@@ -42,7 +41,7 @@ def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
     worker = start_with_references(spec, host)
     assert worker
     worker.report(Notice(worker.engine.describe()))
-    with keeping_freed_memory(worker.job.parallel.device):
+    with keeping_freed_memory(worker.execution.device):
         return evaluate(worker)
 
 
@@ -56,7 +55,7 @@ def start_with_references(spec: RunSpec, host: Host, attempt: Attempt | None = N
     A worker that has just started holds the run's first weights, which are the usual reference. Any other reference
     is loaded and freed before them, so there are never two models in memory.
     """
-    if not traits_of(spec.job).uses_reference:
+    if not spec.job.objective_settings.uses_reference:
         return start_worker(spec, host)
     table = ReferenceTable.stored(spec, attempt) if attempt else ReferenceTable(spec)
     if not table.is_complete:
@@ -67,7 +66,7 @@ def start_with_references(spec: RunSpec, host: Host, attempt: Attempt | None = N
             return None
         if not spec.frozen:
             return replace(worker, references=table.values)
-        spec = replace(spec, job=updated(spec.job, train={"precision": worker.job.train.precision}))
+        spec = replace(spec, job=spec.job.derived(train={"precision": worker.execution.precision}))
         del worker
         gc.collect()  # the model refers to itself
     return replace(start_worker(spec, host), references=table.values)

@@ -49,10 +49,10 @@ def generate(
     """Print a run's reply to each prompt."""
     from raytrain_app.prepare.finished import FinishedRun
     from raytrain_app.tools.inference import output
-    from raytrain_app.tools.inference.local_model import Generator
+    from raytrain_app.tools.inference.local_model import LocalModel
     from raytrain_app.tools.inference.task import columns_of
 
-    generator = Generator(FinishedRun.open(run), base)
+    generator = LocalModel(FinishedRun.open(run), base)
     for prompt in prompts or piped_lines():
         row, reply = generator.reply_to_line(prompt, max_new_tokens or generator.job.eval.max_new_tokens)
         text = output.as_json(row | columns_of(reply)) if as_json else reply.answer
@@ -73,9 +73,9 @@ def chat(
 
     from raytrain_app.prepare.finished import FinishedRun
     from raytrain_app.tools.inference import chat as conversation
-    from raytrain_app.tools.inference.local_model import Generator
+    from raytrain_app.tools.inference.local_model import LocalModel
 
-    conversation.chat(Generator(FinishedRun.open(run), base, overrides or ()), max_new_tokens, functions)
+    conversation.chat(LocalModel(FinishedRun.open(run), base, overrides or ()), max_new_tokens, functions)
 
 
 def _tools_in(file: Path) -> list[dict[str, Any]] | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from raytrain_app.config.schema.job import Job, Section
 
 KeyPath = tuple[Any, ...]  # names of keys, and positions in lists
@@ -31,9 +33,16 @@ def types_at(path: KeyPath) -> list[Any]:
     return [str] if any(_union_members(value) == [str] for value in values) else []
 
 
-def fields_at(path: KeyPath) -> dict[str, Any]:
-    sections = (kind for kind in types_at(path) if isinstance(kind, type) and issubclass(kind, Section))
-    return next((section.model_fields for section in sections), {})
+def fields_at(path: KeyPath, given: Any = None) -> dict[str, FieldInfo]:
+    """Returns the fields of the section at `path`. A union has those of all its variants, unless `given` picks one."""
+    section = next((kind for kind in types_at(path) if isinstance(kind, type) and issubclass(kind, Section)), None)
+    if section is None:
+        return {}
+    variants = [section.variant_for(given)] if isinstance(given, Mapping) else section.variants()
+    found: dict[str, FieldInfo] = {}
+    for variant in variants:
+        found |= {name: info for name, info in variant.model_fields.items() if name not in found}
+    return found
 
 
 def wants_text(path: KeyPath) -> bool:

@@ -203,7 +203,7 @@ def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
     if fields_at(path) and detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
     named = path[:-1] if type(path[-1]) is int else path
-    accepts = fields_at(named[:-1])[named[-1]].description
+    accepts = fields_at(named[:-1], value_at(raw, named[:-1]))[named[-1]].description
     accepts = accepts or f"a mapping with keys out of {', '.join(fields_at(path))}"
     if detail["type"] == "missing":
         return f"{key}: missing; give {accepts}."

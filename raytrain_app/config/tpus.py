@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from raytrain_app.config.schema.job import Shard
+from raytrain_app.config.schema.parallel import Shard
 from raytrain_app.errors import JobError, counted, either
 
 CHIPS_PER_HOST = 4  # of every slice that has several hosts

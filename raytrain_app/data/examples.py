@@ -160,7 +160,7 @@ def prompt_with(tokens: Sequence[int], images: Sequence[ImageFile]) -> tuple[int
     return prompt
 
 
-def inseparable(examples: Iterable[Example]) -> list[list[Example]]:
+def micro_batch_groups(examples: Iterable[Example]) -> list[list[Example]]:
     """Groups the examples that have to be in one micro-batch, since their loss is not a sum over them."""
     return _grouped(examples, JOINING_ROLES)
 

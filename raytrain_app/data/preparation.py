@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from raytrain_app.config.schema.job import DataSection, Sources, listed
+from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.formats.forms import Forms, forms_by_source

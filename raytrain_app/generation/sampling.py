@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from raytrain_app.config.schema.job import SamplingSection
+from raytrain_app.config.schema.evaluation import SamplingSection
 
 
-class Sampler(LogitsProcessor):
+class TokenSampler(LogitsProcessor):
     """Draws each row's next token from a random stream of its own, and leaves greedy decoding only that choice."""
 
     def __init__(self, settings: SamplingSection, seed: int, rows: Sequence[int]) -> None:
@@ -29,6 +29,6 @@ class Sampler(LogitsProcessor):
         return torch.zeros_like(scores, dtype=torch.float32).scatter_(-1, chosen, 1.0)
 
 
-def sampler_for(settings: SamplingSection, seed: int, rows: Sequence[int]) -> Sampler | None:
+def token_sampler_for(settings: SamplingSection, seed: int, rows: Sequence[int]) -> TokenSampler | None:
     """Returns None for greedy decoding."""
-    return Sampler(settings, seed, rows) if settings.temperature else None
+    return TokenSampler(settings, seed, rows) if settings.temperature else None

@@ -2,7 +2,7 @@
 
 import torch
 
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.launch.connection import connected, has_cluster, torchrun_rank
 from raytrain_app.model.load.base import Base
 from raytrain_app.planning.choices import choose_placement

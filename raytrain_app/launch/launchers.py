@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.launch import torchrun
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import StopRequest

@@ -3,23 +3,24 @@
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.schema.job import DataSection, Job, model_locations, updated
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.data import DataSection
+from raytrain_app.config.schema.evaluation import EvalSection
+from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.data.chat.choice import names_a_file, read_template
 
 
 def portable_settings(job: Job) -> dict[str, Any]:
     """Returns the job's non-default settings, with a local chat template file inlined."""
     if job.data.chat_template and not template_file(job):
-        job = updated(job, data={"chat_template": read_template(job.data.chat_template)})
+        job = job.derived(data={"chat_template": read_template(job.data.chat_template)})
     return {"name": job.name, **job.model_dump(exclude_defaults=True, exclude={"cluster"})}
 
 
 def without_data(job: Job) -> Job:
     """Returns the job for `raytrain check`. Its data looks like a hub data set, so it is neither sent nor mounted."""
-    if objective_settings(job.objective).reference:
-        job = updated(job, objective={"reference": None, "revision": None})
-    return updated(job, model={"init_from": None}).model_copy(update={"data": DataSection(train="unused/rows")})
+    if job.objective_settings.uses_reference and job.objective_settings.other_model:
+        job = job.derived(objective={"reference": None, "revision": None})
+    return job.derived(model={"init_from": None}, data=DataSection(train="unused/rows"), eval=EvalSection())
 
 
 def template_file(job: Job) -> str | None:

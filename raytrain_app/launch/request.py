@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.planning.choices import Placement
 from raytrain_app.storage.location import Location
 

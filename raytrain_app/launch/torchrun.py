@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.errors import JobError, RunError, counted, first_line
 from raytrain_app.launch.failures import out_of_memory
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt

@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from raytrain_app.model.images import sees_images
+from raytrain_app.model.kinds import kind_of
 
 in_natural_order = partial(sorted, key=dot_natural_key)  # experts.2 comes before experts.10
 _ALL = slice(None)
@@ -151,7 +151,7 @@ def attention_of(model: Any) -> str:
 
 def set_attention(model: Any, name: str) -> None:
     """Sets the attention of T5's two stacks too, whose own copies of the config transformers 5.17 leaves alone."""
-    model.set_attn_implementation({"text_config": name} if sees_images(model.config) else name)  # not the tower's
+    model.set_attn_implementation(kind_of(model.config).attention_setting(name))
     for part in model.base_model.children():
         config: Any = getattr(part, "config", None)
         if type(config) is type(model.config) and attention_of(part) != attention_of(model):

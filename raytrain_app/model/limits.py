@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain_app.model.kinds.heads import gives_classes
+from raytrain_app.model.kinds import kind_of
 
 UNLIMITED = 1 << 20
-# These give their first token the position after the pad token's id.
-_COUNTING_FROM_PAD = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text", "mpnet", "longformer")
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,7 @@ def position_limit(config: Any) -> PositionLimit:
             why = f"past {tokens} tokens, {kind} RoPE rescales by the longest example in a pack"
             return PositionLimit(tokens, "rescaled", why)
     if positions > 0 and not rope:
-        if gives_classes(config) and config.model_type in _COUNTING_FROM_PAD:
-            positions -= config.pad_token_id + 1
+        positions -= kind_of(config).reserved_positions(config)
         return PositionLimit(positions, "learned", f"the model has {positions} positions")
     tokens = positions if rope else getattr(config, "n_positions", None)
     return PositionLimit(tokens or UNLIMITED, "usual", "the model's own length")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from raytrain_app.data.examples import Example
 
 References = Mapping[int, float]  # the reference model's log-probability of each example, by `key_of`
-Confusion = Counter[tuple[int, int]]  # how many rows have each label and predicted class
+Confusion = Counter[tuple[int, int]]  # how many rows have each pair of a label and a prediction
 
 
 def key_of(example: Example) -> int:
@@ -29,8 +29,8 @@ class Tally:
 
     sums: dict[str, torch.Tensor] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
-    expert_load: torch.Tensor | int = 0  # [layers, experts]: the tokens that each expert of a mixture was given
-    predictions: list[tuple[np.ndarray, torch.Tensor]] = field(default_factory=list)  # labels, and predicted classes
+    device_totals: dict[str, torch.Tensor] = field(default_factory=dict)  # sums that are no metrics
+    predictions: list[tuple[np.ndarray, torch.Tensor]] = field(default_factory=list)  # labels, and predictions
 
     def record(self, values: Mapping[str, torch.Tensor]) -> None:
         """Records a vector of values for each metric."""
@@ -46,5 +46,13 @@ class Tally:
 class Step:
     scale: float  # of the summed loss: fp16's loss scale over the denominator, or 1 in evaluation
     references: References
-    probe_ratios: NDArray[np.float64]  # each probe's log-probability minus the reference's
+    kl_log_ratios: NDArray[np.float64]  # for each of `Objective.kl_examples`: log p - log p of the reference
     tally: Tally
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What all ranks' tallies add up to."""
+
+    means: dict[str, float]  # a metric of no rows is left out
+    confusion: Confusion

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from raytrain_app.config.schema.job import ParallelSection, Shard
+from raytrain_app.config.resolved import Execution
+from raytrain_app.config.schema.parallel import ParallelSection, Shard
 from raytrain_app.errors import JobError
 
 Groups = list[list[int]]
@@ -18,7 +19,7 @@ class Layout:
     experts: int = 1  # the number of ranks among which each layer's experts are divided
 
     @classmethod
-    def of_job(cls, nodes: Sequence[str], parallel: ParallelSection) -> "Layout":
+    def of_job(cls, nodes: Sequence[str], parallel: ParallelSection | Execution) -> "Layout":
         return cls.of(nodes, parallel.context, parallel.shard, parallel.experts)
 
     @classmethod

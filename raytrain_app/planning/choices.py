@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.schema.job import ClusterSection, Job, ParallelSection, TrainSection, traits_of, updated
+from raytrain_app.config.resolved import Execution
+from raytrain_app.config.schema.fields import Auto
+from raytrain_app.config.schema.job import ClusterSection, Job
+from raytrain_app.config.schema.parallel import ParallelSection
+from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.errors import JobError, counted, either
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
@@ -39,7 +43,7 @@ class Hardware:
 
 def choose_learning_rate(job: Job, config: Any, method_default: float) -> float:
     train, default = job.train, 3e-4 if config.model_type in _T5_FAMILY else method_default
-    if own := traits_of(job).learning_rate:
+    if own := job.objective_settings.default_learning_rate:
         default = round(own * 10, 12) if job.model.lora else own
     rate = default if train.learning_rate == "auto" else train.learning_rate
     if train.min_learning_rate > rate:
@@ -67,15 +71,17 @@ def choose_steps(train: TrainSection, per_epoch: int) -> int:
     return max(1, math.ceil(steps))
 
 
-def tokens_for_one_pass(job: Job, devices: int, tokens_per_image: int) -> int:
+def tokens_for_one_pass(batch_size: int, asked: Auto | int, devices: int, example_tokens: int) -> int:
     """Returns a `micro_tokens` that holds a device's whole share of a step, and refuses one that is set lower."""
-    images, asked = math.ceil(job.train.batch_size / devices), job.train.micro_tokens
-    if asked != "auto" and asked < images * tokens_per_image:
+    examples = math.ceil(batch_size / devices)
+    if asked == "auto":
+        return examples * example_tokens
+    if asked < examples * example_tokens:
         raise JobError(
-            f"{ONE_PASS}, but train.micro_tokens of {asked} is too few for {counted(images, 'image')} of "
-            f"{tokens_per_image} tokens; set it to auto, add workers, lower train.batch_size, or use frozen."
+            f"{ONE_PASS}, but train.micro_tokens of {asked} is too few for {counted(examples, 'example')} of "
+            f"{example_tokens} tokens; set it to auto, add workers, lower train.batch_size, or use frozen."
         )
-    return images * tokens_per_image if asked == "auto" else asked
+    return asked
 
 
 def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:
@@ -137,14 +143,17 @@ def fit_layout(parallel: ParallelSection, nodes: Sequence[str]) -> dict[str, Any
     return {"workers": len(nodes), "context": context, "shard": shard, "experts": experts}
 
 
-def with_earlier_choices(job: Job, earlier: Job | None) -> Job:
-    """Reuses the earlier values of `auto` if the layout is the same, as dropout masks and rounding depend on them."""
-    layout = {"workers", "device", "context", "shard", "experts"}
-    if earlier is None or job.parallel.model_dump(include=layout) != earlier.parallel.model_dump(include=layout):
-        return job
-    automatic = [key for key in ("micro_tokens", "recompute") if getattr(job.train, key) == "auto"]
-    parallel = {"threads": earlier.parallel.threads} if job.parallel.threads == "auto" else {}
-    return updated(job, train={key: getattr(earlier.train, key) for key in automatic}, parallel=parallel)
+def earlier_choices(job: Job, execution: Execution, earlier: Job | None) -> dict[str, Any]:
+    """Returns the earlier values of `auto` if the layout is the same, as dropout masks and rounding depend on them."""
+    layout = ("workers", "device", "context", "shard", "experts")
+    if earlier is None or any(getattr(execution, key) != getattr(earlier.parallel, key) for key in layout):
+        return {}
+    values = {
+        "threads": (job.parallel.threads, earlier.parallel.threads),
+        "micro_tokens": (job.train.micro_tokens, earlier.train.micro_tokens),
+        "recompute": (job.train.recompute, earlier.train.recompute),
+    }
+    return {key: chosen for key, (asked, chosen) in values.items() if asked == "auto" and chosen != "auto"}
 
 
 def refuse_overflowing_precision(precision: str, config: Any) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.resolved import Execution
 
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
 _SHOWN = {
@@ -59,6 +59,5 @@ class Plan:
     chips_per_worker: int | None = None  # on TPUs, where a worker is a host, and the memory is that of one chip
 
 
-def shown_settings(job: Job) -> dict[str, Any]:
-    dumped = job.model_dump()
-    return {f"{section}.{key}": dumped[section][key] for section, keys in _SHOWN.items() for key in keys}
+def shown_settings(execution: Execution) -> dict[str, Any]:
+    return {f"{section}.{key}": getattr(execution, key) for section, keys in _SHOWN.items() for key in keys}

@@ -12,7 +12,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack, assign_to_ranks
 from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.batching.sampler import Sampler, sampler_for
-from raytrain_app.data.examples import Examples, inseparable
+from raytrain_app.data.examples import Examples, micro_batch_groups
 from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, terms
@@ -93,7 +93,7 @@ class Packs:
         shared = {suffix.example: suffix.shared for suffix in unshared_suffixes(workload.heaviest, share)}
         tokens = np.cumsum([0, *(example.tokens - shared[example] for example in workload.heaviest)])
         examples_that_fit = (tokens[1:] <= min(capacity, tokens[-1] / layout.data)).sum()
-        groups = inseparable(workload.heaviest)
+        groups = micro_batch_groups(workload.heaviest)
         groups_that_fit = (np.cumsum(list(map(len, groups))) <= examples_that_fit).sum()
         packs.append(list(chain(*groups[: max(1, groups_that_fit)])))
         pack_terms = np.array([terms(pack, share) for pack in packs])

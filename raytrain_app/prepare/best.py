@@ -1,40 +1,49 @@
 """Resolves which evaluation is the best, and whether its checkpoint is the one that is exported."""
 
+from collections.abc import Callable
 from typing import Any
 
-from raytrain_app.config.registry import LOWER_IS_BETTER
-from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_best, updated
-from raytrain_app.data.examples import Examples
+from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_best
 from raytrain_app.errors import JobError, either
 from raytrain_app.generation.parsing import ReplyParser
+from raytrain_app.prepare.data import Inputs
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
-from raytrain_app.training.spec import RunSpec
 
 _TRIAL_ROWS = 32  # on which a metric's direction is found
 
 
-def with_best_checkpoint(job: Job) -> Job:
-    """Resolves `eval.best` and `export.checkpoint`. A job that says what is best has its best checkpoint exported."""
-    if job.export.checkpoint == "auto":
-        is_ranked = job.eval.every and (job.eval.patience or job.eval.best != "auto")
-        job = updated(job, export={"checkpoint": "best" if is_ranked else "last"})
-    return updated(job, eval={"best": "loss"}) if job.eval.best == "auto" else job
+def best_metric(job: Job) -> str:
+    return "loss" if job.eval.best == "auto" else job.eval.best
 
 
-def direction_of_best(spec: RunSpec, report: Report) -> str:
-    """Returns `min` if a lower `eval.best` is better, and `max` if a higher one is."""
-    job = spec.job
+def exported_checkpoint(job: Job) -> str:
+    """Resolves `export.checkpoint`. A job that says what is best has its best checkpoint exported."""
+    if job.export.checkpoint != "auto":
+        return job.export.checkpoint
+    is_ranked = job.eval.every and (job.eval.patience or job.eval.best != "auto")
+    return "best" if is_ranked else "last"
+
+
+def direction_of_best(
+    job: Job, earlier: Job | None, own_metrics: OwnMetrics | None, replies: Callable[[], dict[int, str]], report: Report
+) -> str:
+    """Returns `min` if a lower `eval.best` is better, and `max` if a higher one is.
+
+    A metric of the user's own is tried on some of the eval set's right `replies`, and on wrong ones.
+    """
     if job.eval.direction != "auto":
         return job.eval.direction
-    if spec.earlier and spec.earlier.eval.best == job.eval.best:
-        return spec.earlier.eval.direction
+    if earlier and earlier.eval.best == best_metric(job):
+        return earlier.eval.direction
+    if job.eval.best == "auto":
+        return "min"
     meanings, built_in = meanings_of_best(job), built_in_metrics(job)
     for name in meanings:
         if name in built_in:
-            return "min" if name in LOWER_IS_BETTER else "max"
-    assert spec.own_metrics and spec.eval
-    directions = _directions(spec.own_metrics, _right_replies(spec, spec.eval, spec.source.tokenizer()))
+            return "min" if name in ("loss", *job.objective_settings.lower_is_better) else "max"
+    assert own_metrics
+    directions = _directions(own_metrics, replies())
     measured = next((name for name in meanings if name in directions), None)
     if measured is None:
         raise JobError(f"eval.best: no metric is named {job.eval.best}; use {either([*built_in, *directions])}.")
@@ -55,9 +64,9 @@ def _directions(metrics: OwnMetrics, replies: dict[int, str]) -> dict[str, str |
         raise JobError(f"{error} It was given the rows' own replies; to skip that trial, set eval.direction.") from None
 
 
-def _right_replies(spec: RunSpec, examples: Examples, tokenizer: Any) -> dict[int, str]:
+def right_replies(inputs: Inputs, tokenizer: Any) -> dict[int, str]:
     """Returns the right reply to some of the eval set's rows, by row number."""
-    parser = ReplyParser(tokenizer, spec.reply_format)
+    examples, parser = inputs.examples["eval"], ReplyParser(tokenizer, inputs.reply_format)
     numbers = range(0, len(examples), max(1, len(examples) // _TRIAL_ROWS))
     replies = {}
     for row, example in zip(examples.row_numbers()[numbers].tolist(), examples.take(numbers), strict=True):

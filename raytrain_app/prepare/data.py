@@ -9,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.config.schema.job import DataSection, Job, Sources, updated
+from raytrain_app.config.schema.data import DataSection, Sources
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
-from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.data.tokenize.encoder import Lengths
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
-from raytrain_app.model.kinds import architecture_of
-from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import UNLIMITED, position_limit
-from raytrain_app.objectives import objective_for
+from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
@@ -41,6 +40,16 @@ class Inputs:
     examples: dict[str, Examples]  # by the same keys, once any eval fraction is split off
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
     reply_format: ReplyFormat
+    is_for_training: bool = True
+
+    @property
+    def train(self) -> Examples | None:
+        return self.examples["train"] if self.is_for_training else None
+
+    @property
+    def stats(self) -> DataStats:
+        """The statistics of the training data, or of the eval data if there is no other."""
+        return next(iter(self.prepared.values())).stats
 
     @property
     def steps_per_epoch(self) -> int:
@@ -62,11 +71,11 @@ def prepare_inputs(
     prepare: Prepare = Preparer.prepare,
 ) -> Inputs:
     if job.data.chat_template:
-        job = updated(job, data={"chat_template": read_template(job.data.chat_template)})
+        job = job.derived(data={"chat_template": read_template(job.data.chat_template)})
     data = job.data
     limit = position_limit(config)
     chunks = chunk_encoder(job, config, vocabulary, today)
-    opening = partial(open_data, more=more_columns(job))
+    opening = partial(open_data, more=job.objective_settings.wanted_columns(job.data))
     preparer = Preparer(chunks, Location.of(job.storage), parallel_map, lambda *at: report(Tokenised(*at)), opening)
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
@@ -94,7 +103,7 @@ def prepare_inputs(
     stop_ids = tuple(sorted(_stop_ids(stats, vocabulary, report)))
     resolved: dict[str, Any] = {name: part.sources for name, part in prepared.items()}
     resolved |= {key: getattr(chunks.lengths, key) for key in chunks.encoder.length_keys}
-    inputs = Inputs(updated(job, data=resolved), prepared, examples, stop_ids, chunks.encoder.reply_format)
+    inputs = Inputs(job.derived(data=resolved), prepared, examples, stop_ids, chunks.encoder.reply_format, training)
     if training and (note := warmup_note(job.train, inputs.steps)):
         report(Notice(note))
     return inputs
@@ -139,17 +148,16 @@ def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Itera
 
 def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
-    encoder = architecture_of(config).rows(job.data, vocabulary, today)
+    encoder = kind_of(config).rows(job.data, vocabulary, today)
     return ChunkEncoder(encoder, lengths, objective_for(job).encode_row)
 
 
 def length_limits(data: DataSection, config: Any) -> Lengths:
     limit = position_limit(config)
-    if classifies_images(config):
-        if data.max_length != "auto" or data.max_target_length != "auto":
-            raise JobError("data.max_length: an image has no length; to change its size, set model.processor.")
+    kind_of(config).check_lengths(data)
+    if not kind_of(config).reads_tokens:
         return Lengths(UNLIMITED, UNLIMITED)
-    asked = {key: getattr(data, key) for key in architecture_of(config).rows.length_keys}
+    asked = {key: getattr(data, key) for key in kind_of(config).rows.length_keys}
     if data.max_target_length != "auto" and "max_target_length" not in asked:
         raise JobError("data.max_target_length: only encoder-decoders have one; use data.max_length.")
     resolved = {key: limit.tokens if value == "auto" else int(value) for key, value in asked.items()}

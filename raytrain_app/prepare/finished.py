@@ -5,7 +5,8 @@ from datetime import date
 from typing import Any
 
 from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
-from raytrain_app.config.schema.job import FORM_KEYS, JUDGING_KEYS, Job, exported_folders, listed, traits_of, updated
+from raytrain_app.config.schema.data import FORM_KEYS, JUDGING_KEYS, listed
+from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.data.formats.forms import PAIR
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files import ADAPTER, Expected, find_files
@@ -79,10 +80,10 @@ class FinishedRun:
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
         evaluate_once = {"every": None, "patience": None, "best": "loss", "direction": "min"}
-        job = updated(self.job, train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
+        job = self.job.derived(train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
         overrides = as_list(overrides)
         if any(f"{key_of(override)}.".startswith("data.eval.") for override in overrides):
-            job = updated(job, data={"eval_fraction": None})
+            job = job.derived(data={"eval_fraction": None})
         return load_job({**job.model_dump(exclude={"parallel"}), "model": model}, overrides)
 
     def job_for_questions(self, overrides: Overrides = ()) -> Job:
@@ -96,7 +97,7 @@ class FinishedRun:
         if self.job.train.precision == "fp32":
             changes["train.precision"] = "fp32"
         # Only a limit on a source of its own, or on a text that is scored, says what the model was taught.
-        if data.max_target_length == "auto" and traits_of(self.job).head == "tokens":
+        if data.max_target_length == "auto" and self.job.objective_settings.generates:
             changes["data.max_length"] = "auto"
         if any(key_of(override).removeprefix("data.") in (*FORM_KEYS, *JUDGING_KEYS) for override in overrides):
             # A new template takes the place of all the run's own.

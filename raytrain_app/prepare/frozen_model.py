@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain_app.config.schema.job import Job, ModelSection
-from raytrain_app.config.schema.objective import ObjectiveSection, objective_settings
+from raytrain_app.config.schema.objective import MODEL_NAMES, ObjectiveSettings
 from raytrain_app.data.examples import Examples
 from raytrain_app.errors import JobError
-from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.load.files import Expected, WrongModelError
 from raytrain_app.model.load.frozen import FrozenModel
@@ -32,14 +32,14 @@ def frozen_model(
     `finished` is the run whose export the job now loads. Unless the job names another, the frozen model must be the one
     that this run was trained with, and the default reference is the model that it started from.
     """
-    objective, recorded = objective_settings(job.objective), Recorded(source.tokenisation)
+    objective, recorded = job.objective_settings, Recorded(source.tokenisation)
     if objective.other_model:
         key, path = objective.other_model
         trusted = job.model.trust_remote_code
-        model = ModelSection(path=path, revision=objective.revision, freeze=["*"], trust_remote_code=trusted)
-        if finished and _names_the_same_model(objective, objective_settings(finished[0].objective)):
+        model = ModelSection(path=path, revision=objective.other_revision, freeze=["*"], trust_remote_code=trusted)
+        if finished and _names_the_same_model(objective, finished[0].objective_settings):
             recorded = replace(recorded, weights=Expected(finished[1].content[key], key, path))
-    elif finished and objective.traits.uses_reference:
+    elif finished and objective.uses_reference:
         key, model = "objective.reference", finished[0].model
         recorded = Recorded.start_of(finished[1], model)
     else:
@@ -59,8 +59,8 @@ def frozen_model(
     return FrozenModel(key, model, other, can_pack(parallel, other, lambda _: None, first_layers_only=not weights))
 
 
-def _names_the_same_model(objective: ObjectiveSection, other: ObjectiveSection) -> bool:
-    return (objective.other_model, objective.revision) == (other.other_model, other.revision)
+def _names_the_same_model(objective: ObjectiveSettings, other: ObjectiveSettings) -> bool:
+    return (objective.other_model, objective.other_revision) == (other.other_model, other.other_revision)
 
 
 def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:
@@ -74,10 +74,11 @@ def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:
 
 
 def _check_same_tokens(key: str, config: Any, tokenizer: Any | None, other: Any, other_tokenizer: Any | None) -> None:
-    if gives_scores(other):
-        raise JobError(f"{key}: this is a reward model, which gives no probabilities; give a language model.")
-    if gives_classes(other):
-        raise JobError(f"{key}: this is a classifier, which gives no probabilities of tokens; give a language model.")
+    head = kind_of(other).head
+    if head != "tokens":
+        raise JobError(
+            f"{key}: this is {MODEL_NAMES[head]}, which gives no probabilities of tokens; give a language model."
+        )
     is_pair = config.is_encoder_decoder
     keys = ("is_encoder_decoder", *(_DECODER_INPUT_KEYS if is_pair else ()))
     if differing := next((name for name in keys if getattr(config, name, None) != getattr(other, name, None)), None):

@@ -1,7 +1,6 @@
 """A job's first steps, from a sample of its data, so that a plan never waits for all of it to be tokenised."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import compress, islice, takewhile
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.config.schema.job import Job, SourceSection, listed, traits_of, updated
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.data import SourceSection, listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.batching.sampler import held_out, sampler_for
 from raytrain_app.data.examples import Role
@@ -21,36 +20,26 @@ from raytrain_app.data.readers import open_sources
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.chunks import Chunk, ChunkEncoder
-from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, counted, first_line
-from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import UNLIMITED
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.planning.workload import Workload, sampled_rows
 from raytrain_app.prepare.data import chunk_encoder, length_limits
-from raytrain_app.prepare.from_data import with_settings_from_data
-from raytrain_app.prepare.stages import with_earlier_stage
+from raytrain_app.prepare.pipeline import RowsOf, rows_of
 
 # Reaching any of these limits takes a second or two.
 _MOST_ROWS, _MOST_READ, _MOST_TOKENISED = 100_000, 50_000_000, 1_500_000  # the last two are characters
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
 
 
-def with_sampled_settings(job: Job) -> Job:
-    """Resolves the settings that follow from the data, from its first rows. Unread data has two classes."""
-    with suppress(JobError):  # a plan may be made before the earlier stage has run
-        job = with_earlier_stage(job, lambda _: None)
-    with suppress(JobError):  # `sampled_workload` says why the data was not read
-        _refuse_downloads(job)
-        return with_settings_from_data(updated(job, data={"eval": None}), _MOST_ROWS).model_copy(
-            update={"data": job.data}
-        )
-    if traits_of(job).head != "classes":
-        return job
-    return updated(job, objective={"labels": objective_settings(job.objective).class_names or ["0", "1"]})
+def first_rows(job: Job) -> RowsOf:
+    """Reads only the start of the training data. Raises `JobError` if that would have to be downloaded."""
+    _refuse_downloads(job)
+    return lambda key: islice(rows_of(job)(key), _MOST_ROWS if key == "data.train" else 0)
 
 
 def _refuse_downloads(job: Job) -> None:
@@ -70,11 +59,12 @@ def sampled_workload(job: Job, config: Any, vocabulary: Vocabulary) -> tuple[Wor
         guess = [
             f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that."
         ]
-        if vocabulary.images and vocabulary.labels:  # every image has the same size
-            lengths, guess = [vocabulary.images.tokens_per_image(), 1], []
+        fixed_tokens = kind_of(config).fixed_tokens(config)
+        if fixed_tokens:
+            lengths, guess = [fixed_tokens, 1], []
         source, target = (np.ones(length, np.int32) for length in lengths)
-        roles = (Role.CHOSEN, Role.REJECTED) if traits_of(job).rows == "pairs" else (Role.PLAIN,)
-        example = architecture_of(config).rows.example_class.synthetic(source, target)
+        roles = (Role.CHOSEN, Role.REJECTED) if job.objective_settings.rows == "pairs" else (Role.PLAIN,)
+        example = kind_of(config).rows.example_class.synthetic(source, target)
         step = [replace(example, role=role) for role in roles] * job.train.batch_size
         return Workload([step], job.train.steps, [], is_made_up=True), [
             f"The data was not read ({first_line(error)}).",
@@ -92,7 +82,9 @@ class _Head:
 
     @classmethod
     def read(cls, job: Job, encoder: RowEncoder, source: SourceSection, forms: Forms, sources: int) -> "_Head":
-        data = open_sources("data.train", source, [*forms.wanted_columns(), *more_columns(job)])
+        data = open_sources(
+            "data.train", source, [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
+        )
         stream = data.rows()
         complete = rows_for(encoder, data, stream, forms)
         rows = list(islice(_take_characters(complete, _MOST_READ // sources), max(_MOST_ROWS // sources, 1)))

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.config.schema.job import Job, listed, traits_of, updated
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.serving import default_system
 from raytrain_app.model.load.stage import Stage, stage_of
@@ -22,10 +23,10 @@ def with_earlier_stage(job: Job, report: Report) -> Job:
     if export is None or stage is None:
         return job
     # A classifier reads a text as it is, so a language model's chat settings mean nothing to it, nor its to them.
-    is_same_kind = stage.is_classifier == (traits_of(job).head == "classes")
+    is_same_kind = stage.is_classifier == (job.objective_settings.head == "classes")
     data = _inherited_chat_settings(job, stage) if is_same_kind else {}
     model = _inherited_model_settings(job, stage) if export.is_adapter else {}  # a model has them in its own files
-    continued = updated(job, data=data, model=model)
+    continued = job.derived(data=data, model=model)
 
     before, now = _settings(job), _settings(continued)
     kept = [key for key in now if now[key] != before[key]]

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_app.config import yaml_text
-from raytrain_app.config.schema.job import Job, exported_folders, traits_of
+from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.schema.model import describe_method
-from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.errors import counted
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.export_scores import ExportScores
@@ -30,7 +29,7 @@ def model_card(
     job: Job, subject: Subject, initial: Line, lines: Sequence[Line], export: ExportScores | None = None
 ) -> str:
     """Returns the card's Markdown. `lines` are the run's metrics up to the exported step."""
-    train, is_adapter = job.train, subject.is_adapter
+    train, objective, is_adapter = job.train, job.objective_settings, subject.is_adapter
     is_on_hub = job.model.revision and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", job.model.path)
     base = job.model.path if is_on_hub else None
     header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["raytrain"]}
@@ -40,9 +39,9 @@ def model_card(
     method = describe_method(job.model) + (", merged" if is_merged else "")
     training = {
         "Base model": f"{base} at {job.model.revision}" if base else "A local model",
-        "Objective": objective_settings(job.objective).describe(),
+        "Objective": objective.describe(),
         "Method": method + ", starting from an earlier run" * bool(job.model.init_from),
-        "Steps": f"{len(lines):,} of {train.steps:,}, with {counted(train.batch_size, traits_of(job).row_name)} each",
+        "Steps": f"{len(lines):,} of {train.steps:,}, with {counted(train.batch_size, objective.row_name)} each",
         "Tokens": f"{sum(line['tokens'] for line in lines):,}",
         "Optimizer": f"{subject.optimizer} with weight decay {train.weight_decay:g}",
         "Learning rate": f"{train.learning_rate:g}, {train.schedule}",
@@ -56,8 +55,8 @@ def model_card(
         if name.startswith("eval_")
     }
     loader = f"Auto{'Peft' * is_adapter}Model{'For' * bool(subject.task)}{subject.task}"
-    outputs = len(objective_settings(job.objective).class_names) or 1
-    options = f", num_labels={outputs}" if is_adapter and traits_of(job).head != "tokens" else ""
+    outputs = len(job.objective_settings.class_names) or 1
+    options = f", num_labels={outputs}" if is_adapter and not job.objective_settings.generates else ""
     options += ", ignore_mismatched_sizes=True" * (is_adapter and outputs > 1)
     options += ', dtype="float32"' * bool(export and export.widened_from)
     parts = [
@@ -79,7 +78,7 @@ def _adapter_limits(job: Job, subject: Subject) -> list[str]:
     lora = job.model.lora
     assert lora
     features = {
-        "modules that were trained whole": bool(lora.also_train) or traits_of(job).head != "tokens",
+        "modules that were trained whole": bool(lora.also_train) or not job.objective_settings.generates,
         "trained token embeddings": subject.trains_tokens,
         "DoRA magnitudes": lora.dora,
     }

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.resolved import Execution
 from raytrain_app.errors import printable
 
 
@@ -25,7 +25,7 @@ class Tokenised:
 
 @dataclass(frozen=True)
 class MemoryEstimated:
-    job: Job  # with no `auto` left
+    execution: Execution
     nodes: list[str]  # of each rank
     peak: int  # bytes that a worker is estimated to need
     room: int  # bytes that a worker has

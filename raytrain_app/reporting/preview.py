@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
-from raytrain_app.config.schema.job import Job, listed
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import Example, Examples, Role, inseparable
+from raytrain_app.data.examples import Example, Examples, Role, micro_batch_groups
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import counted, printable
@@ -68,7 +68,7 @@ def describe_data(
     job: Job, examples: dict[str, Examples], prepared: dict[str, Prepared], tokenizer: Any
 ) -> dict[str, Any]:
     """Describes the first epoch of the training data, with the eval data under `eval`."""
-    described, classes = {}, objective_settings(job.objective).class_names
+    described, classes = {}, job.objective_settings.class_names
     for name, dataset in examples.items():
         times = np.ones(len(dataset), np.int64)
         if name == "train":
@@ -97,7 +97,7 @@ def _described(
     width = (longest - shortest) // _BINS + 1
     counts = np.bincount((lengths - shortest) // width, times[counted_ones]).astype(int).tolist()
     bins = zip(range(shortest, longest + 1, width), counts, strict=False)
-    groups = inseparable(examples.take(counted_ones[: SAMPLES * _MOST_IN_A_GROUP]))[:SAMPLES]
+    groups = micro_batch_groups(examples.take(counted_ones[: SAMPLES * _MOST_IN_A_GROUP]))[:SAMPLES]
     return {
         "examples": int(times.sum()),
         "tokens": int(examples.token_counts() @ times),

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from raytrain_app.config.loading import MAX_JOB_BYTES
-from raytrain_app.config.schema.job import Job, listed, model_locations
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.errors import JobError
 from raytrain_app.runs import record as job_record
 from raytrain_app.runs.ownership import PENDING

@@ -4,8 +4,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from raytrain_app.config.schema.job import Job, optimizer_settings
-from raytrain_app.config.schema.objective import OTHER_MODELS, objective_settings
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.train import optimizer_settings
 
 # These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.
 _EXCLUDED: dict[str, Any] = {
@@ -42,9 +42,9 @@ def _settings(job: Job) -> dict[str, Any]:
     settings["train"]["optimizer"] = optimizer_settings(job.train.optimizer).model_dump()
     if job.model.vision == "auto":  # a stored run that has not resolved it began before images were read
         settings["model"]["vision"] = "none"
-    objective = objective_settings(job.objective)
+    objective = job.objective_settings
     settings["objective"] = objective.kind
-    settings |= {f"objective.{key}": value for key, value in objective.values.items() if key not in OTHER_MODELS}
+    settings |= {f"objective.{key}": value for key, value in objective.hyperparameters.items()}
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
         deciding = {"every", "best", "direction", "patience"} | (
             {"max_new_tokens"} if job.eval.best != "loss" else set()

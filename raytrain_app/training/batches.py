@@ -1,7 +1,8 @@
-"""Each step's examples and micro-batches, prepared one step ahead."""
+"""Batch sources, which give each step its examples. An objective's settings name the one that it uses."""
 
 from dataclasses import replace
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Protocol
 
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example
@@ -10,15 +11,37 @@ from raytrain_app.training.worker import Worker
 Batch = tuple[list[Example], list[Any]]  # the whole step's examples, and this rank's micro-batches
 
 
-class Loader:
-    """Loads each step's batch. Prefetching needs no thread: the host is free while a GPU runs its queued kernels.
+BATCH_SOURCES = {"rows": "raytrain_app.training.batches:StoredRows"}
 
-    Images take much longer, so their threads are started a whole step ahead.
+
+class BatchSource(Protocol):
+    """Each rank makes its own from its `Worker`. All ranks must get the same examples, in any layout."""
+
+    def take(self, step: int) -> Batch: ...
+
+    def prefetch(self, step: int) -> None:
+        """Prepares what it can of a step while the device is busy with the one before."""
+
+    def state(self) -> dict[str, Any]:
+        """Returns the JSON that a checkpoint keeps, as it was after the last `take`."""
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+def batch_source_for(worker: Worker) -> BatchSource:
+    return resolve_name(BATCH_SOURCES[worker.job.objective_settings.batch_source])(worker)
+
+
+class StoredRows:
+    """Reads the sampler's rows from the token cache. They depend only on the step, so there is no state to keep.
+
+    Prefetching needs no thread: the host is free while a GPU runs its queued kernels. Images take much longer, so
+    their threads are started a whole step ahead.
     """
 
     def __init__(self, worker: Worker) -> None:
         examples, steps = worker.spec.train, worker.job.train.steps
-        assert examples is not None and steps
+        assert examples is not None
         self._examples, self._last_step, self._engine = examples, steps, worker.engine
         self._sampler = sampler_for(worker.job, examples.rows_by_source())
         self._seed, self._is_augmented = worker.job.seed, bool(worker.job.data.augment)
@@ -33,6 +56,12 @@ class Loader:
     def prefetch(self, step: int) -> None:
         if step <= self._last_step and step not in self._ready:
             self._ready = {step: self._load(step)}
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        pass
 
     def _load(self, step: int) -> Batch:
         with self._engine.data_stopwatch.waiting():

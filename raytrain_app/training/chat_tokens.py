@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from raytrain_app.config.schema.job import traits_of, with_train_tokens
 from raytrain_app.model.load.base import Base
+from raytrain_app.model.transforms.tuning import with_train_tokens
 from raytrain_app.model.transforms.tuning.lora import Lora
 from raytrain_app.model.verify.untrained import untrained_tokens
 from raytrain_app.parallel.mesh import on_rank_zero, waiting_for_all
@@ -44,11 +44,8 @@ def _untrained_on_all_ranks(spec: RunSpec) -> list[str]:
 
 def _frozen_tokens(spec: RunSpec) -> set[int]:
     """Returns the special tokens of the training data whose embeddings are read, and are not yet trained."""
-    if traits_of(spec.job).head == "classes":
-        return set()
     source = spec.source
-    image_token = source.processor.token_id if source.processor else None  # an image's features take its place
-    return set(spec.added_ids) - {*source.trained_ids, image_token}
+    return source.kind.trainable_tokens(source, spec.added_ids) - set(source.trained_ids)
 
 
 def untrained_chat_tokens(spec: RunSpec) -> list[str]:

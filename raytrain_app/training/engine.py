@@ -9,15 +9,15 @@ import torch
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
+from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.model.transforms.tuning.method import ReadTensor
-from raytrain_app.objectives import Outputs
+from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.stopwatch import Stopwatch
 from raytrain_app.training.optim import Optimizer
 
 T = TypeVar("T")
 
 State = dict[str, Any]  # what a checkpoint holds: "model" and "optimizer", each by parameter name
-OfOutputs = Callable[[Outputs], torch.Tensor]
 WriteTrace = Callable[[Path], Iterable[str]]  # writes a gzipped Chrome trace, and returns lines that summarise it
 
 
@@ -67,13 +67,17 @@ class Engine(Protocol):
         """Makes the optimizer. Call it once, before the first step."""
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Puts the model in eval mode, for `forward` and `greedy`."""
+        """Puts the model in eval mode, for `forward` and `generate`."""
 
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
         """Returns a loss, or any other function of the model's outputs for the pack."""
 
-    def greedy(
-        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        stop_ids: list[int],
+        sampler: TokenSampler | None = None,
     ) -> list[list[int]]:
         """Returns each prompt's reply, without its stop token. A `sampler` chooses the tokens in place of the model."""
 

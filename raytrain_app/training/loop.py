@@ -11,31 +11,31 @@ from raytrain_app.data.examples import Example
 from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.stored_run import Line
-from raytrain_app.training.batches import Loader
+from raytrain_app.training.batches import BatchSource, batch_source_for
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
 from raytrain_app.training.evaluation.own_metrics import MetricError
-from raytrain_app.training.measuring import begin_step, objective_metrics
+from raytrain_app.training.expert_routing import load_metrics, with_routing
+from raytrain_app.training.measuring import begin_step, totals_of
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter
 from raytrain_app.training.metrics.run_log import RunLog
 from raytrain_app.training.optim.schedule import learning_rate
 from raytrain_app.training.optim.step import Update, Updater
 from raytrain_app.training.preflight import Attempt
-from raytrain_app.training.routing import load_metrics, with_routing
 from raytrain_app.training.worker import Worker
 
 
 def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     """Returns the run's history and the step to export, whose weights the model then has, or None if it was stopped."""
     job = worker.job
-    loader = Loader(worker)
+    batches = batch_source_for(worker)
     updater = Updater.of(worker)
     meter = Meter(worker)
-    checkpointer = Checkpointer(worker, updater, attempt)
+    checkpointer = Checkpointer(worker, updater, batches, attempt)
     history = checkpointer.restore()
 
-    with RunLog(worker, attempt, history) as log, keeping_freed_memory(job.parallel.device):
+    with RunLog(worker, attempt, history) as log, keeping_freed_memory(worker.execution.device):
         if history.trained_steps == 0:
             log.begin(evaluate(worker))
         while not history.is_over:
@@ -43,7 +43,7 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
             if step > history.trained_steps:  # a restored step may lack only its evaluation
                 with meter.profiling(step), worker.watched():
                     meter.start_step()
-                    examples, update, metrics = train_step(worker, loader, updater, step)
+                    examples, update, metrics = train_step(worker, batches, updater, step)
                     cost = meter.end_step(examples)
                 log.step(step, update, metrics | meter.with_mfu(cost, examples))
             log.end_step(evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None)
@@ -59,13 +59,13 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     return history, exported_step
 
 
-def train_step(worker: Worker, loader: Loader, updater: Updater, step: int) -> tuple[list[Example], Update, Line]:
-    examples, micro_batches = loader.take(step)
+def train_step(worker: Worker, batches: BatchSource, updater: Updater, step: int) -> tuple[list[Example], Update, Line]:
+    examples, micro_batches = batches.take(step)
     tally = Tally()
     loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches, tally)
-    loader.prefetch(step + 1)  # while the device is still busy with the backward pass
+    batches.prefetch(step + 1)  # while the device is still busy with the backward pass
     update = updater.step(loss, learning_rate(worker.job.train, step))
-    return examples, update, objective_metrics(worker, tally) | load_metrics(worker, tally)
+    return examples, update, worker.spec.objective.metrics(totals_of(worker, tally)) | load_metrics(worker, tally)
 
 
 def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) -> Evaluation | None:

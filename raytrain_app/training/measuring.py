@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.objectives.step import Confusion, Step, Tally, reference_values
+from raytrain_app.objectives.outputs import OfOutputs
+from raytrain_app.objectives.step import Confusion, Step, Tally, Totals, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
-from raytrain_app.training.engine import OfOutputs
 from raytrain_app.training.worker import Worker
 
 
@@ -26,19 +26,20 @@ def measure_examples(worker: Worker, examples: Sequence[Example], values_of: OfO
 
 
 def log_probabilities(worker: Worker, examples: Sequence[Example]) -> NDArray[np.float64]:
-    return measure_examples(worker, examples, lambda outputs: outputs.log_probabilities())
+    return measure_examples(worker, examples, lambda outputs: outputs.token_log_probabilities().sum_by_example())
 
 
 def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally: Tally) -> Step:
     """Measures what the objective has to know of a whole step before its first micro-batch."""
-    probes, ratios = worker.spec.objective.probes(examples), np.zeros(0)
-    if probes:
-        ratios = log_probabilities(worker, probes) - reference_values(worker.references, probes)
-    return Step(scale, worker.references, ratios, tally)
+    kl_examples = worker.spec.objective.kl_examples(examples)
+    log_ratios = np.zeros(0)
+    if kl_examples:
+        log_ratios = log_probabilities(worker, kl_examples) - reference_values(worker.references, kl_examples)
+    return Step(scale, worker.references, log_ratios, tally)
 
 
-def confusion_of(worker: Worker, *tallies: Tally) -> Confusion:
-    """Counts all ranks' predictions of classes. The ranks of a context group have made the same ones."""
+def _confusion(worker: Worker, tallies: Sequence[Tally]) -> Confusion:
+    """Counts all ranks' predictions. The ranks of a context group have made the same ones."""
     if not tallies[0].predictions:
         return Counter()
     batches = (batch for tally in tallies for batch in tally.predictions)  # on XLA, reading them is a collective
@@ -47,15 +48,16 @@ def confusion_of(worker: Worker, *tallies: Tally) -> Confusion:
     return sum(all_gather_objects(local, worker.mesh.host_group), Counter())
 
 
-def objective_metrics(worker: Worker, *tallies: Tally, is_evaluation: bool = False) -> dict[str, float]:
-    """Returns the objective's metrics over all ranks' tallies. A metric of no rows is left out."""
-    if confusion := confusion_of(worker, *tallies):
-        return worker.spec.objective.confusion_metrics(confusion, is_evaluation)
+def totals_of(worker: Worker, *tallies: Tally) -> Totals:
+    """Adds up these tallies, and those of all other ranks."""
+    return Totals(_means(worker, tallies), _confusion(worker, tallies))
+
+
+def _means(worker: Worker, tallies: Sequence[Tally]) -> dict[str, float]:
     names = list(tallies[0].sums)
     if not names:
         return {}
     sums = [torch.stack([tally.sums[name] for tally in tallies]).sum() for name in names]
     totals = worker.mesh.gather_from_device(*sums).sum(0).tolist()
     counts = worker.mesh.gather(*(sum(tally.counts[name] for tally in tallies) for name in names)).sum(0).tolist()
-    means = {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}
-    return worker.spec.objective.metrics(means)
+    return {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}

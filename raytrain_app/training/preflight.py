@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from raytrain_app.config.schema.job import Job, updated, with_train_tokens
+from raytrain_app.config.schema.job import Job, JobT
 from raytrain_app.errors import JobError, RaytrainError
+from raytrain_app.model.transforms.tuning import with_train_tokens
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
 from raytrain_app.runs import attempts
 from raytrain_app.runs.folder import RunFolder
@@ -35,7 +36,7 @@ class Attempt:
     def keep_precision(self, precision: str) -> None:
         """Records the precision that `auto` chose, so that later attempts compute in the same one."""
         if (stored := self.folder.stored()) and stored[0].train.precision == "auto":
-            self.folder.store(updated(stored[0], train={"precision": precision}), stored[1])
+            self.folder.store(stored[0].derived(train={"precision": precision}), stored[1])
 
 
 def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
@@ -61,10 +62,10 @@ def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
     return on_rank_zero(begin)
 
 
-def with_choices_of_workers(job: Job, earlier: Job) -> Job:
+def with_choices_of_workers(job: JobT, earlier: Job) -> JobT:
     """Keeps those values of `auto` that an earlier attempt's workers chose, and that the result depends on."""
     if job.train.precision == "auto":
-        job = updated(job, train={"precision": earlier.train.precision})
+        job = job.derived(train={"precision": earlier.train.precision})
     if job.model.lora and earlier.model.lora and job.model.lora.train_tokens == "auto":
         job = with_train_tokens(job, earlier.model.lora.train_tokens)
     return job

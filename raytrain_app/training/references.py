@@ -16,10 +16,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.config.resolved import ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, inseparable
+from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, micro_batch_groups
 from raytrain_app.errors import RunError
 from raytrain_app.objectives.step import key_of
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
@@ -71,7 +71,7 @@ class ReferenceTable:
             nonlocal done
             for rows, take in batches:
                 examples, start = take(), done
-                groups = inseparable([*examples, *self.spec.objective.probes(examples)])
+                groups = micro_batch_groups([*examples, *self.spec.objective.kl_examples(examples)])
                 for count, group in enumerate(groups, 1):
                     done = start + rows * count // len(groups)
                     if any(key_of(example) not in self.values for example in group):
@@ -81,7 +81,7 @@ class ReferenceTable:
         worker.report(Notice(f"{verb} the reference model's log-probabilities"))
         groups = unknown()
         started = saved_at = time.monotonic()
-        with keeping_freed_memory(worker.job.parallel.device):
+        with keeping_freed_memory(worker.execution.device):
             while part := list(islice(groups, ROWS_PER_RANK * worker.mesh.layout.data)):
                 self._add(worker, [example for group in part for example in group])
                 if done < total:
@@ -105,7 +105,7 @@ class ReferenceTable:
             found = log_probabilities(worker, examples).tolist()
         if not all(map(math.isfinite, found)):
             raise RunError(
-                f"The reference model's log-probabilities are not finite in {worker.job.train.precision}; "
+                f"The reference model's log-probabilities are not finite in {worker.execution.precision}; "
                 "use a wider train.precision under a new name, or check that model's weights."
             )
         for example, value in zip(examples, found, strict=True):
@@ -118,7 +118,7 @@ class ReferenceTable:
             run, batches = self.spec.record.id, _digest_of_eval_batches(self.spec)
             np.savez(content, run=run, keys=keys, values=values, is_complete=self.is_complete, eval_batches=batches)
             attempt.refuse_if_replaced()
-            attempt.keep_precision(worker.job.train.precision)
+            attempt.keep_precision(worker.execution.precision)
             attempt.folder.reference.write_bytes(content.getvalue())
 
         if attempt := self.attempt:
@@ -127,7 +127,7 @@ class ReferenceTable:
 
 def _digest_of_eval_batches(spec: RunSpec) -> str:
     """Identifies the batches that evaluation's probes are made from. Naming a source changes them within one run."""
-    if spec.eval is None or not traits_of(spec.job).extra_passes:
+    if spec.eval is None or not spec.job.objective_settings.extra_passes:
         return ""
     return hashlib.sha256(repr(eval_batches(spec.job, spec.eval)).encode()).hexdigest()
 
@@ -140,20 +140,20 @@ def _batches(spec: RunSpec) -> Iterator[_Batch]:
             yield int(rows), partial(spec.eval.take, numbers)
     if spec.train is None:
         return
-    if traits_of(spec.job).extra_passes:
+    if spec.job.objective_settings.extra_passes:
         sampler = sampler_for(spec.job, spec.train.rows_by_source())
-        parts = [sampler.rows(step + 1) for step in range(spec.job.train.steps or 0)]
+        parts = [sampler.rows(step + 1) for step in range(spec.job.train.steps)]
     else:
         drawn = _rows_drawn(spec.job, spec.train)
         parts = [drawn[start : start + _ROWS_READ_AT_ONCE] for start in range(0, len(drawn), _ROWS_READ_AT_ONCE)]
     yield from ((len(part), partial(spec.train.take_rows, part)) for part in parts)
 
 
-def _rows_drawn(job: Job, examples: Examples) -> list[int]:
+def _rows_drawn(job: ResolvedJob, examples: Examples) -> list[int]:
     """Returns the rows that any step of the run draws, since a short run on much data needs few of them."""
     sampler = sampler_for(job, examples.rows_by_source())
     is_drawn = np.zeros(sum(examples.rows_by_source()), bool)
-    for epoch, steps_left in enumerate(range(job.train.steps or 0, 0, -sampler.steps_per_epoch)):
+    for epoch, steps_left in enumerate(range(job.train.steps, 0, -sampler.steps_per_epoch)):
         is_drawn[sampler.epoch(epoch)[: steps_left * sampler.batch_size]] = True
         if is_drawn.all():
             break

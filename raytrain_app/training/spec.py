@@ -3,7 +3,9 @@
 import platform
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from typing import Any
 
+from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
@@ -11,7 +13,7 @@ from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TuningMethod
-from raytrain_app.objectives import Objective
+from raytrain_app.objectives.base import Objective
 from raytrain_app.runs.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
@@ -22,11 +24,11 @@ _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
 
 @dataclass(frozen=True)
 class RunSpec:
-    job: Job  # the driver resolves every `auto` but those that depend on the hardware, and `Backend.start` the rest
+    job: ResolvedJob
     record: Record
     folder: RunFolder
     source: ModelSource
-    objective: Objective
+    objective: Objective[Any]
     optimizer: Optimizer
     packed: bool
     train: Examples | None  # None when a finished run is only evaluated
@@ -37,6 +39,9 @@ class RunSpec:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     own_metrics: OwnMetrics | None = None
     frozen: FrozenModel | None = None  # a teacher, or a reference that is not the model that this job loads
+
+    def executed_as(self, execution: Execution) -> "RunSpec":
+        return replace(self, job=self.job.derived(**execution.by_section()))
 
     def of_frozen_model(self) -> "RunSpec":
         """Returns the spec that loads the frozen model. A teacher reads the micro-batches of the model that trains."""

@@ -1,5 +1,6 @@
 """A worker, which is one rank with its model loaded, and the host that launched it."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -7,8 +8,11 @@ from typing import Any, Protocol
 
 import torch
 
-from raytrain_app.config.schema.job import Job
-from raytrain_app.model.kinds.heads import entry_module
+from raytrain_app.config.resolved import Execution, ResolvedJob
+from raytrain_app.generation import Generator
+from raytrain_app.generation.workers import WorkersGenerator
+from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.packed.hooks import is_sensitive_to_left_padding
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.estimates.footprint import Footprint
@@ -55,7 +59,8 @@ class QuietHost:
 
 @dataclass(frozen=True)
 class Worker:
-    spec: RunSpec  # with every `auto` resolved
+    spec: RunSpec  # whose job has the values of `execution` written in, as job.yaml will
+    execution: Execution
     host: Host
     mesh: Mesh
     engine: Engine
@@ -64,7 +69,7 @@ class Worker:
     references: References = field(default_factory=dict)
 
     @property
-    def job(self) -> Job:
+    def job(self) -> ResolvedJob:
         return self.spec.job
 
     @property
@@ -77,7 +82,17 @@ class Worker:
 
     def watched(self) -> AbstractContextManager[None]:
         """Tells the launcher's watchdog that the model should keep starting forward passes."""
-        return watched(entry_module(self.engine.model))
+        model = self.engine.model
+        return watched(kind_of(model.config).entry_module(model))
+
+    def generator(self, window: int = sys.maxsize) -> Generator:
+        """Returns what generates with the current weights. `window` is that of `WorkersGenerator`."""
+        spec, model = self.spec, self.engine.model
+        batch_size = self.job.eval.batch_size if spec.packed and not is_sensitive_to_left_padding(model) else 1
+        stop_ids = spec.source.stop_ids(spec.stop_ids)
+        return WorkersGenerator(
+            self.engine.generate, model.config, self.mesh, stop_ids, self.job.seed, batch_size, window
+        )
 
     def sum_losses(self, losses: Sequence[torch.Tensor]) -> torch.Tensor:
         """Sums this rank's losses in float64. Call it after all micro-batches, since it may wait for the device."""

@@ -5,7 +5,7 @@ import pytest
 from raytrain_app import Job, JobError, load_job
 from raytrain_app.config import yaml_text
 from raytrain_app.config.keys import all_keys
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.config.secrets import without_secrets
 from raytrain_app.config.unknown_keys import OTHER_NAMES
 

@@ -17,7 +17,7 @@ from raytrain_app.data.images.augmentation import augmented
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.launch.submit.bundle import write_bundle
 from raytrain_app.storage.location import Location
-from raytrain_app.training.batches import Loader
+from raytrain_app.training.batches import StoredRows
 from tests.support.images import CLASSES, image_rows, picture
 from tests.support.jobs import job_dict, spec_of, train_on, write_rows
 from tests.support.ranks import on_ranks
@@ -229,14 +229,14 @@ def test_augmentation_crops_and_mirrors_by_its_draw():
 
 
 def pixels_by_step(spec, host):
-    loader, seen = Loader(start_worker(spec, host)), []
+    loader, seen = StoredRows(start_worker(spec, host)), []
     for step in range(1, spec.job.train.steps + 1):
         _, batches = loader.take(step)
         is_next_begun = step + 1 in loader._ready
         seen += [
             (example.draw, float(row.sum()), is_next_begun)
             for batch in batches
-            for example, row in zip(batch.pack, batch.pixels.wait()["pixel_values"], strict=True)
+            for example, row in zip(batch.pack, batch.pending.wait()["pixel_values"], strict=True)
         ]
     return seen
 

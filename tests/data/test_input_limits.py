@@ -7,7 +7,7 @@ import pytest
 
 from raytrain_app import JobError, load_job
 from raytrain_app.cli.inference import _tools_in
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data import readers as sources
 from raytrain_app.data import rows
 from raytrain_app.data.batching import sampler

@@ -10,7 +10,7 @@ from raytrain_app import JobError, load_job
 from raytrain_app.api import preview
 from raytrain_app.data.batching.packing import Cost, assign_to_ranks
 from raytrain_app.data.examples import Role, by_reply
-from raytrain_app.data.formats.preferences import encode_pair, encode_verdict
+from raytrain_app.data.formats.preferences import encode_pair, encode_unpaired
 from raytrain_app.data.formats.questions import Questions
 from raytrain_app.data.preparation import Preparer
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
@@ -105,11 +105,11 @@ def test_earlier_replies_belong_to_the_prompt(row):
     ],
 )
 def test_every_form_of_labelled_reply_reads_alike(row, data, role):
-    assert read(encode_verdict, row, **data) == [expected(role, "blue")]
+    assert read(encode_unpaired, row, **data) == [expected(role, "blue")]
 
 
 def test_a_label_judges_only_the_last_reply_of_a_chat():
-    ((_, _, targets),) = read(encode_verdict, {"messages": said("hi", "hello", "sky?", "blue"), "label": True})
+    ((_, _, targets),) = read(encode_unpaired, {"messages": said("hi", "hello", "sky?", "blue"), "label": True})
     assert targets == ["blue<|im_end|>"]
 
 
@@ -146,7 +146,7 @@ def test_equal_replies_and_halves_of_pairs_are_dropped_and_counted(tmp_path):
 def test_a_changed_label_changes_the_fingerprint(tmp_path):
     for label in (True, False):
         write_rows(tmp_path / f"{label}.jsonl", [{"prompt": "sky?", "completion": "blue", "label": label}])
-    assert len({prepared(tmp_path / f"{each}.jsonl", encode_verdict).fingerprint for each in (True, False)}) == 2
+    assert len({prepared(tmp_path / f"{each}.jsonl", encode_unpaired).fingerprint for each in (True, False)}) == 2
 
 
 @pytest.mark.parametrize(

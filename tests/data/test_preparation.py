@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrain_app import JobError
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.readers import open_sources
 from tests.data.chat.test_tools import call, chat
 from tests.support.encoding import everything, prepared

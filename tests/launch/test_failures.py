@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from raytrain_app import JobError, RunError
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.launch.failures import TransientFailure, diagnose, giving_up
 from raytrain_app.launch.request import Request
 from raytrain_app.launch.resource_errors import ResourceErrors

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raytrain_app.data.examples import Example
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.chunked import LogitRule
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention import bucketed, buckets, fused, portable, verification
@@ -200,7 +200,7 @@ def test_explicit_scores_are_not_kept_for_the_backward_pass():
 def test_packed_rows_do_not_see_each_other_and_no_target_crosses_the_join(tiny, family):
     root = ModelWithLoss(reference.load(tiny(family)), packed=True)
     a, changed, b = (Example(*[np.array(ids, np.int32)] * 2) for ids in ([5, 6, 7], [9, 9, 8], [10, 11, 12, 13]))
-    batches = [collator_for(root.model.config, CPU)([first, b]) for first in (a, changed)]
+    batches = [kind_of(root.model.config).collator(root.model.config, CPU)([first, b]) for first in (a, changed)]
     one, other = (root.model.lm_head(root.hidden_states(batch)) for batch in batches)
     # An expert's product has other shapes, and so rounds differently, when the neighbour's tokens choose other experts.
     rounding = 2e-6 if fused_experts(root.model) else 0

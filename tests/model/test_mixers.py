@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed import mixers
 from raytrain_app.model.packed.mixers.sequences import Batches
@@ -48,7 +48,7 @@ def test_the_whole_pack_goes_to_kernels_only_if_all_of_them_keep_examples_apart(
     monkeypatch.setattr(mixers, "FUSED_DEVICES", {"cpu"})
 
     root = ModelWithLoss(reference.load(tiny("qwen3.5")), packed=True)
-    batch = collator_for(root.model.config, CPU)([example_of(**row) for row in rows])
+    batch = kind_of(root.model.config).collator(root.model.config, CPU)([example_of(**row) for row in rows])
     actual = root(batch, 1 / sum(targets for _, targets in UNEQUAL))
     assert actual.item() == pytest.approx(loss, rel=1e-5)
     assert reference.distance(gradients_of(root.model, actual), expected) < 1e-5
@@ -58,5 +58,5 @@ def test_the_whole_pack_goes_to_kernels_only_if_all_of_them_keep_examples_apart(
 def test_a_mixer_that_refuses_boundaries_gets_batches(tiny, monkeypatch):
     monkeypatch.setattr(mixers, "FUSED_DEVICES", {"cpu"})
     root = ModelWithLoss(reference.load(tiny("falcon-h1")), packed=True)
-    root(collator_for(root.model.config, CPU)([example_of(**row) for row in token_rows()]))
+    root(kind_of(root.model.config).collator(root.model.config, CPU)([example_of(**row) for row in token_rows()]))
     assert [layer.mamba.forward.takes_boundaries for layer in root.model.model.layers] == [False, False]

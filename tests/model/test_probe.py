@@ -11,8 +11,9 @@ from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.packed import hooks as packing
 from raytrain_app.model.parts import mixers
 from raytrain_app.model.transforms.experts import fused_experts
+from raytrain_app.model.transforms.experts.verification import why_not_balanced
 from raytrain_app.model.verify import narrowing
-from raytrain_app.model.verify.packing import why_not_balanced, why_not_packable
+from raytrain_app.model.verify.packing import why_not_packable
 from tests.support.models import config_of
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}

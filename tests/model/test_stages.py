@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from raytrain_app import JobError, api, load_job
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.tools.inference.prediction import prepare_prediction
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.encoding import everything
@@ -117,8 +117,8 @@ def test_no_command_puts_an_adapter_on_a_base_that_has_changed(changeable, tmp_p
     questions = write_rows(tmp_path / "questions.jsonl", [{"prompt": "sky?"}])
     overwrite()
     commands = [
-        lambda *more: Generator(run, overrides=more),
-        lambda *more: Generator(run, base=True, overrides=more),
+        lambda *more: LocalModel(run, overrides=more),
+        lambda *more: LocalModel(run, base=True, overrides=more),
         lambda *more: prepare_prediction(run, run.job_for_questions(more), questions, print, map),
         lambda *more: evaluation_spec(folder, *more, f"objective.reference={copy}"),
         lambda *more: spec_of(job, LORA, f"model.init_from={folder}", "name=later", *more),

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from raytrain_app import JobError
 from raytrain_app.model.transforms.tuning import lora_config
 from raytrain_app.prepare.finished import FinishedRun
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import reference
 from tests.support.faults import StopAfter, weights_of
@@ -115,12 +115,12 @@ def test_an_adapter_is_continued_and_answers_under_either_naming(job_of):
     def assert_opens(name):
         later = train_on(1, job, *settings, f"name={name}", f"model.init_from={first.folder}", "train.steps=1")
         assert later.metrics["initial_eval_loss"] == pytest.approx(first.metrics["eval_loss"], rel=1e-5)
-        assert Generator(FinishedRun.open(str(first.folder))).answer("sky?", 4) == generation["text"]
+        assert LocalModel(FinishedRun.open(str(first.folder))).answer("sky?", 4) == generation["text"]
 
     def shortened(text):
         return text.replace("language_model.", "")
 
-    assert Generator(FinishedRun.open(str(first.folder)), base=True).answer("sky?", 4) != generation["text"]
+    assert LocalModel(FinishedRun.open(str(first.folder)), base=True).answer("sky?", 4) != generation["text"]
     assert_opens("whole")
     change_adapter(first.folder, lambda weights: {shortened(key): each for key, each in weights.items()}, shortened)
     assert_opens("short")

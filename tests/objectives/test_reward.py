@@ -11,7 +11,7 @@ from raytrain_app import JobError
 from raytrain_app.backends.tasks import run_evaluation
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.jobs import LORA, job_dict, spec_of, train_on, write_rows
 from tests.support.models import save_model
@@ -95,7 +95,7 @@ def test_it_starts_from_a_supervised_run_is_exported_again_and_trains_on(job_for
     more = train_on(1, job, *settings, "name=more", f"model.init_from={run.folder}")
     assert more.metrics["initial_eval_margin"] == trained
     with pytest.raises(JobError, match="a reward model generates nothing; use raytrain predict"):
-        Generator(finished)
+        LocalModel(finished)
     with pytest.raises(JobError, match=r"model\.init_from: this is a reward model"):
         spec_of(job, "name=other", f"model.init_from={run.folder}", *method)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from raytrain_app import JobError, load_job
-from raytrain_app.config.schema.job import ParallelSection
+from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.planning import choices
 from raytrain_app.planning.choices import Hardware, Placement, fit_layout
 from tests.support.jobs import spec_of

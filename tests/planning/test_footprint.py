@@ -7,7 +7,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_app import load_job
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.planning.estimates.footprint import terms, trace
@@ -43,7 +43,7 @@ def test_parameters_and_activations_are_those_of_a_real_and_longer_pack(job_for,
         model = type(model).from_pretrained(job.model.path).train()  # with its usual attention
     model.config.output_router_logits = False
     root, pack = ModelWithLoss(model, footprint.packed), pack_of(family, [90, 41, 66] if footprint.packed else [90])
-    batch = collator_for(model.config, torch.device("cpu"), footprint.packed)(pack)
+    batch = kind_of(model.config).collator(model.config, torch.device("cpu"), footprint.packed)(pack)
     with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
         root.hidden_states(batch) if footprint.packed else model(**batch.inputs, use_cache=False)
     for parameter in model.parameters():

@@ -4,7 +4,7 @@ from datetime import date
 from functools import cache
 from itertools import groupby
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.preparation import Preparer
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
 from raytrain_app.data.tokenize.decoder import DecoderRows

@@ -141,7 +141,7 @@ def one_step(spec, host):
         held={kind: sum(local_shard(tensor).nbytes for tensor in tensors) for kind, tensors in kinds.items()},
         total={kind: sum(tensor.numel() * tensor.itemsize for tensor in tensors) for kind, tensors in kinds.items()},
         dtypes={kind: {tensor.dtype for tensor in tensors} for kind, tensors in kinds.items()},
-        shares_prefixes=worker.job.train.share_prefixes,
+        shares_prefixes=worker.execution.share_prefixes,
         compiled_calls=worker.engine.compiler.calls if worker.engine.compiler else 0,
     )
 

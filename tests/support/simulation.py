@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import shard_model
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import empty_model
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.chunked import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
@@ -87,7 +87,7 @@ def simulate(job, examples):
         spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
         root = shard_model(model, spec, mesh)
         peers = Peers(layout.context, (0,), mesh.context_group)
-        collator = collator_for(model.config, mesh.device, peers=peers)
+        collator = kind_of(model.config).collator(model.config, mesh.device, peers=peers)
         engine = FsdpEngine(job.train, job.parallel, mesh, root, collator, cost_of(model))
         worker = Worker(spec, None, mesh, engine, [], None)
         ledger.fake = FakeTensorMode(allow_non_fake_inputs=True)

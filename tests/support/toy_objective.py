@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from raytrain_app.config.registry import OBJECTIVES, ObjectiveKind
-from raytrain_app.objectives import Objective
+from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.objectives.base import Objective
 
 OBJECTIVES["openings"] = ObjectiveKind(f"{__name__}:Openings", "Openings")
 
@@ -20,7 +20,7 @@ class Openings(Objective):
         return len(examples)
 
     def loss(self, outputs, step):
-        return outputs.summed_loss(step.scale / 2)
+        return outputs.token_loss(step.scale / 2)
 
     def eval_metrics(self, loss):
         return {"bits": loss / np.log(2).item()}

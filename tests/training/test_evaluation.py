@@ -12,7 +12,7 @@ from raytrain_app import JobError
 from raytrain_app.backends.tasks import run_evaluation
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from tests.support import reference
 from tests.support.jobs import LORA, job_dict, read_lines, train_on, write_rows
 from tests.support.models import save_model
@@ -78,8 +78,8 @@ def test_an_overfitted_model_stops_scores_100_and_answers_the_same_afterwards(jo
     assert [run.metrics[f"eval_{name}"] for name in ("exact_match", "rougeL", "bleu")] == pytest.approx([100] * 3)
 
     finished = FinishedRun.open(str(run.folder))
-    assert [Generator(finished).answer(q, 24) for q, _ in PAIRS[:2]] == [a for _, a in PAIRS[:2]]
-    assert Generator(finished, base=True).answer("sky?", 24) != "blue"
+    assert [LocalModel(finished).answer(q, 24) for q, _ in PAIRS[:2]] == [a for _, a in PAIRS[:2]]
+    assert LocalModel(finished, base=True).answer("sky?", 24) != "blue"
 
 
 @pytest.mark.parametrize("settings", [[], [LORA], [LORA, "export.merge=false", 'model.add_tokens=["sky?"]']])
@@ -90,7 +90,7 @@ def test_a_finished_run_evaluates_and_answers_as_it_did_at_its_end(job_with_eval
     assert evaluated_on(1, finished).metrics == pytest.approx(
         {name: value for name, value in run.metrics.items() if name.startswith("eval_")}, rel=1e-5
     )
-    assert Generator(finished).answer("sky?", 8) == read_lines(run.folder / "generations.jsonl")[0]["text"]
+    assert LocalModel(finished).answer("sky?", 8) == read_lines(run.folder / "generations.jsonl")[0]["text"]
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", [LORA, "export.merge=false"]), ("bart", [])])
@@ -112,7 +112,7 @@ def test_replies_take_the_likeliest_token_whatever_the_generation_config_asks_fo
         row = {"input_ids": prompt, "labels": [*reply, 0]} if family == "bart" else {"input_ids": [*prompt, *reply, 0]}
         reply.append(reference.logits_and_labels(model, row)[0][-1].argmax().item())
     expected = tokenizer.decode(reply).strip()
-    assert generation["text"] == Generator(FinishedRun.open(str(run.folder))).answer("sky?", 3) == expected
+    assert generation["text"] == LocalModel(FinishedRun.open(str(run.folder))).answer("sky?", 3) == expected
     exported = json.loads(next(run.folder.glob("*/generation_config.json")).read_text())
     assert asked.keys().isdisjoint(exported)
 
@@ -130,7 +130,7 @@ def test_replies_end_where_learned_positions_do(job_for):
 def test_a_prompt_of_several_columns_is_asked_as_json(job_for):
     rows = [{"q": "sky?", "when": "night", "a": "red"}, {"q": "sky?", "when": "day", "a": "blue"}]
     settings = ["data.prompt={q} {when}", "data.completion={a}", "train.steps=30", "train.learning_rate=1e-2"]
-    generator = Generator(FinishedRun.open(str(train_on(1, job_for("llama", rows=rows), *settings).folder)))
+    generator = LocalModel(FinishedRun.open(str(train_on(1, job_for("llama", rows=rows), *settings).folder)))
     asked = [json.dumps({"when": row["when"], "q": row["q"]}) for row in rows]
     assert [generator.answer(prompt, 5) for prompt in asked] == ["red", "blue"]
     with pytest.raises(JobError, match=r'give a JSON object: \{"q": "...", "when": "..."\}'):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from raytrain_app import JobError
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
 from tests.support import reference
 from tests.support.cuda_branch import OnCudaBranch
@@ -65,7 +65,11 @@ def test_barts_final_bias_reaches_the_loss(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3.5", "llama4", "bart"])
 def test_a_packed_model_still_generates_what_plain_transformers_does(tiny, family):
     root, plain = ModelWithLoss(reference.load(tiny(family)), packed=True), reference.load(tiny(family))
-    root(collator_for(root.model.config, torch.device("cpu"))([example_of([5, 6], [7, 8], is_pair(family))]))
+    root(
+        kind_of(root.model.config).collator(root.model.config, torch.device("cpu"))(
+            [example_of([5, 6], [7, 8], is_pair(family))]
+        )
+    )
     options = {"input_ids": torch.arange(5, 20)[None], "max_new_tokens": 6, "do_sample": False}
     assert torch.equal(root.generate(**options), plain.generate(**options))
 

@@ -12,7 +12,7 @@ from raytrain_app import JobError, plan
 from raytrain_app.api import preview
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.tools.inference.chat import chat
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from tests.objectives.test_classify import stop_after_two_steps
 from tests.support import reference
 from tests.support.images import VISION_LANGUAGE, chat_loss, image_rows, load_vision_language, served_inputs
@@ -143,7 +143,7 @@ def test_an_adapter_tells_images_apart_in_chat_with_the_processor_that_the_job_s
         "what colour?",
     ]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(typed)))
-    generator = Generator(FinishedRun.open(str(run.folder)))
+    generator = LocalModel(FinishedRun.open(str(run.folder)))
     capsys.readouterr()
     chat(generator, 5, None)
     shown = capsys.readouterr()

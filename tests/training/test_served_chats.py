@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.training.batches import Loader
+from raytrain_app.training.batches import StoredRows
 from raytrain_app.training.loop import accumulate_gradients
 from tests.support import reference, templates
 from tests.support.jobs import job_dict, spec_of, step_on, token_rows, train_on, write_rows
@@ -156,7 +156,7 @@ MORE_FLOPS = {
 
 def flops_of_the_first_step(spec, host):
     worker = start_worker(spec, host)
-    examples, micro_batches = Loader(worker).take(1)
+    examples, micro_batches = StoredRows(worker).take(1)
     with FlopCounterMode(display=False, custom_mapping=MORE_FLOPS) as counter:
         accumulate_gradients(worker, examples, 1, micro_batches=micro_batches)
     return counter.get_total_flops()

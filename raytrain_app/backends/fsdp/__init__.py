@@ -8,6 +8,8 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 
 if TYPE_CHECKING:
+    from raytrain_app.backends.planning import Planner
+    from raytrain_app.planning.devices import Device
     from raytrain_app.training.spec import RunSpec
     from raytrain_app.training.worker import Host, Worker
 
@@ -34,3 +36,9 @@ def start(spec: "RunSpec", host: "Host") -> "Worker":
     from raytrain_app.backends.fsdp.starting import start_worker
 
     return start_worker(spec, host)
+
+
+def planner(job: Job, device: "Device | None") -> "Planner":
+    from raytrain_app.backends.fsdp.planning import FsdpPlanner
+
+    return FsdpPlanner(job, device)

@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import first_line
-from raytrain_app.objectives import Objective
+from raytrain_app.objectives.base import Objective
+from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import all_gather_objects
 from raytrain_app.parallel.sharding import local_shard
-from raytrain_app.training.engine import OfOutputs
 
 # Relative tolerances of the loss and of the whole gradient. In half precision a fused kernel rounds less often than
 # eager code, which moves a deep model's gradient by several percent.
@@ -21,10 +22,10 @@ _TOLERANCES = {"fp32": (1e-4, 1e-3), "bf16": (2e-2, 0.2), "fp16": (1e-2, 0.1)}
 _FP16_SCALE = 256
 
 
-def compile_fault(engine: FsdpEngine, objective: Objective, examples: Sequence[Example]) -> str | None:
+def compile_fault(engine: FsdpEngine, objective: Objective[Any], examples: Sequence[Example]) -> str | None:
     """This collective tells every rank why the compiled model can't be trusted. A faulty model may be unusable."""
     assert engine.compiler
-    precision = engine.train.precision
+    precision = engine.execution.precision
     loss_scale = (_FP16_SCALE if precision == "fp16" else 1) / sum(example.targets for example in examples)
     loss_of = partial(objective.trial_loss, scale=loss_scale)
     loss, gradients = _forward_backward(replace(engine, compiler=None), examples, loss_of)

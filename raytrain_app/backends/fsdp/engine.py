@@ -12,22 +12,24 @@ from torch.profiler import ProfilerActivity, profile
 from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
 from raytrain_app.backends.fsdp.outputs import FsdpOutputs
-from raytrain_app.config.schema.job import ParallelSection, TrainSection
+from raytrain_app.config.resolved import Execution
 from raytrain_app.data.batching.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import counted
-from raytrain_app.generation.batched import greedy
-from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.generation.batched import generate_batch
+from raytrain_app.generation.sampling import TokenSampler
+from raytrain_app.model.images.batch_norm import StepStatistics
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
-from raytrain_app.model.transforms.batch_norm import StepStatistics
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.tuning.method import ReadTensor
+from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import defer_gradient_sync, full_tensor, local_rows, local_shard, reshard_all
 from raytrain_app.parallel.stopwatch import Stopwatch
-from raytrain_app.training.engine import OfOutputs, WriteTrace
+from raytrain_app.training.engine import WriteTrace
 from raytrain_app.training.optim import Optimizer
 
 _SHOWN_COSTS = 10
@@ -35,8 +37,8 @@ _SHOWN_COSTS = 10
 
 @dataclass(frozen=True)
 class FsdpEngine:
-    train: TrainSection
-    parallel: ParallelSection
+    execution: Execution
+    weight_decay: float
     mesh: Mesh
     root: ModelWithLoss
     collator: Collator
@@ -52,18 +54,18 @@ class FsdpEngine:
         return self.root.model
 
     def describe(self) -> str:
-        train, parallel, layout = self.train, self.parallel, self.mesh.layout
+        execution, layout = self.execution, self.mesh.layout
         return (
-            f"{counted(self.mesh.workers, f'{parallel.device} worker')} ({layout.describe()}), "
-            f"{train.precision}, micro_tokens {train.micro_tokens}, recompute {train.recompute}, "
-            f"threads {parallel.threads}{', sharing prefixes' if self.collator.share_prefixes else ''}"
+            f"{counted(self.mesh.workers, f'{execution.device} worker')} ({layout.describe()}), "
+            f"{execution.precision}, micro_tokens {execution.micro_tokens}, recompute {execution.recompute}, "
+            f"threads {execution.threads}{', sharing prefixes' if self.collator.share_prefixes else ''}"
             f"{', compiled' if self.compiler else ''}"
         )
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
         """Every rank computes the whole assignment of examples to ranks, and keeps its own packs."""
         layout = self.mesh.layout
-        capacity = int(self.train.micro_tokens) * layout.context if self.root.packed else 1
+        capacity = self.execution.micro_tokens * layout.context if self.root.packed else 1
         with self.data_stopwatch.waiting():
             rounds = assign_to_ranks(examples, layout.data, capacity, self.cost, self.collator.share_prefixes)
         return [packs[self.mesh.data_rank] for packs in rounds]
@@ -73,25 +75,25 @@ class FsdpEngine:
 
     def forward_backward(self, micro_batch: MicroBatch, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
         """Gradients are reduced across replicas only on the last micro-batch, unless they are offloaded."""
-        parallel = self.parallel
+        execution = self.execution
         defer_gradient_sync(
             self.root,
-            across_replicas=not (is_last or parallel.offload),
-            across_shards=not is_last and parallel.reshard == "step",
-            resharding=not is_last and self.mesh.layout.gathers_once(parallel.reshard),
+            across_replicas=not (is_last or execution.offload),
+            across_shards=not is_last and execution.reshard == "step",
+            resharding=not is_last and self.mesh.layout.gathers_once(execution.reshard),
         )
         if self.root.training != self.uses_dropout:
             self.root.train(self.uses_dropout)
         if self.statistics:
-            self.statistics.has_images = micro_batch.pack[0].targets > 0
+            self.statistics.has_examples = micro_batch.pack[0].targets > 0
         with self.compiler.training_on(micro_batch) if self.compiler else nullcontext():
             loss = loss_of(self._outputs(micro_batch))
             loss.backward()
         return loss.detach()
 
     def build_optimizer(self, optimizer: Optimizer) -> FsdpOptimizer:
-        train = self.train
-        return FsdpOptimizer(self.model, optimizer, train.weight_decay, train.precision, self.mesh, self.statistics)
+        precision = self.execution.precision
+        return FsdpOptimizer(self.model, optimizer, self.weight_decay, precision, self.mesh, self.statistics)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -102,11 +104,16 @@ class FsdpEngine:
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
         return value_of(self._outputs(self._micro_batch(pack)))
 
-    def greedy(
-        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        stop_ids: list[int],
+        sampler: TokenSampler | None = None,
     ) -> list[list[int]]:
         mesh = self.mesh
-        return greedy(self.root, self.model.config, prompts, new_tokens, stops, mesh.device, mesh.workers > 1, sampler)
+        batch = (prompts, max_new_tokens, stop_ids, sampler)
+        return generate_batch(self.root, self.model.config, mesh.device, *batch, synced=mesh.workers > 1)
 
     def weights(self) -> ReadTensor:
         state = self.model.state_dict()
@@ -124,9 +131,9 @@ class FsdpEngine:
 
     def kernel_faults(self) -> dict[str, str | None]:
         """The CPU has only the portable kernel."""
-        if self.mesh.device.type != "cuda" or not self.root.packed or classifies_images(self.model.config):
+        if self.mesh.device.type != "cuda" or not self.root.packed or not kind_of(self.model.config).reads_tokens:
             return {}
-        return kernel_faults(self.model.config, self.mesh, DTYPES[self.train.precision])
+        return kernel_faults(self.model.config, self.mesh, DTYPES[self.execution.precision])
 
     def totals(self) -> dict[str, float]:
         return {}
@@ -143,9 +150,9 @@ class FsdpEngine:
             yield write
 
     def _outputs(self, micro_batch: MicroBatch) -> FsdpOutputs:
-        if micro_batch.pixels:
+        if micro_batch.pending:
             with self.data_stopwatch.waiting():
-                micro_batch.pixels.wait()
+                micro_batch.pending.wait()
         return FsdpOutputs(self.root, micro_batch, self.teacher)
 
     def _micro_batch(self, pack: Pack) -> MicroBatch:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from raytrain_app.data.examples import Example
-from raytrain_app.model.loss.distillation import Divergence
+from raytrain_app.model.loss.chunked import LogitsOfTargets
 from raytrain_app.model.loss.root import ModelWithLoss
-from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.packed.micro_batch import MicroBatch, Targets, TokenValues
 from raytrain_app.model.transforms.experts import routed_layers
 from raytrain_app.model.transforms.experts.routing import expert_load
+from raytrain_app.objectives.outputs import TokenLoss
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,28 @@ class FsdpOutputs:
         return self.batch.pack
 
     @property
-    def peers(self) -> int:
+    def context_size(self) -> int:
         return self.batch.peers.count
 
-    def summed_loss(self, scale: float) -> Tensor:
-        return self.root(self.batch, scale)
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.batch.targets, self.batch.counts)
 
-    def log_probabilities(self) -> Tensor:
-        return self.batch.sum_by_example(self.root(self.batch, output=self.root.log_probabilities))
+    def token_log_probabilities(self) -> TokenValues:
+        return self.batch.by_example(self.root(self.batch, output=self.root.log_probabilities))
 
-    def scores(self) -> Tensor:
-        return self.batch.sum_by_example(self.root(self.batch, output=self.root.scores))
+    def token_loss(self, scale: float, loss: TokenLoss | None = None) -> Tensor:
+        if loss is None:
+            return self.root(self.batch, scale)
+        return self.root(self.batch, scale, loss.of_chunk, output=self.root.chunked_loss)
 
-    def class_logits(self) -> Tensor:
-        return self.root(self.batch, output=self.root.class_logits)
+    def pooled_logits(self) -> Tensor:
+        return self.root(self.batch, output=self.root.pooled_logits)
+
+    @torch.no_grad()
+    def teacher_logits(self) -> LogitsOfTargets:
+        assert self.teacher
+        return self.teacher(self.batch, output=self.teacher.target_logits)
 
     def expert_load(self) -> Tensor | None:
         layers = routed_layers(self.root.model)
@@ -46,10 +55,3 @@ class FsdpOutputs:
 
     def balancing_losses(self) -> Tensor:
         return self.root.balancing_losses(self.batch)
-
-    def distillation_loss(self, scale: float, temperature: float, sft_weight: float) -> tuple[Tensor, Tensor]:
-        assert self.teacher
-        with torch.no_grad():
-            teacher_logits = self.teacher(self.batch, output=self.teacher.teacher_logits)
-        divergence = Divergence(teacher_logits, self.batch.targets, self.batch.counts, temperature, sft_weight)
-        return self.root(self.batch, scale, divergence, output=self.root.distillation_loss), divergence.sums

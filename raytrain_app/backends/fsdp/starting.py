@@ -12,23 +12,22 @@ from raytrain_app.backends.fsdp.cuda import configure_cuda, kernel_faults
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import load_sharded
 from raytrain_app.backends.fsdp.sizing import choose_memory_settings
-from raytrain_app.config.schema.job import traits_of, updated
+from raytrain_app.config.resolved import Execution
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.errors import counted
-from raytrain_app.model.kinds import collator_for
-from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.images.batch_norm import StepStatistics
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
-from raytrain_app.model.load.building import has_experts
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels
-from raytrain_app.model.transforms.batch_norm import StepStatistics
 from raytrain_app.model.transforms.compiling import Compiler
+from raytrain_app.model.transforms.experts import has_experts
 from raytrain_app.model.transforms.units import cost_of
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects, on_rank_zero
-from raytrain_app.planning.choices import Hardware, choose_precision, choose_threads, fit_layout, with_earlier_choices
+from raytrain_app.planning.choices import Hardware, choose_precision, choose_threads, earlier_choices, fit_layout
 from raytrain_app.planning.devices import free_memory, has_fast_bf16
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
 from raytrain_app.reporting.events import Notice, Report
@@ -37,37 +36,39 @@ from raytrain_app.training.worker import Host, Worker
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:
-    config, device = spec.source.config(), host.device
+    job, device = spec.job, host.device
     if device.type == "cuda":
         configure_cuda()
     own_memory = CPU_PROCESS_BYTES if device.type == "cpu" else 0
     local = Hardware(host.node, host.cores, device.type, has_fast_bf16(device), free_memory(device), own_memory)
     hardware = all_gather_objects(local)
     nodes = [worker.node for worker in hardware]
-    asked = spec.job.parallel
-    job = updated(spec.job, parallel={**fit_layout(asked, nodes), "device": device.type})
-    job = with_earlier_choices(job, spec.earlier)
+
+    fitted = fit_layout(job.parallel, nodes)
+    precision = choose_precision(job.train.precision, spec.source.config(), hardware)
     threads = choose_threads(job.parallel, local, hardware)
-    torch.set_num_threads(threads)
-    precision = choose_precision(job.train.precision, config, hardware)
-    job = updated(job, train={"precision": precision}, parallel={"threads": threads})
-    layout = Layout.of_job(nodes, job.parallel)
-    mesh = Mesh.of(layout, device, asked.timeout)
+    untuned = Execution.of(job, device=device.type, precision=precision, threads=threads, **fitted)
+    kept = earlier_choices(job, untuned, spec.earlier)
+    untuned = replace(untuned, **kept)
+    torch.set_num_threads(untuned.threads)
+
+    mesh = Mesh.of(Layout.of_job(nodes, untuned), device, job.parallel.timeout)
     report: Report = host.report if mesh.rank == 0 else lambda _: None
-    for key in ("context", "shard", "experts"):
-        wanted, fitted = getattr(asked, key), getattr(job.parallel, key)
-        if wanted != fitted:
-            report(Notice(f"parallel.{key}: {wanted} does not fit {counted(len(nodes), 'worker')}; using {fitted}."))
+    for key, size in fitted.items():
+        wanted = getattr(job.parallel, key)
+        if key != "workers" and wanted != size:
+            report(Notice(f"parallel.{key}: {wanted} does not fit {counted(len(nodes), 'worker')}; using {size}."))
     if len(set(nodes)) > 1:
-        report(Notice(layout.describe_shard_groups(nodes)))
-    sizing = on_rank_zero(lambda: choose_memory_settings(spec, job, hardware, report))
+        report(Notice(mesh.layout.describe_shard_groups(nodes)))
+
+    sizing = on_rank_zero(lambda: choose_memory_settings(spec, untuned, set(kept), hardware, report))
     for source in (spec.source, *([spec.teacher.source] if spec.teacher else [])):
         report(Notice(f"Loading {source.files.location}"))
         _fetch_weights(source, mesh)
-    job = updated(job, train=dict(sizing.job.train), parallel={"reshard": sizing.job.parallel.reshard})
-    engine = _load_engine(replace(spec, job=job), mesh, sizing.model.cost if sizing.model else None, report)
-    job = updated(job, train={"compile": engine.compiler is not None})
-    return Worker(replace(spec, job=job), host, mesh, engine, nodes, sizing.model)
+    execution = replace(sizing.execution, threads=untuned.threads)  # nodes may differ in their cores
+    engine = _load_engine(spec, execution, mesh, sizing.model.cost if sizing.model else None, report)
+    execution = replace(execution, compile=engine.compiler is not None)
+    return Worker(spec.executed_as(execution), execution, host, mesh, engine, nodes, sizing.model)
 
 
 def _fetch_weights(source: ModelSource, mesh: Mesh) -> None:
@@ -80,39 +81,48 @@ def _fetch_weights(source: ModelSource, mesh: Mesh) -> None:
                 return
 
 
-def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -> FsdpEngine:
+def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | None, report: Report) -> FsdpEngine:
     """Loads the model, compiled if the job says so and compiled code proves equal to eager. This is a collective."""
     job = spec.job
-    kernels = _trusted_kernels(spec, mesh, report)
+    kernels = _trusted_kernels(spec, execution, mesh, report)
     peers = Peers(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
-    options = {"peers": peers, "kernels": kernels, "share_prefixes": job.train.share_prefixes is True}
+    options = {"peers": peers, "kernels": kernels, "share_prefixes": execution.share_prefixes}
     config = spec.source.config()
-    collator = collator_for(
+    collator = kind_of(config).collator(
         config, mesh.device, spec.packed, keep_tails=has_experts(config), augment=job.data.augment, **options
     )
-    teacher = load_sharded(spec.of_frozen_model(), mesh).eval() if spec.teacher else None
-    uses_dropout = traits_of(job).uses_dropout
+    teacher = load_sharded(spec.of_frozen_model(), execution.for_frozen_model(), mesh).eval() if spec.teacher else None
+    uses_dropout = job.objective_settings.uses_dropout
 
     def load(compiler: Compiler | None) -> FsdpEngine:
-        root = load_sharded(spec, mesh, compiler)
+        root = load_sharded(spec, execution, mesh, compiler)
         pack_cost = cost or cost_of(root.model)
         statistics = StepStatistics(root.model, mesh.stopwatch.waiting) if job.model.batch_norm == "batch" else None
         return FsdpEngine(
-            job.train, job.parallel, mesh, root, collator, pack_cost, compiler, teacher, uses_dropout, statistics
+            execution,
+            job.train.weight_decay,
+            mesh,
+            root,
+            collator,
+            pack_cost,
+            compiler,
+            teacher,
+            uses_dropout,
+            statistics,
         )
 
     def warn(fault: str) -> None:
         report(Notice(f"Warning: training in eager mode, without torch.compile ({fault})."))
 
-    if not job.train.compile:
+    if not execution.compile:
         return load(None)
     assert spec.train is not None
     fault: str | None
     if not spec.packed:
         fault = "this model trains unpacked"
-    elif spec.source.processor:
-        fault = "this model reads images"
-    elif job.parallel.wrap != "block":
+    elif spec.source.kind.cannot_compile:
+        fault = spec.source.kind.cannot_compile
+    elif execution.wrap != "block":
         fault = "it needs parallel.wrap: block"
     elif not kernels.bucketed:
         fault = "it needs the bucketed attention kernel"
@@ -131,13 +141,13 @@ def _load_engine(spec: RunSpec, mesh: Mesh, cost: Cost | None, report: Report) -
     return load(None)
 
 
-def _trusted_kernels(spec: RunSpec, mesh: Mesh, report: Report) -> Kernels:
+def _trusted_kernels(spec: RunSpec, execution: Execution, mesh: Mesh, report: Report) -> Kernels:
     """Returns the kernels that work on every rank. This is a collective."""
-    if classifies_images(spec.source.config()):  # it uses its own attention, if it has any
+    if not spec.source.kind.reads_tokens:
         return PORTABLE
-    if not spec.packed or (mesh.device.type == "cpu" and not spec.job.train.compile):
+    if not spec.packed or (mesh.device.type == "cpu" and not execution.compile):
         return PORTABLE  # which is the fastest kernel in eager mode on a CPU
-    faults = kernel_faults(spec.source.config(), mesh, DTYPES[spec.job.train.precision])
+    faults = kernel_faults(spec.source.config(), mesh, DTYPES[execution.precision])
     for name, fault in faults.items():
         if fault:
             report(Notice(f"Warning: using a slower attention kernel than the {name} one ({fault})."))

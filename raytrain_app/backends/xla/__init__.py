@@ -5,26 +5,28 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from raytrain_app.config.schema.job import Job, optimizer_settings, traits_of
+from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.train import optimizer_settings
+from raytrain_app.config.support import Combination
 from raytrain_app.errors import JobError, first_line
 
 if TYPE_CHECKING:
+    from raytrain_app.backends.planning import Planner
+    from raytrain_app.planning.devices import Device
     from raytrain_app.training.spec import RunSpec
     from raytrain_app.training.worker import Host, Worker
 
 RELEASE = "2.9"
 INSTALL = "in an environment of its own, run pip install '.[xla]' from raytrain's source."
-_ONLY_CROSS_ENTROPY = "the graphs that xla compiles give only a summed cross-entropy, and this objective needs more"
 
 
 def check(job: Job) -> None:
     """Refuses what this back end can't do, on any machine."""
     parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
+    problem = Combination(job.objective_settings.kind, device="xla").problem()
+    if problem:
+        raise JobError(problem)
     for is_refused, reason in (
-        (
-            not traits_of(job).needs_only_cross_entropy,
-            f"objective: {_ONLY_CROSS_ENTROPY}; use sft or classify, or cuda.",
-        ),
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.experts > 1, "parallel.experts: xla does not train mixtures of experts; use 1, or cuda."),
         (
@@ -66,7 +68,7 @@ def environment(device: str) -> dict[str, str]:
 def start(spec: "RunSpec", host: "Host") -> "Worker":
     import torch.distributed as dist
 
-    from raytrain_app.model.load.building import has_experts  # this module is imported before either is needed
+    from raytrain_app.model.transforms.experts import has_experts  # this module is imported before either is needed
 
     check(spec.job)  # with the precision that an earlier attempt chose
     check_libraries()  # of this node
@@ -75,13 +77,8 @@ def start(spec: "RunSpec", host: "Host") -> "Worker":
             "parallel.device: a mixture of experts has other shapes in every batch, and xla would compile each; "
             "use cuda or cpu."
         )
-    if spec.job.model.vision in ("frozen", "train"):
-        raise JobError("parallel.device: chats with images have other shapes in every batch; use cuda or cpu.")
-    if (
-        traits_of(spec.job).head == "classes"
-        and not spec.source.processor
-        and spec.source.vocabulary(None).pad_id is None
-    ):
+    kind = spec.source.kind
+    if kind.head == "classes" and kind.reads_tokens and spec.source.vocabulary(None).pad_id is None:
         raise JobError("model.config.pad_token_id: xla pads a classifier's texts; set it to the end token's id.")
     # This is checked before the runtime starts, since on some hosts of a slice it would wait for the others.
     names, workers = os.environ.get("TPU_WORKER_HOSTNAMES"), dist.get_world_size()
@@ -97,3 +94,9 @@ def start(spec: "RunSpec", host: "Host") -> "Worker":
     from raytrain_app.backends.xla.starting import start_worker
 
     return start_worker(spec, host)
+
+
+def planner(job: Job, device: "Device | None") -> "Planner":
+    from raytrain_app.backends.xla.planning import TpuPlanner
+
+    return TpuPlanner(job, device)

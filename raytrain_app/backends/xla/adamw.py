@@ -13,7 +13,7 @@ import torch_xla
 from raytrain_app.backends.xla.clock import Clock
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.backends.xla.loading import Loaded
-from raytrain_app.config.schema.job import TrainSection, optimizer_settings
+from raytrain_app.config.schema.train import TrainSection, optimizer_settings
 from raytrain_app.training.engine import State, T
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

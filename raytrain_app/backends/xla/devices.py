@@ -17,7 +17,7 @@ import torch_xla.runtime as xr
 
 from raytrain_app.backends.xla.host_part import HostPart, values_of
 from raytrain_app.backends.xla.share import Share
-from raytrain_app.config.schema.job import Shard
+from raytrain_app.config.schema.parallel import Shard
 from raytrain_app.config.tpus import shard_size
 from raytrain_app.errors import JobError, counted, first_line
 from raytrain_app.parallel.mesh import all_gather_objects

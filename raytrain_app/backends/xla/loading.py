@@ -15,9 +15,12 @@ from torch_xla.utils.checkpoint import checkpoint
 
 from raytrain_app.backends.xla.batch_norm import TracedStatistics
 from raytrain_app.backends.xla.devices import Devices
+from raytrain_app.config.resolved import Execution
+from raytrain_app.model.images.batch_norm import running_statistics
 from raytrain_app.model.load.base import DTYPES, Base
 from raytrain_app.model.parts import blocks
-from raytrain_app.model.transforms.batch_norm import running_statistics
+from raytrain_app.model.transforms import transformed
+from raytrain_app.model.transforms.base import Build, Purpose
 from raytrain_app.model.transforms.units import fsdp_units, recomputed
 from raytrain_app.parallel.compat import pytree
 from raytrain_app.training.spec import RunSpec
@@ -44,14 +47,14 @@ class Loaded:
     running_statistics: dict[str, torch.Tensor]  # those that training changes
 
 
-def load(spec: RunSpec, devices: Devices) -> Loaded:
+def load(spec: RunSpec, execution: Execution, devices: Devices) -> Loaded:
     job, method = spec.job, spec.tuning_method
     base = Base.of(spec.source)
-    dtype = DTYPES[job.train.precision]
+    dtype = DTYPES[execution.precision]
     model = base.model
     model.set_attn_implementation("eager")  # SDPA's masks are chosen by reading the batch, which stops the tracing
-    method.apply(model, frozen_dtype=dtype)
-    units, layers = fsdp_units(model, job.parallel.wrap), blocks(model)
+    transformed(Build(Purpose.WHOLE, model, spec.source, method, dtype))
+    units, layers = fsdp_units(model, execution.wrap), blocks(model)
     base.fill_buffers(dict(model.named_buffers(remove_duplicate=False)), torch.device("cpu"), dtype)
     plain = copy.deepcopy(model)
 
@@ -71,7 +74,7 @@ def load(spec: RunSpec, devices: Devices) -> Loaded:
     running = running_statistics(model) if uses_batch else {}
     if devices.is_sharded:
         _wrap(model, units, devices)
-    for block in layers[recomputed(job.train.recompute)]:  # FSDPv2 refuses a module whose `forward` was replaced
+    for block in layers[recomputed(execution.recompute)]:  # FSDPv2 refuses a module whose `forward` was replaced
         block.forward = partial(_recomputing, block.forward, list(block.parameters()))
     statistics = TracedStatistics(model, uses_batch)
     torch_xla.sync()

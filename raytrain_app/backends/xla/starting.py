@@ -1,7 +1,5 @@
 """Setting the worker up: its devices, the values of its `auto` settings, and the model."""
 
-from dataclasses import replace
-
 import torch
 import torch.distributed as dist
 import torch_xla.backends
@@ -14,15 +12,12 @@ from raytrain_app.backends.xla.engines.padded import XlaEngine
 from raytrain_app.backends.xla.engines.rows import RowShapes
 from raytrain_app.backends.xla.engines.shapes import Shapes
 from raytrain_app.backends.xla.loading import load
-from raytrain_app.config.schema.job import Job, updated
-from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.kinds.heads import classifies_images, gives_classes
+from raytrain_app.backends.xla.settings import execution_of
+from raytrain_app.config.resolved import Execution
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.packed.attention.verification import head_dim_of
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects
-from raytrain_app.planning.choices import tokens_for_one_pass
-from raytrain_app.planning.tpu import with_xla_settings
 from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.events import Notice
 from raytrain_app.training.spec import RunSpec
@@ -46,43 +41,42 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
 
     devices = Devices.start(spec.job.parallel.shard)
     config, job = spec.source.config(), spec.job
-    image_tokens = Processor.of(config).tokens_per_image() if classifies_images(config) else None
-    if image_tokens and job.model.batch_norm == "batch":
-        job = updated(job, train={"micro_tokens": tokens_for_one_pass(job, devices.count, image_tokens)})
-    job = _resolved(job, devices, host)
-    torch.set_num_threads(int(job.parallel.threads))
-    if devices.kind == "TPU" and job.train.precision == "fp32":  # or it would multiply in bf16 all the same
+    fixed_tokens = spec.source.kind.fixed_tokens(config)
+    precision = "fp32" if devices.kind == "CPU" else "bf16"
+    execution = execution_of(job, devices.share.hosts, devices.count, precision, fixed_tokens, host.cores)
+    torch.set_num_threads(execution.threads)
+    if devices.kind == "TPU" and execution.precision == "fp32":  # or it would multiply in bf16 all the same
         torch_xla.backends.set_mat_mul_precision("highest")
     nodes = all_gather_objects(host.node)
     say(_REHEARSAL if devices.is_rehearsal else _EXPERIMENTAL)
     say(f"Loading {spec.source.files.location}")
     limit = position_limit(config)
     positions = None if limit.kind == "usual" else limit.tokens
-    shapes = Shapes(devices.count, int(job.train.micro_tokens), job.train.batch_size, positions, image_tokens)
-    spec = replace(spec, job=job)
-    engine = _engine(spec, devices, shapes)
+    shapes = Shapes(devices.count, execution.micro_tokens, job.train.batch_size, positions, fixed_tokens)
+    spec = spec.executed_as(execution)
+    engine = _engine(spec, execution, devices, shapes)
     for name, fault in engine.kernel_faults().items():
         if fault:
             say(f"Warning: the {name} attention kernel is not used, since {fault}. The blockwise one is slower.")
     # To the loop, the hosts are one context group: they work on the same examples, and their results are on the CPU.
     mesh = Mesh.of(Layout.of(nodes, len(nodes), "all"), torch.device("cpu"), job.parallel.timeout)
-    return Worker(spec, host, mesh, engine, nodes, None)
+    return Worker(spec, execution, host, mesh, engine, nodes, None)
 
 
-def _engine(spec: RunSpec, devices: Devices, shapes: Shapes) -> XlaEngine:
-    job, loaded = spec.job, load(spec, devices)
+def _engine(spec: RunSpec, execution: Execution, devices: Devices, shapes: Shapes) -> XlaEngine:
+    job, loaded = spec.job, load(spec, execution, devices)
     config = loaded.plain.config
-    if gives_classes(config):
+    if spec.source.kind.head == "classes":
         return ClassifierEngine(job, devices, loaded, shapes)
     if not (spec.packed and can_read_rows(loaded.plain)):
         return XlaEngine(job, devices, loaded, shapes)
     faults = {}
-    if devices.kind == "TPU" and job.train.precision == "bf16":  # the kernel multiplies in bf16, whatever it is given
+    if devices.kind == "TPU" and execution.precision == "bf16":  # the kernel multiplies in bf16, whatever it is given
         faults["flash"] = next(filter(None, all_gather_objects(flash.fault(devices, head_dim_of(config)))), None)
-    return PackedEngine(job, devices, loaded, shapes, _row_shapes(spec, devices), faults)
+    return PackedEngine(job, devices, loaded, shapes, _row_shapes(spec, devices, execution.micro_tokens), faults)
 
 
-def _row_shapes(spec: RunSpec, devices: Devices) -> RowShapes:
+def _row_shapes(spec: RunSpec, devices: Devices, micro_tokens: int) -> RowShapes:
     """Fits the shapes to the run's first steps, or to the eval data if it only evaluates."""
     lengths = [examples.token_counts().tolist() for examples in (spec.eval, spec.train) if examples is not None]
     steps = [lengths[0][:_SAMPLED_EVAL_EXAMPLES] if lengths else [1]]
@@ -90,10 +84,4 @@ def _row_shapes(spec: RunSpec, devices: Devices) -> RowShapes:
         first_steps = Workload.of_examples(spec.job, spec.train).first_steps
         steps = [[example.tokens for example in step] for step in first_steps]
     longest = max(map(max, lengths), default=1)
-    return RowShapes.fitted(steps, longest, devices.count, int(spec.job.train.micro_tokens))
-
-
-def _resolved(job: Job, devices: Devices, host: Host) -> Job:
-    job = with_xla_settings(job, precision="fp32" if devices.kind == "CPU" else "bf16")
-    threads = host.cores if job.parallel.threads == "auto" else job.parallel.threads
-    return updated(job, parallel={"workers": devices.share.hosts, "threads": threads})
+    return RowShapes.fitted(steps, longest, devices.count, micro_tokens)

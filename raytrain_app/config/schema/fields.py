@@ -1,6 +1,6 @@
 """What every section of the job file is built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -9,6 +9,9 @@ Auto = Literal["auto"]
 Count = Annotated[int, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], Field(min_length=1)]
+Amount = Annotated[float, Field(ge=0)]
+Interval = Count | Literal["epoch"] | None
+INTERVAL = "a number of steps, epoch, or null"
 COUNT = "a whole number above 0"
 FLAG = "true or false"
 
@@ -29,3 +32,13 @@ def where(is_valid: Callable[[Any], bool]) -> AfterValidator:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def variants(cls) -> list[type["Section"]]:
+        """Returns the classes that a section of this type may have. Only a discriminated union has several."""
+        return [cls]
+
+    @classmethod
+    def variant_for(cls, given: Mapping[str, Any]) -> type["Section"]:
+        """Returns the one of `variants` that these keys choose."""
+        return cls

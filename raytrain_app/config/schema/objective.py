@@ -1,79 +1,178 @@
-"""The keys of the job file's `objective` section. `kinds.py` says which objective takes which."""
+"""The job file's `objective` section: a union of each objective's own settings, discriminated by `kind`."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from raytrain_app.config.registry import OBJECTIVES, ObjectiveKind
+from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.config.schema.data import JUDGING_KEYS, DataSection
 from raytrain_app.config.schema.fields import Section, Text, field, where
 from raytrain_app.errors import either
 
+if TYPE_CHECKING:
+    from raytrain_app.config.schema.job import Job
+
 ObjectiveName = Annotated[str, where(lambda name: name in OBJECTIVES)]
-_Positive = Annotated[float, Field(gt=0, le=1e6)] | None
-_Weight = Annotated[float, Field(ge=0, le=1e6)] | None
-_MODEL = "a hub name, a folder or a URI"
-OTHER_MODELS = ("reference", "teacher")
-MOST_CLASSES = 25_000
-_Names = Annotated[list[Text | int], Field(min_length=2, max_length=MOST_CLASSES)]
-_Labels = Annotated[_Names, where(lambda labels: len(set(map(str, labels))) == len(labels))] | None
+Positive = Annotated[float, Field(gt=0, le=1e6)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+MODEL_LOCATION = "a hub name, a folder or a URI"
+OTHER_MODELS = ("reference", "teacher")  # the keys that name a frozen model
+# What the model's head gives: the next token's logits, one score for a text, or a logit for each class.
+HeadKind = Literal["tokens", "score", "classes"]
+MODEL_NAMES: dict[HeadKind, str] = {"tokens": "a language model", "score": "a reward model", "classes": "a classifier"}
+# What a row holds: one right reply, a better and a worse reply, a reply that is good or bad, or a class.
+RowKind = Literal["replies", "pairs", "unpaired_preferences", "classes"]
 
 
-class ObjectiveSection(Section):
-    """A key that is null has the objective's own default."""
+class ObjectiveSettings(Section):
+    """The base of each objective's settings. Its class attributes are all that the driver needs without torch.
+
+    A key that is null has its default.
+    """
 
     kind: ObjectiveName = field("sft", either(OBJECTIVES))
-    beta: _Positive = field(None, "a number above 0, such as 0.1")
-    loss: Literal["sigmoid", "ipo", "hinge"] | None = field(None, "sigmoid, ipo or hinge")
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = field(None, "a number from 0 to below 0.5")
-    sft_weight: _Weight = field(None, "a number from 0 up")
-    margin: _Weight = field(None, "a number from 0 up")
-    desirable_weight: _Positive = field(None, "a number above 0")
-    undesirable_weight: _Positive = field(None, "a number above 0")
-    temperature: Annotated[float, Field(ge=0.01, le=100)] | None = field(None, "a number from 0.01 to 100")
-    labels: _Labels = field(None, f"a list of 2 to {MOST_CLASSES:,} different names or whole numbers")
-    reference: Text | None = field(None, _MODEL)
-    teacher: Text | None = field(None, _MODEL)
-    revision: Text | None = field(None, "a branch, tag or commit of the reference or teacher, in quotes")
+
+    implementation: ClassVar[str]  # the import path of its `Objective`
+    title: ClassVar[str]
+    head: ClassVar[HeadKind] = "tokens"
+    rows: ClassVar[RowKind] = "replies"
+    row_name: ClassVar[str] = "example"
+    batch_source: ClassVar[str] = "rows"  # a key of `BATCH_SOURCES`
+    judging_keys: ClassVar[tuple[str, ...]] = ()  # those of `JUDGING_KEYS` that it reads
+    unread_keys: ClassVar[tuple[str, ...]] = ()  # the other keys of `data` that it refuses
+    keys_to_use: ClassVar[str] = ""  # what to use in their place
+    metrics: ClassVar[tuple[str, ...]] = ()  # what each step and evaluation reports beside the loss
+    eval_only_metrics: ClassVar[tuple[str, ...]] = ()
+    lower_is_better: ClassVar[tuple[str, ...]] = ()  # for its other metrics, higher is better
+    default_learning_rate: ClassVar[float | None] = None  # for full tuning, if it is not that of supervised tuning
+    uses_dropout: ClassVar[bool] = True
+    uses_reference: ClassVar[bool] = False  # whether it compares the model with a frozen reference
+    is_cross_entropy: ClassVar[bool] = False  # any other loss is a difference of sums, which loses more digits
+    extra_passes: ClassVar[int] = 0  # forward passes without gradients in each step, over as many tokens as its own
+
+    @classmethod
+    def variants(cls) -> list[type[Section]]:
+        return list(map(settings_class, OBJECTIVES))
+
+    @classmethod
+    def variant_for(cls, given: Mapping[str, Any]) -> type[Section]:
+        kind = given.get("kind", "sft")
+        return settings_class(kind) if isinstance(kind, str) and kind in OBJECTIVES else ObjectiveSettings
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_its_variant(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        if cls is not ObjectiveSettings or not isinstance(given, Mapping):
+            return validate(given)
+        variant = cls.variant_for(given)
+        if variant is ObjectiveSettings:
+            return validate({"kind": given["kind"]})  # which reports the unknown kind
+        return variant.model_validate(_own_keys(given, variant))
 
     @property
-    def traits(self) -> ObjectiveKind:
-        return OBJECTIVES[self.kind]
+    def model_name(self) -> str:
+        return MODEL_NAMES[self.head]
 
     @property
-    def values(self) -> dict[str, Any]:
-        """The value of each key that this objective takes."""
-        return {**self.traits.defaults, **self.model_dump(include=set(self.traits.defaults), exclude_none=True)}
+    def generates(self) -> bool:
+        return self.head == "tokens"
+
+    @property
+    def eval_metrics(self) -> tuple[str, ...]:
+        return (*self.metrics, *self.eval_only_metrics)
 
     @property
     def class_names(self) -> list[str]:
-        return list(map(str, self.labels or ()))
+        """The names of the head's classes, if it has classes and they are known."""
+        return []
 
     @property
     def other_model(self) -> tuple[str, str] | None:
         """The key and the location of the reference or teacher that the job names."""
-        return next(((f"objective.{key}", path) for key in OTHER_MODELS if (path := getattr(self, key))), None)
+        for key in OTHER_MODELS:
+            location = getattr(self, key, None)
+            if location:
+                return f"objective.{key}", location
+        return None
+
+    @property
+    def other_revision(self) -> str | None:
+        return getattr(self, "revision", None)
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """The value of each key, except those that say where a model is."""
+        return self.model_dump(exclude={"kind", "revision", *OTHER_MODELS})
 
     def describe(self) -> str:
         """Describes the objective for the report and the model card, without naming any location."""
-        shown = {key: value for key, value in self.values.items() if value and key not in OTHER_MODELS}
-        if self.labels:
-            shown = {"classes": len(self.labels)}
-        listed = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in shown.items())
-        return f"{self.traits.title} ({listed})" if listed else self.traits.title
+        shown = [f"{key.replace('_', ' ')} {value}" for key, value in self.hyperparameters.items() if value]
+        return f"{self.title} ({', '.join(shown)})" if shown else self.title
+
+    def wanted_columns(self, data: DataSection) -> list[tuple[str, ...]]:
+        """Returns the sets of columns that this objective reads, besides those of the usual forms."""
+        return []
+
+    def check_job(self, job: "Job") -> None:
+        """Raises `ValueError` if another section of the job does not suit this objective."""
+        for key in JUDGING_KEYS:
+            if key not in self.judging_keys and job.data.is_set_anywhere(key):
+                readers = either(name for name in OBJECTIVES if key in settings_class(name).judging_keys)
+                raise ValueError(f"data.{key}: {self.kind} does not read it; remove it, or set objective to {readers}.")
+        for key in self.unread_keys:
+            if job.data.is_set_anywhere(key):
+                raise ValueError(f"data.{key}: {self.kind} does not read it; use {self.keys_to_use}.")
+        if job.eval.metrics and not self.generates:
+            raise ValueError(f"eval.metrics: {self.model_name} generates nothing; remove them.")
+
+
+class OtherModelSettings(ObjectiveSettings):
+    """The settings of an objective that can name a reference or a teacher."""
+
+    revision: Text | None = field(None, "a branch, tag or commit of the reference or teacher, in quotes")
 
     @model_validator(mode="after")
-    def _has_only_its_own_keys(self) -> "ObjectiveSection":
-        for key in self.model_dump(exclude={"kind", "revision", *self.traits.defaults}, exclude_none=True):
-            takers = either(name for name, kind in OBJECTIVES.items() if key in kind.defaults)
-            raise ValueError(f"objective.{key}: {self.kind} has no such setting; remove it, or use the kind {takers}.")
+    def _revision_has_a_model(self) -> "OtherModelSettings":
         if self.revision and not self.other_model:
             raise ValueError("objective.revision: no reference or teacher is named; for the base, use model.revision.")
-        if self.label_smoothing and self.loss not in (None, "sigmoid"):
-            raise ValueError(f"objective.label_smoothing: the {self.loss} loss has none; use 0, or the sigmoid loss.")
-        if self.teacher and (self.sft_weight or 0) > 1:
-            raise ValueError("objective.sft_weight: with a teacher, it is a share of the loss; use 0 to 1.")
         return self
 
 
-def objective_settings(objective: str | ObjectiveSection) -> ObjectiveSection:
-    return ObjectiveSection(kind=objective) if isinstance(objective, str) else objective
+def settings_class(kind: str) -> type[ObjectiveSettings]:
+    return _class_at(OBJECTIVES[kind])
+
+
+def default_settings(kind: str) -> ObjectiveSettings:
+    return settings_class(kind)(kind=kind)
+
+
+@cache
+def _class_at(path: str) -> type[ObjectiveSettings]:
+    return resolve_name(path)
+
+
+def _own_keys(given: Mapping[str, Any], variant: type[Section]) -> dict[str, Any]:
+    """Drops the keys that are null, and refuses any other that belongs to another kind."""
+    own = {}
+    for key, value in given.items():
+        if key in variant.model_fields:
+            if value is not None:
+                own[key] = value
+            continue
+        kinds = [kind for kind in OBJECTIVES if key in settings_class(kind).model_fields]
+        if not kinds:
+            own[key] = value  # so that it is reported as unknown
+        elif value is not None:
+            kind = given.get("kind", "sft")
+            raise ValueError(
+                f"objective.{key}: {kind} has no such setting; remove it, or use the kind {either(kinds)}."
+            )
+    return own
+
+
+def objectives_for(*rows: RowKind) -> list[str]:
+    """Returns the names of the objectives that read these kinds of row."""
+    return [name for name in OBJECTIVES if settings_class(name).rows in rows]

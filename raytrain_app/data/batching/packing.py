@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrain_app.data.batching.prefixes import unshared_suffixes
-from raytrain_app.data.examples import Example, inseparable
+from raytrain_app.data.examples import Example, micro_batch_groups
 
 Pack = list[Example]
 
@@ -60,7 +60,7 @@ def assign_to_ranks(
         first, *rest = [(each.example, each.shared) for each in unshared_suffixes(group, share and len(group) > 1)]
         return _Item(group, load_of([first, *rest]), load_of([(first[0], min(shared, first[0].tokens)), *rest]))
 
-    groups = inseparable(examples)
+    groups = micro_batch_groups(examples)
     suffixes = unshared_suffixes([group[0] for group in groups], share)
     common = min((suffix.shared for suffix in suffixes[1:]), default=0)
     by_cost = sorted((item_of(suffix.index, common) for suffix in suffixes), key=lambda item: -item.alone.cost)

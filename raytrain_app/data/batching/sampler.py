@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.config.schema.job import Job, listed
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
 
 MAX_REPEATED_ROWS = 100_000_000  # that `repeat` may add to an epoch, whose order every worker holds

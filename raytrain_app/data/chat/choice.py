@@ -5,7 +5,7 @@ import re
 from importlib import resources
 from typing import Any
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage.location import Location

@@ -2,7 +2,7 @@
 
 import re
 
-from raytrain_app.config.schema.job import DataSection, listed
+from raytrain_app.config.schema.data import DataSection, listed
 
 _BEFORE = (
     "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}\n"

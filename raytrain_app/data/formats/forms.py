@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from raytrain_app.config.schema.job import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
+from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
 from raytrain_app.data.formats.misfits import PAIRS, is_marked_bad, refuse_preferences, unused_columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raytrain_app.config.registry import objectives_for
+from raytrain_app.config.schema.objective import objectives_for
 from raytrain_app.data.rows import Cells, UnfitJob
 from raytrain_app.errors import either
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from raytrain_app.config.registry import objectives_for
+from raytrain_app.config.schema.objective import objectives_for
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import unpacked, without_last_reply
 from raytrain_app.data.examples import Role
@@ -43,7 +43,7 @@ def encode_pair(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     return encode_replies(encoder, form, replies, (Role.CHOSEN, Role.REJECTED), columns)
 
 
-def encode_verdict(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
+def encode_unpaired(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     role = Role.DESIRABLE if _is_good(encoder.forms, Cells(columns)) else Role.UNDESIRABLE
     form, reply = read_reply(encoder.forms, Cells(columns))
     return encode_replies(encoder, form, [reply], [role], columns)
@@ -205,7 +205,7 @@ def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
     if is_a_pair(forms, cells):
         kind = f"a preference pair, which is for {either(objectives_for('pairs'))}"
     elif any(folded(str(cells[name])) in _GOOD for name in VERDICTS):
-        kind = f"one labelled reply, which is for {either(objectives_for('verdicts'))}"
+        kind = f"one labelled reply, which is for {either(objectives_for('unpaired_preferences'))}"
     else:
         try:
             forms.read(cells.columns)

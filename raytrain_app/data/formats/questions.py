@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.config.schema.job import DataSection, listed
+from raytrain_app.config.schema.data import DataSection, listed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
 from raytrain_app.data.formats.forms import (

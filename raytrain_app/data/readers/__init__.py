@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
-from raytrain_app.config.schema.job import Sources, SourceSection, listed
+from raytrain_app.config.schema.data import Sources, SourceSection, listed
 from raytrain_app.data.batching.sampler import MAX_REPEATED_ROWS, check_repeats
 from raytrain_app.data.readers import formats
 from raytrain_app.data.readers.columnar import read_columnar

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data import rows
 from raytrain_app.data.rows import folded
 from raytrain_app.errors import JobError, counted, first_line

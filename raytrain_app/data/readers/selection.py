@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from raytrain_app.config.schema.job import Job, traits_of
 from raytrain_app.data.chat.reading import unpacked
 from raytrain_app.data.examples import IGNORED, Example, Tokens
 from raytrain_app.data.formats.forms import Forms, column_names
@@ -47,14 +46,6 @@ class ClassExample(Example):
 
     def marked_tokens(self) -> list[tuple[int, bool]]:
         return [] if self.images else [(token, False) for token in self.input_ids.tolist()]
-
-
-def more_columns(job: Job) -> list[tuple[str, ...]]:
-    """Returns the sets of columns that the job's objective reads, besides those of the usual forms."""
-    if traits_of(job).rows != "classes":
-        return []
-    inputs = ("text", *references.CLASSIFIER_COLUMNS, *filter(None, [(job.data.image or "").strip("{ }")]))
-    return [(name, *label) for name in inputs for label in (["label"], [])]
 
 
 def label_of(forms: Forms, columns: Mapping[str, Any]) -> str:

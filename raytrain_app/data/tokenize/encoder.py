@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_arguments

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.examples import IGNORED, Example, Length, Tokens
 from raytrain_app.data.formats.forms import TOKENISED, Segments, Tokenised

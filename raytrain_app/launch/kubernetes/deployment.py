@@ -9,7 +9,7 @@ from typing import Any
 from raytrain_app.backends import backend_for
 from raytrain_app.config import yaml_text
 from raytrain_app.config.loading import MAX_JOB_BYTES
-from raytrain_app.config.schema.job import ClusterSection, Job, updated
+from raytrain_app.config.schema.job import ClusterSection, Job
 from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.kubernetes.sizes import PodSizes
@@ -59,14 +59,14 @@ class Deployment:
         cpus = _CPUS_PER_WORKER[device] * per_node if cluster.cpus == "auto" else cluster.cpus
         # A CPU node offers Ray only one CPU for each worker, so the workers can't tell what the pod has.
         threads = max(1, cpus // per_node) if device == "cpu" and parallel.threads == "auto" else parallel.threads
-        job = updated(job, parallel={"device": device, "workers": workers, "threads": threads})
+        job = job.derived(parallel={"device": device, "workers": workers, "threads": threads})
         sizes = PodSizes.of(job, per_node, planned)
         nodes = math.ceil(least / per_node), most // per_node
         return cls(job, _object_name(job.name), per_node, *nodes, cpus, sizes, tpus=tpus)
 
     def for_check(self) -> "Deployment":
         """Returns a deployment of the same pods that runs `raytrain check` once, under a different name."""
-        job = updated(without_data(self.job), parallel={"retries": 0})
+        job = without_data(self.job).derived(parallel={"retries": 0})
         return replace(self, job=job, name=_object_name(f"{job.name}-check"), command="check")
 
     @property

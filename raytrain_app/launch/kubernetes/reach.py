@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
-from raytrain_app.config.schema.job import Job, listed, model_locations
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.data.readers.finding.paths import is_on_hub
 from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Object

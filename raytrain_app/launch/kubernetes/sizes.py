@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, first_line
 from raytrain_app.planning.display import itemised
 from raytrain_app.planning.plan import PodNeeds
@@ -97,11 +97,11 @@ def _planned_needs(job: Job, workers: int) -> PodNeeds | None:
     """Plans the job for the pod's hardware, so that nothing depends on this machine's."""
     from raytrain_app.prepare.plan import make_plan
 
-    job = updated(job, cluster={"workers_per_node": workers})
+    job = job.derived(cluster={"workers_per_node": workers})
     if job.parallel.device != "cpu":
         return make_plan(job, _UNLIMITED_MEMORY).pod
     if job.train.precision == "auto":  # the larger of the two that a CPU may choose
-        job = updated(job, train={"precision": "fp32"})
+        job = job.derived(train={"precision": "fp32"})
     fastest = make_plan(job, _UNLIMITED_MEMORY).pod
     if fastest is None or job.cluster.memory == "auto" or number_of(job.cluster.memory) >= fastest.memory_bytes:
         return fastest

@@ -9,7 +9,8 @@ import zipfile
 from pathlib import Path
 
 from raytrain_app.config import yaml_text
-from raytrain_app.config.schema.job import Job, SourceSection, listed, updated
+from raytrain_app.config.schema.data import SourceSection, listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import SUFFIXES
@@ -18,7 +19,6 @@ from raytrain_app.data.readers import Data, check_first_rows, open_sources
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.readers.image_folders import FORMAT as IMAGE_FOLDER
 from raytrain_app.data.readers.selection import split_and_selection
-from raytrain_app.data.tokenize.class_rows import more_columns
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.portable_job import model_folders, portable_settings
 from raytrain_app.reporting.events import Notice, Report
@@ -40,12 +40,12 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
     for key, folder in model_folders(job).items():
         folder = folder if folder.startswith(("~", "file://")) else str(Path(folder).absolute())
         section, _, name = key.partition(".")
-        job = updated(job, **{section: {name: folder}})
+        job = job.derived(**{section: {name: folder}})
         report(Notice(f"{key}: models are not sent, so every node needs {folder}."))
     files: dict[str, Path] = {}
     for key in ("train", "eval"):
         sources = [_add_source(job, key, source, files, report) for source in listed(getattr(job.data, key))]
-        job = updated(job, data={key: sources or None})
+        job = job.derived(data={key: sources or None})
 
     for name in (metric.partition(":")[0].partition(".")[0] for metric in job.eval.metrics if ":" in metric):
         files |= {str(path): path for path in (Path(f"{name}.py"), *Path(name).rglob("*.py")) if path.is_file()}
@@ -70,7 +70,7 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
         report(Notice(f"data.{key}: {source.path} is not on this machine, so the cluster's head needs it."))
         return source
     forms = Forms(job.data, source)
-    wanted = [*forms.wanted_columns(), *more_columns(job)]
+    wanted = [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
     check_first_rows(f"data.{key}", source, wanted)
     data = open_sources(f"data.{key}", source, wanted)
     for note in data.notes:
@@ -93,7 +93,7 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
 
 def _add_images(job: Job, data: Data, forms: Forms, files: dict[str, Path]) -> dict[str, str]:
     """Adds the local images that rows name by relative paths, and returns the key that finds them on the cluster."""
-    usual = references.CLASSIFIER_COLUMNS if more_columns(job) else references.COLUMNS
+    usual = references.CLASSIFIER_COLUMNS if job.objective_settings.wanted_columns(job.data) else references.COLUMNS
     roots = set()
     is_strict = job.data.bad_rows != "skip"
     for path, file in files_named(data, [forms], usual, is_strict) if job.model.vision != "none" else ():

@@ -1,63 +1,48 @@
-"""Architectures: all that differs between kinds of model. `architecture_of` chooses one from the model's config."""
+"""Model kinds: all that differs between kinds of model. `base.py` has their protocol, and `choice.py` applies a job."""
 
-from typing import Any, Protocol
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-import torch
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
-from raytrain_app.data.tokenize.encoder import RowEncoder
-from raytrain_app.model.images import sees_images
-from raytrain_app.model.kinds.causal import Decoder
-from raytrain_app.model.kinds.classifiers import (
-    DecoderClassifier,
-    EncoderClassifier,
-    ImageClassifier,
-    is_an_encoder,
-)
-from raytrain_app.model.kinds.encoder_decoder import EncoderDecoder
-from raytrain_app.model.kinds.heads import classifies_images, gives_classes, gives_scores
-from raytrain_app.model.kinds.scoring import ScoringDecoder, ScoringEncoderDecoder
-from raytrain_app.model.kinds.vision_language import VisionLanguage
-from raytrain_app.model.packed.micro_batch import Collator
+if TYPE_CHECKING:
+    from raytrain_app.model.kinds.base import ModelKind
 
-
-class Architecture(Protocol):
-    rows: type[RowEncoder]
-    packed_collator: type[Collator]
-    unpacked_collator: type[Collator]
-    can_share_prefixes: bool
-    cannot_split: str | None  # why context parallelism can't split an example
-    padding_side: str  # of a batch of prompts
-    task: str  # as in AutoModelFor{task}
-    peft_task: str | None
-    pipeline_tag: str | None  # for the model card
-
-    def auto_class(self, config: Any) -> Any:
-        """Returns the `transformers` class that builds this config with its head."""
-
-    def check_masking(self, model: Any, tokens: torch.Tensor) -> None:
-        """Raises `JobError` if the model would see its own targets. tokens: [1, length]."""
-
-    def prompt_positions(self, prompt_tokens: int) -> int:
-        """Returns how many of the decoder's positions a prompt takes up."""
-
-    def new_tokens(self, generated: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
-        """Returns the replies within what `generate` returned: [prompts, length]."""
+# A config is of the first kind that matches it. These are import paths, since the kinds use most of this package.
+KINDS = [
+    "raytrain_app.model.kinds.classifiers.images:ImageClassifier",
+    "raytrain_app.model.kinds.classifiers.text:EncoderClassifier",
+    "raytrain_app.model.kinds.classifiers.text:DecoderClassifier",
+    "raytrain_app.model.kinds.vision_language:VisionLanguage",
+    "raytrain_app.model.kinds.reward:EncoderDecoderRewardModel",
+    "raytrain_app.model.kinds.reward:DecoderRewardModel",
+    "raytrain_app.model.kinds.encoder_decoder:EncoderDecoder",
+    "raytrain_app.model.kinds.causal:Causal",
+]
 
 
-def architecture_of(config: Any) -> Architecture:
-    if classifies_images(config):
-        return ImageClassifier()
-    if gives_classes(config):
-        return EncoderClassifier() if is_an_encoder(config) else DecoderClassifier()
-    if sees_images(config):
-        return VisionLanguage()
-    if gives_scores(config):
-        return ScoringEncoderDecoder() if config.is_encoder_decoder else ScoringDecoder()
-    return EncoderDecoder() if config.is_encoder_decoder else Decoder()
+def kind_of(config: PretrainedConfig) -> "ModelKind":
+    """Returns a config's kind. No other code inspects a config for its kind."""
+    return next(kind for kind in map(_kind_at, KINDS) if kind.matches(config))
 
 
-def collator_for(config: Any, device: torch.device, packed: bool = True, **options: Any) -> Collator:
-    """Returns the collator for a model. `options` are the optional fields of `Collator`."""
-    architecture = architecture_of(config)
-    collator = architecture.packed_collator if packed else architecture.unpacked_collator
-    return collator(config, architecture.rows.example_class, device, **options)
+def input_layer(model: PreTrainedModel) -> Any:
+    """Returns the table of token embeddings, or None if the model reads no tokens."""
+    return model.get_input_embeddings() if kind_of(model.config).reads_tokens else None
+
+
+def output_layer(model: PreTrainedModel) -> Any:
+    """Returns a language model's head, or the layer that gives the score or the classes."""
+    return kind_of(model.config).output_layer(model)
+
+
+def pooling_heads(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Returns the modules that turn hidden states into a score or classes, by name. A language model has none."""
+    return kind_of(model.config).pooling_heads(model)
+
+
+@cache
+def _kind_at(path: str) -> "ModelKind":
+    return resolve_name(path)()

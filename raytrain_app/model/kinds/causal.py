@@ -1,7 +1,7 @@
 """Decoder-only models, such as Llama and GPT-2."""
 
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PretrainedConfig,
 )
 
 from raytrain_app.data.batching.packing import Pack
@@ -17,9 +18,9 @@ from raytrain_app.data.batching.prefixes import places, unshared_suffixes
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.errors import JobError
+from raytrain_app.model.kinds.base import ModelKind
 from raytrain_app.model.packed.attention.windows import chunk_size
 from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
-from raytrain_app.model.packed.unpacked import UnpackedCollator
 from raytrain_app.parallel.slices import Slices
 
 
@@ -43,16 +44,16 @@ class DecoderCollator(Collator):
         return self._with_targets(inputs, pack, slices, in_pack)
 
 
-class Decoder:
-    rows: type[RowEncoder] = DecoderRows
-    packed_collator: type[Collator] = DecoderCollator
-    unpacked_collator: type[Collator] = UnpackedCollator
-    cannot_split: str | None = None
+class Causal(ModelKind):
+    rows: ClassVar[type[RowEncoder]] = DecoderRows
+    packed_collator: ClassVar[type[Collator]] = DecoderCollator
     can_share_prefixes = True
-    padding_side = "left"
     task = "CausalLM"
-    peft_task: str | None = "CAUSAL_LM"
-    pipeline_tag: str | None = "text-generation"
+    peft_task = "CAUSAL_LM"
+    pipeline_tag = "text-generation"
+
+    def matches(self, config: PretrainedConfig) -> bool:
+        return True
 
     def auto_class(self, config: Any) -> Any:
         has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
@@ -67,15 +68,9 @@ class Decoder:
         first, second = (model(input_ids=row, use_cache=False).logits[0, :half] for row in (tokens, changed))
         if (first - second).norm() > 1e-4 * first.norm():
             raise JobError(
-                "model.path: this model's tokens see the ones after them, so it would read its own targets; "
+                "model.path: this model's attention is not causal, so it would read its own targets; "
                 "use a decoder or an encoder-decoder."
             )
-
-    def prompt_positions(self, prompt_tokens: int) -> int:
-        return prompt_tokens
-
-    def new_tokens(self, generated: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
-        return generated[:, prompt_tokens:]
 
 
 def _has_optional_images(config: Any) -> bool:

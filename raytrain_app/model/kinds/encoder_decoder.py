@@ -1,19 +1,19 @@
 """Encoder-decoder models, such as T5."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, PretrainedConfig
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.batching.prefixes import shared_sources
 from raytrain_app.data.examples import IGNORED, Tokens
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.data.tokenize.encoder_decoder import EncoderDecoderRows
+from raytrain_app.model.kinds.base import ModelKind
 from raytrain_app.model.packed.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
-from raytrain_app.model.packed.unpacked import UnpackedCollator
 from raytrain_app.parallel.slices import Slices
 
 
@@ -43,22 +43,20 @@ class EncoderDecoderCollator(Collator):
         return np.append(start, np.where(labels == IGNORED, config.pad_token_id, labels)[:-1])
 
 
-class EncoderDecoder:
-    rows: type[RowEncoder] = EncoderDecoderRows
-    packed_collator: type[Collator] = EncoderDecoderCollator
-    unpacked_collator: type[Collator] = UnpackedCollator
-    cannot_split: str | None = None
-    can_share_prefixes = False  # each source token sees the whole source
+class EncoderDecoder(ModelKind):
+    """It shares no prefixes, since each source token sees the whole source."""
+
+    rows: ClassVar[type[RowEncoder]] = EncoderDecoderRows
+    packed_collator = EncoderDecoderCollator
     padding_side = "right"
     task = "Seq2SeqLM"
-    peft_task: str | None = "SEQ_2_SEQ_LM"
-    pipeline_tag: str | None = None
+    peft_task = "SEQ_2_SEQ_LM"
+
+    def matches(self, config: PretrainedConfig) -> bool:
+        return config.is_encoder_decoder
 
     def auto_class(self, config: Any) -> Any:
         return AutoModelForSeq2SeqLM
-
-    def check_masking(self, model: Any, tokens: torch.Tensor) -> None:
-        """The source holds no targets, so the encoder may see all of it."""
 
     def prompt_positions(self, prompt_tokens: int) -> int:
         return 0

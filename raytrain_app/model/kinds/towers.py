@@ -12,7 +12,7 @@ from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
 from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.kinds.heads import classifies_images, output_layer
+from raytrain_app.model.kinds import kind_of, output_layer
 from raytrain_app.model.load.building import auto_class, meta_model
 from raytrain_app.model.load.files import Files
 from raytrain_app.model.load.source import ModelSource
@@ -22,7 +22,7 @@ _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
 
 def text_modules(model: Any) -> set[str]:
     """Returns the names of the modules that are not part of a tower or its projector."""
-    if classifies_images(model.config):
+    if not kind_of(model.config).reads_tokens:
         return {name for name, _ in model.named_modules()}
     inside = set(model.modules())
     if "text_config" in model.config.sub_configs and not model.config.is_encoder_decoder:

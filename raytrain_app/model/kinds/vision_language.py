@@ -1,27 +1,41 @@
 """Vision-language models: a decoder in which the features of images take the place of some tokens' embeddings."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.data.examples import ImageFile
+from raytrain_app.data.examples import Example, ImageFile
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.images.decoding import decode
-from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.errors import JobError, first_line
+from raytrain_app.model.images import READING
+from raytrain_app.model.images.batch_norm import freeze_statistics
 from raytrain_app.model.images.pixels import Pixels, Tensors
 from raytrain_app.model.images.processor import TYPE_IDS, Processor
-from raytrain_app.model.kinds.causal import Decoder, DecoderCollator
+from raytrain_app.model.images.trial import noise_png, with_an_image
+from raytrain_app.model.kinds import output_layer
+from raytrain_app.model.kinds.causal import Causal, DecoderCollator
+from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention.spans import Span
-from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
+from raytrain_app.model.packed.micro_batch import MicroBatch
 from raytrain_app.model.packed.unpacked import UnpackedCollator
 from raytrain_app.model.parts import parameters_of_function
+from raytrain_app.model.verify.narrowing import VOCABULARY
 
 
 def own_image_inputs(config: Any, images: Sequence[ImageFile], input_ids: torch.Tensor) -> Tensors:
@@ -38,7 +52,7 @@ class ImageChatCollator(DecoderCollator):
         model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
         if model_class and "token_type_ids" in parameters_of_function(model_class.forward):  # as in Gemma 3
             batch.inputs["spans"].add_full_attention(list(self._image_spans(pack)), self.device)
-        return replace(batch, pixels=Pixels.from_one_task(partial(self._image_inputs, pack, self._number_positions)))
+        return replace(batch, pending=Pixels.from_one_task(partial(self._image_inputs, pack, self._number_positions)))
 
     def _image_spans(self, pack: Pack) -> Iterator[Span]:
         """Yields a span for each run of image tokens, all of which see each other."""
@@ -80,18 +94,101 @@ class UnpackedImageChatCollator(UnpackedCollator):
             return batch
         tokens = torch.tensor(example.input_ids).long()[None]
         return replace(
-            batch, pixels=Pixels.from_one_task(partial(own_image_inputs, self.config, example.images, tokens))
+            batch, pending=Pixels.from_one_task(partial(own_image_inputs, self.config, example.images, tokens))
         )
 
 
-class VisionLanguage(Decoder):
-    rows: type[RowEncoder] = ImageChatRows
-    packed_collator: type[Collator] = ImageChatCollator
-    unpacked_collator: type[Collator] = UnpackedImageChatCollator
-    can_share_prefixes = False  # the same tokens stand for different images
-    cannot_split: str | None = "the model puts an image's features into the whole of its example"
-    task = "ImageTextToText"
-    pipeline_tag: str | None = "image-text-to-text"
+class VisionLanguageWithLoss(ModelWithLoss):
+    def __init__(self, model: PreTrainedModel, packed: bool) -> None:
+        super().__init__(model, packed)
+        freeze_statistics(model)
 
-    def auto_class(self, config: Any) -> Any:
+    def generate(self, **inputs: Any) -> torch.Tensor:
+        if "pixel_values" in inputs:
+            inputs["pixel_values"] = inputs["pixel_values"].to(output_layer(self.model).weight.dtype)
+        return super().generate(**inputs)
+
+
+class VisionLanguage(Causal):
+    rows = ImageChatRows
+    packed_collator = ImageChatCollator
+    unpacked_collator = UnpackedImageChatCollator
+    root = VisionLanguageWithLoss
+    can_share_prefixes = False  # the same tokens stand for different images
+    cannot_split = "the model puts an image's features into the whole of its example"
+    cannot_compile = "this model reads images"
+    # Whether an image's tokens fit in a window decides how they attend, and a tower's windows follow its patches.
+    sizes_kept_in_trials = ("sliding_window", "window_size")
+    task = "ImageTextToText"
+    has_peft_auto_class = False
+    pipeline_tag = "image-text-to-text"
+
+    def matches(self, config: PretrainedConfig) -> bool:
+        return hasattr(config, READING)
+
+    def notes(self, job: Job, source: ModelSource) -> list[str]:
+        if source.trains_tower:
+            return []
+        return ["The vision tower and its projector are frozen. To train them too, set model.vision: train."]
+
+    def trainable_tokens(self, source: ModelSource, token_ids: Iterable[int]) -> set[int]:
+        return set(token_ids) - {source.config().image_token_id}  # an image's features take its place
+
+    def auto_class(self, config: PretrainedConfig) -> Any:
         return AutoModelForImageTextToText
+
+    def skippable_parameters(self, model: PreTrainedModel) -> set[torch.nn.Parameter]:
+        return tower_parameters(model)  # a rank without images skips the tower
+
+    def attention_setting(self, name: str) -> dict[str, str]:
+        return {"text_config": name}  # the tower keeps its own
+
+    def prepare_to_train(self, model: PreTrainedModel, source: ModelSource) -> None:
+        if source.trains_tower:
+            model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
+
+    def prompt_inputs(
+        self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: torch.Tensor
+    ) -> Tensors:
+        images = [image for prompt in prompts for image in getattr(prompt, "images", ())]
+        return own_image_inputs(config, images, input_ids) if images else {}
+
+    def configs_to_try(self, config: PretrainedConfig) -> list[tuple[PretrainedConfig, bool]]:
+        """Tries images on the first layers only, since they change nothing in the later ones."""
+        text_only = copy.deepcopy(config)
+        delattr(text_only, READING)
+        return [(config, True), (text_only, False)]
+
+    def trial_examples(self, narrow_model: PreTrainedModel, examples: list[Example]) -> list[Example]:
+        """Readies the narrow copy for images, and gives each example but the first one."""
+        narrow = narrow_model.config
+        narrow.image_token_id = VOCABULARY - 1
+        for parameter in tower_parameters(narrow_model):
+            parameter.requires_grad = False
+        first, *later = examples
+        later = [with_an_image(narrow, example, noise_png(224, 56 + 28 * at, at)) for at, example in enumerate(later)]
+        try:
+            with torch.no_grad():
+                self.own_logits(narrow_model, later[0])
+        except ValueError as error:
+            if Processor.of(narrow).changes == "{}":
+                raise
+            raise JobError(
+                f"model.processor: the model refuses what the processor then makes ({first_line(error)}); "
+                "change the image's size and its number of tokens together."
+            ) from None
+        return [first, *later]
+
+    def tower_example(self, config: PretrainedConfig, example: Example) -> Example:
+        return with_an_image(config, example, noise_png(56, 56))
+
+    def own_inputs(self, config: PretrainedConfig, example: Example) -> dict[str, Any]:
+        inputs = super().own_inputs(config, example)
+        if example.images:
+            inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
+        return inputs
+
+
+def _needing_a_gradient(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+    """Gives a rank without images the same backward pass as the others, or its collectives would be out of order."""
+    return embeddings + embeddings.new_zeros((), requires_grad=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.model.kinds.heads import new_head_weights, output_layer
+from raytrain_app.model.kinds import output_layer
 from raytrain_app.model.load.building import empty_model, meta_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.load.weight_files import WeightFiles
@@ -33,7 +33,7 @@ class Base:
             files.dequantize(source.quantization, dtype, any(isinstance(each, Conv1D) for each in model.modules()))
         last = set(output_layer(model).parameters()) if source.has_new_classes else set()
         replaced = [name for name, parameter in model.named_parameters() if parameter in last]
-        head = new_head_weights(model, source.seed)
+        head = source.kind.new_head_weights(model, source.seed)
         return cls(model, Weights(files, model, bool(source.added_ids), head, replaced), source)
 
     def fill_buffers(self, computed: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:

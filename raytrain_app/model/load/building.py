@@ -5,15 +5,11 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
-from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds import kind_of
 
 
 def auto_class(config: Any) -> Any:
-    return architecture_of(config).auto_class(config)
-
-
-def has_experts(config: Any) -> bool:
-    return any("experts" in name and value for name, value in config.get_text_config().to_dict().items())
+    return kind_of(config).auto_class(config)
 
 
 def random_model(

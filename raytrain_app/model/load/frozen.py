@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raytrain_app.config.schema.job import Job, ModelSection, updated
+from raytrain_app.config.schema.job import JobT, ModelSection
 from raytrain_app.model.load.source import ModelSource
 
 
@@ -17,7 +17,10 @@ class FrozenModel:
     def is_teacher(self) -> bool:
         return self.key == "objective.teacher"
 
-    def job_like(self, job: Job) -> Job:
+    def job_like(self, job: JobT) -> JobT:
         """Returns a job that loads this model in the layout and precision of `job`."""
-        plain = updated(job, parallel={"wrap": "block", "reshard": True}, train={"compile": False, "balancing_loss": 0})
-        return plain.model_copy(update={"model": self.model})
+        return job.derived(
+            model=dict(self.model) | {"vision": "none", "batch_norm": "frozen"},
+            parallel={"wrap": "block", "reshard": True},
+            train={"compile": False, "balancing_loss": 0.0},
+        )

@@ -7,34 +7,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, GenerationConfig
 
-from raytrain_app.config.schema.job import Job, ModelSection, traits_of
-from raytrain_app.config.schema.objective import objective_settings
-from raytrain_app.data.formats.labels import keeps
-from raytrain_app.data.images.decoding import require_pillow
+from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, first_line, suggest
-from raytrain_app.model.images import has_vision_tower
 from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.kinds.heads import (
-    as_classifier,
-    as_reward_model,
-    class_names,
-    classifies_images,
-    gives_classes,
-    gives_scores,
-    pad_id_for_head,
-)
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.files import ADAPTER, MODEL, MODEL_CONFIG, Files, find_files
 from raytrain_app.model.load.files.folder import LABELS, TOKENIZER_FILES, matching
-from raytrain_app.model.load.random_weights import with_random_weights
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded, starting_files
 from raytrain_app.model.load.tokenizer import load_tokenizer
 from raytrain_app.model.transforms.quantization.published import refuse_unknown_format
+from raytrain_app.runs.migrations.rules import keeps_the_adapters_stop_tokens
 from raytrain_app.runs.record import TOKENISATION
+
+if TYPE_CHECKING:
+    from raytrain_app.model.kinds.base import ModelKind
 
 
 @dataclass(frozen=True)
@@ -65,6 +56,10 @@ class ModelSource:
         return config
 
     @property
+    def kind(self) -> "ModelKind":
+        return kind_of(self.config())
+
+    @property
     def adapter_ids(self) -> list[int]:
         """The tokens whose embeddings the starting adapter holds."""
         indices = self.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if self.adapter else None
@@ -86,8 +81,9 @@ class ModelSource:
     @property
     def has_a_scoring_adapter(self) -> bool:
         """Tells whether the job starts from an adapter that holds a head for this model's score or classes."""
-        if self.adapter and (LABELS in self.adapter.small or gives_classes(self.config())):
-            return LABELS in self.adapter.small and gives_classes(self.config()) and not self.has_new_classes
+        gives_classes = self.kind.head == "classes"
+        if self.adapter and (LABELS in self.adapter.small or gives_classes):
+            return LABELS in self.adapter.small and gives_classes and not self.has_new_classes
         return self.adapter is not None and self.adapter.read_json(ADAPTER.config).get("task_type") == "SEQ_CLS"
 
     @property
@@ -95,7 +91,7 @@ class ModelSource:
         """The classes of the head that the job starts from, in order."""
         if self.adapter and LABELS in self.adapter.small:
             return list(self.adapter.read_json(LABELS)["id2label"].values())
-        return class_names(self.config())
+        return self.kind.class_names(self.config())
 
     def base_config(self) -> Any:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
@@ -110,8 +106,7 @@ class ModelSource:
         return tokenizer
 
     def generation_settings(self) -> dict[str, Any]:
-        # A run with a `tokenisation` below 3 began without its adapter's stop tokens.
-        for files in (self.adapter if self.tokenisation >= 3 else None, self.files):
+        for files in (self.adapter if keeps_the_adapters_stop_tokens(self.tokenisation) else None, self.files):
             if files and "generation_config.json" in files.small:
                 return files.read_json("generation_config.json")
         return GenerationConfig.from_model_config(self.config()).to_diff_dict()
@@ -123,8 +118,8 @@ class ModelSource:
 
     def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
         config = self.config()
-        labels, text = tuple(class_names(config)), config.get_text_config()
-        if classifies_images(config):
+        labels, text = tuple(self.kind.class_names(config)), config.get_text_config()
+        if not self.kind.reads_tokens:
             return Vocabulary(None, 0, labels=labels, images=self.processor)
         pad_id = getattr(text, "pad_token_id", None)
         return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
@@ -151,55 +146,9 @@ def resolve_source(
     return _resolved(model, *starting_files(model, kind, recorded), recorded.tokenisation)
 
 
-def source_of(job: Job, weights: bool = True, recorded: Recorded = NEW_RUN) -> tuple[ModelSource, Any | None]:
-    """Returns `resolve_source` of the job's model, with the head that its objective trains, and any processor."""
-    source, tokenizer = _for_job(job, *resolve_source(job.model, weights, recorded))
-    return with_random_weights(source, job.seed) if job.model.weights == "random" else source, tokenizer
-
-
 def starting_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
     """Returns the model that training starts with, `init_from` included, without looking at its weights."""
     return _resolved(model, *starting_files(model, MODEL_CONFIG))
-
-
-def config_and_vocabulary(job: Job) -> tuple[Any, Vocabulary]:
-    """Returns the config and vocabulary that training starts with, `init_from` included. It reads no model weights."""
-    source, tokenizer = _for_job(job, *starting_source(job.model))
-    return source.config(), source.vocabulary(tokenizer)
-
-
-def _for_job(job: Job, source: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
-    source = _with_processor(job, _with_head(job, source, pad_id_for_head(tokenizer, source.tokenisation)))
-    return source, source.tokenizer() if source.processor else tokenizer
-
-
-def _with_head(job: Job, source: ModelSource, pad_id: int | None) -> ModelSource:
-    config, head = source.config(), traits_of(job).head
-    if head == "score":
-        return replace(source, settings=as_reward_model(source.settings, config, pad_id), seed=job.seed)
-    if head == "classes":
-        names = objective_settings(job.objective).class_names
-        settings = as_classifier(source.settings, config, pad_id, names)
-        return replace(source, settings=settings, seed=job.seed, has_new_classes=not keeps(names, source.known_classes))
-    key = "model.init_from" if job.model.init_from else "model.path"
-    if source.known_classes:
-        raise JobError(f"{key}: this is a classifier; set objective: classify, or give a language model.")
-    if gives_scores(config) or source.has_a_scoring_adapter:
-        raise JobError(f"{key}: this is a reward model, which generates nothing; give a language model.")
-    return source
-
-
-def _with_processor(job: Job, source: ModelSource) -> ModelSource:
-    config, model = source.config(), job.model
-    if not (classifies_images(config) or model.vision in ("frozen", "train")):
-        return source
-    if not (classifies_images(config) or has_vision_tower(config)):
-        raise JobError(f"model.vision: {source.files.location} has no vision tower; use auto, or another model.")
-    require_pillow()
-    token_id = -1 if classifies_images(config) else config.image_token_id
-    processor = Processor(source.files, json.dumps(model.processor), source.trust_remote_code, token_id)
-    processor.check()
-    return replace(source, processor=processor, trains_tower=model.vision == "train")
 
 
 def _resolved(

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.serving import default_system
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files.folder import parse_json
@@ -37,7 +37,7 @@ class Stage:
         data, model = job.data, job.model
         return cls(
             base=base,
-            is_classifier=traits_of(job).head == "classes",
+            is_classifier=job.objective_settings.head == "classes",
             system=default_system(data) or ("" if data.system == "" else None),
             chat_template=data.chat_template,
             chat_template_args=data.chat_template_args,

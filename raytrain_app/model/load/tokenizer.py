@@ -15,6 +15,8 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from raytrain_app.runs.migrations.rules import follows_tokenizer_json
+
 SETTINGS_FILE = "tokenizer_config.json"
 RULES_FILE = "tokenizer.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that both transformers 4 and 5 know
@@ -45,10 +47,14 @@ def load_tokenizer(folder: Path, added_tokens: Sequence[str], trust_remote_code:
 
 
 def load_base_tokenizer(folder: Path, trust_remote_code: bool, tokenisation: int) -> BaseTokenizer:
-    """Returns the tokenizer without the job's tokens. A run with a `tokenisation` below 3 keeps the family's class."""
+    """Returns the tokenizer without the job's tokens."""
     of_family = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     unchanged = BaseTokenizer(of_family, {})
-    if tokenisation < 3 or not (folder / RULES_FILE).exists() or not _has_replaceable_class(of_family):
+    if (
+        not follows_tokenizer_json(tokenisation)
+        or not (folder / RULES_FILE).exists()
+        or not _has_replaceable_class(of_family)
+    ):
         return unchanged
     settings, rules = read_settings(folder), json.loads((folder / RULES_FILE).read_bytes())
     if _splits_by(of_family, rules) or _overrides_rules(settings, rules):

@@ -6,19 +6,18 @@ import torch
 
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.model.transforms.quantization.choice import quantize_layers, scale_dtype_of
+from raytrain_app.model.transforms import transformed
+from raytrain_app.model.transforms.base import Build, Purpose
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.parallel.sharding import allocate_parameters
 
 
 @torch.no_grad()
 def load_for_inference(source: ModelSource, method: TuningMethod, dtype: torch.dtype, device: torch.device) -> Any:
-    """Returns the model that a job starts from, with its adapter and its quantised layers if it has them."""
+    """Returns the model that a job starts from, with any adapter."""
     base = Base.of(source)
     model = base.model
-    quantized = method.quantized_layers(model)
-    method.apply(model, dtype)
-    quantize_layers(quantized.values(), scale_dtype_of(source), dtype)
+    transformed(Build(Purpose.WHOLE, model, source, method, dtype))
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)

@@ -23,7 +23,7 @@ def rows_in_a_chunk(device: str, vocabulary: int, head_is_trained: bool) -> int:
 
 @dataclass(frozen=True)
 class LogitRule:
-    """What a model does to its head's output. `probe.py` detects a model that does anything else."""
+    """What a model does to its head's output. `verify/packing.py` detects a model that does anything else."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -52,6 +52,7 @@ class LogitRule:
 
 
 ChunkLoss = Callable[..., tuple[Tensor, Tensor | None]]
+LogitsOfTargets = Callable[[Tensor], Tensor]  # from [rows] indices of targets to fp32 [rows, vocabulary]
 
 
 def chunk_loss(

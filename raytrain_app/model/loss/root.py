@@ -7,14 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_app.model.images import sees_images
-from raytrain_app.model.kinds.heads import classifies_images, entry_module, gives_scores, output_layer, score_heads
-from raytrain_app.model.loss.chunked import ChunkLoss, Head, LogitRule, chunk_loss, head_log_probabilities, head_loss
-from raytrain_app.model.loss.distillation import Divergence, TeacherLogits
+from raytrain_app.model.kinds import kind_of, output_layer
+from raytrain_app.model.loss.chunked import (
+    ChunkLoss,
+    Head,
+    LogitRule,
+    LogitsOfTargets,
+    chunk_loss,
+    head_log_probabilities,
+    head_loss,
+)
 from raytrain_app.model.packed.hooks import Packing
 from raytrain_app.model.packed.micro_batch import MicroBatch
 from raytrain_app.model.products import linear
-from raytrain_app.model.transforms.batch_norm import freeze_statistics
 from raytrain_app.model.transforms.experts import fused_experts
 from raytrain_app.model.transforms.experts.forward import take_over
 from raytrain_app.model.transforms.experts.routing import balancing_losses
@@ -27,13 +32,11 @@ class ModelWithLoss(nn.Module):
         self.packed = packed
         self.chunk_loss: ChunkLoss = chunk_loss
         self._rule = LogitRule.of(model.config)
-        self._packing = Packing(model) if packed and not classifies_images(model.config) else None
+        self._packing = Packing(model) if packed and kind_of(model.config).reads_tokens else None
         self.records_routers = False  # so that `balancing_losses` can follow a pass with gradients
         self._router_logits: Sequence[Tensor] = ()
         for experts in fused_experts(model).values():
             take_over(experts)
-        if sees_images(model.config):
-            freeze_statistics(model)
         self.train(model.training)  # so that this module's mode is always that of all its parts
 
     def forward(self, batch: MicroBatch, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
@@ -54,12 +57,11 @@ class ModelWithLoss(nn.Module):
         head = Head.of(self.model)
         return head_log_probabilities(self._scored(batch), head, batch.targets, self._rule, self.chunk_loss)
 
-    def scores(self, batch: MicroBatch) -> Tensor:
-        """Returns a reward model's score at each of the batch's scored positions: [targets]."""
-        (head,) = score_heads(self.model).values()
-        return head(self._scored(batch)).squeeze(1).float()
+    def pooled_logits(self, batch: MicroBatch) -> Tensor:
+        """Returns [examples, outputs]. Every context-parallel rank gets all of the pack's examples."""
+        raise TypeError("a language model's head does not pool")
 
-    def teacher_logits(self, batch: MicroBatch) -> TeacherLogits:
+    def target_logits(self, batch: MicroBatch) -> LogitsOfTargets:
         """Runs the backbone, and returns a function that runs the head on some targets. FSDP leaves it gathered."""
         if not self.packed:
             return self._own_logits(batch).__getitem__
@@ -67,23 +69,21 @@ class ModelWithLoss(nn.Module):
         weight, bias = Head.of(self.model)
         return lambda rows: self._rule.apply(linear(hidden[rows].to(weight.dtype), weight, bias))
 
-    def distillation_loss(self, batch: MicroBatch, factor: float, divergence: Divergence) -> Tensor:
-        """Returns `factor` times the summed distillation loss of the batch's targets."""
+    def chunked_loss(self, batch: MicroBatch, factor: float, loss_of_chunk: ChunkLoss) -> Tensor:
+        """Returns `factor` times a summed loss. `loss_of_chunk` is given the targets' indices in place of their ids."""
         rows, factors = torch.arange(len(batch.targets), device=batch.targets.device), batch.counts * factor
         if self.packed:
             head = Head.of(self.model)
-            return head_loss(self._scored(batch), head, rows, self._rule, factors, divergence)
+            return head_loss(self._scored(batch), head, rows, self._rule, factors, loss_of_chunk)
         logits = self._own_logits(batch)
         given = (logits.detach().clone(), rows[:, None], factors[:, None], LogitRule())
-        loss, gradient = divergence(*given, logits.requires_grad)
+        loss, gradient = loss_of_chunk(*given, logits.requires_grad)
         return loss if gradient is None else loss + ((logits - logits.detach()) * gradient).sum()
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Returns what the model's own forward pass would give its head: [slice tokens, hidden]."""
         if self._packing:
             self._packing.begin(batch)
-        if gives_scores(self.model.config):
-            return self._run(entry_module(self.model), batch).last_hidden_state.flatten(0, 1)
         taken: list[Tensor] = []
 
         def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -100,22 +100,20 @@ class ModelWithLoss(nn.Module):
         return balancing_losses(logits, self.model.config.get_text_config().num_experts_per_tok, batch)
 
     def generate(self, **inputs: Any) -> Tensor:
-        if "pixel_values" in inputs:
-            inputs["pixel_values"] = inputs["pixel_values"].to(output_layer(self.model).weight.dtype)
         return (self._packing or self.model).generate(**inputs)
 
     def inputs_of(self, batch: MicroBatch) -> dict[str, Any]:
-        """Returns the model's keyword arguments, with any images in the precision that the model computes in."""
-        if batch.pixels is None:
+        """Returns the model's keyword arguments, with any pending ones in the precision that the model computes in."""
+        if batch.pending is None:
             return batch.inputs
-        return batch.inputs | batch.pixels.on(batch.targets.device, output_layer(self.model).weight.dtype)
+        return batch.inputs | batch.pending.on(batch.targets.device, output_layer(self.model).weight.dtype)
 
     def skip_unread_tokens(self) -> None:
         """Makes eager code skip work that the head does not depend on, if there is much."""
 
     def trace(self, batch: MicroBatch) -> None:
         """Runs what a forward pass runs before any chunked loss, for a dry run."""
-        if self.packed or gives_scores(self.model.config):
+        if self.packed:
             self.hidden_states(batch)
         else:
             self._run(self.model, batch)

@@ -71,7 +71,7 @@ class Packing:
             set_attention(self._model, name)
 
 
-def minds_left_padding(model: Any) -> bool:
+def is_sensitive_to_left_padding(model: Any) -> bool:
     """Tells whether padding in front of a prompt might change the reply, through a mixer's state or a position."""
     decoder = model.get_decoder()
     return not model.config.is_encoder_decoder and any(

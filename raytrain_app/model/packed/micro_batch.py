@@ -1,21 +1,50 @@
-"""A micro-batch: one rank's input to one forward pass. Each architecture has a collator that makes it."""
+"""A micro-batch: one rank's input to one forward pass. Each model kind has a collator that makes it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels, Spans
 from raytrain_app.model.packed.mixers.sequences import Sequences
 from raytrain_app.parallel.context import Peers
 from raytrain_app.parallel.slices import Slices
 from raytrain_app.parallel.transfer import to_device
+
+
+class Targets(NamedTuple):
+    ids: torch.Tensor  # [targets]
+    counts: torch.Tensor  # [targets]: how many examples have that target at that position
+
+
+@dataclass(frozen=True)
+class TokenValues:
+    """A value for each target of each example, as far as this context-parallel rank holds them."""
+
+    values: torch.Tensor  # [values], float64
+    owners: np.ndarray  # [values]: the index of the target's example in the micro-batch
+    positions: np.ndarray  # [values]: the index of the target in its example's `next_tokens`
+    examples: int
+    context: Peers
+
+    def sum_by_example(self, values: torch.Tensor | None = None) -> torch.Tensor:
+        """Sums the values, or others in their order, by example and over all context-parallel ranks: [examples]."""
+        values = self.values if values is None else values
+        owners = to_device(self.owners, values.device)
+        return self.context.sum(values.new_zeros(self.examples).index_add(0, owners, values))
+
+
+class PendingInputs(Protocol):
+    """Inputs of the model that background threads may still be making."""
+
+    def wait(self) -> object: ...
+
+    def on(self, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -27,16 +56,16 @@ class MicroBatch:
     # Every example's every target in this rank's slice. These stay on the host until an objective needs them.
     owners: np.ndarray  # the example's index in `pack`
     entries: np.ndarray  # the index in `targets`
+    positions: np.ndarray  # the index in the example's `next_tokens`
     pack: Pack
     peers: Peers
     sequences: Sequences  # the examples of a decoder, for the layers that need them whole
-    pixels: Pixels | None = None  # the inputs that come from images, which threads may still be making
+    pending: PendingInputs | None = None
 
-    def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
-        """Sums a value for each of `targets` over each example's targets, on all context peers: [examples], float64."""
-        owners, entries = (to_device(indices, values.device) for indices in (self.owners, self.entries))
-        local = values.new_zeros(len(self.pack), dtype=torch.float64).index_add(0, owners, values.double()[entries])
-        return self.peers.sum(local)
+    def by_example(self, values: torch.Tensor) -> TokenValues:
+        """Repeats a value for each of `targets` for every example that has the target."""
+        repeated = values.double()[to_device(self.entries, values.device)]
+        return TokenValues(repeated, self.owners, self.positions, len(self.pack), self.peers)
 
     @property
     def fewest_tokens(self) -> int:
@@ -76,8 +105,9 @@ class Collator(ABC):
         keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
         scored, targets = self._tensor(keys >> 32), self._tensor(keys & 0xFFFFFFFF)
         sequences = Sequences(slices, places, self.peers, self.device)
-        repeats = self._tensor(counts)
-        return MicroBatch(inputs, scored, targets, repeats, owners[is_scored], entries, pack, self.peers, sequences)
+        positions = np.concatenate([np.arange(len(own)) for own in places])
+        by_example = (owners[is_scored], entries, positions[is_scored])
+        return MicroBatch(inputs, scored, targets, self._tensor(counts), *by_example, pack, self.peers, sequences)
 
     def _in_slice(self, slices: Slices) -> np.ndarray:
         """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""

@@ -3,31 +3,27 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from raytrain_app.config.schema.job import Recompute
+from raytrain_app.config.schema.parallel import Wrap
+from raytrain_app.config.schema.train import Recompute
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.errors import JobError, suggest
-from raytrain_app.model.images import sees_images
-from raytrain_app.model.kinds.heads import input_layer, output_layer, score_heads
-from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.kinds import input_layer, kind_of, output_layer, pooling_heads
 from raytrain_app.model.parts import CONTAINERS, blocks, mixers
-
-Wrap = Literal["block"] | list[str] | int
 
 
 def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
     """Returns the modules to wrap, inner ones first. Embeddings, head and tied parameters are left to the root."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     in_root = {parameter for parameter, count in uses.items() if count > 1}
-    for end in (input_layer(model), output_layer(model), *score_heads(model).values()):
+    for end in (input_layer(model), output_layer(model), *pooling_heads(model).values()):
         in_root.update(end.parameters() if end is not None else ())
-    if sees_images(model.config):  # a rank without images skips the tower, which so can't have collectives of its own
-        in_root.update(tower_parameters(model))
+    in_root |= kind_of(model.config).skippable_parameters(model)
     candidates = [
         module
         for module in _inner_first(model)[:-1]

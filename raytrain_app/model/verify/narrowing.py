@@ -4,10 +4,10 @@ import copy
 import math
 import re
 from collections.abc import Collection, Iterator
+from enum import IntEnum
 from typing import Any
 
-from raytrain_app.model.images import sees_images
-from raytrain_app.model.kinds.heads import classifies_images, gives_classes
+from raytrain_app.model.kinds import kind_of
 
 VOCABULARY, _HEADS, _HIDDEN, _EXPERTS = 96, 4, 64, 8
 _FIRST_LAYERS, _TOWER_LAYERS = 8, 2
@@ -35,15 +35,24 @@ _WIDTHS = re.compile(
 )
 
 
+class ShrinkLevel(IntEnum):
+    """How far a config is shrunk. Each level includes those below it, and is less likely to give a model that runs."""
+
+    HEADS = 0  # the number of attention heads, and `_CEILINGS`
+    INNER_SIZES = 1  # the sizes that others may depend on, and the towers' depth
+    HIDDEN_SIZE = 2
+
+
 def narrow_configs(config: Any, expert_parts: int = 1) -> Iterator[Any]:
     """Yields narrow copies, the smallest first. They keep every layer, and the head size, on which much else depends.
 
     Their experts can be divided into `expert_parts`, if the model's can.
     """
-    # Whether an image's tokens fit in a window decides how they attend, and a tower's windows follow its patches.
-    kept = ("sliding_window", "window_size") if sees_images(config) else ()
-    for boldness in (2, 1, 0):
-        yield _narrowed(config, boldness, math.lcm(_EXPERTS, expert_parts), kept)
+    kind = kind_of(config)
+    for level in sorted(ShrinkLevel, reverse=True):
+        narrow = _narrowed(config, level, math.lcm(_EXPERTS, expert_parts), kind.sizes_kept_in_trials)
+        kind.finish_narrow_config(narrow, config, shrink_depth=level >= ShrinkLevel.INNER_SIZES)
+        yield narrow
 
 
 def shallow(config: Any, layers: int = _FIRST_LAYERS) -> Any | None:
@@ -64,21 +73,20 @@ def _cut_layers(config: Any, kept: int) -> bool:
     return True
 
 
-def _narrowed(config: Any, boldness: int, experts: int, kept: Collection[str]) -> Any:
+def _narrowed(config: Any, level: ShrinkLevel, experts: int, kept: Collection[str]) -> Any:
     config = copy.deepcopy(config)
-    if not gives_classes(config):
-        config.architectures = None  # a reward model's backbone is tried as a language model
+    config.architectures = None
     for name in config.sub_configs:
         if (part := getattr(config, name)) is not None:
-            setattr(config, name, _narrowed(part, boldness, experts, kept))
-            if boldness and re.search("vision|audio", name):  # packing leaves a tower as it is
+            setattr(config, name, _narrowed(part, level, experts, kept))
+            if level >= ShrinkLevel.INNER_SIZES and re.search("vision|audio", name):  # packing leaves a tower as it is
                 _cut_layers(getattr(config, name), _TOWER_LAYERS)
     if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
         config.vision_config.out_hidden_size = config.get_text_config().hidden_size
-    _narrow_hidden_size(config, boldness)
-    if boldness and classifies_images(config) and isinstance(getattr(config, "depths", None), list | tuple):
-        config.depths = [1] * len(config.depths)  # of a ResNet's stages
-    ceilings = _CEILINGS | (_FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts} if boldness else {})
+    _narrow_hidden_size(config, level)
+    ceilings = _CEILINGS | (
+        _FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts} if level >= ShrinkLevel.INNER_SIZES else {}
+    )
     for name, value in list(vars(config).items()):
         for pattern, ceiling in ceilings.items():
             if type(value) in (int, float) and value > ceiling and re.search(pattern, name) and name not in kept:
@@ -86,7 +94,7 @@ def _narrowed(config: Any, boldness: int, experts: int, kept: Collection[str]) -
     return config
 
 
-def _narrow_hidden_size(config: Any, boldness: int) -> None:
+def _narrow_hidden_size(config: Any, level: ShrinkLevel) -> None:
     if "num_attention_heads" in (getattr(config, "per_layer_attributes", None) or ()):
         return
     heads, hidden = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
@@ -99,9 +107,13 @@ def _narrow_hidden_size(config: Any, boldness: int) -> None:
         config.num_attention_heads, narrow = _HEADS, hidden // heads * _HEADS
         if vars(config).get("decoder_attention_heads") == heads:
             config.decoder_attention_heads = _HEADS
-    if boldness == 2 and (heads is None or vars(config).get("head_dim")):  # the heads don't follow the hidden size
+    if level == ShrinkLevel.HIDDEN_SIZE and (
+        heads is None or vars(config).get("head_dim")
+    ):  # the heads don't follow the hidden size
         narrow = min(narrow, _HIDDEN)
     config.hidden_size = narrow
-    for name, value in list(vars(config).items()) if boldness else ():
+    if level == ShrinkLevel.HEADS:
+        return
+    for name, value in list(vars(config).items()):
         if isinstance(value, int) and (_WIDTHS.search(name) or (name == "num_heads" and heads is None)):
             setattr(config, name, max(1, value * narrow // hidden))

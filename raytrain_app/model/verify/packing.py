@@ -8,20 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.images import READING, sees_images
-from raytrain_app.model.images.pixels import Pixels
-from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.images.trial import with_trial_images
-from raytrain_app.model.kinds import architecture_of, collator_for
-from raytrain_app.model.kinds.heads import classifies_images, gives_classes
-from raytrain_app.model.kinds.vision_language import own_image_inputs
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import meta_model, random_model
-from raytrain_app.model.loss.classifier import root_for
-from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.parts import attention_layers
 from raytrain_app.model.verify.narrowing import VOCABULARY, narrow_configs, shallow
 from raytrain_app.parallel.context import Peers
@@ -62,27 +53,29 @@ def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bo
 
     `first_layers_only` trusts a model whose first layers pass, which will do for a plan but not for training.
     """
-    if classifies_images(config):  # its examples are the rows of an ordinary batch
-        return None
-    if sees_images(config):  # images change nothing in the later layers, so the first stand for all
-        text_only = copy.deepcopy(config)
-        delattr(text_only, READING)
-        obstacle = why_not_packable(text_only, trust_remote_code, first_layers_only)
-        return _tried(shallow(config) or config, trust_remote_code) or obstacle
-    if first_layers_only and (first := shallow(config)) and not _tried(first, trust_remote_code):
-        return None
-    return _tried(config, trust_remote_code)
+    obstacles = []
+    for each, is_tried_shallow in kind_of(config).configs_to_try(config):
+        if is_tried_shallow:
+            obstacles.append(_tried(shallow(each) or each, trust_remote_code))
+        elif not (first_layers_only and _first_layers_pass(each, trust_remote_code)):
+            obstacles.append(_tried(each, trust_remote_code))
+    return next(filter(None, obstacles), None)
+
+
+def _first_layers_pass(config: Any, trust_remote_code: bool) -> bool:
+    first_layers = shallow(config)
+    return first_layers is not None and _tried(first_layers, trust_remote_code) is None
 
 
 def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
     with seeded_on_one_thread():
         try:
             model = small_copy(config, trust_remote_code)
-            examples = _examples(model.config)
-            architecture_of(model.config).check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
-            if sees_images(config):
-                examples = with_trial_images(model, config, examples)
-            expected = gradients_of(model, torch.stack([own_loss(model, example) for example in examples]).sum())
+            examples = trial_examples(model.config)
+            kind = kind_of(model.config)
+            kind.check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
+            examples = kind.trial_examples(model, examples)
+            expected = gradients_of(model, torch.stack([kind.own_loss(model, example) for example in examples]).sum())
         except JobError:
             raise
         except NoSmallCopyError as error:
@@ -93,24 +86,6 @@ def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
             return _difference(model, examples, expected)
         except Exception as error:  # any failure means that packing can't be trusted
             return Obstacle(f"it fails when packed: {first_line(error)}")
-
-
-def why_not_balanced(config: Any, trust_remote_code: bool) -> str | None:
-    """Returns why raytrain's load-balancing loss is not known to be the model's own, or None if it is."""
-    with seeded_on_one_thread():
-        try:
-            model = small_copy(config, trust_remote_code)
-            example = _examples(model.config)[0]
-            expected = own_balancing_loss(model, example)
-            if not isinstance(expected, torch.Tensor):
-                return "this model has no load-balancing loss"
-            root, batch = ModelWithLoss(model, packed=False), collator_for(model.config, _CPU, packed=False)([example])
-            root.records_routers = True
-            root(batch)
-            is_same = torch.allclose(root.balancing_losses(batch), expected.float(), rtol=1e-5)
-        except Exception as error:  # whatever the model's own code raises
-            return f"this model's load-balancing loss could not be tested ({first_line(error)})"
-    return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
 
 
 def small_copy(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
@@ -131,7 +106,7 @@ def _small_copies(config: Any, trust_remote_code: bool, expert_parts: int) -> It
                 continue
             model = perturbed_model(copy.deepcopy(narrow), trust_remote_code)
             with torch.no_grad():
-                is_finite = own_loss(model, _examples(narrow)[1]).isfinite()
+                is_finite = kind_of(model.config).own_loss(model, trial_examples(narrow)[1]).isfinite()
         except Exception as error:  # whatever the model's own code raises
             fault = f"a small copy of it fails even unpacked: {first_line(error)}"
             continue
@@ -156,47 +131,24 @@ def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
-def _examples(config: Any) -> list[Example]:
+def trial_examples(config: Any) -> list[Example]:
     random = np.random.default_rng(0)
     rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
     rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
-    return list(map(architecture_of(config).rows.example_class.synthetic, rows, rows[::-1]))
+    return list(map(kind_of(config).rows.example_class.synthetic, rows, rows[::-1]))
 
 
 def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
-    root, architecture = root_for(model, packed=True), architecture_of(model.config)
+    root, kind = kind_of(model.config).root(model, packed=True), kind_of(model.config)
     root.skip_unread_tokens()
-    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if architecture.cannot_split else 2]:
-        share = peers.count > 1 and architecture.can_share_prefixes
-        batch = collator_for(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
+    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if kind.cannot_split else 2]:
+        share = peers.count > 1 and kind.can_share_prefixes
+        batch = kind_of(model.config).collator(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
                 return Obstacle(f"when {how}, the gradient of {name} is not the model's own")
     return None
-
-
-def own_logits(model: Any, example: Example) -> torch.Tensor:
-    """Returns an example's logits, by the model's own forward pass: [positions, vocabulary], or [classes]."""
-    config = model.config
-    if classifies_images(config):
-        return model(**Pixels.of_rows(Processor.of(config), [example], ()).wait()).logits[0]
-    inputs = {name: torch.tensor(tokens).long()[None] for name, tokens in example.model_inputs().items()}
-    if example.images:
-        inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
-    return model(**inputs, **({} if gives_classes(config) else {"use_cache": False})).logits[0]
-
-
-def own_loss(model: Any, example: Example) -> torch.Tensor:
-    if gives_classes(model.config):
-        return F.cross_entropy(own_logits(model, example), torch.tensor(example.labels[0]).long())
-    return F.cross_entropy(own_logits(model, example), torch.tensor(example.next_tokens()).long(), reduction="sum")
-
-
-def own_balancing_loss(model: Any, example: Example) -> Any:
-    """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
-    tokens = torch.tensor(example.input_ids).long()[None]
-    return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
 
 
 def gradients_of(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:

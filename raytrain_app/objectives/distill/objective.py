@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from raytrain_app.data.examples import Example
-from raytrain_app.objectives import Objective, Outputs
+from raytrain_app.objectives.base import Objective
+from raytrain_app.objectives.distill.divergence import Divergence
+from raytrain_app.objectives.distill.settings import DistillSettings
+from raytrain_app.objectives.outputs import Outputs
 from raytrain_app.objectives.step import Step
 
 
-class Distill(Objective):
+class Distill(Objective[DistillSettings]):
     def denominator(self, examples: Sequence[Example]) -> float:
         return sum(example.targets for example in examples)
 
     def loss(self, outputs: Outputs, step: Step) -> Tensor:
-        loss, (divergence, cross_entropy) = outputs.distillation_loss(
-            step.scale, self.settings.temperature, self.settings.sft_weight
-        )
+        settings = self.settings
+        token_loss = Divergence(outputs.teacher_logits(), outputs.targets, settings.temperature, settings.sft_weight)
+        loss = outputs.token_loss(step.scale, token_loss)
+        divergence, cross_entropy = token_loss.sums
         # Each context peer has only some of the targets, so only an equal share of their number counts here.
-        targets = self.denominator(outputs.examples) / outputs.peers
+        targets = self.denominator(outputs.examples) / outputs.context_size
         step.tally.add("kl", divergence, targets)
         step.tally.add("nll_loss", cross_entropy, targets)
         return loss

@@ -2,15 +2,21 @@
 
 from torch import Tensor
 
-from raytrain_app.objectives import Outputs
-from raytrain_app.objectives.preference.sequence_level import PairwiseObjective, Replies, logistic_loss, record_pairs
+from raytrain_app.objectives.outputs import Outputs
+from raytrain_app.objectives.preference.sequence_level import (
+    PairwiseObjective,
+    ReplyValues,
+    logistic_loss,
+    record_pairs,
+)
+from raytrain_app.objectives.preference.settings import DpoSettings
 from raytrain_app.objectives.step import Step
 
 
-class Dpo(PairwiseObjective):
+class Dpo(PairwiseObjective[DpoSettings]):
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
         beta = self.settings.beta
-        replies = Replies(outputs.examples, outputs.log_probabilities())
+        replies = ReplyValues.log_probabilities(outputs)
         ratios, lengths = replies.log_ratios(step), replies.lengths()
         record_pairs(step, replies.split(beta * ratios), replies.split(replies.values))
 

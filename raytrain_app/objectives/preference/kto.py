@@ -7,26 +7,27 @@ import torch
 from torch import Tensor
 
 from raytrain_app.data.examples import Example, Role, by_reply
-from raytrain_app.data.formats.preferences import encode_verdict
-from raytrain_app.objectives import Outputs
-from raytrain_app.objectives.preference.sequence_level import JudgedObjective, Replies, record_sides
-from raytrain_app.objectives.step import Step
+from raytrain_app.data.formats.preferences import encode_unpaired
+from raytrain_app.objectives.outputs import Outputs
+from raytrain_app.objectives.preference.sequence_level import ReplyValues, SequenceLevelObjective, record_sides
+from raytrain_app.objectives.preference.settings import KtoSettings
+from raytrain_app.objectives.step import Step, Totals
 
 _ROLES = (Role.DESIRABLE, Role.UNDESIRABLE)
 
 
-class Kto(JudgedObjective):
-    encode_row = staticmethod(encode_verdict)
+class Kto(SequenceLevelObjective[KtoSettings]):
+    encode_row = staticmethod(encode_unpaired)
 
-    def probes(self, examples: Sequence[Example]) -> list[Example]:
+    def kl_examples(self, examples: Sequence[Example]) -> list[Example]:
         """Returns each row's prompt with the reply of the row before it. The first row gets the last row's reply."""
         turns = [reply[-1].last_turn() for reply in by_reply(examples)]
         mismatched = (examples[0].from_reply(prompt, turns[index - 1][1]) for index, (prompt, _) in enumerate(turns))
         return list(map(self._within_the_limit, mismatched))
 
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
-        beta, baseline = self.settings.beta, max(0.0, float(step.probe_ratios.mean()))
-        replies = Replies(outputs.examples, outputs.log_probabilities())
+        beta, baseline = self.settings.beta, max(0.0, float(step.kl_log_ratios.mean()))
+        replies = ReplyValues.log_probabilities(outputs)
         good, bad = replies.split(replies.log_ratios(step), _ROLES)
         good_losses = self.settings.desirable_weight * torch.sigmoid(beta * (baseline - good))
         bad_losses = self.settings.undesirable_weight * torch.sigmoid(beta * (bad - baseline))
@@ -35,7 +36,8 @@ class Kto(JudgedObjective):
         step.tally.record({"kl": torch.full_like(losses, baseline)})
         return losses
 
-    def metrics(self, means: dict[str, float]) -> dict[str, float]:
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        means = totals.means
         if not {"rewards/chosen", "rewards/rejected"} <= means.keys():
             return means
         return {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"], **means}

@@ -3,17 +3,23 @@
 import torch
 from torch import Tensor
 
-from raytrain_app.objectives import Outputs
-from raytrain_app.objectives.preference.sequence_level import PairwiseObjective, Replies, logistic_loss, record_pairs
+from raytrain_app.objectives.outputs import Outputs
+from raytrain_app.objectives.preference.sequence_level import (
+    PairwiseObjective,
+    ReplyValues,
+    logistic_loss,
+    record_pairs,
+)
+from raytrain_app.objectives.preference.settings import OrpoSettings
 from raytrain_app.objectives.step import Step
 
 _ALMOST_CERTAIN = -1e-7  # a log-probability that rounds to 0 would have infinite odds
 
 
-class Orpo(PairwiseObjective):
+class Orpo(PairwiseObjective[OrpoSettings]):
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
         beta = self.settings.beta
-        replies = Replies(outputs.examples, outputs.log_probabilities())
+        replies = ReplyValues.log_probabilities(outputs)
         chosen, rejected = replies.split(replies.values / replies.lengths())
         log_odds = _log_odds(chosen) - _log_odds(rejected)
         penalty = logistic_loss(log_odds)

@@ -1,4 +1,4 @@
-"""What the objectives that judge whole replies share. Their loss is a mean over the step's rows."""
+"""The parts that sequence-level objectives share. Their loss is a mean over the step's rows."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,16 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_app.data.examples import Example, Role, by_reply, inseparable
+from raytrain_app.data.examples import Example, Role, by_reply, micro_batch_groups
 from raytrain_app.data.formats.preferences import encode_pair
-from raytrain_app.objectives import Objective, Outputs
+from raytrain_app.objectives.base import Objective, SettingsT
+from raytrain_app.objectives.outputs import Outputs
 from raytrain_app.objectives.step import Step, reference_values
 from raytrain_app.parallel.transfer import to_device
 
 _TIE = 1e-5  # a smaller margin is rounding, which would make the first step's accuracy depend on the layout
 
 
-class Replies:
+class ReplyValues:
     """One value for each reply of a micro-batch, such as its log-probability."""
 
     def __init__(self, examples: Sequence[Example], values: Tensor) -> None:
@@ -26,6 +27,10 @@ class Replies:
         self._roles = np.array([reply[0].role for reply in replies])
         self._owners = to_device(np.repeat(np.arange(len(replies)), list(map(len, replies))), values.device)
         self.values = self._summed(values)
+
+    @classmethod
+    def log_probabilities(cls, outputs: Outputs) -> "ReplyValues":
+        return cls(outputs.examples, outputs.token_log_probabilities().sum_by_example())
 
     def lengths(self) -> Tensor:
         return self._summed_from_host(np.array([example.targets for example in self._examples])).clamp(min=1)
@@ -45,19 +50,19 @@ class Replies:
         return values.new_zeros(len(self._roles)).index_add(0, self._owners, values)
 
 
-class JudgedObjective(Objective):
+class SequenceLevelObjective(Objective[SettingsT]):
     def denominator(self, examples: Sequence[Example]) -> float:
-        return len(inseparable(examples))
+        return len(micro_batch_groups(examples))
 
     def loss(self, outputs: Outputs, step: Step) -> Tensor:
-        return self.row_losses(outputs, step).sum() * (step.scale / outputs.peers)
+        return self.row_losses(outputs, step).sum() * (step.scale / outputs.context_size)
 
     @abstractmethod
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
         """Returns the losses of the micro-batch's rows, and records their metrics."""
 
 
-class PairwiseObjective(JudgedObjective):
+class PairwiseObjective(SequenceLevelObjective[SettingsT]):
     encode_row = staticmethod(encode_pair)
 
 

@@ -12,15 +12,14 @@ import numpy as np
 import torch
 
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.model.kinds import collator_for
-from raytrain_app.model.kinds.heads import output_layer
+from raytrain_app.model.kinds import kind_of, output_layer
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.packed.mixers.sequences import Batches
 from raytrain_app.model.parts import blocks, mixers
 from raytrain_app.model.transforms.experts import fused_experts, is_given_every_token
+from raytrain_app.model.transforms.experts.group import RunExperts
 from raytrain_app.model.verify.placeholders import DryRunMode, is_placeholder
-from raytrain_app.parallel.experts import RunExperts
 
 # Token mixers work in chunks of up to this many tokens, so a short example would show only the padding. They are given
 # one row of this length instead, and their figures are counted apart, under names with the prefix below.
@@ -44,7 +43,7 @@ class DryRun:
     def run(self, pack: Pack) -> dict[str, Any]:
         """Returns an array for each figure, with an entry for each block and a last one for outside the blocks."""
         model = self._root.model
-        batch = collator_for(model.config, torch.device("cpu"), self._root.packed)(pack)
+        batch = kind_of(model.config).collator(model.config, torch.device("cpu"), self._root.packed)(pack)
         if spans := batch.inputs.get("spans"):
             for each in vars(spans).values() if isinstance(spans, EncoderDecoderSpans) else [spans]:
                 each.gather = self._gather

@@ -4,7 +4,8 @@ from statistics import fmean
 
 import torch
 
-from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.config.resolved import Execution
+from raytrain_app.config.schema.job import Job
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.planning.devices import Device, peak_flops, rated_flops_of
 from raytrain_app.planning.estimates.footprint import Footprint
@@ -15,10 +16,10 @@ _UTILISATION = {"cpu": 0.3, "cuda": 0.35, "xla": 0.35}
 
 
 def estimate_seconds(
-    job: Job, model: Footprint, workload: Workload, device: Device | None, devices: int
+    job: Job, execution: Execution, model: Footprint, workload: Workload, device: Device | None, devices: int
 ) -> tuple[float | None, str]:
     """Returns the seconds that all steps take, or None, and a sentence that says what that rests on."""
-    dtype, kind = DTYPES[job.train.precision], job.parallel.device
+    dtype, kind = DTYPES[execution.precision], execution.device
     if not workload.steps:
         return None, "The run's time is unknown, since its number of steps is."
     if kind == "cpu" and device and device.kind == "cpu":
@@ -29,16 +30,16 @@ def estimate_seconds(
         speed = f"the {rated / 1e12:,.0f} TFLOP/s that each {device.name} is rated at"
     else:
         return None, "To estimate the run's time, add --device with a GPU's name."
-    share = job.train.share_prefixes is True and not workload.is_made_up
+    share = execution.share_prefixes and not workload.is_made_up
     flops = fmean(model.step_flops(step, share) for step in workload.first_steps)
-    every = {"none": 0, "all": 1}.get(str(job.train.recompute), job.train.recompute)
-    flops *= 1 + 1 / (3 * int(every)) if every else 1  # a recomputed layer runs its forward pass twice
+    every = execution.recompute if isinstance(execution.recompute, int) else {"none": 0, "all": 1}[execution.recompute]
+    flops *= 1 + 1 / (3 * every) if every else 1  # a recomputed layer runs its forward pass twice
     seconds = workload.steps * flops / (_UTILISATION[kind] * peak)
     extra = "Start-up, evaluation and saving are extra."
-    if traits_of(job).uses_reference:
+    if job.objective_settings.uses_reference:
         forward = fmean(model.forward_flops(step, share) for step in workload.first_steps)
         epochs = job.train.epochs if job.train.steps is None else 1
-        passes = 1 / max(1, epochs) + model.extra_passes  # rows are scored once, and each step's probes are new
+        passes = 1 / max(1, epochs) + model.extra_passes  # rows are scored once, and each step's KL examples are new
         seconds *= 1 + passes * forward / flops
         extra = f"The reference's pass is included. {extra}"
     basis = f"That is {flops / 1e12:,.3g} TFLOP a step, at an assumed {_UTILISATION[kind]:.0%} of {speed}. {extra}"

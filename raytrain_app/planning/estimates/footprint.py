@@ -14,24 +14,22 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from raytrain_app.config.schema.job import Job, traits_of
+from raytrain_app.config.resolved import Execution
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.examples import Example
-from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.images.trial import noise_png, with_an_image
-from raytrain_app.model.kinds import architecture_of
-from raytrain_app.model.kinds.heads import classifies_images, input_layer, output_layer
+from raytrain_app.model.kinds import input_layer, kind_of, output_layer
 from raytrain_app.model.kinds.towers import tower_parameters
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.model.loss.classifier import root_for
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.parts import blocks
+from raytrain_app.model.transforms import transformed
+from raytrain_app.model.transforms.base import Build, Purpose
 from raytrain_app.model.transforms.experts import fused_experts
-from raytrain_app.model.transforms.quantization.choice import quantized_weights
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.units import cost_of, fsdp_units
 from raytrain_app.model.verify.packing import seeded_on_one_thread
@@ -39,7 +37,7 @@ from raytrain_app.model.verify.placeholders import use_placeholder_weights
 from raytrain_app.planning.estimates.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
-Kind = Literal["trained", "frozen", "quantized"]
+Kind = Literal["trained", "frozen", "4-bit"]
 Shapes = Counter[tuple[int, int, Kind]]  # counts parameters by (rows, elements in a row, kind)
 
 TOKENS, PAIRS, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
@@ -75,9 +73,12 @@ class Footprint:
     head_is_tied: bool
     itemsize: int  # bytes in an element of the compute dtype
     optimizer_bytes: int  # of the whole optimizer state
-    temporary_weights: int  # elements of the weights that a layer makes and drops: dequantised, or merged for DoRA
+    temporary_weights: (
+        int  # elements of the weights that a layer makes and drops: unpacked from 4 bits, or merged for DoRA
+    )
     packed: bool
-    reads_images: bool
+    can_compile: bool
+    can_split: bool  # under context parallelism
     can_share_prefixes: bool
     is_random: bool  # the forward pass draws random numbers, as dropout does
     cost: Cost
@@ -122,30 +123,27 @@ class Footprint:
 
 def trace(
     job: Job,
+    execution: Execution,
     source: ModelSource,
     packed: bool,
     state_bytes: Callable[[nn.Module], int],
     teacher: FrozenModel | None = None,
 ) -> Footprint:
-    """Measures the footprint of the job's model. `train.precision` must not be `auto`.
+    """Measures the footprint of the job's model.
 
-    `state_bytes` sizes the optimizer's state. Quantised layers run as plain ones, which save the same activations.
+    `state_bytes` sizes the optimizer's state.
     """
     model = meta_model(source.config(), source.trust_remote_code)
-    dtype = DTYPES[job.train.precision]
+    dtype = DTYPES[execution.precision]
     head = output_layer(model)
     # `transformers` builds and saves Flan-T5 as tied. Only the second of these keys shows that it is not.
     if any(source.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs")):
         head.weight = nn.Parameter(torch.empty_like(head.weight))
-    method = tuning_method_for(job, source)
-    in_4_bits = [
-        (layer, name.rpartition(".")[2]) for name, layer in quantized_weights(method.quantized_layers(model)).items()
-    ]
-    method.apply(model, dtype)
+    build = transformed(Build(Purpose.PLAN, model, source, tuning_method_for(job, source), dtype))
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
-    with_loss = root_for(model, packed).train(traits_of(job).uses_dropout)
-    architecture = architecture_of(model.config)
+    with_loss = kind_of(model.config).root(model, packed).train(job.objective_settings.uses_dropout)
+    kind = kind_of(model.config)
 
     packs, fitted_terms = _trial_packs(model.config, packed)
     with seeded_on_one_thread():
@@ -166,17 +164,22 @@ def trace(
         return trials[0][IN_MIXERS + name][:-1] / MIXER_TOKENS
 
     claimed: set[nn.Parameter] = set()
-    quantized: set[Any] = {getattr(layer, name) for layer, name in in_4_bits}
-    modules = (*fsdp_units(model, job.parallel.wrap), model)
+    in_4_bits: set[Any] = {getattr(layer, name) for layer, name in build.weights_in_4_bits}
+    modules = (*fsdp_units(model, execution.wrap), model)
     of_experts = {parameter for experts in fused_experts(model).values() for parameter in experts.parameters()}
     *in_units, in_root = (_claim_parameters(unit, claimed) for unit in modules)
-    root, *units = (_shapes(own - of_experts, quantized) for own in (in_root, *in_units))
+    root, *units = (_shapes(own - of_experts, in_4_bits) for own in (in_root, *in_units))
     with_dora = [module.weight for module in model.modules() if getattr(module, "lora_magnitude_vector", None)]
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
+    teachers_footprint = None
+    if teacher:
+        teachers_footprint = trace(
+            teacher.job_like(job), execution.for_frozen_model(), teacher.source, packed, lambda _: 0
+        )
     return Footprint(
         root,
         units,
-        [_shapes(own & of_experts, quantized) for own in (in_root, *in_units)],
+        [_shapes(own & of_experts, in_4_bits) for own in (in_root, *in_units)],
         vocabulary=head.weight.shape[0],
         hidden=head.weight.shape[1],
         heads=heads,
@@ -185,10 +188,11 @@ def trace(
         head_is_tied=head.weight is getattr(input_layer(model), "weight", None),
         itemsize=dtype.itemsize,
         optimizer_bytes=state_bytes(model),
-        temporary_weights=sum(max((each.numel() for each in weights), default=0) for weights in (quantized, with_dora)),
+        temporary_weights=sum(max((each.numel() for each in weights), default=0) for weights in (in_4_bits, with_dora)),
         packed=packed,
-        reads_images=source.processor is not None,
-        can_share_prefixes=packed and architecture.can_share_prefixes,
+        can_compile=packed and not kind.cannot_compile,
+        can_split=packed and not kind.cannot_split,
+        can_share_prefixes=packed and kind.can_share_prefixes,
         is_random=is_random,
         cost=cost,
         saved=fit("saved")[:-1],
@@ -201,16 +205,17 @@ def trace(
         outside=fit("saved")[-1],
         flops=fit("flops").sum(0) + per_token * in_mixers("flops").sum(),
         forward=fit("forward").sum(0) + per_token * in_mixers("forward").sum(),
-        teacher=trace(teacher.job_like(job), teacher.source, packed, lambda _: 0) if teacher else None,
-        extra_passes=traits_of(job).extra_passes,
+        teacher=teachers_footprint,
+        extra_passes=job.objective_settings.extra_passes,
     )
 
 
 def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArray[np.bool_]]:
     """Returns the packs of the dry runs, and which of the `terms` their figures can depend on."""
-    make, every_term = architecture_of(config).rows.example_class.synthetic, np.ones(len(terms([])), bool)
-    if classifies_images(config):  # all images have one size
-        tokens = np.zeros(Processor.of(config).tokens_per_image(), np.int32)
+    make, every_term = kind_of(config).rows.example_class.synthetic, np.ones(len(terms([])), bool)
+    fixed_tokens = kind_of(config).fixed_tokens(config)
+    if fixed_tokens:
+        tokens = np.zeros(fixed_tokens, np.int32)
         return [[make(tokens, tokens)] * count for count in (1, 2)], np.arange(len(every_term)) <= TOKENS
     examples = [make(np.ones(first, np.int32), np.ones(second, np.int32)) for first, second in _TRIALS]
     distinct = {(len(example.input_ids), len(example.labels)): example for example in examples}
@@ -218,10 +223,11 @@ def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArra
 
 
 def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> dict[str, NDArray[np.float64]]:
-    """Returns the bytes that a trained vision tower's blocks save for each image token. Every token counts as one."""
+    """Returns the bytes that a trained vision tower's blocks save for each of its tokens. Every token counts as one."""
     if not is_trained:
         return {}
-    example, tower = with_an_image(root.model.config, text, noise_png(56, 56)), tower_parameters(root.model)
+    example = kind_of(root.model.config).tower_example(root.model.config, text)
+    tower = tower_parameters(root.model)
     figures = DryRun(root).run([example])
     is_tower = [not tower.isdisjoint(block.parameters()) for block in blocks(root.model)]
     share = np.append(is_tower, False) / (example.tokens - text.tokens)
@@ -235,9 +241,9 @@ def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> set[nn.Par
     return own
 
 
-def _shapes(parameters: set[nn.Parameter], quantized: set[nn.Parameter]) -> Shapes:
+def _shapes(parameters: set[nn.Parameter], in_4_bits: set[nn.Parameter]) -> Shapes:
     shapes: Shapes = Counter()
     for parameter in parameters:
-        kind: Kind = "trained" if parameter.requires_grad else "quantized" if parameter in quantized else "frozen"
+        kind: Kind = "trained" if parameter.requires_grad else "4-bit" if parameter in in_4_bits else "frozen"
         shapes[len(parameter), parameter.shape[1:].numel(), kind] += 1
     return shapes

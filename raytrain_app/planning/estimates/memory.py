@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
 from raytrain_app.model.loss.chunked import rows_in_a_chunk
 from raytrain_app.model.packed.attention.buckets import GPU_SCORES
@@ -33,10 +34,12 @@ class Memory:
     host: int  # what a GPU worker keeps in CPU memory
 
 
-def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Workload, packs: Packs) -> Memory:
-    """Estimates the memory of a job that has no `auto` left. In these formulas, 4 is the bytes of an fp32 element."""
+def estimate_memory(
+    job: Job, execution: Execution, model: Footprint, layout: Layout, workload: Workload, packs: Packs
+) -> Memory:
+    """Estimates a worker's memory. In these formulas, 4 is the bytes of an fp32 element."""
     shards, itemsize = layout.shards, model.itemsize
-    on_cpu = job.parallel.device == "cpu"
+    on_cpu = execution.device == "cpu"
 
     # The sharded state.
     trained, frozen = local_share(model, layout)
@@ -44,15 +47,15 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
     checkpoint_copy = 4 * trained + optimizer if not on_cpu or _saves_during_training(job, model, workload) else 0
     host = 0 if on_cpu else checkpoint_copy
-    if job.parallel.offload and not on_cpu:
+    if execution.offload and not on_cpu:
         host += sum(state.values())
         state = dict.fromkeys(state, 0)
 
     # Unsharded parameters and gradients.
-    root, *units = gathered_units(model, layout, job.parallel.offload)
+    root, *units = gathered_units(model, layout, execution.offload)
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
     root_bytes, unit_bytes = root.gathered_bytes(itemsize), largest.gathered_bytes(itemsize)
-    reshards = job.parallel.reshard is True
+    reshards = execution.reshard is True
     gathered = root_bytes + (unit_bytes if reshards else sum(unit.gathered_bytes(itemsize) for unit in units))
     prefetched = unit_bytes if shards > 1 else 0  # the next unit, in its flat all-gather buffer
     most_trained = max((unit.trained for unit in units), default=0)
@@ -68,14 +71,14 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     # What a micro-batch holds from earlier ones, and what it holds by the end of its backward pass.
     held_at_start = state["gradients"] if packs.accumulates else 0
     held_at_end = max(held_at_start, state["gradients"] - 4 * root.trained // shards)
-    if packs.accumulates and layout.gathers_once(job.parallel.reshard):
-        if job.parallel.reshard == "step":  # gradients stay unsharded too, until the step's last backward pass
+    if packs.accumulates and layout.gathers_once(execution.reshard):
+        if execution.reshard == "step":  # gradients stay unsharded too, until the step's last backward pass
             held_at_start = held_at_end = 4 * sum(unit.trained for unit in (root, *units))
         held_at_end += gathered - root_bytes
 
-    saved, temporary = _activations(job, model, layout, packs)
+    saved, temporary = _activations(execution, model, layout, packs)
     temporary += itemsize * model.temporary_weights / layout.experts
-    logits = _logits(job, model, layout, packs)
+    logits = _logits(execution, model, layout, packs)
     gathered_at_head = root_bytes if reshards else gathered
     peaks = {
         "gathering the root": held_at_start + root_bytes * (2 if shards > 1 else 1) + prefetched,
@@ -95,7 +98,7 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
         "logits": logits,
     }
     if model.teacher:
-        parts["teacher"], teacher_on_host = _teacher(job, model.teacher, layout, packs)
+        parts["teacher"], teacher_on_host = _teacher(execution, model.teacher, layout, packs)
         peak, host = peak + parts["teacher"], host + teacher_on_host
     if on_cpu:
         not_live = 0 if is_one_step else max(0, sum(parts.values()) - peak)
@@ -105,21 +108,21 @@ def estimate_memory(job: Job, model: Footprint, layout: Layout, workload: Worklo
     return Memory({name: int(size) for name, size in parts.items()}, int(peak), int(host))
 
 
-def _teacher(job: Job, teacher: Footprint, layout: Layout, packs: Packs) -> tuple[float, int]:
+def _teacher(execution: Execution, teacher: Footprint, layout: Layout, packs: Packs) -> tuple[float, int]:
     """Returns the bytes that a teacher adds on the device and on the host. Its root stays gathered for its head."""
-    root, *units = (unit.frozen_bytes for unit in gathered_units(teacher, layout, job.parallel.offload))
+    root, *units = (unit.frozen_bytes for unit in gathered_units(teacher, layout, execution.offload))
     shard = local_share(teacher, layout).frozen_bytes
     gathered = root + 2 * max(units, default=0)
-    on_host = shard if job.parallel.offload and job.parallel.device != "cpu" else 0
-    return shard - on_host + gathered + _logits(job, teacher, layout, packs), on_host
+    on_host = shard if execution.offload and execution.device != "cpu" else 0
+    return shard - on_host + gathered + _logits(execution, teacher, layout, packs), on_host
 
 
-def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tuple[float, float]:
+def _activations(execution: Execution, model: Footprint, layout: Layout, packs: Packs) -> tuple[float, float]:
     """Returns the bytes that the forward pass saves, and the temporary bytes of one block's backward pass."""
     context = layout.context
-    packed_on_cuda = job.parallel.device == "cuda" and model.packed
+    packed_on_cuda = execution.device == "cuda" and model.packed
     is_recomputed = np.zeros(len(model.saved), bool)
-    is_recomputed[recomputed(job.train.recompute)] = True
+    is_recomputed[recomputed(execution.recompute)] = True
     tokens = packs.terms[:, TOKENS]  # [packs]
     kv = packs.terms @ model.kv.T  # [packs, blocks]; every rank of a context group holds the whole pack's
     saved_terms = packs.saved_terms * _WITHOUT_PAIRS if packed_on_cuda else packs.saved_terms
@@ -132,7 +135,7 @@ def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tu
     by_block += mixed
     inputs = packs.terms @ model.inputs.T / context
     saved = np.where(is_recomputed, inputs, by_block).sum(1) + saved_terms @ model.outside / context
-    if context > 1 and job.parallel.device == "cpu":  # the attention masks of the rank's slices, shared by all blocks
+    if context > 1 and execution.device == "cpu":  # the attention masks of the rank's slices, shared by all blocks
         saved += model.itemsize * packs.terms[:, PAIRS] / (2 * context)
     # A block's backward pass holds what it recomputes, and gradients of about twice the size of its largest tensor.
     temporary = np.where(is_recomputed, by_block, 0) + 2 * saved_terms @ model.largest.T / context
@@ -143,20 +146,20 @@ def _activations(job: Job, model: Footprint, layout: Layout, packs: Packs) -> tu
         # Flash attention writes the gradients of the keys and values for each query head, beside their sums over heads.
         attended_tokens = np.maximum(copied_tokens, tokens)
         temporary += np.outer(attended_tokens, model.kv[:, TOKENS]) * (model.heads / model.kv_heads + 1)
-    return saved.max(), temporary.max(initial=0) + _attention_scores(job, model, packs)
+    return saved.max(), temporary.max(initial=0) + _attention_scores(execution, model, packs)
 
 
-def _attention_scores(job: Job, model: Footprint, packs: Packs) -> float:
+def _attention_scores(execution: Execution, model: Footprint, packs: Packs) -> float:
     """Returns the bytes that a kernel holds at once if it materialises attention scores: about five fp32 copies."""
     saves_scores = model.saved[:, PAIRS].any()
     query_block = model.heads * min(QUERY_BLOCK, packs.max_length) * packs.max_length
-    if model.packed and job.parallel.device == "cuda" and (saves_scores or model.itemsize == 4):
+    if model.packed and execution.device == "cuda" and (saves_scores or model.itemsize == 4):
         bucket = min(GPU_SCORES, 2 * model.heads * packs.terms[:, TOKENS].max() * packs.max_length)
         return 5 * 4 * max(query_block, bucket)
     return 5 * 4 * query_block if model.packed and saves_scores and packs.max_length > KEYS_WORTH_RECOMPUTING else 0
 
 
-def _logits(job: Job, model: Footprint, layout: Layout, packs: Packs) -> float:
+def _logits(execution: Execution, model: Footprint, layout: Layout, packs: Packs) -> float:
     """Returns the bytes that the head and the loss hold at once."""
     if not model.packed:  # the model's own logits for every token, and the loss's fp32 copies for the targets
         return model.vocabulary * (2 * model.itemsize * packs.max_length + 3 * 4 * packs.max_targets)
@@ -164,7 +167,7 @@ def _logits(job: Job, model: Footprint, layout: Layout, packs: Packs) -> float:
     # but no more than its share of the tokens.
     tokens = (packs.terms[:, TOKENS] + packs.terms[:, DECODER_TOKENS] + packs.shared_tokens).max()
     targets = min(packs.max_targets, min(2 * packs.max_targets, tokens) / layout.context)
-    chunk_rows = min(targets, rows_in_a_chunk(job.parallel.device, model.vocabulary, model.head_is_trained))
+    chunk_rows = min(targets, rows_in_a_chunk(execution.device, model.vocabulary, model.head_is_trained))
     is_half = model.itemsize < 4
     chunk = chunk_rows * model.vocabulary * (2 * 4 + (model.itemsize if is_half else 0))
     sums_in_fp32 = model.head_is_trained and is_half and targets > chunk_rows  # the head's gradient, over the chunks

@@ -77,15 +77,15 @@ def padded_share(model: Footprint, layout: Layout) -> float:
 
 
 def _padded(shapes: Shapes, shards: int, itemsize: int, expert_shares: int | None = None) -> Unit:
-    """FSDP pads each parameter's rows to a multiple of `shards`. The rows are experts, or else blocks if quantised."""
+    """FSDP pads each parameter's rows to a multiple of `shards`. The rows are experts, or else blocks if in 4 bits."""
     sizes: Counter[str] = Counter()
     for (rows, row, kind), count in shapes.items():
         if expert_shares:
             rows //= expert_shares
-        elif kind == "quantized":
+        elif kind == "4-bit":
             rows, row = math.ceil(rows * row / nf4.BLOCK), nf4.BLOCK
         sizes[kind] += count * math.ceil(rows / shards) * shards * row
-    return Unit(sizes["trained"], itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["quantized"]))
+    return Unit(sizes["trained"], itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["4-bit"]))
 
 
 def _transposed(groups: Groups) -> Groups:

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 import torch
 
+from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import ClusterSection, Job, exported_folders
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.load.building import meta_model
@@ -29,6 +30,7 @@ _EXPORT_COPIES = 3  # of a tensor in fp32: as it is gathered or read, as it is m
 
 def estimate_pod(
     job: Job,
+    execution: Execution,
     source: ModelSource,
     frozen: FrozenModel | None,
     model: Footprint,
@@ -40,11 +42,13 @@ def estimate_pod(
     saved_by_a_worker = model.checkpoint_bytes() / shards
     # A pod that is terminated during a background save finishes that save before it makes the last one.
     grace = _SECONDS_TO_STOP + 2 * saved_by_a_worker / _SAVED_BYTES_PER_SECOND
-    return PodNeeds(workers, _memory(job, model, memory, workers), _disk(job, source, frozen, model), math.ceil(grace))
+    return PodNeeds(
+        workers, _memory(job, execution, model, memory, workers), _disk(job, source, frozen, model), math.ceil(grace)
+    )
 
 
-def _memory(job: Job, model: Footprint, memory: Memory, workers: int) -> dict[str, int]:
-    if job.parallel.device == "cpu":
+def _memory(job: Job, execution: Execution, model: Footprint, memory: Memory, workers: int) -> dict[str, int]:
+    if execution.device == "cpu":
         # A CPU worker's peak includes its process, and a run plans to use only a part of the memory that it finds.
         state, process = math.ceil(memory.peak**2 / usable(memory.peak)), 0
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.resolved import Execution
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.estimates.footprint import Footprint
@@ -16,12 +16,12 @@ from raytrain_app.planning.workload import Packs
 
 
 def estimate_traffic(
-    job: Job, model: Footprint, layout: Layout, nodes: Sequence[str], packs: Packs
+    execution: Execution, model: Footprint, layout: Layout, nodes: Sequence[str], packs: Packs
 ) -> dict[str, dict[str, int]]:
     """Returns the mean bytes per worker, `within_nodes` and `across_nodes`, for each kind of tensor sent."""
-    syncs = 1 if job.parallel.reshard == "step" else packs.micro_batches
-    all_reduces = syncs if job.parallel.offload else 1  # each is a reduce-scatter and an all-gather
-    gathers = 2 if job.parallel.reshard is True else 1  # a resharded unit is gathered again for the backward pass
+    syncs = 1 if execution.reshard == "step" else packs.micro_batches
+    all_reduces = syncs if execution.offload else 1  # each is a reduce-scatter and an all-gather
+    gathers = 2 if execution.reshard is True else 1  # a resharded unit is gathered again for the backward pass
     sent: dict[str, Any] = defaultdict(lambda: np.zeros(2))
     for part in sharded_parts(model, layout):
         root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in part.units)
@@ -35,7 +35,7 @@ def estimate_traffic(
 
     def in_a_step(by_block: NDArray[np.float64], gradient_size: float = 1) -> float:
         """Adds to the forward pass's bytes those of their gradients, and those that a recomputed block sends again."""
-        return by_block.sum() * (1 + gradient_size) + by_block[recomputed(job.train.recompute)].sum()
+        return by_block.sum() * (1 + gradient_size) + by_block[recomputed(execution.recompute)].sum()
 
     kv = in_a_step(model.kv @ packs.step_terms, gradient_size=4 / model.itemsize)  # their gradients are fp32
     sent["keys_and_values"] = kv * _ring(layout.context_groups, nodes)

@@ -7,9 +7,7 @@ from typing import Any
 
 import jinja2
 
-from raytrain_app.config.schema.job import traits_of
 from raytrain_app.config.schema.model import describe_method
-from raytrain_app.config.schema.objective import objective_settings
 from raytrain_app.errors import counted
 from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.reporting.amounts import duration, figure, size
@@ -78,7 +76,7 @@ def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]
         "State": f"{stored_run.state.capitalize()}, {done}",
         "Exported": f"Step {exported:,}" if exported != len(lines) else None,
         "Model": job.model.path,
-        "Objective": objective_settings(job.objective).describe(),
+        "Objective": job.objective_settings.describe(),
         "Method": f"{describe_method(job.model)}, {job.train.precision}",
         "Last loss": figure(lines[-1]["loss"]) if lines else None,
         **{
@@ -115,7 +113,7 @@ def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
         for each in stored_runs
     ]
     evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
-    own = {name: (_words(name).capitalize(), 1) for each in stored_runs for name in traits_of(each.job).metrics}
+    own = {name: (_words(name).capitalize(), 1) for each in stored_runs for name in each.job.objective_settings.metrics}
     wanted = {"loss": ("Loss", 1)} | own | {name: (_title(name), 1) for name in evaluated} | _CHARTS
     wanted = {name: chart for name, chart in wanted.items() if not name.endswith("_perplexity")}  # the loss again
     restarts = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]

@@ -6,12 +6,13 @@ A tracker is sent only the steps that it does not have yet. Steps that a resumed
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import without_secrets
 from raytrain_app.errors import JobError, first_line
+from raytrain_app.reporting.callbacks import Callback
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.stored_run import initial_evaluation, read_lines
 from raytrain_app.reporting.trackers.services import TRACKERS, Tracker
@@ -26,6 +27,11 @@ def require_trackers(names: Sequence[str]) -> None:
     for name in names:
         if find_spec(name) is None:
             raise JobError(f"report.trackers: {name} is not installed; pip install 'raytrain[{name}]'.")
+
+
+class Trackers(Callback):
+    def around_run(self, job: Job, folder: RunFolder, report: Report) -> AbstractContextManager[None]:
+        return tracking(job, folder, report)
 
 
 @contextmanager
@@ -80,7 +86,7 @@ class _Follower(threading.Thread):
         # If a newer command has taken the run over, the tracker is left to that command.
         is_ours = folder.attempts.is_newest() or folder.result_file.exists()
         if is_ours and tracker is None and read_lines(folder.metrics, most=1) and (stored := folder.stored()):
-            job = stored[0].model_copy(update={"report": self._job.report})
+            job = stored[0].derived(report=self._job.report)
             tracker = self._tracker = TRACKERS[self.name](job, stored[1], folder)
             if tracker.warning:
                 self._report(Notice(tracker.warning))

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from raytrain_app.config.schema.job import Job, updated
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.job import Job
 
 _SIMPO_BETA = 0.1
 
@@ -26,13 +25,15 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     return migrated
 
 
-def with_defaults_of_format_1(job: Job) -> Job:
-    """Returns the job that continues a run of format 1, given the job file that began it."""
+def with_first_defaults(job: Job, first_format: int) -> Job:
+    """Returns the job that continues a run, given the job file that began it and the format that it began in."""
+    if first_format > 1:
+        return job
     if job.export.checkpoint == "auto":
-        job = updated(job, export={"checkpoint": "last"})
+        job = job.derived(export={"checkpoint": "last"})
     if job.model.batch_norm == "auto":
-        job = updated(job, model={"batch_norm": "frozen"})
-    objective = objective_settings(job.objective)
-    if objective.kind == "simpo" and objective.beta is None:
-        job = updated(job, objective={"beta": _SIMPO_BETA})
+        job = job.derived(model={"batch_norm": "frozen"})
+    objective = job.objective_settings
+    if objective.kind == "simpo" and "beta" not in objective.model_fields_set:
+        job = job.derived(objective={"beta": _SIMPO_BETA})
     return job

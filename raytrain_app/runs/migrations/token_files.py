@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raytrain_app.config.schema.job import Sources
+from raytrain_app.config.schema.data import Sources
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.checksummed import open_sealed
 from raytrain_app.data.chat.messages import Chat

@@ -1,14 +1,16 @@
 """Keeps a stored run on the tokens that it began with, if this release would tokenise its data differently."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from raytrain_app.config.schema.job import Sources
+from raytrain_app.config.schema.data import Sources
 from raytrain_app.data.formats.forms import TOKENISED
 from raytrain_app.data.preparation import Prepared, Preparer
 from raytrain_app.errors import JobError
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.runs.migrations.rules import trains_replies_as_served
 from raytrain_app.runs.migrations.token_files import EarlierCache
 
 _WHY = "this release trains each reply after the prompt that a server builds, through the token at which it stops"
@@ -71,3 +73,10 @@ class StoredTokens:
             f"  raytrain export {run}\n"
             "and train on from there under a new name, with model.init_from set to the folder that the export prints."
         )
+
+
+def preparing_for(folder: RunFolder, record: Record, report: Report) -> Callable[[Preparer, str, Sources], Prepared]:
+    """Returns the function that tokenises a stored run's data as that run began."""
+    if trains_replies_as_served(record.tokenisation):
+        return Preparer.prepare
+    return StoredTokens(folder, record, report).prepare

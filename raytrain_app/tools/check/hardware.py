@@ -63,7 +63,7 @@ def check_storage(folder: Location, node: str) -> Check:
 
 
 def check_matmul(worker: Worker) -> Check:
-    mesh, precision = worker.mesh, worker.job.train.precision
+    mesh, precision = worker.mesh, worker.execution.precision
     mesh.gather(0)  # workers that share cores have to measure at the same time
     measured, rated = measured_flops(mesh.device, DTYPES[precision]), rated_flops(mesh.device, DTYPES[precision])
     flops_by_rank = mesh.gather(measured, rated or 0)

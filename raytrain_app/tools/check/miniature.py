@@ -11,18 +11,16 @@ import numpy as np
 from transformers import LlamaConfig
 
 from raytrain_app.config.loading import load_job
-from raytrain_app.config.registry import RowKind
-from raytrain_app.config.schema.job import Job, ModelSection, traits_of, updated
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.job import Job, ModelSection
+from raytrain_app.config.schema.objective import RowKind
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.images.trial import noise_png
-from raytrain_app.model.kinds import architecture_of
-from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.files.folder import matching
-from raytrain_app.model.load.source import resolve_source, source_of
-from raytrain_app.model.transforms.batch_norm import choose_batch_norm
+from raytrain_app.model.load.source import ModelSource, resolve_source
 from raytrain_app.model.verify import packing as probe
 from raytrain_app.model.verify.narrowing import VOCABULARY, shallow
 from raytrain_app.storage.location import Location
@@ -47,10 +45,7 @@ def default_config() -> Any:
 
 def narrow_config(job: Job) -> Any:
     """Returns the model's config with narrow layers and no dropout, and fewer layers if those stand for the rest."""
-    if traits_of(job).head == "classes":
-        config = source_of(updated(job, objective={"labels": _CLASSES}), weights=False)[0].config()
-    else:
-        config = resolve_source(job.model, weights=False)[0].config()
+    config = _source(job).config()
     first_layers, trusted = shallow(config), job.model.trust_remote_code
     if first_layers and not _names_a_layer(job) and not probe.why_not_packable(first_layers, trusted):
         config = first_layers
@@ -82,20 +77,20 @@ def _without_randomness(config: Any) -> Any:
 def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
     _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
-    objective = objective_settings(job.objective).model_dump(exclude={"reference", "revision", "labels"})
-    if objective["teacher"]:
+    objective = job.objective_settings.model_dump(exclude={"reference", "revision", "labels"})
+    if objective.get("teacher"):
         teacher = ModelSection(
             path=objective["teacher"],
-            revision=objective_settings(job.objective).revision,
+            revision=job.objective_settings.other_revision,
             trust_remote_code=job.model.trust_remote_code,
         )
-        teacher_config = narrow_config(job.model_copy(update={"model": teacher}))
+        teacher_config = narrow_config(job.derived(model=teacher))
         _save(_random_model(teacher_config, job.model.trust_remote_code, seed=1), scratch / "teacher")
         objective["teacher"] = str(scratch / "teacher")
     # Repeating the rows gives every worker some, and leaves the mean loss that of the distinct ones.
     repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS)
-    rows = _rows(architecture_of(config).rows.example_class, traits_of(job).rows) * repeats
-    if classifies_images(config):
+    rows = _rows(kind_of(config).rows.example_class, job.objective_settings.rows) * repeats
+    if not kind_of(config).reads_tokens:
         rows = _with_images(rows, Processor.of(config), scratch)
     data = scratch / "rows.jsonl"
     data.write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -104,7 +99,7 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         exclude={"revision", "config", "add_tokens", "init_from", "weights", "processor", "vision"}
     )
     model = _without_dropout(model) | {"path": str(scratch / "base")}
-    model["batch_norm"] = choose_batch_norm(job.model, config)
+    model["batch_norm"] = _batch_norm(job)
     if model["lora"]:
         model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
     train = job.train.model_dump(
@@ -118,7 +113,7 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
         "micro_tokens": math.ceil(_PACK_TOKENS / job.parallel.context),
         "recompute": 2 if job.train.recompute == "auto" else job.train.recompute,  # recompute only some blocks
     }
-    if classifies_images(config):  # its losses fall far more quickly, and its rows are all one size
+    if not kind_of(config).reads_tokens:  # its losses fall far more quickly, and its rows are all one size
         train |= {"learning_rate": 1e-4, "micro_tokens": "auto" if model["batch_norm"] == "batch" else 1}
     return load_job(
         {
@@ -133,6 +128,21 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
             "export": {"dtype": "fp32"},
         }
     )
+
+
+def _batch_norm(job: Job) -> str:
+    """Returns what the real run would use. The miniature has weights, so `auto` would mean something else to it."""
+    if job.model.batch_norm != "auto" or job.model.weights != "random":
+        return job.model.batch_norm
+    source = _source(job)
+    return source.kind.default_batch_norm(job, source)
+
+
+def _source(job: Job) -> ModelSource:
+    """Returns the job's model, with a head for `_CLASSES` if the job has classes."""
+    if job.objective_settings.head == "classes":
+        return source_of(job.derived(objective={"labels": _CLASSES}), weights=False)[0]
+    return resolve_source(job.model, weights=False)[0]
 
 
 def _with_images(rows: list[dict[str, Any]], processor: Processor, scratch: Location) -> list[dict[str, Any]]:
@@ -178,7 +188,7 @@ def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
         by_kind = {
             "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
             "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
-            "verdicts": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
+            "unpaired_preferences": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
             "classes": {"input_ids": [*prompt.tolist(), *reply.tolist()], "label": _CLASSES[number % 3]},
         }
         rows.append(by_kind[kind])

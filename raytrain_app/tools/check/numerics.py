@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from raytrain_app.config.schema.job import traits_of
 from raytrain_app.model.load.base import DTYPES
-from raytrain_app.model.transforms.tuning.expert_adapters import in_peft_layout
+from raytrain_app.model.transforms.experts.adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.tools.check import reference
 from raytrain_app.tools.check.miniature import DISTINCT_ROWS
@@ -43,7 +42,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     update = updater.step(scaled_loss, learning_rate=0.0)
 
     def compare() -> Check:
-        spec, precision = worker.spec, worker.job.train.precision
+        spec, precision = worker.spec, worker.execution.precision
         model = reference.start_of(spec)
         if worker.job.model.lora:
             reference.add_adapters(model, worker.job.model.lora, adapters)
@@ -66,7 +65,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
             autocast = _relative_error(autocast_gradients, expected)
             bound = _TIMES_AUTOCAST * autocast
             loss_bound = torch.finfo(DTYPES[precision]).eps
-            if not traits_of(spec.job).needs_only_cross_entropy:  # a difference of two sums loses more digits
+            if not spec.job.objective_settings.is_cross_entropy:  # a difference of two sums loses more digits
                 loss_bound = _TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
             ok = error <= bound and norm_error <= bound and loss_error <= loss_bound
             detail += f", where autocast's is {autocast:.1e}"
@@ -94,7 +93,7 @@ def _nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
 def _features_used(worker: Worker) -> Iterator[str]:
     job = worker.job
     ran = {
-        traits_of(job).title: traits_of(job).head == "classes" or not traits_of(job).needs_only_cross_entropy,
+        job.objective_settings.title: job.objective_settings.kind != "sft",
         "batch statistics": job.model.batch_norm == "batch",
         "packed" if worker.spec.packed else "unpacked": job.parallel.device != "xla",
         f"context {job.parallel.context}": job.parallel.context > 1,

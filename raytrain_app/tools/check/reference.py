@@ -11,20 +11,22 @@ import torch.nn.functional as F
 from transformers import logging
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.config.schema.job import traits_of
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.data.examples import IGNORED, Example
-from raytrain_app.model.images.pixels import Pixels
-from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.kinds.heads import gives_classes, gives_scores, new_head_weights
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import auto_class
 from raytrain_app.model.load.files import Files
+from raytrain_app.model.loss.chunked import LogitsOfTargets
+from raytrain_app.model.packed.micro_batch import Targets, TokenValues
 from raytrain_app.model.transforms.experts import matrix_names
+from raytrain_app.model.transforms.experts.adapters import adapted_matrices
+from raytrain_app.model.transforms.experts.verification import own_balancing_loss
 from raytrain_app.model.transforms.quantization.choice import scale_dtype_of
 from raytrain_app.model.transforms.quantization.library import bitsandbytes
-from raytrain_app.model.transforms.tuning.expert_adapters import adapted_matrices
 from raytrain_app.model.verify import packing as probe
+from raytrain_app.objectives.outputs import TokenLoss
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
+from raytrain_app.parallel.context import Peers
 from raytrain_app.training.spec import RunSpec
 
 _FP16_SCALE = 1024
@@ -33,7 +35,7 @@ _FP16_SCALE = 1024
 def load(files: Files, config: Any, trust_remote_code: bool) -> Any:
     files.weight_paths()  # fetches them, if they are not on this node
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
-    if gives_scores(config) or gives_classes(config):  # the base's own config has no labels, and no processor
+    if kind_of(config).head != "tokens":  # the base's own config has no labels, and no processor
         options["config"] = config
     with quiet_loading():  # or a new head is reported as missing
         return auto_class(config).from_pretrained(files.folder(), use_kernels=False, **options).eval()
@@ -82,62 +84,67 @@ class PlainOutputs:
     model: Any
     examples: Sequence[Example]
     teacher: Any = None
-    peers: int = 1
+    context_size: int = 1
 
-    def summed_loss(self, scale: float) -> torch.Tensor:
-        return -self.log_probabilities().sum() * scale
+    @property
+    def targets(self) -> Targets:
+        ids = np.concatenate([example.next_tokens() for example in self.examples])
+        scored = torch.from_numpy(ids[ids != IGNORED]).long()
+        return Targets(scored, torch.ones_like(scored))
 
-    def log_probabilities(self) -> torch.Tensor:
-        return -torch.stack([probe.own_loss(self.model, example) for example in self.examples]).double()
+    def token_log_probabilities(self) -> TokenValues:
+        values = -F.cross_entropy(self._target_logits(self.model), self.targets.ids, reduction="none")
+        positions = [np.flatnonzero(example.next_tokens() != IGNORED) for example in self.examples]
+        owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
+        return TokenValues(values.double(), owners, np.concatenate(positions), len(positions), Peers())
 
-    def scores(self) -> torch.Tensor:
-        tokens = (torch.tensor(example.input_ids).long()[None] for example in self.examples)
-        return torch.cat([self.model(input_ids=each, use_cache=False).logits[0] for each in tokens]).double()
+    def token_loss(self, scale: float, loss: TokenLoss | None = None) -> torch.Tensor:
+        if loss is None:
+            return -self.token_log_probabilities().values.sum() * scale
+        return loss.plainly(self._target_logits(self.model)) * scale
 
-    def class_logits(self) -> torch.Tensor:
-        if self.model.training:  # batch normalisation then takes the step as one batch
-            return self.model(
-                **Pixels.of_rows(Processor.of(self.model.config), self.examples, ()).wait()
-            ).logits.float()
-        return torch.stack([probe.own_logits(self.model, example) for example in self.examples]).float()
+    def pooled_logits(self) -> torch.Tensor:
+        return kind_of(self.model.config).own_pooled_logits(self.model, self.examples)
 
-    def distillation_loss(
-        self, scale: float, temperature: float, sft_weight: float
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        def softened(model: Any) -> torch.Tensor:
-            logits = [probe.own_logits(model, each)[each.next_tokens() != IGNORED] for each in self.examples]
-            return (torch.cat(logits).float() / temperature).log_softmax(-1)
+    @torch.no_grad()
+    def teacher_logits(self) -> LogitsOfTargets:
+        return self._target_logits(self.teacher).__getitem__
 
-        divergence = F.kl_div(softened(self.model), softened(self.teacher).detach(), reduction="sum", log_target=True)
-        cross_entropy = self.summed_loss(1)
-        loss = (1 - sft_weight) * temperature**2 * divergence + sft_weight * cross_entropy
-        return loss * scale, torch.stack([divergence.double(), cross_entropy])
+    def _target_logits(self, model: Any) -> torch.Tensor:
+        """Returns [targets, vocabulary]."""
+        own_logits = kind_of(model.config).own_logits
+        return torch.cat([own_logits(model, each)[each.next_tokens() != IGNORED] for each in self.examples]).float()
 
 
 def start_of(spec: RunSpec) -> Any:
     """Returns the model that the run starts from, without any adapter."""
     source = spec.source
     model = load(source.files, source.config(), source.trust_remote_code)
-    if gives_scores(model.config):
-        model.load_state_dict(new_head_weights(model, source.seed), strict=False)
-    quantize(model, spec.tuning_method.quantized_layers(model), scale_dtype_of(source))
+    if source.kind.head == "score":
+        model.load_state_dict(source.kind.new_head_weights(model, source.seed), strict=False)
+    quantize(model, spec.tuning_method.layers_in_4_bits(model), scale_dtype_of(source))
     return model
 
 
 def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.Tensor:
     """Returns the loss of the job's objective, with every model that it needs run plainly."""
-    objective, probes = spec.objective, spec.objective.probes(examples)
+    objective = spec.objective
+    kl_examples = objective.kl_examples(examples)
     references, ratios, teacher = {}, np.zeros(0), None
-    with torch.no_grad():
-        if traits_of(spec.job).uses_reference:
-            scored = PlainOutputs(start_of(spec), [*examples, *probes])
-            references = dict(zip(map(key_of, scored.examples), scored.log_probabilities().tolist(), strict=True))
-        if probes:
-            ratios = PlainOutputs(model, probes).log_probabilities().numpy() - reference_values(references, probes)
+    if spec.job.objective_settings.uses_reference:
+        scored = [*examples, *kl_examples]
+        references = dict(zip(map(key_of, scored), _log_probabilities(start_of(spec), scored).tolist(), strict=True))
+    if kl_examples:
+        ratios = _log_probabilities(model, kl_examples) - reference_values(references, kl_examples)
     if spec.teacher:
         teacher = load(spec.teacher.source.files, spec.teacher.source.config(), spec.source.trust_remote_code)
     step = Step(1 / objective.denominator(examples), references, ratios, Tally())
     return objective.loss(PlainOutputs(model, examples, teacher), step)
+
+
+@torch.no_grad()
+def _log_probabilities(model: Any, examples: Sequence[Example]) -> np.ndarray:
+    return PlainOutputs(model, examples).token_log_probabilities().sum_by_example().numpy()
 
 
 def loss_and_gradients(
@@ -148,5 +155,5 @@ def loss_and_gradients(
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss = mean_loss(spec, model, examples)
         if coefficient := float(spec.job.train.balancing_loss):
-            loss = loss + coefficient * torch.stack([probe.own_balancing_loss(model, each) for each in examples]).mean()
+            loss = loss + coefficient * torch.stack([own_balancing_loss(model, each) for each in examples]).mean()
     return loss.item(), {name: each / scale for name, each in probe.gradients_of(model, loss * scale).items()}

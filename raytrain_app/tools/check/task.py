@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.backends.tasks import start_with_references
-from raytrain_app.config.schema.job import updated
 from raytrain_app.errors import counted
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import Notice
@@ -39,9 +38,9 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
 
     yield "workers"
     worker = _start(_with_train(spec, compile=False), QuietHost(host))
-    precision = worker.job.train.precision
+    precision = worker.execution.precision
     yield on_rank_zero(lambda: _describe_workers(worker))
-    if worker.job.parallel.device != "xla":  # whose worker would measure its host's CPU
+    if worker.execution.device != "xla":  # whose worker would measure its host's CPU
         yield hardware.check_matmul(worker)
     yield "collectives"
     groups = list(hardware.check_groups(worker))
@@ -76,13 +75,13 @@ def _start(spec: RunSpec, host: Host) -> Worker:
 
 
 def _with_train(spec: RunSpec, **train: Any) -> RunSpec:
-    return replace(spec, job=updated(spec.job, train=train))
+    return replace(spec, job=spec.job.derived(train=train))
 
 
 def _describe_workers(worker: Worker) -> Check:
     device, versions = worker.mesh.device, worker.spec.record.versions
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    kind = "XLA" if worker.job.parallel.device == "xla" else kind
+    kind = "XLA" if worker.execution.device == "xla" else kind
     layout = worker.engine.describe().partition("),")[0] + ")"
     libraries = ", ".join(f"{name} {versions[name]}" for name in ("torch", "transformers"))
     detail = f"{layout} on {counted(len(set(worker.nodes)), 'node')}; {kind}; {libraries}"
@@ -91,7 +90,7 @@ def _describe_workers(worker: Worker) -> Check:
 
 def _may_compile(spec: RunSpec, host: Host) -> bool:
     """Tells whether the real run might compile. For `auto` that also depends on the run's length, unknown here."""
-    if spec.source.processor or spec.job.parallel.device == "xla":
+    if spec.source.kind.cannot_compile or spec.job.parallel.device == "xla":
         return False
     if spec.job.train.compile == "auto":
         return host.device.type == "cuda" and spec.packed and spec.job.parallel.wrap == "block"
@@ -102,7 +101,7 @@ def _check_compiled(spec: RunSpec, host: Host) -> Check:
     quiet = QuietHost(host)
     worker = _start(spec, quiet)
     advice = "Set train.compile: false, or give every node the C and C++ compilers that torch.compile needs."
-    if worker.job.train.compile:
+    if worker.execution.compile:
         return numerics.check_step("compile", worker, advice)
     notices = [event.text for event in quiet.events if isinstance(event, Notice)]
     warning = on_rank_zero(lambda: [text for text in notices if "torch.compile" in text][-1])

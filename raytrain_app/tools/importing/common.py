@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from raytrain_app.config.schema.job import BETAS
+from raytrain_app.config.schema.train import BETAS
 from raytrain_app.tools.importing.hiding import has_hidden
 from raytrain_app.tools.importing.translation import NOT_NEEDED, SECRET, UNSUPPORTED, Translation
 

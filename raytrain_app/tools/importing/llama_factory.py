@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.config.registry import OBJECTIVES
-from raytrain_app.config.schema.job import JUDGING_KEYS
+from raytrain_app.config.schema.data import JUDGING_KEYS
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage import text as encoding
 from raytrain_app.storage.small_files import read_small

@@ -16,7 +16,7 @@ from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.errors import JobError, printable
 from raytrain_app.generation.parsing import Parsed
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 
 _HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
 _IMAGE_HELP = "/image PATH adds an image to your next message."
@@ -45,7 +45,7 @@ class _Streamer:
         self._printed = max(self._printed, len(text))
 
 
-def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+def chat(generator: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
     if tools:
         _refuse_unseen_tools(generator, tools)
     has_history = generator.encoder.renderer is not None
@@ -74,7 +74,7 @@ def chat(generator: Generator, max_new_tokens: int, tools: list[dict[str, Any]] 
             print("\nThat exchange is left out of the conversation.", file=sys.stderr)
 
 
-def _refuse_unseen_tools(generator: Generator, tools: list[dict[str, Any]]) -> None:
+def _refuse_unseen_tools(generator: LocalModel, tools: list[dict[str, Any]]) -> None:
     renderer = generator.encoder.renderer
     if renderer is None:
         raise JobError(
@@ -87,7 +87,7 @@ def _refuse_unseen_tools(generator: Generator, tools: list[dict[str, Any]]) -> N
         raise JobError(f"--tools: {error}") from None
 
 
-def _read_image(generator: Generator, path: str) -> list[ChatImage]:
+def _read_image(generator: LocalModel, path: str) -> list[ChatImage]:
     """Returns the image, or nothing after saying what is wrong. A terminal may quote a file that is dropped on it."""
     encoder = generator.encoder
     try:
@@ -100,7 +100,7 @@ def _read_image(generator: Generator, path: str) -> list[ChatImage]:
 
 
 def _after_reply(
-    generator: Generator,
+    generator: LocalModel,
     history: list[Message],
     line: str,
     images: list[ChatImage],

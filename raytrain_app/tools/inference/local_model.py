@@ -3,26 +3,26 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from raytrain_app.config.loading import key_of, load_job
-from raytrain_app.config.schema.job import traits_of, updated, with_train_tokens
 from raytrain_app.data.formats.forms import Content
 from raytrain_app.data.formats.questions import Questions
 from raytrain_app.data.readers.json.values import is_bare_chat
 from raytrain_app.data.rows import BadRow, Number
 from raytrain_app.errors import JobError
-from raytrain_app.generation.batched import greedy, room_to_reply
+from raytrain_app.generation.batched import room_to_reply
+from raytrain_app.generation.local import LocalGenerator
 from raytrain_app.generation.parsing import Parsed, ReplyParser
-from raytrain_app.generation.sampling import sampler_for
-from raytrain_app.model.kinds import architecture_of
+from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.base import DTYPES
-from raytrain_app.model.load.source import source_of
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.load.whole import load_for_inference
-from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.tuning import tuning_method_for, with_train_tokens
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.prepare.finished import FinishedRun
@@ -30,30 +30,32 @@ from raytrain_app.prepare.finished import FinishedRun
 _LOCATIONS = ("model.path", "model.init_from")
 
 
-class Generator:
+class LocalModel:
     def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
-        if (traits := traits_of(run.job)).head != "tokens":
-            raise JobError(f"{run.folder.path}: {traits.model_name} generates nothing; use raytrain predict.")
+        objective = run.job.objective_settings
+        if not objective.generates:
+            raise JobError(f"{run.folder.path}: {objective.model_name} generates nothing; use raytrain predict.")
         overrides = list(overrides)
         moves = [override for override in overrides if base and key_of(override) in _LOCATIONS]
         self.job = run.job_for_questions([override for override in overrides if override not in moves])
         job = load_job(run.job, moves) if base else self.job
         if job.model.init_from is None:  # then the weights already have any added tokens, or never had them
-            job = with_train_tokens(updated(job, model={"add_tokens": []}), [])
+            job = with_train_tokens(job.derived(model={"add_tokens": []}), [])
         recorded = Recorded.start_of(run.record, run.job.model) if base else Recorded(run.record.tokenisation)
         source, self.tokenizer = source_of(job, recorded=recorded)
         self._config = source.config()
-        self.encoder = architecture_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
+        self.encoder = kind_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
         self.questions = Questions(self.job.data, run.form)
         self._parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
-        self._stops = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
+        stop_ids = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         precision = "fp32"
         if self._device.type == "cuda":
             hardware = Hardware("", 1, "cuda", has_fast_bf16(self._device))
             precision = choose_precision(self.job.train.precision, self._config, [hardware])
             refuse_overflowing_precision(precision, self._config)
-        self._model = load_for_inference(source, tuning_method_for(job, source), DTYPES[precision], self._device)
+        model = load_for_inference(source, tuning_method_for(job, source), DTYPES[precision], self._device)
+        self._generator = LocalGenerator(model, self._config, self._device, stop_ids, self.job.seed)
         self._replies = 0
 
     def answer(self, text: str, max_new_tokens: int) -> str:
@@ -72,13 +74,12 @@ class Generator:
 
     def reply(self, form: str, content: Content, max_new_tokens: int, streamer: Any = None) -> Parsed:
         prompt = self.encoder.prompt(form, content)
-        room = room_to_reply(self._config, len(prompt), max_new_tokens)
-        if room < 1:
+        if room_to_reply(self._config, len(prompt), max_new_tokens) < 1:
             raise BadRow(f"its {len(prompt)} tokens leave the model no room to reply; shorten it.")
         self._replies += 1
-        options = {"sampler": sampler_for(self.job.sampling, self.job.seed, [self._replies]), "streamer": streamer}
-        (reply,) = greedy(self._model, self._config, [prompt], room, self._stops, self._device, **options)
-        return self._parser.parse(prompt, reply)
+        generator = replace(self._generator, streamer=streamer)
+        replies = generator.generate({self._replies: prompt}, max_new_tokens, self.job.sampling)
+        return self._parser.parse(prompt, replies[self._replies])
 
     def _row_in(self, text: str) -> dict[str, Any] | None:
         with suppress(ValueError, RecursionError):

@@ -7,26 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from raytrain_app.backends import backend_for
-from raytrain_app.config.schema.job import Job, Sources, listed, traits_of
+from raytrain_app.config.schema.data import Sources, listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.formats.forms import Forms
-from raytrain_app.data.formats.questions import Questions, encode_question
 from raytrain_app.data.preparation import Map, Prepared, Preparer
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.readers.finding.paths import files_named_by
-from raytrain_app.data.tokenize.class_rows import encode_unlabelled, more_columns
-from raytrain_app.data.tokenize.reward_rows import encode_for_scoring
+from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, RunError, counted, either
-from raytrain_app.model.kinds.heads import classifies_images
-from raytrain_app.model.load.source import source_of
 from raytrain_app.model.load.starting_files import Recorded
-from raytrain_app.objectives import objective_for
-from raytrain_app.prepare.data import chunk_encoder
+from raytrain_app.objectives.base import objective_for
+from raytrain_app.prepare.data import Inputs, chunk_encoder
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
 from raytrain_app.prepare.finished import FinishedRun
-from raytrain_app.prepare.from_data import with_vision
-from raytrain_app.prepare.model import can_pack, check_against_model
+from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings
 from raytrain_app.runs import ownership
@@ -35,13 +30,11 @@ from raytrain_app.runs.leases import holder_of
 from raytrain_app.storage.location import Location, cause_of, storage_errors
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.tools.inference.output import WRITERS
-from raytrain_app.tools.inference.task import COLUMNS, Parts
-from raytrain_app.training.optim import optimizer_for
+from raytrain_app.tools.inference.task import Parts
 from raytrain_app.training.spec import RunSpec, library_versions
 
 FOLDER = ".raytrain-predictions"
 _KEY = "INPUT"
-_ENCODERS = {"tokens": encode_question, "score": encode_for_scoring, "classes": encode_unlabelled}
 
 
 @dataclass(frozen=True)
@@ -81,24 +74,32 @@ def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
 def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
-    backend = backend_for(job.parallel.device)
-    backend.check(job)
-    backend.check_libraries()
-    head = traits_of(job).head
-    forms = Questions(job.data, run.form) if head == "tokens" else Forms(job.data, listed(job.data.train)[0])
-    given = Input(sources, [forms.with_images_of(each) for each in listed(sources)], more_columns(job))
+    check_backend(job)
+    objective = objective_for(job)
+    forms = objective.input_forms(run.form)
+    given = Input(
+        sources,
+        [forms.with_images_of(each) for each in listed(sources)],
+        job.objective_settings.wanted_columns(job.data),
+    )
     data, _ = given.open()
     for row in data.rows():
-        if taken := next((name for name in COLUMNS if name in row.columns), None):
-            raise JobError(f"{row.place}: there is a column {taken} already, which would be lost; rename it.")
-    job = with_vision(job, ((row, given.forms[0]) for row in data.rows()))
-    source, tokenizer = source_of(job, recorded=Recorded(run.record.tokenisation))
-    if tokenizer is None and not classifies_images(source.config()):
+        taken = [name for name in objective.prediction_columns if name in row.columns]
+        if taken:
+            raise JobError(f"{row.place}: there is a column {taken[0]} already, which would be lost; rename it.")
+
+    def input_rows(key: str) -> Iterator[tuple[Row, Forms]]:
+        if key == "data.train":
+            yield from ((row, given.forms[0]) for row in data.rows())
+
+    model = open_model(job, input_rows, recorded=Recorded(run.record.tokenisation), needs_frozen_model=False)
+    job, source = model.job, model.source
+    if model.tokenizer is None and source.kind.reads_tokens:
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
-    check_against_model(job, source)
+
     storage = run.folder.path.parent
-    chunks = chunk_encoder(job, source.config(), source.vocabulary(tokenizer), run.started)
-    chunks = replace(chunks, encode_row=_ENCODERS[head])
+    chunks = chunk_encoder(job, source.config(), model.vocabulary, run.started)
+    chunks = replace(chunks, encode_row=objective.encode_input)
     preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
     prepared = preparer.prepare(_KEY, sources)
     rows = sum(prepared.examples.rows_by_source())
@@ -106,21 +107,11 @@ def prepare_prediction(
     for line in data_warnings(prepared.stats):
         report(Notice(f"  {line}"))
 
-    learned = run.exported("generation_config.json").get("eos_token_id") if head == "tokens" else None
-    spec = RunSpec(
-        job=job,
-        record=Record(run.started.isoformat(), {}, library_versions()),
-        folder=run.folder,
-        source=source,
-        objective=objective_for(job),
-        optimizer=optimizer_for(job.train.optimizer),
-        packed=can_pack(job.parallel, source, lambda _: None),
-        train=None,
-        eval=prepared.examples,
-        stop_ids=tuple(source.stop_ids(learned)),
-        added_ids=(),
-        reply_format=chunks.encoder.reply_format,
-    )
+    learned = run.exported("generation_config.json").get("eos_token_id") if objective.settings.generates else None
+    stop_ids, reply_format = tuple(source.stop_ids(learned)), chunks.encoder.reply_format
+    inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
+    record = Record(run.started.isoformat(), {}, library_versions())
+    spec = make_spec(model, inputs, run.folder, record, lambda _: None)
     parts = Parts(storage / FOLDER / _identity(spec, prepared), rows, job.eval.batch_size)
     with storage_errors(storage):
         if done := parts.prompts - sum(map(len, parts.missing())):
@@ -135,7 +126,7 @@ def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
     with storage_errors(parts.folder):
         found = {name for _, columns in parts.read() for name in columns}
-    empty = {name: None for name in COLUMNS if name in found}
+    empty = {name: None for name in prepared.spec.objective.prediction_columns if name in found}
     count = 0
 
     def rows() -> Iterator[dict[str, Any]]:

@@ -1,36 +1,29 @@
 """Batch prediction on the training workers. Finished parts are kept in the run's storage, so a kill loses little."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.config.schema.job import traits_of, updated
-from raytrain_app.config.schema.objective import objective_settings
-from raytrain_app.data.batching.packing import Pack
-from raytrain_app.generation.batched import generate_on_all_ranks
+from raytrain_app.data.examples import Example
 from raytrain_app.generation.parsing import Parsed, ReplyParser
-from raytrain_app.model.load.building import meta_model
-from raytrain_app.objectives import Outputs
-from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
+from raytrain_app.objectives.base import PREDICTION, Columns
+from raytrain_app.objectives.outputs import OfOutputs
+from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
-from raytrain_app.planning.devices import free_memory
+from raytrain_app.planning.room import fits_every_worker
 from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.runs.folder import finite
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
-
-PREDICTION, REASONING, CALLS = "prediction", "prediction_reasoning", "prediction_tool_calls"
-CHOSEN, REJECTED = "prediction_chosen", "prediction_rejected"
-PROBABILITY = "prediction_probability"
-COLUMNS = (PREDICTION, REASONING, CALLS, CHOSEN, REJECTED, PROBABILITY)
 
 _BATCHES_IN_A_PART = 4  # a part's prompts are sorted by length, so that its batches pad little
 _BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
@@ -70,12 +63,12 @@ class PredictionTask:
 
     @torch.no_grad()
     def __call__(self, spec: RunSpec, host: Host) -> None:
-        if self.chooses_resharding and _fits_each_worker(spec, host):
-            spec = replace(spec, job=updated(spec.job, parallel={"reshard": False}))
+        if self.chooses_resharding and fits_every_worker(spec.source, _BYTES_TO_STAY_GATHERED, host.device, host.node):
+            spec = replace(spec, job=spec.job.derived(parallel={"reshard": False}))
         worker, parts, examples = start_worker(spec, host), self.parts, spec.eval
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
-        predict = {"score": _scores, "classes": _classes}.get(traits_of(spec.job).head) or _Replier(spec, parts.size)
+        model = _ModelOnWorkers(worker, parts.size)
         rows = np.unique(examples.row_numbers())
         with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
@@ -84,72 +77,37 @@ class PredictionTask:
                 some = missing[start : start + worker.mesh.workers]
                 numbers = [number for part in some for number in part]
                 with worker.watched():
-                    columns = predict(worker, {number: examples.take_rows([number]) for number in numbers})
+                    columns = spec.objective.predict(
+                        model, {number: examples.take_rows([number]) for number in numbers}
+                    )
                 for part in some if worker.is_rank_zero else ():
-                    parts.write(part, [(int(rows[n]), columns(n)) for n in part])
+                    parts.write(part, [(int(rows[n]), finite(columns[n])) for n in part])
                 done += len(numbers)
                 worker.report(Predicted(done, parts.prompts))
 
 
-Columns = Callable[[int], dict[str, Any]]  # returns the new columns of a row, by its number
+@dataclass(frozen=True)
+class _ModelOnWorkers:
+    """The `TrainedModel` that an objective predicts with."""
 
+    worker: Worker
+    part_size: int
 
-class _Replier:
-    def __init__(self, spec: RunSpec, part_size: int) -> None:
-        self._parser, self._part_size = ReplyParser(spec.source.tokenizer(), spec.reply_format), part_size
+    def measure(self, examples: Sequence[Example], values_of: OfOutputs) -> NDArray[np.float64]:
+        return measure_examples(self.worker, examples, values_of)
 
-    def __call__(self, worker: Worker, rows: dict[int, Pack]) -> Columns:
-        prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, (example,) in rows.items()}
-        replies = generate_on_all_ranks(worker, prompts, self._part_size, worker.job.sampling)
-        return lambda number: columns_of(self._parser.parse(prompts[number], replies[number]))
+    def reply_to(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
+        job = self.worker.job
+        prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, example in examples.items()}
+        replies = self.worker.generator(self.part_size).generate(prompts, job.eval.max_new_tokens, job.sampling)
+        return {number: columns_of(self._parser.parse(prompts[number], replies[number])) for number in prompts}
 
-
-def _scores(worker: Worker, rows: dict[int, Pack]) -> Columns:
-    """Scores each row's reply. A pair's prediction is its margin, and each of its scores has a column too."""
-    examples = [example for row in rows.values() for example in row]
-    scores = measure_examples(worker, examples, lambda outputs: outputs.scores()).tolist()
-    score_of = dict(zip(examples, scores, strict=True))
-
-    def columns(number: int) -> dict[str, Any]:
-        first, *other = (score_of[example] for example in rows[number])
-        return finite(
-            {PREDICTION: first - other[0], CHOSEN: first, REJECTED: other[0]} if other else {PREDICTION: first}
-        )
-
-    return columns
-
-
-def _classes(worker: Worker, rows: dict[int, Pack]) -> Columns:
-    """Gives each row its likeliest class, as a number if all classes are numbers, and that class's probability."""
-
-    def likeliest(outputs: Outputs) -> torch.Tensor:
-        probabilities, indices = outputs.class_logits().softmax(-1).max(-1)
-        return torch.stack([indices.float(), probabilities], dim=1)
-
-    names = objective_settings(worker.job.objective).class_names
-    are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names)
-    found = dict(
-        zip(rows, measure_examples(worker, [row[0] for row in rows.values()], likeliest).tolist(), strict=True)
-    )
-
-    def columns(number: int) -> dict[str, Any]:
-        index, probability = found[number]
-        name = names[int(index)]
-        return finite({PREDICTION: int(name) if are_numbers else name, PROBABILITY: probability})
-
-    return columns
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.worker.spec.source.tokenizer(), self.worker.spec.reply_format)
 
 
 def columns_of(reply: Parsed) -> dict[str, Any]:
     """Returns the columns that a reply adds to its row."""
-    optional = {REASONING: reply.reasoning, CALLS: reply.calls}
+    optional = {"prediction_reasoning": reply.reasoning, "prediction_tool_calls": reply.calls}
     return {PREDICTION: reply.content} | {name: value for name, value in optional.items() if value}
-
-
-def _fits_each_worker(spec: RunSpec, host: Host) -> bool:
-    """Tells whether every worker can keep the whole model, which saves gathering it for each token."""
-    model = meta_model(spec.source.config(), spec.source.trust_remote_code)
-    rooms = all_gather_objects((host.node, free_memory(host.device)))
-    sharing = [sum(node == other for other, _ in rooms) if host.device.type == "cpu" else 1 for node, _ in rooms]
-    room = min(free / sharers for (_, free), sharers in zip(rooms, sharing, strict=True))
-    return _BYTES_TO_STAY_GATHERED * sum(parameter.numel() for parameter in model.parameters()) < room

@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -34,6 +34,7 @@ class Manifest:
     loss_scale: dict[str, Any] | None
     files: Files
     evaluation: dict[str, Any] | None = None  # the step's scores, if they were measured after its files were written
+    batches: dict[str, Any] = field(default_factory=dict)  # the state of the batch source, written only if it has any
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -50,7 +51,10 @@ class Checkpoint:
     def commit(self, manifest: Manifest) -> None:
         if damage := _size_damage(manifest.files, {name: info.size for name, info in self.location.listing().items()}):
             raise OSError(f"after writing, {damage}")
-        (self.location / MANIFEST).write_bytes(json.dumps({"format": FORMAT, **asdict(manifest)}, indent=1).encode())
+        content = {"format": FORMAT, **asdict(manifest)}
+        if not manifest.batches:
+            del content["batches"]
+        (self.location / MANIFEST).write_bytes(json.dumps(content, indent=1).encode())
 
     def checksum_damage(self, part: slice = slice(None)) -> str | None:
         """Reads that slice of the checkpoint's files in full, and describes the first checksum mismatch, if any."""

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from raytrain_app.errors import RunError
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.reporting.events import Notice, Saved, Stopped
+from raytrain_app.training.batches import BatchSource
 from raytrain_app.training.checkpoints.catalog import Manifest
 from raytrain_app.training.checkpoints.store import TRIES, Store
 from raytrain_app.training.metrics.history import History, is_due
@@ -23,9 +24,10 @@ _SECONDS_BETWEEN_ASKING = 2
 
 
 class Checkpointer:
-    def __init__(self, worker: Worker, updater: Updater, attempt: Attempt) -> None:
+    def __init__(self, worker: Worker, updater: Updater, batches: BatchSource, attempt: Attempt) -> None:
         self._worker = worker
         self._updater = updater
+        self._batches = batches
         self._store = Store(worker, attempt)
         self._pending = attempt if attempt.folder.replaces_a_run else None  # until the old run has been replaced
         self._background = ThreadPoolExecutor(1)
@@ -44,6 +46,7 @@ class Checkpointer:
             return History.of(self._worker.job)
         if checkpoint.manifest.loss_scale:
             self._updater.loss_scale = TypeAdapter(LossScale).validate_python(checkpoint.manifest.loss_scale)
+        self._batches.restore(checkpoint.manifest.batches)
         self._saved_step = checkpoint.step
         self._replace_old_run()
         self._saved_at = time.monotonic()
@@ -69,7 +72,8 @@ class Checkpointer:
         if not is_writing or is_overdue:
             self._finish_save(history)
         if history.step > self._saved_step and not history.bad_steps:
-            self._prune(history)  # a finite step from the saved weights shows that older checkpoints can go
+            # The step after the last checkpoint had a finite loss, so older checkpoints may be deleted.
+            self._prune(history)
         if history.is_over:
             return None
         if may_poll:
@@ -171,4 +175,5 @@ class Checkpointer:
             initial=history.initial,
             loss_scale=asdict(scale) if scale else None,
             files={},
+            batches=self._batches.state(),
         )

@@ -9,27 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_app.config.schema.job import Job, listed
-from raytrain_app.config.schema.objective import objective_settings
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.examples import JOINING_ROLES, Examples
-from raytrain_app.objectives.step import Confusion, Tally
+from raytrain_app.objectives.step import Tally
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.runs.folder import to_json
 from raytrain_app.training.evaluation.own_metrics import MetricError
-from raytrain_app.training.evaluation.replies import Replies
+from raytrain_app.training.evaluation.replies import EvalReplies
 from raytrain_app.training.evaluation.scores import Generation
-from raytrain_app.training.measuring import begin_step, confusion_of, objective_metrics
+from raytrain_app.training.measuring import begin_step, totals_of
 from raytrain_app.training.worker import Worker
 
 _ROWS_AT_ONCE = 4096
-_MISTAKES = 10
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
     generations: list[Generation]
-    confusions: list[dict[str, Any]] = field(default_factory=list)  # a classifier's commonest mistakes
+    details: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Objective.eval_details`
 
     def generations_as_jsonl(self) -> str:
         return "".join(to_json(asdict(generation)) + "\n" for generation in self.generations)
@@ -48,18 +47,19 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
     examples = worker.spec.eval
     if examples is None:
         return None
+    objective = worker.spec.objective
     parts = _parts_by_name(worker.job, examples)
     with worker.engine.evaluating(), worker.watched():
         sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
         is_finite = all(math.isfinite(each.loss) for each in sums.values())
-        replies = Replies(worker, examples) if worker.spec.generates and is_finite else None
+        replies = EvalReplies(worker, examples) if worker.spec.generates and is_finite else None
     if replies and worker.spec.own_metrics and before_own_metrics:
         before_own_metrics()
 
     def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
         loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
-        own = objective_metrics(worker, *(each.tally for each in summed), is_evaluation=True)
-        own |= worker.spec.objective.eval_metrics(loss)
+        totals = totals_of(worker, *(each.tally for each in summed))
+        own = objective.metrics(totals) | objective.eval_metrics(totals, loss)
         scores = on_rank_zero(lambda: replies.scores(numbers, taken={"loss", *own})) if replies else {}
         return {"loss": loss, **own, **scores}
 
@@ -72,22 +72,8 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
                     f"eval.metrics: {name}_{key} names both a metric and the {key} of the source {name}; rename one."
                 )
             metrics[f"eval_{name}_{key}"] = value
-    confusion = confusion_of(worker, *(each.tally for each in sums.values()))
-    return Evaluation(metrics, replies.to(everything) if replies else [], _commonest_mistakes(worker.job, confusion))
-
-
-def _commonest_mistakes(job: Job, confusion: Confusion) -> list[dict[str, Any]]:
-    names = objective_settings(job.objective).class_names
-    mistakes = sorted((-count, label, other) for (label, other), count in confusion.items() if label != other)
-    return [
-        {
-            "label": names[label],
-            "prediction": names[other],
-            "rows": -negated,
-            "rows_of_label": sum(count for pair, count in confusion.items() if pair[0] == label),
-        }
-        for negated, label, other in mistakes[:_MISTAKES]
-    ]
+    details = objective.eval_details(totals_of(worker, *(each.tally for each in sums.values())))
+    return Evaluation(metrics, replies.to(everything) if replies else [], details)
 
 
 def eval_batches(job: Job, examples: Examples) -> list[list[int]]:

@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.generation.batched import Prompt, generate_on_all_ranks
+from raytrain_app.generation import Prompt
 from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls
 from raytrain_app.training.evaluation.scores import Generation, score
 from raytrain_app.training.worker import Worker
 
 
-class Replies:
+class EvalReplies:
     """The model's reply to each distinct prompt of the eval set. Making this object is a collective."""
 
     def __init__(self, worker: Worker, examples: Examples) -> None:
@@ -29,7 +29,7 @@ class Replies:
                 self._calling[number] = _turns_with_calls(example)
         turns = [*self._asked.values(), *(turn for turns in self._calling.values() for turn in turns)]
         prompts = list(dict.fromkeys(prompt for prompt, _ in turns))
-        replies = generate_on_all_ranks(worker, dict(enumerate(prompts)))
+        replies = worker.generator().generate(dict(enumerate(prompts)), worker.job.eval.max_new_tokens)
         self._replied = {prompt: replies[number] for number, prompt in enumerate(prompts)}
 
     def to(self, numbers: Iterable[int]) -> list[Generation]:

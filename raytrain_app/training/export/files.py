@@ -10,13 +10,11 @@ from safetensors.torch import save
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.errors import RunError
 from raytrain_app.model.compat import keys_read_by
-from raytrain_app.model.kinds import architecture_of
-from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.towers import whole_model
 from raytrain_app.model.load.base import DTYPES, Base
 from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.files import ADAPTER, MODEL
-from raytrain_app.model.load.files.folder import LABELS
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.load.stage import STAGE_FILE, Stage
 from raytrain_app.model.transforms.tuning.lora_config import as_plain_lora
@@ -105,8 +103,6 @@ def _write_adapter(export: Export, adapter: Adapter, subject: Subject) -> None:
         config = adapter.config if export.is_format_1 else as_plain_lora(adapter.config)
         config.save_pretrained(folder)
         _write_companions(export, folder, subject)
-        if gives_classes(export.base.model.config):
-            write_json(folder / LABELS, {"id2label": export.source.settings["id2label"]})
 
 
 def _unbuilt_keys(export: Export) -> list[str]:
@@ -115,9 +111,9 @@ def _unbuilt_keys(export: Export) -> list[str]:
     Tensors that `model.config` or a score head replaced are left out, since a server would refuse them.
     """
     unused, source = export.base.weights.unused, export.source
-    if gives_classes(export.base.model.config):  # what is left over is the head that it was pretrained with
+    if source.kind.head == "classes":  # what is left over is the head that it was pretrained with
         return []
-    if not (unused and (export.job.model.config or gives_scores(export.base.model.config))):
+    if not (unused and (export.job.model.config or source.kind.head == "score")):
         return unused
     try:
         unchanged = meta_model(source.base_config(), source.trust_remote_code)
@@ -164,13 +160,13 @@ def _write_model(export: Export, weights: TunedWeights, subject: Subject) -> Non
 
 
 def _subject(export: Export, is_adapter: bool) -> Subject:
-    source, architecture = export.source, architecture_of(export.base.model.config)
+    source, kind = export.source, kind_of(export.base.model.config)
     needs_tower = whole_model(source).is_multimodal_only and not is_adapter
-    task = "ImageTextToText" if needs_tower else architecture.task
-    if is_adapter and source.processor:  # peft has no auto class for these tasks
+    task = "ImageTextToText" if needs_tower else kind.task
+    if is_adapter and not kind.has_peft_auto_class:
         task = ""
     optimizer = optimizer_for(export.job.train.optimizer).name
-    return Subject(is_adapter, task, architecture.pipeline_tag, optimizer, bool(source.trained_ids))
+    return Subject(is_adapter, task, kind.pipeline_tag, optimizer, bool(source.trained_ids))
 
 
 def _write_companions(export: Export, folder: Path, subject: Subject) -> None:

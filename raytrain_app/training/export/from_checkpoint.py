@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from raytrain_app.config.loading import load_job
-from raytrain_app.config.schema.job import Job, exported_folders, updated
+from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, either
+from raytrain_app.model.images.batch_norm import running_statistics
+from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.base import Base
-from raytrain_app.model.load.source import source_of
 from raytrain_app.model.load.starting_files import Recorded
-from raytrain_app.model.transforms.batch_norm import running_statistics
+from raytrain_app.model.transforms import transformed
+from raytrain_app.model.transforms.base import Build, Purpose
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
@@ -73,7 +75,7 @@ def _export(run: str, overrides: list[str], which: str | None, output: str | Non
         history = History.of(job, checkpoint.manifest.initial, checkpoint.lines())
         stop_ids = tuple(checkpoint.manifest.stop_ids)
         own_dtype = job.export.dtype
-        job = updated(job, export=changed.export.model_dump())
+        job = job.derived(export=changed.export.model_dump())
         export = Export(job, source, Base.of(source), stop_ids, history, target, lambda: None)
         if result and result.metrics.get("exported_step") == checkpoint.step:
             export = _like_the_runs_own(export, ExportScores.in_result(result.metrics), folder, own_dtype)
@@ -98,7 +100,7 @@ def _like_the_runs_own(export: Export, scores: ExportScores | None, folder: RunF
         export = replace(export, intact=intact, is_format_1=scores is None)
     if scores is None:
         return export
-    job = updated(export.job, export={"dtype": scores.dtype}) if scores.widened_from else export.job
+    job = export.job.derived(export={"dtype": scores.dtype}) if scores.widened_from else export.job
     return replace(export, job=job, scores=scores)
 
 
@@ -146,7 +148,7 @@ def _target(folder: RunFolder, step: int, output: str | None, job: Job, changed:
 def _tuned_weights(export: Export, reader: TensorReader) -> TunedWeights:
     method = tuning_method_for(export.job, export.source)
     model = Base.of(export.source).model
-    method.apply(model, torch.float32)
+    transformed(Build(Purpose.EXPORT, model, export.source, method, torch.float32))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     saved_names = {parameter: name for name, parameter in model.named_parameters()}  # a tied weight is saved once
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrain_app.config.schema.job import traits_of
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import Example, inseparable
+from raytrain_app.data.examples import Example, micro_batch_groups
 from raytrain_app.objectives.step import Tally
 from raytrain_app.training.evaluation.evaluator import eval_batches
-from raytrain_app.training.measuring import begin_step, objective_metrics
+from raytrain_app.training.measuring import begin_step, totals_of
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Worker
@@ -33,7 +32,7 @@ class Sample:
     def of(cls, spec: RunSpec) -> "Sample":
         """Returns rows from all over the eval set, or else the first step's."""
         # An objective that compares a batch's rows with each other has reference values only for the run's own batches.
-        needs_whole_batch = traits_of(spec.job).extra_passes > 0
+        needs_whole_batch = spec.job.objective_settings.extra_passes > 0
         if spec.eval is not None:
             count = sum(spec.eval.rows_by_source())
             if not needs_whole_batch or (count <= MOST_ROWS and len(eval_batches(spec.job, spec.eval)) == 1):
@@ -67,7 +66,7 @@ class Scores:
 def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Scores:
     """Returns the objective's loss and metrics. Nothing is generated, so the cost is bounded. This is a collective."""
     objective, engine, tally = worker.spec.objective, worker.engine, Tally()
-    groups = inseparable(examples)
+    groups = micro_batch_groups(examples)
     count = min(_PARTS, len(groups)) if in_parts else 1
     parts = [[example for group in groups[first::count] for example in group] for first in range(count)]
     with worker.watched():
@@ -77,7 +76,8 @@ def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Sco
     losses = worker.mesh.gather_from_device(*sums).sum(0).numpy()
     denominators = np.array([objective.denominator(part) for part in parts], np.float64)
     loss = float(losses.sum() / denominators.sum())
-    metrics = {"loss": loss, **objective_metrics(worker, tally, is_evaluation=True), **objective.eval_metrics(loss)}
+    totals = totals_of(worker, tally)
+    metrics = {"loss": loss, **objective.metrics(totals), **objective.eval_metrics(totals, loss)}
     return Scores(metrics, losses, denominators)
 
 

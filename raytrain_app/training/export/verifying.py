@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from raytrain_app.config.schema.job import ModelSection, updated
+from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.errors import RunError
 from raytrain_app.model.load.base import DTYPES, Base
-from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.files import ADAPTER, MODEL, Files, find_files
 from raytrain_app.objectives.step import References
-from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
-from raytrain_app.planning.devices import free_memory
+from raytrain_app.parallel.mesh import on_rank_zero, waiting_for_all
+from raytrain_app.planning.room import fits_every_worker
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.card import model_card
 from raytrain_app.reporting.events import Notice
@@ -93,15 +92,12 @@ def verify(exported: Exported, host: Host, attempt: Attempt, start_worker: Start
 
 def _merged_model_fits(worker: Worker) -> bool:
     """Tells whether every worker has room for the merged model, which only QLoRA has not shown. A collective."""
-    job = worker.job
-    if not job.model.quantize:
+    execution = worker.execution
+    if not worker.job.model.quantize:
         return True
-    model = meta_model(worker.spec.source.config(), job.model.trust_remote_code)
-    total = sum(parameter.numel() for parameter in model.parameters()) * DTYPES[job.train.precision].itemsize
-    device = torch.device("cpu") if job.parallel.offload else worker.mesh.device
-    sharing = worker.nodes.count(worker.host.node) if device.type == "cpu" else 1
-    fits = _MEMORY_MARGIN * total / worker.mesh.layout.shards < free_memory(device) / sharing
-    return all(all_gather_objects(fits, worker.mesh.host_group))
+    bytes_per_parameter = _MEMORY_MARGIN * DTYPES[execution.precision].itemsize / worker.mesh.layout.shards
+    device = torch.device("cpu") if execution.offload else worker.mesh.device
+    return fits_every_worker(worker.spec.source, bytes_per_parameter, device, worker.host.node, worker.mesh.host_group)
 
 
 def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> Scores:
@@ -122,14 +118,14 @@ def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> S
 def _spec_of_export(exported: Exported, files: Files) -> RunSpec:
     """Returns the spec that loads the export for evaluation, in the run's own layout and precision."""
     spec = exported.spec
-    job = updated(spec.job, train={"compile": False, "balancing_loss": 0}, model={"batch_norm": "frozen"})
+    job = spec.job.derived(train={"compile": False, "balancing_loss": 0.0}, model={"batch_norm": "frozen"})
     source = replace(spec.source, has_new_classes=False, trains_tower=False)
     if exported.scored == "adapter":
         source = replace(source, adapter=files)
     else:
         source = replace(source, files=files, adapter=None, quantization=None, added_tokens=())
-        frozen = ModelSection(path=files.location, freeze=["*"], vision=job.model.vision)
-        job = job.model_copy(update={"model": frozen})
+        frozen = ModelSection(path=files.location, freeze=["*"], vision=job.model.vision, batch_norm="frozen")
+        job = job.derived(model=frozen)
     sampled = spec.eval if exported.sample.data == "eval" else spec.train  # XLA fits its shapes to the eval data
     return replace(spec, job=job, source=source, train=None, eval=sampled, earlier=None)
 
@@ -144,7 +140,7 @@ def _widen(exported: Exported, scores: ExportScores, host: Host, attempt: Attemp
             checkpoint = next((each for each in kept if each.step == history.step and not each.damage), None)
             if checkpoint is None:
                 raise RunError(f"The checkpoint of step {history.step} has gone; run the same command again.")
-            job, base = updated(spec.job, export={"dtype": "fp32"}), Base.of(spec.source)
+            job, base = spec.job.derived(export={"dtype": "fp32"}), Base.of(spec.source)
             folder, refuse = spec.folder.path, attempt.refuse_if_replaced
             wide = Export(job, spec.source, base, spec.stop_ids, history, folder, refuse, scores)
             write_from_checkpoint(wide, checkpoint)

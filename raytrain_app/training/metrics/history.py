@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain_app.config.schema.job import EvalSection, Job
+from raytrain_app.config.schema.evaluation import EvalSection
+from raytrain_app.config.schema.job import Job
 from raytrain_app.reporting.stored_run import Line, speed
 from raytrain_app.runs.folder import finite
 

@@ -67,7 +67,7 @@ class Meter:
     def with_mfu(self, cost: Line, examples: Sequence[Example]) -> Line:
         """Adds the model FLOPs utilisation. The first call measures the peak, and is a collective."""
         worker = self._worker
-        flops = worker.footprint and worker.footprint.step_flops(examples, worker.job.train.share_prefixes is True)
+        flops = worker.footprint and worker.footprint.step_flops(examples, worker.execution.share_prefixes is True)
         mfu = flops and flops / cost["seconds"] / self._peak_flops
         return cost | {"mfu": mfu and float(f"{mfu:.6g}")}  # a tiny model on a GPU has less than a millionth
 

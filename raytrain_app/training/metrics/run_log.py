@@ -4,7 +4,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from raytrain_app.config.schema.job import traits_of
 from raytrain_app.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
@@ -46,7 +45,7 @@ class RunLog:
                 context_groups=worker.mesh.layout.context_groups,
             )
         worker.report(Notice(worker.engine.describe()))
-        plan = f"{counted(train.steps or 0, 'step')} of {counted(train.batch_size, traits_of(worker.job).row_name)}"
+        plan = f"{counted(train.steps, 'step')} of {counted(train.batch_size, worker.job.objective_settings.row_name)}"
         worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
         return self
 
@@ -70,7 +69,7 @@ class RunLog:
         learning = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
         self._history.open_line = line = {"step": step, **learning, **costs}
         self._history.bad_steps = self._history.bad_steps + 1 if update.skipped and not update.overflowed else 0
-        self._worker.report(StepDone(self._worker.job.train.steps or 0, dict(line)))
+        self._worker.report(StepDone(self._worker.job.train.steps, dict(line)))
         if update.skipped:
             cause = "fp16 overflowed, so the loss scale is halved" if update.overflowed else "it is not finite"
             self._worker.report(Notice(f"Step {step} is skipped: {cause}."))
@@ -83,8 +82,9 @@ class RunLog:
         if self._file:
             self._file.append(history.lines[-1])
             is_exported = job.export.checkpoint == "last" or history.has_just_improved
-            if evaluation and is_exported and traits_of(job).head == "classes":
-                self._update_start_line(confusions={"step": history.step, "commonest": evaluation.confusions})
+            if evaluation and evaluation.details and is_exported:
+                tables = {name: {"step": history.step, **table} for name, table in evaluation.details.items()}
+                self._update_start_line(**tables)
             if evaluation and evaluation.generations and is_exported:
                 self._write_generations(evaluation.generations_as_jsonl().encode())
         if history.stops_early:
@@ -98,7 +98,7 @@ class RunLog:
         if self._history.has_diverged:
             self._update_start_line(ended="the loss was not finite")
             self._worker.mesh.gather(0)  # or another rank's error could end rank 0 before it has written
-            precision = " or a wider train.precision" if self._worker.job.train.precision != "fp32" else ""
+            precision = " or a wider train.precision" if self._worker.execution.precision != "fp32" else ""
             raise RunError(
                 f"The loss or its gradient is not finite at step {self._history.step}, so no model was exported. "
                 f"Try a lower train.learning_rate{precision}, under a new name."

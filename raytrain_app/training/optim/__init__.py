@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.registry import OPTIMIZERS
-from raytrain_app.config.schema.job import OptimizerSection, optimizer_settings
+from raytrain_app.config.schema.train import OptimizerSection, optimizer_settings
 from raytrain_app.model.parts import blocks
 
 # A hidden parameter is the matrix of a linear layer inside a block, or a stack of experts' matrices.

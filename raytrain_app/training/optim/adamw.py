@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.config.schema.job import BETAS, EPS
+from raytrain_app.config.schema.train import BETAS, EPS
 from raytrain_app.training.optim import Optimizer, Role
 
 

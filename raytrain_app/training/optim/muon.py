@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.config.schema.job import BETAS, EPS
+from raytrain_app.config.schema.train import BETAS, EPS
 from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.parallel.whole_matrices import map_whole_matrices
 from raytrain_app.training.optim import Optimizer, Role

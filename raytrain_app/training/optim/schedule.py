@@ -2,7 +2,7 @@
 
 import math
 
-from raytrain_app.config.schema.job import TrainSection
+from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.errors import counted
 
 

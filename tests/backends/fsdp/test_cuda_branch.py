@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.backends.fsdp import cuda
 from raytrain_app.backends.tasks import run_training, start_worker
-from raytrain_app.model.kinds import collator_for
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.causal import DecoderCollator
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.parallel import compat
@@ -62,7 +62,7 @@ def test_t5_and_gemma_2_issue_at_most_three_times_llamas_operations(tiny):
         rows = token_rows(shapes, is_pair(family))
         pack = [example_of(**row, pair=is_pair(family)) for row in rows]
         with patch("torch.nn.functional.scaled_dot_product_attention", sdpa), Counting() as counting:
-            root(collator_for(root.model.config, meta, kernels=KERNELS)(pack)).backward()
+            root(kind_of(root.model.config).collator(root.model.config, meta, kernels=KERNELS)(pack)).backward()
         return counting.count
 
     meta, generator = torch.device("meta"), random.Random(0)

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.prepare.finished import FinishedRun
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from tests.data.chat.test_tools import AS_JSON, chat, template
 from tests.support.encoding import encode
 from tests.support.jobs import train_on
@@ -64,4 +64,4 @@ def test_the_export_renders_what_was_trained_and_stops_where_it_did(job_for, tmp
     exported = AutoTokenizer.from_pretrained(folder / "model")
     assert exported.apply_chat_template(messages, tokenize=False) == f"[{mood}]\n{encode(ROW)[0]}"
     assert exported.apply_chat_template(messages, tokenize=False, mood={"of": "other"}).startswith("[other]")
-    assert Generator(FinishedRun.open(str(folder))).answer("sky?", 20) == "red"
+    assert LocalModel(FinishedRun.open(str(folder))).answer("sky?", 20) == "red"

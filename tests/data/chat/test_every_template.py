@@ -10,7 +10,7 @@ from datetime import date
 
 import pytest
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.rows import BadRow
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.vocabulary import Vocabulary

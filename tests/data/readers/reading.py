@@ -1,6 +1,6 @@
 """Data read as a job would read it."""
 
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.readers import open_sources
 
 FORMS = [{"prompt", "completion"}, {"messages"}, {"text"}]

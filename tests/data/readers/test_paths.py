@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from raytrain_app import JobError
-from raytrain_app.config.schema.job import SourceSection
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.readers import open_sources
 from raytrain_app.storage.location import Location
 from tests.data.readers.reading import FORMS, opened, read, saved

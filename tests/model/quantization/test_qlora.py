@@ -11,7 +11,7 @@ from raytrain_app import JobError, load_job
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
 from raytrain_app.prepare.finished import FinishedRun
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from raytrain_app.training.loop import accumulate_gradients
 from tests.backends.fsdp.test_compile import Traced, compiling_with
@@ -113,7 +113,7 @@ def test_generation_stays_in_4_bits_and_equals_the_merged_model(tiny, tmp_path):
     run = train_on(3, job, LORA, QLORA, "train={steps: 2, learning_rate: 0.02}", "export.dtype=fp32", *settings)
 
     def replies_and_layers():
-        generator = Generator(FinishedRun.open(str(run.folder)))
+        generator = LocalModel(FinishedRun.open(str(run.folder)))
         layers = sum(isinstance(module, Nf4Linear) for module in generator._model.modules())
         return [generator.answer(row["prompt"], 6) for row in rows], layers
 

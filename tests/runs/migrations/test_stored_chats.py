@@ -11,7 +11,7 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter
 from tests.support.jobs import read_lines, spec_of, train_on
@@ -46,7 +46,7 @@ def test_it_continues_on_its_own_tokens_and_still_opens_once_they_are_gone(job, 
 
     shutil.rmtree(folder / ".raytrain-tokens")
     assert not needs_training(job) and Path(write_report([str(run.folder)], None)).exists()
-    assert isinstance(Generator(FinishedRun.open(str(run.folder))).answer("the sky?", 3), str)
+    assert isinstance(LocalModel(FinishedRun.open(str(run.folder))).answer("the sky?", 3), str)
 
 
 def test_without_its_tokens_the_advice_leads_on_from_its_checkpoint(job, folder):

@@ -16,7 +16,7 @@ from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.runs.folder import RunFolder
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter, weights_of
 from tests.support.jobs import read_lines, spec_of, train_on
@@ -62,7 +62,7 @@ def test_a_finished_run_stays_finished_and_opens(runs, name):
         metrics = on_ranks(1, run_evaluation, spec)[0].metrics
         assert metrics["eval_loss"] == pytest.approx(run.folder.result().metrics["eval_loss"], rel=1e-2)
     if name == "second":
-        assert all(isinstance(Generator(run, base).answer("sky?", 2), str) for base in (False, True))
+        assert all(isinstance(LocalModel(run, base).answer("sky?", 2), str) for base in (False, True))
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -13,8 +13,8 @@ import torch
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.config.schema.job import SamplingSection
-from raytrain_app.generation.sampling import Sampler
+from raytrain_app.config.schema.evaluation import SamplingSection
+from raytrain_app.data.batching.sampler import Sampler
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.runs.leases import Lease
 from raytrain_app.storage.location import Location

@@ -1,8 +1,7 @@
 """A resumed run reads each Hub data set at the commit that it began with."""
 
 from raytrain_app import load_job
-from raytrain_app.config.schema.job import listed
-from raytrain_app.prepare.run import _with_earlier_choices
+from raytrain_app.config.schema.data import listed
 from raytrain_app.runs.folder import Record
 
 

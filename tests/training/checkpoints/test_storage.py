@@ -16,7 +16,7 @@ from raytrain_app import RunError, load_job
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.storage.location import Location
-from raytrain_app.tools.inference.local_model import Generator
+from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.checkpoints import tensors
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import storage
@@ -42,7 +42,7 @@ def test_a_run_resumes_exports_and_answers_on_every_kind_of_storage(job_for, at,
 
     export_checkpoint(str(run.folder), [], "6", str(tmp_path / "out"), print)
     assert (tmp_path / "out" / WEIGHTS).read_bytes() == (local.folder / WEIGHTS).read_bytes()
-    replies = [Generator(FinishedRun.open(str(each.folder))).answer("sky?", 5) for each in (run, local)]
+    replies = [LocalModel(FinishedRun.open(str(each.folder))).answer("sky?", 5) for each in (run, local)]
     assert replies[0] == replies[1]
     files = [folder / name for name, info in folder.listing(recursive=True).items() if info.is_file]
     assert not any(key.encode() in file.read_bytes() for file in files for key in storage.KEYS.values())

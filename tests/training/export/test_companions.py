@@ -10,7 +10,7 @@ import transformers as tf
 from tokenizers import Tokenizer
 
 from raytrain_app import load_job
-from raytrain_app.model.load.source import source_of
+from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.training.export.companions import write_companions
 from tests.support import templates
 from tests.support.encoding import served

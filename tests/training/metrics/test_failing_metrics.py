@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from raytrain_app import Callback, JobError, RunError
 from raytrain_app.reporting.events import Notice, Saved, StepDone
-from raytrain_app.reporting.own_callbacks import OwnCallbacks
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics, imported
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import kept_steps, weights_of

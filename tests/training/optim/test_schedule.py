@@ -3,7 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from raytrain_app import JobError
-from raytrain_app.config.schema.job import TrainSection
+from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.training.optim.schedule import learning_rate
 from tests.support.jobs import spec_of
 

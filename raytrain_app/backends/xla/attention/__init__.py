@@ -13,7 +13,7 @@ from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.model.compat import set_attention
 from raytrain_app.model.packed.attention.spans import Scoring
 from raytrain_app.model.packed.attention.windows import chunk_size, mark_windows
-from raytrain_app.model.packed.hooks import minds_left_padding
+from raytrain_app.model.packed.hooks import is_sensitive_to_left_padding
 from raytrain_app.model.parts import attention_layers
 
 _NAME = "raytrain_rows"
@@ -23,7 +23,7 @@ Cache = list[tuple[Tensor, Tensor]]  # the keys and values of each attention cal
 
 def can_read_rows(model: Any) -> bool:
     """Tells whether a model that packs on other back ends needs only attention and `position_ids` for it."""
-    return not (model.config.is_encoder_decoder or minds_left_padding(model) or chunk_size(model.config))
+    return not (model.config.is_encoder_decoder or is_sensitive_to_left_padding(model) or chunk_size(model.config))
 
 
 @dataclass

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from raytrain_app.backends.xla.planning.memory import QUERY_BLOCK
 from raytrain_app.model.packed.attention.spans import Scoring
-from raytrain_app.planning.tpu import QUERY_BLOCK
 
 
 def plain(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring, sinks: Tensor | None) -> Tensor:

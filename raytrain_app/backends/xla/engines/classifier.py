@@ -16,7 +16,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.data.tokenize.class_rows import ClassExample
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor
-from raytrain_app.model.kinds.heads import classifies_images
+from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.parts import arguments_of
 
@@ -35,7 +35,7 @@ class ClassifierEngine(XlaEngine):
         config, (rows, length) = self.model.config, self._shapes.shape_of(pack)
         examples = [*pack, *[ClassExample.without_targets()] * (rows - len(pack))]
         self._padded_tokens += rows * length
-        if classifies_images(config):
+        if not kind_of(config).reads_tokens:
             own, blank = self._devices.share.rows(rows), ClassExample.without_targets()
             decoded = [example if row in own else blank for row, example in enumerate(examples)]
             return _Batch(examples, Pixels.of_rows(Processor.of(config), decoded, self._job.data.augment))
@@ -46,9 +46,11 @@ class ClassifierEngine(XlaEngine):
 
     def _outputs(self, given: Any) -> Any:
         batch = given if isinstance(given, _Batch) else self._batch(given)
-        return SimpleNamespace(examples=batch.examples, peers=1, class_logits=partial(self._class_logits, batch))
+        return SimpleNamespace(
+            examples=batch.examples, context_size=1, pooled_logits=partial(self._pooled_logits, batch)
+        )
 
-    def _class_logits(self, batch: _Batch) -> torch.Tensor:
+    def _pooled_logits(self, batch: _Batch) -> torch.Tensor:
         model, dtype = self.loaded.running, DTYPES[self._job.train.precision]
         with self.data_stopwatch.waiting():
             arrays = batch.inputs

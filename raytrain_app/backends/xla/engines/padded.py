@@ -21,10 +21,12 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.errors import JobError, counted
+from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.model.transforms.tuning.method import ReadTensor
+from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.parallel.stopwatch import Stopwatch
-from raytrain_app.training.engine import OfOutputs, WriteTrace
+from raytrain_app.training.engine import WriteTrace
 from raytrain_app.training.optim import Optimizer
 
 
@@ -82,23 +84,27 @@ class XlaEngine:
         torch_xla.sync()
         return loss
 
-    def greedy(
-        self, prompts: Sequence[Sequence[int]], new_tokens: int, stops: list[int], sampler: Any = None
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        stop_ids: list[int],
+        sampler: TokenSampler | None = None,
     ) -> list[list[int]]:
         """Generates all hosts' replies together, since they run one graph, and returns this host's."""
         if sampler:
             raise JobError("sampling.temperature: the XLA back end decodes only greedily; use 0, or another device.")
         share, by_host = self._devices.share, all_gather_objects(prompts)
         prompts, batch_size = list(chain(*by_host)), self._job.eval.batch_size * share.hosts
-        inputs, growing, last = self._shapes.for_generation(self.model.config, prompts, batch_size, new_tokens)
+        inputs, growing, last = self._shapes.for_generation(self.model.config, prompts, batch_size, max_new_tokens)
         replies: list[list[int]] = [[] for _ in prompts]
         active, next_tokens = list(range(len(prompts))), self._decoder(inputs, last)
         while active:
             chosen = next_tokens()
-            active = [row for row in active if chosen[row] not in stops]
+            active = [row for row in active if chosen[row] not in stop_ids]
             for row in active:
                 replies[row].append(chosen[row])
-            active = [row for row in active if len(replies[row]) < new_tokens]
+            active = [row for row in active if len(replies[row]) < max_new_tokens]
             for row in active:
                 last[row] += 1
                 growing[row, last[row]] = chosen[row]
@@ -127,7 +133,7 @@ class XlaEngine:
 
     def _outputs(self, pack: Pack) -> Any:
         """Offers only the summed loss. `check` has refused the objectives that ask for more."""
-        return SimpleNamespace(summed_loss=partial(self._summed_loss, pack))
+        return SimpleNamespace(token_loss=partial(self._summed_loss, pack))
 
     def _own_part(self, value: torch.Tensor) -> torch.Tensor:
         """Every host has the whole batch's loss, and the loop adds those up. Values for each row are left whole."""

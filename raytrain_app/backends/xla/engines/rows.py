@@ -33,7 +33,12 @@ class PackedRows(list[Example]):
         for row, examples in zip(own, self.rows[own.start : own.stop], strict=False):
             ends = accumulate(example.tokens for example in examples)
             for segment, (example, end) in enumerate(zip(examples, ends, strict=True), 1):
-                values = example.input_ids, np.arange(example.tokens), np.array(segment), example.next_tokens()
+                values: list[np.ndarray] = [
+                    example.input_ids,
+                    np.arange(example.tokens),
+                    np.array(segment),
+                    example.next_tokens(),
+                ]
                 for array, value in zip(arrays.values(), values, strict=True):
                     array[row, end - example.tokens : end] = value
         return arrays

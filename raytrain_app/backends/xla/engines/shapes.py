@@ -21,11 +21,11 @@ class Shapes:
     micro_tokens: int  # for each device, padding included
     batch_size: int
     positions: int | None  # the model's limit on sequence length
-    image_tokens: int | None = None  # of every example, for an image classifier
+    fixed_tokens: int | None = None  # of every example, for an image classifier
 
     def length(self, tokens: int) -> int:
-        if self.image_tokens:
-            return self.image_tokens
+        if self.fixed_tokens:
+            return self.fixed_tokens
         power = max(SHORTEST, 1 << (tokens - 1).bit_length())
         return min(power, self.positions or power)
 

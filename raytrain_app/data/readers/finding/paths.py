@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain_app.config.schema.job import Sources, SourceSection, listed
+from raytrain_app.config.schema.data import Sources, SourceSection, listed
 from raytrain_app.config.working_folder import is_in_ray_job
 from raytrain_app.data.readers.file import DataFile, Request
 from raytrain_app.data.readers.finding import folders

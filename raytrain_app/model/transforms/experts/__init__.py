@@ -45,3 +45,7 @@ def routed_layers(model: Any) -> list[Any]:
 def divisible_experts(model: nn.Module, parts: int) -> list[Any]:
     """Returns the modules that `parallel.experts` divides. A teacher's may be none."""
     return [module for module in fused_experts(model).values() if parts > 1 and module.num_experts % parts == 0]
+
+
+def has_experts(config: Any) -> bool:
+    return any("experts" in name and value for name, value in config.get_text_config().to_dict().items())

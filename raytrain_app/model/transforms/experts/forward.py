@@ -15,9 +15,9 @@ from raytrain_app.model.transforms.experts import (
     is_in_by_out,
     matrix_names,
 )
+from raytrain_app.model.transforms.experts.nf4 import nf4_grouped_linear
 from raytrain_app.model.transforms.experts.products import grouped_linear
 from raytrain_app.model.transforms.fast_layers import dropout
-from raytrain_app.model.transforms.quantization.nf4_experts import nf4_grouped_linear
 from raytrain_app.parallel.exchange import repeat_rows
 
 

@@ -11,8 +11,8 @@ from raytrain_app.model.compat import is_skipped_in_4bit, modules_kept_in_fp32
 from raytrain_app.model.kinds.towers import text_modules, whole_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.experts import matrix_names
+from raytrain_app.model.transforms.experts.nf4 import quantize_experts
 from raytrain_app.model.transforms.quantization.nf4 import quantize_linear
-from raytrain_app.model.transforms.quantization.nf4_experts import quantize_experts
 
 
 def quantizable_layers(model: Any, source: ModelSource, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:

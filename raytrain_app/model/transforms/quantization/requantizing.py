@@ -41,7 +41,7 @@ def refuse_changed_4bit_base(source: ModelSource, method: TuningMethod) -> None:
     if format_of(source.quantization) != BNB_4BIT:
         return
     model = meta_model(source.config(), source.trust_remote_code)
-    names = quantized_weights(method.quantized_layers(model))
+    names = quantized_weights(method.layers_in_4_bits(model))
     if not names:
         return
     if _is_published_in_fp4(source):

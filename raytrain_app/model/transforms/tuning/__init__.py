@@ -1,6 +1,7 @@
 """Tuning methods. `method.py` has their protocol."""
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.fields import Auto
+from raytrain_app.config.schema.job import Job, JobT
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning.full import FullTuning
 from raytrain_app.model.transforms.tuning.lora import Lora
@@ -12,3 +13,9 @@ def tuning_method_for(job: Job, source: ModelSource) -> TuningMethod:
     if model.lora:
         return Lora(model.lora, source, job.seed, bool(model.quantize))
     return FullTuning(model.freeze, bool(model.add_tokens), model.vision == "frozen")
+
+
+def with_train_tokens(job: JobT, tokens: Auto | list[str]) -> JobT:
+    """Returns the job with this value of `model.lora.train_tokens`, if it has LoRA."""
+    lora = job.model.lora
+    return job.derived(model={"lora": dict(lora) | {"train_tokens": tokens}}) if lora else job

@@ -9,14 +9,14 @@ import torch
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
-from raytrain_app.model.kinds.heads import score_heads
+from raytrain_app.model.kinds import pooling_heads
 from raytrain_app.model.kinds.towers import text_modules, whole_model
 from raytrain_app.model.load.files import ADAPTER
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.transforms.experts import fused_experts, matrix_names
+from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers, read_parameter
-from raytrain_app.model.transforms.tuning.expert_adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.lora_config import adapted_layers, scale_of
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
@@ -99,7 +99,7 @@ def _check_same_experts(source: ModelSource, model: Any, lora: LoraSection, earl
 def _check_same_whole_modules(source: ModelSource, model: Any, lora: LoraSection, earlier: dict[str, Any]) -> None:
     listed = [name for key in ("modules_to_save", "modules_to_tie") for name in earlier.get(key) or ()]
     saved = sorted(_named(source, model, listed))
-    found = {name: model.get_submodule(name) for name in saved} | score_heads(model)  # which may be new
+    found = {name: model.get_submodule(name) for name in saved} | pooling_heads(model)  # which may be new
     wanted = parameters_of(whole_modules(model, lora.also_train))
     if parameters_of(found) != wanted:
         raise JobError(f"model.lora.also_train: the adapter in model.init_from has {json.dumps(saved)}; use the same.")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from raytrain_app.errors import JobError
-from raytrain_app.model.kinds.heads import input_layer, output_layer
+from raytrain_app.model.kinds import input_layer, output_layer
 from raytrain_app.model.kinds.towers import tower_parameters
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.patterns import matched
@@ -34,7 +34,7 @@ class FullTuning:
                 "leave them out of these patterns."
             )
 
-    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+    def layers_in_4_bits(self, model: Any) -> dict[str, nn.Module]:
         return {}
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:

@@ -13,13 +13,22 @@ from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.kinds.heads import output_layer, score_heads
+from raytrain_app.model.kinds import output_layer, pooling_heads
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.transforms.experts.adapters import (
+    adapted_experts,
+    add_adapters,
+    from_peft_layout,
+    in_peft_layout,
+    initial_adapter,
+    is_expert_adapter,
+    peft_name,
+)
+from raytrain_app.model.transforms.experts.nf4 import initial_bytes
 from raytrain_app.model.transforms.quantization.choice import quantizable_layers, quantized_weights, scale_dtype_of
 from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.model.transforms.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
-from raytrain_app.model.transforms.quantization.nf4_experts import initial_bytes
 from raytrain_app.model.transforms.tuning.adapter_files import (
     MAGNITUDE,
     TOKENS,
@@ -30,15 +39,6 @@ from raytrain_app.model.transforms.tuning.adapter_files import (
     saved_name,
 )
 from raytrain_app.model.transforms.tuning.continuing import check_continues
-from raytrain_app.model.transforms.tuning.expert_adapters import (
-    adapted_experts,
-    add_adapters,
-    from_peft_layout,
-    in_peft_layout,
-    initial_adapter,
-    is_expert_adapter,
-    peft_name,
-)
 from raytrain_app.model.transforms.tuning.lora_config import peft_config, saved_config
 from raytrain_app.model.transforms.tuning.merging import is_changed, merged
 from raytrain_app.model.transforms.tuning.method import Adapter, ReadTensor, TunedWeights
@@ -55,7 +55,7 @@ class Lora:
     default_learning_rate = 2e-4
 
     def check(self, model: Any) -> None:
-        if self.is_quantized and not self.quantized_layers(model):
+        if self.is_quantized and not self.layers_in_4_bits(model):
             raise JobError(
                 "model.quantize: only plain nn.Linear layers can be quantised, and none is frozen; use null."
             )
@@ -68,7 +68,7 @@ class Lora:
         ends = {model.get_input_embeddings().weight, output_layer(model).weight}
         return not ends <= self._trained_whole(model) and not _is_wrongly_tied(model)
 
-    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+    def layers_in_4_bits(self, model: Any) -> dict[str, nn.Module]:
         if not self.is_quantized:
             return {}
         return quantizable_layers(model, self.source, self._trained_whole(model)) | adapted_experts(
@@ -117,7 +117,7 @@ class Lora:
         if is_expert_adapter(name):
             members = range(base.model.get_submodule(owner).num_experts)[rows]
             return initial_adapter(name, parameter.shape, members, self.seed)
-        is_in_head = name.startswith(tuple(f"{head}." for head in score_heads(base.model)))
+        is_in_head = name.startswith(tuple(f"{head}." for head in pooling_heads(base.model)))
         is_new_head = is_in_head and not self.source.has_a_scoring_adapter
         if name.endswith(TOKENS):
             return self._token_rows(base, name)[rows]
@@ -142,7 +142,7 @@ class Lora:
         every_name = model.named_parameters(remove_duplicate=False)
         with_ties = {name: trained[names[parameter]] for name, parameter in every_name if parameter in names}
         config = peft_config(base.model, self.settings, self.source)
-        quantized = quantized_weights(self.quantized_layers(base.model))
+        quantized = quantized_weights(self.layers_in_4_bits(base.model))
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
             # The base weight comes from its file, since half precision may have rounded the workers' frozen copy.

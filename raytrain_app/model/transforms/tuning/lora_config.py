@@ -10,13 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
 from raytrain_app.model.compat import is_refused_by_peft
-from raytrain_app.model.kinds import architecture_of
-from raytrain_app.model.kinds.heads import input_layer, output_layer
+from raytrain_app.model.kinds import input_layer, kind_of, output_layer
 from raytrain_app.model.kinds.towers import text_modules, whole_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in, matched
+from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers
-from raytrain_app.model.transforms.tuning.expert_adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
 
@@ -84,7 +83,7 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     if ids and (len(frozen_ends) < 2 or not getattr(model.config, "tie_word_embeddings", False)):
         token_indices = {name: ids for name, module in model.named_modules() if module in frozen_ends} or None
     return LoraConfig(
-        task_type=architecture_of(model.config).peft_task,
+        task_type=kind_of(model.config).peft_task,
         base_model_name_or_path=source.files.location,
         revision=source.files.revision,
         r=lora.rank,

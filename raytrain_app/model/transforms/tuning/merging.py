@@ -7,8 +7,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.transforms.experts import LORA_A, LORA_B
+from raytrain_app.model.transforms.experts.adapters import merged_experts
 from raytrain_app.model.transforms.tuning.adapter_files import MAGNITUDE, TOKENS, A, B
-from raytrain_app.model.transforms.tuning.expert_adapters import merged_experts
 from raytrain_app.model.transforms.tuning.lora_config import scale_of
 
 

@@ -37,7 +37,7 @@ class TuningMethod(Protocol):
     def check(self, model: Any) -> None:
         """Raises `JobError` if training can't start from this base model and the job's `init_from`."""
 
-    def quantized_layers(self, model: Any) -> dict[str, nn.Module]:
+    def layers_in_4_bits(self, model: Any) -> dict[str, nn.Module]:
         """Returns the layers of this base model that are held in 4 bits. Call it before `apply`."""
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:

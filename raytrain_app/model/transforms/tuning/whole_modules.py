@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from raytrain_app.errors import JobError
-from raytrain_app.model.kinds.heads import score_heads
+from raytrain_app.model.kinds import pooling_heads
 from raytrain_app.model.kinds.towers import text_modules
 from raytrain_app.model.patterns import matched
 
@@ -20,7 +20,7 @@ def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
     A reward model's or classifier's head is always among them.
     """
     if not patterns:
-        return score_heads(model)
+        return pooling_heads(model)
     key, text = "model.lora.also_train", text_modules(model)
     modules = {name: each for name, each in model.named_modules() if name and name in text and [*each.parameters()]}
     named = matched(key, patterns, list(modules), "the language model has no module")
@@ -30,7 +30,7 @@ def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
     outermost = {name: found[name] for name in found if not any(name.startswith(f"{other}.") for other in found)}
     if parameters_of(outermost) >= set(model.parameters()):
         raise JobError(f"{key}: these patterns match every parameter; for full fine-tuning, set model.lora: null.")
-    return outermost | score_heads(model)
+    return outermost | pooling_heads(model)
 
 
 def parameters_of(modules: dict[str, nn.Module]) -> set[nn.Parameter]:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from raytrain_app.config.schema.job import DataSection
-from raytrain_app.model.kinds.heads import gives_classes, gives_scores
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.model.load.files.folder import ADAPTER, COMPANION_FILES, matching
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.training.export.companions.base_files import needed_files
@@ -18,27 +17,27 @@ from raytrain_app.training.export.companions.tokenizer_files import edit_tokeniz
 
 def write_companions(folder: Path, source: ModelSource, data: DataSection, stop_ids: Iterable[int]) -> None:
     """Copies the base's files and changes only what the run changed, so that older libraries still read them."""
-    origin, config, tokenizer = source.files.folder(), source.config(), source.tokenizer()
+    origin, kind, tokenizer = source.files.folder(), source.kind, source.tokenizer()
+    is_adapter = (folder / ADAPTER.config).exists()
     candidates = matching(source.files.small, COMPANION_FILES)
-    settings = {} if (folder / ADAPTER.config).exists() else source.settings
+    settings = {} if is_adapter else source.settings
     vocabulary = getattr(tokenizer, "vocab_files_names", {}).values()
     for name in needed_files(candidates, lambda name: (origin / name).read_bytes(), settings, vocabulary):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(origin / name, folder / name)
-    for name, changed in source.processor.changed_files().items() if source.processor else ():
-        write_json(folder / name, changed)
+    for name, content in kind.extra_files(source, is_adapter).items():
+        write_json(folder / name, content)
     if tokenizer is not None:
         edit_tokenizer_files(folder, source, tokenizer)
-    # An encoder-decoder and a classifier use a template only if the job asks for one.
     is_asked_for = bool(data.chat_template or data.chat_template_args)
-    has_chats = tokenizer is not None and (is_asked_for or not (config.is_encoder_decoder or gives_classes(config)))
+    has_chats = tokenizer is not None and (is_asked_for or kind.rows.uses_own_template)
     if has_chats:
         write_template(folder, source, data, tokenizer)
-    if gives_classes(config):
+    if kind.head == "classes":
         return
     stops = source.stop_ids(stop_ids)
     _write_generation_settings(folder, source, stops)
-    if has_chats and not gives_scores(config):
+    if has_chats and kind.head == "tokens":
         write_response_template(folder, data, replace(source.vocabulary(tokenizer), stop_ids=tuple(stops)))
 
 

@@ -5,7 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.schema.job import DataSection
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.renderer import Renderer

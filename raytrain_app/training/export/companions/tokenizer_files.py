@@ -9,7 +9,6 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from raytrain_app.model.kinds.heads import gives_classes, gives_scores
 from raytrain_app.model.load.files import ADAPTER
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.load.tokenizer import (
@@ -36,7 +35,7 @@ def edit_tokenizer_files(folder: Path, source: ModelSource, tokenizer: Any) -> N
     if new_ids and (folder / RULES_FILE).exists():
         _add_to_rules(folder / RULES_FILE, tokenizer)
     config = source.config()
-    if gives_scores(config) or gives_classes(config):
+    if source.kind.head != "tokens":
         _set_pad_token(folder, tokenizer, getattr(config.get_text_config(), "pad_token_id", None))
 
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.schema.job import ExportSection, Job, model_locations
+from raytrain_app.config.schema.job import Job, model_locations
+from raytrain_app.config.schema.outputs import ExportSection
 from raytrain_app.config.secrets import without_secrets
 from raytrain_app.errors import JobError, RaytrainError, RunError, counted, first_line
 from raytrain_app.reporting.events import Notice, Report

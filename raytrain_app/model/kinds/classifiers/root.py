@@ -7,12 +7,12 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_app.model.kinds.classifiers import is_an_encoder
-from raytrain_app.model.kinds.heads import gives_classes, output_layer, text_pooler
+from raytrain_app.model.kinds import output_layer
+from raytrain_app.model.kinds.backbones import is_an_encoder
+from raytrain_app.model.kinds.classifiers.last_block import LastBlock
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import MicroBatch
 from raytrain_app.model.parts import arguments_of
-from raytrain_app.model.transforms.last_block import LastBlock
 from raytrain_app.parallel.transfer import to_device
 
 
@@ -25,9 +25,9 @@ class ClassifierWithLoss(ModelWithLoss):
 
     def summed_loss(self, batch: MicroBatch, factor: float = 1.0) -> Tensor:
         labels = to_device(np.concatenate([example.labels for example in batch.pack]), batch.targets.device)
-        return F.cross_entropy(self.class_logits(batch), labels, reduction="sum") * factor
+        return F.cross_entropy(self.pooled_logits(batch), labels, reduction="sum") * factor
 
-    def class_logits(self, batch: MicroBatch) -> Tensor:
+    def pooled_logits(self, batch: MicroBatch) -> Tensor:
         """Returns [examples, classes] in float32. Every context-parallel rank gets all of the pack's examples."""
         if not self._packing:
             options = {"use_cache": False} if "use_cache" in arguments_of(self.model) else {}
@@ -41,7 +41,7 @@ class ClassifierWithLoss(ModelWithLoss):
         return output_layer(self.model)(_pooled(hidden, batch)[:, 0]).float()
 
     def trace(self, batch: MicroBatch) -> None:
-        self.class_logits(batch)
+        self.pooled_logits(batch)
 
     def _through_own_head(self, batch: MicroBatch) -> Tensor:
         """Runs the whole model, and shows its head a batch of examples that are one token long."""
@@ -53,7 +53,8 @@ class ClassifierWithLoss(ModelWithLoss):
             output.last_hidden_state = _pooled(output.last_hidden_state, batch)
 
         with ExitStack() as hooks:
-            if pooler := text_pooler(self.model):
+            pooler = getattr(self.model.base_model, "pooler", None)
+            if pooler:
                 hooks.enter_context(pooler.register_forward_pre_hook(before_pooler))
             hooks.enter_context(self.model.base_model.register_forward_hook(after_backbone))
             return self.model(**batch.inputs).logits
@@ -64,7 +65,3 @@ def _pooled(hidden: Tensor, batch: MicroBatch) -> Tensor:
     rows = hidden[0].index_select(0, batch.scored[to_device(batch.entries, hidden.device)]).float()
     sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, to_device(batch.owners, rows.device), rows)
     return (batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]).to(hidden.dtype)[:, None]
-
-
-def root_for(model: Any, packed: bool) -> ModelWithLoss:
-    return (ClassifierWithLoss if gives_classes(model.config) else ModelWithLoss)(model, packed)

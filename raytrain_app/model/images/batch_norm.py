@@ -13,25 +13,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_app.config.schema.job import ModelSection
-from raytrain_app.model.kinds.heads import classifies_images
-from raytrain_app.model.load.building import meta_model
-
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def batch_norm_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
-
-
-def choose_batch_norm(settings: ModelSection, config: Any) -> str:
-    """Resolves `auto`. Random weights come with no statistics to freeze, so they are trained with the batch's."""
-    if settings.batch_norm != "auto":
-        return settings.batch_norm
-    is_from_scratch = settings.weights == "random" and classifies_images(config)
-    needs_batch = is_from_scratch and batch_norm_layers(meta_model(config, settings.trust_remote_code))
-    return "batch" if needs_batch else "frozen"
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
@@ -71,7 +58,7 @@ class StepStatistics:
     """
 
     def __init__(self, model: nn.Module, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        self.has_images = True  # false while this rank runs a stand-in, which must not count
+        self.has_examples = True  # false while this rank runs a stand-in, which must not count
         self._waiting = waiting
         self._measured: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         for layer in batch_norm_layers(model).values():
@@ -84,7 +71,7 @@ class StepStatistics:
 
     def summed(self, local: Tensor) -> Tensor:
         """Sums a tensor over the workers that have images."""
-        total = local * self.has_images
+        total = local * self.has_examples
         with self._waiting():
             dist.all_reduce(total)
         return total
@@ -128,5 +115,5 @@ class _Normalise(torch.autograd.Function):
         of_bias, of_weight = upstream.sum(dims), (upstream * normalised).sum(dims)
         shift, slope = ctx.step.summed(torch.stack([of_bias, of_weight])) / count
         gradient = normalised.mul_(by_channel(-slope)).add_(upstream).sub_(by_channel(shift))
-        gradient *= by_channel(weight * inverse_deviation * ctx.step.has_images)
+        gradient *= by_channel(weight * inverse_deviation * ctx.step.has_examples)
         return gradient.to(inputs.dtype), of_weight, of_bias, *[None] * 5

@@ -1,46 +1,45 @@
 """The divergence from a teacher, a chunk of targets at a time, so that neither model's full logits are in memory."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_app.model.loss.chunked import LogitRule
-
-TeacherLogits = Callable[[Tensor], Tensor]  # from [rows] indices of targets to fp32 [rows, vocabulary]
+from raytrain_app.model.loss.chunked import LogitRule, LogitsOfTargets
+from raytrain_app.model.packed.micro_batch import Targets
 
 
 @dataclass
 class Divergence:
-    """The loss of a chunk, as `head_loss` takes it. The targets that it is given are indices into `targets`.
+    """The `TokenLoss` of distillation.
 
     The loss is `(1 - sft_weight) * temperature**2 * KL(teacher || student) + sft_weight * cross-entropy`.
     """
 
-    teacher: TeacherLogits
-    targets: Tensor  # [targets]
-    counts: Tensor  # [targets]
+    teacher: LogitsOfTargets
+    targets: Targets
     temperature: float
     sft_weight: float
     sums: Tensor = field(init=False)  # of the divergence and the cross-entropy over the chunks so far
 
     def __post_init__(self) -> None:
-        self.sums = self.counts.new_zeros(2, dtype=torch.float64)
+        self.sums = self.targets.counts.new_zeros(2, dtype=torch.float64)
 
-    def __call__(
+    def of_chunk(
         self, logits: Tensor, rows: Tensor, factors: Tensor, rule: LogitRule, with_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the chunk's loss and, if asked, its gradient. logits: [rows, vocabulary]; the others: [rows, 1]."""
-        dtype, targets = logits.dtype, self.targets[rows]
+        dtype, targets = logits.dtype, self.targets.ids[rows]
         logits = rule.apply(logits)
         teacher = self._teacher_probabilities(rows.squeeze(1), logits.shape[1])
         plain = logits.log_softmax(-1)
         soft = plain if self.temperature == 1 else (logits / self.temperature).log_softmax(-1)
         divergence = torch.xlogy(teacher, teacher).addcmul_(teacher, soft, value=-1).sum(1, keepdim=True)
         cross_entropy = -plain.gather(1, targets)
-        self.sums += (torch.cat([divergence, cross_entropy], dim=1) * self.counts[rows]).sum(0, dtype=torch.float64)
+        self.sums += (torch.cat([divergence, cross_entropy], dim=1) * self.targets.counts[rows]).sum(
+            0, dtype=torch.float64
+        )
         weight = (1 - self.sft_weight) * self.temperature
         loss = ((weight * self.temperature * divergence + self.sft_weight * cross_entropy) * factors).sum()
         if not with_grad:
@@ -50,6 +49,13 @@ class Divergence:
             gradient.add_(soft if soft is plain else plain.exp_(), alpha=self.sft_weight)
             gradient.scatter_add_(1, targets, logits.new_full(targets.shape, -self.sft_weight))
         return loss, rule.backward(gradient, logits, factors).to(dtype)
+
+    def plainly(self, logits: Tensor) -> Tensor:
+        teacher = self.teacher(torch.arange(len(logits)))
+        student, teacher = ((each / self.temperature).log_softmax(-1) for each in (logits, teacher))
+        divergence = F.kl_div(student, teacher, reduction="sum", log_target=True)
+        cross_entropy = F.cross_entropy(logits, self.targets.ids, reduction="sum").double()
+        return (1 - self.sft_weight) * self.temperature**2 * divergence + self.sft_weight * cross_entropy
 
     def _teacher_probabilities(self, rows: Tensor, vocabulary: int) -> Tensor:
         """Fits them to the student's head. Models that share a tokenizer may pad their heads to different sizes."""

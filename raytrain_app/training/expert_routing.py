@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.transforms.experts import fused_experts, routed_layers
-from raytrain_app.objectives import Outputs
+from raytrain_app.objectives.outputs import OfOutputs, Outputs
 from raytrain_app.objectives.step import Tally
-from raytrain_app.training.engine import OfOutputs
 from raytrain_app.training.worker import Worker
+
+_LOAD = "expert_load"  # [layers, experts]: the tokens that each expert was given
 
 
 class RoutedOutputs(Outputs, Protocol):
@@ -26,7 +27,7 @@ class RoutedOutputs(Outputs, Protocol):
 
 def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], scale: float, tally: Tally) -> Any:
     """Adds to a loss `scale` times `train.balancing_loss` times the mean of the step's examples' balancing losses."""
-    coefficient = float(worker.job.train.balancing_loss)
+    coefficient = worker.job.train.balancing_loss
     if not coefficient and not fused_experts(worker.engine.model):
         return loss_of
 
@@ -34,13 +35,13 @@ def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], sc
         loss = loss_of(outputs)
         load = outputs.expert_load()
         if load is not None:
-            tally.expert_load = tally.expert_load + load
+            tally.device_totals[_LOAD] = tally.device_totals.get(_LOAD, 0) + load
         if not coefficient:
             return loss
         losses = outputs.balancing_losses()
         is_real = outputs.examples[0].targets > 0  # a rank without examples has a stand-in
-        total = losses.sum() * is_real / outputs.peers
-        tally.add("balancing_loss", total.detach().double(), len(losses) * is_real / outputs.peers)
+        total = losses.sum() * is_real / outputs.context_size
+        tally.add("balancing_loss", total.detach().double(), len(losses) * is_real / outputs.context_size)
         return loss + total * (coefficient * scale / len(step))
 
     return loss_with_routing
@@ -48,12 +49,13 @@ def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], sc
 
 def load_metrics(worker: Worker, tally: Tally) -> dict[str, float]:
     """Returns how unevenly the step's tokens were spread over each layer's experts. This is a collective."""
-    if not isinstance(tally.expert_load, torch.Tensor):
+    loads = tally.device_totals.get(_LOAD)
+    if loads is None:
         return {}
     with worker.mesh.stopwatch.waiting():
-        dist.all_reduce(tally.expert_load)
+        dist.all_reduce(loads)
     sizes = [experts.num_experts for experts in routed_layers(worker.engine.model)]
-    layers = [load[:size] for load, size in zip(tally.expert_load.cpu().double(), sizes, strict=True)]
+    layers = [load[:size] for load, size in zip(loads.cpu().double(), sizes, strict=True)]
     peaks = [float(load.max() / load.mean()) for load in layers]
     return {
         "expert_load": sum(peaks) / len(peaks),

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from raytrain_app.config.schema.job import Job, updated
+from raytrain_app.config.resolved import Execution
 from raytrain_app.config.tpus import CHIPS, Slice, shard_size
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
@@ -16,19 +17,12 @@ from raytrain_app.planning.estimates.parameters import Unit, gathered_units
 from raytrain_app.planning.workload import Workload
 
 QUERY_BLOCK = 256  # of the blockwise attention kernel
-_MICRO_TOKENS = 2048
+_LESS_MEMORY: dict[str, Any] = {"parallel.shard": "all", "train.recompute": "all", "train.micro_tokens": 512}
 
 
-def with_xla_settings(job: Job, precision: str) -> Job:
-    """Resolves the `auto` settings of `train`. XLA compiles whole steps itself."""
-    defaults = {"precision": precision, "micro_tokens": _MICRO_TOKENS, "recompute": "none"}
-    chosen = {key: value for key, value in defaults.items() if getattr(job.train, key) == "auto"}
-    return updated(job, train=chosen | {"share_prefixes": False, "compile": False})
-
-
-def estimate_chip_memory(job: Job, model: Footprint, workload: Workload, tpus: Slice) -> Memory:
+def estimate_chip_memory(execution: Execution, model: Footprint, workload: Workload, tpus: Slice) -> Memory:
     """Estimates what is live as the backward pass begins, for full rows. The compiler's fusions only lower it."""
-    shards, itemsize = shard_size(job.parallel.shard, tpus.chips, tpus.hosts), model.itemsize
+    shards, itemsize = shard_size(execution.shard, tpus.chips, tpus.hosts), model.itemsize
     root, *units = gathered_units(model, Layout.of(["chip"], 1, "all"), offload=True)
     trained, frozen = Unit.sum([root, *units])
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
@@ -37,14 +31,14 @@ def estimate_chip_memory(job: Job, model: Footprint, workload: Workload, tpus: S
     examples = [example for step in (*workload.first_steps, workload.heaviest) for example in step]
     longest = max(example.tokens for example in examples)
     share_of_step = max(map(len, workload.first_steps)) / tpus.chips
-    tokens = max(longest, min(int(job.train.micro_tokens), math.ceil(share_of_step) * 2 * longest))
+    tokens = max(longest, min(execution.micro_tokens, math.ceil(share_of_step) * 2 * longest))
     per_token = np.isin(np.arange(model.saved.shape[1]), (TOKENS, DECODER_TOKENS))
     by_block = tokens * (model.saved @ per_token + model.mixed)
     scores = 5 * 4 * model.heads * QUERY_BLOCK * tokens  # about five fp32 copies of one block's
     if not model.packed or model.mixed.any() or examples[0].decoder_tokens:  # eager attention saves its scores
         by_block += (4 + itemsize) * model.heads * tokens * longest
     is_recomputed = np.zeros(len(by_block), bool)
-    is_recomputed[recomputed(job.train.recompute)] = True
+    is_recomputed[recomputed(execution.recompute)] = True
     saved = (
         np.where(is_recomputed, tokens * model.inputs @ per_token, by_block).sum() + tokens * model.outside @ per_token
     )
@@ -61,29 +55,29 @@ def estimate_chip_memory(job: Job, model: Footprint, workload: Workload, tpus: S
     return Memory({name: int(size) for name, size in parts.items()}, int(sum(parts.values())), int(on_host))
 
 
-def changes_that_fit(job: Job, model: Footprint, workload: Workload, tpus: Slice, room: int) -> list[dict[str, Any]]:
+def first_change_that_fits(
+    chip: str | None, execution: Execution, model: Footprint, workload: Workload, tpus: Slice, room: int
+) -> list[dict[str, Any]]:
     """Returns the first change that fits on the same slice, or else on the smallest larger one."""
-    for overrides, changed, larger in _changes(job, tpus):
-        if (peak := estimate_chip_memory(changed, model, workload, larger).peak) <= room:
+    for overrides, changed, larger in _changes(chip, execution, tpus):
+        peak = estimate_chip_memory(changed, model, workload, larger).peak
+        if peak <= room:
             return [{"overrides": overrides, "peak_memory_bytes": peak, "changes_result": False}]
     return []
 
 
-def _changes(job: Job, tpus: Slice) -> Iterator[tuple[list[str], Job, Slice]]:
-    tpu = job.cluster.tpu
-    slices = {f"cluster.topology={each}": Slice.of(tpu, each, "auto") for each in CHIPS[tpu].topologies} if tpu else {}
-    larger = [([key, "parallel.workers=auto"], each) for key, each in slices.items() if each.chips > tpus.chips]
-    for resizing, each in [([], tpus), *larger]:
-        overrides, changed = resizing, job
-        yield overrides, changed, each
-        for section, key, value in (
-            ("parallel", "shard", "all"),
-            ("train", "recompute", "all"),
-            ("train", "micro_tokens", 512),
-        ):
-            if getattr(getattr(changed, section), key) != value:
-                overrides, changed = (
-                    [*overrides, f"{section}.{key}={value}"],
-                    updated(changed, **{section: {key: value}}),
-                )
-                yield overrides, changed, each
+def _changes(chip: str | None, execution: Execution, tpus: Slice) -> Iterator[tuple[list[str], Execution, Slice]]:
+    resizings: list[tuple[list[str], Slice]] = [([], tpus)]
+    for topology in CHIPS[chip].topologies if chip else ():
+        other = Slice.of(chip, topology, "auto")
+        if other.chips > tpus.chips:
+            resizings.append(([f"cluster.topology={topology}", "parallel.workers=auto"], other))
+    for overrides, resized in resizings:
+        changed = execution
+        yield overrides, changed, resized
+        for key, value in _LESS_MEMORY.items():
+            name = key.partition(".")[2]
+            if getattr(changed, name) != value:
+                overrides = [*overrides, f"{key}={value}"]
+                changed = replace(changed, **{name: value})
+                yield overrides, changed, resized

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raytrain_app.model.load.building import has_experts
 from raytrain_app.model.parts import attention_layers, blocks, mixers
+from raytrain_app.model.transforms.experts import has_experts
 
 
 class LastBlock:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from raytrain_app.config.schema.objective import MOST_CLASSES
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.rows import BadRow, ClassIndex, Row
 from raytrain_app.data.tokenize.class_rows import label_of
 from raytrain_app.errors import JobError
+from raytrain_app.model.kinds.classifiers.class_names import distinct_names
+from raytrain_app.objectives.classify.settings import MOST_CLASSES
 
 
 def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:
@@ -37,24 +38,10 @@ def chosen_classes(labels: Sequence[str], known: Sequence[str]) -> list[str]:
     """Returns the checkpoint's classes, in the data's spelling, if it knows every label. Otherwise, the labels."""
     spelling = {label.casefold(): label for label in labels}
     if len(spelling) == len(labels) and spelling.keys() <= {name.casefold() for name in known}:
-        return _distinct([name if name in labels else spelling.get(name.casefold(), name) for name in known])
+        return distinct_names([name if name in labels else spelling.get(name.casefold(), name) for name in known])
     if len(labels) < 2:
         raise JobError(
             f"data.train: every row has the label {labels[0]!r}, and a classifier needs two; add other rows, or check "
             "data.label. In a folder of images, the outermost subfolders are the classes."
         )
     return list(labels)
-
-
-def keeps(classes: Sequence[str], known: Sequence[str]) -> bool:
-    """Tells whether a head for the `known` classes serves these: they have its names, or are its indices."""
-    folded = [[name.casefold() for name in names] for names in (classes, _distinct(known))]
-    return folded[0] == folded[1] or list(classes) == list(map(str, range(len(known))))
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Numbers a name that comes again, as ImageNet's `crane` does."""
-    distinct: dict[str, None] = {}
-    for index, name in enumerate(names):
-        distinct[f"{name} ({index})" if name in distinct else name] = None
-    return list(distinct)

@@ -1,0 +1,25 @@
+"""Tells whether the workers have room for another copy of a model."""
+
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+
+from raytrain_app.model.load.building import meta_model
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.parallel.mesh import all_gather_objects
+from raytrain_app.planning.devices import free_memory
+
+
+def fits_every_worker(
+    source: ModelSource,
+    bytes_per_parameter: float,
+    device: torch.device,
+    node: str,
+    group: dist.ProcessGroup | None = None,
+) -> bool:
+    """Compares the model's size with each worker's free memory, which a node's CPU workers share. A collective."""
+    needed = bytes_per_parameter * meta_model(source.config(), source.trust_remote_code).num_parameters()
+    free_by_rank = all_gather_objects((node, free_memory(device)), group)
+    workers_on = Counter(each for each, _ in free_by_rank)
+    return all(needed < free / (workers_on[each] if device.type == "cpu" else 1) for each, free in free_by_rank)

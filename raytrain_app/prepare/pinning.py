@@ -1,0 +1,56 @@
+"""Pins a job's models and data to what they are now, so that the same command stays the same run."""
+
+from pathlib import Path
+from typing import Any
+
+from raytrain_app.config.schema.data import listed
+from raytrain_app.config.schema.job import Job
+from raytrain_app.model.load.frozen import FrozenModel
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.runs.migrations.job_file import with_first_defaults
+from raytrain_app.runs.record import Record
+from raytrain_app.training.preflight import with_choices_of_workers
+
+
+def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
+    """Keeps earlier revisions and precision, so that a command is the same run though the hub or hardware changed."""
+    if job.model.revision is None and job.model.path == earlier.model.path:
+        job = job.derived(model={"revision": earlier.model.revision})
+    objective, earlier_objective = job.objective_settings, earlier.objective_settings
+    if objective.other_model and objective.other_model == earlier_objective.other_model:
+        job = job.derived(objective={"revision": objective.other_revision or earlier_objective.other_revision})
+    if job.model.vision == "auto" and earlier.model.vision in ("auto", "none"):
+        job = job.derived(model={"vision": "none"})
+    job = with_choices_of_workers(job, earlier)
+    job = with_first_defaults(job, record.first_format)
+    for key in ("train", "eval"):
+        sources = list(listed(getattr(job.data, key)))
+        # Sources are matched by position, since a job may read one data set at several revisions.
+        for position, (source, pinned) in enumerate(zip(sources, listed(getattr(earlier.data, key)), strict=False)):
+            if source.path == pinned.path and pinned.revision and not source.revision:
+                sources[position] = source.model_copy(update={"revision": pinned.revision})
+        if sources != listed(getattr(job.data, key)):
+            job = job.derived(data={key: sources})
+    return job
+
+
+def pinned_model(job: Job, source: ModelSource) -> dict[str, Any]:
+    model = job.model
+    return {
+        "path": _pinned_path(model.path),
+        "revision": source.files.revision or model.revision,
+        "init_from": model.init_from and _absolute(model.init_from),
+    }
+
+
+def pinned_frozen_model(frozen: FrozenModel) -> dict[str, Any]:
+    revision = frozen.source.files.revision or frozen.model.revision
+    return {frozen.key.removeprefix("objective."): _pinned_path(frozen.model.path), "revision": revision}
+
+
+def _pinned_path(path: str) -> str:
+    return _absolute(path) if Path(path).expanduser().is_dir() else path
+
+
+def _absolute(location: str) -> str:
+    return location if "://" in location else str(Path(location).expanduser().resolve())

@@ -1,0 +1,28 @@
+"""The rules that have changed between releases. A stored run keeps those that it began under.
+
+`tokenisation` and `first_format` are the fields of the run's `Record`.
+"""
+
+
+def trains_replies_as_served(tokenisation: int) -> bool:
+    """Tells whether each reply follows the prompt that a server builds, and a split chat is sampled as one row."""
+    return tokenisation >= 2
+
+
+def follows_tokenizer_json(tokenisation: int) -> bool:
+    """Tells whether a text has the ids of the model's tokenizer.json, and not those of its family's class."""
+    return tokenisation >= 3
+
+
+def keeps_the_adapters_stop_tokens(tokenisation: int) -> bool:
+    return tokenisation >= 3
+
+
+def lends_a_pad_token(tokenisation: int) -> bool:
+    """Tells whether a pooling head borrows a pad token from a tokenizer that has none."""
+    return tokenisation >= 3
+
+
+def inherits_from_the_earlier_stage(first_format: int) -> bool:
+    """Tells whether `model.init_from` passes on its settings, and its adapter's own base."""
+    return first_format >= 2
