@@ -1,12 +1,12 @@
 """Reads the sources in `data.train` or `data.eval` as a stream of rows."""
 
 import hashlib
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, cycle, islice
+from json import dumps  # in this module, the name `json` is taken by the subpackage
 from typing import Any
 
 from raytrain_app.config.schema.data import Sources, SourceSection, listed
@@ -79,7 +79,7 @@ class Data:
             for file in source.files:
                 with _reporting_os_errors(file.request.key, file.name):
                     parts.append([file.digest, file.format])
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return hashlib.sha256(dumps(parts).encode()).hexdigest()
 
     def refuse_changes(self) -> None:
         """Raises if a file changed while it was read, since `fingerprint` would not match the rows."""
