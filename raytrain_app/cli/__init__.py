@@ -1,1 +1,1 @@
-"""The commands."""
+"""The `raytrain` command line. A command's docstring is its help, and `\\b` there keeps the examples unwrapped."""

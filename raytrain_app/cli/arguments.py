@@ -1,10 +1,16 @@
-"""The arguments that several commands take."""
+"""The arguments and options that several commands take."""
 
 from typing import Annotated
 
 import typer
+from typer.models import ArgumentInfo
+
+
+def overrides_argument(example: str) -> ArgumentInfo:
+    """Declares the KEY=VALUE arguments, with an example that suits the command."""
+    return typer.Argument(metavar="[KEY=VALUE]...", help=f"Job settings to override, such as {example}.")
+
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -18,7 +18,8 @@ from rich.console import Console
 
 from raytrain_app import api
 from raytrain_app.cli import inference, operating
-from raytrain_app.cli.arguments import AsJson, JobFile, Overrides, Run
+from raytrain_app.cli.arguments import AsJson, JobFile, Run, overrides_argument
+from raytrain_app.cli.help import PlainHelpCommand
 from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import torchrun_rank
@@ -28,50 +29,83 @@ from raytrain_app.reporting.streams import protect_stderr
 from raytrain_app.runs.folder import to_json
 
 app = typer.Typer(
-    help="Fine-tune Hugging Face models with FSDP on Ray Train.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # typer's rich help shows every flag as an option that takes a <bool>
 )
 
-Fresh = Annotated[bool, typer.Option("--fresh", help="Delete the run of this name, and start again.")]
-Check = Annotated[bool, typer.Option("--check", help="Run raytrain check there, in place of training.")]
-Device = Annotated[str | None, typer.Option(help="To judge by: a GPU or TPU, as H100 or v6e, or a size, as 24GiB.")]
-Kind = Annotated[str, typer.Option(help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")]
-Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: export.checkpoint.")]
-ExportFolder = Annotated[str | None, typer.Option(help="A folder or URI for model/ and adapter/.")]
-RepliesFile = Annotated[Path | None, typer.Option(help="Save the generated replies here, as JSONL.", dir_okay=False)]
+LayoutOverrides = Annotated[list[str] | None, overrides_argument("parallel.workers=8")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Replace the run of this name with a new one.")]
+Check = Annotated[bool, typer.Option("--check", help="Run raytrain check on the cluster instead of training.")]
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print("raytrain", next((found.version for found in metadata.distributions(name="raytrain")), "(not installed)"))
-        raise typer.Exit
+def _print_version(is_requested: bool) -> None:
+    if not is_requested:
+        return
+    versions = (distribution.version for distribution in metadata.distributions(name="raytrain"))
+    print("raytrain", next(versions, "(not installed)"))
+    raise typer.Exit
 
 
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 
 @app.callback()
-def _options(version: Version = False) -> None:
-    pass
+def _global_options(version: Version = False) -> None:
+    """Fine-tune Hugging Face models with FSDP on Ray Train.
+
+    Run raytrain COMMAND --help to see a command's options and examples.
+
+    \b
+    Examples:
+      raytrain data job.yaml
+      raytrain train job.yaml
+      raytrain chat runs/notes
+    """
 
 
-@app.command()
-def train(job: JobFile, overrides: Overrides = None, fresh: Fresh = False) -> None:
-    """Train a job or continue it, and print where the results are, as JSON."""
+@app.command(cls=PlainHelpCommand)
+def train(
+    job: JobFile,
+    overrides: Annotated[list[str] | None, overrides_argument("train.steps=100")] = None,
+    fresh: Fresh = False,
+) -> None:
+    """Train a model, or resume its run.
+
+    After a failure, the same command resumes from the last checkpoint. The run's folder and
+    metrics are printed as JSON.
+
+    \b
+    Examples:
+      raytrain train job.yaml
+      raytrain train job.yaml name=short train.steps=100 --fresh
+    """
     result = api.train(job, overrides or (), fresh=fresh)
     if not torchrun_rank():
         print(to_json(asdict(result), indent=2))
 
 
-@app.command()
+@app.command(cls=PlainHelpCommand)
 def check(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[JOB] [KEY=VALUE]...", help="Without a job, a Llama is checked.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[JOB] [KEY=VALUE]...",
+            help="A YAML job file, and settings to override. Without a job file, a small Llama is checked.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prove that these workers, this layout and this storage train correctly. Needs no weights and no data."""
+    """Test that a machine or cluster trains correctly.
+
+    The check trains a small copy of the model with the job's workers, layout and storage. It
+    needs no weights and no data.
+
+    \b
+    Examples:
+      raytrain check job.yaml
+      raytrain check parallel.workers=4 parallel.context=2 --json
+    """
     from raytrain_app.launch.check import check, job_to_check
     from raytrain_app.tools.check import results
 
@@ -79,43 +113,94 @@ def check(
     with ProgressView() as view:
         checks = check(job, view.show)
     if not torchrun_rank():
-        print(json.dumps(results.as_json(checks)) if as_json else "\n".join(map(str, checks)), flush=True)
-    if failed := [outcome.name for outcome in checks if not outcome.ok]:
+        text = json.dumps(results.as_json(checks)) if as_json else "\n".join(map(str, checks))
+        print(text, flush=True)
+    failed = [outcome.name for outcome in checks if not outcome.ok]
+    if failed:
         raise RunError(f"The check failed: {', '.join(failed)}.")
 
 
-@app.command()
-def plan(job: JobFile, overrides: Overrides = None, device: Device = None, as_json: AsJson = False) -> None:
-    """Show a job's groups, memory and traffic, and whether it fits. Needs no weights and no cluster."""
+@app.command(cls=PlainHelpCommand)
+def plan(
+    job: JobFile,
+    overrides: LayoutOverrides = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            "--device",
+            metavar="NAME|SIZE",
+            help="A GPU or TPU, such as H100 or v6e, or a memory size, such as 24GiB. Default: this machine.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a job's memory use, and whether it fits.
+
+    The plan also shows the process groups and the network traffic. It needs no weights and no
+    cluster.
+
+    \b
+    Examples:
+      raytrain plan job.yaml --device H100
+      raytrain plan job.yaml parallel.workers=8 --device 24GiB
+    """
     from raytrain_app.planning.display import format_plan
 
     job_plan = api.plan(job, overrides or (), device=device)
     print(json.dumps(asdict(job_plan)) if as_json else format_plan(job_plan))
 
 
-@app.command()
+@app.command(cls=PlainHelpCommand)
 def submit(
     job: JobFile,
     address: Annotated[
-        str, typer.Option(envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"], help="Such as http://127.0.0.1:8265.")
+        str,
+        typer.Option(
+            metavar="URL",
+            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+            help="The Ray dashboard's address.",
+        ),
     ],
-    overrides: Overrides = None,
+    overrides: LayoutOverrides = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the Ray job's id, and don't wait.")] = False,
     install: Annotated[bool, typer.Option("--install", help="Have Ray install the dependencies on each node.")] = False,
     fresh: Fresh = False,
     check: Check = False,
 ) -> None:
-    """Send a job and its local data to a Ray cluster, and follow it."""
+    """Train on a Ray cluster.
+
+    The command uploads the job and its local data, and prints the job's log until the job ends.
+
+    \b
+    Examples:
+      raytrain submit job.yaml --address http://127.0.0.1:8265 --check
+      raytrain submit job.yaml --address http://127.0.0.1:8265 --detach
+    """
     from raytrain_app.launch.submit.submission import submit
 
     with ProgressView() as view:
-        submission = submit(load_job(job, overrides or ()), address, fresh, view.show, install, check)
-        print(to_json({"submission_id": submission.id} if detach else submission.follow(view.show), indent=2))
+        loaded = load_job(job, overrides or ())
+        submission = submit(loaded, address, fresh, view.show, install, check)
+        result = {"submission_id": submission.id} if detach else submission.follow(view.show)
+        print(to_json(result, indent=2))
 
 
-@app.command()
-def manifest(job: JobFile, overrides: Overrides = None, kind: Kind = "rayjob", check: Check = False) -> None:
-    """Print what runs a job on Kubernetes, as YAML."""
+@app.command(cls=PlainHelpCommand)
+def manifest(
+    job: JobFile,
+    overrides: Annotated[list[str] | None, overrides_argument("cluster.queue=gpus")] = None,
+    kind: Annotated[
+        str, typer.Option("--kind", metavar="KIND", help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")
+    ] = "rayjob",
+    check: Check = False,
+) -> None:
+    """Print the Kubernetes manifest for a job.
+
+    \b
+    Examples:
+      raytrain manifest job.yaml | kubectl apply -f -
+      raytrain manifest job.yaml --kind trainjob --check
+    """
     from raytrain_app.launch.kubernetes import manifest
 
     with ProgressView() as view:
@@ -123,57 +208,127 @@ def manifest(job: JobFile, overrides: Overrides = None, kind: Kind = "rayjob", c
     sys.stdout.buffer.write(text.encode())  # UTF-8, whatever the locale
 
 
-@app.command()
-def data(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show what the model will see: the first examples with their targets, lengths and totals."""
-    described = api.preview(job, overrides or ())
+@app.command(cls=PlainHelpCommand)
+def data(
+    job: JobFile,
+    overrides: Annotated[list[str] | None, overrides_argument("data.max_length=2048")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Preview a job's tokenised data.
+
+    The preview marks the tokens that count in the loss, and shows the lengths and totals.
+
+    \b
+    Examples:
+      raytrain data job.yaml
+      raytrain data job.yaml data.max_length=2048 data.overlong=drop --json
+    """
+    preview = api.preview(job, overrides or ())
     if as_json:
-        print(json.dumps(described))
+        print(json.dumps(preview))
         return
     from raytrain_app.reporting.preview import show
 
     console = Console(soft_wrap=True)
-    show(console, "train", described)
-    if described["eval"]:
-        show(console, "eval", described["eval"], samples=1)
+    show(console, "train", preview)
+    if preview["eval"]:
+        show(console, "eval", preview["eval"], samples=1)
 
 
-@app.command()
-def export(run: Run, overrides: Overrides = None, checkpoint: Checkpoint = None, output: ExportFolder = None) -> None:
-    """Export a checkpoint in this process, and print where it went, as JSON."""
+@app.command(cls=PlainHelpCommand)
+def export(
+    run: Run,
+    overrides: Annotated[list[str] | None, overrides_argument("export.dtype=bf16")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="last|best|STEP", help="Default: the job's export.checkpoint.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="A folder or URI for model/ and adapter/. Default: exports/step-N in the run's folder.",
+        ),
+    ] = None,
+) -> None:
+    """Convert a checkpoint to Hugging Face format.
+
+    The command needs no workers, and prints the export's location as JSON.
+
+    \b
+    Examples:
+      raytrain export runs/notes --checkpoint best
+      raytrain export runs/notes export.dtype=bf16 --checkpoint 1200 --output out
+    """
     from raytrain_app.training.export.from_checkpoint import export_checkpoint
 
     with ProgressView() as view:
-        print(to_json(export_checkpoint(run, overrides or (), checkpoint, output, view.show), indent=2))
+        exported = export_checkpoint(run, overrides or (), checkpoint, output, view.show)
+        print(to_json(exported, indent=2))
 
 
-@app.command()
-def evaluate(run: Run, overrides: Overrides = None, output: RepliesFile = None) -> None:
-    """Evaluate a run's export on workers, and print the metrics, as JSON."""
+@app.command(cls=PlainHelpCommand)
+def evaluate(
+    run: Run,
+    overrides: Annotated[list[str] | None, overrides_argument("data.eval=test.jsonl")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Save the generated replies as JSONL. Needs eval.metrics."),
+    ] = None,
+) -> None:
+    """Score a finished run's model on eval data.
+
+    The metrics are printed as JSON.
+
+    \b
+    Examples:
+      raytrain evaluate runs/notes data.eval=test.jsonl
+      raytrain evaluate runs/notes 'eval.metrics=[bleu]' --output replies.jsonl
+    """
     evaluation = api.evaluate(run, overrides or (), output)
     if not torchrun_rank():
         print(to_json(evaluation.metrics, indent=2))
 
 
-@app.command()
+@app.command(cls=PlainHelpCommand)
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
     output: Annotated[
-        str | None, typer.Option(help="Default: report.html in the run's folder, or comparison.html here.")
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Default: report.html in the run's folder, or ./comparison.html for several runs.",
+        ),
     ] = None,
 ) -> None:
-    """Write an HTML report on runs, finished or not, and print where it is."""
+    """Write an HTML report on one or more runs.
+
+    The runs need not have finished. The report's location is printed.
+
+    \b
+    Examples:
+      raytrain report runs/notes
+      raytrain report runs/a runs/b --output both.html
+    """
     from raytrain_app.reporting.page.writing import write_report
 
     print(write_report(runs, output))
 
 
-@app.command("import")
+@app.command("import", cls=PlainHelpCommand)
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An Axolotl or LLaMA-Factory config.")],
-    workers: Annotated[int | None, typer.Option(min=1, help="The GPUs that it ran on. Default: 1.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The number of GPUs that the config ran on. Default: 1.")
+    ] = None,
 ) -> None:
-    """Print another trainer's config as a job file, with what became of each key."""
+    """Convert an Axolotl or LLaMA-Factory config to a job file.
+
+    The job file is printed, with comments that say what became of each key.
+
+    \b
+    Example:
+      raytrain import axolotl.yml --workers 8 > job.yaml
+    """
     from raytrain_app.tools.importing import import_config
 
     translation = import_config(file, workers)
@@ -182,10 +337,11 @@ def import_(
 
 
 for command in (*inference.COMMANDS, *operating.COMMANDS):
-    app.command()(command)
+    app.command(cls=PlainHelpCommand)(command)
 
 
 def main() -> None:
+    """Runs the command line. An invalid job exits with code 2, and a failed run with code 1."""
     # torch and transformers create a million long-lived objects, which the garbage collector takes seconds to scan.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -198,7 +354,8 @@ def main() -> None:
     try:
         app(prog_name="raytrain")
     except (JobError, RunError) as error:
-        if torchrun_rank("LOCAL_RANK"):  # if local rank 0 prints the same error, torchrun ends this rank first
+        if torchrun_rank("LOCAL_RANK"):
+            # Wait, so that an error on every rank is printed once: when local rank 0 exits, torchrun ends this rank.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(10)
         print(error, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The commands that look after runs."""
+"""The commands that list, follow, stop and clean runs."""
 
 import json
 import sys
@@ -13,30 +13,52 @@ from raytrain_app.reporting.amounts import size
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.tools.operating import cleaning, following, listing
 
-_PLACE = "A job's storage, or one run."
+_PLACE_HELP = "A folder or URI that holds runs, or one run."
 
 
 def runs(
     place: Annotated[
-        str | None, typer.Argument(metavar="[STORAGE | RUN]", help=f"{_PLACE} Default: ~/ray_results.")
+        str | None, typer.Argument(metavar="[STORAGE | RUN]", help=f"{_PLACE_HELP} Default: ~/ray_results.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List runs, with their state, progress and size."""
-    found = listing.list_runs(place)
-    print(json.dumps(list(map(asdict, found))) if as_json else listing.as_table(found))
+    """List runs, with their state, progress and size.
+
+    \b
+    Examples:
+      raytrain runs
+      raytrain runs s3://my-bucket/runs --json
+    """
+    states = listing.list_runs(place)
+    if as_json:
+        print(json.dumps([asdict(state) for state in states]))
+    else:
+        print(listing.as_table(states))
 
 
 def logs(
-    run: Run, follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False
+    run: Run, follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False
 ) -> None:
-    """Print what a run's commands have printed."""
+    """Print a run's log.
+
+    \b
+    Example:
+      raytrain logs s3://my-bucket/runs/notes --follow
+    """
     for text in following.log_of(run, follow):
         print(text, end="", flush=True)
 
 
 def stop(run: Run) -> None:
-    """Make a run save and stop, wherever it runs, and wait for that. Its command then exits with 0."""
+    """Make a run save a checkpoint and stop.
+
+    This works from any machine that can reach the run's storage, and waits until the run has
+    stopped. The run's train command then exits with code 0.
+
+    \b
+    Example:
+      raytrain stop s3://my-bucket/runs/notes
+    """
     with ProgressView() as view:
         state = following.stop(run, view.show)
     if state.state == "running":
@@ -44,19 +66,29 @@ def stop(run: Run) -> None:
 
 
 def clean(
-    place: Annotated[str, typer.Argument(metavar="STORAGE | RUN", help=_PLACE)],
+    place: Annotated[str, typer.Argument(metavar="STORAGE | RUN", help=_PLACE_HELP)],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
 ) -> None:
-    """Show the checkpoints and cached tokens that are no longer needed, then delete them."""
+    """Delete checkpoints and cached tokens that no run needs.
+
+    The command lists them, and asks before it deletes anything.
+
+    \b
+    Examples:
+      raytrain clean s3://my-bucket/runs
+      raytrain clean runs/notes --yes
+    """
     with ProgressView() as view:
         leftovers = cleaning.find_leftovers(place, view.show)
-        for each in leftovers:
-            print(printable(f"{size(each.size):>10}  {each.location}  ({each.why})"), flush=True)
-        total = size(sum(each.size for each in leftovers))
+        for leftover in leftovers:
+            line = f"{size(leftover.size):>10}  {leftover.location}  ({leftover.why})"
+            print(printable(line), flush=True)
+        total = size(sum(leftover.size for leftover in leftovers))
         if not leftovers:
             print("There is nothing to delete.")
         elif yes or (sys.stdin.isatty() and typer.confirm(f"Delete these {total}?")):
-            print(f"Deleted {size(cleaning.delete(leftovers, view.show))}.")
+            freed_bytes = cleaning.delete(leftovers, view.show)
+            print(f"Deleted {size(freed_bytes)}.")
         else:
             print(f"Nothing was deleted. To delete these {total}, add --yes.")
 
