@@ -1,4 +1,4 @@
-"""The keys that both trainers take from `transformers`, and those that have no part in a raytrain job."""
+"""Translates the keys that Axolotl and LLaMA-Factory share, and explains those that a job has no use for."""
 
 import re
 from pathlib import PurePosixPath
@@ -19,16 +19,28 @@ SAME_VALUE = {
     "torch_compile": "train.compile",
     "save_total_limit": "checkpoint.keep",
 }
-_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
-_SCHEDULES |= {"cosine_with_min_lr": "cosine", "warmup_stable_decay": "wsd"}
+_SCHEDULES = {
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "linear": "linear",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "warmup_stable_decay": "wsd",
+}
 _OPTIMIZERS = {
-    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"), "adamw"),
-    **dict.fromkeys(
-        ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "ao_adamw_8bit", "paged_adamw_8bit"), "adamw8bit"
-    ),
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw",
+    "adamw_hf": "adamw",
+    "adamw_apex_fused": "adamw",
+    "paged_adamw_32bit": "adamw",
+    "adamw_8bit": "adamw8bit",
+    "adamw_bnb_8bit": "adamw8bit",
+    "adamw_torch_8bit": "adamw8bit",
+    "ao_adamw_8bit": "adamw8bit",
+    "paged_adamw_8bit": "adamw8bit",
     "muon": "muon",
 }
-_FORMAT = "the format is NF4 with 16-bit scales, and train.precision sets the rest"
+_NF4_REASON = "the format is NF4 with 16-bit scales, and train.precision sets the rest"
 
 _NOT_NEEDED = {
     r"(eval_)?sample_packing\w* packing neat_packing pad_to_sequence_len group_by_length batch_flattening": (
@@ -65,107 +77,134 @@ _UNSUPPORTED = {
 }
 
 
-def translate_common(t: Translation) -> None:
-    t.carry_all(SAME_VALUE)
-    if t.number("max_steps"):
-        t.carry("max_steps", "train.steps")
+def translate_common(translation: Translation) -> None:
+    """Translates the keys that both trainers take from `transformers`' training arguments."""
+    translation.carry_all(SAME_VALUE)
+    if translation.number("max_steps"):
+        translation.carry("max_steps", "train.steps")
     else:
-        t.not_needed("max_steps", "the epochs decide")
-    _optimizer(t)
-    _schedule(t)
+        translation.mark_not_needed("max_steps", "the epochs decide")
+    _translate_optimizer(translation)
+    _translate_schedule(translation)
     for key, precision in (("fp16", "fp16"), ("bf16", "bf16"), ("pure_bf16", "bf16"), ("bfloat16", "bf16")):
-        if t.get(key):
-            t.carry(key, "train.precision", "auto" if t.get(key) == "auto" else precision)
+        if translation.get(key):
+            translation.carry(key, "train.precision", "auto" if translation.get(key) == "auto" else precision)
     for key in ("gradient_checkpointing", "disable_gradient_checkpointing"):
-        t.not_needed(key, "train.recompute is auto, which recomputes only as much as it has to")
-    folder = t.get("output_dir")
-    if has_hidden(folder):
-        t.unsupported("output_dir", SECRET)
-    elif isinstance(folder, str):
-        path = PurePosixPath(folder)
-        t.settings["storage"] = folder.rstrip("/").rpartition("/")[0] or ("/" if path.is_absolute() else ".")
-        t.carry("output_dir", "name", re.sub(r"^\W+|[^\w .+=@,()-]", "_", path.name) or "run", "with storage")
-    if isinstance(deepspeed := t.get("deepspeed"), str) and "offload" in deepspeed:
-        t.carry("deepspeed", "parallel.offload", True)
+        translation.mark_not_needed(key, "train.recompute is auto, which recomputes only as much as it has to")
+    _translate_output_dir(translation)
+    deepspeed = translation.get("deepspeed")
+    if isinstance(deepspeed, str) and "offload" in deepspeed:
+        translation.carry("deepspeed", "parallel.offload", True)
     else:
-        t.not_needed("deepspeed", "FSDP shards the model as ZeRO-3 does")
+        translation.mark_not_needed("deepspeed", "FSDP shards the model as ZeRO-3 does")
     for kind, section in (("eval", "eval"), ("save", "checkpoint")):
-        if t.number(f"{kind}_steps") >= 1:
-            t.carry(f"{kind}_steps", f"{section}.every")
-        if t.get(f"{kind}_strategy") == "epoch":
-            t.carry(f"{kind}_strategy", f"{section}.every", "epoch")
+        if translation.number(f"{kind}_steps") >= 1:
+            translation.carry(f"{kind}_steps", f"{section}.every")
+        if translation.get(f"{kind}_strategy") == "epoch":
+            translation.carry(f"{kind}_strategy", f"{section}.every", "epoch")
         else:
-            t.not_needed(f"{kind}_strategy", f"{section}.every says it")
-    t.carry("early_stopping_patience", "eval.patience")
-    t.choose("load_best_model_at_end", "export.checkpoint", {True: "best", False: "last"}, "the last step is exported")
-
-
-def _optimizer(t: Translation) -> None:
-    t.settings["train.optimizer.betas"] = betas = [t.number("adam_beta1", BETAS[0]), t.number("adam_beta2", BETAS[1])]
-    if tuple(betas) == BETAS:
-        del t.settings["train.optimizer.betas"]
-    for key in ("adam_beta1", "adam_beta2"):
-        if t.number(key):
-            t.used(key, "train.optimizer.betas")
-    for key in ("optimizer", "optim"):
-        t.choose(key, "train.optimizer.kind", _OPTIMIZERS, "the optimizer is AdamW with fp32 state")
-
-
-def _schedule(t: Translation) -> None:
-    for key in ("lr_scheduler", "lr_scheduler_type"):
-        t.choose(key, "train.schedule", _SCHEDULES, "the schedule is cosine")
-    t.expand("lr_scheduler_kwargs")
-    t.carry("lr_scheduler_kwargs.min_lr", "train.min_learning_rate")
-    t.carry("lr_scheduler_kwargs.num_decay_steps", "train.decay", note="the decay is linear")
-    for key in ("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr_ratio"):
-        if t.number(key) and t.number("learning_rate"):
-            t.carry(key, "train.min_learning_rate", float(f"{t.number(key) * t.number('learning_rate'):.12g}"))
-
-
-def upload(t: Translation, key: str) -> None:
-    """Makes the job upload to the repository that `key` names, unless there is none or `push_to_hub` is off."""
-    if t.get(key) and not t.is_off("push_to_hub"):
-        t.carry(key, "export.hub")
-        t.used("push_to_hub", "export.hub")
-    elif t.is_on("push_to_hub"):
-        t.unsupported("push_to_hub", "the config names no repository; set export.hub")
-    else:
-        for each in ("push_to_hub", "hub_model_id", "export_hub_model_id", "hub_private_repo"):
-            t.not_needed(each, "the config does not push to the Hub, so nothing is uploaded")
-
-
-def quantize(t: Translation, *keys: str) -> None:
-    """Makes the job QLoRA, on account of these keys."""
-    t.settings["model.quantize"] = "nf4"
-    for key in keys:
-        t.used(key, "model.quantize")
-    t.judge_by_name(
-        NOT_NEEDED, {r"double_quantization bnb_4bit_(use_double_quant|compute_dtype|quant_storage)": _FORMAT}
+            translation.mark_not_needed(f"{kind}_strategy", f"{section}.every says it")
+    translation.carry("early_stopping_patience", "eval.patience")
+    translation.carry_choice(
+        "load_best_model_at_end", "export.checkpoint", {True: "best", False: "last"}, "the last step is exported"
     )
 
 
-def set_global_batch(t: Translation, micro_key: str, default: int, context: int = 1) -> None:
-    workers = t.workers or int(t.number("ray_num_workers", 1))
-    micro, accumulated = int(t.number(micro_key, default)), int(t.number("gradient_accumulation_steps", 1))
+def _translate_output_dir(translation: Translation) -> None:
+    """Splits `output_dir` into the job's storage and the run's name."""
+    folder = translation.get("output_dir")
+    if has_hidden(folder):
+        translation.mark_unsupported("output_dir", SECRET)
+    elif isinstance(folder, str):
+        path = PurePosixPath(folder)
+        parent = folder.rstrip("/").rpartition("/")[0]  # not path.parent, which would break a URI's //
+        if not parent:
+            parent = "/" if path.is_absolute() else "."
+        translation.settings["storage"] = parent
+        name = re.sub(r"^\W+|[^\w .+=@,()-]", "_", path.name) or "run"
+        translation.carry("output_dir", "name", name, "with storage")
+
+
+def _translate_optimizer(translation: Translation) -> None:
+    betas = [translation.number("adam_beta1", BETAS[0]), translation.number("adam_beta2", BETAS[1])]
+    if tuple(betas) != BETAS:
+        translation.settings["train.optimizer.betas"] = betas
+    for key in ("adam_beta1", "adam_beta2"):
+        if translation.number(key):
+            translation.mark_carried(key, "train.optimizer.betas")
+    for key in ("optimizer", "optim"):
+        translation.carry_choice(key, "train.optimizer.kind", _OPTIMIZERS, "the optimizer is AdamW with fp32 state")
+
+
+def _translate_schedule(translation: Translation) -> None:
+    for key in ("lr_scheduler", "lr_scheduler_type"):
+        translation.carry_choice(key, "train.schedule", _SCHEDULES, "the schedule is cosine")
+    translation.expand("lr_scheduler_kwargs")
+    translation.carry("lr_scheduler_kwargs.min_lr", "train.min_learning_rate")
+    translation.carry("lr_scheduler_kwargs.num_decay_steps", "train.decay", note="the decay is linear")
+    learning_rate = translation.number("learning_rate")
+    for key in ("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr_ratio"):
+        ratio = translation.number(key)
+        if ratio and learning_rate:
+            minimum = float(f"{ratio * learning_rate:.12g}")  # without the product's rounding error
+            translation.carry(key, "train.min_learning_rate", minimum)
+
+
+def placeholder(column: object) -> str:
+    """Returns the template that stands for a column's value, such as `{question}`."""
+    return f"{{{column}}}"
+
+
+def upload(translation: Translation, key: str) -> None:
+    """Makes the job upload to the repository that `key` names, unless there is none or `push_to_hub` is off."""
+    if translation.get(key) and not translation.is_off("push_to_hub"):
+        translation.carry(key, "export.hub")
+        translation.mark_carried("push_to_hub", "export.hub")
+    elif translation.is_on("push_to_hub"):
+        translation.mark_unsupported("push_to_hub", "the config names no repository; set export.hub")
+    else:
+        for unused in ("push_to_hub", "hub_model_id", "export_hub_model_id", "hub_private_repo"):
+            translation.mark_not_needed(unused, "the config does not push to the Hub, so nothing is uploaded")
+
+
+def quantize(translation: Translation, *keys: str) -> None:
+    """Turns on QLoRA, and marks `keys` as the config keys that asked for it."""
+    translation.settings["model.quantize"] = "nf4"
+    for key in keys:
+        translation.mark_carried(key, "model.quantize")
+    translation.mark_matching(
+        NOT_NEEDED, {r"double_quantization bnb_4bit_(use_double_quant|compute_dtype|quant_storage)": _NF4_REASON}
+    )
+
+
+def set_global_batch(translation: Translation, micro_key: str, default: int, context: int = 1) -> None:
+    """Sets the global batch size: micro-batch size x accumulation steps x data parallel replicas."""
+    workers = translation.workers or int(translation.number("ray_num_workers", 1))
+    micro = int(translation.number(micro_key, default))
+    accumulated = int(translation.number("gradient_accumulation_steps", 1))
     replicas = max(workers // context, 1)
-    t.settings["train.batch_size"] = size = micro * accumulated * replicas
+    size = micro * accumulated * replicas
+    translation.settings["train.batch_size"] = size
     for key in (micro_key, "gradient_accumulation_steps"):
-        t.used(key, "train.batch_size")
-    t.carry("ray_num_workers", "parallel.workers")
-    advice = "" if t.workers or t.get("ray_num_workers") else " If it ran on more GPUs, import it again with --workers."
-    t.notes.append(f"The global batch is {size}: {micro} per GPU x {accumulated} accumulated x {replicas}.{advice}")
-    if any(t.get(key) for key in ("sample_packing", "packing", "neat_packing")):
-        t.notes.append(
+        translation.mark_carried(key, "train.batch_size")
+    translation.carry("ray_num_workers", "parallel.workers")
+    note = f"The global batch is {size}: {micro} per GPU x {accumulated} accumulated x {replicas}."
+    if not translation.workers and not translation.get("ray_num_workers"):
+        note += " If it ran on more GPUs, import it again with --workers."
+    translation.notes.append(note)
+    if any(translation.get(key) for key in ("sample_packing", "packing", "neat_packing")):
+        translation.notes.append(
             "There it counted packed sequences, and here it counts rows. For as many tokens a step, multiply "
             "train.batch_size by the rows that fit in data.max_length; raytrain data shows their lengths."
         )
 
 
-def judge_the_rest(t: Translation) -> None:
-    if not (t.settings.get("data.eval") or t.settings.get("data.eval_fraction")):
-        for key, verdict in list(t.verdicts.items()):
-            if (verdict.target or "").startswith("eval."):
-                t.settings.pop(verdict.target or "", None)
-                t.not_needed(key, "there is no eval data")
-    t.judge_by_name(UNSUPPORTED, _UNSUPPORTED)
-    t.judge_by_name(NOT_NEEDED, _NOT_NEEDED)
+def mark_remaining_keys(translation: Translation) -> None:
+    """Drops the eval settings of a job without eval data, and marks the known keys that are left."""
+    if not (translation.settings.get("data.eval") or translation.settings.get("data.eval_fraction")):
+        for key, outcome in list(translation.outcomes.items()):
+            if outcome.target and outcome.target.startswith("eval."):
+                translation.settings.pop(outcome.target, None)
+                translation.mark_not_needed(key, "there is no eval data")
+    translation.mark_matching(UNSUPPORTED, _UNSUPPORTED)
+    translation.mark_matching(NOT_NEEDED, _NOT_NEEDED)

@@ -1,12 +1,13 @@
-"""Takes the secrets out of another trainer's config before it is translated, so that nothing can print them."""
+"""Redacts the secrets in another trainer's config before it is translated, so that nothing can print them."""
 
 from typing import Any
 
 from raytrain_app.config.secret_detection import holds_credentials, is_secret_value, is_secret_variable
 
-HIDDEN = "hidden_secret"  # a plain word, so that it is still there in a path or a name that is made from it
+# The placeholder is a plain word, so that it survives in a path or a run name that is derived from the value.
+HIDDEN = "hidden_secret"
 
-# These mappings are copied whole and may have any keys, so their keys' names are judged too.
+# These mappings are copied whole and may have any keys, so their keys' names are checked too.
 _FREE_FORM = ("overrides_of_model_config", "model_config", "chat_template_kwargs")
 
 
@@ -22,11 +23,15 @@ def with_secrets_hidden(value: Any, name: str = "", is_free_form: bool = False) 
         return [with_secrets_hidden(item, name, is_free_form) for item in value]
     if not isinstance(value, str):
         return value
-    is_secret = is_secret_variable if is_free_form else is_secret_value
-    if len(value.split()) > 2 and not is_free_form:  # a prompt or a template, whose examples may look random
-        return HIDDEN if holds_credentials(value) else value
-    return HIDDEN if is_secret(name, value) else value
+    if is_free_form:
+        is_secret = is_secret_variable(name, value)
+    elif len(value.split()) > 2:  # a prompt or a template, whose examples may look random
+        is_secret = holds_credentials(value)
+    else:
+        is_secret = is_secret_value(name, value)
+    return HIDDEN if is_secret else value
 
 
-def has_hidden(value: Any) -> bool:
+def has_hidden(value: object) -> bool:
+    """Returns whether a secret was redacted anywhere in the value."""
     return HIDDEN in repr(value)

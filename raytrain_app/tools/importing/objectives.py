@@ -1,13 +1,12 @@
-"""The keys with which Axolotl and LLaMA-Factory choose preference tuning, reward modelling or distillation."""
+"""Translates the keys with which Axolotl and LLaMA-Factory choose and configure an objective."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.errors import either
 from raytrain_app.tools.importing.translation import NOT_NEEDED, Translation
 
-# By our key under `objective`, their names for it. A key is carried only if the objective takes it.
+# Each trainer's names for the keys of the job's `objective` section.
 AXOLOTL = {
     "beta": ("rl_beta", "dpo_beta", "orpo_alpha"),
     "label_smoothing": ("dpo_label_smoothing",),
@@ -26,58 +25,69 @@ LLAMA_FACTORY = {
     "reference": ("ref_model",),
 }
 _DPO_LOSSES = ("sigmoid", "ipo", "hinge")
-_IMPLIED: dict[str, dict[str, Any]] = {"ipo": {"objective.loss": "ipo"}, "simpo": {"objective.sft_weight": 1.0}}
-_THEIR_SIMPO_BETA = 0.1  # the default of TRL, Axolotl and LLaMA-Factory
+# The settings that a value of Axolotl's `rl` implies.
+_IMPLIED: dict[str, dict[str, str | float]] = {"ipo": {"objective.loss": "ipo"}, "simpo": {"objective.sft_weight": 1.0}}
+_TRL_SIMPO_BETA = 0.1  # the default of TRL, Axolotl and LLaMA-Factory
 _STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
-_ONLINE = f"there is no online or reinforcement learning; the objectives are {either(OBJECTIVES)}"
+_NO_ONLINE_RL = f"there is no online or reinforcement learning; the objectives are {either(OBJECTIVES)}"
 
 
-def kind_of(t: Translation) -> str:
-    return t.settings.get("objective.kind", "sft")
+def kind_of(translation: Translation) -> str:
+    """Returns the objective that the translation has chosen so far."""
+    return translation.settings.get("objective.kind", "sft")
 
 
-def translate_axolotl(t: Translation) -> None:
-    method = str(t.get("rl"))
-    if t.get("reward_model") is True:
-        t.carry("reward_model", "objective.kind", "reward")
-        t.judge_by_name(NOT_NEEDED, {"num_labels": "a reward model has one"})
+def translate_axolotl(translation: Translation) -> None:
+    """Chooses the objective from Axolotl's `rl` and `reward_model`, and carries its settings over."""
+    method = str(translation.get("rl"))
+    if translation.get("reward_model") is True:
+        translation.carry("reward_model", "objective.kind", "reward")
+        translation.mark_matching(NOT_NEEDED, {"num_labels": "a reward model has one"})
     elif method in ("dpo", "ipo", "simpo", "orpo", "kto"):
-        t.carry("rl", "objective.kind", "dpo" if method == "ipo" else method)
-        t.settings |= _IMPLIED.get(method, {})
+        translation.carry("rl", "objective.kind", "dpo" if method == "ipo" else method)
+        translation.settings |= _IMPLIED.get(method, {})
     else:
-        t.unsupported("rl", _ONLINE)
-    losses: Any = t.get("dpo_loss_type")
+        translation.mark_unsupported("rl", _NO_ONLINE_RL)
+    losses = translation.get("dpo_loss_type")
     loss = losses[0] if isinstance(losses, list) and len(losses) == 1 else losses
-    if kind_of(t) == "dpo" and loss in _DPO_LOSSES:
-        t.carry("dpo_loss_type", "objective.loss", loss)
-    if t.get("kd_trainer"):
-        t.unsupported("kd_trainer", "stored log-probabilities are not read; use the objective distill")
-    _carry_settings(t, AXOLOTL)
+    if kind_of(translation) == "dpo" and loss in _DPO_LOSSES:
+        translation.carry("dpo_loss_type", "objective.loss", loss)
+    if translation.get("kd_trainer"):
+        translation.mark_unsupported("kd_trainer", "stored log-probabilities are not read; use the objective distill")
+    _carry_settings(translation, AXOLOTL)
 
 
-def translate_llama_factory(t: Translation) -> None:
-    stage, loss = str(t.get("stage", "sft")), t.get("pref_loss")
+def translate_llama_factory(translation: Translation) -> None:
+    """Chooses the objective from LLaMA-Factory's `stage` and `pref_loss`, and carries its settings over."""
+    stage = str(translation.get("stage", "sft"))
+    loss = translation.get("pref_loss")
     if stage not in _STAGES:
-        t.unsupported("stage", _ONLINE)
+        translation.mark_unsupported("stage", _NO_ONLINE_RL)
     elif stage == "dpo" and loss in ("orpo", "simpo"):
-        t.carry("pref_loss", "objective.kind")
-        t.used("stage", "objective.kind")
+        translation.carry("pref_loss", "objective.kind")
+        translation.mark_carried("stage", "objective.kind")
     elif _STAGES[stage] == "sft":
-        t.carry("stage", "objective", "sft")
+        translation.carry("stage", "objective", "sft")
     else:
-        t.carry("stage", "objective.kind", _STAGES[stage])
-    if kind_of(t) == "dpo":
-        t.choose("pref_loss", "objective.loss", {name: name for name in _DPO_LOSSES}, "the sigmoid loss is used")
-    _carry_settings(t, LLAMA_FACTORY)
+        translation.carry("stage", "objective.kind", _STAGES[stage])
+    if kind_of(translation) == "dpo":
+        translation.carry_choice(
+            "pref_loss", "objective.loss", {name: name for name in _DPO_LOSSES}, "the sigmoid loss is used"
+        )
+    _carry_settings(translation, LLAMA_FACTORY)
 
 
-def _carry_settings(t: Translation, names: Mapping[str, tuple[str, ...]]) -> None:
-    if kind_of(t) == "simpo":
-        t.settings["objective.beta"] = _THEIR_SIMPO_BETA
-    for ours, theirs in names.items():
-        for key in theirs:
-            if ours in OBJECTIVES[kind_of(t)].defaults:
-                t.carry(key, f"objective.{ours}")
+def _carry_settings(translation: Translation, names: Mapping[str, tuple[str, ...]]) -> None:
+    """Carries over the settings that the chosen objective takes, and marks the others as not needed."""
+    kind = kind_of(translation)
+    if kind == "simpo":
+        translation.settings["objective.beta"] = _TRL_SIMPO_BETA
+    for setting, keys in names.items():
+        for key in keys:
+            if setting in OBJECTIVES[kind].defaults:
+                translation.carry(key, f"objective.{setting}")
             else:
-                t.not_needed(key, f"{kind_of(t)} has no such setting")
-    t.not_needed("precompute_ref_log_probs", "the reference's log-probabilities are always computed beforehand")
+                translation.mark_not_needed(key, f"{kind} has no such setting")
+    translation.mark_not_needed(
+        "precompute_ref_log_probs", "the reference's log-probabilities are always computed beforehand"
+    )

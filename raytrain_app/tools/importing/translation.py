@@ -1,4 +1,4 @@
-"""A job that is being made from another trainer's config, with an account of every key of that config."""
+"""Builds a job from another trainer's config, and records what became of each of the config's keys."""
 
 import re
 from collections import Counter
@@ -14,159 +14,200 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, printable
 from raytrain_app.tools.importing.hiding import has_hidden
 
-CARRIED, NOT_NEEDED, UNSUPPORTED = "carried over", "not needed here", "unsupported"
+CARRIED = "carried over"
+NOT_NEEDED = "not needed here"
+UNSUPPORTED = "unsupported"
 SECRET = "it looks like a secret, so it is left out; set secrets in the environment"
 
-_MAPPINGS = ("model.config", "data.chat_template_args")
+_FREE_FORM_SETTINGS = ("model.config", "data.chat_template_args")
+_REQUIRED_SETTINGS = ("model.path", "data.train")
 
 
 @dataclass(frozen=True)
-class Verdict:
-    kind: str
+class KeyOutcome:
+    """Says what became of one key of the config."""
+
+    kind: str  # CARRIED, NOT_NEEDED or UNSUPPORTED
     detail: str
-    target: str | None = None  # the job's key
+    target: str | None = None  # the job key that it became
 
 
 class Translation:
+    """Holds the config, the job settings made from it so far, and the outcome of each config key.
+
+    In the methods, `key` is a key of the config and `target` is a dotted key of the job.
+    """
+
     def __init__(self, trainer: str, file: Path, config: Mapping[Any, Any], workers: int | None) -> None:
-        self.trainer, self.file, self.workers = trainer, file, workers
-        self.given = {str(key): value for key, value in config.items()}
-        self._positions: dict[str, tuple[int, ...]] = {key: (at,) for at, key in enumerate(self.given)}
+        self.trainer = trainer
+        self.file = file
+        self.workers = workers
+        self.config = {str(key): value for key, value in config.items()}
         self.settings: dict[str, Any] = {}  # by the job's dotted keys
-        self.verdicts: dict[str, Verdict] = {}
+        self.outcomes: dict[str, KeyOutcome] = {}
         self.notes: list[str] = []
+        # Each key's place in the file, so that the comments list the keys in the config's order.
+        self._positions: dict[str, tuple[int, ...]] = {key: (index,) for index, key in enumerate(self.config)}
         self._job: Job | None = None
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.given.get(key) is None else self.given[key]
+    def get(self, key: str, default: object = None) -> Any:
+        """Returns the key's YAML value, or `default` if the key is missing or null."""
+        value = self.config.get(key)
+        return default if value is None else value
 
     def is_on(self, key: str) -> bool:
+        """Returns whether the config turns this switch on."""
         return str(self.get(key)).lower() in ("true", "yes", "on", "1")
 
     def is_off(self, key: str) -> bool:
         """Returns whether the config sets this switch, to anything but on."""
         return self.get(key) is not None and not self.is_on(key)
 
-    def number(self, key: str, default: float = 0) -> Any:
+    def number(self, key: str, default: float = 0) -> float:
         """Returns the key's value if it is a number above zero, or else `default`."""
         value = self.get(key)
         if isinstance(value, str):  # a number in quotes
             with suppress(ValueError):
                 value = int(value) if value.isdecimal() else float(value)
-        return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e15 else default
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return default
+        return value if 0 < value < 1e15 else default
 
     def expand(self, key: str) -> list[str]:
         """Replaces a key that holds a mapping or a list by a key for each item, and returns those keys."""
         value = self.get(key)
         if not value or not isinstance(value, dict | list):
             return []
-        names = (
-            [f"{key}.{name}" for name in value]
-            if isinstance(value, dict)
-            else [f"{key}[{i}]" for i in range(len(value))]
-        )
-        del self.given[key]
-        self.given.update(zip(names, value.values() if isinstance(value, dict) else value, strict=True))
-        self._positions.update({name: (*self._positions[key], at) for at, name in enumerate(names)})
-        return names
+        if isinstance(value, dict):
+            items = [(f"{key}.{name}", item) for name, item in value.items()]
+        else:
+            items = [(f"{key}[{index}]", item) for index, item in enumerate(value)]
+        del self.config[key]
+        for index, (name, item) in enumerate(items):
+            self.config[name] = item
+            self._positions[name] = (*self._positions[key], index)
+        return [name for name, _ in items]
 
-    def carry(self, key: str, target: str, value: Any = ..., note: str = "") -> None:
-        """Sets the job's key from the config's, if the config sets that. The value is the config's unless given."""
+    def carry(self, key: str, target: str, value: object = ..., note: str = "") -> None:
+        """Sets `target` if the config sets `key`. The value is the config's own, unless `value` is passed."""
         if self.get(key) is not None:
-            self.settings[target] = self.given[key] if value is ... else value
-            self.used(key, target, note)
+            self.settings[target] = self.config[key] if value is ... else value
+            self.mark_carried(key, target, note)
 
     def carry_all(self, targets: Mapping[str, str]) -> None:
+        """Carries each key over to its target, with the value unchanged."""
         for key, target in targets.items():
             self.carry(key, target)
 
-    def choose(self, key: str, target: str, choices: Mapping[Any, Any], otherwise: str) -> None:
-        """Carries a key whose values have other names here. `otherwise` says what happens for any other value."""
+    def carry_choice(self, key: str, target: str, choices: Mapping[Any, str], otherwise: str) -> None:
+        """Carries a key over with its value mapped through `choices`.
+
+        Any other value is unsupported, and `otherwise` says what the job does instead.
+        """
         value = self.get(key)
         if isinstance(value, str | bool | int) and value in choices:
             self.carry(key, target, choices[value])
         else:
-            self.unsupported(key, otherwise)
+            self.mark_unsupported(key, otherwise)
 
-    def used(self, key: str, target: str, note: str = "") -> None:
-        self._judge(key, Verdict(CARRIED, f"{target}; {note}" if note else target, target))
+    def mark_carried(self, key: str, target: str, note: str = "") -> None:
+        detail = f"{target}; {note}" if note else target
+        self._record(key, KeyOutcome(CARRIED, detail, target))
 
-    def not_needed(self, key: str, why: str) -> None:
-        self._judge(key, Verdict(NOT_NEEDED, why))
+    def mark_not_needed(self, key: str, why: str) -> None:
+        self._record(key, KeyOutcome(NOT_NEEDED, why))
 
-    def unsupported(self, key: str, why: str) -> None:
-        self._judge(key, Verdict(UNSUPPORTED, why))
+    def mark_unsupported(self, key: str, why: str) -> None:
+        self._record(key, KeyOutcome(UNSUPPORTED, why))
 
-    def judge_by_name(self, kind: str, reasons: Mapping[str, str]) -> None:
-        """Gives a verdict on the keys that have none yet. `reasons` is keyed by patterns, separated by spaces."""
+    def mark_matching(self, kind: str, reasons: Mapping[str, str]) -> None:
+        """Marks the keys that match a pattern and have no outcome yet.
+
+        `reasons` is keyed by regular expressions, separated by spaces.
+        """
         for patterns, why in reasons.items():
-            for key in self.given:
-                is_open = key not in self.verdicts and (kind != UNSUPPORTED or self.given[key] is not False)
-                if is_open and any(re.fullmatch(pattern, key) for pattern in patterns.split()):
-                    self._judge(key, Verdict(kind, why))
+            for key, value in self.config.items():
+                if key in self.outcomes:
+                    continue
+                if kind == UNSUPPORTED and value is False:  # a feature that is turned off needs no support
+                    continue
+                if any(re.fullmatch(pattern, key) for pattern in patterns.split()):
+                    self._record(key, KeyOutcome(kind, why))
 
     def finish(self) -> None:
-        """Judges the remaining keys, and takes out any value that a job can't have."""
-        for key, value in self.given.items():
+        """Marks the remaining keys, and removes secrets and invalid settings until the job loads."""
+        for key, value in self.config.items():
             if value in (None, False, "", [], {}):
-                self.verdicts.setdefault(key, Verdict(NOT_NEEDED, "it is unset or off"))
-            self.verdicts.setdefault(key, Verdict(UNSUPPORTED, "raytrain has no such setting"))
-        for target in [target for target, value in self.settings.items() if has_hidden(value)]:
-            self._take_out_secrets(target)
+                self.outcomes.setdefault(key, KeyOutcome(NOT_NEEDED, "it is unset or off"))
+            self.outcomes.setdefault(key, KeyOutcome(UNSUPPORTED, "raytrain has no such setting"))
+        targets_with_secrets = [target for target, value in self.settings.items() if has_hidden(value)]
+        for target in targets_with_secrets:
+            self._remove_secrets(target)
         while self._job is None:
             try:
                 self._job = load_job({}, self.settings)
             except JobError as error:
-                problem = str(error).partition("\n")[0]  # the value is left out, since it may be a misplaced secret
-                self._take_out(re.sub(r": .* is not valid; ", ": the value is not valid; ", problem))
+                problem = str(error).partition("\n")[0]
+                # The invalid value is not quoted, since it may be a misplaced secret.
+                self._remove_setting(re.sub(r": .* is not valid; ", ": the value is not valid; ", problem))
 
     def job_file(self) -> str:
+        """Returns the job as YAML, followed by comments that give each key's outcome."""
         assert self._job
         job = self._job.model_dump(exclude_unset=True, exclude_none=True)
         lines = [f"Imported from a config for {self.trainer}.", *self.notes]
         for kind in (UNSUPPORTED, CARRIED, NOT_NEEDED):
-            if listed := self._lines(kind):
+            listed = self._lines(kind)
+            if listed:
                 lines += ["", f"{kind.capitalize()}:", *listed]
-        return yaml_text.dump(job) + "\n" + "".join(f"# {_one_line(line)}".rstrip() + "\n" for line in lines)
+        comments = [f"# {_one_line(line)}".rstrip() for line in lines]
+        return "\n".join([yaml_text.dump(job), *comments]) + "\n"
 
     def summary(self) -> str:
-        counts = Counter(verdict.kind for verdict in self.verdicts.values())
+        """Returns the number of keys with each outcome, the notes and the unsupported keys."""
+        counts = Counter(outcome.kind for outcome in self.outcomes.values())
         total = ", ".join(f"{counts[kind]} {kind}" for kind in (CARRIED, NOT_NEEDED, UNSUPPORTED))
-        heading = [f"{len(self.verdicts)} keys: {total}. The job file's comments list each.", *self.notes]
+        lines = [f"{len(self.outcomes)} keys: {total}. The job file's comments list each.", *self.notes]
         unsupported = self._lines(UNSUPPORTED)
-        return "\n".join(map(_one_line, heading + ["Unsupported:"] * bool(unsupported) + unsupported))
+        if unsupported:
+            lines += ["Unsupported:", *unsupported]
+        return "\n".join(_one_line(line) for line in lines)
 
     def _lines(self, kind: str) -> list[str]:
-        keys = sorted(self.given, key=self._positions.__getitem__)
-        return [f"  {key}: {self.verdicts[key].detail}" for key in keys if self.verdicts[key].kind == kind]
+        """Returns a line for each key with this kind of outcome, in the config's order."""
+        keys = sorted(self.config, key=lambda key: self._positions[key])
+        return [f"  {key}: {self.outcomes[key].detail}" for key in keys if self.outcomes[key].kind == kind]
 
-    def _judge(self, key: str, verdict: Verdict) -> None:
+    def _record(self, key: str, outcome: KeyOutcome) -> None:
+        """Records the key's outcome, if the config sets the key."""
         if self.get(key) is not None:
-            self.verdicts[key] = verdict
+            self.outcomes[key] = outcome
 
-    def _take_out_secrets(self, target: str) -> None:
-        """Takes out the setting, or of a free-form mapping only the entries that held a secret."""
+    def _remove_secrets(self, target: str) -> None:
+        """Removes a setting that held a secret. A free-form mapping loses only the entries that held one."""
         value = self.settings[target]
-        if target not in _MAPPINGS or not isinstance(value, dict):
-            self._take_out(f"{target}: {SECRET}.")
+        if target not in _FREE_FORM_SETTINGS or not isinstance(value, dict):
+            self._remove_setting(f"{target}: {SECRET}.")
             return
         secret = [name for name, item in value.items() if has_hidden((name, item))]
         self.settings[target] = {name: item for name, item in value.items() if name not in secret}
-        for key, verdict in self.verdicts.items():
-            if verdict.target == target:
+        for key, outcome in self.outcomes.items():
+            if outcome.target == target:
                 detail = f"{target} has all but {', '.join(map(str, secret))}: {SECRET}"
-                self.verdicts[key] = Verdict(UNSUPPORTED, detail, target)
+                self.outcomes[key] = KeyOutcome(UNSUPPORTED, detail, target)
 
-    def _take_out(self, problem: str) -> None:
-        wrong = problem.partition(":")[0]
-        target = next((key for key in self.settings if re.match(rf"{re.escape(key)}\b", wrong)), None)
-        if target in (None, "model.path", "data.train"):
+    def _remove_setting(self, problem: str) -> None:
+        """Removes the setting that `problem` starts with, and marks the keys behind it as unsupported."""
+        invalid_key = problem.partition(":")[0]
+        target = next((key for key in self.settings if re.match(rf"{re.escape(key)}\b", invalid_key)), None)
+        if target is None or target in _REQUIRED_SETTINGS:
             raise JobError(f"{self.file}: this config makes no job. {problem}")
         del self.settings[target]
-        for key, verdict in self.verdicts.items():
-            if verdict.target == target:
-                self.verdicts[key] = Verdict(UNSUPPORTED, problem.rstrip("."))
+        for key, outcome in self.outcomes.items():
+            if outcome.target == target:
+                self.outcomes[key] = KeyOutcome(UNSUPPORTED, problem.rstrip("."))
 
 
 def _one_line(text: str) -> str:
+    """Escapes the characters that would end a YAML comment, or that YAML does not allow."""
     return re.sub("[\n\u2028\u2029\ufffe\uffff\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], printable(text))

@@ -51,8 +51,8 @@ output_dir: ./out/first try
 """
 
 
-def verdicts_of(translation, kind):
-    return {key for key, verdict in translation.verdicts.items() if verdict.kind == kind}
+def keys_with_outcome(translation, kind):
+    return {key for key, outcome in translation.outcomes.items() if outcome.kind == kind}
 
 
 def test_axolotls_settings_for_experts_are_carried_over(tmp_path):
@@ -105,8 +105,8 @@ def test_an_axolotl_config_becomes_a_job_and_every_key_is_accounted_for(tmp_path
         "weight_decay",
         "new\nname: injected",
     }
-    assert verdicts_of(translation, UNSUPPORTED) == unsupported
-    assert {"load_in_8bit", "wandb_entity", "datasets[0].roles_to_train"} <= verdicts_of(translation, NOT_NEEDED)
+    assert keys_with_outcome(translation, UNSUPPORTED) == unsupported
+    assert {"load_in_8bit", "wandb_entity", "datasets[0].roles_to_train"} <= keys_with_outcome(translation, NOT_NEEDED)
     with pytest.raises(JobError, match="a config for Axolotl, not a job file; convert it with: raytrain import"):
         load_job(file)
 
@@ -125,7 +125,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains_on_its_catalogs_fi
     config |= {"lora_rank": 4, "per_device_train_batch_size": 2, "mask_history": True, "output_dir": f"{tmp_path}/a/b"}
     config |= {"quantization_bit": 4, "use_rslora": True, "additional_target": "lm_head,norm", "use_muon": True}
     translation = import_config(Path(write_job(tmp_path / "examples/sft.yaml", config)), None)
-    assert verdicts_of(translation, CARRIED) == config.keys()
+    assert keys_with_outcome(translation, CARRIED) == config.keys()
     (tmp_path / "job.yaml").write_text(translation.job_file())
     job = (spec := spec_of(tmp_path / "job.yaml")).job
     assert spec.train.rows_by_source() == (5, 1) and spec.folder.path.text == f"{tmp_path}/a/b"
@@ -135,7 +135,7 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains_on_its_catalogs_fi
     unlisted = import_config(
         Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other", "stage": "ppo"})), None
     )
-    assert verdicts_of(unlisted, UNSUPPORTED) == {"dataset", "stage"}
+    assert keys_with_outcome(unlisted, UNSUPPORTED) == {"dataset", "stage"}
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_what_makes_no_job_is_refused(tmp_path, text, message):
 
 
 def test_the_manual_lists_every_key_that_is_carried_as_it_is():
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
     tables = (common.SAME_VALUE, axolotl.SAME_VALUE, axolotl.LORA, llama_factory.SAME_VALUE, llama_factory.LORA)
     rows = [line for line in page.splitlines() if line.startswith("|")]
     pairs = [pair for table in tables for pair in table.items()]
@@ -170,7 +170,7 @@ def test_axolotls_preference_keys_are_carried(tmp_path, config, objective):
     (file := tmp_path / "config.yml").write_text(f"base_model: a/b\n{data}\n{config}")
     translation = import_config(file, None)
     job = yaml.safe_load(translation.job_file())
-    assert job["objective"] == objective and not verdicts_of(translation, UNSUPPORTED)
+    assert job["objective"] == objective and not keys_with_outcome(translation, UNSUPPORTED)
     assert job["data"]["train"] == [{"path": "p.jsonl", "messages": "talk", "chosen": "{good}"}]
 
 
@@ -197,5 +197,5 @@ def test_llama_factorys_stages_become_jobs_that_read_its_data(tiny, tmp_path, co
     config |= {"model_name_or_path": tiny("llama"), "dataset": "mine", "dataset_dir": str(tmp_path)}
     translation = import_config(Path(write_job(tmp_path / "config.yaml", config)), None)
     job = yaml.safe_load(translation.job_file())
-    assert job["objective"] == objective and not verdicts_of(translation, UNSUPPORTED)
+    assert job["objective"] == objective and not keys_with_outcome(translation, UNSUPPORTED)
     assert len(spec_of(job, f"storage={tmp_path}/runs").train) == row
