@@ -1,1 +1,1 @@
-"""Listing, following, stopping and cleaning runs. All of it works from their storage alone, under any launcher."""
+"""Lists, follows, stops and cleans runs. These tools need only the runs' storage, so they work under any launcher."""

@@ -1,14 +1,17 @@
-"""`raytrain clean`: finds what no run needs any more. Exports, metrics and live runs are never among it."""
+"""`raytrain clean`: deletes the checkpoints and cached tokens that no run needs.
+
+Exports, metrics and the files of a running run are never deleted.
+"""
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+
+import pyarrow as pa
 
 from raytrain_app.config.schema.job import Job, exported_folders
-from raytrain_app.data.cache.files import FOLDER as TOKENS
+from raytrain_app.data.cache import files
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.runs import leases, ownership
@@ -21,22 +24,25 @@ from raytrain_app.training.metrics.history import History
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.arrow")
 _FINGERPRINT = re.compile(rb'"fingerprint": "(\d+ examples, tokens [0-9a-f]+)"')
-_SUMMARY_BYTES = 4 << 20  # a cache file's summary lies this near its end
+_SUMMARY_BYTES = 4 << 20  # a cache file's summary is within this many bytes of its end
 
-Stamps = dict[str, tuple[int, int | None]]  # each file's size and time of last change
+FileStats = dict[str, tuple[int, int | None]]  # each file's size and time of last change
 
 
 @dataclass(frozen=True)
 class Leftover:
+    """Describes a checkpoint or a token cache file that can be deleted."""
+
     location: Location
     size: int
-    why: str
+    why: str  # what it is, for the user to confirm
     delete: Callable[[], None]
     storage: Location
-    why_to_keep: Callable[[], str | None]  # tells what has changed since it was found
+    why_to_keep: Callable[[], str | None]  # returns a reason if it has become needed since it was found
 
 
 def find_leftovers(place: str, report: Report) -> list[Leftover]:
+    """Returns what can be deleted in a storage, or in one run. This deletes nothing."""
     storage, runs = find_runs(place)
     found: list[Leftover] = []
     for run in runs:
@@ -52,14 +58,19 @@ def find_leftovers(place: str, report: Report) -> list[Leftover]:
 
 
 def delete(leftovers: list[Leftover], report: Report) -> int:
-    """Deletes the leftovers that are still not needed, since the user may have taken long. Returns the bytes freed."""
+    """Deletes the leftovers, and returns the number of bytes freed.
+
+    Each leftover is checked again first, because a run may have started while the user read the list.
+    """
     freed = 0
     for leftover in leftovers:
         with storage_errors(leftover.location):
             reason = leftover.why_to_keep()
             command = leases.holder_of(leftover.storage, leftover.location)
-            if reason or command:
-                report(Notice(f"Leaving {leftover.location}, since {reason or f'a running {command} needs it'}."))
+            if command and not reason:
+                reason = f"a running {command} needs it"
+            if reason:
+                report(Notice(f"Leaving {leftover.location}, since {reason}."))
                 continue
             leftover.delete()
         freed += leftover.size
@@ -70,6 +81,7 @@ def delete(leftovers: list[Leftover], report: Report) -> int:
 
 
 def _unneeded_checkpoints(folder: RunFolder, report: Report) -> Iterator[Leftover]:
+    """Yields the checkpoints that the run needs neither to resume nor to make its export again."""
     stored = folder.stored()
     if stored is None or folder.checkpoints.is_link():
         return
@@ -77,22 +89,22 @@ def _unneeded_checkpoints(folder: RunFolder, report: Report) -> Iterator[Leftove
     if read_state(folder.path).state == "running":
         report(Notice(f"Leaving {folder.path.name} as it is, since it is running."))
         return
-    why_to_keep = partial(_change_since, folder, _stamps(folder))
+    why_to_keep = partial(_change_since, folder, _file_stats(folder))
     checkpoints = Catalog(folder.checkpoints, record.id).newest_first()
-    intact = [each for each in checkpoints if not each.damage]
+    intact = [checkpoint for checkpoint in checkpoints if not checkpoint.damage]
     exported_step = _exported_step(folder)
     is_exported = bool(intact) and exported_step is not None and _is_verified(folder, job, exported_step, report)
-    best = _best_step(job, intact[0]) if intact else []
-    # A run falls back on an older checkpoint if the latest is corrupt, so the latest is read before any other goes.
-    is_latest_sound = not is_exported and len(intact) > 1 and not intact[0].checksum_damage()
+    best_step = _best_step(job, intact[0]) if intact else None
+    # A run resumes from an older checkpoint if the latest is corrupt, so verify the latest before deleting any other.
+    is_latest_verified = not is_exported and len(intact) > 1 and not intact[0].checksum_damage()
     for checkpoint in checkpoints:
         if checkpoint.damage == UNFINISHED:
             why = "a save that was never completed"
         elif checkpoint.damage or checkpoint.location.is_link():
             continue
-        elif is_exported and (checkpoint.step not in best or checkpoint.step == exported_step):
+        elif is_exported and (checkpoint.step != best_step or checkpoint.step == exported_step):
             why = "a checkpoint of a run that has finished and been exported"
-        elif is_latest_sound and checkpoint is not intact[0] and checkpoint.step not in (*best, exported_step):
+        elif is_latest_verified and checkpoint is not intact[0] and checkpoint.step not in (best_step, exported_step):
             why = "a checkpoint that is neither the latest nor the best"
         else:
             continue
@@ -100,50 +112,65 @@ def _unneeded_checkpoints(folder: RunFolder, report: Report) -> Iterator[Leftove
         yield Leftover(checkpoint.location, size, why, checkpoint.delete, folder.path.parent, why_to_keep)
 
 
-def _best_step(job: Job, latest: Checkpoint) -> list[int]:
-    """Reads the metrics from the latest checkpoint, as a resumed run does, since metrics.jsonl may have been edited."""
+def _best_step(job: Job, latest: Checkpoint) -> int | None:
+    """Returns the step with the best evaluation, or None if there is none.
+
+    The metrics come from the latest checkpoint, as in a resumed run, because metrics.jsonl may have been edited.
+    """
     try:
-        return History.of(job, {}, latest.lines()).best_first()[:1]
+        steps = History.of(job, {}, latest.lines()).best_first()
     except (ValueError, TypeError, AttributeError):
         raise JobError(f"{latest.location}: its metrics are damaged") from None
+    return steps[0] if steps else None
 
 
 def _exported_step(folder: RunFolder) -> int | None:
+    """Returns the step that the run exported, or None if the run has not finished."""
     result = folder.result()
     return result.metrics.get("exported_step", result.metrics.get("steps")) if result else None
 
 
 def _is_verified(folder: RunFolder, job: Job, step: int, report: Report) -> bool:
-    """Tells whether the run's export matches its checksums. If it has none, a later export of its step may."""
+    """Returns whether the run's export matches its checksums, and reports any damage.
+
+    An export that has no checksums counts as verified if `exports/` has a verified export of the same step.
+    """
     for name in exported_folders(job):
-        export, remedy = folder.path / name, f"move {name}/ elsewhere, and raytrain export makes it again"
+        export = folder.path / name
         damage = ownership.export_damage(export)
+        remedy = f"move {name}/ elsewhere, and raytrain export makes it again"
         if export.is_dir() and not Manifest.of(export).has_hashes():
-            copy_damage = ownership.export_damage(folder.path / "exports" / f"step-{step}" / name)
-            damage, remedy = copy_damage and damage, "raytrain export makes a copy that has them"
+            copy = folder.path / "exports" / f"step-{step}" / name
+            if not ownership.export_damage(copy):
+                continue
+            remedy = "raytrain export makes a copy that has them"
         if damage:
             report(Notice(f"Keeping step {step} of {folder.path.name}, since {damage}; {remedy}."))
             return False
     return True
 
 
-def _stamps(folder: RunFolder) -> Stamps:
-    """Describes the files that a decision about the run's checkpoints rests on."""
-    files = folder.path.listing(recursive=True).items()
-    parts = ("job.yaml", "result.json", "model/", "adapter/", "exports/")
-    return {name: (info.size, info.mtime_ns) for name, info in files if info.is_file and name.startswith(parts)}
+def _file_stats(folder: RunFolder) -> FileStats:
+    """Returns the size and modification time of the files that decide which checkpoints are needed."""
+    listing = folder.path.listing(recursive=True)
+    prefixes = ("job.yaml", "result.json", "model/", "adapter/", "exports/")
+    return {
+        name: (info.size, info.mtime_ns) for name, info in listing.items() if info.is_file and name.startswith(prefixes)
+    }
 
 
-def _change_since(folder: RunFolder, stamps: Stamps) -> str | None:
+def _change_since(folder: RunFolder, stats: FileStats) -> str | None:
+    """Says how the run has changed since `stats` was taken, or returns None if it has not."""
     if read_state(folder.path).state == "running":
         return "its run is running again"
-    return "its run has changed" if _stamps(folder) != stamps else None
+    return "its run has changed" if _file_stats(folder) != stats else None
 
 
 def _needed_tokens(storage: Location) -> set[str] | None:
     """Returns the fingerprints of the tokens that unfinished runs train on, or None if that is not known."""
     needed: set[str] = set()
-    for run in find_runs(str(storage))[1]:
+    _, runs = find_runs(str(storage))
+    for run in runs:
         if (run / "result.json").exists():
             continue
         try:
@@ -152,28 +179,49 @@ def _needed_tokens(storage: Location) -> set[str] | None:
             return None
         if stored is None:
             return None
-        needed.update(stored[1].content.values())
+        _, record = stored
+        needed.update(record.content.values())
     return needed
 
 
-def _unneeded_tokens(storage: Location) -> Iterator[Leftover]:
-    def fingerprint(file: Any) -> str | None:
-        size = min(file.size(), _SUMMARY_BYTES)
-        found = _FINGERPRINT.findall(file.read_at(size, file.size() - size)) if size else []
-        return found[-1].decode() if found else None
+def _read_fingerprint(file: pa.NativeFile) -> str | None:
+    """Returns the fingerprint in the summary at the end of a token cache file."""
+    size = min(file.size(), _SUMMARY_BYTES)
+    if not size:
+        return None
+    tail = file.read_at(size, file.size() - size)
+    fingerprints = _FINGERPRINT.findall(tail)
+    return fingerprints[-1].decode() if fingerprints else None
 
-    def is_needed(file: Location, needed: set[str] | None) -> bool:
-        with suppress(FileNotFoundError):  # a `predict` deletes its own tokens as it ends
-            return needed is None or (bool(needed) and file.read_with(fingerprint) in {None, *needed})
+
+def _is_needed(file: Location, needed: set[str] | None) -> bool:
+    """Returns whether an unfinished run may train on this token cache file. In any doubt, the file is needed."""
+    if needed is None:
         return True
+    if not needed:
+        return False
+    try:
+        fingerprint = file.read_with(_read_fingerprint)
+    except FileNotFoundError:  # `raytrain predict` deletes its own tokens when it ends
+        return True
+    return fingerprint is None or fingerprint in needed
+
+
+def _unneeded_tokens(storage: Location) -> Iterator[Leftover]:
+    """Yields the token cache files that no unfinished run trains on, and that no running command has leased."""
+    needed = _needed_tokens(storage)
+
+    @cache
+    def needed_when_deleting() -> set[str] | None:
+        return _needed_tokens(storage)
 
     def why_to_keep(file: Location) -> str | None:
-        return "a run has begun to train on it" if is_needed(file, needed_later()) else None
+        return "a run has begun to train on it" if _is_needed(file, needed_when_deleting()) else None
 
-    needed, needed_later = _needed_tokens(storage), cache(partial(_needed_tokens, storage))
-    for name, info in (storage / TOKENS).listing().items():
-        file = storage / TOKENS / name
-        is_cached = info.is_file and _CACHE_FILE.fullmatch(name)
-        if is_cached and not is_needed(file, needed) and not leases.holder_of(storage, file):
+    cache_folder = storage / files.FOLDER
+    for name, info in cache_folder.listing().items():
+        file = cache_folder / name
+        is_cache_file = info.is_file and _CACHE_FILE.fullmatch(name)
+        if is_cache_file and not _is_needed(file, needed) and not leases.holder_of(storage, file):
             why = "tokens that no unfinished run trains on"
             yield Leftover(file, info.size, why, file.delete, storage, partial(why_to_keep, file))

@@ -1,4 +1,4 @@
-"""`raytrain logs` and `raytrain stop`."""
+"""`raytrain logs` and `raytrain stop`: follows and stops a run through the files in its folder."""
 
 import time
 from collections.abc import Iterator
@@ -13,76 +13,94 @@ from raytrain_app.runs.folder import RunFolder
 from raytrain_app.runs.status import CommandFiles
 from raytrain_app.storage.location import Location, storage_errors
 
-_SECONDS_BETWEEN_LOOKS = 1
-_SECONDS_FOR_LAST_LINES = 20
+_POLL_SECONDS = 1
+_LOG_FLUSH_TIMEOUT_SECONDS = 20
 
 
 def log_of(run: str, follow: bool) -> Iterator[str]:
-    """Yields what the run's commands have printed, and with `follow` what they print until the run ends."""
+    """Yields the run's log. With `follow`, it keeps yielding new text until the run ends."""
     folder = RunFolder.find(run)[0]
     shown: dict[Location, int] = {}
     with storage_errors(folder.path):
-        state = _settled_state(folder) if follow else RunState.read(folder.path)
+        state = _state_after_log_flush(folder) if follow else RunState.read(folder.path)
         yield from _new_text(folder, shown)
-        if not shown:  # an earlier release kept no log
-            yield from (f"step {line['step']}  loss {figure(line['loss'])}\n" for line in read_lines(folder.metrics))
+        if not shown:  # a run from an earlier release has metrics, but no log
+            for line in read_lines(folder.metrics):
+                yield f"step {line['step']}  loss {figure(line['loss'])}\n"
         while follow and state.state == "running":
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            state = _settled_state(folder)
+            time.sleep(_POLL_SECONDS)
+            state = _state_after_log_flush(folder)
             yield from _new_text(folder, shown)
     if state.state != "running":
-        yield printable(f"{_described(state)}\n")
+        yield printable(f"{_describe_end(state)}\n")
 
 
 def stop(run: str, report: Report) -> RunState:
     """Asks the run's command to save and stop, and waits until it has."""
     folder = RunFolder.find(run)[0]
-    asked = None
+    asked: CommandFiles | None = None  # the command that was last asked to stop
     with storage_errors(folder.path):
-        while (state := RunState.read(folder.path)).state == "running":
-            newest = _commands(folder)[-1:]
-            if not newest or (newest[0].read_status() is None and newest[0] == asked):
+        state = RunState.read(folder.path)
+        while state.state == "running":
+            newest = _newest_command(folder)
+            if newest is None or (newest.read_status() is None and newest == asked):
                 report(Notice("This run's command does not answer. If an earlier release started it, send it SIGTERM."))
                 return state
-            if newest[0] != asked:  # a retry may have taken the run over meanwhile
-                asked = newest[0]
+            if newest != asked:  # a retry may have taken the run over meanwhile
+                asked = newest
                 asked.stop_request.write_bytes(b"")
                 report(Notice("Asked the run to save and stop. It will do so even if you interrupt this command."))
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-    report(Notice(_described(state) if asked else f"There is nothing to stop. {_described(state)}"))
+            time.sleep(_POLL_SECONDS)
+            state = RunState.read(folder.path)
+    message = _describe_end(state)
+    if asked is None:
+        message = f"There is nothing to stop. {message}"
+    report(Notice(message))
     return state
 
 
-def _described(state: RunState) -> str:
+def _describe_end(state: RunState) -> str:
+    """Says how and at which step a run ended."""
     if state.state == "finished":
         return f"The run has finished, at step {state.step:,}."
     reason = (state.reason or "").partition("\n")[0].rstrip(".")
     return f"The run has {state.state} at step {state.step:,} ({reason}). The same train command continues it."
 
 
-def _commands(folder: RunFolder) -> list[CommandFiles]:
-    return CommandFiles.oldest_first(folder.path, (folder.path / attempts.FOLDER).listing())
+def _newest_command(folder: RunFolder) -> CommandFiles | None:
+    """Returns the files of the last command that trained the run."""
+    files = (folder.path / attempts.FOLDER).listing()
+    commands = CommandFiles.oldest_first(folder.path, files)
+    return commands[-1] if commands else None
 
 
-def _settled_state(folder: RunFolder) -> RunState:
-    """Returns the run's state. Once the run has finished, this waits for its command to save its last lines."""
-    state, deadline = RunState.read(folder.path), time.monotonic() + _SECONDS_FOR_LAST_LINES
-    for command in _commands(folder)[-1:] if state.state == "finished" else ():
-        while (last := command.read_status()) and last.state == "running" and last.is_alive:
-            if time.monotonic() > deadline:
-                break
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+def _state_after_log_flush(folder: RunFolder) -> RunState:
+    """Returns the run's state. If the run has finished, this first waits for the end of its command's log."""
+    state = RunState.read(folder.path)
+    if state.state != "finished":
+        return state
+    deadline = time.monotonic() + _LOG_FLUSH_TIMEOUT_SECONDS
+    command = _newest_command(folder)
+    while command and _is_running(command) and time.monotonic() <= deadline:
+        time.sleep(_POLL_SECONDS)
     return state
 
 
+def _is_running(command: CommandFiles) -> bool:
+    latest = command.read_status()
+    return latest is not None and latest.state == "running" and latest.is_alive
+
+
 def _new_text(folder: RunFolder, shown: dict[Location, int]) -> Iterator[str]:
-    """Yields the text beyond the number of bytes that `shown` has for each part, and updates `shown`."""
+    """Yields the log text that has not been shown yet, and updates `shown`, the bytes shown of each log file."""
     files = (folder.path / attempts.FOLDER).listing()
-    names = [name for name in map(status.FILE.fullmatch, files) if name and name["part"]]
+    log_names = [match for match in map(status.FILE.fullmatch, files) if match and match["part"]]
     for command in CommandFiles.oldest_first(folder.path, files):
-        for part in sorted(int(name["part"]) for name in names if name["token"] == command.token):
+        parts = sorted(int(match["part"]) for match in log_names if match["token"] == command.token)
+        for part in parts:
             file = command.log(part)
-            if files[file.name].size > shown.setdefault(file, 0):
+            offset = shown.setdefault(file, 0)
+            if files[file.name].size > offset:
                 content = file.read_bytes()
-                yield printable(content[shown[file] :].decode(errors="replace"))
+                yield printable(content[offset:].decode(errors="replace"))
                 shown[file] = len(content)

@@ -1,4 +1,4 @@
-"""`raytrain runs`."""
+"""`raytrain runs`: finds the runs in a storage, and shows their states as a table."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +12,20 @@ from raytrain_app.runs import attempts
 from raytrain_app.storage.location import Location, storage_errors
 
 _THREADS = 16
-_SIGNS_OF_A_RUN = {attempts.FOLDER, "result.json", "metrics.jsonl", "checkpoints"}
+_JOB_FILES = {"job.yaml", ".job.yaml"}
+_RUN_OUTPUTS = {attempts.FOLDER, "result.json", "metrics.jsonl", "checkpoints"}
 
 
 def find_runs(place: str | None) -> tuple[Location | None, list[Location]]:
-    """Returns the storage and its runs. If `place` is one run, by folder or by name, there is no storage."""
+    """Returns the storage and its runs. If `place` is one run's folder or name, the storage is None."""
     refuse_secrets("STORAGE", place)
     default = Location.of(Job.model_fields["storage"].default)
     location = Location.of(place) if place else default
     with storage_errors(location):
-        for candidate in (location, default / place) if place and location.is_local else (location,):
+        candidates = [location]
+        if place and location.is_local:
+            candidates.append(default / place)  # `place` may be the name of a run in the default storage
+        for candidate in candidates:
             if _is_a_run(candidate):
                 return None, [candidate]
             if candidate.is_dir():
@@ -30,12 +34,14 @@ def find_runs(place: str | None) -> tuple[Location | None, list[Location]]:
             if place:
                 raise JobError(f"{location}: there is no such folder; give a job's storage, or a run's folder.")
         names = [name for name, info in location.listing().items() if not info.is_file and not name.startswith(".")]
+        folders = [location / name for name in names]
         with ThreadPoolExecutor(_THREADS) as pool:
-            are_runs = pool.map(_is_a_run, (location / name for name in names))
-        return location, [location / name for name, is_run in zip(names, are_runs, strict=True) if is_run]
+            are_runs = pool.map(_is_a_run, folders)
+        return location, [folder for folder, is_run in zip(folders, are_runs, strict=True) if is_run]
 
 
 def list_runs(place: str | None) -> list[RunState]:
+    """Returns the state of each run in a storage, or of one run."""
     _, runs = find_runs(place)
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(read_state, runs))
@@ -47,20 +53,33 @@ def read_state(run: Location) -> RunState:
 
 
 def _is_a_run(folder: Location) -> bool:
+    """Returns whether the folder has both a job file and something that a run writes."""
     try:
         names = folder.listing().keys()
     except (PermissionError, NotADirectoryError):  # such as lost+found, or a file
         return False
-    return not names.isdisjoint({"job.yaml", ".job.yaml"}) and not names.isdisjoint(_SIGNS_OF_A_RUN)
+    has_job = any(name in names for name in _JOB_FILES)
+    has_output = any(name in names for name in _RUN_OUTPUTS)
+    return has_job and has_output
 
 
 def as_table(runs: Sequence[RunState]) -> str:
-    rows = [("NAME", "STATE", "STEP", "LOSS", "TOKENS/S", "TIME LEFT", "SIZE", ""), *map(_cells, runs)]
+    """Formats the runs as a table with aligned columns."""
+    header = ("NAME", "STATE", "STEP", "LOSS", "TOKENS/S", "TIME LEFT", "SIZE", "")
+    rows = [header, *map(_cells, runs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def _cells(run: RunState) -> tuple[str, ...]:
+    failure = ""
+    if run.state == "failed" and run.reason:
+        first_line = run.reason.partition("\n")[0]
+        failure = printable(first_line)[:100]
     return (
         printable(run.name).replace("\n", "\\n"),
         run.state,
@@ -69,5 +88,5 @@ def _cells(run: RunState) -> tuple[str, ...]:
         f"{run.tokens_per_second:,.0f}" if run.tokens_per_second else "",
         duration(run.seconds_left) if run.seconds_left else "",
         size(run.size_bytes),
-        printable((run.reason or "").partition("\n")[0])[:100] if run.state == "failed" else "",
+        failure,
     )

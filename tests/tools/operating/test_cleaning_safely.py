@@ -53,7 +53,7 @@ def test_the_checkpoint_behind_a_damaged_export_stays_until_there_is_a_whole_one
 
 
 def test_an_export_of_format_1_keeps_its_checkpoint_since_it_was_rounded_to_nearest(tmp_path):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-1-tokenisation-2", tmp_path / "runs")
+    stored = shutil.copytree(Path(__file__).parents[2] / "stored/format-1-tokenisation-2", tmp_path / "runs")
     clean(stored / "classifier")
     assert kept_steps(stored / "classifier") == [4]
     export_checkpoint(str(stored / "classifier"), [f"model.path={stored / 'base'}"], None, None, print)

@@ -26,7 +26,7 @@ from tests.support.faults import StopAfter, kept_steps
 from tests.support.jobs import job_dict, token_rows, train_on
 from tests.support.storage import contents
 
-STORED = Path(__file__).parents[1] / "stored/format-1"
+STORED = Path(__file__).parents[2] / "stored/format-1"
 
 
 @pytest.fixture(scope="module")
