@@ -22,7 +22,13 @@ from raytrain_app.config.keys import all_keys
 from raytrain_app.config.schema.data import SourceSection
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "jobs/README.md", ROOT / "kuberay/README.md"]
+PAGES = [
+    ROOT / "README.md",
+    *ROOT.glob("CONTRIBUTING.md"),
+    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "jobs/README.md",
+    ROOT / "kuberay/README.md",
+]
 MINIMAL_JOB = {"model": {"path": "owner/model"}, "data": {"train": "train.jsonl"}}
 
 CODE_BLOCK = re.compile(r"^ *```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -137,3 +143,9 @@ def test_every_key_is_in_the_manual():
 def test_every_example_job_is_listed():
     listing = (ROOT / "jobs/README.md").read_text(encoding="utf-8")
     assert [path.name for path in ROOT.glob("jobs/*.yaml") if f"`{path.name}`" not in listing] == []
+
+
+def test_only_two_pages_say_what_has_never_run_on_a_gpu():
+    """The statement must be easy to find and to update after the first run on a GPU."""
+    statement = re.compile(r"\bnever\b[^.|]*\b(on|with)\s+a\s+GPU\b")
+    assert [page_name(page) for page in PAGES if statement.search(prose(page))] == ["README.md", "docs/gpus.md"]
