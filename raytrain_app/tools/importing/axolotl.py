@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.config.schema.objective import settings_class
 from raytrain_app.tools.importing import objectives
 from raytrain_app.tools.importing.common import (
     mark_remaining_keys,
@@ -223,7 +223,7 @@ def _templates(translation: Translation, item: str, entry: dict[str, Any], targe
     """Returns the column templates that a dataset's `type` stands for."""
     kind = entry.get("type")
     key = f"{item}.type"
-    if OBJECTIVES[objectives.kind_of(translation)].rows != "replies":
+    if settings_class(objectives.kind_of(translation)).rows != "replies":
         return _preference_templates(translation, item, entry, target)
     if kind in ("completion", "pretrain"):
         column = next((name for name in ("field", "text_column") if entry.get(name)), None)
@@ -251,7 +251,7 @@ def _templates(translation: Translation, item: str, entry: dict[str, Any], targe
 def _preference_templates(translation: Translation, item: str, entry: dict[str, Any], target: str) -> dict[str, str]:
     """Returns the templates for the columns of a preference data set, which its `type` or its own keys may name."""
     kind = entry.get("type")
-    is_pair = OBJECTIVES[objectives.kind_of(translation)].rows == "pairs"
+    is_pair = settings_class(objectives.kind_of(translation)).rows == "pairs"
     parts = ("prompt", "chosen", "rejected") if is_pair else ("prompt", "completion", "label")
     fields = {**entry, **kind} if isinstance(kind, dict) else entry
     named = {part: fields[f"field_{part}"] for part in parts if isinstance(fields.get(f"field_{part}"), str)}

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.config.schema.data import JUDGING_KEYS
+from raytrain_app.config.schema.objective import settings_class
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage.small_files import read_small
 from raytrain_app.storage.text import decode
@@ -189,7 +189,7 @@ def _column_settings(translation: Translation, key: str, name: str, entry: dict[
     """Returns the source settings that read a dataset's `columns`, and reports the columns that are left unread."""
     columns = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
     alpaca_columns = {part: columns.get(part, default) for part, default in _ALPACA_COLUMNS.items()}
-    row_kind = OBJECTIVES[objectives.kind_of(translation)].rows
+    row_kind = settings_class(objectives.kind_of(translation)).rows
     settings = {}
     if entry.get("formatting") in ("sharegpt", "openai"):
         settings["messages"] = columns.get("messages", "conversations")

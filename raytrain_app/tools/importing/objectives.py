@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from raytrain_app.config.registry import OBJECTIVES
+from raytrain_app.config.schema.objective import settings_class
 from raytrain_app.errors import either
 from raytrain_app.tools.importing.translation import NOT_NEEDED, Translation
 
@@ -84,7 +85,7 @@ def _carry_settings(translation: Translation, names: Mapping[str, tuple[str, ...
         translation.settings["objective.beta"] = _TRL_SIMPO_BETA
     for setting, keys in names.items():
         for key in keys:
-            if setting in OBJECTIVES[kind].defaults:
+            if setting in settings_class(kind).model_fields:
                 translation.carry(key, f"objective.{setting}")
             else:
                 translation.mark_not_needed(key, f"{kind} has no such setting")
