@@ -1,51 +1,56 @@
-"""Detects the encoding of a text file, with charset-normalizer."""
+"""Detects the encoding of a text file, with chardet."""
 
-import math
 import re
 
-from charset_normalizer import from_bytes
+import chardet
 
-# The first of these that fits is taken: the library's own ranking reads UTF-8 such as "a €1 fee" as Windows-1252.
-_PREFERRED = ["utf_32", "utf_16", "utf_8", "cp1252"]
-# "Chaos" is the library's score for how garbled a decoding looks.
-_UTF16_AS_UTF8_CHAOS = 2.5
-_MAX_CP1252_CHAOS = 0.1
+_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_UNICODE = (*_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be")
+# Almost any bytes are valid Windows-1252, so chardet needs these to choose from for text in other
+# scripts. It often confuses them with their relatives, so the user has to name such an encoding.
+_CJK = ("cp932", "cp949", "gb18030")  # some of their characters are valid UTF-8 by chance
+_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", *_CJK)
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_NON_LATIN_WORD = re.compile(rb"[\x80-\xff]{4}")
+_SAMPLE_BYTES = 4096
 
 
 def detect_encoding(content: bytes, declared: str | None = None) -> str | None:
-    """Returns the name of a codec, or None if none fits. A byte-order mark (BOM) overrides `declared`."""
-    sample = _first_non_ascii_line(content)
-    may_be_utf16 = b"\0" in sample
-    matches = from_bytes(
+    """Returns the name of a codec, or None for ASCII and for what no supported codec fits.
+
+    A byte-order mark overrides `declared`.
+    """
+    sample = _sample(content)
+    # Given the choice, chardet takes a short Western text for Russian: the byte of "è" is a Russian word.
+    other_scripts = _OTHER_SCRIPTS if _NON_LATIN_WORD.search(sample) else ()
+    encoding = chardet.detect(
         sample,
-        cp_isolation=[*_PREFERRED, "utf_16_le", "utf_16_be"] if may_be_utf16 else _PREFERRED,
-        threshold=_UTF16_AS_UTF8_CHAOS if may_be_utf16 else math.inf,
-        preemptive_behaviour=False,
-    )
-    fitting = [match for match in matches if match.encoding != "cp1252" or match.chaos <= _MAX_CP1252_CHAOS]
-    preferred = [match for name in _PREFERRED for match in fitting if match.encoding == name]
-    match = next(iter(preferred or fitting), None)
-    if match and match.bom:
-        return match.encoding.replace("utf_8", "utf_8_sig")
-    if declared or not match:
+        include_encodings=("ascii", "cp1252", *_UNICODE, *other_scripts),
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    if declared and encoding not in _WITH_BOM:
         return declared
-    # Windows-1252 would garble the UTF-8 in a file that has both. As UTF-8, the other bytes are reported as damaged.
-    return "utf_8" if match.encoding == "cp1252" and contains_utf8(content) else match.encoding
+    if encoding in _UNICODE:
+        return encoding
+    if encoding not in _CJK and contains_utf8(content):
+        return "utf-8"  # with damaged bytes; any code page would garble the text that is intact
+    return encoding if encoding == "cp1252" else None
 
 
 def decode(content: bytes) -> str:
-    """Decodes a whole file. If no codec fits, UTF-8 is tried, so that the error points at the first bad byte."""
-    return content.decode(detect_encoding(content) or "utf_8")
+    """Decodes a whole file. Raises `UnicodeDecodeError` at the first byte that can't be decoded."""
+    return content.decode(detect_encoding(content) or "utf-8")
 
 
 def contains_utf8(content: bytes) -> bool:
+    """Tells whether the content has any valid UTF-8 character outside ASCII."""
     return not content.decode("utf-8", "ignore").isascii()
 
 
-def _first_non_ascii_line(content: bytes) -> bytes:
-    """Returns the line with some context. A damaged byte further down must not rule out UTF-8."""
-    line = None if content.isascii() else re.search(rb"[\x80-\xff][^\r\n]{0,4096}", content)
-    start, end = line.span() if line else (0, 4096)
-    # A cut at a multiple of four, after an ASCII byte, keeps the characters of UTF-8, UTF-16 and UTF-32 whole.
-    cuts = (cut for cut in range(end // 4 * 4 + 4, len(content), 4) if content[cut - 1] < 128)
-    return content[max(start - 128, 0) // 4 * 4 : next(cuts, None)]
+def _sample(content: bytes) -> bytes:
+    """Returns the bytes around the first one that is not ASCII, since chardet scores only a text's start."""
+    first = _NOT_ASCII.search(content)
+    start = max(first.start() - 128, 0) if first else 0
+    start -= start % 4  # keeps the code units of UTF-16 and UTF-32 whole
+    return content[start : start + _SAMPLE_BYTES]

@@ -16,6 +16,7 @@ _MAX_BLANK_CHARACTERS = 64 << 20
 _BLANK = "\n \t,;|\ufeff"  # the characters of blank lines and of a table's empty rows
 _LONG_BLANK = 4096
 _ASCII = bytes(range(128))
+_NEWLINE = re.compile(r"\r\n?|\n")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -25,9 +26,12 @@ class Text:
     def __init__(self, file: DataFile, track: bool = True) -> None:
         self._file = file
         self._track = track
+        self._encoding: str | None = None  # None until it is detected, and if none fits
+        self._decoder: codecs.IncrementalDecoder | None = None
         self._has_damage = False
 
     def is_damaged(self, text: str) -> bool:
+        """Tells whether `text`, which came from this stream, holds an escaped invalid byte."""
         return self._has_damage and bool(_ESCAPED_BYTE.search(text))
 
     def blocks(self) -> Iterator[str]:
@@ -52,25 +56,6 @@ class Text:
                 yield text
         yield from buffered
 
-    def _decoded_blocks(self) -> Iterator[str]:
-        declared = self._file.request.source.encoding
-        line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-        encoding, only_ascii, offset, line = "", True, 0, 1
-        for block in chain(self._file.blocks(track=self._track), [b""]):
-            # ASCII fits both UTF-8 and Windows-1252, so the first block with any other byte decides between them.
-            if not encoding or (encoding == "utf_8" and only_ascii and not block.isascii()):
-                encoding = self._detect_encoding(offset, line)
-                decoder = codecs.getincrementaldecoder(encoding)()
-            if encoding == "cp1252" and not declared and contains_utf8(block):
-                place = self._file.place(line + _leading_ascii_lines(block.decode("utf-8", "ignore").encode()))
-                raise JobError(f"{place}: UTF-8 text in a file that began as Windows-1252; {_FIX}.")
-            text = line_ends.decode(self._decode(decoder, encoding, block, line), final=not block)
-            only_ascii &= block.isascii()
-            offset += len(block)
-            line += text.count("\n")
-            if text:
-                yield text
-
     def lines(self, advice: str, blocks: Iterator[str] | None = None) -> Iterator[str]:
         """Yields the lines without their newlines. `advice` goes into the error for a line that is too long."""
         unfinished: list[str] = []
@@ -89,34 +74,67 @@ class Text:
         if size:
             yield "".join(unfinished)
 
-    def _detect_encoding(self, offset: int, line: int) -> str:
-        index, declared = offset // BLOCK_BYTES, self._file.request.source.encoding
-        content = b"".join(islice(self._file.blocks(), index, index + 2))  # a line may run on into the next block
+    def _decoded_blocks(self) -> Iterator[str]:
+        declared = self._file.request.source.encoding
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        offset = 0
+        line = 1
+        for block in chain(self._file.blocks(track=self._track), [b""]):
+            # Plain ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for other bytes.
+            is_plain_ascii = block.isascii() and b"\0" not in block
+            if self._decoder is None and (declared or not is_plain_ascii):
+                self._choose_decoder(offset)
+            if self._encoding == "cp1252" and not declared:
+                self._refuse_utf8(block, line)
+            text = newlines.decode(self._decode(block, line), final=not block)
+            offset += len(block)
+            line += text.count("\n")
+            if text:
+                yield text
+
+    def _choose_decoder(self, offset: int) -> None:
+        """Detects the encoding from the block at `offset` and the next, since a character may span both."""
+        index = offset // BLOCK_BYTES
+        content = b"".join(islice(self._file.blocks(), index, index + 2))
+        declared = self._file.request.source.encoding
         encoding = detect_encoding(content, declared)
-        if not encoding and not content.isascii():
-            place = self._file.place(line + _leading_ascii_lines(content))
-            raise JobError(f"{place}: not UTF-8 text, and not plainly Windows-1252; {_FIX}.")
+        self._encoding = codecs.lookup(encoding).name if encoding else None
+        self._decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         if encoding == "cp1252" and not declared:
             # The detector can't tell Windows-1252 from the other Latin code pages, but the user can.
             example = content.lstrip(_ASCII)[:40].decode(encoding, "replace")
             sentence = f"read as Windows-1252, since it is not UTF-8; set encoding if {example!r} looks wrong."
             self._file.note(sentence, "Windows-1252")
-        return encoding or "utf_8"
 
-    def _decode(self, decoder: codecs.IncrementalDecoder, encoding: str, block: bytes, line: int) -> str:
-        state = decoder.getstate()
+    def _refuse_utf8(self, block: bytes, line: int) -> None:
+        """Raises if a block of a Windows-1252 file holds UTF-8, which would be garbled."""
+        if contains_utf8(block):
+            utf8 = block.decode("utf-8", "ignore").encode()
+            place = self._file.place(line + _leading_ascii_lines(utf8))
+            raise JobError(f"{place}: UTF-8 text in a file that began as Windows-1252; {_FIX}.")
+
+    def _decode(self, block: bytes, line: int) -> str:
+        """Decodes the block that starts on `line`. An empty block ends the file."""
+        if self._decoder is None:
+            return block.decode("ascii")
+        state = self._decoder.getstate()
         try:
-            return decoder.decode(block, final=not block)
+            return self._decoder.decode(block, final=not block)
         except UnicodeError as error:
-            decoder.setstate(state)
-            name = codecs.lookup(encoding).name
-            if name.startswith("utf-8"):
-                self._has_damage, decoder.errors = True, "surrogateescape"
-                return decoder.decode(block, final=not block)
-            line += block[: getattr(error, "start", 0)].decode(encoding, "replace").count("\n")
-            raise JobError(f"{self._file.place(line)}: cut short, or not {name} text; {_FIX}.") from None
+            valid = block[: getattr(error, "start", 0)]
+        if self._encoding in ("utf-8", "utf-8-sig"):
+            self._has_damage = True
+            self._decoder.setstate(state)
+            self._decoder.errors = "surrogateescape"
+            return self._decoder.decode(block, final=not block)
+        text = valid.decode(self._encoding or "utf-8", "replace")
+        place = self._file.place(line + len(_NEWLINE.findall(text)))
+        if self._encoding is None:
+            raise JobError(f"{place}: not UTF-8 text, and not plainly Windows-1252; {_FIX}.")
+        raise JobError(f"{place}: cut short, or not {self._encoding} text; {_FIX}.")
 
 
 def _leading_ascii_lines(content: bytes) -> int:
+    """Counts the lines above the first byte that is not ASCII."""
     length = len(content) - len(content.lstrip(_ASCII))
     return len(content[: length + 1].splitlines()) - 1

@@ -31,7 +31,7 @@ FILES = {
 CLIENT = """
 import json, sys
 from raytrain_app import JobError, RunError
-from raytrain_app.job import hub_retries
+from raytrain_app.storage import hub_retries
 from raytrain_app.model.load.files import MODEL_CONFIG, find_files
 from tests.data.readers.reading import opened
 hub_retries._PAUSES = (0, 0, 0, 0, 0)

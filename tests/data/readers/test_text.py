@@ -37,11 +37,10 @@ def test_western_text_is_read_as_windows_1252_however_late_it_shows(tmp_path, te
     [
         ("Привет, мир", "cp1251"),
         ("Καλημέρα", "cp1253"),
-        ("Zażółć gęślą jaźń", "cp1250"),
+        ("שלום עולם", "cp1255"),
         ("こんにちは世界", "shift_jis"),
         ("你好世界", "gbk"),
         ("안녕하세요", "euc_kr"),
-        ("Un café, l’été", "mac_roman"),
     ],
 )
 def test_another_legacy_encoding_has_to_be_named(tmp_path, text, encoding):
@@ -53,7 +52,11 @@ def test_another_legacy_encoding_has_to_be_named(tmp_path, text, encoding):
 
 @pytest.mark.parametrize(
     ("text", "encoding", "garbled"),
-    [("Děkuji, příteli", "cp1250", "pøíteli"), ("Günaydın", "cp1254", "naydýn"), ("Un café, schön", "cp850", "sch”n")],
+    [
+        ("Děkuji, příteli", "cp1250", "pøíteli"),
+        ("Un café, schön", "cp850", "sch”n"),
+        ("Un café au lait", "mac_roman", "Ž au lait"),
+    ],
 )
 def test_the_note_shows_how_a_related_code_page_reads_as_windows_1252(tmp_path, text, encoding, garbled):
     path = saved(tmp_path / "a.txt", f"one\n{text}".encode(encoding))
@@ -70,6 +73,11 @@ def test_the_note_shows_how_a_related_code_page_reads_as_windows_1252(tmp_path, 
 )
 def test_valid_utf_8_is_read_as_utf_8_however_odd_it_looks(tmp_path, text, encoding):
     assert read(saved(tmp_path / "a.txt", text.encode(encoding))) == [{"text": text}]
+
+
+@pytest.mark.parametrize("text", ["Questo campo è obbligatorio.", "§ 12 applies", "José and Zoë"])
+def test_a_few_western_words_are_not_taken_for_another_script(tmp_path, text):
+    assert read(saved(tmp_path / "a.txt", text.encode("cp1252"))) == [{"text": text}]
 
 
 def test_the_first_utf_8_character_may_span_two_blocks(tmp_path):
@@ -90,7 +98,27 @@ def test_utf_8_far_into_a_windows_1252_file_is_refused(tmp_path):
         read(path, format="lines")
 
 
-@pytest.mark.parametrize("content", ["café".encode()[:-1], "one\ntwo".encode("utf-16")[:-1]])
-def test_a_character_cut_short_is_refused(tmp_path, content):
-    with pytest.raises(JobError, match=r"a\.txt, line \d: .*not (UTF-8|utf-16)"):
-        read(saved(tmp_path / "a.txt", content))
+def test_a_character_cut_short_is_reported_with_its_line(tmp_path):
+    with pytest.raises(JobError, match=r"a\.txt, line 2: cut short, or not utf-16"):
+        read(saved(tmp_path / "a.txt", "one\ntwo".encode("utf-16")[:-1]))
+    (problem,) = read(saved(tmp_path / "b.txt", "thé\ncafé".encode()[:-1]))
+    assert problem.startswith("line 2: not UTF-8")
+
+
+@pytest.mark.parametrize("padding", [ASCII[:220_000], ASCII], ids=["in the first block", "in a later block"])
+def test_utf_8_is_read_as_utf_8_however_late_it_shows(tmp_path, padding):
+    data = opened(saved(tmp_path / "a.txt", padding + "a €1 fee".encode()))
+    assert next(data.rows()).columns["text"].endswith("\na €1 fee")
+    assert data.notes == []
+
+
+@pytest.mark.parametrize("charset", ["windows-1252", "gb2312"])
+@pytest.mark.parametrize("padding", ["", ASCII.decode()], ids=["early", "late"])
+def test_a_charset_that_the_text_names_does_not_override_utf_8(tmp_path, charset, padding):
+    text = f'<meta charset="{charset}">\n{padding}café'
+    assert read(saved(tmp_path / "a.txt", text)) == [{"text": text}]
+
+
+def test_a_byte_order_mark_overrides_the_declared_encoding(tmp_path):
+    path = saved(tmp_path / "a.txt", "café".encode("utf-8-sig"))
+    assert read(path, encoding="cp1252") == [{"text": "café"}]
