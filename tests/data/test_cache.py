@@ -3,15 +3,23 @@
 import gzip
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from raytrain_app import JobError, RunError
+from raytrain_app.data.cache import files
+from raytrain_app.data.formats.preferences import encode_pair
+from raytrain_app.data.preparation import Preparer
 from raytrain_app.data.readers import Data
 from raytrain_app.data.tokenize import chunks
+from raytrain_app.data.tokenize.encoder import Lengths, RowEncoder
 from raytrain_app.launch.parallel_map import parallel_map
-from tests.support.encoding import everything, prepared
+from raytrain_app.storage.location import Location
+from tests.support.encoding import encoder_for, everything, prepared
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 
@@ -54,6 +62,81 @@ def test_one_character_of_the_data_a_template_or_the_tokenizer_misses(rows):
     rows.write_text(rows.read_text().replace("sky 199", "sky 198"))
     attempts.append(prepared(rows, tiny_tokenizer(), **DATA))
     assert not any(attempt.was_cached for attempt in attempts)
+
+
+def fixed_tokenizer():
+    """Returns a byte-level BPE tokenizer whose ids do not depend on a trainer."""
+    merges = [("Ġ", "b"), ("l", "u"), ("Ġb", "lu"), ("Ġblu", "e"), ("?", "Ġ"), ("Ċ", "Ċ")]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<pad>", "</s>", "<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+
+
+def test_the_tokens_change_only_together_with_the_cache_version(tmp_path):
+    def fingerprint(name, content, encode_row=RowEncoder.encode, **settings):
+        path = tmp_path / name
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            write_rows(path, content)
+        encoder = encoder_for(fixed_tokenizer(), **settings)
+        chunk_encoder = chunks.ChunkEncoder(encoder, Lengths(128, 128), encode_row)
+        preparer = Preparer(chunk_encoder, Location.of(tmp_path / "runs"))
+        return preparer.prepare("data.train", str(path)).fingerprint
+
+    turns = [
+        ("system", "Be brief."),
+        ("user", "Sky?"),
+        ("assistant", " blue\n"),
+        ("user", "Café?"),
+        ("assistant", "no"),
+    ]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in turns]}]
+    completions = [{"prompt": "Sky? ", "completion": "blue"}, {"prompt": "Sea?", "completion": " blue\n\n"}]
+    pairs = [{"prompt": "Sky?", "chosen": " blue", "rejected": " not blue"}]
+    table = 'q;a\r\nCafé?;"one\r\ntwo"\r\nNA;007\r\n'.encode("cp1252")
+    found = {
+        "version": files.CACHE_VERSION,
+        "chat": fingerprint("chats.jsonl", chats, chat_template="chatml"),
+        "completion": fingerprint("completions.jsonl", completions),
+        "completion as chat": fingerprint("completions.jsonl", completions, chat_template="chatml"),
+        "encoder-decoder": fingerprint("completions.jsonl", completions, pair=True),
+        "text": fingerprint("texts.jsonl", [{"text": "blue"}, {"text": "The sky is blue.\n\n" * 20}]),
+        "preference pair": fingerprint("pairs.jsonl", pairs, encode_pair),
+        "table": fingerprint("table.csv", table, **DATA),
+    }
+    pinned = {
+        "version": 1,
+        "chat": "1 examples, tokens cd0c69347b89baa5",
+        "completion": "2 examples, tokens 456c1b658784c501",
+        "completion as chat": "2 examples, tokens 45a9d885e52d72a2",
+        "encoder-decoder": "2 examples, tokens e562e5e122b9e65a",
+        "text": "4 examples, tokens 8abc456435955844",
+        "preference pair": "2 examples, tokens 32cbbcde37075755",
+        "table": "2 examples, tokens 3127a189b162375f",
+    }
+    assert found == pinned, "If the tokens are meant to change, raise CACHE_VERSION, and then pin both again."
+
+
+def test_another_version_row_function_or_schema_has_another_file(tmp_path, monkeypatch):
+    usual = chunks.ChunkEncoder(encoder_for(), Lengths(9, 9))
+
+    def name(chunk_encoder=usual):
+        return files.cache_file(Location.of(tmp_path), "rows", chunk_encoder).name
+
+    def namesake(encoder, columns):
+        return encoder.encode(columns)
+
+    namesake.__qualname__ = RowEncoder.encode.__qualname__  # but of another module
+    names = [name(), name(replace(usual, encode_row=namesake))]
+    monkeypatch.setattr(files, "CACHE_VERSION", files.CACHE_VERSION + 1)
+    names.append(name())
+    monkeypatch.setattr(files, "SCHEMA", files.SCHEMA.remove(0))
+    names.append(name())
+    assert len(set(names)) == len(names)
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.999])

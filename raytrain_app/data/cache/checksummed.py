@@ -1,4 +1,4 @@
-"""An Arrow file that ends in a checksum of all its bytes, since Arrow's own format checks none of the values."""
+"""Arrow files that end in a checksum, since Arrow's own format checks none of the values."""
 
 import mmap
 import os
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 4 << 20
 _mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def seal(path: Path) -> None:
+def append_checksum(path: Path) -> None:
     """Appends the checksum to a file that is otherwise complete."""
     with path.open("r+b") as file:
         file.write(_checksum(file, path.stat().st_size))
@@ -47,7 +47,7 @@ def _map_if_intact(path: Path) -> pa.RecordBatchFileReader | None:
 
 
 def release_pages() -> None:
-    """Takes what has been read of the mapped files out of resident memory. It is mapped again when it is next read."""
+    """Drops the mapped files' pages from resident memory. A page is loaded again when it is next read."""
     for content in list(_mapped):
         content.madvise(mmap.MADV_DONTNEED)
 
