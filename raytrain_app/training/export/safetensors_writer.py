@@ -1,10 +1,11 @@
-"""safetensors files written one tensor at a time. The library's own writer needs a whole file in memory."""
+"""Writes safetensors files one tensor at a time. The library's own writer needs a whole file in memory."""
 
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 MAX_FILE_BYTES = 5 * 10**9
 
@@ -30,30 +31,31 @@ _DTYPES = {
 
 def write_model(folder: Path, plan: Mapping[str, torch.Tensor], tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
     """Writes the tensors into one or more files. `plan` holds a meta tensor for each of them, in the same order."""
-    groups: list[dict[str, torch.Tensor]] = [{}]
-    size = 0
-    for key, tensor in plan.items():
-        if groups[-1] and size + tensor.nbytes > MAX_FILE_BYTES:
-            groups.append({})
-            size = 0
-        groups[-1][key] = tensor
-        size += tensor.nbytes
-    if len(groups) == 1:
-        _write_file(folder / "model.safetensors", plan, tensors)
+    shards = split_state_dict_into_shards_factory(
+        dict(plan),
+        # The library would move a tensor above the limit ahead of others, and the tensors come in order.
+        get_storage_size=lambda tensor: min(tensor.nbytes, MAX_FILE_BYTES),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=MAX_FILE_BYTES,
+    )
+    for name, keys in shards.filename_to_tensors.items():
+        _write_file(folder / name, {key: plan[key] for key in keys}, tensors)
+    if not shards.is_sharded:
         return
-    files = {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
-    for name, group in files.items():
-        _write_file(folder / name, group, tensors)
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in plan.values())},
-        "weight_map": {key: name for name, group in files.items() for key in group},
+        "weight_map": shards.tensor_to_filename,
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _write_file(path: Path, plan: Mapping[str, torch.Tensor], tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-    entries, offsets, end = {}, {}, 0
-    for key, meta in sorted(plan.items(), key=lambda item: -item[1].itemsize):  # widest first keeps all aligned
+    """Writes one file, taking as many of `tensors` as `plan` has entries."""
+    entries = {}
+    offsets = {}
+    end = 0
+    widest_first = sorted(plan.items(), key=lambda item: -item[1].itemsize)  # keeps every tensor aligned
+    for key, meta in widest_first:
         offsets[key] = end
         end += meta.nbytes
         entries[key] = {"dtype": _DTYPES[meta.dtype], "shape": list(meta.shape), "data_offsets": [offsets[key], end]}
