@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 import pyarrow as pa
 from filelock import FileLock
 from pyarrow import fs
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.storage.upload import Upload
@@ -277,20 +277,27 @@ class Location:
         return PurePosixPath(f"{filesystem.type_name}/{path}")
 
     def _retry(self, action: Callable[[fs.FileSystem, str], T]) -> T:
+        """Calls `action` with the file system and the path, and retries if object storage fails."""
         filesystem, path = self.opened()
-        pauses = [] if self.is_local else list(_PAUSES)
-        while True:
-            try:
+        try:
+            if self.is_local:
                 return action(filesystem, path)
-            except pa.ArrowInvalid as error:
-                raise OSError(str(error)) from None
-            except OSError as error:
-                if not pauses or isinstance(error, FileNotFoundError):
-                    raise
-            time.sleep(pauses.pop(0))
+            retry = Retrying(
+                retry=retry_if_exception(_may_be_transient),
+                wait=wait_chain(*map(wait_fixed, _PAUSES)),
+                stop=stop_after_attempt(len(_PAUSES) + 1),
+                reraise=True,
+            )
+            return retry(action, filesystem, path)
+        except pa.ArrowInvalid as error:
+            raise OSError(str(error)) from None
 
 
 _filesystem = cache(fs.FileSystem.from_uri)
+
+
+def _may_be_transient(error: BaseException) -> bool:
+    return isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
 
 
 def _list(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:

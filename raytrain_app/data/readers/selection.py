@@ -10,6 +10,8 @@ from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError
 
+# `datasets.ReadInstruction` does not fit: it needs the number of rows even for [100:200], reads
+# [5:50%] as two percentages, and would make local files depend on importing `datasets`.
 _BOUND = r"\s*(-?\d[\d_]{0,17}%?)?\s*"
 _SLICE = re.compile(rf"([^\[\]]*)\[{_BOUND}:{_BOUND}\]\s*")
 

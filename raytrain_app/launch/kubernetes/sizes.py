@@ -113,6 +113,7 @@ def _planned_needs(job: Job, workers: int) -> PodNeeds | None:
 
 def number_of(quantity: object) -> float:
     """Parses a Kubernetes quantity, such as `64Gi` or `500m`. Raises `ValueError` for anything else."""
+    # `kubernetes.utils.parse_quantity` needs the pipelines extra, and manifests are written without it.
     parts = re.fullmatch(rf"([\d.eE+]+)({'|'.join(_UNITS)})", str(quantity))
     if parts is None:
         raise ValueError(f"{quantity} is not a quantity")

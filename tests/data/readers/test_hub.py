@@ -34,7 +34,7 @@ from raytrain_app import JobError, RunError
 from raytrain_app.storage import hub_retries
 from raytrain_app.model.load.files import MODEL_CONFIG, find_files
 from tests.data.readers.reading import opened
-hub_retries._PAUSES = (0, 0, 0, 0, 0)
+hub_retries._BACKOFF = lambda state: 0
 for line in sys.stdin:
     options = json.loads(line)
     try:
