@@ -19,19 +19,21 @@ from pyarrow import fs
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from raytrain_app.errors import JobError, RunError, first_line
-from raytrain_app.storage.upload import Upload
+from raytrain_app.storage.upload import BinaryWriter, Upload
 
 T = TypeVar("T")
 
 _PAUSES = (0.5, 1, 3)  # seconds between tries at object storage
 _COPY_BYTES = 16 << 20
-_LISTINGS = 5
+_LISTING_ATTEMPTS = 5
 _LARGEST_COPY = 5 * 10**9  # bytes that S3 copies in one request
 _UNUSABLE_PATH_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
 class Location:
+    """The address of a file or folder, with the operations that work on any storage."""
+
     text: str  # an absolute path, or a URI
 
     @classmethod
@@ -63,7 +65,10 @@ class Location:
 
     @property
     def name(self) -> str:
-        return Path(self.text).name if self.is_local else unquote(self.text.partition("?")[0].rpartition("/")[2])
+        if self.is_local:
+            return Path(self.text).name
+        path = self.text.partition("?")[0]
+        return unquote(path.rpartition("/")[2])
 
     @property
     def parent(self) -> "Location":
@@ -123,13 +128,13 @@ class Location:
         return self.read_with(lambda file: file.read())
 
     def open_to_write(self) -> Any:
-        """Returns a binary stream. Unlike `write_with`, the write is not atomic."""
+        """Returns a local file or an `Upload`. Unlike `write_with`, the write is not atomic."""
         if self.is_local:
             Path(self).parent.mkdir(parents=True, exist_ok=True)
             return Path(self).open("wb")
         return self._retry(Upload)
 
-    def write_with(self, write: Callable[[Any], T]) -> T:
+    def write_with(self, write: Callable[[BinaryWriter], T]) -> T:
         """Calls `write` with a binary stream, and retries if storage fails. The file appears atomically."""
         if self.is_local:
             with replacing(Path(self)) as partial, partial.open("wb") as file:
@@ -153,7 +158,7 @@ class Location:
         self.write_with(lambda stream: stream.write(content))
 
     def upload(self, source: Path) -> None:
-        def copy(stream: Any) -> None:
+        def copy(stream: BinaryWriter) -> None:
             with source.open("rb") as file:
                 shutil.copyfileobj(file, stream, _COPY_BYTES)
 
@@ -216,9 +221,11 @@ class Location:
         last, since nothing loads the folder without it.
         """
         beside = Path(self.parent) if self.is_local else node_cache()
-        for leftover in beside.glob(f".{self.name}.*.partial") if self.is_local else ():
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial, replaced = _partial(beside / self.name), _partial(beside / self.name)
+        if self.is_local:
+            for leftover in beside.glob(f".{self.name}.*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        partial = _partial(beside / self.name)
+        replaced = _partial(beside / self.name)
         partial.mkdir(parents=True)
         try:
             yield partial
@@ -250,23 +257,27 @@ class Location:
         self._retry(remove)
 
     def opened(self) -> tuple[fs.FileSystem, str]:
+        """Returns pyarrow's file system, and this location's path in it."""
         if self.is_local:
             return fs.LocalFileSystem(), self.text
         path, mark, query = self.text.partition("?")
         scheme, _, rest = path.partition("://")
         bucket, _, key = rest.partition("/")
         if scheme in ("gs", "gcs") and "retry_limit_seconds" not in query:  # or each try could last 15 minutes
-            mark, query = "?", "&".join(filter(None, [query, "retry_limit_seconds=30"]))
+            mark = "?"
+            query = f"{query}&retry_limit_seconds=30" if query else "retry_limit_seconds=30"
         try:
             # Each kind of storage puts something else before a key: a bucket, a container, a slash or nothing.
             filesystem, sample = _filesystem(f"{scheme}://{bucket}/key{mark}{query}")
         except pa.ArrowException as error:
             raise OSError(str(error)) from None
         root = sample.removesuffix("key")
-        return filesystem, root + unquote(key) if key else root.rstrip("/") or root
+        if key:
+            return filesystem, root + unquote(key)
+        return filesystem, root.rstrip("/") or root
 
     def _fill_from(self, file: pa.NativeFile) -> None:
-        def copy(stream: Any) -> None:
+        def copy(stream: BinaryWriter) -> None:
             file.seek(0)
             shutil.copyfileobj(file, stream, _COPY_BYTES)
 
@@ -302,7 +313,7 @@ def _may_be_transient(error: BaseException) -> bool:
 
 def _list(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:
     """Lists again if a subfolder vanishes meanwhile, as when a running run deletes an old checkpoint."""
-    for _ in range(_LISTINGS - 1):
+    for _ in range(_LISTING_ATTEMPTS - 1):
         with suppress(FileNotFoundError):
             return filesystem.get_file_info(selector)
     return filesystem.get_file_info(selector)
@@ -319,6 +330,7 @@ def _inodes(paths: Iterable[os.PathLike[str]]) -> set[tuple[int, int]]:
 
 
 def cause_of(error: OSError) -> str:
+    """Returns a short description of the error, for a message."""
     return os.strerror(error.errno) if error.errno and error.errno != errno.EIO else first_line(error)
 
 
@@ -335,6 +347,7 @@ def storage_errors(location: Location, who: str = "") -> Iterator[None]:
 
 
 def node_cache() -> Path:
+    """Returns the folder that this node's processes share for downloads and other copies."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "raytrain"
 
 

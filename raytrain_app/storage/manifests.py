@@ -15,6 +15,8 @@ from raytrain_app.storage.location import Location
 
 
 class Entry(NamedTuple):
+    """What a manifest records of one file."""
+
     name: str  # inside the export, or the output file's own
     size: int
     sha256: str | None = None  # format 1 recorded only sizes
@@ -25,7 +27,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(folder: Location, sizes: Mapping[str, int]) -> set[Entry]:
-    """Reads those files of the folder in full."""
+    """Returns an entry for each file in `sizes`. Each file is read in full, to hash it."""
 
     def entry(name: str) -> Entry:
         digest = (folder / name).read_with(lambda file: hashlib.file_digest(file, "sha256"))
@@ -37,6 +39,8 @@ def entries_of(folder: Location, sizes: Mapping[str, int]) -> set[Entry]:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The hidden file that lists what raytrain wrote into an export or an output file."""
+
     file: Location
 
     @classmethod
@@ -44,7 +48,7 @@ class Manifest:
         return cls(written.parent / f".{written.name}.files")
 
     def read(self) -> set[Entry] | None:
-        """Returns None if there is no manifest. A damaged one lists nothing."""
+        """Returns the entries, or None if there is no manifest. A damaged manifest has no entries."""
         if not self.file.exists():
             return None
         with suppress(FileNotFoundError, ValueError, TypeError):
@@ -60,6 +64,8 @@ class Manifest:
 
     def unchanged(self, folder: Location, sizes: Mapping[str, int]) -> set[Entry]:
         """Returns the entries of those files in the folder that are still as they were recorded."""
-        listed = {entry for entry in self.read() or () if sizes.get(entry.name) == entry.size}
-        hashed = {entry.name: entry.size for entry in listed if entry.sha256}
-        return {entry for entry in listed if not entry.sha256} | (listed & entries_of(folder, hashed))
+        recorded = self.read() or set()
+        same_size = {entry for entry in recorded if sizes.get(entry.name) == entry.size}
+        without_hash = {entry for entry in same_size if not entry.sha256}
+        to_hash = {entry.name: entry.size for entry in same_size if entry.sha256}
+        return without_hash | (same_size & entries_of(folder, to_hash))

@@ -1,14 +1,14 @@
-"""The one guard for single files that a command writes, such as predictions, replies and reports.
+"""Writes a command's single output files safely, such as predictions, replies and reports.
 
 A file is replaced only if its manifest shows that raytrain wrote it and that it has not changed since.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location
 from raytrain_app.storage.manifests import Entry, Manifest, entries_of
+from raytrain_app.storage.upload import BinaryWriter
 
 
 class NotOursError(JobError):
@@ -20,14 +20,16 @@ def own_entries(file: Location, is_in_a_run: bool = False) -> set[Entry]:
 
     A run's own file may have no manifest, since format 1 wrote none, and a run may be copied without its hidden files.
     """
-    manifest, info = Manifest.of(file), file.info()
+    manifest = Manifest.of(file)
+    info = file.info()
     if not file.exists() or (info.is_file and not info.size):
         return set()
     if info.is_file and not file.is_link():
         sizes = {file.name: info.size}
         if is_in_a_run and manifest.read() is None:
             return entries_of(file.parent, sizes)
-        if unchanged := manifest.unchanged(file.parent, sizes):
+        unchanged = manifest.unchanged(file.parent, sizes)
+        if unchanged:
             return unchanged
     if is_in_a_run:
         raise not_ours(file)
@@ -37,7 +39,7 @@ def own_entries(file: Location, is_in_a_run: bool = False) -> set[Entry]:
     )
 
 
-def write_output(file: Location, write: Callable[[Any], object], is_in_a_run: bool = False) -> None:
+def write_output(file: Location, write: Callable[[BinaryWriter], object], is_in_a_run: bool = False) -> None:
     """Calls `write` with a binary stream. Any earlier file is checked, and replaced, once the new one is whole."""
     manifest = Manifest.of(file)
     with file.replacing_file() as partial:
@@ -54,6 +56,7 @@ def record(file: Location) -> None:
 
 
 def not_ours(file: Location) -> NotOursError:
+    """Returns the error for a file in a run's folder that raytrain may not delete."""
     return NotOursError(
         f"{file}: this would be deleted, and raytrain did not write it, or it has changed since; "
         "move it elsewhere and run the command again."

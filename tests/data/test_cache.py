@@ -218,7 +218,9 @@ def test_a_file_that_is_rewritten_meanwhile_is_refused_and_not_cached(rows, monk
 def test_workers_are_handed_a_location_and_not_the_tokens(rows):
     examples = prepared(rows, **DATA).examples
     expected = tokens(examples)
-    assert len(pickled := pickle.dumps(examples)) < 600 and tokens(pickle.loads(pickled)) == expected
+    pickled = pickle.dumps(examples)
+    assert len(pickled) < 600
+    assert tokens(pickle.loads(pickled)) == expected
 
 
 def test_storage_that_cannot_be_written_is_named(rows):

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from json import dumps  # in this module, the name `json` is taken by the subpackage
-from typing import Any
 
 from raytrain_app.config.schema.data import Sources, SourceSection, listed
 from raytrain_app.data.batching.sampler import MAX_REPEATED_ROWS, check_repeats
 from raytrain_app.data.readers import formats
 from raytrain_app.data.readers.columnar import read_columnar
-from raytrain_app.data.readers.file import DataFile, Notes, Request
+from raytrain_app.data.readers.file import DataFile, Notes, SourceRequest
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.readers.finding.hub import hub_files
 from raytrain_app.data.readers.image_folders import read_listing
@@ -37,10 +36,11 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
     "xlsx": read_workbook,
     "images": read_listing,
 }
-_NOT_IN_THE_TOKENS = {"path", "config", "split", "revision", "format", "repeat", "name"}
+_KEYS_NOT_IN_FINGERPRINT = {"path", "config", "split", "revision", "format", "repeat", "name"}
+_FIRST_ROWS_CHECKED = 100
 _MOST_ROWS_COUNTED = 1_000_000  # before tokenising; the sampler checks what would take longer to count
 
-Wanted = Sequence[Collection[str]]
+Wanted = Sequence[Collection[str]]  # the sets of columns that a job can use
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Data:
         self.names = [file.name for file in self._files]
         self.formats = {file.format for file in self._files}
         self.paths = [file.path for file in self._files]
-        self.size = sum(file.first_stat.st_size for file in self._files)
+        self.size = sum(file.initial_stat.st_size for file in self._files)
         self._bytes_done = 0
         self._current: DataFile | None = None
 
@@ -73,9 +73,9 @@ class Data:
     @cached_property
     def fingerprint(self) -> str:
         """Hashes what determines the rows and how they are read. Other settings only select files or weigh them."""
-        parts: list[Any] = []
+        parts: list[object] = []
         for source, section in zip(self._sources, listed(self.pinned), strict=True):
-            parts.append([section.model_dump(exclude=_NOT_IN_THE_TOKENS), source.selection.bounds])
+            parts.append([section.model_dump(exclude=_KEYS_NOT_IN_FINGERPRINT), source.selection.bounds])
             for file in source.files:
                 with _reporting_os_errors(file.request.key, file.name):
                     parts.append([file.digest, file.format])
@@ -95,13 +95,18 @@ class Data:
 
     @property
     def folder(self) -> Location | None:
-        """The folder of the file that the latest row came from."""
+        """Returns the folder of the file that the latest row came from."""
         return self._current.folder if self._current else None
 
     @property
     def progress(self) -> float:
-        current = self._current.progress * self._current.first_stat.st_size if self._current else 0
-        return (self._bytes_done + current) / self.size if self.size else 1.0
+        """Returns the fraction of the files' bytes that has been read."""
+        if not self.size:
+            return 1.0
+        done: float = self._bytes_done
+        if self._current:
+            done += self._current.progress * self._current.initial_stat.st_size
+        return done / self.size
 
     def rows(self) -> Iterator[Row]:
         return chain.from_iterable(self.rows_by_source())
@@ -110,50 +115,69 @@ class Data:
         """Yields the rows of each source. Finish one before taking the next."""
         done = 0
         for source in self._sources:
-            yield source.selection.of(partial(self._rows_of, source.files, done))
-            done += sum(file.first_stat.st_size for file in source.files)
-        self._bytes_done, self._current = done, None
+            yield source.selection.apply(partial(self._rows_of, source.files, done))
+            done += sum(file.initial_stat.st_size for file in source.files)
+        self._bytes_done = done
+        self._current = None
 
     def _rows_of(self, files: list[DataFile], bytes_before: int) -> Iterator[Row]:
         self._bytes_done = bytes_before
         for file in files:
-            self._current, file.progress = file, 0.0
+            self._current = file
+            file.progress = 0.0
             with _reporting_os_errors(file.request.key, file.name):
                 rows = _READERS[file.format](file)
-                if first := next(rows, None):
+                first = next(rows, None)
+                if first:
                     yield first
                     yield from rows
                 elif len(self._files) > 1:
                     file.note("has no rows.")
-            self._bytes_done += file.first_stat.st_size
+            self._bytes_done += file.initial_stat.st_size
 
 
 def open_sources(key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False) -> Data:
-    """Finds the sources' files. `wanted` has, for each source or for all, the sets of columns that locate a header."""
-    opened, notes = [], Notes()
+    """Finds the sources' files.
+
+    `wanted` has the sets of columns that locate a table's header: one entry for each source, or one for all.
+    """
+    opened = []
+    notes = Notes()
     pinned: list[str | SourceSection] = []
-    for item, columns in zip(sources if isinstance(sources, list) else [sources], cycle(wanted)):
+    items = sources if isinstance(sources, list) else [sources]
+    for item, column_sets in zip(items, cycle(wanted)):
         source = SourceSection(path=item) if isinstance(item, str) else item
         split, selection = split_and_selection(key, source)
-        files, pins = _open(Request(key, source.model_copy(update={"split": split}), columns, notes, keeps_blank_rows))
+        unsliced = source.model_copy(update={"split": split})
+        files, pins = _open(SourceRequest(key, unsliced, column_sets, notes, keeps_blank_rows))
         opened.append(_Source(files, selection))
-        pinned.append(pins["path"] if isinstance(item, str) and "path" in pins else source.model_copy(update=pins))
+        if isinstance(item, str) and "path" in pins:
+            pinned.append(pins["path"])
+        else:
+            pinned.append(source.model_copy(update=pins))
     return Data(opened, pinned if isinstance(sources, list) else pinned[0], notes)
 
 
 def check_first_rows(key: str, source: SourceSection, wanted: Wanted) -> None:
     """Reads the first rows of a local source, so that a bad file fails before the model is loaded."""
-    if "://" not in source.path and not paths.is_on_hub(source):
-        from_the_start = source.model_copy(update={"split": split_and_selection(key, source)[0]})
-        for _ in islice(open_sources(key, from_the_start, wanted).rows(), 100):
-            pass
-        if (source.repeat - 1) * _MOST_ROWS_COUNTED >= MAX_REPEATED_ROWS:
-            too_many = int(MAX_REPEATED_ROWS / (source.repeat - 1)) + 1
-            counted = sum(1 for _ in islice(open_sources(key, source, wanted).rows(), too_many))
-            check_repeats([counted], [source.repeat])
+    if "://" in source.path or paths.is_on_hub(source):
+        return
+    split, _ = split_and_selection(key, source)
+    unsliced = source.model_copy(update={"split": split})
+    _count_rows(open_sources(key, unsliced, wanted), _FIRST_ROWS_CHECKED)
+    extra_copies = source.repeat - 1
+    if extra_copies * _MOST_ROWS_COUNTED >= MAX_REPEATED_ROWS:
+        too_many = int(MAX_REPEATED_ROWS / extra_copies) + 1
+        count = _count_rows(open_sources(key, source, wanted), too_many)
+        check_repeats([count], [source.repeat])
 
 
-def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
+def _count_rows(data: Data, limit: int) -> int:
+    """Reads at most `limit` rows, and returns how many there were."""
+    return sum(1 for _ in islice(data.rows(), limit))
+
+
+def _open(request: SourceRequest) -> tuple[list[DataFile], dict[str, str]]:
     """Returns the source's files, and the absolute path or hub commit that pins the source."""
     formats.check_values(request)
     with _reporting_os_errors(request.key, request.source.path):
@@ -162,10 +186,12 @@ def _open(request: Request) -> tuple[list[DataFile], dict[str, str]]:
             pins = {"revision": commit}
         else:
             location = paths.located(request.source.path)
-            files, pins = paths.files_at(request, location), {"path": location.text}
-    for file in (file for file in files if file.format == "auto"):
-        with _reporting_os_errors(request.key, file.name):
-            file.format = formats.format_of(file)
+            files = paths.files_at(request, location)
+            pins = {"path": location.text}
+    for file in files:
+        if file.format == "auto":
+            with _reporting_os_errors(request.key, file.name):
+                file.format = formats.format_of(file)
     formats.check_options(request, files)
     return files, pins
 

@@ -19,26 +19,42 @@ Convert = Callable[[Any], Any]
 
 
 def read_columnar(file: DataFile) -> Iterator[Row]:
-    number, limit = 0, expansion.ExpansionLimit(file)
+    """Yields the rows of a Parquet or Arrow file."""
+    number = 0
+    limit = expansion.ExpansionLimit(file)
+    batches = _parquet_batches(file) if file.format == "parquet" else _arrow_batches(file)
     try:
-        for batch in _parquet_batches(file) if file.format == "parquet" else _arrow_batches(file):
-            names = batch.schema.names
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise JobError(f"{file.name}: two columns are named {repeated[0]!r}; rename one.")
-            class_names = _class_names((batch.schema.metadata or {}).get(b"huggingface", b""))
+        for batch in batches:
+            _refuse_repeated_names(file, batch.schema.names)
             sizes = sum(map(expansion.decoded_sizes, batch.columns), np.zeros(len(batch), np.int64))
             limit.check(sizes, number)
-            step = len(batch) if sizes.sum() <= expansion.BATCH_BYTES else 1
-            for start in range(0, len(batch), step):
-                columns = map(_values, batch.slice(start, step).columns, map(class_names.get, names))
-                for size, *values in zip(sizes[start : start + step].tolist(), *columns, strict=True):
-                    number += 1
-                    yield Row(f"{file.name}, row {number}", dict(zip(names, values, strict=True)), size)
+            rows_at_once = len(batch) if sizes.sum() <= expansion.BATCH_BYTES else 1
+            for columns, size in zip(_converted_rows(batch, rows_at_once), sizes.tolist(), strict=True):
+                number += 1
+                yield Row(f"{file.name}, row {number}", columns, size)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise JobError(
             f"{file.name}, row {number + 1}: cut short, damaged or not {file.format.title()} "
             f"({first_line(error)}); copy or write the file again."
         ) from None
+
+
+def _refuse_repeated_names(file: DataFile, names: list[str]) -> None:
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
+        raise JobError(f"{file.name}: two columns are named {repeated[0]!r}; rename one.")
+
+
+def _converted_rows(batch: pa.RecordBatch, rows_at_once: int) -> Iterator[dict[str, Any]]:
+    """Yields each row as Python values by column name, converting `rows_at_once` rows at a time."""
+    names = batch.schema.names
+    metadata = batch.schema.metadata or {}
+    class_names = _class_names(metadata.get(b"huggingface", b""))
+    for start in range(0, len(batch), rows_at_once):
+        piece = batch.slice(start, rows_at_once)
+        columns = {name: _values(piece[name], class_names.get(name)) for name in names}
+        for index in range(len(piece)):
+            yield {name: values[index] for name, values in columns.items()}
 
 
 def _parquet_batches(file: DataFile) -> Iterator[pa.RecordBatch]:
@@ -77,20 +93,28 @@ def _class_names(description: bytes) -> dict[str, list[str]]:
     """Returns the names of each `ClassLabel` column's classes, from the description that `datasets` adds to a file."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         features = json.loads(description)["info"]["features"].items()
-        return {name: list(each["names"]) for name, each in features if isinstance(each, dict) and "names" in each}
+        return {
+            name: list(feature["names"])
+            for name, feature in features
+            if isinstance(feature, dict) and "names" in feature
+        }
     return {}
 
 
-def _named(names: list[str], value: int) -> ClassIndex:
+def _class_index(names: list[str], value: int) -> ClassIndex:
     index = ClassIndex(value)
     index.name = str(names[value]) if 0 <= value < len(names) else ""  # -1 marks a row without a label
     return index
 
 
 def _values(column: pa.Array, class_names: list[str] | None) -> list[Any]:
-    is_class = class_names and types.is_integer(column.type)
-    convert = partial(_named, class_names or []) if is_class else _converter(column.type)
-    return [_apply(convert, value) for value in column.to_pylist()] if convert else column.to_pylist()
+    convert: Convert | None
+    if class_names and types.is_integer(column.type):
+        convert = partial(_class_index, class_names)
+    else:
+        convert = _converter(column.type)
+    values = column.to_pylist()
+    return [_apply(convert, value) for value in values] if convert else values
 
 
 def _apply(convert: Convert | None, value: Any) -> Any:
@@ -116,4 +140,6 @@ def _converter(kind: pa.DataType) -> Convert | None:
         return lambda value: float(str(np.float32(value)))
     if types.is_decimal(kind):
         return lambda value: format(value, "f")
-    return str if types.is_temporal(kind) or isinstance(kind, pa.UuidType) else None
+    if types.is_temporal(kind) or isinstance(kind, pa.UuidType):
+        return str
+    return None

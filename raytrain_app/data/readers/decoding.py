@@ -20,12 +20,12 @@ _NEWLINE = re.compile(r"\r\n?|\n")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-class Text:
+class TextStream:
     """Streams a file's text once. An invalid byte in a UTF-8 file is escaped, so that only its row is bad."""
 
-    def __init__(self, file: DataFile, track: bool = True) -> None:
+    def __init__(self, file: DataFile, track_progress: bool = True) -> None:
         self._file = file
-        self._track = track
+        self._track_progress = track_progress
         self._encoding: str | None = None  # None until it is detected, and if none fits
         self._decoder: codecs.IncrementalDecoder | None = None
         self._has_damage = False
@@ -39,8 +39,8 @@ class Text:
         buffered: list[str] = []
         blank = 0  # characters in the blocks that hold nothing else
         for text in self._decoded_blocks():
-            filled = len(text.rstrip(_BLANK))
-            if filled:
+            content_end = len(text.rstrip(_BLANK))
+            if content_end:
                 yield from buffered
                 buffered = []
             else:
@@ -50,7 +50,7 @@ class Text:
                     f"{self._file.name}: a file may hold {_MAX_BLANK_CHARACTERS >> 20} MiB of blank lines at most; "
                     "take them out."
                 )
-            if buffered or len(text) - filled > _LONG_BLANK:
+            if buffered or len(text) - content_end > _LONG_BLANK:
                 buffered.append(text)
             else:
                 yield text
@@ -59,7 +59,8 @@ class Text:
     def lines(self, advice: str, blocks: Iterator[str] | None = None) -> Iterator[str]:
         """Yields the lines without their newlines. `advice` goes into the error for a line that is too long."""
         unfinished: list[str] = []
-        size, line = 0, 1
+        size = 0
+        line = 1
         for block in blocks or self.blocks():
             first, *others = block.split("\n")
             unfinished.append(first)
@@ -79,7 +80,7 @@ class Text:
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         offset = 0
         line = 1
-        for block in chain(self._file.blocks(track=self._track), [b""]):
+        for block in chain(self._file.blocks(track_progress=self._track_progress), [b""]):
             # Plain ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for other bytes.
             is_plain_ascii = block.isascii() and b"\0" not in block
             if self._decoder is None and (declared or not is_plain_ascii):

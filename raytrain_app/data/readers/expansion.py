@@ -1,7 +1,5 @@
 """Limits the decoded size of Parquet and Arrow rows, where dictionary encoding can repeat a value many times."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,13 +22,14 @@ _EXPANSION_FLOOR = 256 << 20
 _LARGEST_CHUNK_TO_PEEK = 256 << 20
 
 
-def decoded_sizes(array: Any) -> NDArray[np.int64]:
+def decoded_sizes(array: pa.Array) -> NDArray[np.int64]:
     """Returns about how many bytes each item takes once dictionaries are looked up."""
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
         return decoded_sizes(array.storage)
     if types.is_dictionary(kind):
-        return pa.array(decoded_sizes(array.dictionary)).take(array.indices).fill_null(0).to_numpy()
+        value_sizes = pa.array(decoded_sizes(array.dictionary))
+        return value_sizes.take(array.indices).fill_null(0).to_numpy()
     if types.is_struct(kind):
         return sum(map(decoded_sizes, array.flatten()), np.zeros(len(array), np.int64))
     if types.is_map(kind):
@@ -45,7 +44,8 @@ def decoded_sizes(array: Any) -> NDArray[np.int64]:
         views = np.frombuffer(array.buffers()[1], np.int32)  # four for each item, of which the first is its length
         lengths = views[::4][array.offset : array.offset + len(array)]
         return np.where(array.is_valid().to_numpy(zero_copy_only=False), lengths, 0).astype(np.int64)
-    return np.full(len(array), max(array.nbytes // max(len(array), 1), 1), np.int64)
+    mean_size = array.nbytes // max(len(array), 1)
+    return np.full(len(array), max(mean_size, 1), np.int64)
 
 
 class ExpansionLimit:
@@ -53,9 +53,10 @@ class ExpansionLimit:
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
-        self._bytes_left = max(_EXPANSION_FLOOR, _MAX_EXPANSION * file.first_stat.st_size)
+        self._bytes_left = max(_EXPANSION_FLOOR, _MAX_EXPANSION * file.initial_stat.st_size)
 
     def check(self, sizes: NDArray[np.int64], rows_before: int) -> None:
+        """Checks the decoded sizes of consecutive rows, and counts the long rows against the file's limit."""
         place = f"{self._file.name}, row {rows_before + sizes.argmax() + 1}"
         check_size(int(sizes.max()), place, _ADVICE)
         self._bytes_left -= int(sizes[sizes > LONG_ROW_BYTES].sum())
@@ -90,12 +91,14 @@ def plan_row_group(encoded: parquet.ParquetFile, index: int, place: str) -> tupl
     if values_in_a_row and group.num_rows:
         first = next(encoded.iter_batches(1, row_groups=[index], use_threads=False))
         longest = max(map(_longest_in_dictionaries, first.columns))
-    row_bytes = group.total_byte_size // rows + 4 * values + longest * max(values_in_a_row.values(), default=0)
+    dictionary_bytes = longest * max(values_in_a_row.values(), default=0)
+    row_bytes = group.total_byte_size // rows + 4 * values + dictionary_bytes
+    batch_rows = max(BATCH_BYTES // max(row_bytes, 1), 1)
     as_dictionaries = [column for column, count in values_in_a_row.items() if longest * count > MAX_ROW_CHARACTERS]
-    return min(max(BATCH_BYTES // max(row_bytes, 1), 1), BATCH_ROWS), as_dictionaries
+    return min(batch_rows, BATCH_ROWS), as_dictionaries
 
 
-def _longest_in_dictionaries(array: Any) -> int:
+def _longest_in_dictionaries(array: pa.Array) -> int:
     """Returns the bytes of the longest value that the array could hold, whether or not an item has that value."""
     if isinstance(array, pa.ExtensionArray):
         return _longest_in_dictionaries(array.storage)

@@ -28,7 +28,8 @@ class Notes:
     """Notes on what the readers guessed. Files that needed the same guess share one note."""
 
     def __init__(self) -> None:
-        self._by_kind: dict[str, dict[str, list[str]]] = defaultdict(dict)  # kind, then file, then its sentences
+        # The sentences, by the kind of guess and then by the file's name.
+        self._by_kind: dict[str, dict[str, list[str]]] = defaultdict(dict)
 
     def add(self, kind: str, file: str, sentence: str) -> None:
         sentences = self._by_kind[kind].setdefault(file, [])
@@ -46,35 +47,40 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Request:
+class SourceRequest:
     """One source in `data.train` or `data.eval`, with the sets of columns that the job can use."""
 
     key: str
     source: SourceSection
-    wanted: Sequence[Collection[str]]
+    column_sets: Sequence[Collection[str]]
     notes: Notes = field(default_factory=Notes)
     keeps_blank_rows: bool = False  # whether `""` in a table of one column is a row
 
     def note(self, sentence: str) -> None:
         self.notes.add(sentence, self.source.path, sentence)
 
-    def matched(self, names: Iterable[str]) -> int:
-        """Returns the size of the largest wanted set of columns that `names` covers, or 0."""
+    def count_matching_columns(self, names: Iterable[str]) -> int:
+        """Returns the size of the largest of the job's column sets that `names` covers, or 0."""
         present = {folded(name) for name in names}
-        return max((len(form) for form in self.wanted if present.issuperset(map(folded, form))), default=0)
+        covered = [columns for columns in self.column_sets if present.issuperset(map(folded, columns))]
+        return max(map(len, covered), default=0)
 
-    def refuse(self, options: Iterable[str], what: str) -> None:
-        """Raises if the source sets any of `options`. `what` says why they don't apply."""
+    def usable_columns(self) -> set[str]:
+        """Returns the folded names of all the columns that the job can use."""
+        return {folded(name) for columns in self.column_sets for name in columns}
+
+    def refuse_options(self, options: Iterable[str], reason: str) -> None:
+        """Raises if the source sets any of `options`. `reason` says why they don't apply."""
         for option in options:
             if getattr(self.source, option) != SourceSection.model_fields[option].default:
-                raise JobError(f"{self.key}.{option}: does not apply to {self.source.path}, {what}; take it out.")
+                raise JobError(f"{self.key}.{option}: does not apply to {self.source.path}, {reason}; take it out.")
 
 
 @dataclass
 class DataFile:
-    """A local data file. Text is read up to the file's first size, so every pass gets the same bytes."""
+    """A local data file. Text is read up to the file's initial size, so every pass gets the same bytes."""
 
-    request: Request
+    request: SourceRequest
     name: str  # shown in messages
     path: Path  # on this node
     format: str = "auto"
@@ -89,7 +95,7 @@ class DataFile:
         self.request.notes.add(kind or sentence, self.name, f"{self.name}: {sentence}")
 
     @cached_property
-    def first_stat(self) -> os.stat_result:
+    def initial_stat(self) -> os.stat_result:
         return self.path.stat()
 
     @cached_property
@@ -97,41 +103,47 @@ class DataFile:
         return self._digest_now()
 
     def has_grown(self) -> bool:
-        return self.path.stat().st_size > self.first_stat.st_size
+        return self.path.stat().st_size > self.initial_stat.st_size
 
     def has_changed(self) -> bool:
         """Tells whether a reader may have seen bytes other than those that `digest` covers."""
-        now, first = self.path.stat(), self.first_stat
-        if (now.st_size, now.st_mtime_ns) == (first.st_size, first.st_mtime_ns):
+        now = self.path.stat()
+        initial = self.initial_stat
+        if (now.st_size, now.st_mtime_ns) == (initial.st_size, initial.st_mtime_ns):
             return False
-        is_text = self.format not in BINARY_FORMATS  # these keep their index at the end of the file
-        return not (is_text and self.has_grown() and self._digest_now() == self.digest)
+        if self.format in BINARY_FORMATS:  # these keep their index at the end of the file
+            return True
+        was_only_appended_to = self.has_grown() and self._digest_now() == self.digest
+        return not was_only_appended_to
 
-    def blocks(self, size: int = BLOCK_BYTES, track: bool = False) -> Iterator[bytes]:
-        """Yields the content, decompressed if it is gzip. Only the pass that yields rows should `track` progress."""
+    def blocks(self, size: int = BLOCK_BYTES, track_progress: bool = False) -> Iterator[bytes]:
+        """Yields the content, decompressed if it is gzip. Only the pass that yields rows tracks progress."""
         with self.path.open("rb") as file:
             is_gzip = file.peek(2).startswith(b"\x1f\x8b")
-            stream = gzip.GzipFile(fileobj=self._first_bytes(file)) if is_gzip else self._first_bytes(file)
+            stream = self._initial_bytes(file)
+            if is_gzip:
+                stream = gzip.GzipFile(fileobj=stream)
             try:
-                while block := stream.read(size):
-                    if track:
-                        self.progress = file.tell() / max(self.first_stat.st_size, 1)
+                for block in iter(lambda: stream.read(size), b""):
+                    if track_progress:
+                        self.progress = file.tell() / max(self.initial_stat.st_size, 1)
                     yield block
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise JobError(
                     f"{self.name}: the gzip file is cut short or damaged ({first_line(error)}); copy it again."
                 ) from None
 
-    def _first_bytes(self, file: BinaryIO) -> pa.NativeFile:
-        """Returns a stream that ends at the file's first size, however much has been appended since."""
-        return pa.PythonFile(file, "r").get_stream(0, self.first_stat.st_size)
+    def _initial_bytes(self, file: BinaryIO) -> pa.NativeFile:
+        """Returns a stream that ends at the file's initial size, however much has been appended since."""
+        return pa.PythonFile(file, "r").get_stream(0, self.initial_stat.st_size)
 
     def _digest_now(self) -> str:
         with self.path.open("rb") as file:
-            return hashlib.file_digest(self._first_bytes(file), "sha256").hexdigest()
+            return hashlib.file_digest(self._initial_bytes(file), "sha256").hexdigest()
 
 
 def check_size(characters: int, place: str, advice: str) -> None:
+    """Raises if a row has more characters than the limit."""
     if characters > rows.MAX_ROW_CHARACTERS:
         raise JobError(f"{place}: a row may be {rows.MAX_ROW_CHARACTERS >> 20} MiB at most; {advice}.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from raytrain_app.data.readers.decoding import NOT_UTF8, Text
+from raytrain_app.data.readers.decoding import NOT_UTF8, TextStream
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.rows import Row
 
@@ -13,15 +13,18 @@ _ADVICE = "break the text into lines"
 
 
 def read_lines(file: DataFile) -> Iterator[Row]:
-    text = Text(file)
+    """Yields a row for each line that is not blank."""
+    text = TextStream(file)
     for number, line in enumerate(text.lines(_ADVICE), 1):
         yield from _document(file, text, number, [line.lstrip("\ufeff")])
 
 
 def read_documents(file: DataFile) -> Iterator[Row]:
-    text = Text(file)
+    """Yields the whole file as one row, or a long file as several."""
+    text = TextStream(file)
     lines = text.lines(_ADVICE)
-    head, size = [], 0
+    head = []
+    size = 0
     for line in lines:
         head.append(line)
         size += len(line) + 1
@@ -33,18 +36,22 @@ def read_documents(file: DataFile) -> Iterator[Row]:
 
     file.note("cut into documents of about 1 MiB, since it is past 4 MiB.")
     piece: list[str] = []
-    start, size = 1, 0
+    start = 1
+    size = 0
     for line in chain(head, lines):
         piece.append(line)
         size += len(line) + 1
         # Cut at the end of a paragraph if one comes soon, or else at the end of a line.
-        if size >= PIECE_CHARACTERS * (1.25 if line.strip() else 1):
+        limit = 1.25 * PIECE_CHARACTERS if line.strip() else PIECE_CHARACTERS
+        if size >= limit:
             yield from _document(file, text, start, piece)
-            piece, start, size = [], start + len(piece), 0
+            start += len(piece)
+            piece = []
+            size = 0
     yield from _document(file, text, start, piece)
 
 
-def _document(file: DataFile, text: Text, start: int, lines: list[str]) -> Iterator[Row]:
+def _document(file: DataFile, text: TextStream, start: int, lines: list[str]) -> Iterator[Row]:
     """Yields the lines as one row, without leading and trailing blank lines."""
     non_blank = [index for index, line in enumerate(lines) if line.strip()]
     if not non_blank:

@@ -18,6 +18,8 @@ _SLICE = re.compile(rf"([^\[\]]*)\[{_BOUND}:{_BOUND}\]\s*")
 
 @dataclass(frozen=True)
 class Selection:
+    """The rows to take from a source: a slice, and then a limit."""
+
     bounds: tuple[str, str] = ("", "")  # as written: a number of rows or a percentage, from the end if negative
     limit: int | None = None
 
@@ -25,12 +27,13 @@ class Selection:
     def as_slice(self) -> str | None:
         return f"[{':'.join(self.bounds)}]" if any(self.bounds) else None
 
-    def of(self, read: Callable[[], Iterator[Row]]) -> Iterator[Row]:
+    def apply(self, read: Callable[[], Iterator[Row]]) -> Iterator[Row]:
         """Returns the selected rows. The source is read twice if the slice depends on its length."""
         needs_length = any("%" in bound or "-" in bound for bound in self.bounds)
         length = sum(1 for _ in read()) if needs_length else 0
-        start, stop = (_position(bound, length) if bound else None for bound in self.bounds)
-        return islice(islice(read(), start, stop), self.limit)
+        start, stop = (_row_index(bound, length) if bound else None for bound in self.bounds)
+        in_slice = islice(read(), start, stop)
+        return islice(in_slice, self.limit)
 
 
 def split_and_selection(key: str, source: SourceSection) -> tuple[str | None, Selection]:
@@ -47,10 +50,12 @@ def split_and_selection(key: str, source: SourceSection) -> tuple[str | None, Se
     return paths.split_name(source), Selection(bounds, source.limit)
 
 
-def _position(bound: str, length: int) -> int:
+def _row_index(bound: str, length: int) -> int:
     """Returns a bound as a row's index, rounded as `datasets` rounds it."""
-    position = round(_number(bound) * length / 100) if bound.endswith("%") else _number(bound)
-    return max(0, length + position) if position < 0 else position
+    index = _number(bound)
+    if bound.endswith("%"):
+        index = round(index * length / 100)
+    return max(0, length + index) if index < 0 else index
 
 
 def _number(bound: str) -> int:

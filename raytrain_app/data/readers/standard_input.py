@@ -12,5 +12,6 @@ def piped_lines() -> Iterator[str]:
     lines = iter(lambda: sys.stdin.readline(rows.MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(lines, 1):
         check_size(len(line.removesuffix("\n")), f"stdin, line {number}", "give one prompt on each line")
-        if text := line.strip():
+        text = line.strip()
+        if text:
             yield text

@@ -21,6 +21,8 @@ _UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10
 
 @dataclass(frozen=True)
 class PodSizes:
+    """The resources that a training pod asks for."""
+
     memory: str
     disk: str
     grace: int
@@ -31,14 +33,16 @@ class PodSizes:
     @classmethod
     def of(cls, job: Job, workers: int, planned: bool) -> "PodSizes":
         """Sizes a pod of `workers` workers. `job` has its device and its number of workers resolved."""
-        needs, why_unplanned = None, None
+        needs = None
+        why_unplanned = None
         if planned:
             try:
                 needs = _planned_needs(job, workers)
             except (RaytrainError, ImportError) as error:
                 why_unplanned = first_line(error)
 
-        cluster, device = job.cluster, job.parallel.device
+        cluster = job.cluster
+        device = job.parallel.device
         memory: float = workers * _LEAST_MEMORY_PER_WORKER[device]
         disk: float = _GUESSED_DISK[device]
         grace = _LEAST_GRACE
@@ -46,9 +50,10 @@ class PodSizes:
             memory = max(memory, _HEADROOM * needs.memory_bytes)
             disk = _HEADROOM * needs.disk_bytes
             grace = max(grace, needs.grace_seconds)
-            for key, parts in (("memory", needs.memory), ("disk", needs.disk)):
-                if getattr(cluster, key) != "auto":
-                    refuse_too_small(f"cluster.{key}", getattr(cluster, key), parts)
+            if cluster.memory != "auto":
+                refuse_too_small("cluster.memory", cluster.memory, needs.memory)
+            if cluster.disk != "auto":
+                refuse_too_small("cluster.disk", cluster.disk, needs.disk)
         automatic = [f"cluster.{key}" for key in ("memory", "disk", "grace") if getattr(cluster, key) == "auto"]
         return cls(
             memory=gibibytes(memory) if cluster.memory == "auto" else cluster.memory,
@@ -66,6 +71,7 @@ class PodSizes:
         return f"# Guessed, since the job could not be planned from its model's config: {', '.join(self.guessed)}.\n"
 
     def warnings(self) -> Iterator[str]:
+        """Yields warnings about sizes that were not checked, and about a grace period that is too short."""
         if self.why_unplanned:
             problem = f"Warning: the job could not be planned ({self.why_unplanned})"
             if self.guessed:

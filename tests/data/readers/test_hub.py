@@ -55,7 +55,8 @@ class Hub(BaseHTTPRequestHandler):
         name = path.rpartition("/")[2]
         entries = [{"type": "file", "path": n, "size": len(b), "oid": sha1(b).hexdigest()} for n, b in FILES.items()]
         self.server.asked.append(path)
-        if status := self.server.is_busy(path):
+        status = self.server.is_busy(path)
+        if status:
             self.rfile.read(int(self.headers["Content-Length"] or 0))
             return self.reply(status, b"")
         if "/org/set" not in path:

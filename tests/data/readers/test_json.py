@@ -125,5 +125,9 @@ def test_random_rows_come_back_wherever_the_blocks_end(tmp_path_factory, table, 
     path = saved(tmp_path_factory.getbasetemp() / "random.json", pick([bytes, gzip.compress])(content))
     size, blocks = pick(range(20, 60)), DataFile.blocks
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DataFile, "blocks", lambda file, *_, track=False: blocks(file, size if track else BLOCK_BYTES))
+        patch.setattr(
+            DataFile,
+            "blocks",
+            lambda file, *_, track_progress=False: blocks(file, size if track_progress else BLOCK_BYTES),
+        )
         assert read(path) == table

@@ -79,7 +79,8 @@ def test_a_mistyped_path_does_not_go_to_the_hub(tmp_path, monkeypatch, typo):
 
 
 def zipped(name):
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         archive.writestr(name, "text")
     return content.getvalue()
 

@@ -5,9 +5,8 @@ import json
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from raytrain_app.data.readers.file import DataFile, Request
+from raytrain_app.data.readers.file import DataFile, SourceRequest
 from raytrain_app.data.readers.finding.folders import choose_split
 from raytrain_app.data.readers.formats import format_by_name
 from raytrain_app.errors import JobError, RaytrainError, RunError, first_line
@@ -17,11 +16,13 @@ from raytrain_app.storage.location import Location, node_cache
 _READER_SETTINGS = ("field", "column_names", "names", "skiprows", "columns", "filters")
 
 
-def hub_files(request: Request) -> tuple[list[DataFile], str]:
+def hub_files(request: SourceRequest) -> tuple[list[DataFile], str]:
     """Returns the files and the commit. A commit that this node has downloaded before needs no hub."""
     revision = request.source.revision
-    if revision and (files := _cached_files(request, revision)):
-        return files, revision
+    if revision:
+        cached = _cached_files(request, revision)
+        if cached:
+            return cached, revision
     files, commit = _fetch_from_hub(request)
     with suppress(OSError):  # without a manifest, the hub is asked again
         manifest = [(file.name, str(file.path), file.path.stat().st_size) for file in files]
@@ -29,14 +30,16 @@ def hub_files(request: Request) -> tuple[list[DataFile], str]:
     return files, commit
 
 
-def _manifest_path(request: Request, commit: str) -> Location:
+def _manifest_path(request: SourceRequest, commit: str) -> Location:
     """Returns where the list of a split's files is cached. Without that list, only the hub knows the files."""
-    asked = json.dumps([request.key, request.source.path, commit, request.source.config, request.source.split])
-    return Location.of(node_cache() / "hub" / f"{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json")
+    source = request.source
+    identity = json.dumps([request.key, source.path, commit, source.config, source.split])
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return Location.of(node_cache() / "hub" / f"{digest[:32]}.json")
 
 
-def _cached_files(request: Request, commit: str) -> list[DataFile] | None:
-    """Returns None if the manifest is missing or damaged, or if a file has gone or changed its size."""
+def _cached_files(request: SourceRequest, commit: str) -> list[DataFile] | None:
+    """Returns the files in the manifest, or None if it is unusable or a file has gone or changed size."""
     with suppress(OSError, ValueError, TypeError):
         manifest = json.loads(_manifest_path(request, commit).read_bytes())
         if all(Path(path).stat().st_size == size for _, path, size in manifest):
@@ -44,10 +47,12 @@ def _cached_files(request: Request, commit: str) -> list[DataFile] | None:
     return None
 
 
-def _fetch_from_hub(request: Request) -> tuple[list[DataFile], str]:
+def _fetch_from_hub(request: SourceRequest) -> tuple[list[DataFile], str]:
     from huggingface_hub import HfApi, errors
 
-    key, name, revision = request.key, request.source.path, request.source.revision
+    key = request.key
+    name = request.source.path
+    revision = request.source.revision
     try:
         commit = retrying(name, lambda: HfApi().dataset_info(name, revision=revision, timeout=30)).sha
     except RunError:
@@ -74,20 +79,26 @@ def _fetch_from_hub(request: Request) -> tuple[list[DataFile], str]:
         ) from None
 
 
-def _download(request: Request, commit: str) -> list[DataFile]:
+def _download(request: SourceRequest, commit: str) -> list[DataFile]:
     import datasets
     from huggingface_hub import hf_hub_download
 
     name = request.source.path
-    builder: Any = retrying(name, lambda: datasets.load_dataset_builder(name, request.source.config, revision=commit))
+    load_builder = partial(datasets.load_dataset_builder, name, request.source.config, revision=commit)
+    builder = retrying(name, load_builder)
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
     split = choose_split(request, splits)
-    inside = [url.removeprefix(f"hf://datasets/{name}@{commit}/") for url in splits[split]]
-    plain = all("://" not in path and format_by_name(path) not in (None, "text") for path in inside)
-    if plain and not any(getattr(builder.config, setting, None) for setting in _READER_SETTINGS):
+    repo_files = [url.removeprefix(f"hf://datasets/{name}@{commit}/") for url in splits[split]]
+    are_readable = all("://" not in path and format_by_name(path) not in (None, "text") for path in repo_files)
+    has_reader_settings = any(getattr(builder.config, setting, None) for setting in _READER_SETTINGS)
+    if are_readable and not has_reader_settings:
         # Read the files directly: `datasets` would fetch every split, and turn the cells 007 and NA into 7 and null.
         download = partial(hf_hub_download, name, repo_type="dataset", revision=commit)
-        return [DataFile(request, f"{name}/{file}", Path(retrying(name, partial(download, file)))) for file in inside]
+        files = []
+        for file in repo_files:
+            path = retrying(name, partial(download, file))
+            files.append(DataFile(request, f"{name}/{file}", Path(path)))
+        return files
     retrying(name, builder.download_and_prepare)
     paths = [file["filename"] for file in builder.as_dataset(split).cache_files]
     return [DataFile(request, f"{name}/{Path(path).name}", Path(path)) for path in paths]

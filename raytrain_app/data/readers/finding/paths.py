@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raytrain_app.config.schema.data import Sources, SourceSection, listed
 from raytrain_app.config.working_folder import is_in_ray_job
-from raytrain_app.data.readers.file import DataFile, Request
+from raytrain_app.data.readers.file import DataFile, SourceRequest
 from raytrain_app.data.readers.finding import folders
 from raytrain_app.data.readers.formats import format_by_name
 from raytrain_app.data.readers.image_folders import image_folder
@@ -33,7 +33,9 @@ def located(path: str) -> Location:
     if "://" in path:
         return Location.of(path)
     local = Path(path).expanduser().absolute()
-    return Location(os.path.realpath(local) if local.name in ("", "..") else str(local.parent.resolve() / local.name))
+    if local.name in ("", ".."):
+        return Location(os.path.realpath(local))
+    return Location(str(local.parent.resolve() / local.name))
 
 
 def split_name(source: SourceSection) -> str | None:
@@ -51,50 +53,67 @@ def files_named_by(key: str, sources: Sources | None) -> list[Location]:
         if not is_on_hub(source):
             with suppress(JobError, OSError):  # the error is reported when the source is read
                 whole = source.model_copy(update={"split": split_name(source)})
-                found += locations_at(Request(key, whole, ()), located(source.path))
+                found += locations_at(SourceRequest(key, whole, ()), located(source.path))
     return found
 
 
-def files_at(request: Request, location: Location) -> list[DataFile]:
-    if not location.text.startswith(("http://", "https://")) and (listing := image_folder(request, location)):
-        return [listing]
+def files_at(request: SourceRequest, location: Location) -> list[DataFile]:
+    """Returns the data files at a location, copied to this node if they are in object storage."""
+    if not _is_web_address(location):
+        listing = image_folder(request, location)
+        if listing:
+            return [listing]
     files = locations_at(request, location)
     return [DataFile(request, _display_name(file), file.on_this_node(), folder=file.parent) for file in files]
 
 
-def locations_at(request: Request, location: Location) -> list[Location]:
-    if location.text.startswith(("http://", "https://")):
+def locations_at(request: SourceRequest, location: Location) -> list[Location]:
+    """Returns the files that a path, a folder or a glob stands for. Raises if there are none."""
+    if _is_web_address(location):
         raise JobError(
             f"{request.key}: {_display_name(location)} is a web address; download the file, "
             "or give a hub data set as owner/name."
         )
     if location.is_dir():
-        request.refuse(("config", "revision"), "which is a folder")
+        request.refuse_options(("config", "revision"), "which is a folder")
         return [location / name for name in folders.in_folder(request, location)]
     if location.exists():
-        request.refuse(("config", "split", "revision"), "which is one file")
+        request.refuse_options(("config", "split", "revision"), "which is one file")
         if location.is_local and not Path(location).is_file():
             raise JobError(f"{request.key}: {location} is a pipe or device; save the data to a file.")
         return [location]
     if _GLOB.search(_display_name(location)):
-        request.refuse(("config", "split", "revision"), "which is a glob")
-        if found := _expand_glob(request, location):
+        request.refuse_options(("config", "split", "revision"), "which is a glob")
+        found = _expand_glob(request, location)
+        if found:
             return found
     advice = _advice_for_missing(location)
     raise JobError(f"{request.key}: can't read {_display_name(location)} (No such file or folder); {advice}")
+
+
+def _is_web_address(location: Location) -> bool:
+    return location.text.startswith(("http://", "https://"))
+
+
+def _has_glob_in_path(location: Location) -> bool:
+    """Tells whether the path has wildcards. The scheme, bucket and query of a URI do not count."""
+    path = _display_name(location).split("://")[-1].partition("/")[2]
+    return bool(_GLOB.search(path))
 
 
 def _display_name(location: Location) -> str:
     return location.text if location.is_local else location.text.partition("?")[0]
 
 
-def _expand_glob(request: Request, location: Location) -> list[Location]:
+def _expand_glob(request: SourceRequest, location: Location) -> list[Location]:
     pattern: list[str] = []
     # The name of an existing folder is literal, even if it holds glob characters.
-    while _GLOB.search(_display_name(location).split("://")[-1].partition("/")[2]) and not location.is_dir():
+    while _has_glob_in_path(location) and not location.is_dir():
         pattern.insert(0, location.name)
         location = location.parent
-    return [location / name for name in folders.matching(request, location, pattern)] if pattern else []
+    if not pattern:
+        return []
+    return [location / name for name in folders.matching(request, location, pattern)]
 
 
 def _advice_for_missing(missing: Location) -> str:
@@ -105,8 +124,10 @@ def _advice_for_missing(missing: Location) -> str:
     with suppress(OSError):
         below = ""
         while missing.is_local and not missing.parent.exists():
-            missing, below = missing.parent, f"/{missing.name}{below}"
+            below = f"/{missing.name}{below}"
+            missing = missing.parent
         names = {name.lower(): name for name in missing.parent.listing()}
-        if close := difflib.get_close_matches(missing.name.lower(), names, n=1):
+        close = difflib.get_close_matches(missing.name.lower(), names, n=1)
+        if close:
             return f"did you mean {_display_name(missing.parent / names[close[0]])}{below}?"
     return "check the path. A relative one starts at the working folder, and a hub data set is owner/name."

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from itertools import chain, count, islice
 
-from raytrain_app.data.readers.decoding import NOT_UTF8, Text
+from raytrain_app.data.readers.decoding import NOT_UTF8, TextStream
 from raytrain_app.data.readers.file import DataFile, check_size
-from raytrain_app.data.readers.json.values import BracketScanner, Parser, is_bare_chat, refuse_too_many_values
+from raytrain_app.data.readers.json.values import BracketScanner, RowParser, is_bare_chat, refuse_too_many_values
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError
 
@@ -21,13 +21,19 @@ _WRAPPERS = ("data", "rows", "records", "items", "examples")
 
 
 def read_json(file: DataFile) -> Iterator[Row]:
-    text = Text(file)
+    """Yields the rows of a JSON or JSONL file."""
+    text = TextStream(file)
     blocks = text.blocks()
     head = next(blocks, "")
-    read = _read_multiline if _spans_lines(head) and not _begins_with_a_chat(file, head) else _read_jsonl
-    rows = read(file, text, chain([head], blocks))
-    first = list(islice(rows, 2))
-    yield from _unwrap(file, first[0]) if len(first) == 1 else chain(first, rows)
+    if _spans_lines(head) and not _begins_with_a_chat(file, head):
+        rows = _read_multiline(file, text, chain([head], blocks))
+    else:
+        rows = _read_jsonl(file, text, chain([head], blocks))
+    first_two = list(islice(rows, 2))
+    if len(first_two) == 1:
+        yield from _unwrap(file, first_two[0])
+    else:
+        yield from chain(first_two, rows)
 
 
 def _spans_lines(head: str) -> bool:
@@ -45,8 +51,8 @@ def _begins_with_a_chat(file: DataFile, head: str) -> bool:
         value = json.loads(first, strict=False)
     except (ValueError, RecursionError):
         return False
-    is_wanted = file.request.matched(["messages"]) or rest.strip()
-    return is_bare_chat(value) and bool(is_wanted) and not file.request.matched(value[0])
+    is_wanted = file.request.count_matching_columns(["messages"]) or rest.strip()
+    return is_bare_chat(value) and bool(is_wanted) and not file.request.count_matching_columns(value[0])
 
 
 def _skip_separators(text: str, start: int) -> int:
@@ -54,8 +60,8 @@ def _skip_separators(text: str, start: int) -> int:
     return gap.end() if gap else start
 
 
-def _read_jsonl(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterator[Row]:
-    parser = Parser()
+def _read_jsonl(file: DataFile, text: TextStream, blocks: Iterator[str]) -> Iterator[Row]:
+    parser = RowParser()
     for number, line in enumerate(text.lines(_ADVICE, blocks), 1):
         place = file.place(number)
         if text.is_damaged(line):
@@ -83,14 +89,19 @@ def _describe_error(error: ValueError, text: str) -> str:
         return str(error).partition(";")[0]
     if text.startswith(("//", "/*", "#", "```"), error.pos):
         return "a comment or code fence, which has to go"
-    if text[max(error.pos - 200, 0) : error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+    before = text[max(error.pos - 200, 0) : error.pos]
+    if before.rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
         return "a comma before a closing bracket"
-    return error.msg.removesuffix(" at") + ("" if "\n" in text else f" at column {error.colno}")
+    message = error.msg.removesuffix(" at")
+    return message if "\n" in text else f"{message} at column {error.colno}"
 
 
-def _read_multiline(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterator[Row]:
-    parser = Parser()
-    buffer, start, line = "", 0, 1
+def _read_multiline(file: DataFile, text: TextStream, blocks: Iterator[str]) -> Iterator[Row]:
+    """Yields the items of an array, or concatenated objects that may each span lines."""
+    parser = RowParser()
+    buffer = ""
+    start = 0  # of the current token, in `buffer`
+    line = 1
 
     def advance(end: int) -> str:
         """Moves to the next token at or after `end`, and returns its first character."""
@@ -99,9 +110,13 @@ def _read_multiline(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterat
             end = _skip_separators(buffer, end)
             line += buffer.count("\n", start, end)
             start = end
-            if start < len(buffer) or not (block := next(blocks, "")):
-                return buffer[start : start + 1]
-            buffer, start, end = block, 0, 0
+            if start < len(buffer):
+                return buffer[start]
+            block = next(blocks, "")
+            if not block:
+                return ""
+            buffer = block
+            start = end = 0
 
     in_array = advance(0) == "["
     end = start + 1 if in_array else start
@@ -112,13 +127,16 @@ def _read_multiline(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterat
             break
         if not character:
             raise JobError(f"{file.place(line)}: the array is never closed, so the file is cut short; copy it again.")
-        place = file.place(line) + (f", item {item}" if line == previous_line else "")
+        place = file.place(line)
+        if line == previous_line:
+            place += f", item {item}"
         try:
             row, end = parser.row(buffer, start, place)
         except ValueError:
             end = len(buffer)
         if end == len(buffer):  # the value may continue in the next block
-            buffer, start = _read_to_end_of_value(buffer[start:], blocks, place), 0
+            buffer = _read_to_end_of_value(buffer[start:], blocks, place)
+            start = 0
             refuse_too_many_values(buffer, place, _ADVICE)
             try:
                 row, end = parser.row(buffer, 0, place)
@@ -135,7 +153,10 @@ def _read_multiline(file: DataFile, text: Text, blocks: Iterator[str]) -> Iterat
 
 
 def _read_to_end_of_value(beginning: str, blocks: Iterator[str], place: str) -> str:
-    scanner, parts, size = BracketScanner(), [], 0
+    """Returns `beginning` joined with as many blocks as it takes to hold the whole value."""
+    scanner = BracketScanner()
+    parts = []
+    size = 0
     for block in chain([beginning], blocks):
         parts.append(block)
         if scanner.ends_in(block):
@@ -149,24 +170,42 @@ def _read_to_end_of_value(beginning: str, blocks: Iterator[str], place: str) -> 
 
 def _unwrap(file: DataFile, row: Row) -> Iterator[Row]:
     """Yields the rows of a file with a single object: the object itself, or the list of rows that it wraps."""
-    values = list(row.columns.values())
-    by_index = all(type(value) is dict and value and all(map(str.isdigit, value)) for value in values)
-    by_position = all(type(v) is list and len(v) == len(values[0]) > 1 and type(v[0]) is str for v in values)
-    if values and (by_index or by_position):
+    if _holds_whole_columns(row):
         raise JobError(
             f"{row.place}: the file holds whole columns, not rows; save one object for each row, "
             'as pandas does with to_json(orient="records", lines=True).'
         )
-    lists = {key: value for key, value in row.columns.items() if type(value) is list and value}
-    tables = [key for key, items in lists.items() if all(type(item) is dict for item in items)]
-    keys = [key for key in tables if key in _WRAPPERS or file.request.matched(lists[key][0])]
-    if not keys or file.request.matched(row.columns):
-        if rival := next((key for key in keys if key in _WRAPPERS and file.request.matched(lists[key][0])), None):
-            raise JobError(f"{row.place}: both this object and its list {rival!r} look like rows; save the rows alone.")
+    lists = {key: value for key, value in row.columns.items() if _is_list_of_objects(value)}
+    with_job_columns = [key for key, items in lists.items() if file.request.count_matching_columns(items[0])]
+    keys = [key for key in lists if key in _WRAPPERS or key in with_job_columns]
+    if not keys or file.request.count_matching_columns(row.columns):
+        for key in with_job_columns:
+            if key in _WRAPPERS:
+                raise JobError(
+                    f"{row.place}: both this object and its list {key!r} look like rows; save the rows alone."
+                )
         yield row
     elif len(keys) > 1:
         raise JobError(f"{row.place}: both {keys[0]!r} and {keys[1]!r} hold rows; save each to a file of its own.")
     else:
         file.note(f"the rows are taken from the list under {keys[0]!r}.")
-        for number, item in enumerate(lists[keys[0]], 1):
-            yield Row(f"{file.name}, item {number}", item, row.size // len(lists[keys[0]]))
+        items = lists[keys[0]]
+        for number, item in enumerate(items, 1):
+            yield Row(f"{file.name}, item {number}", item, row.size // len(items))
+
+
+def _is_list_of_objects(value: object) -> bool:
+    return type(value) is list and bool(value) and all(type(item) is dict for item in value)
+
+
+def _holds_whole_columns(row: Row) -> bool:
+    """Tells whether each value is a column: an object keyed by row numbers, or a list of texts."""
+    values = list(row.columns.values())
+    if not values:
+        return False
+    if all(type(value) is dict for value in values):
+        return all(value and all(map(str.isdigit, value)) for value in values)
+    if all(type(value) is list for value in values):
+        length = len(values[0])
+        return length > 1 and all(len(value) == length and type(value[0]) is str for value in values)
+    return False

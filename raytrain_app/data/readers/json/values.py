@@ -1,6 +1,7 @@
 """Parses one JSON value as a row, within the limits on depth and on the number of values."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ from raytrain_app.data.rows import MAX_DEPTH, MAX_ROW_VALUES, Number, Row
 from raytrain_app.errors import JobError
 
 _DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
 
 
-class Parser:
+class RowParser:
+    """Parses JSON values as rows, and notices a key that is set twice."""
+
     def __init__(self) -> None:
         self._duplicate_key: str | None = None
-        self._decode = json.JSONDecoder(parse_float=Number, object_pairs_hook=self._object, strict=False).raw_decode
+        decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=self._object, strict=False)
+        self._decode = decoder.raw_decode
 
     def row(self, text: str, start: int, place: str) -> tuple[Row, int]:
         """Returns the row at `start` and the offset of its end. Raises `ValueError` for invalid JSON."""
@@ -46,28 +51,34 @@ class Parser:
         return value
 
 
-def is_bare_chat(value: Any) -> bool:
+def is_bare_chat(value: object) -> bool:
     """Tells whether a value is a list of messages, which stands for a row with just that chat."""
-    items = value if type(value) is list else []
-    return bool(items) and all(type(item) is dict and ("role" in item or "from" in item) for item in items)
+    if type(value) is not list or not value:
+        return False
+    return all(type(item) is dict and ("role" in item or "from" in item) for item in value)
 
 
 class BracketScanner:
     """Finds where a value ends without parsing it, so that an oversize value is refused in little memory."""
 
     def __init__(self) -> None:
-        self._depth, self._in_string, self._backslash = 0, False, ""
+        self._depth = 0
+        self._in_string = False
+        self._backslash = ""  # one that ended the previous block
 
     def outside_strings(self, block: str) -> bytes:
         """Takes the next block of text, and returns the block with its JSON strings removed."""
         block = (self._backslash + block).replace("\\\\", "").replace('\\"', "")
         self._backslash = "\\" if block.endswith("\\") else ""
         parts = block.split('"')
-        outside = "".join(parts[self._in_string :: 2]).encode(errors="replace")
-        self._in_string ^= len(parts) % 2 == 0
-        return outside
+        first_outside = 1 if self._in_string else 0
+        quotes = len(parts) - 1
+        if quotes % 2:
+            self._in_string = not self._in_string
+        return "".join(parts[first_outside::2]).encode(errors="replace")
 
     def ends_in(self, block: str) -> bool:
+        """Takes the next block of text, and tells whether the value ends in it."""
         outside = self.outside_strings(block)
         if not outside:
             return False
@@ -80,20 +91,27 @@ def refuse_too_many_values(text: str, place: str, advice: str) -> None:
     """Checks the number of keys and values before parsing, by counting the punctuation that precedes each."""
     if len(text) <= MAX_ROW_VALUES:
         return
-    scanner, count = BracketScanner(), 0
+    scanner = BracketScanner()
+    count = 0
     for start in range(0, len(text), BLOCK_BYTES):
         outside = scanner.outside_strings(text[start : start + BLOCK_BYTES])
         count += sum(map(outside.count, b"[{,:"))
         check_value_count(count, place, advice)
 
 
-def _check_depth(value: Any, place: str) -> None:
+def _check_depth(value: object, place: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        children = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
-        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
+        level = [child for item in level for child in _children(item) if type(child) in (dict, list)]
+        if not level:
             return
     raise _too_deep(place)
+
+
+def _children(value: object) -> Iterable[object]:
+    if type(value) is dict:
+        return value.values()
+    return value if type(value) is list else ()
 
 
 def _too_deep(place: str) -> JobError:

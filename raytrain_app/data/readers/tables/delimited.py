@@ -5,17 +5,20 @@ from collections.abc import Iterator
 
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.readers.tables.header import find_header
-from raytrain_app.data.readers.tables.records import QUOTE_FIX, Record, detect_tsv_quoting, records
+from raytrain_app.data.readers.tables.records import QUOTE_FIX, CsvRecord, detect_tsv_quoting, records
 from raytrain_app.data.rows import OPTIONAL_COLUMNS, Row, folded
 from raytrain_app.errors import JobError, counted
 
 
 def read_table(file: DataFile) -> Iterator[Row]:
+    """Yields the rows below the header of a CSV or TSV file."""
     header = find_header(file)
     if not header:
         return
-    dialect, names = header.dialect, _without_empty_tail(header.names)
-    width, known = len(names), sorted(_folded_names(names))
+    dialect = header.dialect
+    names = _without_empty_tail(header.names)
+    width = len(names)
+    sorted_names = sorted(_folded_names(names))
     # A row may have as many trailing empty cells as the other rows. Any more suggests an unquoted delimiter.
     widths = {width, len(header.names), max(header.usual_width, width)}
     unused = columns_to_drop(file, names, file.place(max(header.skip, 1)))
@@ -23,7 +26,9 @@ def read_table(file: DataFile) -> Iterator[Row]:
         dialect = detect_tsv_quoting(file, dialect, header.skip, width)
 
     for record in records(file, dialect, header.skip):
-        place, cells, size = file.place(record.line), record.cells, sum(map(len, record.lines))
+        place = file.place(record.line)
+        cells = record.cells
+        size = sum(map(len, record.lines))
         fits = len(cells) in widths and not any(map(str.strip, cells[width:]))
         if len(record.lines) > 1 or record.problem:
             _check_quotes(file, record, dialect.delimiter, width, fits)
@@ -31,7 +36,7 @@ def read_table(file: DataFile) -> Iterator[Row]:
             yield Row(place, {}, size, record.problem)
         elif not any(map(str.strip, cells)) and not (file.request.keeps_blank_rows and record.lines == ['""']):
             continue
-        elif len(cells[0]) < 200 and folded(cells[0]) in known and sorted(_folded_names(cells)) == known:
+        elif _repeats_header(cells, sorted_names):
             file.note("rows that repeat the header are passed over.")
             if _folded_names(cells) != _folded_names(names):  # a concatenated file reorders columns
                 spelling = {folded(name): name for name in names}
@@ -41,7 +46,15 @@ def read_table(file: DataFile) -> Iterator[Row]:
         elif not fits:
             yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter))
         else:
-            yield Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name not in unused}, size)
+            columns = {name: cell for name, cell in zip(names, cells, strict=False) if name not in unused}
+            yield Row(place, columns, size)
+
+
+def _repeats_header(cells: list[str], sorted_names: list[str]) -> bool:
+    """Tells whether the cells are the header's folded names, in any order."""
+    if len(cells[0]) >= 200 or folded(cells[0]) not in sorted_names:  # spares folding every cell of every row
+        return False
+    return sorted(_folded_names(cells)) == sorted_names
 
 
 def _folded_names(cells: list[str]) -> list[str]:
@@ -49,22 +62,24 @@ def _folded_names(cells: list[str]) -> list[str]:
 
 
 def _without_empty_tail(names: list[str]) -> list[str]:
-    return names[: max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)]
+    end = len(names)
+    while end and not names[end - 1].strip():
+        end -= 1
+    return names[:end]
 
 
 def columns_to_drop(file: DataFile, names: list[str], place: str) -> set[str]:
     """Returns the columns to drop: the unnamed and the duplicated. Raises if the job needs a duplicated column."""
     repeated = [name for name, count in Counter(names).items() if count > 1 and name.strip()]
-    forms = file.request.wanted
     for name in repeated:
-        is_optional = len(forms) > 1 and folded(name) in OPTIONAL_COLUMNS
-        if is_optional or any(folded(name) in map(folded, form) for form in forms):
+        is_optional = len(file.request.column_sets) > 1 and folded(name) in OPTIONAL_COLUMNS
+        if is_optional or folded(name) in file.request.usable_columns():
             raise JobError(f"{place}: two columns are named {name!r}; rename one.")
         file.note(f"the columns named {name!r} are passed over, since there are several.", "repeated columns")
     return {*repeated, *(name for name in names if not name.strip())}
 
 
-def _check_quotes(file: DataFile, record: Record, delimiter: str, width: int, fits: bool) -> None:
+def _check_quotes(file: DataFile, record: CsvRecord, delimiter: str, width: int, fits: bool) -> None:
     """Raises for an unclosed quote, which swallows the rows below and so can't be skipped as one bad row."""
     lines = record.lines
     if not record.cells:
@@ -79,5 +94,6 @@ def _check_quotes(file: DataFile, record: Record, delimiter: str, width: int, fi
 
 
 def _wrong_width(cells: list[str], width: int, delimiter: str) -> str:
-    fix = f"put quotes around a cell that holds {delimiter!r}" if len(cells) > width else "fill in what is missing"
+    has_too_many = len(cells) > width
+    fix = f"put quotes around a cell that holds {delimiter!r}" if has_too_many else "fill in what is missing"
     return f"{counted(len(cells), 'cell')} for {counted(width, 'column')}; {fix}, or check delimiter and line breaks."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from raytrain_app.data.readers.decoding import NOT_UTF8, Text
+from raytrain_app.data.readers.decoding import NOT_UTF8, TextStream
 from raytrain_app.data.readers.file import DataFile, check_size, check_value_count
 from raytrain_app.data.rows import MAX_ROW_CHARACTERS
 from raytrain_app.errors import JobError
@@ -21,13 +21,17 @@ _MAX_LINES = 1_000_000
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a table's lines are split into cells."""
+
     delimiter: str
     spaced: bool = False  # a space after each delimiter belongs to no cell
     quoted: bool = True
 
 
-class Record(NamedTuple):
-    line: int
+class CsvRecord(NamedTuple):
+    """The cells of one row of a table, and the lines of text that they came from."""
+
+    line: int  # the number of the first line
     lines: list[str]
     cells: list[str]
     problem: str | None = None
@@ -37,9 +41,9 @@ class Record(NamedTuple):
         return len(self.lines) > 1 and all(line.count(delimiter) == width - 1 for line in self.lines)
 
 
-def records(file: DataFile, dialect: Dialect, skip: int, track: bool = True) -> Iterator[Record]:
+def records(file: DataFile, dialect: Dialect, skip: int, track_progress: bool = True) -> Iterator[CsvRecord]:
     """Yields the records after the first `skip` lines."""
-    text = Text(file, track)
+    text = TextStream(file, track_progress)
     record_lines: list[str] = []
     start = skip + 1
 
@@ -47,7 +51,8 @@ def records(file: DataFile, dialect: Dialect, skip: int, track: bool = True) -> 
         size = delimiters = 0
         for line in islice(text.lines(ADVICE), skip, None):
             if not record_lines:  # files joined with `cat` keep a byte-order mark where each began
-                line, size, delimiters = line.lstrip("\ufeff"), 0, 0
+                line = line.lstrip("\ufeff")
+                size = delimiters = 0
             record_lines.append(line)
             size += len(line) + 1
             if size > 1 << 16:
@@ -70,20 +75,25 @@ def records(file: DataFile, dialect: Dialect, skip: int, track: bool = True) -> 
         except StopIteration:
             return
         except csv.Error:
-            cells, problem = [], f"a quote is left open, or text follows a closing quote; {QUOTE_FIX}."
-        yield Record(start, record_lines, cells, problem)
-        start, record_lines = start + len(record_lines), []
+            cells = []
+            problem = f"a quote is left open, or text follows a closing quote; {QUOTE_FIX}."
+        yield CsvRecord(start, record_lines, cells, problem)
+        start += len(record_lines)
+        record_lines = []
 
 
 def detect_tsv_quoting(file: DataFile, dialect: Dialect, skip: int, width: int) -> Dialect:
     """Decides whether a TSV file quotes cells as CSV does, or uses quotes as plain text, by counting each use."""
-    needed = stray = needless = 0
-    doubtful = None
-    for record in records(file, dialect, skip, track=False):
+    needed = 0  # rows whose quotes protect a quote, a tab or a line break
+    needless = 0  # rows with well-formed quotes around plain cells
+    stray = 0  # rows whose quotes are not valid in CSV
+    doubtful = None  # the first record that joins lines which each look like a row
+    for record in records(file, dialect, skip, track_progress=False):
         raw = "\n".join(record.lines)
         if '"' not in raw:
             continue
-        if not record.cells or not _WELL_QUOTED.fullmatch(raw) or (len(record.lines) > 1 and len(record.cells) < width):
+        swallows_cells = len(record.lines) > 1 and len(record.cells) < width
+        if not record.cells or not _WELL_QUOTED.fullmatch(raw) or swallows_cells:
             stray += 1
         elif record.joins_rows("\t", width):
             doubtful = doubtful or record

@@ -26,25 +26,27 @@ _PARTS_READ = {"worksheet", "sst", "styleSheet", "workbook", "Types", "Relations
 
 
 def check_workbook(file: DataFile) -> None:
-    _check_once(file.path, file.name, file.first_stat.st_size, file.first_stat.st_mtime_ns)
+    """Raises if the workbook is past any limit."""
+    _check_once(file.path, file.name, file.initial_stat.st_size, file.initial_stat.st_mtime_ns)
 
 
 @lru_cache
 def _check_once(path: Path, name: str, size: int, mtime_ns: int) -> None:
+    """Scans the workbook. `size` and `mtime_ns` only key the cache, so that a changed file is scanned again."""
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise JobError(f"{name}: a workbook may unpack to {MAX_UNPACKED_BYTES >> 20} MiB at most; {_ADVICE}.")
         for entry in archive.infolist():
             # A part that is not XML is a picture or the like, or else damage that openpyxl will report.
             with archive.open(entry) as stream, suppress(expat.ExpatError, _NotRead):
-                _Part(f"{name}, {entry.filename}").scan(stream)
+                _XmlPartScanner(f"{name}, {entry.filename}").scan(stream)
 
 
 class _NotRead(Exception):
     """Ends the scan of a part that openpyxl does not parse, such as a pivot table's cache."""
 
 
-class _Part:
+class _XmlPartScanner:
     """Counts the elements of one XML part."""
 
     def __init__(self, place: str) -> None:
@@ -56,7 +58,7 @@ class _Part:
         self._parser.StartDoctypeDeclHandler = lambda *_: self._refuse("a workbook may not declare XML entities")
 
     def scan(self, stream: IO[bytes]) -> None:
-        while block := stream.read(BLOCK_BYTES):
+        for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
             self._parser.Parse(block)
             check_size(stream.tell() - len(block) - self._first_byte, self._place, "shorten it")
 
@@ -98,7 +100,8 @@ class _Part:
         self._texts += 1
         if self._texts > MAX_TEXTS:
             self._refuse(f"a workbook may hold {MAX_TEXTS:,} different texts at most")
-        self._elements, self._first_byte = 0, self._parser.CurrentByteIndex
+        self._elements = 0
+        self._first_byte = self._parser.CurrentByteIndex
 
     def _refuse(self, limit: str) -> NoReturn:
         raise JobError(f"{self._place}: {limit}; {_ADVICE}.")
