@@ -76,7 +76,7 @@ def compare(config: Any, packed: bool) -> dict[str, float]:
         return float(norm([gradients[name] - expected[name] for name in expected]) / norm(expected.values()))
 
     def own_gradients(model: Any) -> dict[str, torch.Tensor]:
-        return probe.gradients_of(model, sum(probe.own_loss(model, example) for example in examples))
+        return probe.gradients_of(model, sum(kind_of(model.config).own_loss(model, example) for example in examples))
 
     with probe.seeded_on_one_thread(1):
         try:

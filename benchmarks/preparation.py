@@ -30,7 +30,7 @@ def ours(rows: Path) -> tuple[float, int]:
     """All of `raytrain data`, loading the tokenizer included."""
     from raytrain_app.api import preview
 
-    for module in ("launch.parallel_map", "model.source", "prepare.data"):  # which it would import late
+    for module in ("launch.parallel_map", "prepare.pipeline"):  # which it would import late
         import_module(f"raytrain_app.{module}")
     data = {"train": str(rows), "prompt": "{question}", "completion": "{answer}"}
     started = time.perf_counter()

@@ -181,7 +181,10 @@ def _to_job_error(error: ValidationError, raw: dict[str, Any]) -> JobError:
     found = [(_path_of(detail, raw), detail) for detail in error.errors()]
     # Each member of a union reports an error. The deepest error is from the member that the user meant.
     parents = {path[:length] for path, _ in found for length in range(len(path))}
-    problems = dict.fromkeys(_explain(path, detail, raw) for path, detail in found if path not in parents)
+    deepest = [(path, detail) for path, detail in found if path not in parents]
+    with_a_rule = {path for path, detail in deepest if _breaks_a_rule(path, detail)}
+    meant = [(path, detail) for path, detail in deepest if path not in with_a_rule or _breaks_a_rule(path, detail)]
+    problems = dict.fromkeys(_explain(path, detail, raw) for path, detail in meant)
     return JobError("\n".join(problems))
 
 
@@ -196,11 +199,16 @@ def _path_of(detail: ErrorDetails, raw: dict[str, Any]) -> KeyPath:
     return (*path, detail["loc"][-1]) if detail["type"] == "invalid_key" and fields_at(path) else path
 
 
+def _breaks_a_rule(path: KeyPath, detail: ErrorDetails) -> bool:
+    """Tells whether the error is from a section's own validator, whose message is ready to show."""
+    return detail["type"] == "value_error" and bool(fields_at(path)) and isinstance(detail["input"], Mapping)
+
+
 def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
     key = dotted(path)
     if detail["type"] in ("extra_forbidden", "invalid_key"):
         return f"{key}: unknown key; {advice_on_unknown_key(path)}"
-    if fields_at(path) and detail["type"] == "value_error":
+    if _breaks_a_rule(path, detail):
         return str(detail["ctx"]["error"])
     named = path[:-1] if type(path[-1]) is int else path
     accepts = fields_at(named[:-1], value_at(raw, named[:-1]))[named[-1]].description

@@ -8,6 +8,7 @@ import torch
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.kinds.encoder_decoder import EncoderDecoder
 from raytrain_app.model.loss.chunked import LogitRule
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention import bucketed, buckets, fused, portable, verification
@@ -212,6 +213,6 @@ def test_packed_rows_do_not_see_each_other_and_no_target_crosses_the_join(tiny, 
 
 def test_t5s_decoder_gets_the_start_token_then_all_targets_but_the_last(tiny):
     pack = [example_of([5, 6], labels, pair=True) for labels in ([7, 8, 2], [9, 2])]
-    batch = collator_for(reference.load(tiny("t5")).config, CPU)(pack)
+    batch = EncoderDecoder().collator(reference.load(tiny("t5")).config, CPU)(pack)
     assert batch.inputs["decoder_input_ids"].tolist() == [[0, 7, 8, 0, 9]]
     assert batch.scored.tolist() == [0, 1, 2, 3, 4] and batch.targets.tolist() == [7, 8, 2, 9, 2]

@@ -7,6 +7,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_app import load_job
+from raytrain_app.config.resolved import Execution
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.root import ModelWithLoss
@@ -20,7 +21,10 @@ UNPACKED = ("bloom", "mvp")
 
 def traced(job_for, family, *overrides):
     job = load_job(job_for(family), overrides)
-    return trace(job, resolve_source(job.model, weights=False)[0], family not in UNPACKED, lambda model: 0), job
+    execution = Execution.of(job, workers=1, device="cpu", precision=job.train.precision)
+    return trace(
+        job, execution, resolve_source(job.model, weights=False)[0], family not in UNPACKED, lambda model: 0
+    ), job
 
 
 def pack_of(family, lengths):

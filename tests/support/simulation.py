@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import shard_model
+from raytrain_app.config.resolved import Execution
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import empty_model
 from raytrain_app.model.load.source import resolve_source
@@ -85,11 +86,12 @@ def simulate(job, examples):
             mesh = Mesh.of(layout, torch.device("cpu"))
         model = empty_model(source.config(), False)
         spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
-        root = shard_model(model, spec, mesh)
+        execution = Execution.of(job, workers=workers, device="cpu", precision=job.train.precision)
+        root = shard_model(model, spec, execution, mesh).root
         peers = Peers(layout.context, (0,), mesh.context_group)
         collator = kind_of(model.config).collator(model.config, mesh.device, peers=peers)
-        engine = FsdpEngine(job.train, job.parallel, mesh, root, collator, cost_of(model))
-        worker = Worker(spec, None, mesh, engine, [], None)
+        engine = FsdpEngine(execution, 0.0, mesh, root, collator, cost_of(model))
+        worker = Worker(spec, execution, None, mesh, engine, [], None)
         ledger.fake = FakeTensorMode(allow_non_fake_inputs=True)
         with (
             ledger.fake,

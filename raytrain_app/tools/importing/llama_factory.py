@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.config.schema.data import JUDGING_KEYS
 from raytrain_app.config.schema.objective import settings_class
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage.small_files import read_small
@@ -189,7 +188,8 @@ def _column_settings(translation: Translation, key: str, name: str, entry: dict[
     """Returns the source settings that read a dataset's `columns`, and reports the columns that are left unread."""
     columns = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
     alpaca_columns = {part: columns.get(part, default) for part, default in _ALPACA_COLUMNS.items()}
-    row_kind = settings_class(objectives.kind_of(translation)).rows
+    objective = settings_class(objectives.kind_of(translation))
+    row_kind = objective.rows
     settings = {}
     if entry.get("formatting") in ("sharegpt", "openai"):
         settings["messages"] = columns.get("messages", "conversations")
@@ -204,7 +204,7 @@ def _column_settings(translation: Translation, key: str, name: str, entry: dict[
 
     read_parts = {*_ALPACA_COLUMNS, "messages"}
     for part, setting in _PREFERENCE_COLUMNS.items():
-        if row_kind in JUDGING_KEYS[setting] and columns.get(part):
+        if setting in objective.judging_keys and columns.get(part):
             settings[setting] = placeholder(columns[part])
             read_parts.add(part)
     if "prompt" not in settings:  # without templates, these columns are detected under their usual names

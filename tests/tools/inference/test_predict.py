@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.config.schema.evaluation import SamplingSection
-from raytrain_app.data.batching.sampler import Sampler
+from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.runs.leases import Lease
 from raytrain_app.storage.location import Location
@@ -164,7 +164,7 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_workers(fitted, rows,
 
 def test_tokens_are_drawn_in_proportion_to_their_tempered_and_filtered_probabilities():
     scores = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05]).log().mul(2).expand(4000, -1)
-    drawn = Sampler(SamplingSection(temperature=2, top_p=0.9), 0, range(4000))(None, scores).argmax(-1)
+    drawn = TokenSampler(SamplingSection(temperature=2, top_p=0.9), 0, range(4000))(None, scores).argmax(-1)
     shares = {token: count / 4000 for token, count in Counter(drawn.tolist()).items()}
     assert shares == pytest.approx({0: 0.5 / 0.95, 2: 0.3 / 0.95, 3: 0.15 / 0.95}, abs=0.025)
 

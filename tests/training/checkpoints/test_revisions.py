@@ -2,6 +2,7 @@
 
 from raytrain_app import load_job
 from raytrain_app.config.schema.data import listed
+from raytrain_app.prepare.pinning import with_stored_choices
 from raytrain_app.runs.folder import Record
 
 
@@ -17,6 +18,6 @@ def test_each_source_keeps_its_own_commit_where_several_read_one_data_set():
     earlier = job_with(["aaa", "bbb"], "ccc")
     record = Record("2026-01-01", {}, {})
     for asked in (job_with([None, None], "ccc"), job_with([None, "bbb"], None)):
-        data = _with_earlier_choices(asked, earlier, record).data
+        data = with_stored_choices(asked, earlier, record).data
         assert [source.revision for source in (*listed(data.train), *listed(data.eval))] == ["aaa", "bbb", "ccc"]
-    assert listed(_with_earlier_choices(job_with(["ddd"], None), earlier, record).data.train)[0].revision == "ddd"
+    assert listed(with_stored_choices(job_with(["ddd"], None), earlier, record).data.train)[0].revision == "ddd"

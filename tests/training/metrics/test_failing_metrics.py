@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app import Callback, JobError, RunError
+from raytrain_app.reporting.callbacks import Callbacks
 from raytrain_app.reporting.events import Notice, Saved, StepDone
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics, imported
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
@@ -133,8 +134,8 @@ def test_a_callbacks_exit_stops_the_run_and_ends_only_a_thread_without_an_error(
             sys.exit(0)
 
     stops = []
-    callbacks = OwnCallbacks([Exits()], lambda: stops.append(True))
-    callbacks.report(Saved(1))
+    callbacks = Callbacks([Exits()], lambda: stops.append(True))
+    callbacks.report(print, Saved(1))
     assert stops
     with pytest.raises(RunError, match=r"a callback called sys\.exit\(0\)"):
         callbacks.raise_any_error()
