@@ -29,7 +29,7 @@ from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.verify import packing as probe
 from raytrain_app.model.verify.narrowing import VOCABULARY, shallow
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 
 LENGTHS, SHARED = (150, 2, 67, 90), 40
 # These default configs leave out a value that the model's own forward pass needs.
@@ -88,7 +88,7 @@ def compare(config: Any, packed: bool) -> dict[str, float]:
         rows[2][:SHARED] = rows[0][:SHARED]
         examples = list(map(kind_of(model.config).rows.example_class.synthetic, rows, rows))
         expected, rounded = own_gradients(model), copy.deepcopy(model)
-        options = {"peers": Peers(3, held=(0, 1, 2)), "share_prefixes": True} if packed else {}
+        options = {"peers": ContextParallelGroup(3, local_ranks=(0, 1, 2)), "share_prefixes": True} if packed else {}
         collate = kind_of(model.config).collator(model.config, torch.device("cpu"), packed, **options)
         root = ModelWithLoss(model, packed)
         packs = [examples] if packed else [[example] for example in examples]

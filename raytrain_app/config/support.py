@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass, fields, replace
 
-from raytrain_app.errors import either
+from raytrain_app.errors import JobError, either
 
 DECODER, ENCODER_DECODER, VISION_LANGUAGE = "a decoder", "an encoder-decoder", "a vision-language model"
 ENCODER, IMAGE_MODEL = "an encoder", "an image model"
@@ -10,6 +10,10 @@ TEXT, IMAGES = "text", "images"
 _LANGUAGE_MODELS = (DECODER, ENCODER_DECODER, VISION_LANGUAGE)
 _FSDP = ("cpu", "cuda")
 _ANY_DEVICE = (*_FSDP, "xla")
+
+
+class UnsupportedError(JobError):
+    """The job asks for a combination that is not in the table."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,11 @@ class Combination:
         if not with_input.is_supported:
             return with_input._wrong_input()
         return None if self.is_supported else self._wrong_device()
+
+    def require(self) -> None:
+        problem = self.problem()
+        if problem:
+            raise UnsupportedError(problem)
 
     def _wrong_model(self) -> str:
         advice = ""

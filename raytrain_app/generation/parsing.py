@@ -28,7 +28,7 @@ class ReplyParser:
         text, end_of_prompt = self.tokenizer.decode(list(reply)), self.tokenizer.decode(list(prompt[-64:]))
         reasoning, answer = self.format.split(text, end_of_prompt)
         # The reply lacks its stop token, which some parsers need to close a call.
-        for ending in ("", self.format.closer) if getattr(self.tokenizer, "response_template", None) else ():
+        for ending in ("", self.format.stop_string) if getattr(self.tokenizer, "response_template", None) else ():
             with suppress(Exception):  # a model may write anything, and the parser has no one type for its errors
                 parsed = self.tokenizer.parse_response(text + ending, prefix=end_of_prompt)
                 calls = [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]

@@ -27,7 +27,7 @@ _ALL = slice(None)
 
 
 @dataclass
-class Origin:
+class StoredWeight:
     """The checkpoint tensors behind some parameters: one for one, or several through a converter."""
 
     converter: Any | None
@@ -80,20 +80,20 @@ def keys_read_by(model: Any, keys: Iterable[str]) -> set[str]:
     return {key for origin in match_keys(model, keys).values() for key in origin.all_keys}
 
 
-def match_keys(model: Any, keys: Iterable[str]) -> dict[str, Origin]:
+def match_keys(model: Any, keys: Iterable[str]) -> dict[str, StoredWeight]:
     """Groups checkpoint keys by the first parameter or buffer that they fill."""
     state, prefix = model.state_dict(), model.base_model_prefix
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found: dict[str, Origin] = {}
+    found: dict[str, StoredWeight] = {}
     for key in in_natural_order(keys):
         name, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
         if name in state:
-            found.setdefault(name, Origin(by_pattern.get(pattern))).keys[pattern or key].append(key)
+            found.setdefault(name, StoredWeight(by_pattern.get(pattern))).keys[pattern or key].append(key)
     return found
 
 

@@ -11,7 +11,7 @@ from raytrain_app.parallel import compat
 from raytrain_app.parallel.opaque import handle_of, object_of, opaque
 
 
-class Peers:
+class ContextParallelGroup:
     """The ranks of a context-parallel group, and which of their slices this process computes.
 
     A worker holds one slice. A single process can hold all slices, in peer order, to try a split without a group.
@@ -19,29 +19,29 @@ class Peers:
 
     def __init__(
         self,
-        count: int = 1,
-        held: tuple[int, ...] = (0,),
+        size: int = 1,
+        local_ranks: tuple[int, ...] = (0,),
         group: dist.ProcessGroup | None = None,
         waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self.count, self.held, self.group, self.waiting = count, held, group, waiting
+        self.size, self.local_ranks, self.group, self.waiting = size, local_ranks, group, waiting
         self._handle = None if group is None else handle_of(self)
 
     def gather(self, local: torch.Tensor, pack_order: torch.Tensor) -> torch.Tensor:
         """All-gathers [slice tokens, features] into [pack tokens, features]."""
-        gathered = local if self._handle is None else _AllGather.apply(local, self._handle, self.count)
+        gathered = local if self._handle is None else _AllGather.apply(local, self._handle, self.size)
         return gathered.index_select(0, pack_order)
 
     def sum(self, local: torch.Tensor) -> torch.Tensor:
         """Sums a vector over the peers. Its gradient is summed too, so each peer counts for its share of a loss."""
         if self._handle is None:
             return local
-        return _AllGather.apply(local, self._handle, self.count).view(self.count, -1).sum(0)
+        return _AllGather.apply(local, self._handle, self.size).view(self.size, -1).sum(0)
 
 
 @opaque("all_gather", lambda local, _, count: local.new_empty(count * local.shape[0], *local.shape[1:]))
 def _all_gather(local: torch.Tensor, handle: torch.Tensor, count: int) -> torch.Tensor:
-    peers: Peers = object_of(handle)
+    peers: ContextParallelGroup = object_of(handle)
     gathered = local.new_empty(count * len(local), *local.shape[1:])
     with peers.waiting():
         compat.all_gather(gathered, local.contiguous(), peers.group)
@@ -50,7 +50,7 @@ def _all_gather(local: torch.Tensor, handle: torch.Tensor, count: int) -> torch.
 
 @opaque("reduce_scatter", lambda whole, _, rows: whole.new_empty(rows, *whole.shape[1:]))
 def _reduce_scatter(whole: torch.Tensor, handle: torch.Tensor, rows: int) -> torch.Tensor:
-    peers: Peers = object_of(handle)
+    peers: ContextParallelGroup = object_of(handle)
     local = whole.new_empty(rows, *whole.shape[1:])
     with peers.waiting():
         compat.reduce_scatter(local, whole.contiguous(), peers.group)

@@ -121,7 +121,7 @@ def refuse_endless_replies(stats: DataStats, vocabulary: Vocabulary) -> None:
     if vocabulary.tokenizer is None:
         return
     tokens = vocabulary.tokenizer.get_vocab()
-    endless = sorted(closer for closer in stats.closers if closer not in tokens)
+    endless = sorted(stop_string for stop_string in stats.stop_strings if stop_string not in tokens)
     if endless:
         raise JobError(
             f"model.add_tokens: replies end with {endless[0]!r}, which is not a token of its own, so the model would "
@@ -132,18 +132,18 @@ def refuse_endless_replies(stats: DataStats, vocabulary: Vocabulary) -> None:
 def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Iterator[int]:
     """Yields the tokens that end the replies, except any that would also stop a model in the middle of a reply."""
     added = vocabulary.tokenizer.get_added_vocab() if vocabulary.tokenizer else {}
-    for closer in sorted(stats.closers):
-        if closer not in added:
+    for stop_string in sorted(stats.stop_strings):
+        if stop_string not in added:
             cause = "is not a token of its own, so generation won't stop there; list it in model.add_tokens"
-        elif added[closer] in stats.inner_ids and added[closer] not in vocabulary.stop_ids:
+        elif added[stop_string] in stats.special_ids_inside_replies and added[stop_string] not in vocabulary.stop_ids:
             cause = (
                 "also occurs inside a reply, so it is not made a stop token, and generation won't stop there; "
                 "if it is typed in the messages, take it out, or set data.special_tokens: text"
             )
         else:
-            yield added[closer]
+            yield added[stop_string]
             continue
-        report(Notice(f"Warning: replies end with {closer!r}, which {cause}."))
+        report(Notice(f"Warning: replies end with {stop_string!r}, which {cause}."))
 
 
 def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) -> ChunkEncoder:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from raytrain_app.backends import backend_for
 from raytrain_app.backends.planning import JobToPlan
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.support import UnsupportedError
 from raytrain_app.errors import JobError
 from raytrain_app.planning.devices import named_device
 from raytrain_app.planning.plan import Plan
@@ -21,8 +22,12 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     job = planner.job
     with suppress(JobError):  # a plan may be made before the earlier stage has run
         job = with_earlier_stage(job, lambda _: None)
-    with suppress(JobError):  # `sampled_workload` says why the data was not read
+    try:
         job = with_settings_from_rows(job, first_rows(job))
+    except UnsupportedError:
+        raise
+    except JobError:
+        pass  # `sampled_workload` says why the data was not read
     model = open_model(job, None, weights=False)
 
     job, source = model.job, model.source

@@ -55,8 +55,8 @@ def data_warnings(stats: DataStats) -> Iterator[str]:
     if stats.equal:
         once_cut = ", or truncation makes them so" * bool(stats.truncated)
         yield f"{counted(stats.equal, 'pair')} dropped, since the two replies are equal{once_cut}"
-    for finding, count in stats.findings.items():
-        yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {finding} ({stats.first_places[finding]})"
+    for warning, count in stats.warnings.items():
+        yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {finding} ({stats.first_places[warning]})"
     if stats.skipped:
         yield f"{counted(stats.skipped, 'bad row')} skipped:"
         yield from (f"  {line}" for line in stats.bad + ["..."] * (stats.skipped > len(stats.bad)))
@@ -104,7 +104,7 @@ def _described(
         "target_tokens": int(examples.target_counts() @ times),
         **{name: getattr(stats, name) for name in _COUNTS},
         "forms": stats.forms,
-        "findings": stats.findings,
+        "findings": stats.warnings,
         "longest": longest,
         "histogram": [{"from": low, "to": low + width - 1, "examples": count} for low, count in bins],
         "samples": [_sample(each, at, tokenizer, classes) for at, group in enumerate(groups, 1) for each in group],

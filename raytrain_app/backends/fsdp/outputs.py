@@ -27,7 +27,7 @@ class FsdpOutputs:
 
     @property
     def context_size(self) -> int:
-        return self.batch.peers.count
+        return self.batch.peers.size
 
     @property
     def targets(self) -> Targets:

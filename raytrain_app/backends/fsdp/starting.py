@@ -24,7 +24,7 @@ from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.experts import has_experts
 from raytrain_app.model.transforms.units import cost_of
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects, on_rank_zero
 from raytrain_app.planning.choices import Hardware, choose_precision, choose_threads, earlier_choices, fit_layout
@@ -85,7 +85,7 @@ def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | N
     """Loads the model, compiled if the job says so and compiled code proves equal to eager. This is a collective."""
     job = spec.job
     kernels = _trusted_kernels(spec, execution, mesh, report)
-    peers = Peers(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
+    peers = ContextParallelGroup(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
     options = {"peers": peers, "kernels": kernels, "share_prefixes": execution.share_prefixes}
     config = spec.source.config()
     collator = kind_of(config).collator(

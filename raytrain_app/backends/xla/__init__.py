@@ -23,9 +23,7 @@ INSTALL = "in an environment of its own, run pip install '.[xla]' from raytrain'
 def check(job: Job) -> None:
     """Refuses what this back end can't do, on any machine."""
     parallel, optimizer = job.parallel, optimizer_settings(job.train.optimizer).kind
-    problem = Combination(job.objective_settings.kind, device="xla").problem()
-    if problem:
-        raise JobError(problem)
+    Combination(job.objective_settings.kind, device="xla").require()
     for is_refused, reason in (
         (parallel.context > 1, "parallel.context: xla has no context parallelism; use 1."),
         (parallel.experts > 1, "parallel.experts: xla does not train mixtures of experts; use 1, or cuda."),

@@ -30,7 +30,7 @@ def refuse_omissions(writer: ReplyWriter) -> None:
     chat = writer.chat
     marked, parts = _marked(chat.until(chat.trained_turns[-1] + 1))
     try:
-        missing = list(_missing(replace(writer, chat=marked, findings=set()), parts))
+        missing = list(_missing(replace(writer, chat=marked, warnings=set()), parts))
     except Refused:  # the template objects to the markers, which is no fault of the row
         return
     if missing:
@@ -54,7 +54,7 @@ def refuse_shortened(chat: Chat, transcripts: list[Transcript]) -> None:
     for transcript in transcripts:
         for reply in transcript.replies:
             content = chat.messages[reply.turn]["content"].replace(THINK, "").replace(END_THINK, "")
-            text = transcript.text[reply.start : reply.stop].removesuffix(reply.closer)
+            text = transcript.text[reply.start : reply.stop].removesuffix(reply.stop_string)
             if content not in text and _visible_length(text.replace(END_THINK, "")) < _visible_length(content):
                 raise omission(f"part of the content of message {reply.turn + 1} (assistant)")
 

@@ -24,14 +24,14 @@ class Rendered:
     chat: Chat  # as the template was given it
     transcripts: list[Transcript]
     format: ReplyFormat
-    findings: set[str]  # what the user should know about this chat
+    warnings: set[str]  # what the user should know about this chat
 
     def answer(self, transcript: Transcript, reply: Reply) -> str:
         """Returns what a generated reply is compared with: its text and calls, without its reasoning."""
         message, text = self.chat.messages[reply.turn], transcript.text
         if "tool_calls" not in message and END_THINK not in message["content"]:
             return unmarked(message["content"])
-        generated = text[reply.start : reply.stop].removesuffix(reply.closer)
+        generated = text[reply.start : reply.stop].removesuffix(reply.stop_string)
         return unmarked(self.format.split(generated, text[max(reply.start - 100, 0) : reply.start])[1])
 
     def calls(self, transcript: Transcript, starts: Iterable[tuple[Reply, int | None]]) -> str | None:
@@ -65,20 +65,20 @@ class Renderer:
     @cached_property
     def end_tokens(self) -> frozenset[str]:
         """The tokens that end a turn: the base's stop tokens, and the template's own."""
-        return (self._stops | {self._tags.last_token(self.format.closer)}) - {""}
+        return (self._stops | {self._tags.last_token(self.format.stop_string)}) - {""}
 
     def render(self, chat: Chat, last_only: bool = False) -> Rendered:
         if not chat.trained_turns:
             raise BadRow("there is no assistant message to train on; add one or remove the row.")
-        chat, findings = self._cleaned(chat)
-        writer = ReplyWriter(self.template, self._tags, self._format_for(chat), self._stops, chat, findings)
+        chat, warnings = self._cleaned(chat)
+        writer = ReplyWriter(self.template, self._tags, self._format_for(chat), self._stops, chat, warnings)
         transcripts = writer.transcripts(last_only)
         shape = hash((*map(shape_of, writer.chat.messages), bool(chat.tools), repr(chat.arguments)))
         if shape not in self._checked_shapes:
             refuse_omissions(writer)
             self._checked_shapes.add(shape)
         refuse_shortened(writer.chat, transcripts)
-        return Rendered(writer.chat, transcripts, writer.format, findings)
+        return Rendered(writer.chat, transcripts, writer.format, warnings)
 
     def prompt(self, chat: Chat) -> str:
         """Returns the prompt for a reply to the chat, as training builds it."""
@@ -89,15 +89,15 @@ class Renderer:
     def _cleaned(self, chat: Chat) -> tuple[Chat, set[str]]:
         """Deals with template arguments that can't apply and with typed special tokens, and says what it found."""
         unused = [name for name in chat.arguments if not self.template.has_variable(name)]
-        findings = {f"{name:.60} in chat_template_kwargs, which the chat template does not read" for name in unused}
+        warnings = {f"{name:.60} in chat_template_kwargs, which the chat template does not read" for name in unused}
         if unused:
             chat = replace(
                 chat, arguments={name: value for name, value in chat.arguments.items() if name not in unused}
             )
         typed = self._typed_tokens.found_in(chat)
         fate = "is tokenised as ordinary text" if self._as_text else _TAKEN_FOR_REAL
-        findings |= {f"the special token {token} typed in a message, which {fate}" for token in typed}
-        return self._typed_tokens.made_plain(chat) if typed and self._as_text else chat, findings
+        warnings |= {f"the special token {token} typed in a message, which {fate}" for token in typed}
+        return self._typed_tokens.made_plain(chat) if typed and self._as_text else chat, warnings
 
     @cached_property
     def _typed_tokens(self) -> TypedTokens:

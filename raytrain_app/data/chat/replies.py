@@ -29,7 +29,7 @@ class Reply:
     turn: int
     start: int
     stop: int
-    closer: str  # the token at which a server stops, or the plain text that stands in for one
+    stop_string: str  # the token at which a server stops, or the plain text that stands in for one
     masked: tuple[tuple[int, int], ...] = ()  # ranges of the transcript that the row leaves out of the loss
 
 
@@ -50,7 +50,7 @@ class ReplyWriter:
     format: ReplyFormat
     stops: Collection[str]
     chat: Chat
-    findings: set[str] = field(default_factory=set)
+    warnings: set[str] = field(default_factory=set)
     _is_local: dict[Hashable, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -63,7 +63,7 @@ class ReplyWriter:
         size = 0
         for turn in reversed(self.chat.trained_turns):
             if not (served := self.served(turn)):
-                self.findings.add(UNASKED)
+                self.warnings.add(UNASKED)
                 continue
             text, reply = served
             candidates = found[-1:] + found[:1]
@@ -91,19 +91,19 @@ class ReplyWriter:
         except Refused:
             return None
         message, thinking = self.chat.messages[turn], self.format.thinking
-        text, closer = self._ended(self._as_in_history(turn, prompt) or self._generated(turn, prompt), turn)
+        text, stop_string = self._ended(self._as_in_history(turn, prompt) or self._generated(turn, prompt), turn)
         if REASONING in message and thinking and thinking.is_closed_by(prompt):
-            self.findings.add(THINKS_ANYWAY)
+            self.warnings.add(THINKS_ANYWAY)
         start = len(prompt)
-        return prompt + text, Reply(turn, start, start + len(text), closer, _masked(message, text, start))
+        return prompt + text, Reply(turn, start, start + len(text), stop_string, _masked(message, text, start))
 
     def _as_in_history(self, turn: int, prompt: str) -> str | None:
         """Returns a plain answer to a user, if the whole chat has it in the form of a new one. This saves a render."""
         previous, message = self.chat.messages[turn - 1 : turn + 1]
         if previous["role"] != "user" or message.keys() != {"role", "content"} or self.format.prompt_only:
             return None
-        text = self.format.opening + message["content"] + self.format.closer
-        return text + self.format.trailer if self.format.closer and self._whole.startswith(prompt + text) else None
+        text = self.format.opening + message["content"] + self.format.stop_string
+        return text + self.format.trailer if self.format.stop_string and self._whole.startswith(prompt + text) else None
 
     def _generated(self, turn: int, prompt: str) -> str:
         """Returns what follows the prompt. In a long chat, that is usually the same after the last exchange alone."""
@@ -145,7 +145,7 @@ class ReplyWriter:
         if thinking and not is_aligned and thinking.is_opened_by(prompt):
             body = body.removeprefix(thinking.opening_tag)
             # Unless the block is closed, a server takes the whole answer for reasoning.
-            return body if thinking.closing_tag in body else thinking.closer.lstrip() + body
+            return body if thinking.closing_tag in body else thinking.stop_string.lstrip() + body
         return body
 
     def _as_last(self, chat: Chat, turn: int, message: Message, prompt: str) -> str:
@@ -155,10 +155,10 @@ class ReplyWriter:
         try:
             return self.template.text(chat.until(turn, message))
         except Refused:  # the template may insist that something follows, as it does in the whole chat
-            end = self._whole.find(self.format.closer, len(prompt)) if self.format.closer else -1
+            end = self._whole.find(self.format.stop_string, len(prompt)) if self.format.stop_string else -1
             if end < 0 or not self._whole.startswith(prompt):
                 raise
-            return self._whole[:end] + self.format.closer + self.format.trailer
+            return self._whole[:end] + self.format.stop_string + self.format.trailer
 
     def _realigned(self, chat: Chat, prompt: str, text: str) -> str:
         """Returns the last message's part of `text`, which does not begin with `prompt`."""
@@ -179,18 +179,20 @@ class ReplyWriter:
 
     def _ended(self, body: str, turn: int) -> tuple[str, str]:
         """Ends a reply at the token at which a server stops. Returns the reply and that token."""
-        closer, tags = self.format.closer, self.tags
-        if closer:
+        stop_string, tags = self.format.stop_string, self.tags
+        if stop_string:
             body = body.removesuffix(self.format.trailer).rstrip()
         token = tags.last_token(body)
-        if closer and body.endswith(closer.strip()):
-            return body, token or closer.strip()
-        if token in self.stops or (closer and token and token not in self.format.between_calls):
-            return body, token  # a call has a closer of its own
-        if not closer and turn < len(self.chat.messages) - 1:  # the model stops at the token that opens the next turn
-            closer = self.format.next_turn["tool_calls" in self.chat.messages[turn]]
-        closer = closer or self.template.tokenizer.eos_token or ""
-        return body + closer, tags.last_token(closer) or closer.strip()
+        if stop_string and body.endswith(stop_string.strip()):
+            return body, token or stop_string.strip()
+        if token in self.stops or (stop_string and token and token not in self.format.between_calls):
+            return body, token  # a call has a stop_string of its own
+        if (
+            not stop_string and turn < len(self.chat.messages) - 1
+        ):  # the model stops at the token that opens the next turn
+            stop_string = self.format.next_turn["tool_calls" in self.chat.messages[turn]]
+        stop_string = stop_string or self.template.tokenizer.eos_token or ""
+        return body + stop_string, tags.last_token(stop_string) or stop_string.strip()
 
 
 def with_reasoning_fields(chat: Chat, format: ReplyFormat, source: str) -> Chat:
@@ -216,7 +218,7 @@ def _with_reasoning(thinking: Thinking, prompt: str, reasoning: str, body: str) 
     """Puts the reasoning before a reply that was rendered without it, in place of any empty block."""
     empty_block = rf"\A\s*(?:{re.escape(thinking.opener.strip())})?\s*{re.escape(thinking.closing_tag)}\s*"
     opener = "" if thinking.is_opened_by(prompt) else thinking.opener
-    return opener + reasoning.strip() + thinking.closer + re.sub(empty_block, "", body)
+    return opener + reasoning.strip() + thinking.stop_string + re.sub(empty_block, "", body)
 
 
 def _masked(message: Message, text: str, start: int) -> tuple[tuple[int, int], ...]:

@@ -58,7 +58,7 @@ class Thinking:
     """What encloses a reply's reasoning."""
 
     opener: str = f"{THINK}\n"
-    closer: str = f"\n{END_THINK}\n\n"
+    stop_string: str = f"\n{END_THINK}\n\n"
     opening_tag: str = THINK
     closing_tag: str = END_THINK
     header: str = THINK  # all that the model generates before the reasoning, unless the prompt has opened the block
@@ -77,9 +77,9 @@ class ReplyFormat:
 
     prompt_only: str = ""  # the end of a generation prompt that a finished reply lacks, such as "<think>\n"
     opening: str = ""  # what the model generates before a plain answer
-    closer: str = ""  # what follows an answer, through the token at which a server stops
+    stop_string: str = ""  # what follows an answer, through the token at which a server stops
     trailer: str = ""  # what the template writes after that
-    next_turn: tuple[str, str] = ("", "")  # if there is no closer: the tokens that follow an answer and a call
+    next_turn: tuple[str, str] = ("", "")  # if there is no stop_string: the tokens that follow an answer and a call
     between_calls: frozenset[str] = frozenset()  # tokens that end a call, but not the turn
     thinking: Thinking | None = None  # None if the template knows nothing of reasoning
     shows_reasoning: tuple[bool, bool] = (False, False)  # from its field, beside an answer and beside a call
@@ -89,7 +89,7 @@ class ReplyFormat:
     def split(self, reply: str, prompt: str = "") -> tuple[str, str]:
         """Returns a generated reply's reasoning and its answer, without the template's markup."""
         thinking, reasoning = self.thinking or Thinking(), ""
-        reply = reply.removesuffix(self.closer.strip())
+        reply = reply.removesuffix(self.stop_string.strip())
         opener = thinking.header.strip()
         is_plain = bool(self.opening.strip()) and reply.lstrip().startswith(self.opening.strip())
         if is_plain:
@@ -123,16 +123,16 @@ def learn_format(template: ChatTemplate, tags: Tags, stops: Collection[str], con
     prompt = template.text(context, as_prompt=True)
     before, found, ending = template.text(context.until(len(context.messages), _ANSWER)).rpartition(MARKER)
     shared = tags.shared_length(prompt, before)
-    closer = _closer(tags, ending, stops) if found else ""
+    stop_string = _closer(tags, ending, stops) if found else ""
     thoughtful = [render(_ANSWER | {REASONING: _THOUGHT}), render(CALLING | {REASONING: _THOUGHT}, with_tools=True)]
     inline = _ANSWER | {"content": _INLINE}
     two_calls = render(CALLING | {"tool_calls": [CALL, CALL]}, with_tools=True)
     return ReplyFormat(
         prompt_only=prompt[shared:],
         opening=before[shared:],
-        closer=closer,
-        trailer=ending[len(closer) :] if closer else "",
-        next_turn=("", "") if closer else (opener_after(_ANSWER, QUESTION), opener_after(CALLING, RESULT)),
+        stop_string=stop_string,
+        trailer=ending[len(stop_string) :] if stop_string else "",
+        next_turn=("", "") if stop_string else (opener_after(_ANSWER, QUESTION), opener_after(CALLING, RESULT)),
         between_calls=frozenset(tags.token.findall(two_calls.partition(MARKER)[2].rpartition(MARKER)[0])),
         thinking=_thinking(tags, thoughtful, prompt, template.source),
         shows_reasoning=(_THOUGHT in thoughtful[0], _THOUGHT in thoughtful[1]),
@@ -166,10 +166,12 @@ def _thinking(tags: Tags, thoughtful: list[str], prompt: str, source: str) -> Th
         between = after.partition(MARKER)[0]
         opening, closing = [None, *tags.tag.finditer(before)][-1], tags.tag.search(between)
         if found and opening and closing:
-            closer = between[: len(between) - len(between[closing.end() :].lstrip())]
-            before_answer = between if text is thoughtful[0] else closer
+            stop_string = between[: len(between) - len(between[closing.end() :].lstrip())]
+            before_answer = between if text is thoughtful[0] else stop_string
             start = min(opening.start(), len(prompt)) if before.startswith(prompt) else opening.start()
-            return Thinking(before[opening.start() :], closer, opening[0], closing[0], before[start:], before_answer)
+            return Thinking(
+                before[opening.start() :], stop_string, opening[0], closing[0], before[start:], before_answer
+            )
     if prompt.rstrip().endswith(THINK):
         return Thinking(opener=prompt[prompt.rindex(THINK) :])
     return Thinking() if THINK in source or END_THINK in source else None

@@ -73,7 +73,7 @@ class ReplyProbes:
         if thinking:
             fields[REASONING] = {
                 "open_pattern": rf"\s*{self._pattern(thinking.opener)}\s*",
-                "close_pattern": rf"\s*{self._pattern(thinking.closer)}\s*",
+                "close_pattern": rf"\s*{self._pattern(thinking.stop_string)}\s*",
                 "content": "text",
             }
         if self._one_call:
@@ -127,13 +127,13 @@ class ReplyProbes:
             call_end = _shared(closing, between)
             list_end = [piece for piece in closing[call_end:] if piece not in ends]
             opener = _optional(opening[:list_start]) + _spaced(opening[list_start:])
-            closer = _spaced(closing[:call_end]) + _optional(list_end)
+            stop_string = _spaced(closing[:call_end]) + _optional(list_end)
         else:
             opener = _spaced(opening)
-            closer = _spaced([piece for piece in closing if piece not in ends]) + rf"\s*{_any_of(ends)}"
+            stop_string = _spaced([piece for piece in closing if piece not in ends]) + rf"\s*{_any_of(ends)}"
         return {
             "open_pattern": rf"{opener}\s*(?P<name>[^\s\"<>]+){_spaced(self._pieces(middle))}\s*",
-            "close_pattern": closer,
+            "close_pattern": stop_string,
             "repeats": True,
             "content": "json",
             "content_args": {"allow_non_json": True},  # or the server fails on a call that is cut short

@@ -75,7 +75,7 @@ class ChatTokens:
         if is_split or self.vocabulary.spelled(joint) != self.vocabulary.spelled(alone):
             return False
         if joint[-1] != alone[-1]:
-            self.rendered.findings.add(OTHER_TOKENS)
+            self.rendered.warnings.add(OTHER_TOKENS)
         return True  # a chat that is one example keeps the tokens that `apply_chat_template` gives it
 
     def _last_added_token(self, tokens: Located, limit: int) -> tuple[int, int]:

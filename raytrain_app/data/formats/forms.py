@@ -33,7 +33,7 @@ _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*',
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class TokenisedRow:
     input_ids: Any
     labels: Any
     masks: dict[str, Any]
@@ -58,7 +58,7 @@ class Segments:
     texts: list[tuple[str, bool]]  # each with whether it is a target
 
 
-Content = Tokenised | TokenisedReply | Pair | Chat | Segments | str  # a str is a plain document
+Content = TokenisedRow | TokenisedReply | Pair | Chat | Segments | str  # a str is a plain document
 
 
 def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
@@ -80,7 +80,9 @@ class Forms:
         self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in RowReading.model_fields}
         self._key, self._is_mixed = key, mixed
         self._shares_templates = mixed and not replaced
-        self.is_told = any(getattr(self.data, name) for name in FORM_KEYS)  # or else each row's form is detected
+        self.has_column_templates = any(
+            getattr(self.data, name) for name in FORM_KEYS
+        )  # or else each row's form is detected
         self.system = self.data.system or None
         self.prompt, self._completion, self.text, self.chosen, self.rejected, self.label = (
             Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
@@ -112,7 +114,7 @@ class Forms:
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         """Returns the name of the row's form, and the row's content."""
         cells = Cells(columns)
-        if not self.is_told:
+        if not self.has_column_templates:
             return self._detected(cells)
         try:
             return self._as_told(cells)
@@ -130,9 +132,13 @@ class Forms:
         """Tells whether the row is an answer to avoid. A template may use such a column for anything, though."""
         return not (self.data.prompt or self.data.completion or self.data.text) and is_marked_bad(Cells(columns))
 
-    def findings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
+    def warnings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
         """Describes the columns that suggest another kind of data, unless the job has said what to read."""
-        return set() if self.is_told or form == TOKENISED else set(unused_columns(Cells(columns), form == TEXT))
+        return (
+            set()
+            if self.has_column_templates or form == TOKENISED
+            else set(unused_columns(Cells(columns), form == TEXT))
+        )
 
     def references(self, columns: Mapping[str, Any]) -> list[str] | None:
         """Returns the texts in the `references` column, or None if the job names none."""
@@ -180,7 +186,7 @@ class Forms:
         first, last = cells[names[0]], cells[names[-1]]
         if form == TOKENISED:
             masks = {name: unpacked(name, cells[name]) for name in MASKS if cells[name] is not None}
-            return Tokenised(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
+            return TokenisedRow(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
         if form == TEXT:
             if half := [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]:
                 refuse_preferences(cells)

@@ -65,9 +65,9 @@ def encode_replies(
         joined = replace(
             encoded,
             examples=joined.examples + examples,
-            closers=joined.closers | encoded.closers,
-            inner_ids=joined.inner_ids | encoded.inner_ids,
-            findings=joined.findings | encoded.findings,
+            stop_strings=joined.stop_strings | encoded.stop_strings,
+            special_ids_inside_replies=joined.special_ids_inside_replies | encoded.special_ids_inside_replies,
+            warnings=joined.warnings | encoded.warnings,
         )
     return joined
 

@@ -18,7 +18,7 @@ from raytrain_app.data.formats.forms import (
     Content,
     Forms,
     Pair,
-    Tokenised,
+    TokenisedRow,
     are_messages,
     as_turns,
     column_names,
@@ -41,7 +41,7 @@ class Questions(Forms):
         own = [
             forms for key in ("train", "eval") for _, forms in forms_by_source(data, f"data.{key}", getattr(data, key))
         ]
-        self._told = [forms for forms in (*own, Forms(data)) if forms.is_told]
+        self._told = [forms for forms in (*own, Forms(data)) if forms.has_column_templates]
         self._usual_form = usual_form
         trained = own[: len(listed(data.train))]
         self._first = trained[0] if all(each.settings == trained[0].settings for each in trained) else Forms(data)
@@ -62,7 +62,7 @@ class Questions(Forms):
         cells = Cells(columns)
         for forms in self._told:
             if has_fields(columns, _columns_of(forms)):
-                return self._as_told_by(forms, cells)
+                return self._read_with_templates(forms, cells)
         if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
             form, (chosen, _) = read_pair(self, cells)
             return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
@@ -75,7 +75,7 @@ class Questions(Forms):
                 'or name its columns with a template, such as data.prompt: "{question}".'
             )
         if name == "input_ids":
-            return TOKENISED, Tokenised(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
+            return TOKENISED, TokenisedRow(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
         if name in CHATS or are_messages(cells[name]):
             return "messages", self._asking(cells, name, cells[name], self.system_of(cells))
         if name == "text":
@@ -89,7 +89,7 @@ class Questions(Forms):
 
     def read_text(self, text: str) -> tuple[str, Content]:
         """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
-        if not self._first.is_told or self._first.data.messages:
+        if not self._first.has_column_templates or self._first.data.messages:
             is_document = self._usual_form == TEXT
             return self._usual_form, text if is_document else Pair(text, "", self.system)
         if self._first.data.text:
@@ -98,13 +98,13 @@ class Questions(Forms):
         if len(names) > 1:
             example = ", ".join(f'"{name}": "..."' for name in names)
             raise BadRow(f"the run's data.prompt has several columns; give a JSON object: {{{example}}}")
-        return self._as_told_by(self._first, Cells(dict.fromkeys(names, text)))
+        return self._read_with_templates(self._first, Cells(dict.fromkeys(names, text)))
 
     def read_message(self, text: str) -> tuple[str, Content]:
         """Reads what a user says in a conversation. A template with several columns can't apply to that."""
         return (PAIR, Pair(text, "", self.system)) if len(self._first.prompt.fields) > 1 else self.read_text(text)
 
-    def _as_told_by(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
+    def _read_with_templates(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
         if column := forms.data.messages:
             own = as_text("system", cells["system"]).strip() and cells["system"]
             turns = field_of("data.messages", cells.columns, column)

@@ -75,9 +75,9 @@ class ChunkEncoder:
 
     def examples_by_row(self, chunk: Chunk, stats: DataStats) -> Iterator[tuple[list[Example], bool]]:
         """Yields each row's examples, and whether they belong in one step. Adds to `stats` as it goes."""
-        encoder, inner_ids = self.encoder.reading(chunk.forms), set()
+        encoder, special_ids_inside_replies = self.encoder.reading(chunk.forms), set()
         forms: Counter[str] = Counter()
-        closers: Counter[str] = Counter()
+        stop_strings: Counter[str] = Counter()
         for row in chunk.rows:
             encoded = self._encoded(encoder, row, stats)
             if encoded is None or not encoded.examples:
@@ -85,10 +85,10 @@ class ChunkEncoder:
                 yield [], False
                 continue
             forms[encoded.form] += 1
-            closers.update(sorted(encoded.closers))
-            inner_ids |= encoded.inner_ids
-            for finding in sorted(encoded.findings):
-                stats.note_finding(finding, row.place)
+            stop_strings.update(sorted(encoded.stop_strings))
+            special_ids_inside_replies |= encoded.special_ids_inside_replies
+            for warning in sorted(encoded.warnings):
+                stats.note_warning(warning, row.place)
             kept = self._fitted(row, encoded, stats)
             if _is_a_pair_of_equals(kept):
                 stats.equal += 1
@@ -96,7 +96,11 @@ class ChunkEncoder:
             stats.kept += bool(kept)
             stats.split += len(kept) > max(1, _judged_replies(kept)) and encoded.form != TEXT
             yield kept, encoded.form != TEXT
-        stats.add(DataStats(forms=forms, closers=closers, inner_ids=sorted(inner_ids)))
+        stats.add(
+            DataStats(
+                forms=forms, stop_strings=stop_strings, special_ids_inside_replies=sorted(special_ids_inside_replies)
+            )
+        )
 
     def _encoded(self, encoder: RowEncoder, row: Row, stats: DataStats) -> Encoded | None:
         try:

@@ -10,7 +10,7 @@ from raytrain_app.data.batching.prefixes import common_prefix_length
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.chat.tokens import ChatTokens
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.formats.forms import ALPACA, Pair, Segments, Tokenised
+from raytrain_app.data.formats.forms import ALPACA, Pair, Segments, TokenisedRow
 from raytrain_app.data.rows import BadRow
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder, checked_masks
 
@@ -23,7 +23,7 @@ class DecoderRows(RowEncoder):
     def tokens_read(self, input_ids: Tokens, labels: Tokens) -> Tokens:
         return input_ids
 
-    def _from_tokens(self, row: Tokenised) -> Example:
+    def _from_tokens(self, row: TokenisedRow) -> Example:
         tokens = self._checked_tokens("input_ids", row.input_ids)
         labels = tokens if row.labels is None else self._checked_tokens("labels", row.labels)
         if len(labels) != len(tokens):
@@ -42,19 +42,19 @@ class DecoderRows(RowEncoder):
         examples = [*(replace(example, references=[]) for example in earlier), replace(last, references=[answer])]
         if self.data.targets == "all":
             examples = list(_with_all_targets(examples))
-        closers = {reply.closer for transcript in transcripts for reply in transcript.replies}
-        return Encoded(examples, closers - {""}, tokens.inside_replies, rendered.findings)
+        stop_strings = {reply.stop_string for transcript in transcripts for reply in transcript.replies}
+        return Encoded(examples, stop_strings - {""}, tokens.inside_replies, rendered.warnings)
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
         text = prompt + completion  # tokenised together, since tokens may merge across the join
         tokens, _, ends = self.vocabulary.located_tokens(text, add_special_tokens=True)
         repeated = self.vocabulary.repeats_bos(tokens, text)
         in_reply = np.flatnonzero(ends[repeated:] > len(prompt))
-        tokens, closer = self._ended(tokens[repeated:], text)
+        tokens, stop_string = self._ended(tokens[repeated:], text)
         reply_start = int(in_reply.min(initial=len(tokens) - 1))
         has_targets = np.arange(len(tokens)) >= (0 if self.data.targets == "all" else reply_start)
         example = Example(tokens, np.where(has_targets, tokens, np.int32(IGNORED)), [completion], reply_start)
-        return Encoded([example], {closer})
+        return Encoded([example], {stop_string})
 
     def _from_text(self, text: str | Segments) -> Encoded:
         if isinstance(text, Segments):  # these spell out every token that they want
@@ -63,8 +63,8 @@ class DecoderRows(RowEncoder):
             tokens = np.concatenate(parts)
             return Encoded([Example(tokens, np.where(is_target, tokens, np.int32(IGNORED)))])
         tokens = self.vocabulary.document_tokens(text)
-        tokens, closer = self._ended(tokens[self.vocabulary.repeats_bos(tokens, text) :], text)
-        return Encoded([Example(tokens, tokens)], {closer})
+        tokens, stop_string = self._ended(tokens[self.vocabulary.repeats_bos(tokens, text) :], text)
+        return Encoded([Example(tokens, tokens)], {stop_string})
 
     def _ended(self, tokens: Tokens, text: str) -> tuple[Tokens, str]:
         """Returns the tokens with one end token, and that token. Text that is already templated has its own."""

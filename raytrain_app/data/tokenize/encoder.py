@@ -18,7 +18,7 @@ from raytrain_app.data.chat.renderer import Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
-from raytrain_app.data.formats.forms import Content, Forms, Pair, Segments, Tokenised, TokenisedReply
+from raytrain_app.data.formats.forms import Content, Forms, Pair, Segments, TokenisedReply, TokenisedRow
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 
@@ -28,9 +28,11 @@ class Encoded:
     """A row's examples. A chat may have several, and a row that is marked as a bad answer has none."""
 
     examples: list[Example]
-    closers: set[str] = field(default_factory=set)  # the text that ends its replies
-    inner_ids: set[int] = field(default_factory=set)  # added tokens that its replies have before their ends
-    findings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
+    stop_strings: set[str] = field(default_factory=set)  # the text that ends its replies
+    special_ids_inside_replies: set[int] = field(
+        default_factory=set
+    )  # added tokens that its replies have before their ends
+    warnings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
     is_chat: bool = False
     form: str = ""
 
@@ -81,7 +83,7 @@ class RowEncoder(ABC):
         encoded = self.encode_content(form, self.with_images(content, columns))
         if references := self.forms.references(columns):
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
-        return replace(encoded, findings=encoded.findings | self.forms.findings(form, columns))
+        return replace(encoded, warnings=encoded.warnings | self.forms.warnings(form, columns))
 
     def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
         """Returns the content with the row's images read into it, if the model reads images."""
@@ -106,7 +108,7 @@ class RowEncoder(ABC):
         if isinstance(chat, Chat):
             chat = chat.until(-1) if isinstance(content, Pair) else chat  # a pair's completion is not asked about
             return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
-        if isinstance(content, Tokenised):
+        if isinstance(content, TokenisedRow):
             if content.labels is None:
                 return self._checked_tokens("input_ids", content.input_ids).tolist()
             return self._from_tokens(content).last_turn()[0].tolist()
@@ -127,7 +129,7 @@ class RowEncoder(ABC):
         """Returns all the tokens that the model reads, given the columns of some examples."""
 
     @abstractmethod
-    def _from_tokens(self, row: Tokenised) -> Example: ...
+    def _from_tokens(self, row: TokenisedRow) -> Example: ...
 
     @abstractmethod
     def _from_chat(self, rendered: Rendered) -> Encoded: ...
@@ -152,7 +154,7 @@ class RowEncoder(ABC):
         content = self._templated(content)
         if isinstance(content, Chat):
             return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
-        if isinstance(content, Tokenised):
+        if isinstance(content, TokenisedRow):
             return Encoded([self._from_tokens(content)])
         if isinstance(content, TokenisedReply):
             prompt, reply = (self._checked_tokens(*part) for part in content.columns)
@@ -178,7 +180,7 @@ class RowEncoder(ABC):
         return np.array(values, np.int32)
 
 
-def checked_masks(row: Tokenised, length: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def checked_masks(row: TokenisedRow, length: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Returns which tokens are not padding, and which the row's loss masks allow to be targets."""
     is_kept, is_target = np.ones(length, bool), np.ones(length, bool)
     for name, mask in row.masks.items():

@@ -9,7 +9,7 @@ import numpy as np
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.examples import IGNORED, Example, Length, Tokens
-from raytrain_app.data.formats.forms import TOKENISED, Segments, Tokenised
+from raytrain_app.data.formats.forms import TOKENISED, Segments, TokenisedRow
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder, checked_masks
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
@@ -73,7 +73,7 @@ class EncoderDecoderRows(RowEncoder):
     def tokens_read(self, input_ids: Tokens, labels: Tokens) -> Tokens:
         return np.concatenate([input_ids, labels[labels != IGNORED]])
 
-    def _from_tokens(self, row: Tokenised) -> Example:
+    def _from_tokens(self, row: TokenisedRow) -> Example:
         if row.labels is None:
             raise BadRow("an encoder-decoder needs labels; give the source as input_ids and the target as labels.")
         source = self._checked_tokens("input_ids", row.input_ids)
@@ -85,11 +85,11 @@ class EncoderDecoderRows(RowEncoder):
         replies = [(reply, transcript) for transcript in rendered.transcripts for reply in transcript.replies]
         examples = []
         for reply, transcript in sorted(replies, key=lambda pair: pair[0].turn):
-            text = transcript.text[reply.start : reply.stop].removesuffix(reply.closer)
-            target = text.removesuffix(rendered.format.closer.removesuffix(reply.closer))
+            text = transcript.text[reply.start : reply.stop].removesuffix(reply.stop_string)
+            target = text.removesuffix(rendered.format.stop_string.removesuffix(reply.stop_string))
             example = self._example(transcript.text[: reply.start], target, rendered.answer(transcript, reply))
             examples.append(replace(example, calls=rendered.calls(transcript, [(reply, None)])))
-        return Encoded(examples, findings=rendered.findings, is_chat=True)
+        return Encoded(examples, warnings=rendered.warnings, is_chat=True)
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
         return Encoded([self._example(prompt, completion, completion)], {self.vocabulary.needed_tokenizer.eos_token})

@@ -12,7 +12,7 @@ import numpy as np
 
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.examples import IGNORED, Example, Role, Tokens
-from raytrain_app.data.formats.forms import Content, Segments, Tokenised
+from raytrain_app.data.formats.forms import Content, Segments, TokenisedRow
 from raytrain_app.data.formats.preferences import encode_replies, is_a_pair, read_pair, read_reply
 from raytrain_app.data.rows import Cells, UnfitJob
 from raytrain_app.data.tokenize.decoder import DecoderRows
@@ -83,13 +83,13 @@ class _ScoredRows(RowEncoder):
     def _until_scored(self, tokens: Tokens, limit: int | None) -> Tokens:
         """Returns at most `limit` tokens, the last of which is the one that `transformers` takes the score at."""
 
-    def _from_tokens(self, row: Tokenised) -> Example:
+    def _from_tokens(self, row: TokenisedRow) -> Example:
         tokens = self._checked_tokens("input_ids", row.input_ids)
         return self._scored(tokens[checked_masks(row, len(tokens))[0]])
 
     def _from_chat(self, rendered: Rendered) -> Encoded:
         text = self._needed_renderer().template.text(rendered.chat)
-        return Encoded([self._scored(self.vocabulary.chat_tokens(text).ids)], findings=rendered.findings)
+        return Encoded([self._scored(self.vocabulary.chat_tokens(text).ids)], warnings=rendered.warnings)
 
     def _from_text(self, text: str | Segments) -> Encoded:
         if isinstance(text, Segments):

@@ -23,14 +23,14 @@ class DataStats:
     equal: int = 0  # pairs dropped since their replies have the same tokens
     unknown_tokens: int = 0
     forms: dict[str, int] = field(default_factory=dict)
-    closers: dict[str, int] = field(default_factory=dict)  # the tokens that end replies
-    findings: dict[str, int] = field(default_factory=dict)  # the number of rows that have each peculiarity
-    first_places: dict[str, str] = field(default_factory=dict)  # by finding
+    stop_strings: dict[str, int] = field(default_factory=dict)  # the tokens that end replies
+    warnings: dict[str, int] = field(default_factory=dict)  # the number of rows that have each peculiarity
+    first_places: dict[str, str] = field(default_factory=dict)  # by warning
     overlong: list[str] = field(default_factory=list)  # the first few overlong rows, each with its place
     bad: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the readers had to guess
     added_ids: list[int] = field(default_factory=list)  # the tokenizer's added tokens that occur
-    inner_ids: list[int] = field(default_factory=list)  # those that occur in a reply, before its end
+    special_ids_inside_replies: list[int] = field(default_factory=list)  # those that occur in a reply, before its end
 
     @classmethod
     def total(cls, parts: Iterable["DataStats"]) -> "DataStats":
@@ -52,10 +52,10 @@ class DataStats:
                 total = (current + extra)[:PLACES_NAMED] if isinstance(current, list) else current + extra
             setattr(self, name, total)
 
-    def note_finding(self, finding: str, place: str) -> None:
-        if finding in self.findings or len(self.findings) < _MOST_FINDINGS:
-            self.findings[finding] = self.findings.get(finding, 0) + 1
-            self.first_places.setdefault(finding, place)
+    def note_warning(self, warning: str, place: str) -> None:
+        if finding in self.warnings or len(self.warnings) < _MOST_FINDINGS:
+            self.warnings[warning] = self.warnings.get(warning, 0) + 1
+            self.first_places.setdefault(warning, place)
 
     def rename(self, names: Iterable[tuple[str, str]]) -> None:
         """Updates the file names in the messages, since cached content may have been tokenised under other names."""
@@ -67,7 +67,7 @@ class DataStats:
 
         for lines in (self.overlong, self.bad, self.notes):
             lines[:] = map(renamed, lines)
-        self.first_places = {finding: renamed(place) for finding, place in self.first_places.items()}
+        self.first_places = {warning: renamed(place) for warning, place in self.first_places.items()}
 
     @property
     def form(self) -> str:

@@ -19,7 +19,7 @@ from raytrain_app.launch.failures import Stalled
 from raytrain_app.launch.ray import worker
 from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, Config, opened_for_ray, train_deadlines
 from raytrain_app.launch.ray.mailbox import Mailbox
-from raytrain_app.launch.ray.worker import Heartbeat, Returned, Started
+from raytrain_app.launch.ray.worker import Returned, Started, WorkerHeartbeat
 from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
 from raytrain_app.storage.location import storage_errors
 
@@ -91,7 +91,7 @@ class TrainerRun:
             return None
         messages = [pickle.loads(item) for item in posted]
         self._detect_stall(messages)  # before the caller handles them, so that a slow caller is not taken for a stall
-        return [item for item in messages if not isinstance(item, Started | Heartbeat)]
+        return [item for item in messages if not isinstance(item, Started | WorkerHeartbeat)]
 
     def _detect_stall(self, messages: list[Any]) -> None:
         """Ends the attempt if rank 0 is frozen, and so sends nothing, or reports that it makes no progress."""
@@ -103,7 +103,7 @@ class TrainerRun:
         timeout = self._request.parallel.timeout
         max_silence = timeout + worker.heartbeat_interval(timeout) + worker.STALL_MARGIN_SECONDS
         is_frozen = time.monotonic() - self._last_message_at > max_silence
-        is_stuck = Heartbeat(is_stuck=True) in messages[-1:]
+        is_stuck = WorkerHeartbeat(is_stuck=True) in messages[-1:]
         if self._rank_zero and not self.error and (is_frozen or is_stuck):
             self.error = Stalled(is_frozen)
             self._is_done = True

@@ -42,7 +42,7 @@ class Returned:
 
 
 @dataclass(frozen=True)
-class Heartbeat:
+class WorkerHeartbeat:
     is_stuck: bool  # the process runs, but its step or evaluation makes no progress
 
 
@@ -52,13 +52,13 @@ def heartbeat_interval(timeout: float) -> float:
 
 
 @contextmanager
-def _sending_heartbeats(timeout: float, send: Callable[[Heartbeat], object]) -> Iterator[None]:
+def _sending_heartbeats(timeout: float, send: Callable[[WorkerHeartbeat], object]) -> Iterator[None]:
     """Sends heartbeats from a thread. A lone worker needs them, since no collective times out when it stalls."""
     has_ended = threading.Event()
 
     def beat() -> None:
         while not has_ended.wait(heartbeat_interval(timeout)):
-            send(Heartbeat(watchdog.overdue() > STALL_MARGIN_SECONDS))
+            send(WorkerHeartbeat(watchdog.overdue() > STALL_MARGIN_SECONDS))
 
     with Watchdog(timeout) as watchdog:
         threading.Thread(target=beat, daemon=True).start()
@@ -89,7 +89,7 @@ class _RayHost:
     def report(self, event: Event) -> None:
         self.post(event)
 
-    def post(self, item: Event | Started | Heartbeat | Returned) -> Any:
+    def post(self, item: Event | Started | WorkerHeartbeat | Returned) -> Any:
         pickled = pickle.dumps(item)
         return self.mailbox.post.remote(next(self.sequence_numbers), pickled)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import IMAGE_MODEL, IMAGES, TEXT, VISION_LANGUAGE, Combination
+from raytrain_app.data.formats.class_names import are_the_same_classes
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import require_pillow
@@ -14,7 +15,6 @@ from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.kinds.backbones import backbone_of, has_vision_tower
-from raytrain_app.model.kinds.classifiers.class_names import are_the_same_classes
 from raytrain_app.model.kinds.heads import as_classifier, as_reward_model, pad_id_for_head
 from raytrain_app.model.load.random_weights import with_random_weights
 from raytrain_app.model.load.source import ModelSource, resolve_source, starting_source
@@ -47,13 +47,8 @@ def choose_vision(job: Job, rows: Iterable[tuple[Row, Forms]]) -> str:
         return "none"
     if not any(references.in_row(row.columns, forms.data.image, references.COLUMNS) for row, forms in rows):
         return "none"
-    _raise(Combination(job.objective_settings.kind, VISION_LANGUAGE, IMAGES).problem())
+    Combination(job.objective_settings.kind, VISION_LANGUAGE, IMAGES).require()
     return "frozen"
-
-
-def _raise(problem: str | None) -> None:
-    if problem:
-        raise JobError(problem)
 
 
 def _refuse_unsupported(job: Job, base: ModelSource) -> None:
@@ -64,7 +59,7 @@ def _refuse_unsupported(job: Job, base: ModelSource) -> None:
     elif job.model.vision in ("frozen", "train"):
         raise JobError(f"model.vision: {base.files.location} has no vision tower; use auto, or another model.")
     device = None if job.parallel.device == "auto" else job.parallel.device
-    _raise(Combination(job.objective_settings.kind, backbone, IMAGES if has_images else TEXT, device).problem())
+    Combination(job.objective_settings.kind, backbone, IMAGES if has_images else TEXT, device).require()
 
 
 def _refuse_other_heads(job: Job, base: ModelSource) -> None:

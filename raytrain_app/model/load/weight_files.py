@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.transforms.quantization.published import Checkpoint, Quantized, quantized_weights
+from raytrain_app.model.transforms.quantization.published import PublishedWeights, Quantized, quantized_weights
 
 
 class WeightFiles:
@@ -22,7 +22,7 @@ class WeightFiles:
 
     def dequantize(self, settings: Mapping[str, Any], dtype: torch.dtype, has_conv1d: bool) -> None:
         """Makes a quantised checkpoint read as an ordinary one of `dtype`."""
-        for weight in quantized_weights(Checkpoint(self.stored, self._read_stored, settings, dtype, has_conv1d)):
+        for weight in quantized_weights(PublishedWeights(self.stored, self._read_stored, settings, dtype, has_conv1d)):
             for part in weight.parts:
                 self.stored.pop(part, None)
             self.stored[weight.key] = torch.empty(weight.shape, dtype=dtype, device="meta")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from raytrain_app.errors import JobError
-from raytrain_app.model.compat import Origin, computed_parameters, in_natural_order, match_keys
+from raytrain_app.model.compat import StoredWeight, computed_parameters, in_natural_order, match_keys
 from raytrain_app.model.load.weight_files import WeightFiles
 from raytrain_app.model.transforms.quantization.published import refuse_raw_codes
 
@@ -33,7 +33,7 @@ class Weights:
         self._config = model.config
         self.stored = files.stored  # meta tensors, by checkpoint key
         self.read_key = files.read
-        self.origins: dict[str, Origin] = {}  # by parameter or buffer name
+        self.origins: dict[str, StoredWeight] = {}  # by parameter or buffer name
         self.unused: list[str] = []  # the keys that the model has no place for
         self._stored_shapes: dict[str, torch.Size] = {}
         self._match_names(model)
@@ -64,7 +64,7 @@ class Weights:
         self._computed |= head
         for name, tensor in head.items():
             self.stored[name] = tensor.to("meta", dtype)
-            self.origins[name] = Origin(None, {name: [name]}, [name])
+            self.origins[name] = StoredWeight(None, {name: [name]}, [name])
 
     def _match_names(self, model: Any) -> None:
         found = match_keys(model, self.stored)

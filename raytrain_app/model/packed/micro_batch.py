@@ -12,7 +12,7 @@ from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels, Spans
 from raytrain_app.model.packed.mixers.sequences import Sequences
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.slices import Slices
 from raytrain_app.parallel.transfer import to_device
 
@@ -30,7 +30,7 @@ class TokenValues:
     owners: np.ndarray  # [values]: the index of the target's example in the micro-batch
     positions: np.ndarray  # [values]: the index of the target in its example's `next_tokens`
     examples: int
-    context: Peers
+    context: ContextParallelGroup
 
     def sum_by_example(self, values: torch.Tensor | None = None) -> torch.Tensor:
         """Sums the values, or others in their order, by example and over all context-parallel ranks: [examples]."""
@@ -58,7 +58,7 @@ class MicroBatch:
     entries: np.ndarray  # the index in `targets`
     positions: np.ndarray  # the index in the example's `next_tokens`
     pack: Pack
-    peers: Peers
+    peers: ContextParallelGroup
     sequences: Sequences  # the examples of a decoder, for the layers that need them whole
     pending: PendingInputs | None = None
 
@@ -78,7 +78,7 @@ class Collator(ABC):
     config: Any
     example_class: type[Example]
     device: torch.device
-    peers: Peers = field(default_factory=Peers)
+    peers: ContextParallelGroup = field(default_factory=ContextParallelGroup)
     kernels: Kernels = PORTABLE
     share_prefixes: bool = False
     keep_tails: bool = False  # every token counts in a mixture's load and balancing loss, even after the last target
@@ -111,7 +111,7 @@ class Collator(ABC):
 
     def _in_slice(self, slices: Slices) -> np.ndarray:
         """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""
-        held = slices.indices(self.peers.held)
+        held = slices.indices(self.peers.local_ranks)
         in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
         in_slice[held] = np.arange(len(held))
         return in_slice
@@ -121,7 +121,7 @@ class Collator(ABC):
 
     def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
         """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""
-        return self._tensor(np.concatenate([*by_example, [0]])[slices.indices(self.peers.held)]).unsqueeze(0)
+        return self._tensor(np.concatenate([*by_example, [0]])[slices.indices(self.peers.local_ranks)]).unsqueeze(0)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)

@@ -15,7 +15,7 @@ from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import meta_model, random_model
 from raytrain_app.model.parts import attention_layers
 from raytrain_app.model.verify.narrowing import VOCABULARY, narrow_configs, shallow
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 
 _ROWS = (23, 7, 13)
 _MOST_PARAMETERS = 400_000_000
@@ -142,8 +142,10 @@ def _difference(model: Any, examples: list[Example], expected: dict[str, torch.T
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
     root, kind = kind_of(model.config).root(model, packed=True), kind_of(model.config)
     root.skip_unread_tokens()
-    for how, peers in (("packed", Peers()), ("split", Peers(2, held=(0, 1))))[: 1 if kind.cannot_split else 2]:
-        share = peers.count > 1 and kind.can_share_prefixes
+    for how, peers in (("packed", ContextParallelGroup()), ("split", ContextParallelGroup(2, local_ranks=(0, 1))))[
+        : 1 if kind.cannot_split else 2
+    ]:
+        share = peers.size > 1 and kind.can_share_prefixes
         batch = kind_of(model.config).collator(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:

@@ -27,6 +27,8 @@ from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.storage.location import Location, storage_errors
 
+_RENAMED_STATS = {"closers": "stop_strings", "findings": "warnings", "inner_ids": "special_ids_inside_replies"}
+
 
 class EarlierCache:
     """A token cache file of the earlier schema, whose tokens have the hash that a run recorded."""
@@ -34,7 +36,8 @@ class EarlierCache:
     def __init__(self, reader: pa.RecordBatchFileReader, fingerprint: str) -> None:
         self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
         summary = json.loads(reader.get_batch_with_custom_metadata(len(self._batches) - 1)[1][b"summary"])
-        self._stats = DataStats(**(summary.get("stats") or summary["tally"]))
+        stored_stats = summary.get("stats") or summary["tally"]
+        self._stats = DataStats(**{_RENAMED_STATS.get(name, name): value for name, value in stored_stats.items()})
         self.fingerprint = fingerprint
         self.is_the_one = summary["fingerprint"] == fingerprint and self._hashed() == fingerprint
 

@@ -44,7 +44,11 @@ class StoredTokens:
             if earlier is None:  # the data has changed, which the run's identity reports
                 return today
             # The earlier tokens may end a reply with one that must not stop the model.
-            stats = replace(earlier.stats, closers=today.stats.closers, inner_ids=today.stats.inner_ids)
+            stats = replace(
+                earlier.stats,
+                stop_strings=today.stats.stop_strings,
+                special_ids_inside_replies=today.stats.special_ids_inside_replies,
+            )
             return replace(earlier, stats=stats)
         if int(recorded.split()[0]) not in (today.stats.kept + today.stats.left_out, len(today.examples)):
             return today

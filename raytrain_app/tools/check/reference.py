@@ -26,7 +26,7 @@ from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.model.verify import packing as probe
 from raytrain_app.objectives.outputs import TokenLoss
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.training.spec import RunSpec
 
 _FP16_SCALE = 1024
@@ -96,7 +96,7 @@ class PlainOutputs:
         values = -F.cross_entropy(self._target_logits(self.model), self.targets.ids, reduction="none")
         positions = [np.flatnonzero(example.next_tokens() != IGNORED) for example in self.examples]
         owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
-        return TokenValues(values.double(), owners, np.concatenate(positions), len(positions), Peers())
+        return TokenValues(values.double(), owners, np.concatenate(positions), len(positions), ContextParallelGroup())
 
     def token_loss(self, scale: float, loss: TokenLoss | None = None) -> torch.Tensor:
         if loss is None:

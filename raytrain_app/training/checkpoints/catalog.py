@@ -23,7 +23,7 @@ Files = dict[str, tuple[int, int]]  # each file's size and CRC-32
 
 
 @dataclass(frozen=True)
-class Manifest:
+class CheckpointManifest:
     run: str  # Record.id
     step: int
     workers: int
@@ -37,7 +37,7 @@ class Manifest:
     batches: dict[str, Any] = field(default_factory=dict)  # the state of the batch source, written only if it has any
 
 
-_MANIFEST = TypeAdapter(Manifest)
+_MANIFEST = TypeAdapter(CheckpointManifest)
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Checkpoint:
     location: Location
     step: int
     attempt: str
-    manifest: Manifest | None = None
+    manifest: CheckpointManifest | None = None
     damage: str | None = None
 
-    def commit(self, manifest: Manifest) -> None:
+    def commit(self, manifest: CheckpointManifest) -> None:
         if damage := _size_damage(manifest.files, {name: info.size for name, info in self.location.listing().items()}):
             raise OSError(f"after writing, {damage}")
         content = {"format": FORMAT, **asdict(manifest)}

@@ -13,7 +13,7 @@ from raytrain_app.errors import RunError
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.reporting.events import Notice, Saved, Stopped
 from raytrain_app.training.batches import BatchSource
-from raytrain_app.training.checkpoints.catalog import Manifest
+from raytrain_app.training.checkpoints.catalog import CheckpointManifest
 from raytrain_app.training.checkpoints.store import TRIES, Store
 from raytrain_app.training.metrics.history import History, is_due
 from raytrain_app.training.optim.step import LossScale, Updater
@@ -162,10 +162,10 @@ class Checkpointer:
             self._pruned_step = self._saved_step
             self._background.submit(self._store.prune, history.best_first())
 
-    def _manifest(self, history: History) -> Manifest:
+    def _manifest(self, history: History) -> CheckpointManifest:
         spec, scale = self._worker.spec, self._updater.loss_scale
         base = spec.source.files
-        return Manifest(
+        return CheckpointManifest(
             run=spec.record.id,
             step=history.step,
             workers=self._worker.mesh.workers,

@@ -15,7 +15,7 @@ from raytrain_app.reporting.events import Notice
 from raytrain_app.runs import attempts
 from raytrain_app.runs.folder import to_json
 from raytrain_app.storage.location import Location, cause_of
-from raytrain_app.training.checkpoints.catalog import METRICS, UNFINISHED, Catalog, Checkpoint, Manifest
+from raytrain_app.training.checkpoints.catalog import METRICS, UNFINISHED, Catalog, Checkpoint, CheckpointManifest
 from raytrain_app.training.checkpoints.tensors import TensorReader, write_tensors
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
@@ -36,7 +36,7 @@ class Store:
     def new(self, step: int) -> Checkpoint:
         return self._catalog.new(step, self._attempt.name)
 
-    def write(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> list[str]:
+    def write(self, state: dict[str, Any], manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]) -> list[str]:
         """Returns why each try failed, the same on every rank. `TRIES` reasons mean that the save failed."""
         with suppress(OSError):  # the write will find that too, and is tried again
             on_rank_zero(self._attempt.refuse_if_replaced, self._group)
@@ -46,7 +46,9 @@ class Store:
             time.sleep(len(causes) % TRIES)
         return causes
 
-    def _write_once(self, state: dict[str, Any], manifest: Manifest, lines: Sequence[dict[str, Any]]) -> str | None:
+    def _write_once(
+        self, state: dict[str, Any], manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]
+    ) -> str | None:
         checkpoint = self.new(manifest.step)
         written, error = write_tensors(state, checkpoint.location, self._group)
         outcomes = all_gather_objects((written, cause_of(error) if error else None), self._group)

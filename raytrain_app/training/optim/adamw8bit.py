@@ -29,7 +29,7 @@ class AdamW8bit(AdamW):
         return self if len(shape) > 1 and shape[-1] >= _BLOCK and role != "embedding" else AdamW(self.betas, self.eps)
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return _Optimizer(groups, {"betas": self.betas, "eps": self.eps})
+        return _AdamW8bitOptimizer(groups, {"betas": self.betas, "eps": self.eps})
 
     def initial_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
@@ -42,7 +42,7 @@ class AdamW8bit(AdamW):
         return {"step": torch.zeros(()), **codes, **scales}
 
 
-class _Optimizer(torch.optim.Optimizer):
+class _AdamW8bitOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for parameter in group["params"]:

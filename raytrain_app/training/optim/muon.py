@@ -32,13 +32,13 @@ class Muon:
         return self if role == "hidden" else AdamW(self.betas, self.eps)
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return _Optimizer(groups, {})
+        return _MuonOptimizer(groups, {})
 
     def initial_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"momentum_buffer": torch.zeros_like(parameter)}
 
 
-class _Optimizer(torch.optim.Optimizer):
+class _MuonOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             # torch always orthogonalises in bf16, whose rounding would be most of what differs between fp32 layouts.

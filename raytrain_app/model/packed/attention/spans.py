@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.opaque import handle_of
 from raytrain_app.parallel.slices import FILLER, Slices
 from raytrain_app.parallel.transfer import to_device
@@ -111,7 +111,7 @@ class Spans:
         queries: Slices,
         keys: Slices,
         causal: bool,
-        peers: Peers,
+        peers: ContextParallelGroup,
         device: torch.device,
         kernels: Kernels = PORTABLE,
         prefixes: Sequence[tuple[range, ...]] = (),  # by example, the key ranges of its shared prefix
@@ -125,16 +125,16 @@ class Spans:
         self.positions = positions
         self.full: tuple[torch.Tensor, Spans] | None = None  # some queries, and the spans that they use instead
         members = []
-        for piece in (piece for peer in peers.held for piece in queries.pieces[peer]):
+        for piece in (piece for peer in peers.local_ranks for piece in queries.pieces[peer]):
             example = keys.examples[sources[piece.example] if sources else piece.example]
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
             prefix = prefixes[piece.example] if prefixes else ()
             shared = sum(map(len, prefix))
             members.append(Span(range(shared + piece.positions.start, shared + piece.positions.stop), (*prefix, seen)))
         self._peers = peers
-        self._pack_order = to_device(keys.pack_order(), device) if peers.count > 1 else None
+        self._pack_order = to_device(keys.pack_order(), device) if peers.size > 1 else None
         # A compiled block may read only tensors and numbers, and the same ones for every pack of a run.
-        may_overlap = bool(prefixes) or peers.count > 1 or len(keys.examples) < len(queries.examples)
+        may_overlap = bool(prefixes) or peers.size > 1 or len(keys.examples) < len(queries.examples)
         if chunk:
             self.in_chunks: Spans = copy(self)
             self.in_chunks._hold([part for span in members for part in span.in_chunks(chunk)], may_overlap, device)

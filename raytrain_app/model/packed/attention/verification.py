@@ -9,7 +9,7 @@ import torch
 from raytrain_app.errors import first_line
 from raytrain_app.model.packed.attention import bucketed, fused, portable
 from raytrain_app.model.packed.attention.spans import Kernels, Scoring, Spans
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.slices import Slices
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Spans, Scoring], torch.Tensor]
@@ -63,7 +63,15 @@ def _case(
     slices = Slices.of(_LENGTHS, peers)
     generator = torch.Generator().manual_seed(0)
     prefixes = [(), (range(40),), (range(9),)] if causal and peers > 1 else ()
-    spans = Spans(slices, slices, causal, Peers(peers, held=(peers - 1,)), device, Kernels(True, True), prefixes)
+    spans = Spans(
+        slices,
+        slices,
+        causal,
+        ContextParallelGroup(peers, local_ranks=(peers - 1,)),
+        device,
+        Kernels(True, True),
+        prefixes,
+    )
     queries, keys = (len(slices.indices([0])), _HEADS, head_dim), (sum(_LENGTHS), _KEY_HEADS, head_dim)
     tensors = [torch.randn(shape, generator=generator) for shape in (queries, keys, keys, queries)]
     return spans, [tensor.to(device, dtype).requires_grad_() for tensor in tensors]

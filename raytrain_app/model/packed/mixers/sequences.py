@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.exchange import all_to_all, repeat_rows
 from raytrain_app.parallel.slices import Slices
 from raytrain_app.parallel.transfer import to_device
@@ -24,16 +24,16 @@ MOST_PADDING = {"cpu": 48, "cuda": 1024}
 class Route:
     """Fetches rows from this rank and its context peers."""
 
-    peers: Peers
+    peers: ContextParallelGroup
     outgoing: Tensor  # this rank's rows that the peers want, peer by peer
     sent: list[int]
     received: list[int]
     order: Tensor  # puts the received rows into the order that this rank wants
 
     @classmethod
-    def of(cls, wanted: Sequence[Indices], peers: Peers, device: torch.device) -> "Route":
+    def of(cls, wanted: Sequence[Indices], peers: ContextParallelGroup, device: torch.device) -> "Route":
         """Plans a fetch. For each peer, `wanted` has [rows, 2]: the peer that holds each row, and its index there."""
-        rank = peers.held[0] if peers.group else 0
+        rank = peers.local_ranks[0] if peers.group else 0
         outgoing = [rows[rows[:, 0] == rank, 1] for rows in wanted]
         holders = wanted[rank][:, 0]
         received = np.bincount(holders, minlength=len(wanted)).tolist()
@@ -87,14 +87,16 @@ class Sequences:
     Nothing is worked out until a mixer asks. This is not a dataclass, or FSDP would search it for tensors.
     """
 
-    def __init__(self, slices: Slices, places: Sequence[Indices], peers: Peers, device: torch.device) -> None:
+    def __init__(
+        self, slices: Slices, places: Sequence[Indices], peers: ContextParallelGroup, device: torch.device
+    ) -> None:
         """`places` has, for each example, its tokens' indices in the pack."""
         self._slices, self._places, self._peers, self._device = slices, places, peers, device
 
     @cached_property
     def in_slice(self) -> tuple[Indices, Indices]:
         """Every example's every token in this rank's slice: the example's index, and the token's in the slice."""
-        held = self._slices.indices(self._peers.held)
+        held = self._slices.indices(self._peers.local_ranks)
         rows = np.full(self._slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
         rows[held] = np.arange(len(held))
         rows = rows[np.concatenate(self._places)]
@@ -104,7 +106,7 @@ class Sequences:
     @cached_property
     def lengths(self) -> list[int]:
         """The lengths of this rank's examples, longest first."""
-        return list(map(len, self._dealt[self._peers.held[0] if self._peers.group else 0]))
+        return list(map(len, self._dealt[self._peers.local_ranks[0] if self._peers.group else 0]))
 
     @cached_property
     def batches(self) -> Batches:
@@ -127,7 +129,7 @@ class Sequences:
     @cached_property
     def _sliced(self) -> list[Indices]:
         """The tokens of each process's slice. A filler token is -1."""
-        peers = range(self._peers.count)
+        peers = range(self._peers.size)
         return [self._slices.indices(held) for held in ([[peer] for peer in peers] if self._peers.group else [peers])]
 
     @cached_property

@@ -40,7 +40,9 @@ def initial_bytes(experts: Any, name: str, read: Callable[[str], Tensor]) -> Ten
 def nf4_grouped_linear(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     """Computes `grouped_linear` with one of the module's matrices."""
     stored = (getattr(experts, name + CODES), getattr(experts, name + SCALES))
-    return _Product.apply(rows, ends, *stored, experts.matrix_shapes[name], experts.scale_dtype, is_in_by_out(experts))
+    return _GroupedNf4Product.apply(
+        rows, ends, *stored, experts.matrix_shapes[name], experts.scale_dtype, is_in_by_out(experts)
+    )
 
 
 def _product_shape(rows: Tensor, *rest: Any) -> Tensor:
@@ -63,7 +65,7 @@ def _product(
     return product(rows, values[:, : math.prod(shape)].reshape(len(codes), *shape), ends, in_by_out)
 
 
-class _Product(torch.autograd.Function):
+class _GroupedNf4Product(torch.autograd.Function):
     """Each pass dequantises the matrices anew, and drops them."""
 
     @staticmethod

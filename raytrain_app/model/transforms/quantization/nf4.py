@@ -33,7 +33,7 @@ class Nf4Linear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         shape = [self.out_features, self.in_features]
-        output = _Product.apply(inputs, self.codes, self.scales, shape, self.scale_dtype)
+        output = _Nf4Product.apply(inputs, self.codes, self.scales, shape, self.scale_dtype)
         return output if self.bias is None else output + self.bias
 
     @property
@@ -121,7 +121,7 @@ def _product(
     return output.view(*inputs.shape[:-1], shape[is_backward]).detach()  # or autograd would forbid changing it in place
 
 
-class _Product(torch.autograd.Function):
+class _Nf4Product(torch.autograd.Function):
     """Computes `inputs @ weight.T`. Each pass dequantises the weight anew, and drops it."""
 
     @staticmethod

@@ -32,7 +32,7 @@ class Quantized:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PublishedWeights:
     stored: Mapping[str, Tensor]  # meta tensors
     read: Read
     settings: Mapping[str, Any]  # quantization_config
@@ -40,7 +40,7 @@ class Checkpoint:
     has_conv1d: bool
 
 
-def _bnb_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
+def _bnb_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
     def dequantize(key: str, parts: list[str]) -> Tensor:
         library = bitsandbytes()
         state = library.QuantState.from_dict({part: checkpoint.read(part) for part in parts}, torch.device("cpu"))
@@ -56,7 +56,7 @@ def _bnb_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
             yield Quantized(key, shape, [key, *parts], partial(dequantize, key, parts))
 
 
-def _fp8_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
+def _fp8_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
     def dequantize(key: str) -> Tensor:
         stored, scales = checkpoint.read(key), checkpoint.read(key + _FP8_SCALE)
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()  # E8M0 as bytes
@@ -75,7 +75,7 @@ def _fp8_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
             yield Quantized(key, tuple(tensor.shape), parts, partial(dequantize, key))
 
 
-def _mxfp4_weights(checkpoint: Checkpoint) -> Iterator[Quantized]:
+def _mxfp4_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def dequantize(parts: list[str], shape: tuple[int, ...]) -> Tensor:
@@ -113,7 +113,7 @@ def refuse_unknown_format(settings: Any, location: str) -> None:
         )
 
 
-def quantized_weights(checkpoint: Checkpoint) -> list[Quantized]:
+def quantized_weights(checkpoint: PublishedWeights) -> list[Quantized]:
     return list(_FORMATS[format_of(checkpoint.settings)](checkpoint))
 
 
