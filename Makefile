@@ -8,9 +8,14 @@ OLDEST := $(abspath $(VENV))/oldest
 WHEELS ?= .wheels
 HOST_PYTHON_VERSION ?= 3.12
 RESULTS ?= gpu-results.json
+REPORTS ?= build/test-reports
+PARALLEL := -q -n 2 --dist worksteal --durations 20
+# pip's wheels would load the system's C++ library first, which may be too old for that environment's torch.
+XLA_PYTEST := LD_PRELOAD=$(XLA)/lib/libstdc++.so.6 RAYTRAIN_FSDP_PYTHON=$(BIN)/python \
+  $(XLA)/bin/pytest $(PARALLEL) tests/backends/xla
 NOTE := $$($(BIN)/python -c 'import json; print(json.loads(input())["note"])' < jobs/data/notes-eval.jsonl)
 
-.PHONY: install quickstart test test-all test-long test-xla test-oldest gpu-wheels gpu-proof lint kuberay
+.PHONY: install quickstart test test-all test-release environments test-xla test-oldest gpu-wheels gpu-proof lint kuberay
 
 install: $(INSTALLED)
 
@@ -27,13 +32,18 @@ quickstart: $(INSTALLED)
 	@printf '\nAfter:\n'; $(BIN)/raytrain generate "$(RUNS)/quickstart" "$(NOTE)"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not long and not gpu and not xla'
+	$(BIN)/pytest $(PARALLEL) -m 'not slow and not release and not gpu and not xla'
 
-test-all: test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or gpu'
+# One session, so that the rank pools and the tiny models are made once. The GPU tests run in their CPU mode.
+test-all: $(INSTALLED)
+	RAYTRAIN_GPU_TESTS_ON=cpu $(BIN)/pytest $(PARALLEL) -m 'not release and not xla' --junitxml $(REPORTS)/all.xml
 
-test-long: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m long
+# All that CI leaves out.
+test-release: $(INSTALLED) $(XLA)/.installed
+	RAYTRAIN_GPU_TESTS_ON=cpu $(BIN)/pytest $(PARALLEL) -m 'release and not xla' --junitxml $(REPORTS)/release.xml
+	$(XLA_PYTEST) -m 'xla and release' --junitxml $(REPORTS)/release-xla.xml
+
+environments: $(OLDEST)/.installed
 
 # torch_xla needs torch 2.9, and conda-forge has that without CUDA's gigabytes.
 $(XLA)/.installed: pyproject.toml constraints.txt | $(INSTALLED)
@@ -44,10 +54,8 @@ $(XLA)/.installed: pyproject.toml constraints.txt | $(INSTALLED)
 	$(XLA)/bin/pip install --quiet --constraint $(XLA)/constraints.txt --editable '.[images,xla]' pytest pytest-xdist
 	touch $@
 
-# pip's wheels would load the system's C++ library first, which may be too old for that torch.
 test-xla: $(XLA)/.installed
-	LD_PRELOAD=$(XLA)/lib/libstdc++.so.6 RAYTRAIN_FSDP_PYTHON=$(BIN)/python \
-	  $(XLA)/bin/pytest -q -n 2 --dist worksteal -m xla tests/backends/xla
+	$(XLA_PYTEST) -m 'xla and not release' --junitxml $(REPORTS)/xla.xml
 
 # The lowest releases that pyproject.toml allows, laid over that environment's torch 2.9.
 $(OLDEST)/.installed: pyproject.toml | $(XLA)/.installed

@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,6 +25,30 @@ from tests.support.hosts import Network
 from tests.support.jobs import UNEQUAL, job_dict, token_rows
 from tests.support.models import FAMILIES, is_pair, save_model
 from tests.support.ranks import close_pools
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Spreads the cases of a test marked `cases(fast=N, ci=M)` over `make test`, `test-all` and `test-release`."""
+    for _, group in groupby(sorted(items, key=_test_of), _test_of):
+        cases = list(group)
+        marker = cases[0].get_closest_marker("cases")
+        if marker is None:
+            continue
+        in_ci = _evenly_spaced(cases, marker.kwargs.get("ci", len(cases)))
+        fast = _evenly_spaced(in_ci, marker.kwargs.get("fast", 0))
+        for case in cases:
+            if case not in fast:
+                case.add_marker("slow" if case in in_ci else "release")
+
+
+def _test_of(item):
+    return item.nodeid.partition("[")[0]
+
+
+def _evenly_spaced(cases, count):
+    """Starts with the first case. Any more include the last."""
+    return [cases[round(at * (len(cases) - 1) / max(1, count - 1))] for at in range(count)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,6 @@
 """`pytest -m gpu`. These need CUDA, but neither Ray nor datasets. Layouts run as far as there are GPUs.
 
-With RAYTRAIN_GPU_TESTS_ON=cpu they are rehearsed on one CPU worker.
+With RAYTRAIN_GPU_TESTS_ON=cpu they are rehearsed on one CPU worker, as `make test-all` does.
 """
 
 import os
@@ -26,7 +26,7 @@ from tests.training.test_prefixes import NESTED
 
 DEVICE = os.environ.get("RAYTRAIN_GPU_TESTS_ON", "cuda")
 GPUS = torch.cuda.device_count() if DEVICE == "cuda" else 1
-LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)]
+LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)] if DEVICE == "cuda" else [(1, 1)]
 
 
 def on_gpus(test):
@@ -38,6 +38,7 @@ def needs(workers):
         pytest.skip(f"needs {workers} GPUs")
 
 
+@pytest.mark.cases(ci=2)
 @on_gpus
 @pytest.mark.parametrize("dtype", HALF.values())
 @pytest.mark.parametrize("head_dim", [16, 64, 128])
@@ -47,6 +48,7 @@ def test_the_fast_kernels_agree_with_the_portable_one(dtype, head_dim):
     assert faults == {"bucketed": None} | ({"flash": None, "flash_sinks": None} if has_flash else {})
 
 
+@pytest.mark.cases(ci=2)
 @on_gpus
 @pytest.mark.parametrize("settings", [[], [LORA], ["parallel.offload=true", "train.recompute=all"]], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "mistral", "gemma2"])
@@ -56,6 +58,7 @@ def test_fp32_equals_the_reference(job_for, family, workers, context, settings):
     assert_step_is_exact(workers, job_for(family), f"parallel.context={context}", *settings, device=DEVICE)
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "nemotron-h", "gpt-oss-8", "llama4"])
 @pytest.mark.parametrize(("workers", "context"), LAYOUTS)
@@ -65,6 +68,7 @@ def test_hybrids_and_divided_experts_equal_the_reference(job_for, family, worker
     assert_step_is_exact(workers, job_for(family), *layout, device=DEVICE)
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("settings", [[], ["parallel.offload=true", "train.recompute=all"]], ids=str)
 @pytest.mark.parametrize(("workers", "context"), LAYOUTS)
@@ -73,6 +77,7 @@ def test_qlora_equals_the_reference(job_for, workers, context, settings):
     test_qlora.assert_step_is_exact(workers, job_for("llama"), f"parallel.context={context}", *settings, device=DEVICE)
 
 
+@pytest.mark.cases(ci=2)
 @on_gpus
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("kind", ["adamw8bit", "muon"])
@@ -84,6 +89,7 @@ def test_an_optimizer_trains_as_it_does_on_the_cpu(tmp_path, kind, offload):
     assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3) and run.losses[-1] < 0.99 * run.losses[0]
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("precision", HALF)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "t5"])
@@ -97,6 +103,7 @@ def test_half_precision_is_about_as_near_as_autocast(job_for, family, workers, c
     assert_as_near_as_autocast(job, step, precision)
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("settings", [[], [LORA], ["parallel.offload=true"]], ids=str)
 def test_a_whole_run_uses_the_fused_kernel_and_exports_what_it_trained(job_for, settings):
@@ -111,6 +118,7 @@ def test_a_whole_run_uses_the_fused_kernel_and_exports_what_it_trained(job_for, 
     assert run.metrics["eval_loss"] == pytest.approx(exported.item(), rel=1e-2)
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("settings", [[], [LORA], ["parallel.offload=true"]], ids=str)
 def test_a_run_resumes_from_a_background_save_and_from_a_blocking_one(job_for, settings):
@@ -123,6 +131,7 @@ def test_a_run_resumes_from_a_background_save_and_from_a_blocking_one(job_for, s
     assert "Resuming after step 4" in run.notices and run.losses == pytest.approx(unbroken.losses, rel=1e-4)
 
 
+@pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -170,7 +179,7 @@ def test_nothing_but_the_update_waits_for_the_gpu_and_saves_are_pinned(job_for, 
     assert on_ranks(1, steps_that_may_not_wait, spec, device=DEVICE) == [True]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_gpu_tests_are_collected_without_ray_or_datasets(pytestconfig):
     hide = "import sys, pytest; sys.modules.update(ray=None, datasets=None); "
     command = [sys.executable, "-c", hide + "sys.exit(pytest.main(['-m', 'gpu', '--collect-only', '-q']))"]

@@ -16,7 +16,7 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_works(route, job_for, tmp_path, pytestconfig):
     source = tmp_path / "source"

@@ -59,6 +59,7 @@ def test_rows_in_a_list_or_a_dataset_give_the_tokens_of_the_same_rows_in_a_file(
             api._with_rows(job, (), {"data.train": rows})
 
 
+@pytest.mark.slow
 def test_a_job_names_metrics_in_a_module_that_only_the_driver_has(job_for, tmp_path, monkeypatch):
     (tmp_path / "own_scoring.py").write_text(SCORING)
     monkeypatch.chdir(tmp_path)
@@ -100,7 +101,7 @@ class StopsAtAGoodScore(Callback):
         self.saves.append(step)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_callback_stops_a_run_on_a_metric_of_the_callers(job_for):
     def known(predictions, rows):
         return sum(text == answers[row["prompt"]] for text, row in zip(predictions, rows, strict=True))
@@ -126,7 +127,7 @@ with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scra
 """
 
 
-@pytest.mark.long
+@pytest.mark.release
 def test_the_sweep_finds_the_better_rate_and_stops_the_worse_early(job_for, tmp_path):
     job = job_for("llama", rows=ROWS) | {"eval": {"every": 20}}
     job["data"]["eval"], job["train"]["steps"] = job["data"]["train"], 300

@@ -59,6 +59,7 @@ def test_the_preview_and_the_plan_count_what_an_epoch_trains_on(mixed):
     assert spec.job.train.steps == 3 == plan(mixed).steps
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_on_other_workers_but_not_with_other_shares(mixed):
     unbroken = train_on(1, mixed, "name=unbroken", "train.epochs=2")
     assert len(train_on(2, mixed, "train.epochs=2", task=StopAfter(2)).lines) == 2
@@ -85,6 +86,7 @@ def test_following_each_errors_advice_never_loses_a_source(job_for, files):
     assert spec_of(job).train.rows_by_source() == (3, 20)
 
 
+@pytest.mark.slow
 def test_named_eval_sources_are_also_reported_alone(job_for, files):
     job = job_for("llama", rows=CHATS) | {"eval": {"metrics": ["exact_match"], "max_new_tokens": 12}}
     job["data"]["eval"] = [{"path": files[0], "name": "chats"}, {"path": files[1], **SUMS, "limit": 5, "name": "sums"}]

@@ -114,6 +114,7 @@ def test_install_asks_ray_for_the_dependencies_and_the_extras_that_the_job_uses(
         assert asked == {Requirement(line).name for line in declared["dependencies"] + extras["images"] + more}
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_named(job_for, tmp_path):
     job = write_job(tmp_path / "job.yaml", job_for("llama"))
     for address, code, message in (
@@ -125,7 +126,7 @@ def test_a_wrong_address_is_named(job_for, tmp_path):
         assert done.returncode == code and message in done.stderr and "hunter2" not in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_both_commands_on_a_head_and_two_nodes_that_share_only_minio(network, project, job_for, tmp_path):
     auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.token}
     as_on_debian = ({"/etc/hosts": f"127.0.0.1 localhost\n127.0.1.1 host{number}\n"} for number in (1, 2, 3))

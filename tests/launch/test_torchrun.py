@@ -52,6 +52,7 @@ def test_it_trains_and_evaluates_without_ray_and_says_each_thing_once(job_for, t
     assert done.returncode and done.stderr.count("seed: was 0, now 1") == 1
 
 
+@pytest.mark.release
 def test_two_nodes_whose_names_mean_127_0_1_1_still_meet(network):
     """gloo would listen there. Only joining is tried, since the rehearsals train on several nodes."""
     script = (
@@ -68,6 +69,7 @@ def test_two_nodes_whose_names_mean_127_0_1_1_still_meet(network):
         node.wait_for("heard 42")
 
 
+@pytest.mark.release
 def test_a_hangup_saves_though_nothing_can_be_printed(job_for, tmp_path):
     marked, metrics = Marked(GLOO_SOCKET_IFNAME=LOOPBACK), tmp_path / "runs/job/metrics.jsonl"
     command = command_for("train", write_job(tmp_path / "job.yaml", job_for("llama")), "train.steps=1000000", workers=1)
@@ -82,6 +84,7 @@ def test_a_hangup_saves_though_nothing_can_be_printed(job_for, tmp_path):
     assert kept_steps(metrics.parent) == [len(read_lines(metrics))]
 
 
+@pytest.mark.release
 def test_stop_reaches_it_through_object_storage_and_every_rank_exits_with_0(job_for, s3, tmp_path):
     job, run = write_job(tmp_path / "job.yaml", job_for("llama")), s3("runs/job")
     command = command_for("train", job, "train.steps=1000000", f"storage={s3('runs')}")

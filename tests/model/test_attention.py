@@ -14,7 +14,7 @@ from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention import bucketed, buckets, fused, portable, verification
 from raytrain_app.model.packed.attention.spans import Kernels, Scoring, Spans
 from raytrain_app.model.transforms.experts import fused_experts
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.slices import Slices
 from tests.support import reference
 from tests.support.cuda_branch import dense, dense_varlen, flash_on_cpu
@@ -51,7 +51,7 @@ def assert_kernel_is_right(attend, peers, causal, window=None, cap=None, biased=
     slices, actual = Slices.of(LENGTHS, peers), torch.zeros_like(expected)
     for peer in range(peers):
         held = torch.from_numpy(slices.indices([peer]))
-        spans = Spans(slices, slices, causal, Peers(peers, (peer,)), CPU, ALL, chunk=chunk)
+        spans = Spans(slices, slices, causal, ContextParallelGroup(peers, (peer,)), CPU, ALL, chunk=chunk)
         scoring = Scoring(0.4, 0.0, window, cap, table if biased else None, table[0] * 2 if has_sinks else None)
         output = attend(q[held], k, v, spans.in_chunks if chunk else spans, scoring)
         actual = actual.index_add(0, held[held >= 0], output[held >= 0])
@@ -103,14 +103,16 @@ def test_the_fused_kernels_index_arithmetic(flash, peers, options):
 def test_the_fused_kernel_takes_a_bidirectional_window_only_over_whole_examples(flash):
     assert_kernel_is_right(fused.attend, 1, causal=False, window=4)
     slices, query = Slices.of(LENGTHS, 2), torch.zeros(1, 2, 8, dtype=torch.bfloat16)
-    assert not fused.serves(query, query, Spans(slices, slices, False, Peers(2), CPU, ALL), Scoring(1.0, window=4))
+    assert not fused.serves(
+        query, query, Spans(slices, slices, False, ContextParallelGroup(2), CPU, ALL), Scoring(1.0, window=4)
+    )
 
 
 @pytest.mark.parametrize("attend", [portable.attend, fused.attend, bucketed.attend])
 @pytest.mark.parametrize("own", [3, 600])
 def test_a_span_may_attend_to_several_ranges(attend, own):
     slices = Slices.of([6, own], 1)
-    spans = Spans(slices, slices, True, Peers(), CPU, ALL, prefixes=[(), (range(4),)])
+    spans = Spans(slices, slices, True, ContextParallelGroup(), CPU, ALL, prefixes=[(), (range(4),)])
     q, k, v = torch.randn(3, 6 + own, 2, 8)
     allowed = torch.ones(6 + own, 6 + own).tril().bool()
     allowed[6:, 4:6] = False
@@ -121,7 +123,7 @@ def test_a_span_may_attend_to_several_ranges(attend, own):
 @pytest.mark.parametrize("attend", [fused.attend, bucketed.attend])
 def test_the_gradients_of_a_prefix_that_1024_examples_share_are_summed_in_fp32(attend):
     slices = Slices.of([2] + [1] * 1024, 1)
-    spans = Spans(slices, slices, True, Peers(), CPU, ALL, prefixes=[()] + [(range(2),)] * 1024)
+    spans = Spans(slices, slices, True, ContextParallelGroup(), CPU, ALL, prefixes=[()] + [(range(2),)] * 1024)
     q, k, v = (torch.zeros(1026, 1, 8, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
     with flash_on_cpu():
         attend(q, k, v, spans, Scoring(1.0)).sum().backward()
@@ -134,7 +136,7 @@ def test_bucketed_dropout_drops_its_rate_anew_in_each_call_and_follows_torchs_se
         return [bucketed.attend(zeros, zeros, one_hot, spans, Scoring(1.0, dropout=0.25)) for _ in range(2)]
 
     slices, zeros, one_hot = Slices.of([200], 1), torch.zeros(200, 1, 200), torch.eye(200)[:, None]
-    spans = Spans(slices, slices, False, Peers(), CPU, ALL)
+    spans = Spans(slices, slices, False, ContextParallelGroup(), CPU, ALL)
     first, second = weights(0)
     assert first.unique().tolist() == pytest.approx([0, 1 / 150]) and torch.equal(first, weights(0)[0])
     for other in (second, weights(1)[0]):
@@ -193,7 +195,7 @@ def test_explicit_scores_are_not_kept_for_the_backward_pass():
     slices, kept = Slices.of([2000], 1), set()
     q, k, v = (torch.randn(2000, 2, 8, requires_grad=True) for _ in range(3))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.numel()) or t, lambda t: t):
-        portable.attend(q, k, v, Spans(slices, slices, True, Peers(), CPU), Scoring(0.4, dropout=0.1))
+        portable.attend(q, k, v, Spans(slices, slices, True, ContextParallelGroup(), CPU), Scoring(0.4, dropout=0.1))
     assert max(kept) <= q.numel()
 
 

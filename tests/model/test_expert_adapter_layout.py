@@ -36,6 +36,7 @@ def changes_in_3d_format(adapter, module, rank):
     return torch.stack([b[:, expert::count] @ a[expert * rank :][:rank] for expert in range(count)])
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss-8"])
 def test_the_adapter_read_in_that_format_gives_the_trained_model(tmp_path, family):
     base, rows = save_model(tmp_path / "base", family), token_rows()

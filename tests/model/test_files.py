@@ -69,7 +69,7 @@ def gated_hub(tiny, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_gated_model_is_refused_before_ray_starts_and_downloaded_once_with_a_token(gated_hub, job_for, tmp_path):
     env, downloads = gated_hub
     job = write_job(tmp_path / "job.yaml", job_for("llama"))

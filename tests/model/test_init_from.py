@@ -17,6 +17,7 @@ def job(job_for, tmp_path, monkeypatch):
     return job
 
 
+@pytest.mark.cases(fast=1, ci=4)
 @pytest.mark.parametrize(
     ("first", "second", "part"),
     [

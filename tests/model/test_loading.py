@@ -44,6 +44,7 @@ def assert_loads_as_from_pretrained(job, pair=False):
         assert loss == pytest.approx(reference.loss(expected, token_rows(pair=pair)[:1]).item(), rel=1e-5)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "gpt-neox", "mixtral", "t5", "flan-t5"])
 def test_every_rank_loads_what_from_pretrained_does(job_for, family):
     assert_loads_as_from_pretrained(job_for(family), pair="t5" in family)

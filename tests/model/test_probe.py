@@ -22,6 +22,7 @@ T5_XL = {"d_model": 2048, "d_ff": 5120, "num_layers": 24, "num_heads": 32, "deco
 FEW = {"num_hidden_layers": 4}
 
 
+@pytest.mark.cases(fast=3)
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [("llama", LLAMA_70B), ("t5", T5_XL), ("mt5", {}), ("gpt2", {}), ("gemma3_text", {"num_hidden_layers": 6})]

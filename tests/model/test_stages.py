@@ -49,6 +49,7 @@ def served_prompt(export):
     )
 
 
+@pytest.mark.slow
 def test_every_way_to_name_the_earlier_stage_gives_the_same_start(first, second, tmp_path):
     copied = shutil.copytree(first / "adapter", tmp_path / "published")
     prompt = "<|im_start|>system:\nBe brief.<|im_end|><|im_start|>user:\nsky?<|im_end|><|im_start|>assistant:\n"

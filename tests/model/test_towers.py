@@ -50,6 +50,7 @@ def layers_of(adapter):
     return {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in adapter if ".lora_" in key}
 
 
+@pytest.mark.cases(fast=1, ci=3)
 @pytest.mark.parametrize("model_type", WITH_TOWER)
 def test_a_full_run_is_exported_whole(job_of, model_type):
     job = job_of(model_type)
@@ -62,6 +63,7 @@ def test_a_full_run_is_exported_whole(job_of, model_type):
         assert reference.loss(model, ROWS).item() == pytest.approx(run.metrics[metric], rel=1e-5)
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize("model_type", ["gemma3", "llama4", "mistral3", "qwen3_5"])
 def test_an_adapter_is_on_the_language_model_under_the_whole_models_names(job_of, model_type):
     rows = [row | {"input_ids": [331, *row["input_ids"][1:]]} for row in ROWS]  # the added token

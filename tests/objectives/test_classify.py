@@ -51,6 +51,7 @@ def loss_for(job, settings=()):
     return partial(class_loss, files=files, images_in=folder, as_one_batch=BATCH in settings)
 
 
+@pytest.mark.cases(fast=2, ci=10)
 @pytest.mark.parametrize(
     ("family", "workers", "settings"),
     [
@@ -102,6 +103,7 @@ def stop_after_two_steps(spec, host):
     return host.events
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(("family", "settings"), [("bert", []), ("resnet", []), ("resnet", [BATCH]), ("vit", [])])
 def test_a_run_resumed_at_another_size_equals_the_reference_and_is_exported_whole(job_of, tmp_path, family, settings):
     job = job_of(family)
@@ -128,6 +130,7 @@ def test_a_run_resumed_at_another_size_equals_the_reference_and_is_exported_whol
     assert {int(value) for name, value in weights.items() if "tracked" in name} <= {4 if settings else 0}
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("family", "method"), [("distilbert", []), ("bert", [LORA]), ("llama", []), ("vit", [LORA])])
 def test_metrics_report_and_predictions_are_those_of_a_pipeline(job_of, tmp_path, family, method):
     from peft import PeftModel
@@ -216,6 +219,7 @@ def test_random_weights_need_only_a_config_and_are_the_same_in_every_layout(job_
     assert pipeline.image_processor.size["shortest_edge"] == 24 and len(pipeline(images.picture(0))) == 3
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("family", "settings"), [("resnet", [BATCH]), ("resnet", []), ("vit", []), ("bert", [])])
 def test_bf16_is_near_the_reference(job_of, family, settings):
     job = job_of(family)

@@ -105,6 +105,7 @@ def in_small_chunks(task, spec, host):
         return task(spec, host)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_run_equals_the_reference_on_one_three_and_four_workers(case, job_for, teachers):
     rows = rows_for(case.kind, case.family)
@@ -141,7 +142,7 @@ def test_a_run_equals_the_reference_on_one_three_and_four_workers(case, job_for,
         assert max(line["kl"] for line in run.lines) > 0.1, "a baseline of 0 would hide how it is taken"
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize("kind", ["dpo", "simpo", "orpo", "kto", "reward", "distill"])
 def test_a_killed_run_resumes_on_another_number_of_workers(kind, job_for, teachers):
     job = job_for("llama", rows=rows_for(kind, "llama"))

@@ -68,6 +68,7 @@ def test_a_named_reference_is_used_and_freed_and_is_part_of_the_run(job_for, oth
         train_on(1, job, *DPO)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "adapter"])
 def test_the_reference_is_the_earlier_run_in_init_from_also_for_a_later_evaluation(job_for, tmp_path, method):
     job = job_for("llama")
@@ -131,6 +132,7 @@ def test_a_short_run_scores_only_its_own_rows(job_for):
         assert on_ranks(1, counting, spec)[0][0] == 6
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])
 def test_a_lost_file_is_made_again_from_the_first_weights_not_the_checkpoint(job_for, damage):
     job = job_for("llama", rows=ROWS)

@@ -35,6 +35,7 @@ def served(model, tokenizer, prompt, reply):
     return model.eval()(input_ids=torch.tensor([tokens])).logits.item()
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize(
     ("family", "method"),
     [("llama-untied", []), ("gpt2", [LORA]), ("t5", [LORA]), ("llama", [LORA, "export.merge=false"])],
@@ -74,6 +75,7 @@ def test_a_text_that_ends_in_the_pad_token_is_scored_before_it(tmp_path):
     assert run.metrics["eval_margin"] == pytest.approx((sum(scores[::2]) - sum(scores[1::2])) / 3, rel=1e-4)
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "adapter"])
 def test_it_starts_from_a_supervised_run_is_exported_again_and_trains_on(job_for, tmp_path, method):
     job, pairs = job_for("llama-untied"), write_rows(tmp_path / "pairs.jsonl", ROWS)

@@ -73,6 +73,7 @@ def test_evaluation_stops_early_on_accuracy_and_the_report_and_card_show_it(tiny
     assert "DPO (beta 0.1, loss sigmoid)" in card and "16 pairs each" in card and "rewards/accuracies" in card
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("kind", "loss"), [("dpo", "sigmoid"), ("dpo", "ipo"), ("dpo", "hinge"), ("kto", None)])
 def test_five_steps_losses_and_rewards_agree_with_trl(job_for, tmp_path, kind, loss):
     """TRL takes KTO's baseline over a micro-batch, so it gets each step as one."""

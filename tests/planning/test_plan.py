@@ -22,6 +22,7 @@ def eight(tmp_path):
     return job | {"model": job["model"] | {"config": {"num_hidden_layers": 8}}}
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_a_config_and_writes_nothing(eight, tmp_path):
     job = write_job(tmp_path / "job.yaml", eight | {"storage": str(tmp_path / "runs")})
     done = raytrain("plan", job, "parallel={workers: 4, context: 2, shard: data}", "--json", "--device", "H100")
@@ -42,6 +43,7 @@ def test_steps_and_the_checkpoints_size_are_the_runs(job_for, method):
     assert 0 < tensors - planned.checkpoint_bytes < 2000 * 4 * 70  # a header for each tensor
 
 
+@pytest.mark.slow
 def test_much_data_is_sampled(job_for, monkeypatch):
     rows = [{"prompt": f"sky {number:04}?", "completion": "red " * (1 + number % 7)} for number in range(4000)]
     job = job_for("llama", rows=rows)
@@ -60,6 +62,7 @@ def test_long_rows_that_come_late_are_reckoned_with(job_for):
     assert [example.tokens for example in Workload.of_examples(spec.job, spec.train).heaviest] == [200] * 16
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_is_planned_at_its_real_size(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
     job = {"model": {"path": str(tmp_path)}, "data": {"train": "absent", "max_length": 2048}}
@@ -69,6 +72,7 @@ def test_a_mixture_of_experts_is_planned_at_its_real_size(tmp_path):
     assert not found.fits and "parallel.experts=8" in found.changes[0]["overrides"]
 
 
+@pytest.mark.slow
 def test_traffic_follows_the_groups_across_nodes(eight):
     def sent(*overrides):
         found = plan(eight, ["parallel={workers: 8, context: 2}", "cluster.workers_per_node=4", *overrides])
@@ -92,6 +96,7 @@ def test_auto_gives_up_speed_only_as_memory_runs_out(eight):
     assert plan(eight, [*overrides, "train.recompute=2"], device="H200").settings["train.recompute"] == 2
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("size", "workers", "device"), [("8B", 1, "10GiB"), ("70B", 1, "H100"), ("70B", 4, "24GiB")])
 def test_qlora_is_offered_when_nothing_else_fits_these_workers_and_it_fits(tmp_path, size, workers, device):
     job, settings = llama_job(tmp_path, size), [f"parallel.workers={workers}", "data.max_length=2048"]

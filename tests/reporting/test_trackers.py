@@ -79,6 +79,7 @@ def from_wandb(folder, name):
     return [(row["_step"], row[name]) for row in rows if name in row]
 
 
+@pytest.mark.slow
 def test_each_tracker_has_one_run_with_each_step_once(job):
     said, all_three = [], "report.trackers=[tensorboard, mlflow, wandb]"
     job["report"] = {"entity": "team", "tags": ["first", "second"]}
@@ -100,6 +101,7 @@ def test_each_tracker_has_one_run_with_each_step_once(job):
             assert [value for _, value in found] == pytest.approx(values, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_tensorboard_files_reach_object_storage(job, s3, tmp_path):
     trained = tracked(job, "report.trackers=[tensorboard]", f"storage={s3('runs')}", said=[])
     (name,) = (trained.folder / "tensorboard").listing()

@@ -21,7 +21,7 @@ from raytrain_app.model.load.source import resolve_source
 from raytrain_app.model.loss.chunked import CHUNK_LOGITS, FROZEN_CHUNK_LOGITS
 from raytrain_app.model.transforms.units import cost_of
 from raytrain_app.objectives.sft.objective import Supervised
-from raytrain_app.parallel.context import Peers
+from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import local_shard
@@ -88,7 +88,7 @@ def simulate(job, examples):
         spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
         execution = Execution.of(job, workers=workers, device="cpu", precision=job.train.precision)
         root = shard_model(model, spec, execution, mesh).root
-        peers = Peers(layout.context, (0,), mesh.context_group)
+        peers = ContextParallelGroup(layout.context, (0,), mesh.context_group)
         collator = kind_of(model.config).collator(model.config, mesh.device, peers=peers)
         engine = FsdpEngine(execution, 0.0, mesh, root, collator, cost_of(model))
         worker = Worker(spec, execution, None, mesh, engine, [], None)

@@ -62,7 +62,7 @@ def test_replies_that_end_in_no_token_are_refused_and_the_advice_works(job_for):
     assert spec.stop_ids == spec.source.added_ids
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("model", "is_untrained"), [("SmolLM2-135M", True), ("SmolLM2-135M-Instruct", False)])
 def test_real_weights_tell_a_base_model_from_a_tuned_one(job_for, model, is_untrained):
     spec = spec_of(job_for("llama", rows=ROWS), f"model.path=HuggingFaceTB/{model}")

@@ -55,6 +55,7 @@ def plain_reply(model, tokenizer, prompt, new_tokens):
     return tokenizer.decode(reply, skip_special_tokens=True).strip()
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(("family", "context"), [("llama", 2), ("gpt2", 1), ("t5", 2), ("gemma2", 1), ("mamba", 2)])
 def test_replies_of_unequal_length_on_four_ranks_are_plain_transformers_own(job_with_eval, family, context):
     run = train_on(1, job_with_eval(family), "train.steps=25", "train.learning_rate=1e-2", "eval.metrics=[]")
@@ -68,6 +69,7 @@ def test_replies_of_unequal_length_on_four_ranks_are_plain_transformers_own(job_
     assert any(replies) and replies == [plain_reply(model, tokenizer, each.prompt, 24) for each in generations]
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", ["data.system=be brief"]), ("gpt2", []), ("t5", [])],
@@ -82,6 +84,7 @@ def test_an_overfitted_model_stops_scores_100_and_answers_the_same_afterwards(jo
     assert LocalModel(finished, base=True).answer("sky?", 24) != "blue"
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize("settings", [[], [LORA], [LORA, "export.merge=false", 'model.add_tokens=["sky?"]']])
 def test_a_finished_run_evaluates_and_answers_as_it_did_at_its_end(job_with_eval, settings):
     training = ["parallel.context=2", "train.steps=5", "train.learning_rate=1e-2", "eval.max_new_tokens=8"]

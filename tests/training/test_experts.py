@@ -45,6 +45,7 @@ def with_a_shared_prefix():
     return rows
 
 
+@pytest.mark.cases(fast=1, ci=5)
 @pytest.mark.parametrize("family", BALANCED)
 @pytest.mark.parametrize(
     ("experts", "layout", "recompute"),
@@ -60,6 +61,7 @@ def test_a_step_equals_the_reference_however_the_experts_are_divided(job_for, fa
         reference.assert_equal(step, *expected)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("family", "workers", "layout"),
     [
@@ -82,6 +84,7 @@ def test_in_bf16_the_loss_and_the_gradient_stay_near_the_references(job_for, fam
     assert step.loss == pytest.approx(loss, rel=2e-3) and reference.distance(step.gradients, expected) < 0.15
 
 
+@pytest.mark.slow
 def test_divided_experts_generate_and_score_preferences_as_one_worker_does(tmp_path, tiny):
     pairs = [{"prompt": "the sky" * n, "chosen": " is blue", "rejected": " is red" * n} for n in (1, 2, 3)]
     job = job_dict(tmp_path, tiny("qwen3.5-moe"), pairs)
@@ -99,6 +102,7 @@ def test_workers_without_examples_and_experts_without_tokens_hang_nothing(job_fo
     assert (gradient.flatten(1).abs().amax(1) == 0).sum() >= 6
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("family", BALANCED)
 def test_a_run_resumes_with_other_expert_groups_and_exports_the_bases_tensors(job_for, family):
     rows = token_rows()
@@ -116,6 +120,7 @@ def test_a_run_resumes_with_other_expert_groups_and_exports_the_bases_tensors(jo
     assert reference.distance(reference.load(run.folder / "model").state_dict(), model.state_dict()) < 1e-4
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("optimizer", ["muon", "adamw8bit"])
 def test_other_optimizers_give_the_same_weights_with_divided_experts(tmp_path, optimizer):
     job = job_dict(tmp_path, save_model(tmp_path / "model", "qwen3-moe", moe_intermediate_size=256), token_rows())
@@ -191,6 +196,7 @@ def test_the_experts_adapters_get_the_gradients_of_their_formula(job_for, family
     reference.assert_equal(step, *reference.gradients(model, read_lines(job["data"]["train"])))
 
 
+@pytest.mark.cases(fast=1, ci=1)
 @pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss-8", "llama4"])
 def test_plain_peft_loads_the_experts_adapter_and_a_later_run_continues_it(job_for, family):
     job, rows = job_for(family), token_rows()

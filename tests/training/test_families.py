@@ -17,6 +17,7 @@ PACKED += ["granite", "cohere", "mixtral", "qwen2-moe", "mamba", "bart", "robert
 RECENT = [*HYBRIDS, "gpt-oss", "llama4", "t5gemma"]
 
 
+@pytest.mark.cases(fast=5)
 @pytest.mark.parametrize(("family", "context", "method"), pairwise_cases(PACKED, [1, 3], [[], [LORA]]))
 def test_family_equals_the_reference(job_for, family, context, method):
     job = job_for(family)
@@ -28,6 +29,7 @@ def test_a_window_of_4_in_rows_of_32(job_for):
     assert_step_is_exact(2, job_for("mistral", [(10, 22), (1, 31)]), "parallel.context=2")
 
 
+@pytest.mark.cases(ci=5)
 @pytest.mark.parametrize("family", RECENT)
 def test_a_recent_family_equals_the_reference_packed_and_on_four_workers_with_context_2(job_for, family):
     rows = token_rows(UNEQUAL, is_pair(family))
@@ -41,6 +43,7 @@ def test_a_recent_family_equals_the_reference_packed_and_on_four_workers_with_co
     assert steps[0].shares_prefixes != is_pair(family)
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("falcon-h1", [LORA]), ("qwen3.5", ["parallel.wrap=[Linear]"]), ("nemotron-h", ["parallel.wrap=40"])],
@@ -50,6 +53,7 @@ def test_a_mixer_runs_when_context_peers_have_unequal_numbers_of_examples_or_non
     assert_step_is_exact(4, job, "parallel.context=2", "train.micro_tokens=90", *settings)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("family", ["gpt-oss", "llama4", "t5gemma"])
 def test_sinks_chunks_and_bidirectional_windows_are_exact_with_the_kernels_of_a_gpu(job_for, family):
     assert_step_is_exact(2, job_for(family), "parallel.context=2", task=OnCudaBranch(one_step))

@@ -50,6 +50,7 @@ def test_the_cases_cover_every_distinct_layout():
     assert {groups(*case[:3]) for case in LAYOUTS} == every and len(every) == 19
 
 
+@pytest.mark.cases(fast=3, ci=9)
 @pytest.mark.parametrize(("workers", "context", "shard", "method"), LAYOUTS)
 def test_every_layout_equals_the_reference_and_holds_its_share(job_for, workers, context, shard, method):
     layout = [f"parallel.context={context}", f"parallel.shard={shard}", "train.micro_tokens=48"]
@@ -68,6 +69,7 @@ def test_every_layout_equals_the_reference_and_holds_its_share(job_for, workers,
 SOME_LAYOUTS = [(1, 1, "all"), (2, 2, "all"), (3, 3, "none"), (4, 2, "data")]
 
 
+@pytest.mark.cases(fast=2, ci=4)
 @pytest.mark.parametrize(
     ("family", "layout", "method"), pairwise_cases(["gpt2", "t5", "flan-t5"], SOME_LAYOUTS, [FULL, ADAPTERS])
 )
@@ -77,11 +79,13 @@ def test_gpt2_and_t5_equal_the_reference(job_for, family, layout, method):
     assert_step_is_exact(workers, job_for(family), *settings, *method)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("family", "micro_tokens"), [("llama", 1), ("t5", 1), ("gpt2", 17), ("t5", 4096)])
 def test_micro_tokens_changes_nothing(job_for, family, micro_tokens):
     assert_step_is_exact(4, job_for(family), "parallel.context=2", f"train.micro_tokens={micro_tokens}")
 
 
+@pytest.mark.cases(fast=1, ci=4)
 @pytest.mark.parametrize("family", ["llama", "t5"])
 @pytest.mark.parametrize(
     ("shapes", "context"),
@@ -116,6 +120,7 @@ MEMORY_SETTINGS = [
 ]
 
 
+@pytest.mark.cases(fast=3, ci=8)
 @pytest.mark.parametrize(
     ("family", "settings", "method"), pairwise_cases(["llama", "t5"], MEMORY_SETTINGS, [FULL, ADAPTERS])
 )
@@ -126,6 +131,7 @@ def test_memory_settings_change_nothing(job_for, family, settings, method):
     assert_step_is_exact(workers, job_for(family), "parallel.context=2", "train.micro_tokens=48", *settings, *method)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_dropout_is_on_follows_the_seed_and_survives_recomputation(job_for, family):
     job = job_for(family)

@@ -18,6 +18,7 @@ from tests.support.models import is_pair
 from tests.support.ranks import on_ranks
 
 
+@pytest.mark.cases(fast=1, ci=1)
 @pytest.mark.parametrize(("family", "workers", "context"), [("llama", 4, 2), ("gpt2", 2, 1), ("t5", 2, 2)])
 def test_twenty_steps_end_with_the_references_losses_and_weights(job_for, family, workers, context):
     job = job_for(family)
@@ -51,6 +52,7 @@ def test_five_rows_in_twos_make_three_steps(job_for):
     assert all(line["seconds"] > 0 and line["peak_memory_bytes"] > 1e8 for line in run.lines)
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("family", "layouts"), [("llama", [(2, 2), (4, 1)]), ("t5", [(2, 1), (4, 2)])])
 def test_the_layout_changes_neither_the_steps_nor_the_eval_loss(job_for, tmp_path, family, layouts):
     job, held_out = job_for(family), token_rows(UNEQUAL[:7], is_pair(family), seed=1)
@@ -72,6 +74,7 @@ def test_the_layout_changes_neither_the_steps_nor_the_eval_loss(job_for, tmp_pat
             assert [x.get(key, 0) for x in other.lines] == pytest.approx([x.get(key, 0) for x in one.lines], rel=1e-5)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("reshard", ["true", "false"])
 def test_evaluating_does_not_disturb_training(job_for, reshard):
     job = job_for("gpt2")

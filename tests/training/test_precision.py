@@ -28,6 +28,7 @@ def assert_as_near_as_autocast(job, step, precision):
     assert step.grad_norm == pytest.approx(reference.norm(step.gradients.values()), rel=1e-5)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
 @pytest.mark.parametrize(
     ("family", "precision"), [("llama", "bf16"), ("llama", "fp16"), ("gpt2", "bf16"), ("gpt2", "fp16"), ("t5", "bf16")]
@@ -100,6 +101,7 @@ def test_the_loss_scale_grows_back():
     assert scale.value == 8
 
 
+@pytest.mark.slow
 def test_fp16_trains_like_fp32(job_for):
     job = job_for("llama")
     half, full = (train_on(2, job, "train.steps=5", f"train.precision={p}", f"name={p}") for p in ("fp16", "fp32"))

@@ -36,6 +36,7 @@ NESTED = [
 ]
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
 @pytest.mark.parametrize(
     ("workers", "context", "micro_tokens"), [(1, 1, 4096), (2, 1, 64), (3, 3, 4096), (4, 2, 32), (4, 4, 4096)]
@@ -46,6 +47,7 @@ def test_nested_prefixes_equal_the_reference(job_for, workers, context, micro_to
     assert steps[0].shares_prefixes is True  # a fault that the probe sees would leave the step exact, but unpacked
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "mixtral", "bloom"])
 def test_learned_positions_windows_caps_experts_and_unpacked_models(job_for, family):
     settings = [f"parallel.context={1 if family == 'bloom' else 2}", "train.recompute=2", "train.share_prefixes=true"]

@@ -29,7 +29,7 @@ def stops_in(folder):
     return json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("name", "arguments", "reply", "call"),
     [
@@ -162,6 +162,7 @@ def flops_of_the_first_step(spec, host):
     return counter.get_total_flops()
 
 
+@pytest.mark.slow
 def test_an_eight_turn_reasoning_chat_costs_little_more_than_its_distinct_tokens(tmp_path):
     def flops(*overrides):
         return on_ranks(1, flops_of_the_first_step, spec_of(job, "parallel.workers=1", *overrides))[0]

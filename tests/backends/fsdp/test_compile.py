@@ -71,7 +71,7 @@ def count_graphs(spec, host):
         return at_start, counter.frame_count, compiler.fault, compiler.calls - calls, bool(flash_calls)
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("family", "workers", "settings", "kinds", "calls"),
     [
@@ -97,7 +97,7 @@ def test_it_equals_the_reference_with_lora_recomputation_context_and_shared_pref
         assert step.shares_prefixes and step.compiled_calls > 6
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("balancing", "parts"), [(0, 2), (0.5, 1)])
 def test_experts_compile_unless_their_routers_are_recorded_and_mixers_stay_eager(job_for, balancing, parts):
     job, balanced = job_for("qwen3.5-moe"), f"train.balancing_loss={balancing}"
@@ -141,7 +141,7 @@ def run_failing_in_step_2(spec, host):
     return RunWith(backend)(spec, host)
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("task", "setting", "cause"),
     [
@@ -161,7 +161,7 @@ def test_on_any_failure_it_trains_in_eager_mode_and_says_so(job_for, task, setti
     assert trained.losses == pytest.approx(train_on(1, job, "train.steps=3", "name=eager").losses, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_generated_code_trains_as_eager_does_and_evaluates_and_generates(job_for):
     job = job_for("llama", rows=NESTED)
     job["data"]["eval"], job["eval"] = job["data"]["train"], {"metrics": ["exact_match"], "max_new_tokens": 2}

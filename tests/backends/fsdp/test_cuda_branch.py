@@ -24,6 +24,7 @@ from tests.training.test_precision import assert_as_near_as_autocast
 from tests.training.test_prefixes import NESTED
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parity
 @pytest.mark.parametrize(("family", "rows"), [("t5", None), ("gemma2", NESTED), ("gpt2", NESTED)])
 def test_the_bucketed_kernel_trains_as_the_reference(job_for, family, rows):

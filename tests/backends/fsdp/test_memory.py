@@ -75,7 +75,7 @@ def big_model(tmp_path_factory):
     (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
 def test_loading_and_exporting_take_a_shard_and_two_units_at_most(big_model, tmp_path, method):
     size, unit = Path(big_model, "model.safetensors").stat().st_size, 4 * (4 * 1024**2 + 3 * 1024 * 4096)
@@ -101,7 +101,7 @@ def _load_quantized(spec, host):
     return rises["load"], sum(local_shard(parameter).nbytes for parameter in worker.engine.root.parameters())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_loading_in_4_bits_takes_a_shard_and_two_tensors_at_most(big_model, tmp_path):
     spec, tensor = spec_of(job_dict(tmp_path, big_model, token_rows()), LORA, "model.quantize=nf4"), 4 * 1024 * 4096
     for rise, shard in on_ranks(4, _load_quantized, spec):
@@ -132,7 +132,7 @@ def _activation_bytes(spec, host):
     return sum(size for key, size in kept.items() if key not in parameters), grown
 
 
-@pytest.mark.long
+@pytest.mark.release
 def test_four_context_peers_each_hold_under_40_percent_of_the_activations(tmp_path):
     job = job_dict(tmp_path, "HuggingFaceTB/SmolLM2-135M", token_rows([(1, 4095)]))
     job["train"]["recompute"] = "none"

@@ -193,6 +193,7 @@ def _lowered(shard, host):
     return torch_xla._XLAC._get_xla_tensors_hlo(results), [tuple(each.shape) for each in results], without_a_tpu
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("shard", ["all", "none"])
 def test_lowered_for_a_tpu_each_device_calls_the_kernels_on_its_own_rows(shard):
     ((graph, shapes, without_a_tpu),) = on_ranks(1, _lowered, shard)

@@ -11,6 +11,7 @@ from tests.support.jobs import read_lines, train_on
 pytestmark = pytest.mark.xla
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(
     ("family", "settings", "layout"),
     [

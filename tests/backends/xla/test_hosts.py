@@ -56,6 +56,7 @@ def test_a_run_moves_between_two_hosts_and_fsdp2_and_equals_the_reference(job_fo
         assert generation["text"] == tokenizer.decode(reply, skip_special_tokens=True).strip()
 
 
+@pytest.mark.release
 def test_batch_statistics_span_the_hosts_images(job_of):  # noqa: F811
     job = job_of("resnet", count=7)
     rows, model = read_lines(job["data"]["train"]), starting_model(job, workers=3)
@@ -77,6 +78,7 @@ def test_the_cpu_runtime_does_not_join_the_processes():
     assert on_ranks(2, _processes_in_the_runtime) == [([[0, 1], [2, 3]], 1)] * 2
 
 
+@pytest.mark.release
 def test_check_passes_on_two_hosts_under_ray(job_for, tmp_path):
     done = raytrain("check", write_job(tmp_path / "job.yaml", job_for("llama")), *HOSTS, LORA, "--json")
     assert done.returncode == 0, done.stdout + done.stderr

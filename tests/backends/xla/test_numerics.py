@@ -70,6 +70,7 @@ def steps_on_xla(job, rates, *settings):
     return found, reference.with_lora(model, 3, 5, found["adapter"]) if found["adapter"] else model
 
 
+@pytest.mark.cases(ci=3)
 @pytest.mark.parametrize(
     ("family", "settings", "units"),
     [
@@ -107,6 +108,7 @@ def test_five_steps_equal_the_reference_and_all_state_is_sharded(job_for, family
         assert held == [quarter if units else math.prod(shape)] * 4, shape
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("family", "method"), [("llama", []), ("t5", [LORA])], ids=["llama", "t5 lora"])
 def test_bf16_is_as_near_as_autocast_and_keeps_fp32_masters(job_for, family, method):
     job = job_for(family)
@@ -141,6 +143,7 @@ def test_a_packed_run_compiles_nothing_after_its_third_step(tmp_path):
     assert counts[0] > 0 and counts[3:] == [0] * 7 and len(set(computed[3:])) > 1, (counts, computed)
 
 
+@pytest.mark.release
 def test_a_padded_run_compiles_nothing_after_each_shapes_first_two_steps(tmp_path):
     family, method, generator = "t5", [LORA], random.Random(3)
     lengths = [(generator.randint(1, generator.choice([30, 30, 100])), generator.randint(1, 90)) for _ in range(40)]
@@ -166,6 +169,7 @@ def test_a_padded_run_compiles_nothing_after_each_shapes_first_two_steps(tmp_pat
         assert line["device_seconds"] > 0 and line["tokens"] < line["padded_tokens"]
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(
     ("family", "method"), [("gpt2", [LORA, 'model.add_tokens=["sky?"]']), ("gemma2", []), ("t5", [])]
 )

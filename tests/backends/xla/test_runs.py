@@ -38,6 +38,7 @@ def on_fsdp2(*runs):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("family", "method"), [("llama", []), ("t5", [LORA])], ids=["llama", "t5 lora"])
 def test_a_run_moves_to_fsdp2_and_back_with_equal_losses(job_for, tmp_path, family, method):
     job, settings = job_for(family), [*RUN, *method]
@@ -58,6 +59,7 @@ def test_a_run_moves_to_fsdp2_and_back_with_equal_losses(job_for, tmp_path, fami
     assert ours == pytest.approx(theirs, rel=1e-5) and ours != pytest.approx(before, rel=1e-3)
 
 
+@pytest.mark.release
 def test_a_bf16_run_resumes_bit_for_bit_and_exports_its_best(job_for, tmp_path):
     job = job_for("llama")
     held_out = [{"input_ids": [7, 3, 3, 3]}]  # training never has that token as a target, so it only gets worse
@@ -74,6 +76,7 @@ def test_a_bf16_run_resumes_bit_for_bit_and_exports_its_best(job_for, tmp_path):
     assert [exported, run.metrics["export_loss"]] == pytest.approx([best["eval_loss"]] * 2, rel=5e-3)
 
 
+@pytest.mark.release
 def test_the_example_trains_under_ray_with_a_profile(tmp_path, pytestconfig):
     model = save_model(tmp_path / "model", "llama", max_position_embeddings=1024)
     settings = [f"model.path={model}", f"storage={tmp_path}", "train.steps=3", "profile=[1, 3]"]
@@ -88,6 +91,7 @@ def test_the_example_trains_under_ray_with_a_profile(tmp_path, pytestconfig):
     assert RunFolder.find(str(tmp_path / "xla"))[1].parallel.device == "xla"
 
 
+@pytest.mark.release
 def test_on_a_cluster_the_commands_variables_choose_the_devices(job_for, tmp_path):
     job = job_for("llama")
     with cluster(tmp_path / "cluster") as started:
@@ -104,6 +108,7 @@ def test_experts_are_refused(job_for):
         train_on(1, job_for("mixtral"), XLA)
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("variable", "reason"),
     [

@@ -104,9 +104,10 @@ def verdict(encoder, source, stops, messages, exact):
             return f"wrong: {text!r} does not stop at its end"
         if encoder.reply_format.split(text, prompt)[1] != messages[turn]["content"] and len(own) < 3 and not tools:
             return f"wrong: {text!r} is scored as {encoder.reply_format.split(text, prompt)}"
-    return "right" if encoded.closers <= stops else f"wrong: the stop tokens would be {encoded.closers}"
+    return "right" if encoded.stop_strings <= stops else f"wrong: the stop tokens would be {encoded.stop_strings}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base_lists_its_stops", [True, False])
 def test_no_reply_is_wrong(base_lists_its_stops):
     """With SmolLM2's own rule for line breaks, the context is compared as text, and otherwise as tokens."""

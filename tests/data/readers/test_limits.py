@@ -30,6 +30,7 @@ print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 """
 
 
+@pytest.mark.slow
 def test_oversize_inputs_are_refused_by_the_name_of_their_limit_in_bounded_memory(tmp_path, pytestconfig):
     repeated = pa.DictionaryArray.from_arrays([0] + [1] * 100, ["short", "x" * (16 << 20)])
     in_one_row = pa.ListArray.from_arrays([0, 101], pa.StructArray.from_arrays([repeated], ["content"]))

@@ -152,6 +152,7 @@ def test_users_text_stays_text_and_out_of_commands(kind):
     }
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.text(

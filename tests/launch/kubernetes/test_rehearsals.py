@@ -48,6 +48,7 @@ def step_in(said, phrase):
     return int(re.findall(rf"{phrase} step (\d+)", said)[-1])
 
 
+@pytest.mark.release
 def test_a_rayjob_outlives_a_terminated_worker_and_its_whole_cluster(network, job, manifest):
     first = RayJob(network, manifest("rayjob"))
     first.log.wait_for("Shard groups: [0, 1] on host", "tokens/s")
@@ -67,6 +68,7 @@ def test_a_rayjob_outlives_a_terminated_worker_and_its_whole_cluster(network, jo
     assert_as_if_unbroken(network, job, first.log.said + second.log.said)
 
 
+@pytest.mark.release
 def test_a_pytorchjob_outlives_a_terminated_pod_and_a_killed_one_and_ends_as_a_trainjob(network, job, manifest):
     master, worker = torchrun_pods(network, manifest("pytorchjob"))
     master.running.wait_for("Shard groups: [0, 1] on host1 (0), host2 (1)", "tokens/s")

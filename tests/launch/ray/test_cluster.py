@@ -33,6 +33,7 @@ def nodes(tmp_path):
         yield started
 
 
+@pytest.mark.release
 def test_an_elastic_run_loses_a_node_regains_it_and_is_preempted_with_no_shared_disk(nodes, job, s3, tmp_path):
     first, second = nodes.add_node(), nodes.add_node()
     settings = [*RUN, "parallel={workers: [1, 2], context: 2}", "checkpoint.every=25", f"storage={s3('runs')}"]
@@ -62,6 +63,7 @@ def test_an_elastic_run_loses_a_node_regains_it_and_is_preempted_with_no_shared_
     assert reference.distance(weights_of(tmp_path), weights_of(unbroken.folder)) < 1e-4
 
 
+@pytest.mark.release
 def test_too_few_nodes_sigterm_and_a_node_without_the_storage(nodes, job, tmp_path):
     (storage := tmp_path / "runs").mkdir()
     script = 'mount -t tmpfs none "$0" && exec "$@"'

@@ -54,6 +54,7 @@ def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
     torch.testing.assert_close(weights_of(exported["model"], ""), weights_of(unbroken.folder), rtol=0, atol=0)
 
 
+@pytest.mark.release
 def test_a_rank_that_stalls_is_named_within_the_deadline_and_the_budget_ends(job, tmp_path):
     with Running(tmp_path, job, *LAYOUT, "train.steps=1000000", "parallel.timeout=20", "parallel.retries=0") as run:
         run.wait_for("tokens/s")
@@ -62,6 +63,7 @@ def test_a_rank_that_stalls_is_named_within_the_deadline_and_the_budget_ends(job
         assert re.match(r"Worker \d stalled for 20 s .*parallel\.retries \(0\) is used up", run.said.splitlines()[-1])
 
 
+@pytest.mark.release
 def test_a_lone_worker_that_freezes_or_loops_has_stalled_and_an_exception_is_not_retried(
     job, tmp_path, monkeypatch, capsys
 ):
@@ -76,6 +78,7 @@ def test_a_lone_worker_that_freezes_or_loops_has_stalled_and_an_exception_is_not
     assert not psutil.pid_exists(frozen["pid"]) or psutil.Process(frozen["pid"]).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.release
 def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
     job = write_job(tmp_path / "job.yaml", job_for("bloom", [(1_000_000, 1)]))  # unpacked, so its mask is square
     done = raytrain("train", job, "data.max_length=1000001")
@@ -85,6 +88,7 @@ def test_running_out_of_memory_is_not_retried(job_for, tmp_path):
     )
 
 
+@pytest.mark.release
 def test_a_full_disk_leaves_the_earlier_checkpoint_usable(job, tmp_path):
     (small := tmp_path / "small").mkdir()
     script = 'mount -t tmpfs -o size=$1 none "$2" && d=$2 && shift 2 && "$@"; s=$?; cp -r "$d" "$d.copy"; exit $s'

@@ -29,6 +29,7 @@ print(json.dumps([is_forked, chance, __name__, sys.argv[1:], os.getcwd(), os.env
 """
 
 
+@pytest.mark.slow
 def test_scripts_run_in_forks_as_they_would_alone_and_the_server_ends_with_its_holder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("f")  # a socket's path has to be short
     (folder / "it's ours").mkdir()

@@ -22,6 +22,7 @@ def is_loopback(address):
     return ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
+@pytest.mark.slow
 def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_nothing_behind(job_for, tmp_path):
     job, marked = job_for("llama"), Marked()
     path = write_job(tmp_path / "first.yaml", job)
@@ -61,6 +62,7 @@ def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_not
     assert other.returncode == 2 and "seed: was 0, now 1" in other.stderr and "name=" in other.stderr
 
 
+@pytest.mark.cases(fast=1, ci=2)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -125,7 +127,7 @@ def test_it_listens_on_loopback_only_with_a_token_and_ctrl_c_saves_though_it_end
     assert saved_step(tmp_path) > 0 and list_runs(str(tmp_path / "runs/job"))[0].state == "stopped"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_command_takes_its_ray_with_it_and_shows_as_failed(running, tmp_path):
     process, marked = running
     assert [run.state for run in list_runs(str(tmp_path / "runs"))] == ["running"]

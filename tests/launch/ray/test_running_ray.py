@@ -41,7 +41,7 @@ def run_with_its_own_ray(command):
         marked.kill()  # `ray.shutdown` leaves a forked log monitor behind
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_train_joins_the_callers_ray_though_it_has_fewer_cpus_than_workers(job_for, tmp_path):
     job = job_for("llama")
     command = [sys.executable, "-c", _SCRIPT, write_job(tmp_path / "job.yaml", job)]
@@ -57,7 +57,7 @@ import json, sys, tempfile
 from pathlib import Path
 import ray
 from raytrain_app import JobError
-from raytrain_app.data import chunks
+from raytrain_app.data.tokenize import chunks
 from raytrain_app.launch import parallel_map
 from raytrain_app.api import preview
 from raytrain_app.launch.ray.local.session import start_ray
@@ -76,7 +76,7 @@ with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scra
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_cluster_tokenises_as_one_process_does(job_for, tmp_path):
     rows = [{"prompt": f"sky {number}?", "completion": "red " * (number != 150)} for number in range(200)]
     job = job_for("llama", rows=rows)

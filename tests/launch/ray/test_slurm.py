@@ -20,6 +20,7 @@ STAND_INS = {
 }
 
 
+@pytest.mark.release
 def test_the_recipe_trains_on_the_cluster_that_symmetric_run_starts(network, job_for):
     (script,) = re.findall(r"```bash\n(.*?#SBATCH.*?)```", (PACKAGE.parent / "docs/clusters.md").read_text(), re.S)
     job = job_for("llama")

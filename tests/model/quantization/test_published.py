@@ -66,6 +66,7 @@ def in_mxfp4(folder, family):
     return reference.load(folder, quantization_config=tf.Mxfp4Config(dequantize=True)).float()
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("publish", "family", "options"),
     [

@@ -43,6 +43,7 @@ def assert_step_is_exact(workers, job, *settings, dtype=torch.bfloat16, **option
     return steps
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("family", "workers", "settings"),
     [
@@ -75,6 +76,7 @@ def test_half_precision_gathers_the_same_bytes(job_for):
     assert step.loss == pytest.approx(loss, rel=1e-3) and reference.distance(step.gradients, gradients) < 0.01
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("workers", [(1, 4, 3), (3, 1)], ids=str)
 def test_a_run_equals_peft_across_layouts_and_exports_what_it_trained(job_for, tmp_path, workers):
     job, settings = job_for("llama" if len(workers) == 3 else "gpt2"), [LORA, QLORA, "train.learning_rate=0.01"]
@@ -153,7 +155,7 @@ def _saved_when_compiled(spec, host):
     return shapes, worker.engine.compiler.calls
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_compiled_it_is_exact_and_keeps_no_dequantised_weight(job_for):
     job, compiled = job_for("llama", rows=NESTED), "train.compile=true"
     settings = [compiled, "train.recompute=2", "parallel.context=2"]

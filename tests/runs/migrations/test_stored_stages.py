@@ -39,6 +39,7 @@ def runs(request, tmp_path):
 only_format_1 = pytest.mark.parametrize("runs", ["format-1-tokenisation-2"], indirect=True)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_run_continues_from_its_own_job_file_as_it_began(runs, name):
     settings = [f"name={name}-stopped", "train.precision=fp32"]

@@ -58,6 +58,7 @@ def failures(checks):
     return [name for name, check in checks.items() if not check.ok]
 
 
+@pytest.mark.slow
 @pytest.mark.parity
 def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny, tmp_path):
     (config_only := tmp_path / "t5").mkdir()
@@ -71,6 +72,7 @@ def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny
     assert not list((tmp_path / "runs").iterdir())
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(
     ("title", "family", "settings"),
     [
@@ -86,6 +88,7 @@ def test_the_jobs_objective_is_the_one_that_is_checked(tiny, tmp_path, title, fa
     assert "export" in checks and not failures(checks) and f"({title}, packed" in checks["fp32"].detail
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -102,6 +105,7 @@ def test_it_covers_the_jobs_tuning_method_and_optimizer(tmp_path, settings):
     assert ("4-bit base" in checks["fp32"].detail) == (LORA in settings)
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -116,6 +120,7 @@ def test_it_covers_divided_experts_their_balancing_loss_and_their_adapters(tiny,
     assert ("balancing loss" in checks["fp32"].detail) == (LORA not in settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"), [("bert", []), ("resnet", ["parallel.context=1", "model.batch_norm=batch"])]
 )
@@ -153,6 +158,7 @@ def an_export_of_the_wrong_weights():
     return patch.object(export_files, "_finite", lambda name, tensor: tensor * 0.9)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("broken", "name", "said"),
     [
@@ -209,7 +215,7 @@ def test_a_gpus_worker_is_told_to_log_where_the_check_reads(tmp_path, monkeypatc
     assert os.environ["NCCL_DEBUG"] == "WARN" and mine.exists()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_command_passes_on_four_ray_workers_and_object_storage(s3):
     done = raytrain(
         "check", "parallel.workers=4", "parallel.context=2", "train.precision=fp32", f"storage={s3('runs')}", "--json"
@@ -220,7 +226,7 @@ def test_the_command_passes_on_four_ray_workers_and_object_storage(s3):
     assert not [info for info in Location.of(s3("runs")).listing(recursive=True).values() if info.is_file]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_command_prints_a_line_for_a_failure_and_exits_1(tmp_path):
     (tmp_path / "file").write_text("mine")
     done = raytrain("check", f"storage={tmp_path}/file/runs")

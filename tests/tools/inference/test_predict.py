@@ -188,7 +188,7 @@ def test_no_file_but_earlier_predictions_is_overwritten(fitted, rows, tmp_path):
         prepared_for(fitted, tmp_path / "earlier.jsonl")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_command_writes_to_object_storage(fitted, rows, expected, s3):
     done = raytrain("predict", fitted, f"{{path: {rows}, limit: 9}}", "--output", s3("out.jsonl"), "parallel.workers=2")
     assert json.loads(done.stdout)["rows"] == 9 and "predicted 9/9" in done.stderr, done.stderr

@@ -139,15 +139,16 @@ def test_clean_leaves_checkpoints_that_may_be_needed(storage, reason):
 
 
 @pytest.mark.slow
-def test_two_hundred_runs_in_object_storage_are_listed_within_seconds(storage, s3):
+def test_listing_runs_in_object_storage_takes_a_few_requests_for_each(storage, s3, monkeypatch):
     with running(storage / "paused"):
         pass
     for file in storage.rglob("*.distcp"):
         file.write_bytes(b"")
-    for number in range(200):
+    for number in range(40):
         filesystem, path = Location.of(s3(f"runs/run-{number}")).opened()
         fs.copy_files(str(storage / ("done", "paused")[number % 2]), path, destination_filesystem=filesystem)
-    started = time.process_time(), time.monotonic()
+    requests, opened = [], Location.opened
+    monkeypatch.setattr(Location, "opened", lambda location: requests.append(location) or opened(location))
     states = [run.state for run in list_runs(s3("runs"))]
-    print(f"listed in {time.monotonic() - started[1]:.1f} s")
-    assert (states.count("finished"), states.count("stopped")) == (100, 100) and time.process_time() - started[0] < 5
+    assert (states.count("finished"), states.count("stopped")) == (20, 20)
+    assert 40 < len(requests) <= 40 * 10

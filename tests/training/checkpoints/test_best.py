@@ -33,6 +33,7 @@ def overfitting(job_for, tmp_path):
     return job | {"eval": {"every": 2, "patience": 3}, "checkpoint": {"keep": 1}}, held_out
 
 
+@pytest.mark.slow
 def test_it_stops_early_and_exports_the_best_also_across_a_resume(overfitting):
     job, held_out = overfitting
     run = train_on(2, job)
@@ -64,6 +65,7 @@ def test_it_stops_early_and_exports_the_best_also_across_a_resume(overfitting):
         export(run.folder, checkpoint="1")
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("flan-t5", []), ("mixtral", []), ("llama", [LORA, 'model.add_tokens=["<a>"]']), ("gpt2", ["export.dtype=bf16"])],

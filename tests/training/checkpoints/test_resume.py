@@ -46,6 +46,7 @@ def assert_identical(run, unbroken):
     torch.testing.assert_close(weights_of(run.folder), weights_of(unbroken.folder), rtol=0, atol=0)
 
 
+@pytest.mark.cases(fast=1, ci=1)
 @pytest.mark.parametrize(
     ("death", "every", "resumed"),
     [(DieAt(4, saved=3), 3, 3), (DieSaving(6), 2, 4)],
@@ -71,6 +72,7 @@ def test_the_last_step_is_saved_though_its_metrics_cannot_be_written(job_for):
     assert "Resuming after step 8" in run.notices and len(run.lines) == 8
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("family", "method", "layout"),
     [
@@ -109,6 +111,7 @@ def _flip(path):
     path.write_bytes(content)
 
 
+@pytest.mark.cases(ci=2)
 @pytest.mark.parametrize(
     ("file", "harm", "message"),
     [
@@ -179,6 +182,7 @@ def test_a_save_that_never_ends_ends_the_run(job_for):
         train_on(1, job_for("llama"), "train.steps=100000", "checkpoint.minutes=0.001", task=_with_a_stuck_write)
 
 
+@pytest.mark.slow
 def test_saving_by_the_clock(job_for):
     run = train_on(2, job_for("llama"), "train.steps=20", "checkpoint={minutes: 0.0001, keep: 99}")
     assert len(kept_steps(run.folder)) > 1 and kept_steps(run.folder)[-1] == 20

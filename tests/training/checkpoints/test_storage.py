@@ -28,7 +28,7 @@ RUN = ["train.steps=6", "checkpoint.every=2"]
 WEIGHTS = "model/model.safetensors"
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=2)
 def test_a_run_resumes_exports_and_answers_on_every_kind_of_storage(job_for, at, tmp_path):
     job = job_for("llama", rows=[{"prompt": "sky?", "completion": "red"}, {"prompt": "grass?", "completion": "green"}])
     settings = [LORA, *RUN, "name=a run+1"]
@@ -69,7 +69,7 @@ def test_a_ranks_tensors_are_spread_over_files_that_plain_torch_reads(tmp_path, 
     torch.testing.assert_close(loaded, state, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ray_train_needs_only_the_policy_in_the_docs(job_for, minio_port, s3, tmp_path):
     job, settings = job_for("llama"), ["name=NAME", f"storage={s3('runs')}", "checkpoint={every: 1, keep: 1}"]
     train_on(1, job, *settings, "data.max_length=100")  # so that there are a run to delete and rows to tokenise
@@ -114,7 +114,7 @@ def test_storage_that_fails_twice_and_then_works(job_for, relayed):
     assert (run.folder / WEIGHTS).read_bytes() == (train_on(2, job, *RUN).folder / WEIGHTS).read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_storage_that_refuses_for_good_ends_the_run_promptly_and_loses_no_checkpoint(job_for, relayed):
     (relay, uri), job, began = relayed, job_for("llama"), []
 

@@ -164,6 +164,7 @@ def test_added_tokens_go_into_the_bases_own_files(smol, tmp_path):
     assert after["added_tokens_decoder"]["49153"]["content"] == "<b>"
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("objective", "method"), [("classify", []), ("reward", [LORA])])
 def test_a_gpt2_head_scores_texts_in_a_batch_as_it_does_alone(gpt2, tmp_path, objective, method):
     texts = ["the sky is blue at night", "red"]

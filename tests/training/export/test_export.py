@@ -43,6 +43,7 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
+@pytest.mark.cases(fast=2, ci=6)
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
 @pytest.mark.parametrize(
     "family", ["llama", "gpt2", "t5", "flan-t5", "gpt-neox", "mixtral", "qwen2-moe", "mamba", "bart"]
@@ -65,6 +66,7 @@ def test_the_export_is_the_trained_model_under_the_bases_keys(job_for, family, m
     assert read_json(run.folder / "model/config.json") == read_json(f"{base}/config.json")
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("family", "tied"), [("t5", True), ("flan-t5", False)])
 def test_t5_keeps_its_tying_and_scaling_from_a_config_as_the_hub_has_it(tiny, tmp_path, family, tied):
     base = shutil.copytree(tiny(family), tmp_path / "base")
@@ -100,7 +102,7 @@ assert not any(name.startswith("raytrain") for name in sys.modules)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_old_style_bf16_model_keeps_its_config_and_stops_in_a_process_without_raytrain(tmp_path):
     base = Path(save_model(tmp_path / "base", "llama", dtype=torch.bfloat16))
     config = {
@@ -119,6 +121,7 @@ def test_an_old_style_bf16_model_keeps_its_config_and_stops_in_a_process_without
     assert said.stdout == "blue<|im_end|>\n", said.stderr
 
 
+@pytest.mark.cases(ci=3)
 @pytest.mark.parametrize(
     ("family", "method"),
     [*product(["llama", "llama-untied", "t5", "phi"], [[], [LORA]]), ("marian", [])],

@@ -59,6 +59,7 @@ def test_fused_experts_go_back_under_keys_that_lack_the_models_prefix(tiny, tmp_
     torch.testing.assert_close(weights_of(run.folder), base, rtol=0, atol=0)
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("family", "method"), [("pegasus", []), ("marian", []), ("marian", [LORA, 'model.add_tokens=["</s>"]'])]
 )
@@ -77,6 +78,7 @@ def test_a_model_with_frozen_positions_trains_and_exports_from_a_checkpoint(job_
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(run.folder), rtol=0, atol=0)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("as_uri", [False, True], ids=["folder", "uri"])
 def test_named_chat_templates_are_kept(tiny, tmp_path, as_uri):
     base = shutil.copytree(tiny("llama"), tmp_path / "base")

@@ -70,6 +70,7 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("method", [[], [LORA, "train.learning_rate=5e-5", "model.lora.also_train=[norm]"]])
 def test_the_export_keeps_the_gain_and_the_run_reports_its_own_scores(job, method):
     run = train_on(2, job, *method)
@@ -95,6 +96,7 @@ def test_the_export_keeps_the_gain_and_the_run_reports_its_own_scores(job, metho
         assert torch.equal(whole, weights_of(run.folder)[name].float())
 
 
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("method", [[], [LORA, "train.learning_rate=5e-5"]])
 def test_one_checkpoint_gives_the_same_bytes_in_any_layout(job, method):
     run = train_on(1, job, *method)
@@ -135,6 +137,7 @@ def test_a_run_in_bf16_exports_what_its_master_weights_learned(job):
     assert run.metrics["export_loss"] == pytest.approx(exported, abs=2e-3)
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("settings", "rows", "sample"),
     [
@@ -174,6 +177,7 @@ def count_live_models(spec, host):
     return host.events
 
 
+@pytest.mark.slow
 def test_the_trained_model_is_freed_before_the_export_is_loaded(job):
     assert train_on(2, job, task=count_live_models).metrics["export_scored"] == "model"
 
@@ -184,6 +188,7 @@ def fail_to_load(spec, host):
     return host.events
 
 
+@pytest.mark.slow
 def test_a_run_whose_scoring_keeps_failing_still_finishes(job):
     train_on(1, job, task=StopAfter(3))
     for _ in range(2):
@@ -203,6 +208,7 @@ def test_an_export_in_a_bucket_is_scored_and_leaves_no_copy_on_the_node(job, s3,
     assert b"## Export" in (run.folder / "model/README.md").read_bytes()
 
 
+@pytest.mark.slow
 def test_rslora_is_exported_as_the_same_function_in_plain_lora(job_for):
     job = job_for("llama")
     job["data"]["eval"] = job["data"]["train"]

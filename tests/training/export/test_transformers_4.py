@@ -17,7 +17,7 @@ from tests.support.images import image_rows
 from tests.support.jobs import LORA, job_dict, train_on
 from tests.support.templates import TOOLS, assistant, user
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.release
 
 RELEASES = ["transformers==4.57.6", "huggingface_hub==0.36.2", "tokenizers==0.22.2", "peft==0.18.0"]
 _LAYERS = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3}

@@ -45,6 +45,7 @@ def run_slowly(spec, host):
         return run_plainly(spec, host)
 
 
+@pytest.mark.slow
 def test_time_is_counted_where_it_was_spent(job_for):
     trained = train_on(2, job_for("llama"), "train.steps=4", "checkpoint.every=3", task=run_slowly)
     for line in trained.lines:
@@ -80,6 +81,7 @@ class WithMemory:
             return self.task(spec, host)
 
 
+@pytest.mark.slow
 def test_auto_follows_the_memory_that_there_is_and_never_changes_the_result(job_for):
     job = job_for("llama", [(100, 100)] * 16)
     ample, tight, short = (train_on(1, job, f"name={name}", task=WithMemory(name)) for name in (500, 6, 0))
@@ -90,6 +92,7 @@ def test_auto_follows_the_memory_that_there_is_and_never_changes_the_result(job_
     assert tight.losses == pytest.approx(ample.losses, rel=1e-5) == short.losses
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choice_unless_it_no_longer_fits(job_for):
     job = job_for("llama", [(100, 100)] * 16)
     tasks = (WithMemory(500, StopAfter(1)), WithMemory(6, StopAfter(2)), WithMemory(500))
@@ -97,6 +100,7 @@ def test_a_resumed_run_keeps_its_choice_unless_it_no_longer_fits(job_for):
     assert sizes[0] == "2048" != sizes[1] == sizes[2]
 
 
+@pytest.mark.slow
 def test_chosen_steps_are_traced(job_for):
     job = job_for("llama")
     trained = train_on(2, job, "train.steps=3", "profile=[2]")

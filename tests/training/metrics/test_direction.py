@@ -47,6 +47,7 @@ def test_each_metric_has_its_direction_or_the_job_is_asked_for_it(job):
     assert spec_of(job).job.export.checkpoint == "last"
 
 
+@pytest.mark.slow
 def test_the_checkpoint_with_the_fewest_errors_is_exported(job):
     settings = ["eval.best=wer", "train={steps: 24, learning_rate: 1e-2, precision: fp32}"]
     train_on(1, job, *settings, task=StopAfter(3))

@@ -78,6 +78,7 @@ def test_the_last_step_is_saved_once_and_before_its_metric_is_called(train, tmp_
     assert (tmp_path / "noted").read_text() == "StepDone StepDone StepDone Saved"
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(
     ("scores", "failing_step", "failure", "message", "workers"),
     [

@@ -93,6 +93,7 @@ def wide(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "workers"), [("adamw", (1,)), ("adamw8bit", (3, 4, 1)), ("muon", (4, 1, 3))], ids=str)
 def test_a_run_equals_the_reference_across_layouts(wide, tmp_path, kind, workers):
     job = job_dict(tmp_path, wide, token_rows())
@@ -122,6 +123,7 @@ def _update_by_given_gradients(spec, host):
     return {name: full_tensor(parameter, worker.mesh) for name, parameter in named.items()}, size
 
 
+@pytest.mark.cases(fast=1)
 @pytest.mark.parametrize("workers", LAYOUTS)
 @pytest.mark.parametrize("kind", ["adamw8bit", "muon"])
 def test_given_the_same_gradients_every_layout_makes_the_librarys_own_update(wide, tiny, tmp_path, kind, workers):
@@ -144,6 +146,7 @@ def test_given_the_same_gradients_every_layout_makes_the_librarys_own_update(wid
         assert ranks[0][1] < 7 * model.num_parameters()
 
 
+@pytest.mark.slow
 def test_muon_takes_lora_matrices_with_fewer_rows_than_workers(job_for):
     job = job_for("llama")
     settings = [LORA, "train.optimizer=muon", "train.steps=3", "train.learning_rate=0.02"]
