@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from raytrain_app import Callback, JobError, load_job, plan, train
-from raytrain_app.model.verify.narrowing import VOCABULARY
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting import callbacks
 from raytrain_app.storage.location import Location
@@ -20,7 +19,7 @@ from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import reference, toy_batches, toy_kind, toy_objective, toy_optimizer, toy_transform  # noqa: F401
 from tests.support.faults import StopAfter
 from tests.support.jobs import job_dict, read_lines, run_plainly, token_rows, train_on
-from tests.support.models import save_model
+from tests.support.models import VOCABULARY, save_model
 from tests.support.ranks import on_ranks
 
 LAYOUTS = {1: [], 4: ["parallel.context=2", "parallel.shard=2", "train.micro_tokens=32"]}

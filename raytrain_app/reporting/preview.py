@@ -56,7 +56,7 @@ def data_warnings(stats: DataStats) -> Iterator[str]:
         once_cut = ", or truncation makes them so" * bool(stats.truncated)
         yield f"{counted(stats.equal, 'pair')} dropped, since the two replies are equal{once_cut}"
     for warning, count in stats.warnings.items():
-        yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {finding} ({stats.first_places[warning]})"
+        yield f"{counted(count, 'row')} {'has' if count == 1 else 'have'} {warning} ({stats.first_places[warning]})"
     if stats.skipped:
         yield f"{counted(stats.skipped, 'bad row')} skipped:"
         yield from (f"  {line}" for line in stats.bad + ["..."] * (stats.skipped > len(stats.bad)))

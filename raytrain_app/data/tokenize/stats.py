@@ -53,7 +53,7 @@ class DataStats:
             setattr(self, name, total)
 
     def note_warning(self, warning: str, place: str) -> None:
-        if finding in self.warnings or len(self.warnings) < _MOST_FINDINGS:
+        if warning in self.warnings or len(self.warnings) < _MOST_FINDINGS:
             self.warnings[warning] = self.warnings.get(warning, 0) + 1
             self.first_places.setdefault(warning, place)
 
