@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
 PLACES_NAMED = 3
-_MOST_FINDINGS = 50
+_MOST_WARNINGS = 50
+_SETS_OF_IDS = ("added_ids", "special_ids_inside_replies")
 
 
 @dataclass
@@ -44,7 +45,7 @@ class DataStats:
             current, extra = getattr(self, name), getattr(other, name)
             if name == "first_places":
                 total = extra | current
-            elif name.endswith("_ids"):
+            elif name in _SETS_OF_IDS:
                 total = sorted({*current, *extra})
             elif isinstance(current, dict):
                 total = dict(Counter(current) + Counter(extra))
@@ -53,7 +54,7 @@ class DataStats:
             setattr(self, name, total)
 
     def note_warning(self, warning: str, place: str) -> None:
-        if warning in self.warnings or len(self.warnings) < _MOST_FINDINGS:
+        if warning in self.warnings or len(self.warnings) < _MOST_WARNINGS:
             self.warnings[warning] = self.warnings.get(warning, 0) + 1
             self.first_places.setdefault(warning, place)
 
