@@ -34,7 +34,8 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Returns a count with its noun, such as `1 step` or `2,000 steps`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def either(choices: Iterable[object]) -> str:
@@ -46,7 +47,8 @@ def either(choices: Iterable[object]) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """Returns advice for a name that is not among `known`."""
     names = {name.lower(): name for name in known}
-    if close := difflib.get_close_matches(word.lower(), names, n=1):
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    if close:
         return f"did you mean {names[close[0]]}?"
     return f"use {either(names.values())}." if names else "there are none."
 

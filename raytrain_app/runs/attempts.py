@@ -15,7 +15,7 @@ NAME = re.compile(r"(\d+)-([0-9a-f]+)-(\d+)")  # the command's number and token,
 
 
 def age(name: str) -> tuple[int, str, int]:
-    """Returns a key that sorts the oldest first. Every worker group of an older command precedes a newer command."""
+    """Returns a key that sorts the oldest marker first. An older command's worker groups precede a newer command."""
     number, token, group = name.split("-")
     return int(number), token, int(group)
 
@@ -32,7 +32,8 @@ class Attempts:
         return [name for name in self._names() if age(name)[1] == self.token]
 
     def begin_command(self) -> None:
-        self._write_marker(max((age(name)[0] for name in self._names()), default=0) + 1, 0)
+        latest = max((age(name)[0] for name in self._names()), default=0)
+        self._write_marker(latest + 1, group=0)
 
     def begin_workers(self) -> str:
         number, _, group = age(self.own_markers()[-1])

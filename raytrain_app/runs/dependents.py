@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from raytrain_app.config.loading import MAX_JOB_BYTES
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.errors import JobError
@@ -25,19 +24,27 @@ def runs_needed_by(job: Job) -> list[Location]:
         with suppress(OSError):  # a model's parent folders need not be readable
             for _ in range(_DEPTH + 1):
                 if (place / "result.json").exists() or (place / "checkpoints").exists():
-                    runs += [place] * (place / "job.yaml").exists()
+                    if (place / job_record.FILE).exists():
+                        runs.append(place)
                     break
-                if not place.is_local and "/" not in place.text.partition("?")[0].partition("://")[2]:
+                if _is_a_bucket(place):
                     break
                 place = place.parent
     return runs
 
 
+def _is_a_bucket(place: Location) -> bool:
+    address = place.text.partition("?")[0].partition("://")[2]
+    return not place.is_local and "/" not in address
+
+
 def register(run: Location, needed: Location) -> None:
     """Tells a run in another storage that `run` needs it. Runs in the same storage are found by their jobs."""
     if needed.parent != run.parent:
-        with suppress(OSError):  # then its storage is read-only to this user
-            (needed / FOLDER / hashlib.sha256(run.text.encode()).hexdigest()[:16]).write_bytes(run.text.encode())
+        content = run.text.encode()
+        file = needed / FOLDER / hashlib.sha256(content).hexdigest()[:16]
+        with suppress(OSError):  # the other storage may be read-only to this user
+            file.write_bytes(content)
 
 
 def dependents_of(run: Location, parts: Sequence[Location]) -> list[Location]:
@@ -55,12 +62,12 @@ def dependents_of(run: Location, parts: Sequence[Location]) -> list[Location]:
     neighbours = []
     with suppress(OSError):  # the user may have access to this run alone
         neighbours = [run.parent / name for name, info in run.parent.listing().items() if not info.is_file]
-    registered = [
-        Location((run / FOLDER / name).read_bytes().decode(errors="replace")) for name in (run / FOLDER).listing()
-    ]
+    registrations = [run / FOLDER / name for name in (run / FOLDER).listing()]
+    registered = [Location(file.read_bytes().decode(errors="replace")) for file in registrations]
     candidates = list(dict.fromkeys([*neighbours, *registered]))
     with ThreadPoolExecutor(_THREADS) as pool:
-        return [other for other, is_one in zip(candidates, pool.map(depends, candidates), strict=True) if is_one]
+        answers = zip(candidates, pool.map(depends, candidates), strict=True)
+        return [other for other, is_dependent in answers if is_dependent]
 
 
 def _stands_for_an_export(place: Location, run: Location, parts: Sequence[Location]) -> bool:
@@ -74,7 +81,10 @@ def _locations(*paths: str) -> Iterator[Location]:
 
 
 def _job_in(run: Location) -> Job | None:
-    file = run / "job.yaml"
+    file = run / job_record.FILE
     with suppress(OSError, JobError, job_record.Unreadable):
-        return job_record.decoded(file.read_with(lambda opened: opened.read(MAX_JOB_BYTES + 1)), file)[0]
+        content = job_record.read_content(file)
+        if content is not None:
+            job, _ = job_record.decoded(content, file)
+            return job
     return None

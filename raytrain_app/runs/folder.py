@@ -9,18 +9,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain_app.config.loading import MAX_JOB_BYTES
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError
 from raytrain_app.runs import attempts, dependents, identity, ownership, replacement
 from raytrain_app.runs import record as job_record
-from raytrain_app.runs.record import FORMAT, Record, Unreadable
+from raytrain_app.runs.record import FORMAT, SPARE_FILE, Record, Unreadable, read_content
 from raytrain_app.storage import output_files
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.manifests import Manifest
-
-_SPARE = ".job.yaml"  # a second copy, so that a damaged job.yaml does not lose the run
 
 
 @dataclass(frozen=True)
@@ -34,20 +31,7 @@ class Result:
     state: Literal["finished", "stopped"] = "finished"
 
 
-def _own_file(name: str) -> Any:
-    """Returns a property for a file that a pending run has a version of its own of."""
-    return property(lambda folder: folder.home / name)
-
-
 class RunFolder:
-    job_file: Location = _own_file("job.yaml")
-    metrics: Location = _own_file("metrics.jsonl")
-    generations: Location = _own_file("generations.jsonl")
-    starts: Location = _own_file("starts.jsonl")
-    reference: Location = _own_file(ownership.REFERENCE)
-    profiles: Location = _own_file("profiles")
-    result_file: Location = _own_file("result.json")
-
     def __init__(self, path: Location) -> None:
         self.path = path
         self.token = secrets.token_hex(3)  # identifies the command that opened the folder
@@ -64,11 +48,41 @@ class RunFolder:
     @property
     def is_pending(self) -> bool:
         """Whether this command's run has yet to replace the old one. Every process asks the storage, so all agree."""
-        return self.replaces_a_run and (self.pending / "job.yaml").exists()
+        return self.replaces_a_run and (self.pending / job_record.FILE).exists()
 
     @property
     def home(self) -> Location:
         return self.pending if self.is_pending else self.path
+
+    # A pending run has its own version of each of these files.
+
+    @property
+    def job_file(self) -> Location:
+        return self.home / job_record.FILE
+
+    @property
+    def metrics(self) -> Location:
+        return self.home / "metrics.jsonl"
+
+    @property
+    def generations(self) -> Location:
+        return self.home / "generations.jsonl"
+
+    @property
+    def starts(self) -> Location:
+        return self.home / "starts.jsonl"
+
+    @property
+    def reference(self) -> Location:
+        return self.home / ownership.REFERENCE
+
+    @property
+    def profiles(self) -> Location:
+        return self.home / "profiles"
+
+    @property
+    def result_file(self) -> Location:
+        return self.home / "result.json"
 
     @classmethod
     def of(cls, job: Job) -> "RunFolder":
@@ -82,7 +96,8 @@ class RunFolder:
         if places[0].is_local:
             places.append(Location.of(Job.model_fields["storage"].default) / run)
         for folder in map(cls, places):
-            if stored := folder.stored():
+            stored = folder.stored()
+            if stored:
                 return folder, *stored
         raise JobError(f"{run}: there is no run here; give the folder that holds job.yaml.")
 
@@ -94,13 +109,14 @@ class RunFolder:
             raise self._job_is_lost(damage) from None
 
     def store(self, job: Job, record: Record) -> None:
-        for file in (self.home / _SPARE, self.job_file):
+        for file in (self.home / SPARE_FILE, self.job_file):
             file.write_bytes(job_record.encoded(job, record))
 
     def restore_job_file(self) -> bool:
         """Restores a missing or truncated job.yaml from its spare copy. Returns whether it did."""
         with storage_errors(self.path):
-            if spare := self._spare_for(_read_head(self.job_file)):
+            spare = self._spare_for(read_content(self.job_file))
+            if spare:
                 self.job_file.write_bytes(spare)
         return spare is not None
 
@@ -152,7 +168,7 @@ class RunFolder:
         except JobError:
             with suppress(OSError):  # if training never began, free the name for the corrected job
                 if is_new and not self.metrics.exists() and self.attempts.is_newest():
-                    for name in ("job.yaml", _SPARE, "ray.log", ownership.REFERENCE, attempts.FOLDER):
+                    for name in (job_record.FILE, SPARE_FILE, "ray.log", ownership.REFERENCE, attempts.FOLDER):
                         (self.path / name).delete()
                     ownership.delete_if_empty(self.path)
             raise
@@ -179,7 +195,11 @@ class RunFolder:
     def same_run(self, job: Job, record: Record) -> tuple[Job, Record] | None:
         """Returns the stored run, or None. Raises `JobError` if the stored run differs from this job."""
         stored = self.stored()
-        if stored and (lines := identity.differences(stored[0], stored[1].content, job, record.content)):
+        if stored is None:
+            return None
+        stored_job, stored_record = stored
+        lines = identity.differences(stored_job, stored_record.content, job, record.content)
+        if lines:
             listed = "".join(f"\n  {line}" for line in lines)
             raise JobError(
                 f"name: {self.path} holds a different run:{listed}\n"
@@ -192,7 +212,8 @@ class RunFolder:
         ownership.delete_from(self.tensorboard)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        self.result_file.write_bytes((to_json({"format": FORMAT, **metrics}, indent=2) + "\n").encode())
+        text = to_json({"format": FORMAT, **metrics}, indent=2) + "\n"
+        self.result_file.write_bytes(text.encode())
         for name in ownership.STATE_FILES:
             output_files.record(self.path / name)
 
@@ -201,13 +222,15 @@ class RunFolder:
         with storage_errors(self.path):
             if not self.result_file.exists():
                 return None
-            if (metrics := self._final_metrics()) is None:
+            metrics = self._final_metrics()
+            if metrics is None:
                 again = "exports from the last checkpoint" if self._has_checkpoints() else "trains from the first step"
                 raise JobError(
                     f"{self.result_file}: this file is damaged; restore it from a backup, or delete it and run the "
                     f"train command again, which then {again}."
                 )
-            model, adapter = (str(path) if path.is_dir() else None for path in (self.model, self.adapter))
+            model = str(self.model) if self.model.is_dir() else None
+            adapter = str(self.adapter) if self.adapter.is_dir() else None
         return Result(str(self.path), model, adapter, metrics)
 
     def missing_exports(self, job: Job) -> list[Location]:
@@ -227,28 +250,33 @@ class RunFolder:
 
     def _stored(self) -> tuple[Job, Record] | None:
         with storage_errors(self.path):
-            content = _read_head(self.job_file)
+            content = read_content(self.job_file)
             try:
                 return self._decoded(content)
             except Unreadable:
                 if not self._has_progress():
                     return None
-                if spare := self._spare_for(content):
+                spare = self._spare_for(content)
+                if spare:
                     return self._decoded(spare)
                 raise
 
     def _spare_for(self, content: bytes | None) -> bytes | None:
         """Returns the spare copy if job.yaml is missing, truncated or zeroed. Any other content may be the user's."""
-        spare = _read_head(self.home / _SPARE)
-        return spare if spare and spare != content and spare.startswith((content or b"").rstrip(b"\0")) else None
+        spare = read_content(self.home / SPARE_FILE)
+        if not spare or spare == content:
+            return None
+        remains = (content or b"").rstrip(b"\0")
+        return spare if spare.startswith(remains) else None
 
     def _job_is_lost(self, damage: Unreadable) -> JobError:
         is_there = self.job_file.exists()
-        has_spare = is_there and (self.path / _SPARE).exists()
+        has_spare = is_there and (self.path / SPARE_FILE).exists()
         way_back = "move it elsewhere, and the run's spare copy is used" if has_spare else "restore it from a backup"
+        first_step = "move job.yaml elsewhere and " if is_there else ""
         return JobError(
             f"{self.job_file}: can't read this run's job ({damage}); {way_back}. The run's other files are untouched. "
-            f"To delete them and start again, {'move job.yaml elsewhere and ' * is_there}train with --fresh."
+            f"To delete them and start again, {first_step}train with --fresh."
         )
 
     def _decoded(self, content: bytes | None) -> tuple[Job, Record]:
@@ -264,7 +292,7 @@ class RunFolder:
         try:
             return self._stored() is not None
         except Unreadable as damage:
-            if _read_head(self.job_file):
+            if read_content(self.job_file):
                 raise self._job_is_lost(damage) from None
             return True
 
@@ -293,10 +321,6 @@ class RunFolder:
         return self.attempts.exist() or self._has_checkpoints() or self._final_metrics() is not None
 
 
-def _read_head(file: Location) -> bytes | None:
-    return file.read_with(lambda opened: opened.read(MAX_JOB_BYTES + 1)) if file.info().is_file else None
-
-
 def _holds_a_model(export: Location) -> bool:
     names = export.listing() if export.is_dir() else {}
     has_weights = any(name.endswith(".safetensors") for name in names)
@@ -305,7 +329,9 @@ def _holds_a_model(export: Location) -> bool:
 
 def finite(values: dict[str, Any]) -> dict[str, Any]:
     """Replaces NaN and infinity, which JSON lacks, with None."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values.items()
+    }
 
 
 def to_json(values: dict[str, Any], indent: int | None = None) -> str:

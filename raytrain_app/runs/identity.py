@@ -6,12 +6,12 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.train import optimizer_settings
+from raytrain_app.runs.migrations.job_file import compared_vision
 
+_EXCLUDED_WHOLE = ("name", "storage", "parallel", "checkpoint", "eval", "sampling", "report", "profile", "cluster")
 # These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.
 _EXCLUDED: dict[str, Any] = {
-    **dict.fromkeys(
-        ("name", "storage", "parallel", "checkpoint", "eval", "sampling", "report", "profile", "cluster"), True
-    ),
+    **dict.fromkeys(_EXCLUDED_WHOLE, True),
     "export": {"hub", "private"},
     "model": {"path", "revision", "init_from", "trust_remote_code"},
     "data": {"train", "eval", "bad_rows", "image_root"},
@@ -40,15 +40,14 @@ def differences(old: Job, old_content: Mapping[str, str], new: Job, new_content:
 def _settings(job: Job) -> dict[str, Any]:
     settings = job.model_dump(exclude=_EXCLUDED)
     settings["train"]["optimizer"] = optimizer_settings(job.train.optimizer).model_dump()
-    if job.model.vision == "auto":  # a stored run that has not resolved it began before images were read
-        settings["model"]["vision"] = "none"
+    settings["model"]["vision"] = compared_vision(job)
     objective = job.objective_settings
     settings["objective"] = objective.kind
     settings |= {f"objective.{key}": value for key, value in objective.hyperparameters.items()}
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
-        deciding = {"every", "best", "direction", "patience"} | (
-            {"max_new_tokens"} if job.eval.best != "loss" else set()
-        )
+        deciding = {"every", "best", "direction", "patience"}
+        if job.eval.best != "loss":
+            deciding.add("max_new_tokens")
         settings["eval"] = job.eval.model_dump(include=deciding)
     return dict(flat(settings))
 
@@ -63,4 +62,6 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _shown(value: Any) -> str:
     shown = "unset" if value is None else repr(value)
-    return shown if len(shown) < 200 else f"{shown[:60]}... (checksum {zlib.crc32(shown.encode()):08x})"
+    if len(shown) < 200:
+        return shown
+    return f"{shown[:60]}... (checksum {zlib.crc32(shown.encode()):08x})"

@@ -1,7 +1,7 @@
 """Leases, by which a running command names the files in a storage that it needs, so that no other deletes them.
 
-A lease is renewed every few seconds, and ends with its command. One that can't be written is done without, since the
-storage may be read-only.
+A lease is renewed every few seconds, and ends with its command. A command goes on if it can't write its lease,
+since the storage may be read-only.
 """
 
 import os
@@ -15,9 +15,11 @@ from pathlib import Path, PurePosixPath
 from pydantic import TypeAdapter
 
 from raytrain_app.runs.status import SECONDS_BETWEEN_BEATS, Status
+from raytrain_app.storage.layout import TOKENS_FOLDER
 from raytrain_app.storage.location import Location
 
-FOLDER = ".raytrain-tokens/leases"  # beside the token cache, where the least access that a run needs allows it
+# Leases are inside the token cache's folder, since even a run with the least access can write there.
+FOLDER = f"{TOKENS_FOLDER}/leases"
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,11 @@ _CONTENT = TypeAdapter(_Content)
 
 
 class Lease(AbstractContextManager["Lease"]):
-    """Nothing is written until `hold` is called. Hold a file first, and only then look whether it is there."""
+    """Claims files for a command. Nothing is written before `hold`. Hold a file before checking that it exists."""
 
     def __init__(self, storage: Location, command: str) -> None:
-        self._storage, self._command = storage, command
+        self._storage = storage
+        self._command = command
         self._file = storage / FOLDER / f"{secrets.token_hex(8)}.json"
         self._paths: list[str] = []
         # A job that is refused must leave nothing behind, so these go with the lease if they are empty.
@@ -76,16 +79,19 @@ class Lease(AbstractContextManager["Lease"]):
 
 def holder_of(storage: Location, *locations: Location) -> str | None:
     """Returns a running command that needs any of these files or folders, as in "raytrain predict"."""
-    wanted = [PurePosixPath(path) for location in locations if (path := _inside(storage, location))]
+    inside = [_inside(storage, location) for location in locations]
+    wanted = [PurePosixPath(path) for path in inside if path]
     for content in _read_all(storage).values():
-        held = map(PurePosixPath, content.paths if content.status.is_alive else ())
+        if not content.status.is_alive:
+            continue
+        held = map(PurePosixPath, content.paths)
         if any(path.is_relative_to(other) or other.is_relative_to(path) for path in held for other in wanted):
             return f"raytrain {content.command}"
     return None
 
 
 def delete_ended(storage: Location) -> None:
-    """Deletes the leases of commands that were killed. One that was only late writes its lease again."""
+    """Deletes the leases of commands that were killed. A command that was only late writes its lease again."""
     for file, content in _read_all(storage).items():
         if not content.status.is_alive:
             file.delete()
@@ -101,6 +107,12 @@ def _read_all(storage: Location) -> dict[Location, _Content]:
     return found
 
 
+def _without_query(location: Location) -> str:
+    return location.text if location.is_local else location.text.partition("?")[0]
+
+
 def _inside(storage: Location, location: Location) -> str | None:
-    root, path = (each.text.partition("?")[0] if not each.is_local else each.text for each in (storage, location))
+    """Returns the location's path inside the storage, or None if it lies outside."""
+    root = _without_query(storage)
+    path = _without_query(location)
     return path.removeprefix(f"{root}/") if path.startswith(f"{root}/") else None

@@ -15,7 +15,8 @@ from raytrain_app.storage.location import Location
 from raytrain_app.storage.manifests import Entry, Manifest, entries_of
 from raytrain_app.storage.output_files import NotOursError, not_ours, own_entries
 
-REFERENCE, OFFLINE_STEP = "reference.npz", ".wandb-step"
+REFERENCE = "reference.npz"
+OFFLINE_STEP = ".wandb-step"
 STATE_FILES = ("result.json", "metrics.jsonl", "starts.jsonl")  # these get their manifests when the run finishes
 DOCUMENTS = ("generations.jsonl", "report.html")  # and these whenever they are written
 FILES = (*STATE_FILES, *DOCUMENTS, REFERENCE, OFFLINE_STEP)
@@ -50,7 +51,8 @@ def replacing_export(export: Location, check: Callable[[], None] = lambda: None)
 
     Raises `NotOursError` if the export holds a file that raytrain did not write.
     """
-    manifest, new = Manifest.of(export), set()
+    manifest = Manifest.of(export)
+    new: set[Entry] = set()
 
     def write_manifest(filled: Path) -> None:
         new.update(entries_of(Location.of(filled), Location.of(filled).file_sizes()))
@@ -67,7 +69,8 @@ def replacing_export(export: Location, check: Callable[[], None] = lambda: None)
 
 def rewrite_card(export: Location, card: str) -> None:
     """Replaces the model card of an export that raytrain has just written, unless it has been edited already."""
-    manifest, file = Manifest.of(export), export / CARD
+    manifest = Manifest.of(export)
+    file = export / CARD
     if not file.exists() or not manifest.unchanged(export, {CARD: file.info().size}):
         return
     entries = manifest.read() or set()
@@ -79,7 +82,8 @@ def rewrite_card(export: Location, card: str) -> None:
 
 def export_files(export: Location) -> list[str]:
     """Returns the names that raytrain wrote in the export, whether or not those files have been edited since."""
-    sizes, listed = export.file_sizes(), Manifest.of(export).read()
+    sizes = export.file_sizes()
+    listed = Manifest.of(export).read()
     if listed is None:
         return sorted(_usual_files(export, sizes))
     return sorted(sizes.keys() & {entry.name for entry in listed})
@@ -90,11 +94,14 @@ def export_damage(export: Location) -> str | None:
     manifest = Manifest.of(export)
     if not manifest.has_hashes():
         return f"{export.name} has no checksums"
-    sizes, listed = export.file_sizes(), manifest.read() or set()
+    sizes = export.file_sizes()
+    listed = manifest.read() or set()
     whole = {entry.name for entry in manifest.unchanged(export, sizes)}
-    for name in sorted({entry.name for entry in listed} - whole - {CARD}):
-        return f"{export.name}/{name} {'has changed' if name in sizes else 'is missing'}"
-    return None
+    damaged = {entry.name for entry in listed} - whole - {CARD}
+    if not damaged:
+        return None
+    name = min(damaged)
+    return f"{export.name}/{name} {'has changed' if name in sizes else 'is missing'}"
 
 
 def refuse_to_replace(export: Location) -> set[Entry]:
@@ -116,13 +123,16 @@ def refuse_to_write(run: Location, fresh: bool) -> None:
             raise not_ours(run / name)
         if name in DOCUMENTS or (fresh and name in STATE_FILES):
             own_entries(run / name, is_in_a_run=True)
-    for folder in (run, *(exported_steps(run) if fresh else ())):
+    folders = [run]
+    if fresh:
+        folders += exported_steps(run)
+    for folder in folders:
         for name in EXPORTS:
             refuse_to_replace(folder / name)
 
 
 def delete_file(file: Location) -> None:
-    """Deletes one of a run's `FILES`. One that has been edited is renamed instead, so that its name is free."""
+    """Deletes one of a run's `FILES`. A file that has been edited is renamed instead, so that its name is free."""
     try:
         own_entries(file, is_in_a_run=True)
     except NotOursError:
@@ -174,13 +184,17 @@ def exported_steps(run: Location) -> list[Location]:
 def _delete_matching(folder: Location, is_own: Callable[[str], object]) -> None:
     names = list(folder.file_sizes())
     own = [name for name in names if is_own(name) or _LITTER.fullmatch(name)]
-    for target in [folder] if own == names else [folder / name for name in own]:
-        target.delete()
+    if own == names:
+        folder.delete()
+        return
+    for name in own:
+        (folder / name).delete()
 
 
 def _own_files(export: Location) -> set[Entry]:
     """Returns the files in the export that are unchanged since raytrain wrote them."""
-    sizes, manifest = export.file_sizes(), Manifest.of(export)
+    sizes = export.file_sizes()
+    manifest = Manifest.of(export)
     if manifest.read() is not None:
         return manifest.unchanged(export, sizes)
     if _ONLY_IN_A_LISTED_EXPORT in sizes:  # the manifest is lost, and nothing shows that these files are unchanged

@@ -8,13 +8,15 @@ from functools import lru_cache
 from pydantic import TypeAdapter
 
 from raytrain_app.config import yaml_text
-from raytrain_app.config.loading import RECORD_KEY, load_job, parse_yaml
+from raytrain_app.config.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, parse_yaml
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import without_cluster_secrets
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.runs.migrations.job_file import from_format_1
 from raytrain_app.storage.location import Location
 
+FILE = "job.yaml"
+SPARE_FILE = ".job.yaml"  # a second copy, so that a damaged job.yaml does not lose the run
 FORMAT = 2
 ID_BYTES = 8
 # Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
@@ -39,8 +41,16 @@ class Unreadable(Exception):
     """The file is not a run's job.yaml. The message says why."""
 
 
+def read_content(file: Location) -> bytes | None:
+    """Returns a job file's bytes, or None if it is missing. Reading stops just past the limit on a job's size."""
+    if not file.info().is_file:
+        return None
+    return file.read_with(lambda opened: opened.read(MAX_JOB_BYTES + 1))
+
+
 def encoded(job: Job, record: Record) -> bytes:
-    return yaml_text.dump({**job.model_dump(), RECORD_KEY: {"format": FORMAT, **asdict(record)}}).encode()
+    fields = {"format": FORMAT, **asdict(record)}
+    return yaml_text.dump({**job.model_dump(), RECORD_KEY: fields}).encode()
 
 
 @lru_cache  # a command reads its run's job many times, and parsing YAML is slow
@@ -57,7 +67,9 @@ def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
     try:
         record = TypeAdapter(Record).validate_python(fields)
         date.fromisoformat(record.started)
-        return load_job(from_format_1(raw) if fields["format"] == 1 else raw), record
+        if fields["format"] == 1:
+            raw = from_format_1(raw)
+        return load_job(raw), record
     except AttributeError:
         raise Unreadable("a section is not a mapping") from None
     except ValueError:
@@ -68,7 +80,10 @@ def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
 
 def is_cut_short(content: bytes, record: Record) -> bool:
     """Returns whether a file that parses lacks part of its last line, which holds the run's id."""
-    return len(record.id) < 2 * ID_BYTES and not re.search(rb"\sid: .*\n", content.rpartition(b"record:")[2])
+    if len(record.id) >= 2 * ID_BYTES:
+        return False
+    record_text = content.rpartition(b"record:")[2]
+    return not re.search(rb"\sid: .*\n", record_text)
 
 
 def refuse_later_format(written: int, place: Location) -> None:

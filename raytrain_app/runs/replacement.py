@@ -15,7 +15,6 @@ from raytrain_app.runs.leases import holder_of
 from raytrain_app.runs.ownership import PENDING
 from raytrain_app.storage.location import Location
 
-_SPARE, _JOB = ".job.yaml", "job.yaml"
 _COMMITTED = "committed"  # is written before anything of the old run is deleted
 _COMMAND = "command"  # holds the token of the command that began the pending run
 _MOST_NAMED = 5
@@ -25,7 +24,9 @@ def refuse_if_needed(run: Location, parts: list[Location], harm: str, remedy: st
     """Raises `JobError` if another run, or a running command, needs any of those parts of the run."""
     others = dependents_of(run, parts)
     if others:
-        named = ", ".join(map(str, others[:_MOST_NAMED])) + ", ..." * (len(others) > _MOST_NAMED)
+        named = ", ".join(map(str, others[:_MOST_NAMED]))
+        if len(others) > _MOST_NAMED:
+            named += ", ..."
         raise JobError(
             f"{harm}, which other runs need to resume or export: {named}. {remedy}, or first delete those runs."
         )
@@ -40,14 +41,17 @@ def refuse_to_replace(run: Location) -> None:
 
 
 def refuse_if_being_replaced(run: Location) -> None:
-    """Call it after saying that the run is needed, so that one of the two commands sees the other."""
-    if (run / PENDING / _JOB).exists() and holder_of(run.parent, run / PENDING):
+    """Raises `JobError` if a running `--fresh` is replacing the run.
+
+    Call it after saying that the run is needed, so that one of the two commands sees the other.
+    """
+    if (run / PENDING / job_record.FILE).exists() and holder_of(run.parent, run / PENDING):
         raise JobError(f"{run}: a running raytrain train --fresh is replacing this run; wait for it, or stop it.")
 
 
 def begin_pending(run: Location, token: str, job_file: bytes) -> None:
     (run / PENDING / _COMMAND).write_bytes(token.encode())
-    for name in (_SPARE, _JOB):
+    for name in (job_record.SPARE_FILE, job_record.FILE):
         (run / PENDING / name).write_bytes(job_file)
 
 
@@ -57,16 +61,16 @@ def replace_old_run(run: Location, job: Job) -> None:
     token = (pending / _COMMAND).read_bytes().decode()
     (pending / _COMMITTED).write_bytes(b"")
     ownership.delete_file(run / "result.json")  # first, so that the new run never looks finished
-    if (pending / _SPARE).exists():
-        (pending / _SPARE).move(run / _JOB)  # which works on a full disk too
+    if (pending / job_record.SPARE_FILE).exists():
+        (pending / job_record.SPARE_FILE).move(run / job_record.FILE)  # which works on a full disk too
     ownership.delete_exports(run)
     _delete_checkpoints(run, lambda other: other != token)
     for match in filter(None, map(status.FILE.fullmatch, (run / attempts.FOLDER).listing())):
         if match["token"] != token:
             (run / attempts.FOLDER / match[0]).delete()
     _delete_logs(run, job)
-    (run / _SPARE).write_bytes((run / _JOB).read_bytes())
-    for name in pending.file_sizes().keys() - {_JOB, _COMMAND, _COMMITTED}:
+    (run / job_record.SPARE_FILE).write_bytes((run / job_record.FILE).read_bytes())
+    for name in pending.file_sizes().keys() - {job_record.FILE, _COMMAND, _COMMITTED}:
         (pending / name).move(run / name)
     _delete_pending(run)
 
@@ -74,10 +78,11 @@ def replace_old_run(run: Location, job: Job) -> None:
 def settle(run: Location) -> None:
     """Completes a replacement that was cut short if it had begun to delete, and otherwise keeps the old run."""
     pending = run / PENDING
-    if not (pending / _JOB).exists():
+    if not (pending / job_record.FILE).exists():
         pending.delete()
     elif (pending / _COMMITTED).exists():
-        replace_old_run(run, job_record.decoded((pending / _JOB).read_bytes(), pending)[0])
+        job, _ = job_record.decoded((pending / job_record.FILE).read_bytes(), pending)
+        replace_old_run(run, job)
     else:
         pending_token = (pending / _COMMAND).read_bytes().decode()
         _delete_checkpoints(run, lambda token: token == pending_token)
@@ -85,13 +90,14 @@ def settle(run: Location) -> None:
 
 
 def _delete_pending(run: Location) -> None:
-    (run / PENDING / _JOB).delete()  # first, since it is what makes a run pending
+    (run / PENDING / job_record.FILE).delete()  # first, since it is what makes a run pending
     (run / PENDING).delete()
 
 
 def _delete_checkpoints(run: Location, is_of_command: Callable[[str], bool]) -> None:
     for match in filter(None, map(ownership.CHECKPOINT.fullmatch, (run / "checkpoints").listing())):
-        if is_of_command(attempts.age(match[2])[1]):
+        _, token, _ = attempts.age(match[2])
+        if is_of_command(token):
             ownership.delete_checkpoint(run / "checkpoints" / match[0])
 
 

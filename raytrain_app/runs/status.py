@@ -94,5 +94,7 @@ def _this_machine() -> str:
     """Identifies the processes whose ids this one can look up: those of the same boot and container."""
     parts = [socket.gethostname()]
     with suppress(OSError):
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespace = Path("/proc/self/ns/pid").readlink()
+        parts += [boot, str(namespace)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]

@@ -17,9 +17,10 @@ from raytrain_app.data.cache.checksummed import append_checksum, open_sealed
 from raytrain_app.data.examples import SCHEMA, Role, record_batch
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
 from raytrain_app.data.tokenize.stats import DataStats
+from raytrain_app.storage.layout import TOKENS_FOLDER
 from raytrain_app.storage.location import Location, node_cache, replacing
 
-FOLDER = ".raytrain-tokens"  # no run's name begins with a dot
+FOLDER = TOKENS_FOLDER
 
 # Raise this whenever the same files and settings would give other examples or statistics: after a change
 # to a reader, a data format, chat rendering or an encoder. tests/data/test_cache.py pins tokens to it.

@@ -10,7 +10,9 @@ _SIMPO_BETA = 0.1
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of a job.yaml with format 1's behaviour written out, wherever a default has changed since."""
     migrated = {key: dict(value) if isinstance(value, dict) else value for key, value in stored.items()}
-    model, evaluation, export = (migrated.setdefault(name, {}) for name in ("model", "eval", "export"))
+    model = migrated.setdefault("model", {})
+    evaluation = migrated.setdefault("eval", {})
+    export = migrated.setdefault("export", {})
     model.setdefault("batch_norm", "frozen")
     if isinstance(model.get("lora"), dict):
         model["lora"] = {"train_tokens": [], **model["lora"]}
@@ -19,10 +21,16 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     evaluation.setdefault("direction", "min" if is_lower_better else "max")
     export.setdefault("checkpoint", "last")
     objective = migrated.get("objective")
-    objective = objective if isinstance(objective, dict) else {"kind": objective}
+    if not isinstance(objective, dict):
+        objective = {"kind": objective}
     if objective.get("kind") == "simpo":
         migrated["objective"] = objective | {"beta": objective.get("beta") or _SIMPO_BETA}
     return migrated
+
+
+def compared_vision(job: Job) -> str:
+    """Returns `model.vision` for a run's identity. A stored run with `auto` began before the key was resolved."""
+    return "none" if job.model.vision == "auto" else job.model.vision
 
 
 def with_first_defaults(job: Job, first_format: int) -> Job:

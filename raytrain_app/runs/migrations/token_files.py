@@ -10,8 +10,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import groupby
-from typing import Any
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,9 @@ from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.storage.location import Location, storage_errors
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _RENAMED_STATS = {"closers": "stop_strings", "findings": "warnings", "inner_ids": "special_ids_inside_replies"}
 
 
@@ -35,11 +39,12 @@ class EarlierCache:
 
     def __init__(self, reader: pa.RecordBatchFileReader, fingerprint: str) -> None:
         self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
-        summary = json.loads(reader.get_batch_with_custom_metadata(len(self._batches) - 1)[1][b"summary"])
+        last_batch = reader.get_batch_with_custom_metadata(len(self._batches) - 1)
+        summary = json.loads(last_batch.custom_metadata[b"summary"])
         stored_stats = summary.get("stats") or summary["tally"]
         self._stats = DataStats(**{_RENAMED_STATS.get(name, name): value for name, value in stored_stats.items()})
         self.fingerprint = fingerprint
-        self.is_the_one = summary["fingerprint"] == fingerprint and self._hashed() == fingerprint
+        self.has_recorded_tokens = summary["fingerprint"] == fingerprint and self._hashed() == fingerprint
 
     @classmethod
     def find(cls, storage: Location, fingerprint: str) -> "EarlierCache | None":
@@ -49,7 +54,10 @@ class EarlierCache:
                 with suppress(pa.ArrowException, KeyError, TypeError, ValueError):  # damaged, or of another schema
                     # The first release wrote no checksum, but the tokens' hash serves as one.
                     reader = open_sealed(folder / name) or pa.ipc.open_file(str((folder / name).on_this_node()))
-                    if "reference" in reader.schema.names and (found := cls(reader, fingerprint)).is_the_one:
+                    if "reference" not in reader.schema.names:
+                        continue
+                    found = cls(reader, fingerprint)
+                    if found.has_recorded_tokens:
                         return found
         return None
 
@@ -67,8 +75,7 @@ class EarlierCache:
                 summary = {"by_source": by_source, "notes": [], "fingerprint": self.fingerprint, "names": data.names}
                 with cache.writing(file) as writer:
                     for batch in self._batches:
-                        found = list(_examples_in(batch))
-                        writer.write_batch(record_batch([e for _, e in found], [Origin(r, False, 0) for r, _ in found]))
+                        writer.write_batch(_in_current_schema(batch))
                     cache.write_summary(writer, summary)
         return preparer.from_cache(file, summary, data)
 
@@ -80,8 +87,10 @@ class EarlierCache:
 
     def _holds(self, rows: Iterator[tuple[Row, Forms]], preparer: Preparer) -> bool:
         """Tells whether there are as many rows as before, and each earlier example spells out its row's texts."""
-        tokenizer, longest = preparer.chunks.encoder.vocabulary.needed_tokenizer, preparer.chunks.lengths
-        by_row = groupby((pair for batch in self._batches for pair in _examples_in(batch)), lambda pair: pair[0])
+        tokenizer = preparer.chunks.encoder.vocabulary.needed_tokenizer
+        longest = preparer.chunks.lengths
+        numbered = chain.from_iterable(map(_examples_in, self._batches))
+        by_row = groupby(numbered, key=itemgetter(0))
         waiting, group = next(by_row)
         count = 0
         for count, (row, forms) in enumerate(rows, 1):
@@ -107,6 +116,13 @@ def _examples_in(batch: pa.RecordBatch) -> Iterator[tuple[int, Example]]:
         yield row.as_py(), Example(input_ids.values.to_numpy(), labels.values.to_numpy(), references)
 
 
+def _in_current_schema(batch: pa.RecordBatch) -> pa.RecordBatch:
+    numbered = list(_examples_in(batch))
+    examples = [example for _, example in numbered]
+    origins = [Origin(row, joins_previous=False, source=0) for row, _ in numbered]
+    return record_batch(examples, origins)
+
+
 def _texts_of(content: Content) -> list[str]:
     if isinstance(content, Chat):  # templates often escape a tool's result
         return [message["content"] for message in content.messages if message["role"] != "tool"]
@@ -115,7 +131,7 @@ def _texts_of(content: Content) -> list[str]:
     return [content] if isinstance(content, str) else []
 
 
-def _spells_out(examples: list[Example], texts: list[str], tokenizer: Any) -> bool:
+def _spells_out(examples: list[Example], texts: list[str], tokenizer: "PreTrainedTokenizerBase") -> bool:
     tokens = np.concatenate([part for each in examples for part in (each.input_ids, each.labels)])
     spelled = _letters(tokenizer.decode(tokens[tokens != IGNORED]))
 

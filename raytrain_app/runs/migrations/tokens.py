@@ -34,23 +34,26 @@ class StoredTokens:
             today = preparer.prepare(key, sources)
         except JobError:  # this release may refuse rows that the run began with
             cache = EarlierCache.find(preparer.storage, recorded) if recorded else None
-            if earlier := self._continued(cache, preparer, key, sources):
+            earlier = self._continued(cache, preparer, key, sources)
+            if earlier:
                 return earlier
             raise
         if not recorded or recorded == today.fingerprint or set(today.stats.forms) == {TOKENISED}:
             return today
-        if cache := EarlierCache.find(preparer.storage, recorded):
+        cache = EarlierCache.find(preparer.storage, recorded)
+        if cache:
             earlier = self._continued(cache, preparer, key, sources)
             if earlier is None:  # the data has changed, which the run's identity reports
                 return today
-            # The earlier tokens may end a reply with one that must not stop the model.
+            # The earlier tokens may end a reply with a token that must not stop the model.
             stats = replace(
                 earlier.stats,
                 stop_strings=today.stats.stop_strings,
                 special_ids_inside_replies=today.stats.special_ids_inside_replies,
             )
             return replace(earlier, stats=stats)
-        if int(recorded.split()[0]) not in (today.stats.kept + today.stats.left_out, len(today.examples)):
+        recorded_examples = int(recorded.split()[0])
+        if recorded_examples not in (today.stats.kept + today.stats.left_out, len(today.examples)):
             return today
         if self.folder.result():
             self.report(Notice(f"{key} can't be compared with the finished run's, whose token cache is gone."))
