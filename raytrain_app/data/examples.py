@@ -196,6 +196,27 @@ def record_batch(examples: Sequence[Example], origins: Sequence[Origin]) -> pa.R
     return pa.record_batch(columns, schema=SCHEMA)
 
 
+def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
+    """Adds the batch's images, roles and tokens to `digest`. Stored runs depend on the order of the bytes."""
+    if "images" in batch.schema.names:
+        for image in batch["images"].values:
+            digest.update(image.as_buffer())
+    roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
+    token_columns = (batch["input_ids"], batch["labels"])
+    columns = [(column.offsets.to_pylist(), column.values.to_numpy()) for column in token_columns]
+    for index, role in enumerate(roles):
+        if role != Role.PLAIN:
+            digest.update(bytes([role]))
+        for offsets, values in columns:
+            tokens = values[offsets[index] : offsets[index + 1]]
+            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
+
+
+def fingerprint_of(examples: int, digest: "hashlib._Hash") -> str:
+    """Returns what a run records of its tokens. Stored runs are compared by it, so its form must not change."""
+    return f"{examples} examples, tokens {digest.hexdigest()[:16]}"
+
+
 @dataclass(frozen=True)
 class Examples:
     """A tokenised data set. Only its location is pickled; each process maps the file, so a node holds one copy.
@@ -251,7 +272,7 @@ class Examples:
         return self._table["role"].to_numpy()[self._indices]
 
     def classes(self) -> NDArray[np.int32]:
-        """Returns the one label of each of a classifier's examples."""
+        """Returns each example's label. Every example must have exactly one."""
         return pc.list_flatten(self._table["labels"]).to_numpy()[self._indices]
 
     def has_calls(self) -> bool:

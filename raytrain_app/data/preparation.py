@@ -9,9 +9,8 @@ from typing import Any
 
 from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.data.cache import files as cache
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.examples import Examples, digest_tokens, fingerprint_of
 from raytrain_app.data.formats.forms import Forms, forms_by_source
-from raytrain_app.data.images.fetching import stamp_of, with_images
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.chunks import Batch, Chunk, ChunkEncoder, chunked
@@ -47,7 +46,7 @@ def open_data(section: DataSection, key: str, sources: Sources, more: Wanted = (
 
 def rows_for(encoder: RowEncoder, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
     """Returns one source's rows with all that the encoder needs, since it may run on a node that lacks their files."""
-    return with_images(data, rows, forms, encoder.image_columns) if encoder.image_columns else rows
+    return encoder.with_named_files(data, rows, forms)
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,7 @@ class Preparer:
         encoder = self.chunks.encoder
         data, forms = self.open(encoder.data, key, sources)
         content = [data.fingerprint, *(each.settings for each in forms)]
-        if encoder.image_columns:
-            content.append(stamp_of(data, forms, encoder.image_columns))
+        content += encoder.stamps_of_named_files(data, forms)
         file = cache.cache_file(self.storage, content, self.chunks)
         try:
             with storage_errors(file.parent):
@@ -94,9 +92,12 @@ class Preparer:
         examples = rows = 0
         fractions: deque[float] = deque()  # the progress at each chunk, since reading runs ahead of tokenising
 
+        def read_sources() -> Iterator[tuple[Iterator[Row], Forms]]:
+            for source_rows, source_forms in zip(data.rows_by_source(), forms, strict=True):
+                yield self.chunks.encoder.with_named_files(data, source_rows, source_forms), source_forms
+
         def read_chunks() -> Iterator[Chunk]:
-            sources = zip(data.rows_by_source(), forms, strict=True)
-            for chunk in chunked((rows_for(self.chunks.encoder, data, *source), source[1]) for source in sources):
+            for chunk in chunked(read_sources()):
                 fractions.append(min(data.progress, 0.99))
                 yield chunk
 
@@ -106,7 +107,7 @@ class Preparer:
         with cache.writing(file) as writer:
             for batch in parallel_map(self.chunks, chain(first, chunks)):
                 writer.write_batch(batch.examples)
-                cache.digest_tokens(batch.examples, digest)
+                digest_tokens(batch.examples, digest)
                 by_source[batch.source].add(batch.stats)
                 examples += batch.examples.num_rows
                 rows += batch.stats.rows
@@ -118,7 +119,7 @@ class Preparer:
             summary = {
                 "by_source": list(map(asdict, by_source)),
                 "notes": data.notes,
-                "fingerprint": cache.fingerprint(examples, digest),
+                "fingerprint": fingerprint_of(examples, digest),
                 "names": data.names,
             }
             cache.write_summary(writer, summary)

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from raytrain_app.data.cache.checksummed import append_checksum, open_sealed
-from raytrain_app.data.examples import SCHEMA, Role, record_batch
+from raytrain_app.data.examples import SCHEMA, record_batch
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.storage.layout import TOKENS_FOLDER
@@ -63,27 +63,6 @@ def cache_file(storage: Location, content: object, chunks: ChunkEncoder) -> Loca
 
 def _qualified_name(definition: Callable[..., object]) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
-
-
-def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
-    """Adds the batch's images, roles and tokens to `digest`. Stored runs depend on the order of the bytes."""
-    if "images" in batch.schema.names:
-        for image in batch["images"].values:
-            digest.update(image.as_buffer())
-    roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
-    token_columns = (batch["input_ids"], batch["labels"])
-    columns = [(column.offsets.to_pylist(), column.values.to_numpy()) for column in token_columns]
-    for index, role in enumerate(roles):
-        if role != Role.PLAIN:
-            digest.update(bytes([role]))
-        for offsets, values in columns:
-            tokens = values[offsets[index] : offsets[index + 1]]
-            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
-
-
-def fingerprint(examples: int, digest: "hashlib._Hash") -> str:
-    """Returns what a run records of its tokens. Stored runs are compared by it, so its form must not change."""
-    return f"{examples} examples, tokens {digest.hexdigest()[:16]}"
 
 
 def read_summary(file: Location) -> dict[str, Any] | None:

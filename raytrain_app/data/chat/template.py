@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 
-from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message, with_arguments
+from raytrain_app.data.chat.messages import IMAGES, REASONING, Chat, Message, with_arguments
 from raytrain_app.data.chat.serving import without_default_system
-from raytrain_app.data.rows import BadRow, UnfitJob
-from raytrain_app.errors import JobError, counted, first_line
+from raytrain_app.data.images.placeholders import content_parts, expand_placeholders, shown_images
+from raytrain_app.data.rows import BadRow
+from raytrain_app.errors import JobError, first_line
 
 MARKER = "zzq7marker7qzz"  # no template trims or escapes it, and as a key it sorts last
 
@@ -84,7 +85,7 @@ class ChatTemplate:
             return ""
 
     def _render(self, chat: Chat, as_parts: bool, as_prompt: bool) -> str:
-        images = [image for message in chat.messages if IMAGES in message for image in _shown_images(message)]
+        images = shown_images(chat.messages)
         messages = [
             self._styled(message, as_parts)
             if as_parts or REASONING in message or IMAGES in message or message["role"] == "developer"
@@ -102,7 +103,7 @@ class ChatTemplate:
                 f"the chat template refuses this row ({first_line(error)}); its messages have the keys {keys}. "
                 "Mend them, or set data.chat_template."
             ) from None
-        return _expanded(text, images) if images else text
+        return expand_placeholders(text, images) if images else text
 
     def _styled(self, message: Message, as_parts: bool) -> Message:
         styled = dict(message)
@@ -111,34 +112,10 @@ class ChatTemplate:
         if message["role"] == "developer" and not self._has_developer_role:
             styled["role"] = "system"
         if styled.pop(IMAGES, None):
-            texts = re.split(f"({IMAGE_MARK})", message["content"])
-            parts = ({"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text} for text in texts)
-            styled["content"] = [part for part in parts if part.get("text") != ""]
+            styled["content"] = content_parts(message["content"])
         elif as_parts:
             styled["content"] = [{"type": "text", "text": message["content"] or ""}]
         return styled
-
-
-def _shown_images(message: Message) -> list[ChatImage]:
-    images = message[IMAGES][: message["content"].count(IMAGE_MARK)]  # a probe replaces the content
-    if not all(isinstance(image, ChatImage) for image in images):
-        raise UnfitJob(
-            "a message has a part of type 'image', and this job trains only on text; remove the part, or use the "
-            "objective sft, a vision-language model and model.vision: frozen."
-        )
-    return images
-
-
-def _expanded(text: str, images: list[ChatImage]) -> str:
-    """Replaces each image's placeholder, as the processor does before it tokenises."""
-    first, *rest = text.split(images[0].placeholder)
-    if len(rest) != len(images):
-        raise UnfitJob(
-            f"the chat template writes {images[0].placeholder} {counted(len(rest), 'time')} for "
-            f"{counted(len(images), 'image')}; set data.chat_template to the model's own, or move the images into "
-            "the user's messages."
-        )
-    return first + "".join(image.expansion + after for image, after in zip(images, rest, strict=True))
 
 
 def _with_call_style(messages: list[Message], style: _CallStyle) -> list[Message]:

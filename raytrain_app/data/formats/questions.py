@@ -1,10 +1,7 @@
 """Reads a row as a question for the model: as training would read it, but with no answer needed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from raytrain_app.config.schema.data import DataSection, listed
 from raytrain_app.data.chat.messages import Chat
@@ -49,7 +46,8 @@ class Questions(Forms):
 
     @property
     def settings(self) -> list[Any]:
-        return ["questions", self._usual_form, self.system, self.data.image, *(forms.settings for forms in self._told)]
+        templates = [forms.settings for forms in self._told]
+        return ["questions", self._usual_form, self.system, super().settings, *templates]
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         return [*filter(None, map(_columns_of, self._told)), *((name,) for name in _ASKING)]
@@ -121,12 +119,10 @@ class Questions(Forms):
 
 
 def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
-    """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
+    """Encodes a row's prompt, for the model to reply to."""
     form, content = encoder.forms.read(columns)
-    prompt = encoder.prompt(form, encoder.with_images(content, columns))
-    tokens = np.array(prompt, np.int32)
-    example = replace(encoder.example_class.from_reply(tokens, tokens[-1:]), images=getattr(prompt, "images", ()))
-    return Encoded([replace(example, references=[])], is_chat=not isinstance(content, Pair), form=form)
+    example = encoder.question_example(form, content, columns)
+    return Encoded([example], is_chat=not isinstance(content, Pair), form=form)
 
 
 def _columns_of(forms: Forms) -> tuple[str, ...]:

@@ -12,24 +12,19 @@ from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.formats.forms import Content
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import checked
+from raytrain_app.data.images.encoder import ImageRows
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.images.references import Reference
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths
-from raytrain_app.data.tokenize.vocabulary import ImageProcessor
 from raytrain_app.errors import counted, first_line
 
 _TYPED_MARK = "<image>"  # as LLaVA's and LLaMA-Factory's data has it
 
 
-class ImageChatRows(DecoderRows):
+class ImageChatRows(ImageRows, DecoderRows):
     image_columns = references.COLUMNS
-
-    @property
-    def _processor(self) -> ImageProcessor:
-        assert self.vocabulary.images
-        return self.vocabulary.images
 
     def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
         listed = references.in_column(columns, self.forms.data.image, self.image_columns) if columns else []
@@ -90,18 +85,18 @@ class ImageChatRows(DecoderRows):
     def image(self, columns: Mapping[str, Any], reference: Reference) -> ChatImage:
         content, name = content_of(columns, reference)
         try:
-            tokens = self._processor.expansion(checked(content, name))
+            tokens = self.processor.expansion(checked(content, name))
         except ValueError as error:
             raise BadRow(f"the model's processor refuses {name} ({first_line(error)}); resize it.") from None
         text = self.vocabulary.needed_tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        return ChatImage(content, self._processor.placeholder, text, tokens.count(self._processor.token_id))
+        return ChatImage(content, self.processor.placeholder, text, tokens.count(self.processor.token_id))
 
     def _holding(self, example: Example, images: list[ChatImage]) -> Example:
         """Gives an example the chat's first images, as many as it has tokens for. No image token is a target."""
-        is_image = example.input_ids == self._processor.token_id
+        is_image = example.input_ids == self.processor.token_id
         totals = list(accumulate((image.tokens for image in images), initial=0))
         if is_image.sum() not in totals:
-            token = self.vocabulary.needed_tokenizer.decode([self._processor.token_id])
+            token = self.vocabulary.needed_tokenizer.decode([self.processor.token_id])
             raise BadRow(f"the text has {token} where there is no image; give the image, or take that token out.")
         shown = tuple(image.content for image in images[: totals.index(is_image.sum())])
         return replace(example, labels=np.where(is_image, np.int32(IGNORED), example.labels), images=shown)

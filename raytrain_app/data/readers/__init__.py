@@ -15,7 +15,7 @@ from raytrain_app.data.readers.columnar import read_columnar
 from raytrain_app.data.readers.file import DataFile, Notes, SourceRequest
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.readers.finding.hub import hub_files
-from raytrain_app.data.readers.image_folders import read_listing
+from raytrain_app.data.readers.image_folders import image_folder, read_listing
 from raytrain_app.data.readers.json.rows import read_json
 from raytrain_app.data.readers.plain_text import read_documents, read_lines
 from raytrain_app.data.readers.selection import Selection, split_and_selection
@@ -186,7 +186,7 @@ def _open(request: SourceRequest) -> tuple[list[DataFile], dict[str, str]]:
             pins = {"revision": commit}
         else:
             location = paths.located(request.source.path)
-            files = paths.files_at(request, location)
+            files = _files_at(request, location)
             pins = {"path": location.text}
     for file in files:
         if file.format == "auto":
@@ -194,6 +194,14 @@ def _open(request: SourceRequest) -> tuple[list[DataFile], dict[str, str]]:
                 file.format = formats.format_of(file)
     formats.check_options(request, files)
     return files, pins
+
+
+def _files_at(request: SourceRequest, location: Location) -> list[DataFile]:
+    if not paths.is_web_address(location):
+        listing = image_folder(request, location)
+        if listing:
+            return [listing]
+    return paths.files_at(request, location)
 
 
 @contextmanager

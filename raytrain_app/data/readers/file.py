@@ -84,7 +84,7 @@ class DataFile:
     name: str  # shown in messages
     path: Path  # on this node
     format: str = "auto"
-    folder: Location | None = None  # where the paths of its images start; a hub data set's file has none
+    folder: Location | None = None  # where relative paths in its rows start; a hub data set's file has none
     progress: float = field(default=0.0, init=False)
 
     def place(self, line: int) -> str:

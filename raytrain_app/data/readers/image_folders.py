@@ -43,7 +43,7 @@ def image_folder(request: SourceRequest, folder: Location) -> DataFile | None:
 def _has_data_files(request: SourceRequest, names: Sequence[str]) -> bool:
     formats = set(map(format_by_name, names)) - {None}
     if request.count_matching_columns(["image"]):
-        formats.discard("text")  # a classifier's folder may have notes in it
+        formats.discard("text")  # the job reads images, so text files beside them are only notes
     return bool(formats)
 
 

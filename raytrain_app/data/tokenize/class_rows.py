@@ -12,6 +12,7 @@ from raytrain_app.data.formats.forms import Forms, column_names
 from raytrain_app.data.formats.templates import MissingColumn, as_text
 from raytrain_app.data.images import references
 from raytrain_app.data.images.decoding import checked
+from raytrain_app.data.images.encoder import ImageRows
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.rows import BadRow, Cells, ClassIndex, UnfitJob, is_null
 from raytrain_app.data.tokenize.decoder import DecoderRows
@@ -119,7 +120,7 @@ class DecoderClassRows(ClassRows):
         return tokens[: np.flatnonzero(tokens != self.vocabulary.pad_id).max(initial=0) + 1]
 
 
-class ImageClassRows(ClassRows):
+class ImageClassRows(ImageRows, ClassRows):
     length_keys: ClassVar[tuple[str, ...]] = ()
     image_columns = references.CLASSIFIER_COLUMNS
     form = "image and label"
@@ -132,8 +133,7 @@ class ImageClassRows(ClassRows):
             raise BadRow(f"the row has {counted(len(found), 'image')}; give exactly one.")
         content, name = content_of(columns, found[0])
         checked(content, name)
-        assert self.vocabulary.images
-        tokens = np.zeros(self.vocabulary.images.tokens_per_image(), np.int32)
+        tokens = np.zeros(self.processor.tokens_per_image(), np.int32)
         return ClassExample(tokens, np.array([index], np.int32), images=(content,))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, ClassVar, Self
@@ -19,7 +19,8 @@ from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
 from raytrain_app.data.formats.forms import Content, Forms, Pair, Segments, TokenisedReply, TokenisedRow
-from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.data.readers import Data
+from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 
 
@@ -76,6 +77,14 @@ class RowEncoder(ABC):
         encoder.forms = forms
         return encoder
 
+    def with_named_files(self, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
+        """Adds the files that one source's rows name, since the rows may be encoded on a node that lacks them."""
+        return rows
+
+    def stamps_of_named_files(self, data: Data, forms: Sequence[Forms]) -> list[str]:
+        """Returns hashes for the token cache's key, which change whenever a file that a row names does."""
+        return []
+
     def encode(self, columns: Mapping[str, Any]) -> Encoded:
         form, content = self.forms.read(columns)
         if self.forms.is_marked_bad(columns):
@@ -101,6 +110,13 @@ class RowEncoder(ABC):
         """Returns `encode_question`, with the content's images."""
         tokens = self.encode_question(form, content)
         return prompt_with(tokens, [image.content for image in content.images] if isinstance(content, Chat) else [])
+
+    def question_example(self, form: str, content: Content, columns: Mapping[str, Any]) -> Example:
+        """Returns a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
+        prompt = self.prompt(form, self.with_images(content, columns))
+        tokens = np.array(prompt, np.int32)
+        example = self.example_class.from_reply(tokens, tokens[-1:])
+        return replace(example, references=[], images=getattr(prompt, "images", ()))
 
     def encode_question(self, form: str, content: Content) -> list[int]:
         """Returns the tokens that training would have put before a reply to this content."""

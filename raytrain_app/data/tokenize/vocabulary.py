@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raytrain_app.data.examples import Tokens
+from raytrain_app.data.images.processor import ImageProcessor
 from raytrain_app.data.rows import BadRow
 from raytrain_app.errors import JobError
 
@@ -56,33 +57,13 @@ class Located(NamedTuple):
         return slice(int(self.ends.searchsorted(start, "right")), int(last))
 
 
-class ImageProcessor(Protocol):
-    """What the data pipeline needs of a model's processor. Each image is Pillow's."""
-
-    @property
-    def placeholder(self) -> str:
-        """What a vision-language model's chat template writes for an image."""
-
-    @property
-    def token_id(self) -> int:
-        """The token whose embedding an image's features replace."""
-
-    def expansion(self, image: Any) -> list[int]:
-        """Returns the tokens that take a placeholder's place."""
-
-    def tokens_per_image(self) -> int:
-        """Returns how many tokens an image classifier's input counts as."""
-
-    def description(self) -> Any: ...
-
-
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
     size: int
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
     pad_id: int | None = None  # as in the model's config
-    labels: tuple[str, ...] = ()  # a classifier's classes
+    labels: tuple[str, ...] = ()  # the names of the head's classes, if it has any
     images: ImageProcessor | None = None
     _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 

@@ -21,7 +21,7 @@ from raytrain_app.config.schema.data import Sources
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.checksummed import open_sealed
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.examples import IGNORED, Example, Origin, record_batch
+from raytrain_app.data.examples import IGNORED, Example, Origin, digest_tokens, fingerprint_of, record_batch
 from raytrain_app.data.formats.forms import Content, Forms, Pair
 from raytrain_app.data.preparation import Prepared, Preparer, open_data
 from raytrain_app.data.rows import BadRow, Row
@@ -82,8 +82,8 @@ class EarlierCache:
     def _hashed(self) -> str:
         digest = hashlib.sha256()
         for batch in self._batches:
-            cache.digest_tokens(batch, digest)
-        return cache.fingerprint(sum(batch.num_rows for batch in self._batches), digest)
+            digest_tokens(batch, digest)
+        return fingerprint_of(sum(batch.num_rows for batch in self._batches), digest)
 
     def _holds(self, rows: Iterator[tuple[Row, Forms]], preparer: Preparer) -> bool:
         """Tells whether there are as many rows as before, and each earlier example spells out its row's texts."""

@@ -11,7 +11,6 @@ from raytrain_app.config.working_folder import is_in_ray_job
 from raytrain_app.data.readers.file import DataFile, SourceRequest
 from raytrain_app.data.readers.finding import folders
 from raytrain_app.data.readers.formats import format_by_name
-from raytrain_app.data.readers.image_folders import image_folder
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location
 
@@ -59,17 +58,13 @@ def files_named_by(key: str, sources: Sources | None) -> list[Location]:
 
 def files_at(request: SourceRequest, location: Location) -> list[DataFile]:
     """Returns the data files at a location, copied to this node if they are in object storage."""
-    if not _is_web_address(location):
-        listing = image_folder(request, location)
-        if listing:
-            return [listing]
     files = locations_at(request, location)
     return [DataFile(request, _display_name(file), file.on_this_node(), folder=file.parent) for file in files]
 
 
 def locations_at(request: SourceRequest, location: Location) -> list[Location]:
     """Returns the files that a path, a folder or a glob stands for. Raises if there are none."""
-    if _is_web_address(location):
+    if is_web_address(location):
         raise JobError(
             f"{request.key}: {_display_name(location)} is a web address; download the file, "
             "or give a hub data set as owner/name."
@@ -91,7 +86,7 @@ def locations_at(request: SourceRequest, location: Location) -> list[Location]:
     raise JobError(f"{request.key}: can't read {_display_name(location)} (No such file or folder); {advice}")
 
 
-def _is_web_address(location: Location) -> bool:
+def is_web_address(location: Location) -> bool:
     return location.text.startswith(("http://", "https://"))
 
 
