@@ -27,7 +27,8 @@ def types_at(path: KeyPath) -> list[Any]:
     if type(path[-1]) is int:
         lists = [kind for kind in types_at(path[:-1]) if get_origin(kind) in (list, tuple)]
         return [kind for listed in lists for item in get_args(listed) for kind in _union_members(item)]
-    if field := fields_at(path[:-1]).get(path[-1]):
+    field = fields_at(path[:-1]).get(path[-1])
+    if field:
         return _union_members(field.annotation)
     values = [get_args(kind)[1] for kind in types_at(path[:-1]) if get_origin(kind) is dict]
     return [str] if any(_union_members(value) == [str] for value in values) else []
@@ -56,12 +57,19 @@ def match_spelling(word: Any, known: Iterable[Any]) -> Any:
     def normalized(text: Any) -> str:
         return "_".join(unicodedata.normalize("NFKC", str(text)).replace("-", " ").casefold().split())
 
-    return next((name for name in known if isinstance(word, str) and normalized(name) == normalized(word)), word)
+    if not isinstance(word, str):
+        return word
+    return next((name for name in known if normalized(name) == normalized(word)), word)
 
 
 def value_at(raw: Any, path: Iterable[Any]) -> Any:
     for name in path:
-        raw = raw.get(name) if isinstance(raw, Mapping) else raw[name] if type(name) is int else None
+        if isinstance(raw, Mapping):
+            raw = raw.get(name)
+        elif type(name) is int:
+            raw = raw[name]
+        else:
+            raw = None
     return raw
 
 
@@ -72,4 +80,13 @@ def all_keys(path: KeyPath = ()) -> Iterable[KeyPath]:
 
 
 def dotted(path: KeyPath) -> str:
-    return "".join(f"[{name}]" if type(name) is int and at else f".{name}" for at, name in enumerate(path))[1:]
+    """Returns a key as messages spell it, such as `data.train[1].path`."""
+    text = ""
+    for position, name in enumerate(path):
+        if position == 0:
+            text = str(name)
+        elif type(name) is int:
+            text += f"[{name}]"
+        else:
+            text += f".{name}"
+    return text

@@ -18,7 +18,7 @@ from raytrain_app.config.secret_detection import holds_credentials
 from raytrain_app.config.secrets import refuse_secrets, refuse_secrets_in_cluster
 from raytrain_app.config.unknown_keys import advice_on_unknown_key, other_trainer
 from raytrain_app.errors import JobError
-from raytrain_app.storage import text as encoding
+from raytrain_app.storage.text import decode
 
 Overrides = Iterable[str] | Mapping[str, Any]
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str]
@@ -57,18 +57,22 @@ def load_job(job: JobSource, overrides: Overrides = ()) -> Job:
 
 
 def as_list(overrides: Overrides) -> list[Any]:
-    """Returns each override as `key=value` text, or as a pair of a key and a Python value."""
+    """Returns each override as `key=value` text, or as a tuple of a key and a Python value."""
     if not isinstance(overrides, Mapping):
         return [overrides] if isinstance(overrides, str) else list(overrides)
-    pairs: list[Any] = []
-    for key, value in overrides.items():  # a section is merged, so {"train": {"steps": 3}} keeps its other keys
-        is_section = isinstance(value, Mapping) and fields_at((key,))
-        pairs += [(f"{key}.{name}", item) for name, item in value.items()] if is_section else [(key, value)]
-    return pairs
+    items: list[Any] = []
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and fields_at((key,)):
+            # A section is merged, so {"train": {"steps": 3}} keeps its other keys.
+            items += [(f"{key}.{name}", item) for name, item in value.items()]
+        else:
+            items.append((key, value))
+    return items
 
 
 def key_of(override: Any) -> str:
-    return str(override.partition("=")[0] if isinstance(override, str) else override[0]).strip().lower()
+    key = override.partition("=")[0] if isinstance(override, str) else override[0]
+    return str(key).strip().lower()
 
 
 def parse_yaml(content: bytes, place: object) -> dict[str, Any]:
@@ -79,7 +83,7 @@ def _decode(content: bytes, place: object) -> str:
     if len(content) > MAX_JOB_BYTES:
         raise JobError(f"{place}: a job file may be 1 MiB at most; is this a data file?")
     try:
-        return encoding.decode(content)
+        return decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise JobError(f"{place}, line {line}: not UTF-8 text; save the file as UTF-8.") from None
@@ -93,7 +97,8 @@ def _parse_mapping(text: str, place: object) -> dict[str, Any]:
 
 
 def _validate(given: Mapping[str, Any], overrides: list[Any], defaults: dict[str, Any]) -> Job:
-    if "model" not in given and (trainer := other_trainer(given)):
+    trainer = other_trainer(given)
+    if trainer and "model" not in given:
         raise JobError(
             f"This is a config for {trainer}, not a job file; convert it with: raytrain import FILE > job.yaml"
         )
@@ -111,17 +116,19 @@ def _validate(given: Mapping[str, Any], overrides: list[Any], defaults: dict[str
 
 
 def _apply_override(raw: dict[str, Any], override: Any) -> dict[str, Any]:
-    key, equals, text = override.partition("=") if isinstance(override, str) else (str(override[0]), "=", None)
+    is_text = isinstance(override, str)
+    key = override.partition("=")[0] if is_text else str(override[0])
     names = key.strip().split(".")
-    if not equals or not all(names):
+    if (is_text and "=" not in override) or not all(names):
         raise JobError(f"{key}: an override is key=value, such as train.steps=100.")
     path: KeyPath = ()
     for name in names:
         path = (*path, match_spelling(name, fields_at(path)))
     if path == ("train", "epochs"):
         raw = _set(raw, ("train", "steps"), None)  # the file's train.steps would take precedence
-    if text is None:
+    if not is_text:
         return _set(raw, path, override[1])
+    text = override.partition("=")[2]
     # `data.prompt={question}` and `data.system=Answer: briefly` are text, whatever YAML makes of them.
     quoted = re.fullmatch(r""""([^"\\]|\\.)*"|'([^']|'')*'""", text)
     structured = fields_at(path) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", text, re.DOTALL)
@@ -137,7 +144,8 @@ def _set(parent: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
         raise JobError(f"{dotted(path)}: {dotted(above)} is a list; set the whole list instead.")
     if isinstance(parent, str) and wants_text(above):  # the text is short for a mapping with that one key
         parent = {key: parent for key in ("path", "kind") if key in fields_at(above)}
-    parent = parent if isinstance(parent, Mapping) else {}
+    if not isinstance(parent, Mapping):
+        parent = {}
     return {**parent, path[depth]: _set(parent.get(path[depth]), path, value, depth + 1)}
 
 
@@ -151,8 +159,10 @@ def _normalize(value: Any, path: KeyPath) -> Any:
             if key in plain:
                 raise JobError(f"{dotted((*path, key))}: set twice, in different spellings; keep one.")
             plain[key] = _normalize(item, (*path, key))
+        if path:
+            return plain
         # An empty section, such as a bare `parallel:`, is dropped.
-        return {k: v for k, v in plain.items() if path or v is not None or not fields_at((k,))}
+        return {key: item for key, item in plain.items() if item is not None or not fields_at((key,))}
     if isinstance(value, list | tuple):
         return [_normalize(item, (*path, index)) for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
@@ -160,7 +170,9 @@ def _normalize(value: Any, path: KeyPath) -> Any:
     if isinstance(value, str):
         value = _coerce(value, types_at(path))
     if isinstance(value, yaml_text.SpelledInt | yaml_text.SpelledFloat):
-        return value.text if wants_text(path) else int(value) if isinstance(value, int) else float(value)
+        if wants_text(path):
+            return value.text
+        return int(value) if isinstance(value, int) else float(value)
     return value
 
 
@@ -169,7 +181,10 @@ def _coerce(text: str, kinds: list[Any]) -> Any:
     words: dict[Any, Any] = {word: word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)}
     if str in kinds:
         return match_spelling(text, words)
-    words |= (_BOOLEANS if bool in kinds else {}) | ({"null": None} if NoneType in kinds else {})
+    if bool in kinds:
+        words |= _BOOLEANS
+    if NoneType in kinds:
+        words["null"] = None
     word = match_spelling(text, words)
     if word in words and not text.lstrip().startswith("-"):
         return words[word]
@@ -192,16 +207,27 @@ def _path_of(detail: ErrorDetails, raw: dict[str, Any]) -> KeyPath:
     """Returns the error's key path, without pydantic's names of union members or positions in lists of scalars."""
     path: KeyPath = ()
     for name in detail["loc"]:
-        value, fields = value_at(raw, path), fields_at(path)
+        value = value_at(raw, path)
+        fields = fields_at(path)
         is_key = isinstance(value, Mapping) and fields and (name in fields or name in value)
         if is_key or (isinstance(value, list) and type(name) is int and fields_at((*path, name))):
             path = (*path, name)
-    return (*path, detail["loc"][-1]) if detail["type"] == "invalid_key" and fields_at(path) else path
+    if detail["type"] == "invalid_key" and fields_at(path):
+        return (*path, detail["loc"][-1])
+    return path
 
 
 def _breaks_a_rule(path: KeyPath, detail: ErrorDetails) -> bool:
     """Tells whether the error is from a section's own validator, whose message is ready to show."""
     return detail["type"] == "value_error" and bool(fields_at(path)) and isinstance(detail["input"], Mapping)
+
+
+def _as_in_yaml(value: object) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return repr(value)
 
 
 def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
@@ -216,6 +242,6 @@ def _explain(path: KeyPath, detail: ErrorDetails, raw: dict[str, Any]) -> str:
     if detail["type"] == "missing":
         return f"{key}: missing; give {accepts}."
     value = value_at(raw, path)
-    shown = {None: "null", True: "true", False: "false"}[value] if value is None or type(value) is bool else repr(value)
+    shown = _as_in_yaml(value)
     is_private = holds_credentials(shown[:500]) or key in ("cluster.env", "cluster.secrets")
     return f"{key}: {'this' if is_private else shown[:80]} is not valid; use {accepts}."

@@ -6,7 +6,10 @@ nothing is sent anywhere. Random-looking text of any other format passes only wh
 
 import re
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from detect_secrets.plugins.base import RegexBasedDetector
 
 # `sig` is the signature in Azure's shared access tokens, which are also passed around without a URI.
 SECRET_PARAMETER = r"(?:sig|[\w-]*(?:secret|token|signature|password|key)[\w-]*)="
@@ -78,7 +81,7 @@ def _has_random_word(text: str) -> bool:
 
 
 @cache
-def _format_detectors() -> list[Any]:
+def _format_detectors() -> list["RegexBasedDetector"]:
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
     from detect_secrets.plugins.base import RegexBasedDetector
     from detect_secrets.plugins.ip_public import IPPublicDetector

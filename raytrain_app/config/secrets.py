@@ -18,8 +18,11 @@ _ENV = "cluster.env"
 
 
 def refuse_secrets(key: str, value: Any) -> None:
-    if isinstance(value, Mapping | list):
-        for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
+    if isinstance(value, Mapping):
+        for item in (*value, *value.values()):
+            refuse_secrets(key, item)
+    elif isinstance(value, list):
+        for item in value:
             refuse_secrets(key, item)
     elif key == "data.chat_template" and re.search(r"\{[{%]", str(value)):
         return  # the template itself, whose text may well hold a link and an e-mail address
@@ -80,4 +83,6 @@ def _variables_in(mapping: Mapping[Any, Any], key: str) -> Mapping[Any, Any]:
     """Returns the mapping's variables, whether it is `cluster.env` or an entry of a container's `env` in a patch."""
     if key == _ENV:
         return mapping
-    return {mapping["name"]: mapping["value"]} if isinstance(mapping.get("name"), str) and "value" in mapping else {}
+    if isinstance(mapping.get("name"), str) and "value" in mapping:
+        return {mapping["name"]: mapping["value"]}
+    return {}

@@ -4,9 +4,15 @@ from dataclasses import astuple, dataclass, fields, replace
 
 from raytrain_app.errors import JobError, either
 
-DECODER, ENCODER_DECODER, VISION_LANGUAGE = "a decoder", "an encoder-decoder", "a vision-language model"
-ENCODER, IMAGE_MODEL = "an encoder", "an image model"
-TEXT, IMAGES = "text", "images"
+DECODER = "a decoder"
+ENCODER_DECODER = "an encoder-decoder"
+VISION_LANGUAGE = "a vision-language model"
+ENCODER = "an encoder"
+IMAGE_MODEL = "an image model"
+
+TEXT = "text"
+IMAGES = "images"
+
 _LANGUAGE_MODELS = (DECODER, ENCODER_DECODER, VISION_LANGUAGE)
 _FSDP = ("cpu", "cuda")
 _ANY_DEVICE = (*_FSDP, "xla")
@@ -105,6 +111,7 @@ def as_markdown() -> str:
     """Returns the table as docs/models.md has it."""
     lines = ["| `objective` | `model.path` | Input | `parallel.device` |", "|---|---|---|---|"]
     for row in SUPPORTED:
-        objectives, devices = (", ".join(f"`{name}`" for name in names) for names in (row.objectives, row.devices))
+        objectives = ", ".join(f"`{name}`" for name in row.objectives)
+        devices = ", ".join(f"`{name}`" for name in row.devices)
         lines.append(f"| {objectives} | {either(row.models)} | {either(row.inputs)} | {devices} |")
     return "\n".join(lines)

@@ -56,5 +56,12 @@ class Slice:
 
 def shard_size(shard: Shard, devices: int, hosts: int) -> int:
     """Returns the devices in a shard group. As on other back ends, a numeric `shard` counts workers: here, hosts."""
-    in_group = shard if isinstance(shard, int) else {"all": hosts, "data": hosts, "node": 1}.get(shard, 0)
-    return max(1, in_group * devices // hosts)
+    if isinstance(shard, int):
+        hosts_in_group = shard
+    elif shard in ("all", "data"):
+        hosts_in_group = hosts
+    elif shard == "node":
+        hosts_in_group = 1
+    else:
+        return 1
+    return max(1, hosts_in_group * devices // hosts)

@@ -70,18 +70,25 @@ _CLOSE = 0.8  # of difflib's ratio; at its usual 0.6, `limit` is a misspelt `del
 
 def other_trainer(settings: Mapping[str, object]) -> str | None:
     """Returns the trainer whose config this is, going by its key for the model."""
-    return "Axolotl" if "base_model" in settings else "LLaMA-Factory" if "model_name_or_path" in settings else None
+    if "base_model" in settings:
+        return "Axolotl"
+    if "model_name_or_path" in settings:
+        return "LLaMA-Factory"
+    return None
 
 
 def advice_on_unknown_key(path: KeyPath) -> str:
-    name, known = str(path[-1]).lower().replace("-", "_"), fields_at(path[:-1])
+    name = str(path[-1]).lower().replace("-", "_")
+    known = fields_at(path[:-1])
     # A key that is two levels too deep is more likely another program's word than a misplaced one.
-    # `kind` is too general a word to say which section was meant.
-    if elsewhere := [dotted(key) for key in all_keys() if key[-1] == name != "kind" and len(key) > len(path) - 2]:
+    elsewhere = [dotted(key) for key in all_keys() if key[-1] == name and len(key) > len(path) - 2]
+    if elsewhere and name != "kind":  # `kind` is too general a word to say which section was meant
         return f"did you mean {' or '.join(elsewhere)}?"
-    if ours := next((key for key, names in OTHER_NAMES.items() if name in names.split()), None):
+    ours = next((key for key, names in OTHER_NAMES.items() if name in names.split()), None)
+    if ours:
         return f"did you mean {ours}?{_HINTS.get(ours, '')}"
-    if meant := _misspelt(name, known):
+    meant = _misspelt(name, known)
+    if meant:
         return f"did you mean {meant}?"
     return f"use {either(known)}."
 

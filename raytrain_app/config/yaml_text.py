@@ -52,12 +52,20 @@ class _Dumper(yaml.SafeDumper):
 def _represent_str(dumper: _Dumper, text: str) -> yaml.ScalarNode:
     # Outside double quotes, the rarer line breaks come back as spaces or as "\n".
     needs_quotes = re.search(r"[\x85\u2028\u2029]|\A([yYnN]|[-+]?0[oOxXbB]\w+|[-+._0-9]+([eE][-+]?\d+)?)\Z", text)
-    return dumper.represent_scalar(_TAG + "str", text, '"' if needs_quotes else "|" if "\n" in text else None)
+    style = None
+    if needs_quotes:
+        style = '"'
+    elif "\n" in text:
+        style = "|"
+    return dumper.represent_scalar(_TAG + "str", text, style)
 
 
-def _construct_number(loader: _Loader, node: Any) -> float:
-    is_int = node.tag == _TAG + "int"
-    value = SpelledInt(node.value.replace("_", "")) if is_int else SpelledFloat(loader.construct_yaml_float(node))
+def _construct_number(loader: _Loader, node: yaml.ScalarNode) -> float:
+    value: SpelledInt | SpelledFloat
+    if node.tag == _TAG + "int":
+        value = SpelledInt(node.value.replace("_", ""))
+    else:
+        value = SpelledFloat(loader.construct_yaml_float(node))
     value.text = node.value
     return value
 

@@ -28,7 +28,8 @@ class RowReading(Section):
     image_root: Text | None = field(None, "the folder or URI in which the paths of images start")
 
     def refuse_several_forms(self, key: str) -> None:
-        forms = [name for name in ("prompt" if self.prompt else "completion", *FORM_KEYS[2:]) if getattr(self, name)]
+        half = "prompt" if self.prompt else "completion"  # these two keys make one form
+        forms = [name for name in (half, "text", "messages") if getattr(self, name)]
         if len(forms) > 1:
             raise ValueError(f"{key}.{forms[1]}: {key}.{forms[0]} already says how to read a row; keep one of the two.")
 
@@ -100,5 +101,7 @@ class DataSection(RowReading, _DataSources):
 
 
 def listed(sources: Sources | None) -> list[SourceSection]:
-    items = sources if isinstance(sources, list) else [sources] if sources else []
+    if not sources:
+        return []
+    items = sources if isinstance(sources, list) else [sources]
     return [SourceSection(path=item) if isinstance(item, str) else item for item in items]

@@ -43,14 +43,18 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> "Job":
-        metrics, own = meanings_of_best(self), self.objective_settings.eval_metrics
+        metrics = meanings_of_best(self)
+        own = self.objective_settings.eval_metrics
         if self.eval.best == "auto" or not set(own).isdisjoint(metrics):
             return self
         needed = next(filter(None, map(BUILT_IN_SCORES.get, metrics)), None)
-        if needed not in ("loss", *self.eval.metrics) and (needed or not any(":" in m for m in self.eval.metrics)):
-            fix = f"add {needed} to eval.metrics" if needed else f"use {either([*BUILT_IN_SCORES, *own])}"
-            raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
-        return self
+        if needed in ("loss", *self.eval.metrics):
+            return self
+        has_functions = any(":" in metric for metric in self.eval.metrics)
+        if has_functions and not needed:  # a user's function may report a score of any name
+            return self
+        fix = f"add {needed} to eval.metrics" if needed else f"use {either([*BUILT_IN_SCORES, *own])}"
+        raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
 
     @model_validator(mode="after")
     def _suits_the_objective(self) -> "Job":
@@ -122,7 +126,9 @@ def model_locations(job: Job) -> dict[str, str]:
 
 
 def profiled_steps(job: Job) -> list[int]:
-    return [job.profile] if isinstance(job.profile, int) else job.profile or []
+    if isinstance(job.profile, int):
+        return [job.profile]
+    return job.profile or []
 
 
 def exported_folders(job: Job) -> list[str]:

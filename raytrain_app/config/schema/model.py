@@ -69,7 +69,16 @@ def describe_method(model: ModelSection) -> str:
         return "Training from random weights"
     if lora is None:
         return f"Fine-tuning with {', '.join(model.freeze)} frozen" if model.freeze else "Full fine-tuning"
-    name = f"{'Rank-stabilised ' * lora.rslora}{'Q' * bool(model.quantize)}{'DoRA' if lora.dora else 'LoRA'}"
-    base = f" on a 4-bit {model.quantize.upper()} base" if model.quantize else ""
-    whole = f", with {', '.join(lora.also_train)} trained whole" if lora.also_train else ""
-    return f"{name} of rank {lora.rank} and alpha {lora.alpha:g}{base}{', experts included' * lora.experts}{whole}"
+    name = "DoRA" if lora.dora else "LoRA"
+    if model.quantize:
+        name = f"Q{name}"
+    if lora.rslora:
+        name = f"Rank-stabilised {name}"
+    text = f"{name} of rank {lora.rank} and alpha {lora.alpha:g}"
+    if model.quantize:
+        text += f" on a 4-bit {model.quantize.upper()} base"
+    if lora.experts:
+        text += ", experts included"
+    if lora.also_train:
+        text += f", with {', '.join(lora.also_train)} trained whole"
+    return text

@@ -31,8 +31,10 @@ class ParallelSection(Section):
 
     @model_validator(mode="after")
     def _layout_is_possible(self) -> "ParallelSection":
-        if isinstance(self.workers, int) and (problem := self.layout_problem(self.workers)):
-            raise ValueError(problem)
+        if isinstance(self.workers, int):
+            problem = self.layout_problem(self.workers)
+            if problem:
+                raise ValueError(problem)
         if isinstance(self.workers, list) and self.workers != sorted(self.workers):
             raise ValueError(f"parallel.workers: a range is [min, max]; use {sorted(self.workers)}.")
         return self

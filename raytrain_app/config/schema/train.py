@@ -12,7 +12,8 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Recompute = Literal["auto", "none", "all"] | Count
 Phase = Annotated[Amount, where(lambda length: length < 1 or length == int(length))]
 _PHASE = "a fraction of the run below 1, or a whole number of steps"
-BETAS, EPS = (0.9, 0.999), 1e-8
+BETAS = (0.9, 0.999)
+EPS = 1e-8
 OptimizerKind = Annotated[str, where(lambda name: name in OPTIMIZERS)]
 
 
