@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -78,7 +78,7 @@ class Example:
 
     @classmethod
     def synthetic(cls, source: Tokens, target: Tokens) -> Self:
-        """Returns an example for probing a model, with as many targets as possible. A decoder reads only `source`."""
+        """Returns an example for trying out a model, with all possible targets. A decoder reads only `source`."""
         return cls(source, source)
 
     @classmethod
@@ -156,7 +156,8 @@ def prompt_with(tokens: Sequence[int], images: Sequence[ImageFile]) -> tuple[int
     if not images:
         return tuple(tokens)
     prompt = ImagePrompt(tokens)
-    prompt.images, prompt.digest = tuple(images), b"".join(hashlib.sha256(image).digest() for image in images)
+    prompt.images = tuple(images)
+    prompt.digest = b"".join(hashlib.sha256(image).digest() for image in images)
     return prompt
 
 
@@ -189,10 +190,10 @@ class Origin(NamedTuple):
 
 
 def record_batch(examples: Sequence[Example], origins: Sequence[Origin]) -> pa.RecordBatch:
-    columns = {
-        name: [getattr(item, name) for item in (origins if name in Origin._fields else examples)]
-        for name in SCHEMA.names
-    }
+    columns = {}
+    for name in SCHEMA.names:
+        items = origins if name in Origin._fields else examples
+        columns[name] = [getattr(item, name) for item in items]
     return pa.record_batch(columns, schema=SCHEMA)
 
 
@@ -230,7 +231,7 @@ class Examples:
     is_held_out: bool = False  # whether this is the eval side of that split
     joins_rows: bool = True  # false for a stored run that began by sampling every example alone
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Examples, (self.file, self.example_class, self.eval_fraction, self.is_held_out, self.joins_rows)
 
     def __len__(self) -> int:

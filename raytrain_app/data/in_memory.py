@@ -26,17 +26,22 @@ def saved(key: str, rows: Rows, storage: Location) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         local = Path(scratch, "rows")
         with local.open("wb") as file:
-            (_write_arrow if is_arrow else _write_json)(key, rows, file)
+            if is_arrow:
+                _write_arrow(rows, file)
+            else:
+                _write_json(key, rows, file)
         with local.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        target = storage / FOLDER / f"{digest[:32]}.{'arrow' if is_arrow else 'jsonl'}"
+        suffix = "arrow" if is_arrow else "jsonl"
+        target = storage / FOLDER / f"{digest[:32]}.{suffix}"
         with storage_errors(storage):
             if not target.exists():
                 target.upload(local)
     return str(target)
 
 
-def _write_arrow(key: str, dataset: Any, file: BinaryIO) -> None:
+def _write_arrow(dataset: Any, file: BinaryIO) -> None:
+    """Writes a `datasets.Dataset`. It is known by its methods, so that raytrain does not depend on that library."""
     tables = dataset.with_format("arrow")  # this follows any `select` or `shuffle`
     with pa.ipc.new_stream(file, tables[:0].schema) as writer:
         for table in tables.iter(1000):
@@ -46,7 +51,8 @@ def _write_arrow(key: str, dataset: Any, file: BinaryIO) -> None:
 def _write_json(key: str, rows: Rows, file: BinaryIO) -> None:
     for number, row in enumerate(rows):
         try:
-            file.write(json.dumps(row, default=lambda value: value.tolist()).encode() + b"\n")  # NumPy's and torch's
+            line = json.dumps(row, default=lambda value: value.tolist())  # for NumPy's and torch's values
+            file.write(line.encode() + b"\n")
         except (AttributeError, TypeError, ValueError) as error:
             raise JobError(
                 f"{key}[{number}]: not JSON ({first_line(error)}); use text, numbers, lists and dicts."

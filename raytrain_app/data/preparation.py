@@ -89,7 +89,8 @@ class Preparer:
     def _tokenise(self, key: str, data: Data, forms: list[Forms], file: Location) -> dict[str, Any]:
         by_source = [DataStats() for _ in forms]
         digest = hashlib.sha256()
-        examples = rows = 0
+        examples = 0
+        rows = 0
         fractions: deque[float] = deque()  # the progress at each chunk, since reading runs ahead of tokenising
 
         def read_sources() -> Iterator[tuple[Iterator[Row], Forms]]:

@@ -24,8 +24,8 @@ class Cost:
     per_token_pair: float = 0.0
 
     def of(self, example: Example, shared: int = 0) -> float:
-        pairs = example.tokens**2 - shared**2
-        return example.tokens - shared + self.per_target * example.targets + self.per_token_pair * pairs
+        attention = example.tokens**2 - shared**2
+        return example.tokens - shared + self.per_target * example.targets + self.per_token_pair * attention
 
 
 class _Load(NamedTuple):
@@ -34,7 +34,7 @@ class _Load(NamedTuple):
 
 
 class _Item(NamedTuple):
-    examples: Pack  # one, or those that are inseparable
+    examples: Pack  # one example, or a group that has to be in one micro-batch
     alone: _Load  # the load as the first item of a pack
     joining: _Load  # the load added to a pack that already has the item's prefix
 
@@ -57,8 +57,11 @@ def assign_to_ranks(
 
     def item_of(index: int, shared: int) -> _Item:
         group = groups[index]
-        first, *rest = [(each.example, each.shared) for each in unshared_suffixes(group, share and len(group) > 1)]
-        return _Item(group, load_of([first, *rest]), load_of([(first[0], min(shared, first[0].tokens)), *rest]))
+        in_group = unshared_suffixes(group, share and len(group) > 1)
+        first, *rest = [(each.example, each.shared) for each in in_group]
+        example, _ = first
+        joining = (example, min(shared, example.tokens))
+        return _Item(group, load_of([first, *rest]), load_of([joining, *rest]))
 
     groups = micro_batch_groups(examples)
     suffixes = unshared_suffixes([group[0] for group in groups], share)
@@ -69,12 +72,24 @@ def assign_to_ranks(
     if any(suffix.shared > common for suffix in suffixes):
         ways.append((_pack_contiguously, [item_of(suffix.index, suffix.shared) for suffix in suffixes]))
 
-    rounds = max(1, math.ceil(sum(min(item.joining.size, capacity) for item in ways[-1][1]) / (capacity * ranks)))
-    while not (fitting := [filled for fill, items in ways if (filled := fill(items, rounds * ranks, capacity))]):
+    def fill_every_way(count: int) -> list[_Filled]:
+        attempts = [fill(items, count, capacity) for fill, items in ways]
+        return [filled for filled in attempts if filled]
+
+    def step_cost(filled: _Filled) -> float:
+        """Sums the highest cost of each micro-batch, given the packs in descending order of cost."""
+        return sum(cost for cost, _ in filled[::ranks])
+
+    _, most_shared = ways[-1]
+    least_size = sum(min(item.joining.size, capacity) for item in most_shared)
+    rounds = max(1, math.ceil(least_size / (capacity * ranks)))
+    fitting = fill_every_way(rounds * ranks)
+    while not fitting:
         rounds += max(1, rounds // 16)
+        fitting = fill_every_way(rounds * ranks)
     # Ranks wait for each other in every micro-batch, so packs of similar cost run together.
-    ordered = [sorted(filled, key=lambda pair: -pair[0]) for filled in fitting]
-    packs = [pack for _, pack in min(ordered, key=lambda filled: sum(cost for cost, _ in filled[::ranks]))]
+    ordered = [sorted(filled, key=lambda entry: -entry[0]) for filled in fitting]
+    packs = [pack for _, pack in min(ordered, key=step_cost)]
     return [packs[start : start + ranks] for start in range(0, len(packs), ranks) if packs[start]]
 
 
@@ -100,9 +115,10 @@ def _pack_contiguously(items: Sequence[_Item], count: int, capacity: int) -> _Fi
         size = math.inf
         for examples, alone, joining in items:
             size += joining.size
-            if size <= capacity and (cost := runs[-1][0] + joining.cost) <= max_cost:
-                runs[-1][1].extend(examples)
-                runs[-1] = (cost, runs[-1][1])
+            if size <= capacity and runs[-1][0] + joining.cost <= max_cost:
+                cost, pack = runs[-1]
+                pack.extend(examples)
+                runs[-1] = (cost + joining.cost, pack)
             else:
                 runs.append((alone.cost, list(examples)))
                 size = alone.size
@@ -111,12 +127,14 @@ def _pack_contiguously(items: Sequence[_Item], count: int, capacity: int) -> _Fi
     best = cut(math.inf)
     if len(best) > count:
         return None
-    low, high = 0.0, max(cost for cost, _ in best)
+    low = 0.0
+    high = max(cost for cost, _ in best)
     for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
         runs = cut(middle)
         if len(runs) <= count:
-            best, high = runs, middle
+            best = runs
+            high = middle
         else:
             low = middle
     return best + [(0.0, []) for _ in range(count - len(best))]

@@ -48,9 +48,12 @@ def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:
     found: list[tuple[range, ...]] = []
     end = 0
     for suffix in suffixes:
-        prefix, missing = [], suffix.shared
-        for earlier in found[-1] if found else ():
-            if part := earlier[:missing]:
+        prefix = []
+        missing = suffix.shared
+        previous = found[-1] if found else ()
+        for earlier in previous:
+            part = earlier[:missing]
+            if part:
                 prefix.append(part)
                 missing -= len(part)
         found.append((*prefix, range(end, end + len(suffix.positions))))
@@ -59,9 +62,9 @@ def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:
 
 
 def shared_sources(examples: Sequence[Example]) -> list[int]:
-    """Returns, for each example of an encoder-decoder, the index of the one whose source it can read.
+    """Returns, for each example of an encoder-decoder, the index of the example whose source it can read.
 
-    That is its own, except that a rejected reply reads the source of the chosen reply before it.
+    Each example reads its own source, except that a rejected reply reads the source of the chosen reply before it.
     """
     sources = list(range(len(examples)))
     for index, (earlier, example) in enumerate(pairwise(examples), 1):

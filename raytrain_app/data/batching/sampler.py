@@ -72,12 +72,15 @@ class Mixture:
 
 def drawn(rows: int, repeat: float) -> int:
     """Returns how many rows an epoch draws from a source. Even the smallest repeat draws one."""
-    return min(rows, 1) * max(1, round(rows * repeat))
+    if not rows:
+        return 0
+    return max(1, round(rows * repeat))
 
 
 @lru_cache(maxsize=1)
 def _order(sources: tuple[tuple[int, float], ...], shuffle: bool, seed: int, epoch: int) -> NDArray[np.intp]:
-    parts, first = [], 0
+    parts = []
+    first = 0
     for position, (rows, repeat) in enumerate(sources):
         copies, more = divmod(drawn(rows, repeat), max(rows, 1))
         sample = np.sort(_permutation(rows, [seed, epoch, 2, position])[:more]) if more else np.arange(0)

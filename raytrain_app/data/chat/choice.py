@@ -3,13 +3,16 @@
 import json
 import re
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage.location import Location
 from raytrain_app.storage.text import decode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 BUILT_IN = "chatml"
 _MAX_BYTES = 512 << 10  # the template is stored in job.yaml
@@ -38,10 +41,15 @@ def read_template(given: str) -> str:
     return text
 
 
-def choose_template(data: DataSection, tokenizer: Any) -> str | None:
+def choose_template(data: DataSection, tokenizer: "PreTrainedTokenizerBase") -> str | None:
     """Returns the job's template or else the tokenizer's, with `data.chat_template_args` as its defaults."""
     given = data.chat_template and read_template(data.chat_template)
-    template = _built_in(tokenizer) if given == BUILT_IN else given or _merge_templates(tokenizer.chat_template or "")
+    if given == BUILT_IN:
+        template = _built_in(tokenizer)
+    elif given:
+        template = given
+    else:
+        template = _merge_templates(tokenizer.chat_template or "")
     plain = without_default_system(template)
     if data.system is not None:  # the job's own system prompt, or "" for none, replaces an earlier export's
         template = plain
@@ -58,14 +66,16 @@ def _merge_templates(named: Any) -> str:
     """Merges a tokenizer's named templates, since some tokenizers have a second template for rows with tools."""
     if isinstance(named, str):
         return named
-    named = named if isinstance(named, dict) else {entry["name"]: entry["template"] for entry in named}
-    plain, with_tools = (named.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))
+    if not isinstance(named, dict):
+        named = {entry["name"]: entry["template"] for entry in named}
+    plain = named.get("default", "").removesuffix("\n")
+    with_tools = named.get("tool_use", "").removesuffix("\n")
     if not (plain and with_tools):
         return named.get("default") or named.get("tool_use") or ""
     return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{plain}{{% endif %}}"
 
 
-def _built_in(tokenizer: Any) -> str:
+def _built_in(tokenizer: "PreTrainedTokenizerBase") -> str:
     template = resources.files(__package__).joinpath("chatml.jinja").read_text(encoding="utf-8")
     if "<|im_end|>" not in tokenizer.get_added_vocab() and tokenizer.eos_token:  # a model stops at a single token
         template = template.replace("<|im_end|>", "' + eos_token + '")

@@ -66,7 +66,7 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def shape_of(message: Message) -> tuple[Any, ...]:
+def shape_of(message: Message) -> tuple[object, ...]:
     """Returns what a template's branches usually depend on: the role, and which parts the message has."""
     parts = (bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())), IMAGES in message)
     return message["role"], is_trained(message), *parts

@@ -34,7 +34,8 @@ def refuse_omissions(writer: ReplyWriter) -> None:
     except Refused:  # the template objects to the markers, which is no fault of the row
         return
     if missing:
-        raise omission(" and ".join(dict.fromkeys(_described(chat, part) for part in (missing[0], missing[-1]))))
+        first_and_last = [_described(chat, part) for part in (missing[0], missing[-1])]
+        raise omission(" and ".join(dict.fromkeys(first_and_last)))
 
 
 def refuse_omitted_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> None:
@@ -64,7 +65,8 @@ def omission(what: str) -> UnfitJob:
 
 
 def _missing(writer: ReplyWriter, parts: list[_Part]) -> Iterator[_Part]:
-    messages, turns = writer.chat.messages, writer.chat.trained_turns
+    messages = writer.chat.messages
+    turns = writer.chat.trained_turns
     whole = writer.template.text(writer.chat).lower()
     checked = set()
     for part in parts:
@@ -91,7 +93,8 @@ def _marked(chat: Chat) -> tuple[Chat, list[_Part]]:
             changed["content"] = marker(turn, "the content")
         if REASONING in message and is_trained(message) and turn:
             changed[REASONING] = marker(turn, "the reasoning (reasoning_content, reasoning or thinking)")
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             changed["tool_calls"] = [
                 with_arguments(call, {"a": marker(turn, f"tool call {index} in the tool_calls")})
                 for index, call in enumerate(calls, 1)

@@ -56,11 +56,14 @@ def without_last_reply(turns: Any) -> Any:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return turns
     messages = [message for _, message in _single_turns(turns)]
-    while (
-        len(messages) > 1 and _ROLES.get(folded(str(messages[-1].get("role", messages[-1].get("from"))))) == "assistant"
-    ):
+    while len(messages) > 1 and _is_from_assistant(messages[-1]):
         messages.pop()
     return messages
+
+
+def _is_from_assistant(message: Message) -> bool:
+    speaker = message.get("role", message.get("from"))
+    return _ROLES.get(folded(str(speaker))) == "assistant"
 
 
 def read_arguments(arguments: Any) -> dict[str, Any]:
@@ -109,13 +112,15 @@ def _message(what: str, given: Message) -> tuple[Message, bool]:
     speaker = given.pop("role" if "role" in given else "from", None)
     if speaker is None:
         raise BadRow(f"{what} has no role; its keys are {keys}. Name them role and content, or from and value.")
-    if not isinstance(speaker, str) or (role := _ROLES.get(folded(speaker))) is None:
+    role = _ROLES.get(folded(speaker)) if isinstance(speaker, str) else None
+    if role is None:
         raise BadRow(f"{what} has the role {speaker!r}; use system, user, assistant or tool.")
     content = given.pop("content" if "content" in given else "value", None)
     calls = given.pop("tool_calls", None) or given.pop("function_call", None)
     is_bare_call = folded(speaker).endswith("_call")
     if is_bare_call:
-        content, calls = "", _bare_calls(what, content, given)
+        calls = _bare_calls(what, content, given)
+        content = ""
     if calls and role != "assistant":
         raise BadRow(f"{what} has tool calls, but its role is {role}; only the assistant calls tools.")
     if content is None and not calls and (role != "assistant" or _is_weighted(what, given)):
@@ -123,18 +128,29 @@ def _message(what: str, given: Message) -> tuple[Message, bool]:
     if role == "assistant":
         message = _reply(what, content, given)
     elif isinstance(content, list) and any(map(is_image_part, content)):
-        texts = [None if is_image_part(part) else _text(what, "user", [part]) for part in content]
-        marked = "".join(IMAGE_MARK if text is None else text.replace(IMAGE_MARK, "") for text in texts)
-        images = [image_in_part(part) for part in filter(is_image_part, content)]
-        message = {"role": role, "content": marked, **given, IMAGES: images}
+        images = [image_in_part(part) for part in content if is_image_part(part)]
+        message = {"role": role, "content": _marked_text(what, content), **given, IMAGES: images}
     else:
         message = {"role": role, "content": _text(what, role, content), **given}
     if calls:
         calls = unpacked(f"the tool call in {what}", calls)
-        message["tool_calls"] = [_call(what, call) for call in (calls if isinstance(calls, list) else [calls])]
+        if not isinstance(calls, list):
+            calls = [calls]
+        message["tool_calls"] = [_call(what, call) for call in calls]
     if is_trained(message) and not calls and not message["content"].strip():
         raise BadRow(f"{what} is a blank reply; fill it in or remove the row.")
     return message, is_bare_call and bool(calls)
+
+
+def _marked_text(what: str, parts: list[Any]) -> str:
+    """Joins a message's parts, with a mark in the place of each image."""
+    texts = []
+    for part in parts:
+        if is_image_part(part):
+            texts.append(IMAGE_MARK)
+        else:
+            texts.append(_text(what, "user", [part]).replace(IMAGE_MARK, ""))
+    return "".join(texts)
 
 
 def _bare_calls(what: str, content: Any, given: Message) -> Any:
@@ -150,10 +166,12 @@ def _reply(what: str, content: Any, given: Message) -> Message:
     """Returns an assistant's message, with its reasoning under one key and its weight under another."""
     if isinstance(content, str) and not given:
         return {"role": "assistant", "content": content}
-    thoughts = [thought for key in _REASONING_KEYS if (thought := given.pop(key, None))][:1]
+    fields = [given.pop(key, None) for key in _REASONING_KEYS]
+    thoughts = [thought for thought in fields if thought][:1]
     masked = _masked_ranges(what, given.pop("train_detail", None) or [])
     if isinstance(content, list):
-        parts, content = content, ""
+        parts = content
+        content = ""
         for part in parts:
             kind = part.get("type") if isinstance(part, dict) else None
             if kind in _REASONING_KEYS:
@@ -218,7 +236,8 @@ def _call(what: str, call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f'{what} has a tool call with no name; write {{"name": "...", "arguments": {{...}}}}.')
-    name, given = function["name"], function.get("arguments", function.get("parameters"))
+    name = function["name"]
+    given = function.get("arguments", function.get("parameters"))
     arguments = unpacked(f"the argument text of {name} in {what}", given or {})
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {name} in {what} are not a JSON object; write {{...}}.")
@@ -230,8 +249,10 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     tools = unpacked("tools", tools.strip() if isinstance(tools, str) else tools)
     if not tools:
         return None
+    if not isinstance(tools, list):
+        tools = [tools]
     listed = []
-    for tool in tools if isinstance(tools, list) else [tools]:
+    for tool in tools:
         tool = unpacked("tools", tool)
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):

@@ -16,7 +16,7 @@ from raytrain_app.data.tokenize.vocabulary import Vocabulary, unmarked
 
 _MOST_FORMATS = 64  # one for each set of template arguments
 _TAKEN_FOR_REAL = "the model reads as the real token; to tokenise it as ordinary text, set data.special_tokens: text"
-_PROBE = [QUESTION | {"content": MARKER.upper()}]
+_MARKED_QUESTION = [QUESTION | {"content": MARKER.upper()}]
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,14 @@ class Rendered:
 
     def answer(self, transcript: Transcript, reply: Reply) -> str:
         """Returns what a generated reply is compared with: its text and calls, without its reasoning."""
-        message, text = self.chat.messages[reply.turn], transcript.text
+        message = self.chat.messages[reply.turn]
+        text = transcript.text
         if "tool_calls" not in message and END_THINK not in message["content"]:
             return unmarked(message["content"])
         generated = text[reply.start : reply.stop].removesuffix(reply.stop_string)
-        return unmarked(self.format.split(generated, text[max(reply.start - 100, 0) : reply.start])[1])
+        end_of_prompt = text[max(reply.start - 100, 0) : reply.start]
+        _, answer = self.format.split(generated, end_of_prompt)
+        return unmarked(answer)
 
     def calls(self, transcript: Transcript, starts: Iterable[tuple[Reply, int | None]]) -> str | None:
         """Describes the replies that call tools, as `Example.calls`. Each is given with the length of its prompt."""
@@ -41,7 +44,8 @@ class Rendered:
             message = self.chat.messages[reply.turn]
             if "tool_calls" in message:
                 text = self.answer(transcript, reply).replace(unmarked(message["content"]).strip(), "", 1)
-                turns.append({"start": start, "calls": [c["function"] for c in message["tool_calls"]], "text": text})
+                functions = [call["function"] for call in message["tool_calls"]]
+                turns.append({"start": start, "calls": functions, "text": text})
         return unmarked(json.dumps(turns, ensure_ascii=False, default=str)) if turns else None
 
 
@@ -58,7 +62,7 @@ class Renderer:
     def format(self) -> ReplyFormat:
         """The format of a reply to a row with no template arguments of its own."""
         try:
-            return self._format_for(Chat(_PROBE))
+            return self._format_for(Chat(_MARKED_QUESTION))
         except Refused:
             return ReplyFormat(special_tokens=special_tokens_of(self.template.tokenizer))
 
@@ -87,17 +91,18 @@ class Renderer:
         return self.template.text(chat, as_prompt=True)
 
     def _cleaned(self, chat: Chat) -> tuple[Chat, set[str]]:
-        """Deals with template arguments that can't apply and with typed special tokens, and says what it found."""
+        """Drops unused template arguments, and escapes typed special tokens if asked to. Returns warnings of both."""
         unused = [name for name in chat.arguments if not self.template.has_variable(name)]
         warnings = {f"{name:.60} in chat_template_kwargs, which the chat template does not read" for name in unused}
         if unused:
-            chat = replace(
-                chat, arguments={name: value for name, value in chat.arguments.items() if name not in unused}
-            )
+            used = {name: value for name, value in chat.arguments.items() if name not in unused}
+            chat = replace(chat, arguments=used)
         typed = self._typed_tokens.found_in(chat)
         fate = "is tokenised as ordinary text" if self._as_text else _TAKEN_FOR_REAL
         warnings |= {f"the special token {token} typed in a message, which {fate}" for token in typed}
-        return self._typed_tokens.made_plain(chat) if typed and self._as_text else chat, warnings
+        if typed and self._as_text:
+            chat = self._typed_tokens.made_plain(chat)
+        return chat, warnings
 
     @cached_property
     def _typed_tokens(self) -> TypedTokens:
@@ -108,10 +113,9 @@ class Renderer:
         if key not in self._formats:
             if len(self._formats) == _MOST_FORMATS:
                 self._formats.clear()
+            question = Chat(_MARKED_QUESTION, None, chat.arguments)
             try:
-                self._formats[key] = learn_format(
-                    self.template, self._tags, self._stops, Chat(_PROBE, None, chat.arguments)
-                )
+                self._formats[key] = learn_format(self.template, self._tags, self._stops, question)
             except Refused:  # the template insists on something, such as a system message, that the row may have
                 context = chat.until(chat.trained_turns[-1]) if chat.trained_turns else chat
                 return learn_format(self.template, self._tags, self._stops, context)

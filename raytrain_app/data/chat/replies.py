@@ -6,6 +6,7 @@ replies share a transcript only where the later prompt repeats the earlier promp
 
 import re
 from collections.abc import Collection, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, shape_of, without_reasoning
@@ -62,17 +63,19 @@ class ReplyWriter:
         found: list[Transcript] = []
         size = 0
         for turn in reversed(self.chat.trained_turns):
-            if not (served := self.served(turn)):
+            served = self.served(turn)
+            if not served:
                 self.warnings.add(UNASKED)
                 continue
             text, reply = served
-            candidates = found[-1:] + found[:1]
-            holder = next((t for t in candidates if reply.stop <= t.replies[0].start and t.text.startswith(text)), None)
+            holder = _transcript_holding(found[-1:] + found[:1], text, reply)
             if holder:
                 holder.replies.insert(0, reply)
+            elif found:
+                found.append(Transcript(text, [reply]))
+                size += len(text)
             else:
-                found.append(Transcript(self._whole if not found and self._whole.startswith(text) else text, [reply]))
-                size += len(text) * (len(found) > 1)
+                found.append(Transcript(self._whole if self._whole.startswith(text) else text, [reply]))
             if size > MAX_SPLIT_CHARACTERS:
                 raise BadRow(
                     "the chat template rewrites earlier turns, so each reply needs its own copy of them, and the "
@@ -90,8 +93,10 @@ class ReplyWriter:
             prompt = self.template.text(self.chat.until(turn), as_prompt=True)
         except Refused:
             return None
-        message, thinking = self.chat.messages[turn], self.format.thinking
-        text, stop_string = self._ended(self._as_in_history(turn, prompt) or self._generated(turn, prompt), turn)
+        message = self.chat.messages[turn]
+        thinking = self.format.thinking
+        body = self._as_in_history(turn, prompt) or self._generated(turn, prompt)
+        text, stop_string = self._ended(body, turn)
         if REASONING in message and thinking and thinking.is_closed_by(prompt):
             self.warnings.add(THINKS_ANYWAY)
         start = len(prompt)
@@ -103,7 +108,9 @@ class ReplyWriter:
         if previous["role"] != "user" or message.keys() != {"role", "content"} or self.format.prompt_only:
             return None
         text = self.format.opening + message["content"] + self.format.stop_string
-        return text + self.format.trailer if self.format.stop_string and self._whole.startswith(prompt + text) else None
+        if self.format.stop_string and self._whole.startswith(prompt + text):
+            return text + self.format.trailer
+        return None
 
     def _generated(self, turn: int, prompt: str) -> str:
         """Returns what follows the prompt. In a long chat, that is usually the same after the last exchange alone."""
@@ -111,16 +118,16 @@ class ReplyWriter:
         if turn < _LONG_HISTORY:
             return self._continuation(self.chat, turn, prompt)
         asked = next((index for index in range(turn, 0, -1) if messages[index]["role"] == "user"), 0)
-        recent = [*(message for message in messages[:1] if message["role"] == "system"), *messages[asked : turn + 1]]
-        shape, short = tuple(map(shape_of, recent)), None
+        recent = messages[asked : turn + 1]
+        if messages[0]["role"] == "system":
+            recent.insert(0, messages[0])
+        shape = tuple(map(shape_of, recent))
+        short = None
         if asked and self._is_local.get(shape, True):
-            try:
-                window = self.chat.with_messages(recent)
-                short = self._continuation(
-                    window, len(recent) - 1, self.template.text(window.until(-1), as_prompt=True)
-                )
-            except Refused:
-                pass
+            window = self.chat.with_messages(recent)
+            with suppress(Refused):
+                short_prompt = self.template.text(window.until(-1), as_prompt=True)
+                short = self._continuation(window, len(recent) - 1, short_prompt)
         if short is not None and shape in self._is_local:
             return short
         full = self._continuation(self.chat, turn, prompt)
@@ -128,24 +135,26 @@ class ReplyWriter:
         return full
 
     def _continuation(self, chat: Chat, turn: int, prompt: str) -> str:
-        message, thinking = chat.messages[turn], self.format.thinking
+        message = chat.messages[turn]
+        thinking = self.format.thinking
         reasoning = None
-        if thinking and not self.format.shows_reasoning["tool_calls" in message]:
+        if thinking and not self.format.shows_reasoning_of(message):
             # The template would drop the reasoning, though the model generates it, so it is written here.
-            shown = message if self.format.keeps_inline[0] else _with_reasoning_field(message, self.template.source)
+            shown = message
+            if not self.format.keeps_inline_in_last_turn:
+                shown = _with_reasoning_field(message, self.template.source)
             if REASONING in shown:
-                reasoning, message = shown[REASONING], without_reasoning(shown)
+                reasoning = shown[REASONING]
+                message = without_reasoning(shown)
         text = self._as_last(chat, turn, message, prompt)
-        if text.startswith(prompt):
-            body, is_aligned = text[len(prompt) :], True
-        else:
-            body, is_aligned = self._realigned(chat.until(turn, message), prompt, text), False
+        is_aligned = text.startswith(prompt)
+        body = text[len(prompt) :] if is_aligned else self._realigned(chat.until(turn, message), prompt, text)
         if thinking and reasoning:
             return _with_reasoning(thinking, prompt, reasoning, body)
         if thinking and not is_aligned and thinking.is_opened_by(prompt):
             body = body.removeprefix(thinking.opening_tag)
             # Unless the block is closed, a server takes the whole answer for reasoning.
-            return body if thinking.closing_tag in body else thinking.stop_string.lstrip() + body
+            return body if thinking.closing_tag in body else thinking.closer.lstrip() + body
         return body
 
     def _as_last(self, chat: Chat, turn: int, message: Message, prompt: str) -> str:
@@ -174,31 +183,42 @@ class ReplyWriter:
         thinking = self.format.thinking
         if thinking and REASONING in reply and thinking.is_closed_by(prompt):
             opened = text.rfind(thinking.opening_tag, 0, start + len(thinking.opening_tag))
-            start = start if opened < 0 else opened
+            if opened >= 0:
+                start = opened
         return text[start:]
 
     def _ended(self, body: str, turn: int) -> tuple[str, str]:
         """Ends a reply at the token at which a server stops. Returns the reply and that token."""
-        stop_string, tags = self.format.stop_string, self.tags
+        stop_string = self.format.stop_string
+        tags = self.tags
         if stop_string:
             body = body.removesuffix(self.format.trailer).rstrip()
         token = tags.last_token(body)
         if stop_string and body.endswith(stop_string.strip()):
             return body, token or stop_string.strip()
         if token in self.stops or (stop_string and token and token not in self.format.between_calls):
-            return body, token  # a call has a stop_string of its own
-        if (
-            not stop_string and turn < len(self.chat.messages) - 1
-        ):  # the model stops at the token that opens the next turn
-            stop_string = self.format.next_turn["tool_calls" in self.chat.messages[turn]]
+            return body, token  # a call has a stop string of its own
+        if not stop_string and turn < len(self.chat.messages) - 1:
+            # The model stops at the token that opens the next turn.
+            stop_string = self.format.token_after(self.chat.messages[turn])
         stop_string = stop_string or self.template.tokenizer.eos_token or ""
         return body + stop_string, tags.last_token(stop_string) or stop_string.strip()
 
 
+def _transcript_holding(candidates: list[Transcript], text: str, reply: Reply) -> Transcript | None:
+    """Returns a transcript that has this prompt and reply before its first reply, or None."""
+    for transcript in candidates:
+        if reply.stop <= transcript.replies[0].start and transcript.text.startswith(text):
+            return transcript
+    return None
+
+
 def with_reasoning_fields(chat: Chat, format: ReplyFormat, source: str) -> Chat:
     """Moves `<think>` text from the replies' content to their reasoning, as a server does, if the template has both."""
-    is_indifferent = format.keeps_inline[1] and format.thinking and format.thinking.opening_tag == THINK
-    if not format.shows_reasoning[0] or (is_indifferent and not format.prompt_only and not format.opening):
+    if not format.shows_reasoning_with_answer:
+        return chat
+    is_indifferent = format.keeps_inline_in_history and format.thinking and format.thinking.opening_tag == THINK
+    if is_indifferent and not format.prompt_only and not format.opening:
         return chat
     return replace(chat, messages=[_with_reasoning_field(message, source) for message in chat.messages])
 
@@ -211,14 +231,17 @@ def _with_reasoning_field(message: Message, source: str) -> Message:
     # A prompt may have opened the block. Under any other template, a lone closing tag is just text.
     if not opening_tag and (END_THINK not in source or THINK in reasoning):
         return message
-    return message | {"content": answer} | ({REASONING: reasoning.strip()} if reasoning.strip() else {})
+    separated = message | {"content": answer}
+    if reasoning.strip():
+        separated[REASONING] = reasoning.strip()
+    return separated
 
 
 def _with_reasoning(thinking: Thinking, prompt: str, reasoning: str, body: str) -> str:
     """Puts the reasoning before a reply that was rendered without it, in place of any empty block."""
     empty_block = rf"\A\s*(?:{re.escape(thinking.opener.strip())})?\s*{re.escape(thinking.closing_tag)}\s*"
     opener = "" if thinking.is_opened_by(prompt) else thinking.opener
-    return opener + reasoning.strip() + thinking.stop_string + re.sub(empty_block, "", body)
+    return opener + reasoning.strip() + thinking.closer + re.sub(empty_block, "", body)
 
 
 def _masked(message: Message, text: str, start: int) -> tuple[tuple[int, int], ...]:
@@ -228,6 +251,7 @@ def _masked(message: Message, text: str, start: int) -> tuple[tuple[int, int], .
     found = text.rfind(content.strip())
     if found < 0:
         raise BadRow("the chat template rewrites a reply that is trained only in part; train on all of it, or none.")
-    first, last = start + found, start + found + len(content.strip())
+    first = start + found
+    last = first + len(content.strip())
     origin = first - (len(content) - len(content.lstrip()))
     return tuple((max(origin + begin, first), min(origin + end, last)) for begin, end in message[MASKED])

@@ -44,17 +44,21 @@ class ReplyProbes:
         self._renderer = renderer
         self._tokenizer = renderer.template.tokenizer
         self._tags = Tags(self._tokenizer.get_added_vocab())
-        self._answer, self._thoughtful = self._turn(_ANSWER), self._turn(_THOUGHTFUL)
-        self._one_call, self._two_calls = self._turn(_ONE_CALL), self._turn(_TWO_CALLS)
-        others = [
+        self._answer = self._turn(_ANSWER)
+        self._thoughtful = self._turn(_THOUGHTFUL)
+        self._one_call = self._turn(_ONE_CALL)
+        self._two_calls = self._turn(_TWO_CALLS)
+        turns = [
+            self._answer,
+            self._thoughtful,
+            self._one_call,
+            self._two_calls,
             self._turn(_ONE_CALL | {"content": "I will ask."}),
             self._turn(_ONE_CALL | {REASONING: "Ask."}),
             self._turn(_THOUGHTFUL, _QUESTION, _ANSWER),
             self._turn(_ANSWER, _QUESTION, _ONE_CALL, _RESULT),
         ]
-        self._turns = [
-            turn for turn in (self._answer, self._thoughtful, self._one_call, self._two_calls, *others) if turn
-        ]
+        self._turns = [turn for turn in turns if turn]
 
     def are_read_by(self, response_template: ResponseTemplate) -> bool:
         """Tells whether `transformers` gets each reply's message back from its tokens."""
@@ -73,7 +77,7 @@ class ReplyProbes:
         if thinking:
             fields[REASONING] = {
                 "open_pattern": rf"\s*{self._pattern(thinking.opener)}\s*",
-                "close_pattern": rf"\s*{self._pattern(thinking.stop_string)}\s*",
+                "close_pattern": rf"\s*{self._pattern(thinking.closer)}\s*",
                 "content": "text",
             }
         if self._one_call:
@@ -93,7 +97,8 @@ class ReplyProbes:
         return _Turn(transcript.text[: reply.start], transcript.text[reply.start : reply.stop], message)
 
     def _is_read(self, turn: _Turn, response_template: ResponseTemplate) -> bool:
-        prompt, generated = (self._tokenizer.encode(text, add_special_tokens=False) for text in turn[:2])
+        prompt = self._tokenizer.encode(turn.prompt, add_special_tokens=False)
+        generated = self._tokenizer.encode(turn.generated, add_special_tokens=False)
         parsed = self._tokenizer.parse_response(generated, response_template, prefix=prompt)
         return (
             parsed.get("content", "") == turn.message["content"]
@@ -103,7 +108,8 @@ class ReplyProbes:
 
     def _header(self, turn: _Turn) -> str:
         """Returns what opens the assistant's turn in a prompt, without any thinking block that the prompt begins."""
-        header = turn.prompt[common_length(turn.prompt, self._renderer.template.text(Chat([_QUESTION]))) :]
+        question = self._renderer.template.text(Chat([_QUESTION]))
+        header = turn.prompt[common_length(turn.prompt, question) :]
         thinking = self._renderer.format.thinking
         if thinking:
             header = header.partition(thinking.opening_tag)[0].partition(thinking.closing_tag)[0]
@@ -119,7 +125,8 @@ class ReplyProbes:
         thinking = self._renderer.format.thinking
         if thinking:
             before = before.rpartition(thinking.closing_tag)[2]
-        opening, closing = self._pieces(before), self._pieces(after)
+        opening = self._pieces(before)
+        closing = self._pieces(after)
         if self._two_calls:
             # What lies between two calls belongs to each call. The rest encloses the whole list.
             between = self._pieces(self._two_calls.generated.partition(arguments)[2].partition(_NAME)[0])
@@ -127,13 +134,13 @@ class ReplyProbes:
             call_end = _shared(closing, between)
             list_end = [piece for piece in closing[call_end:] if piece not in ends]
             opener = _optional(opening[:list_start]) + _spaced(opening[list_start:])
-            stop_string = _spaced(closing[:call_end]) + _optional(list_end)
+            closer = _spaced(closing[:call_end]) + _optional(list_end)
         else:
             opener = _spaced(opening)
-            stop_string = _spaced([piece for piece in closing if piece not in ends]) + rf"\s*{_any_of(ends)}"
+            closer = _spaced([piece for piece in closing if piece not in ends]) + rf"\s*{_any_of(ends)}"
         return {
             "open_pattern": rf"{opener}\s*(?P<name>[^\s\"<>]+){_spaced(self._pieces(middle))}\s*",
-            "close_pattern": stop_string,
+            "close_pattern": closer,
             "repeats": True,
             "content": "json",
             "content_args": {"allow_non_json": True},  # or the server fails on a call that is cut short
@@ -150,8 +157,10 @@ class ReplyProbes:
 
 def _shared(pieces: list[str], others: list[str]) -> int:
     """Returns the length of the lists' common beginning."""
-    pairs = list(zip(pieces, others, strict=False))
-    return next((index for index, (piece, other) in enumerate(pairs) if piece != other), len(pairs))
+    for index, (piece, other) in enumerate(zip(pieces, others, strict=False)):
+        if piece != other:
+            return index
+    return min(len(pieces), len(others))
 
 
 def _spaced(pieces: list[str]) -> str:

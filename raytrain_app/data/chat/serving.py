@@ -20,7 +20,10 @@ def default_system(data: DataSection) -> str | None:
 
     `system` is plain text, so braces in it name no columns. A source's own takes the place of `data.system`.
     """
-    prompts = {(data.system if source.system is None else source.system) or None for source in listed(data.train)}
+    prompts = set()
+    for source in listed(data.train):
+        system = data.system if source.system is None else source.system
+        prompts.add(system or None)
     return prompts.pop() if len(prompts) == 1 else None
 
 

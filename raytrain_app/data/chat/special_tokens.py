@@ -12,7 +12,8 @@ _TYPED = ("content", REASONING, "tool_calls")
 
 class TypedTokens:
     def __init__(self, tokens: Collection[str]) -> None:
-        self._pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+        longest_first = sorted(tokens, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._first_characters = {token[0] for token in tokens}
 
     def found_in(self, chat: Chat) -> list[str]:
@@ -22,16 +23,17 @@ class TypedTokens:
 
     def made_plain(self, chat: Chat) -> Chat:
         """Marks the typed tokens, so that they are tokenised as ordinary text."""
-        return chat.with_messages(
-            [
-                message | {key: self._plain(message[key]) for key in _TYPED if key in message}
-                for message in chat.messages
-            ]
-        )
+        messages = []
+        for message in chat.messages:
+            plain = {key: self._plain(message[key]) for key in _TYPED if key in message}
+            messages.append(message | plain)
+        return chat.with_messages(messages)
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._plain(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._plain(item) for item in value]
-        return self._pattern.sub(lambda token: as_plain_text(token[0]), value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self._pattern.sub(lambda token: as_plain_text(token[0]), value)
+        return value

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import date
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 
@@ -16,6 +16,9 @@ from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.data.images.placeholders import content_parts, expand_placeholders, shown_images
 from raytrain_app.data.rows import BadRow
 from raytrain_app.errors import JobError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MARKER = "zzq7marker7qzz"  # no template trims or escapes it, and as a key it sorts last
 
@@ -40,7 +43,7 @@ class _CallStyle(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Any, today: date) -> None:
+    def __init__(self, source: str, tokenizer: "PreTrainedTokenizerBase", today: date) -> None:
         self.tokenizer = tokenizer
         # Some templates print the date. Using the run's start date keeps the tokens the same on a later day.
         self.whole_source = _TODAY.sub(lambda call: repr(today.strftime(call[2])), source)
@@ -66,19 +69,22 @@ class ChatTemplate:
     def wants_parts(self) -> bool:
         """Detects a template that shows content only if it is a list of parts, as some vision models' do."""
         chat = Chat([QUESTION, {"role": "assistant", "content": MARKER}])
-        return MARKER not in self._probe(chat, False) and MARKER in self._probe(chat, True)
+        if MARKER in self._try_render(chat, as_parts=False):
+            return False
+        return MARKER in self._try_render(chat, as_parts=True)
 
     @cached_property
     def _call_style(self) -> _CallStyle:
         """Detects whether calls need ids, whether their arguments are JSON text, and how no content is written."""
         styles = [_CallStyle(*options) for options in product((False, True), (False, True), ("", None))]
         for style in styles:
-            text = self._probe(Chat(_with_call_style([QUESTION, CALLING], style), TOOLS), self.wants_parts)
+            chat = Chat(_with_call_style([QUESTION, CALLING], style), TOOLS)
+            text = self._try_render(chat, self.wants_parts)
             if MARKER in text and f"{{'{MARKER}'" not in text:  # that would be Python's spelling, not JSON
                 return style
         return styles[0]
 
-    def _probe(self, chat: Chat, as_parts: bool) -> str:
+    def _try_render(self, chat: Chat, as_parts: bool) -> str:
         try:
             return self._render(chat, as_parts, as_prompt=False)
         except Refused:
@@ -86,12 +92,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, as_parts: bool, as_prompt: bool) -> str:
         images = shown_images(chat.messages)
-        messages = [
-            self._styled(message, as_parts)
-            if as_parts or REASONING in message or IMAGES in message or message["role"] == "developer"
-            else message
-            for message in chat.messages
-        ]
+        messages = [self._styled(message, as_parts) for message in chat.messages]
         options = {"tokenize": False, "add_generation_prompt": as_prompt, "chat_template": self.whole_source}
         try:
             text = self.tokenizer.apply_chat_template(messages, chat.tools, **options, **chat.arguments)
@@ -106,6 +107,8 @@ class ChatTemplate:
         return expand_placeholders(text, images) if images else text
 
     def _styled(self, message: Message, as_parts: bool) -> Message:
+        if not (as_parts or REASONING in message or IMAGES in message or message["role"] == "developer"):
+            return message
         styled = dict(message)
         if REASONING in message:  # each family has its own name for it
             styled["reasoning"] = styled["thinking"] = message[REASONING]
@@ -131,12 +134,14 @@ def _with_call_style(messages: list[Message], style: _CallStyle) -> list[Message
 
 
 def _with_ids(messages: list[Message]) -> Iterator[Message]:
-    """Numbers the calls that have no id, and pairs results with calls in order. Mistral's ids have nine characters."""
-    count, unanswered = 0, []
+    """Numbers the calls that have no id, and matches results to calls in order. Mistral's ids have nine characters."""
+    count = 0
+    unanswered = []
     for message in messages:
         if "tool_calls" in message:
             calls = [{"id": f"call{count + index:05}", **call} for index, call in enumerate(message["tool_calls"], 1)]
-            count, unanswered = count + len(calls), [call["id"] for call in calls]
+            count += len(calls)
+            unanswered = [call["id"] for call in calls]
             yield {**message, "tool_calls": calls}
         elif message["role"] == "tool" and unanswered:
             yield {"tool_call_id": unanswered.pop(0), **message}

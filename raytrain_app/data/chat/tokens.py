@@ -32,7 +32,8 @@ class ChatTokens:
         transcripts = self.rendered.transcripts
         examples: list[tuple[int, Example]] = []
         for transcript, tokens in self._tokenised(transcripts):
-            joined, apart = [], []
+            joined = []
+            apart = []
             for reply in transcript.replies:
                 own = self._apart(transcript.text, tokens, reply, is_split=len(transcripts) > 1)
                 if own is None:
@@ -43,11 +44,12 @@ class ChatTokens:
                 else:
                     apart.append((reply.turn, self._labelled(transcript, own, [reply])))
             examples += [*apart, (joined[-1].turn, self._labelled(transcript, tokens, joined))]
-        return [example for _, example in sorted(examples, key=lambda pair: pair[0])]
+        return [example for _, example in sorted(examples, key=lambda item: item[0])]
 
     def _tokenised(self, transcripts: Sequence[Transcript]) -> Iterator[tuple[Transcript, Located]]:
         """Tokenises each transcript from where it leaves the previous one, or a long chat would take minutes."""
-        previous, tokens = "", Located.empty()
+        previous = ""
+        tokens = Located.empty()
         for transcript in transcripts:
             kept, start = self._last_added_token(tokens, common_length(previous, transcript.text))
             tokens = tokens.first(kept).then(self.vocabulary.chat_tokens(transcript.text[start:]), start)
@@ -83,13 +85,15 @@ class ChatTokens:
 
         A tokenizer splits a text at added tokens first, so nothing before one affects the tokens from there on.
         """
-        index, added = int(tokens.ends.searchsorted(limit, "right")) - 1, self.vocabulary.added_ids
+        index = int(tokens.ends.searchsorted(limit, "right")) - 1
+        added = self.vocabulary.added_ids
         while index > 0 and tokens.ids[index] not in added:
             index -= 1
         return (index, int(tokens.starts[index])) if index > 0 else (0, 0)
 
     def _labelled(self, transcript: Transcript, tokens: Located, replies: Sequence[Reply]) -> Example:
-        labels, starts = np.full_like(tokens.ids, IGNORED), []
+        labels = np.full_like(tokens.ids, IGNORED)
+        starts = []
         for reply in replies:
             targets = tokens.within(reply.start, reply.stop)
             starts.append((reply, targets.start))

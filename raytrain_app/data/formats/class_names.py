@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 
 def are_the_same_classes(classes: Sequence[str], known: Sequence[str]) -> bool:
     """Tells whether a head for the `known` classes serves these: they have its names, or are its indices."""
-    folded = [[name.casefold() for name in names] for names in (classes, distinct_names(known))]
-    return folded[0] == folded[1] or list(classes) == list(map(str, range(len(known))))
+    given = [name.casefold() for name in classes]
+    names = [name.casefold() for name in distinct_names(known)]
+    indices = [str(index) for index in range(len(known))]
+    return given == names or list(classes) == indices
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:

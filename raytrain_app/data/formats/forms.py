@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Self
 
 from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
@@ -13,9 +14,15 @@ from raytrain_app.data.formats.misfits import PAIRS, is_marked_bad, refuse_prefe
 from raytrain_app.data.formats.templates import MissingColumn, Template, as_text, field_of
 from raytrain_app.data.rows import MASKS, BadRow, Cells
 
-PAIR, ALPACA, TEXT, TOKENISED = "prompt and completion", "Alpaca", "text", "tokenised"
+# The names of the forms. A run's record stores them.
+PAIR = "prompt and completion"
+ALPACA = "Alpaca"
+TEXT = "text"
+TOKENISED = "tokenised"
+_QUERY = "query and response"
+_SEGMENTS = "segments"
+
 CHATS = ("messages", "conversations", "conversation")
-_QUERY, _SEGMENTS = "query and response", "segments"
 # The columns that identify each form. The first match wins.
 _KNOWN = {
     ("input_ids",): TOKENISED,
@@ -64,30 +71,38 @@ Content = TokenisedRow | TokenisedReply | Pair | Chat | Segments | str  # a str 
 def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
     """Returns each source of `key`, such as `data.train`, with the way that its rows are read."""
     items = listed(sources)
-    names = [f"{key}[{index}]" if len(items) > 1 else key for index in range(len(items))]
-    return [(item, Forms(data, item, name, len(items) > 1)) for item, name in zip(items, names, strict=True)]
+    if len(items) == 1:
+        return [(items[0], Forms(data, items[0], key))]
+    return [(item, Forms(data, item, f"{key}[{index}]", mixed=True)) for index, item in enumerate(items)]
 
 
 class Forms:
     """Reads the rows of one source. The source's own templates take the place of the `data` section's."""
 
     def __init__(self, data: DataSection, source: SourceSection | None = None, key: str = "data", mixed: bool = False):
-        own = {name: value for name in RowReading.model_fields if (value := getattr(source, name, None)) is not None}
+        given = {name: getattr(source, name, None) for name in RowReading.model_fields}
+        own = {name: value for name, value in given.items() if value is not None}
         replaced = set(FORM_KEYS) if own.keys() & set(FORM_KEYS) else set()
         if "prompt" in own or "completion" in own:  # the other half may still come from the section
             replaced -= {"prompt", "completion"}
         self.data = data.model_copy(update=dict.fromkeys(replaced) | own)
         self._keys = {name: f"{key if name in own else 'data'}.{name}" for name in RowReading.model_fields}
-        self._key, self._is_mixed = key, mixed
+        self._key = key
+        self._is_mixed = mixed
         self._shares_templates = mixed and not replaced
-        self.has_column_templates = any(
-            getattr(self.data, name) for name in FORM_KEYS
-        )  # or else each row's form is detected
+        # Without templates, each row's form is detected.
+        self.has_column_templates = any(getattr(self.data, name) for name in FORM_KEYS)
         self.system = self.data.system or None
-        self.prompt, self._completion, self.text, self.chosen, self.rejected, self.label = (
-            Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
-            for name in ("prompt", "completion", "text", "chosen", "rejected", "label")
-        )
+        self.prompt = self._template("prompt")
+        self._completion = self._template("completion")
+        self.text = self._template("text")
+        self.chosen = self._template("chosen")
+        self.rejected = self._template("rejected")
+        self.label = self._template("label")
+
+    def _template(self, name: str) -> Template:
+        """Returns the job's template for a key, or else a template that reads the column of that name."""
+        return Template(self._keys[name], getattr(self.data, name) or f"{{{name}}}")
 
     @property
     def settings(self) -> list[Any]:
@@ -103,12 +118,17 @@ class Forms:
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""
         if self.data.chosen or self.data.rejected:
-            return [(*(self.prompt.fields if self.data.prompt else ()), *self.chosen.fields, *self.rejected.fields)]
+            prompt = self.prompt.fields if self.data.prompt else []
+            return [(*prompt, *self.chosen.fields, *self.rejected.fields)]
         if self.data.prompt or self.data.completion:
-            replies = [self._completion.fields, *([] if self.data.completion else PAIRS[:1])]
-            return [(*self.prompt.fields, *fields) for fields in replies]
-        if self.data.text or self.data.messages:
-            return [(self.data.messages,) if self.data.messages else tuple(self.text.fields)]
+            wanted = [(*self.prompt.fields, *self._completion.fields)]
+            if not self.data.completion:
+                wanted.append((*self.prompt.fields, *PAIRS[0]))
+            return wanted
+        if self.data.messages:
+            return [(self.data.messages,)]
+        if self.data.text:
+            return [tuple(self.text.fields)]
         return [*_KNOWN, *PAIRS]
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
@@ -117,7 +137,7 @@ class Forms:
         if not self.has_column_templates:
             return self._detected(cells)
         try:
-            return self._as_told(cells)
+            return self._read_by_templates(cells)
         except MissingColumn as error:
             if not self.data.completion:
                 refuse_preferences(cells)
@@ -134,32 +154,35 @@ class Forms:
 
     def warnings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
         """Describes the columns that suggest another kind of data, unless the job has said what to read."""
-        return (
-            set()
-            if self.has_column_templates or form == TOKENISED
-            else set(unused_columns(Cells(columns), form == TEXT))
-        )
+        if self.has_column_templates or form == TOKENISED:
+            return set()
+        return set(unused_columns(Cells(columns), is_text=form == TEXT))
 
     def references(self, columns: Mapping[str, Any]) -> list[str] | None:
         """Returns the texts in the `references` column, or None if the job names none."""
         if not self.data.references:
             return None
-        key, path = self._keys["references"], self.data.references.strip().removeprefix("{").removesuffix("}")
+        key = self._keys["references"]
+        path = self.data.references.strip().removeprefix("{").removesuffix("}")
         value = field_of(key, columns, path)
-        value = unpacked(path, value) if isinstance(value, str) and value.lstrip().startswith('["') else value
-        texts = [as_text(path, item) for item in (value if isinstance(value, list) else [value])]
+        if isinstance(value, str) and value.lstrip().startswith('["'):
+            value = unpacked(path, value)
+        items = value if isinstance(value, list) else [value]
+        texts = [as_text(path, item) for item in items]
         if not any(map(str.strip, texts)):
             raise BadRow(f"{key} names {path}, which is blank; fill it in or remove the row.")
         return list(filter(str.strip, texts))
 
-    def _as_told(self, cells: Cells) -> tuple[str, Content]:
-        data, columns = self.data, cells.columns
+    def _read_by_templates(self, cells: Cells) -> tuple[str, Content]:
+        data = self.data
+        columns = cells.columns
         if data.text:
             return TEXT, self.text.fill(columns)
         if data.messages:
             turns = field_of(self._keys["messages"], columns, data.messages)
             return "messages", self.chat_of(cells, data.messages, turns)
-        prompt, completion = self.prompt.fill(columns), self._completion.fill(columns)
+        prompt = self.prompt.fill(columns)
+        completion = self._completion.fill(columns)
         return PAIR, Pair(prompt, completion, self.system, cells["chat_template_kwargs"])
 
     def _detected(self, cells: Cells) -> tuple[str, Content]:
@@ -172,23 +195,21 @@ class Forms:
         if content is None or (isinstance(content, Chat) and content.messages[-1]["role"] != "assistant"):
             refuse_preferences(cells)
         if form is None or content is None:
-            raise BadRow(
-                f"the columns ({column_names(cells)}) are not a known form; name them with templates"
-                + (
-                    f' in {self._key}, as in {{path: ..., prompt: "{{question}}", completion: "{{answer}}"}}.'
-                    if self._is_mixed
-                    else ', such as data.prompt: "{question}" and data.completion: "{answer}", or with data.messages.'
-                )
-            )
+            advice = ', such as data.prompt: "{question}" and data.completion: "{answer}", or with data.messages.'
+            if self._is_mixed:
+                advice = f' in {self._key}, as in {{path: ..., prompt: "{{question}}", completion: "{{answer}}"}}.'
+            raise BadRow(f"the columns ({column_names(cells)}) are not a known form; name them with templates{advice}")
         return form, content
 
     def _known(self, form: str, names: tuple[str, ...], cells: Cells) -> Content:
-        first, last = cells[names[0]], cells[names[-1]]
+        first = cells[names[0]]
+        last = cells[names[-1]]
         if form == TOKENISED:
             masks = {name: unpacked(name, cells[name]) for name in MASKS if cells[name] is not None}
             return TokenisedRow(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
         if form == TEXT:
-            if half := [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]:
+            half = [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]
+            if half:
                 refuse_preferences(cells)
                 raise BadRow(f"the row has {half[0]} beside text; say what to train on with data.text or data.prompt.")
             return self.text.fill(cells.columns)
@@ -211,9 +232,9 @@ class Forms:
 
     def history_of(self, cells: Cells) -> list[str]:
         history = unpacked("history", cells["history"]) or []
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        if not isinstance(history, list) or not all(map(_is_an_exchange, history)):
             raise BadRow('history is not a list of pairs; write [["question", "answer"], ...].')
-        return [text for pair in history for text in pair]
+        return [text for exchange in history for text in exchange]
 
     def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
@@ -230,15 +251,22 @@ class Forms:
         return own if own.strip() else self.system
 
 
+def _is_an_exchange(item: object) -> bool:
+    return isinstance(item, list) and len(item) == 2
+
+
 def instruction_of(cells: Cells, name: str) -> str:
     """Returns the text of a prompt's column. Alpaca's instruction is followed by the row's input."""
-    given = [as_text(part, cells[part]) for part in (name, *("input", "context") * (name == "instruction"))]
+    parts = [name]
+    if name == "instruction":
+        parts += ["input", "context"]
+    given = [as_text(part, cells[part]) for part in parts]
     return "\n\n".join(filter(str.strip, given))
 
 
 def as_turns(texts: list[Any]) -> list[Any]:
     """Returns the messages of texts that the user and the assistant say in turn."""
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
 
 
 def column_names(cells: Cells) -> str:
@@ -254,9 +282,13 @@ def as_context(turns: list[Any]) -> list[Any]:
 def _segments(given: Any) -> Segments:
     """Reads Axolotl's template-free format."""
     items = given if isinstance(given, list) else []
-    if not items or not all(isinstance(i, dict) and isinstance(i.get("text"), str) and "label" in i for i in items):
+    if not items or not all(map(_is_a_segment, items)):
         raise BadRow('segments is not a list of objects; write [{"text": "...", "label": true}, ...].')
     return Segments([(item["text"], bool(item["label"])) for item in items])
+
+
+def _is_a_segment(item: object) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("text"), str) and "label" in item
 
 
 def are_messages(value: Any) -> bool:

@@ -6,14 +6,14 @@ from raytrain_app.config.schema.objective import objectives_for
 from raytrain_app.data.rows import Cells, UnfitJob
 from raytrain_app.errors import either
 
-VERDICTS = ("label", "kto_tag")
+LABEL_COLUMNS = ("label", "kto_tag")  # these say whether an unpaired reply is good
 PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_ids", "rejected_ids"))
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 
 
 def is_marked_bad(cells: Cells) -> bool:
     """Tells whether a row with an answer is marked false, as KTO data marks an answer to avoid."""
-    return "text" not in cells.names and any(_verdict(cells[name]) is False for name in VERDICTS)
+    return "text" not in cells.names and any(_as_boolean(cells[name]) is False for name in LABEL_COLUMNS)
 
 
 def refuse_preferences(cells: Cells) -> None:
@@ -33,18 +33,20 @@ def refuse_preferences(cells: Cells) -> None:
 
 def unused_columns(cells: Cells, is_text: bool) -> Iterator[str]:
     """Yields a description of each column that the row's author probably meant to be trained on."""
-    if cells["label"] is not None and (is_text or _verdict(cells["label"]) is None):
-        advice = (
-            '; to teach the label, set objective: classify, or data.prompt: "{text}" and data.completion: "{label}"'
-        )
-        yield f"a label, as in classification data, which is not trained on{advice * is_text}"
+    if cells["label"] is not None and (is_text or _as_boolean(cells["label"]) is None):
+        warning = "a label, as in classification data, which is not trained on"
+        if is_text:
+            warning += (
+                '; to teach the label, set objective: classify, or data.prompt: "{text}" and data.completion: "{label}"'
+            )
+        yield warning
     for name in _REJECTED:
         if cells[name] is not None:
             yield f"a {name} column, as in preference data, which is not trained on"
 
 
-def _verdict(value: object) -> bool | None:
-    """Returns the boolean in a cell, which a table holds as text. A number may be a class, so it is no verdict."""
+def _as_boolean(value: object) -> bool | None:
+    """Returns the boolean in a cell, which a table holds as text. A number may be a class, so it gives None."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None

@@ -1,5 +1,6 @@
-"""Reads rows that judge their replies: a pair of a chosen and a rejected reply, or one reply with a verdict."""
+"""Reads preference rows: a pair of a chosen and a rejected reply, or one reply that is labelled good or bad."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -25,7 +26,7 @@ from raytrain_app.data.formats.forms import (
     column_names,
     instruction_of,
 )
-from raytrain_app.data.formats.misfits import PAIRS, VERDICTS
+from raytrain_app.data.formats.misfits import LABEL_COLUMNS, PAIRS
 from raytrain_app.data.formats.templates import Template, as_text, field_of
 from raytrain_app.data.rows import BadRow, Cells, UnfitJob, folded, is_null
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
@@ -60,8 +61,10 @@ def encode_replies(
         examples = [replace(first, role=role), *(replace(example, role=Role.CONTINUED) for example in later)]
         if role in (Role.REJECTED, Role.UNDESIRABLE):
             examples = [replace(example, references=[], calls=None) for example in examples]
-        elif references := encoder.forms.references(columns):
-            examples[-1] = replace(examples[-1], references=references)
+        else:
+            references = encoder.forms.references(columns)
+            if references:
+                examples[-1] = replace(examples[-1], references=references)
         joined = replace(
             encoded,
             examples=joined.examples + examples,
@@ -93,7 +96,8 @@ def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         raise UnfitJob(f"none of the columns ({column_names(cells)}) holds the prompt; name it with data.prompt.")
     # The prompt is what the texts share, up to a space, since a word's first token begins with its space.
-    shared = max(0, chosen[: _shared_length(chosen, rejected)].replace("\n", " ").rfind(" "))
+    beginning = chosen[: _shared_length(chosen, rejected)]
+    shared = max(0, beginning.replace("\n", " ").rfind(" "))
     return "two texts", [Pair(text[:shared], text[shared:], None, is_verbatim=True) for text in (chosen, rejected)]
 
 
@@ -106,11 +110,15 @@ def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
         last = content.trained_turns[-1]
         earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in content.messages[:last]]
         content = content.with_messages([*earlier, *content.messages[last:]])
-    return PAIR if form == TEXT else form, content  # a judged text is never cut into windows
+    if form == TEXT:
+        form = PAIR  # so that a labelled text is never cut into windows
+    return form, content
 
 
 def _is_good(forms: Forms, cells: Cells) -> bool:
-    name = forms.label.key if forms.data.label else next((each for each in VERDICTS if each in cells.names), None)
+    name = next((each for each in LABEL_COLUMNS if each in cells.names), None)
+    if forms.data.label:
+        name = forms.label.key
     if name is None:
         raise _wrong_kind(
             forms, cells, 'a reply that is labelled true or false; name its column as data.label: "{good}"'
@@ -125,13 +133,16 @@ def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
     if forms.data.chosen or forms.data.rejected:
         return _filled(forms.chosen, cells), _filled(forms.rejected, cells)
     present = [pair for pair in PAIRS if cells.names.issuperset(pair)]
-    if names := next((pair for pair in present if cells[pair[0]] is not None), next(iter(present), None)):
-        return _side(names[0], cells[names[0]]), _side(names[1], cells[names[1]])
+    if present:
+        filled = (pair for pair in present if cells[pair[0]] is not None)
+        better, worse = next(filled, present[0])
+        return _side(better, cells[better]), _side(worse, cells[worse])
     name = next((name for name in _SWIFT if cells[name] is not None), None)
     if name is None or cells["messages"] is None:
         advice = 'name their columns as data.chosen: "{better}" and data.rejected: "{worse}"'
         raise _wrong_kind(forms, cells, f"a chosen and a rejected reply; {advice}")
-    chosen, rejected = _side("messages", unpacked("messages", cells["messages"])), _side(name, cells[name])
+    chosen = _side("messages", unpacked("messages", cells["messages"]))
+    rejected = _side(name, cells[name])
     if isinstance(rejected, list) and _begins_with_a_prompt(rejected):
         return chosen, rejected
     return chosen, without_last_reply(_as_messages(chosen, "user")) + _as_messages(rejected, "assistant")
@@ -140,23 +151,27 @@ def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
 def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
     if forms.data.prompt:
         return PAIR, _filled(forms.prompt, cells)
-    if column := forms.data.messages:
+    column = forms.data.messages
+    if column:
         return "messages", _side(column, unpacked(column, field_of("data.messages", cells.columns, column)))
     present = [name for name in _PROMPTS if name in cells.names]
-    name = next((name for name in present if cells[name] is not None), next(iter(present), None))
-    if name is None:
+    if not present:
         return PAIR, None
+    name = next((name for name in present if cells[name] is not None), present[0])
     if name == "input" and "preferred_output" in cells.names:  # OpenAI's has the messages and the tools
         return "messages", _side("input.messages", field_of("the row", _openai_input(cells), "messages"))
     if name in CHATS or are_messages(cells[name]):
         return "messages", _side(name, unpacked(name, cells[name]))
     texts = [*forms.history_of(cells), _side(name, instruction_of(cells, name))]
-    return ALPACA if name == "instruction" else PAIR, as_turns(texts) if len(texts) > 1 else texts[0]
+    form = ALPACA if name == "instruction" else PAIR
+    return form, as_turns(texts) if len(texts) > 1 else texts[0]
 
 
 def _joined(forms: Forms, cells: Cells, prompt: Side, reply: Side) -> Content:
-    if "preferred_output" in cells.names and (tools := _openai_input(cells).get("tools")):
-        cells = Cells({**cells.columns, "tools": tools})
+    if "preferred_output" in cells.names:
+        tools = _openai_input(cells).get("tools")
+        if tools:
+            cells = Cells({**cells.columns, "tools": tools})
     if isinstance(prompt, str) and isinstance(reply, str) and not unpacked("tools", cells["tools"]):
         return Pair(prompt, reply, forms.system_of(cells), cells["chat_template_kwargs"])
     turns = as_context(_as_messages(prompt, "user")) + _as_messages(reply, "assistant")
@@ -183,8 +198,8 @@ def _side(name: str, value: Any) -> Side:
 
 def _shared_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
     """Returns the length of their common beginning, which leaves each at least its last item."""
-    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    matches = map(operator.eq, chosen[:-1], rejected[:-1])
+    return sum(takewhile(bool, matches))
 
 
 def _as_messages(side: Side, role: str) -> list[Any]:
@@ -204,7 +219,7 @@ def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
     """Says what kind of data the row is, and which objectives read that."""
     if is_a_pair(forms, cells):
         kind = f"a preference pair, which is for {either(objectives_for('pairs'))}"
-    elif any(folded(str(cells[name])) in _GOOD for name in VERDICTS):
+    elif any(folded(str(cells[name])) in _GOOD for name in LABEL_COLUMNS):
         kind = f"one labelled reply, which is for {either(objectives_for('unpaired_preferences'))}"
     else:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.config.schema.data import DataSection, listed
+from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
 from raytrain_app.data.formats.forms import (
@@ -35,22 +35,23 @@ class Questions(Forms):
 
     def __init__(self, data: DataSection, usual_form: str) -> None:
         super().__init__(data)
-        own = [
-            forms for key in ("train", "eval") for _, forms in forms_by_source(data, f"data.{key}", getattr(data, key))
-        ]
-        self._told = [forms for forms in (*own, Forms(data)) if forms.has_column_templates]
+        train = forms_by_source(data, "data.train", data.train)
+        evaluation = forms_by_source(data, "data.eval", data.eval)
+        own = [forms for _, forms in train + evaluation]
+        self._with_templates = [forms for forms in (*own, Forms(data)) if forms.has_column_templates]
         self._usual_form = usual_form
-        trained = own[: len(listed(data.train))]
+        trained = own[: len(train)]
         self._first = trained[0] if all(each.settings == trained[0].settings for each in trained) else Forms(data)
         self.system = self._first.system
 
     @property
     def settings(self) -> list[Any]:
-        templates = [forms.settings for forms in self._told]
+        templates = [forms.settings for forms in self._with_templates]
         return ["questions", self._usual_form, self.system, super().settings, *templates]
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
-        return [*filter(None, map(_columns_of, self._told)), *((name,) for name in _ASKING)]
+        in_templates = [names for names in map(_columns_of, self._with_templates) if names]
+        return in_templates + [(name,) for name in _ASKING]
 
     def is_a_row(self, value: Any) -> bool:
         """Tells whether parsed JSON is a row, and not just a prompt that happens to be JSON."""
@@ -58,20 +59,20 @@ class Questions(Forms):
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         cells = Cells(columns)
-        for forms in self._told:
+        for forms in self._with_templates:
             if has_fields(columns, _columns_of(forms)):
                 return self._read_with_templates(forms, cells)
         if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
             form, (chosen, _) = read_pair(self, cells)
             return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
         present = [name for name in _ASKING if name in cells.names]
-        name = next(iter([name for name in present if cells[name] is not None] or present), None)
-        if name is None:
+        if not present:
             wanted = " or ".join(dict.fromkeys(", ".join(names) for names in self.wanted_columns()[:3]))
             raise BadRow(
                 f"the columns ({column_names(cells)}) hold no question; give the row {wanted}, "
                 'or name its columns with a template, such as data.prompt: "{question}".'
             )
+        name = next((name for name in present if cells[name] is not None), present[0])
         if name == "input_ids":
             return TOKENISED, TokenisedRow(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
         if name in CHATS or are_messages(cells[name]):
@@ -103,8 +104,9 @@ class Questions(Forms):
         return (PAIR, Pair(text, "", self.system)) if len(self._first.prompt.fields) > 1 else self.read_text(text)
 
     def _read_with_templates(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
-        if column := forms.data.messages:
-            own = as_text("system", cells["system"]).strip() and cells["system"]
+        column = forms.data.messages
+        if column:
+            own = cells["system"] if as_text("system", cells["system"]).strip() else None
             turns = field_of("data.messages", cells.columns, column)
             return "messages", self._asking(cells, column, turns, own or forms.system)
         if forms.data.text:
@@ -114,7 +116,8 @@ class Questions(Forms):
 
     def _asking(self, cells: Cells, name: str, turns: Any, system: str | None) -> Content:
         turns = without_last_reply(unpacked(name, turns))
-        tools, arguments = cells["tools"] or cells["functions"], cells["chat_template_kwargs"]
+        tools = cells["tools"] or cells["functions"]
+        arguments = cells["chat_template_kwargs"]
         return read_chat(name, turns, tools, arguments, may_be_blank=True).with_system(system)
 
 

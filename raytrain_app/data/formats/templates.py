@@ -22,7 +22,8 @@ class Template:
         self.key = key
         self.text = text
         parts = list(_PART.finditer(text))
-        if lone := next((part for part in parts if len(part[0]) == 1), None):
+        lone = next((part for part in parts if len(part[0]) == 1), None)
+        if lone:
             raise JobError(
                 f"{key}: the brace at character {lone.start() + 1} is not part of a {{column}}; "
                 "write {{ and }} for literal braces."
@@ -56,8 +57,10 @@ class Template:
 
 
 def as_text(name: str, value: Any) -> str:
-    if is_null(value) or isinstance(value, str):
-        return value if isinstance(value, str) else ""
+    if isinstance(value, str):
+        return value
+    if is_null(value):
+        return ""
     if not isinstance(value, int | float):
         raise BadRow(f"{name} is not text; make it so, or name its parts with data.prompt and data.completion.")
     return value.text if isinstance(value, Number) else json.dumps(value)
@@ -74,13 +77,17 @@ def has_fields(columns: Mapping[str, Any], paths: Iterable[str]) -> bool:
 
 def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:
     """Returns the value at a path such as `answers[0].text`. A column with that exact name takes precedence."""
-    if (column := find_column(columns, path)) is not None:
+    column = find_column(columns, path)
+    if column is not None:
         return columns[column]
     value: Any = columns
-    for step in _STEP.finditer(path) if _STEP.search(path) else re.finditer(".+", path):
-        name, holder = step[0], path[: step.start()].rstrip(".[")
+    steps = list(_STEP.finditer(path)) or list(re.finditer(".+", path))
+    for step in steps:
+        name = step[0]
+        holder = path[: step.start()].rstrip(".[")
         if isinstance(value, Mapping):
-            if (column := find_column(value, name)) is None:
+            column = find_column(value, name)
+            if column is None:
                 what = f"the field {name} of {holder}" if holder else f"the column {name}"
                 raise MissingColumn(f"{key} names {what}, which this row lacks; {suggest(name, list(value)[:50])}")
             value = value[column]

@@ -37,7 +37,8 @@ class ImageChatRows(ImageRows, DecoderRows):
                 "completion. To train on the text alone, set model.vision: none."
             )
         chat = self._with_marks(chat, len(listed))
-        if (places := chat.images.count(None)) != len(listed):
+        places = chat.images.count(None)
+        if places != len(listed):
             raise BadRow(
                 f"the messages have {counted(places, 'place')} for an image, but the row lists "
                 f"{counted(len(listed), 'image')}; give each one a part of type image, or {_TYPED_MARK} in the text."
@@ -63,7 +64,9 @@ class ImageChatRows(ImageRows, DecoderRows):
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         """Cuts only the last reply of a chat with images, since all of them come before it."""
         is_prompt_cut = example.reply_start >= lengths.max_length or example.references == []
-        return None if example.images and is_prompt_cut else super().truncate(example, encoded, lengths)
+        if example.images and is_prompt_cut:
+            return None
+        return super().truncate(example, encoded, lengths)
 
     def _with_marks(self, chat: Chat, listed: int) -> Chat:
         """Marks where the listed images go: where the text says so, or else at the start of the user's first turn."""
@@ -79,8 +82,11 @@ class ImageChatRows(ImageRows, DecoderRows):
     def _with_typed_marks(self, chat: Chat) -> Iterator[Message]:
         for message in chat.messages:
             text = message["content"].replace(IMAGE_MARK, "").replace(_TYPED_MARK, IMAGE_MARK)
-            count = text.count(IMAGE_MARK) if message["role"] != "assistant" else 0
-            yield message | {"content": text, IMAGES: [None] * count} if count else message
+            count = text.count(IMAGE_MARK)
+            if count and message["role"] != "assistant":
+                yield message | {"content": text, IMAGES: [None] * count}
+            else:
+                yield message
 
     def image(self, columns: Mapping[str, Any], reference: Reference) -> ChatImage:
         content, name = content_of(columns, reference)

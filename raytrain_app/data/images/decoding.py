@@ -3,13 +3,16 @@
 import io
 import warnings
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raytrain_app.data.examples import ImageFile
 from raytrain_app.data.rows import BadRow
 from raytrain_app.errors import JobError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as PillowImage
 
 MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200  # resizing a thinner image by its shorter side would take gigabytes
@@ -24,7 +27,7 @@ def require_pillow() -> None:
         raise JobError("Reading images needs Pillow; run pip install '.[images]' from raytrain's source.")
 
 
-def decode(content: ImageFile, name: str = "the image") -> Any:
+def decode(content: ImageFile, name: str = "the image") -> "PillowImage":
     """Returns a Pillow image, with white behind whatever is transparent. Raises `BadRow` for a file that is unfit."""
     from PIL import Image, ImageOps
 
@@ -48,13 +51,13 @@ def decode(content: ImageFile, name: str = "the image") -> Any:
         raise BadRow(f"{name} is damaged ({first_line(error)}); copy or save it again.") from None
 
 
-def checked(content: ImageFile, name: str) -> Any:
+def checked(content: ImageFile, name: str) -> "PillowImage":
     """Decodes an image for the first time. Pillow's warnings are dropped, since they name no row."""
     with warnings.catch_warnings(action="ignore"):
         return decode(content, name)
 
 
-def _as_rgb(image: Any) -> Any:
+def _as_rgb(image: "PillowImage") -> "PillowImage":
     from PIL import Image
 
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255

@@ -21,7 +21,8 @@ from raytrain_app.storage.location import Location, cause_of
 
 MAX_BYTES = 64 << 20
 MAX_ROW_BYTES = 256 << 20
-_ROWS_AT_ONCE, _THREADS = 32, 16
+_ROWS_AT_ONCE = 32
+_THREADS = 16
 
 
 class WithImages(dict[str, Any]):
@@ -52,7 +53,8 @@ def with_images(data: Data, rows: Iterable[Row], forms: Forms, usual: tuple[str,
 
     items = _with_paths(data, rows, forms, usual)
     while some := list(islice(items, _ROWS_AT_ONCE)):
-        if all(root.is_local for root in some[0][2].roots):
+        _, _, first_reach = some[0]
+        if all(root.is_local for root in first_reach.roots):
             yield from map(fetched, some)
             continue
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -63,7 +65,7 @@ def with_images(data: Data, rows: Iterable[Row], forms: Forms, usual: tuple[str,
 def files_named(
     data: Data, forms: Iterable[Forms], usual: tuple[str, ...], is_strict: bool = False
 ) -> Iterator[tuple[str, Location]]:
-    """Yields each path in the rows that may be read, with its file. If `is_strict`, one out of reach is an error."""
+    """Yields each path in the rows that may be read, with its file. If `is_strict`, a path out of reach raises."""
     for rows, each in zip(data.rows_by_source(), forms, strict=True):
         for row, paths, reach in _with_paths(data, rows, each, usual):
             for path in paths:
@@ -76,7 +78,8 @@ def files_named(
 
 def stamp_of(data: Data, forms: Iterable[Forms], usual: tuple[str, ...]) -> str:
     """Returns a hash that changes when any of the image files does, without reading them."""
-    digest, listing = hashlib.sha256(), lru_cache(4096)(Location.listing)  # a request for each folder, not each file
+    digest = hashlib.sha256()
+    listing = lru_cache(4096)(Location.listing)  # a request for each folder, not each file
     for _, file in files_named(data, forms, usual):
         with suppress(OSError, KeyError, ValueError):
             info = file.info() if file.is_local else listing(file.parent)[file.name]
@@ -90,7 +93,8 @@ def _with_paths(
     """Yields each row with its images' paths, and the folders that they may be in."""
     reach_of = lru_cache(1)(Reach.of_rows)
     for row in rows:
-        paths = [each for each in references.in_row(row.columns, forms.data.image, usual) if isinstance(each, str)]
+        found = references.in_row(row.columns, forms.data.image, usual)
+        paths = [each for each in found if isinstance(each, str)]
         yield row, paths, reach_of(data.folder, forms.data.image_root)
 
 
@@ -99,8 +103,11 @@ def _read_all(paths: list[str], reach: Reach) -> dict[str, bytes | BadRow]:
     files: dict[str, bytes | BadRow] = {}
     size = 0
     for path in paths:
-        content = files[path] = files[path] if path in files else _read(path, reach)
-        size += len(content) if isinstance(content, bytes) else 0
+        if path not in files:
+            files[path] = _read(path, reach)
+        content = files[path]
+        if isinstance(content, bytes):
+            size += len(content)
         if size > MAX_ROW_BYTES:
             limit = f"a row's image files may add up to {MAX_ROW_BYTES >> 20} MiB at most"
             return dict.fromkeys(paths, BadRow(f"{limit}; scale them down, or split the row."))
@@ -111,8 +118,11 @@ def _read(path: str, reach: Reach) -> bytes | BadRow:
     try:
         file = reach.located(path)
         if file.is_local and not Path(file).is_file():
-            place = "" if Path(path).is_absolute() else f" in {reach.roots[0]}; mend the path, or set data.image_root"
-            return BadRow(f"there is no file for {name_of(path)}{place or '; mend the path'}.")
+            if Path(path).is_absolute():
+                return BadRow(f"there is no file for {name_of(path)}; mend the path.")
+            return BadRow(
+                f"there is no file for {name_of(path)} in {reach.roots[0]}; mend the path, or set data.image_root."
+            )
         content = file.read_with(lambda opened: opened.read() if opened.size() <= MAX_BYTES else None)
     except BadRow as error:
         return error

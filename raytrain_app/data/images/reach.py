@@ -47,7 +47,8 @@ class Reach:
         path = unquote(path.removeprefix("file://")) if path.startswith("file://") else path.strip()
         candidates = list(self._candidates(path))
         inside = [file for file in candidates if self._holds(file)]
-        if found := next(filter(_may_exist, inside), None):
+        found = next(filter(_may_exist, inside), None)
+        if found:
             return found
         outside = [file for file in candidates if file.is_local and file not in inside]
         if inside and not any(map(_may_exist, outside)):
@@ -61,7 +62,10 @@ class Reach:
     def _candidates(self, path: str) -> Iterator[Location]:
         if "://" in path:
             address, _, query = path.partition("?")
-            for own, _, own_query in (root.text.partition("?") for root in self.roots if not root.is_local):
+            for root in self.roots:
+                if root.is_local:
+                    continue
+                own, _, own_query = root.text.partition("?")
                 if address.split("/")[:3] == own.split("/")[:3] and query in ("", own_query):
                     yield _in_bucket(own, own_query, _key_of(address))
         elif path.startswith("/"):

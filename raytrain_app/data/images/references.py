@@ -59,6 +59,9 @@ def _in_parts(messages: Any) -> Iterator[Any]:
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         return
     for message in messages:
-        for parts in message.values() if isinstance(message, dict) else ():
-            given = filter(is_image_part, parts) if isinstance(parts, list) else ()
-            yield from filter(None, map(image_in_part, given))
+        if not isinstance(message, dict):
+            continue
+        for parts in message.values():
+            if isinstance(parts, list):
+                given = [image_in_part(part) for part in parts if is_image_part(part)]
+                yield from filter(None, given)

@@ -45,7 +45,9 @@ def chunked(sources: Iterable[tuple[Iterable[Row], Forms]]) -> Iterator[Chunk]:
             size += row.size + _ROW_OVERHEAD
             if size >= CHUNK_CHARACTERS:
                 yield Chunk(chunk, forms, source, first)
-                first, size, chunk = first + len(chunk), 0, []
+                first += len(chunk)
+                chunk = []
+                size = 0
         if chunk:
             yield Chunk(chunk, forms, source, first)
         first += len(chunk)
@@ -65,8 +67,11 @@ class ChunkEncoder:
             examples += kept
             origins += [Origin(number, are_joined and index > 0, chunk.source) for index in range(len(kept))]
         batch = record_batch(examples, origins)
-        if (tokenizer := self.encoder.vocabulary.tokenizer) is not None:
-            tokens = self.encoder.tokens_read(*(batch[name].values.to_numpy() for name in ("input_ids", "labels")))
+        tokenizer = self.encoder.vocabulary.tokenizer
+        if tokenizer is not None:
+            input_ids = batch["input_ids"].values.to_numpy()
+            labels = batch["labels"].values.to_numpy()
+            tokens = self.encoder.tokens_read(input_ids, labels)
             counts = np.bincount(tokens, minlength=len(tokenizer))
             stats.added_ids = sorted(token for token in tokenizer.get_added_vocab().values() if counts[token])
             if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
@@ -75,32 +80,33 @@ class ChunkEncoder:
 
     def examples_by_row(self, chunk: Chunk, stats: DataStats) -> Iterator[tuple[list[Example], bool]]:
         """Yields each row's examples, and whether they belong in one step. Adds to `stats` as it goes."""
-        encoder, special_ids_inside_replies = self.encoder.reading(chunk.forms), set()
+        encoder = self.encoder.reading(chunk.forms)
+        special_ids: set[int] = set()
         forms: Counter[str] = Counter()
         stop_strings: Counter[str] = Counter()
         for row in chunk.rows:
             encoded = self._encoded(encoder, row, stats)
             if encoded is None or not encoded.examples:
-                stats.left_out += encoded is not None
+                if encoded is not None:
+                    stats.left_out += 1
                 yield [], False
                 continue
             forms[encoded.form] += 1
             stop_strings.update(sorted(encoded.stop_strings))
-            special_ids_inside_replies |= encoded.special_ids_inside_replies
+            special_ids |= encoded.special_ids_inside_replies
             for warning in sorted(encoded.warnings):
                 stats.note_warning(warning, row.place)
             kept = self._fitted(row, encoded, stats)
             if _is_a_pair_of_equals(kept):
                 stats.equal += 1
                 kept = []
-            stats.kept += bool(kept)
-            stats.split += len(kept) > max(1, _judged_replies(kept)) and encoded.form != TEXT
-            yield kept, encoded.form != TEXT
-        stats.add(
-            DataStats(
-                forms=forms, stop_strings=stop_strings, special_ids_inside_replies=sorted(special_ids_inside_replies)
-            )
-        )
+            if kept:
+                stats.kept += 1
+            are_joined = encoded.form != TEXT  # each window of a document is sampled alone
+            if are_joined and len(kept) > max(1, _preference_replies(kept)):
+                stats.split += 1
+            yield kept, are_joined
+        stats.add(DataStats(forms=forms, stop_strings=stop_strings, special_ids_inside_replies=sorted(special_ids)))
 
     def _encoded(self, encoder: RowEncoder, row: Row, stats: DataStats) -> Encoded | None:
         try:
@@ -119,7 +125,8 @@ class ChunkEncoder:
 
     def _fitted(self, row: Row, encoded: Encoded, stats: DataStats) -> list[Example]:
         limit = self.lengths.max_length
-        if not (excess := next(filter(None, map(self._excess, encoded.examples)), None)):
+        excess = next(filter(None, map(self._excess, encoded.examples)), None)
+        if not excess:
             return encoded.examples
         if encoded.form == TEXT and limit > 1:
             stats.windowed += 1
@@ -131,7 +138,7 @@ class ChunkEncoder:
         to_cut = encoded.examples if self.encoder.data.overlong == "truncate" else []
         cut = [self.encoder.truncate(example, encoded, self.lengths) for example in to_cut]
         kept = [example for example in cut if example and example.targets]
-        if _judged_replies(kept) < _judged_replies(encoded.examples):  # half of a pair is of no use
+        if _preference_replies(kept) < _preference_replies(encoded.examples):  # half of a pair is of no use
             kept = []
         if kept:
             stats.truncated += 1
@@ -148,7 +155,7 @@ class ChunkEncoder:
         return None
 
 
-def _judged_replies(examples: list[Example]) -> int:
+def _preference_replies(examples: list[Example]) -> int:
     return sum(example.role not in (Role.PLAIN, Role.CONTINUED) for example in examples)
 
 

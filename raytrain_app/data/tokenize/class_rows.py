@@ -68,11 +68,12 @@ def label_of(forms: Forms, columns: Mapping[str, Any]) -> str:
         problem = f"is not one line of up to {_LONGEST_LABEL} characters" if name else "is blank"
         raise BadRow(f"the label {problem}; mend it or remove the row.")
     whole, dot, decimals = name.partition(".")
-    return whole if dot and whole.removeprefix("-").isdecimal() and set(decimals) == {"0"} else name
+    has_only_zero_decimals = bool(dot) and whole.removeprefix("-").isdecimal() and set(decimals) == {"0"}
+    return whole if has_only_zero_decimals else name
 
 
 class ClassRows(DecoderRows):
-    """A text is tokenised as it is, without a chat template, as a `transformers` pipeline does."""
+    """Encodes a text and its label. As in a `transformers` pipeline, no chat template applies."""
 
     example_class = ClassExample
     uses_own_template = False
@@ -82,7 +83,9 @@ class ClassRows(DecoderRows):
         name = label_of(self.forms, columns)
         if name not in self._indices:
             known = self.vocabulary.labels
-            advice = suggest(name, known) if len(known) <= 20 or "?" in suggest(name, known) else "mend it."
+            advice = suggest(name, known)
+            if len(known) > 20 and "?" not in advice:  # no name is close, and there are too many to list
+                advice = "mend it."
             raise UnfitJob(
                 f"the label {name!r} is not one of the {len(known):,} classes of the training data; {advice}"
             )
@@ -100,10 +103,13 @@ class ClassRows(DecoderRows):
         return ClassExample(self._read_by_model(tokens), np.array([index], np.int32))
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
-        """Keeps any end token that the tokenizer adds, as the tokenizer's own truncation does."""
-        tokens, tokenizer = example.input_ids, self.vocabulary.tokenizer
-        ending = int(tokenizer is not None and self.vocabulary.tokens("a")[-1] in tokenizer.all_special_ids)
-        kept = np.append(tokens[: lengths.max_length - ending], tokens[len(tokens) - ending :])
+        """Cuts the text, but keeps any end token that the tokenizer adds, as the tokenizer's own truncation does."""
+        tokens = example.input_ids
+        tokenizer = self.vocabulary.tokenizer
+        if tokenizer is not None and self.vocabulary.tokens("a")[-1] in tokenizer.all_special_ids:
+            kept = np.append(tokens[: lengths.max_length - 1], tokens[-1:])
+        else:
+            kept = tokens[: lengths.max_length]
         return ClassExample(self._read_by_model(kept), example.labels)
 
     def _read_by_model(self, tokens: Tokens) -> Tokens:
@@ -116,7 +122,7 @@ class ClassRows(DecoderRows):
 
 class DecoderClassRows(ClassRows):
     def _read_by_model(self, tokens: Tokens) -> Tokens:
-        """`transformers` classifies at the last token that is not the pad token."""
+        """Drops trailing pad tokens, since `transformers` classifies at the last token that is not one."""
         return tokens[: np.flatnonzero(tokens != self.vocabulary.pad_id).max(initial=0) + 1]
 
 

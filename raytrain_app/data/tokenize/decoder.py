@@ -35,11 +35,13 @@ class DecoderRows(RowEncoder):
         return Example(tokens[is_kept], np.where(is_target, labels, np.int32(IGNORED))[is_kept])
 
     def _from_chat(self, rendered: Rendered) -> Encoded:
-        transcripts, tokens = rendered.transcripts, ChatTokens(self.vocabulary, rendered)
+        transcripts = rendered.transcripts
+        tokens = ChatTokens(self.vocabulary, rendered)
         *earlier, last = tokens.examples()
         # Only the last reply is scored, however many examples the template makes of the chat.
         answer = rendered.answer(transcripts[-1], transcripts[-1].replies[-1])
-        examples = [*(replace(example, references=[]) for example in earlier), replace(last, references=[answer])]
+        examples = [replace(example, references=[]) for example in earlier]
+        examples.append(replace(last, references=[answer]))
         if self.data.targets == "all":
             examples = list(_with_all_targets(examples))
         stop_strings = {reply.stop_string for transcript in transcripts for reply in transcript.replies}
@@ -52,8 +54,10 @@ class DecoderRows(RowEncoder):
         in_reply = np.flatnonzero(ends[repeated:] > len(prompt))
         tokens, stop_string = self._ended(tokens[repeated:], text)
         reply_start = int(in_reply.min(initial=len(tokens) - 1))
-        has_targets = np.arange(len(tokens)) >= (0 if self.data.targets == "all" else reply_start)
-        example = Example(tokens, np.where(has_targets, tokens, np.int32(IGNORED)), [completion], reply_start)
+        first_target = 0 if self.data.targets == "all" else reply_start
+        is_target = np.arange(len(tokens)) >= first_target
+        labels = np.where(is_target, tokens, np.int32(IGNORED))
+        example = Example(tokens, labels, [completion], reply_start)
         return Encoded([example], {stop_string})
 
     def _from_text(self, text: str | Segments) -> Encoded:
@@ -68,13 +72,16 @@ class DecoderRows(RowEncoder):
 
     def _ended(self, tokens: Tokens, text: str) -> tuple[Tokens, str]:
         """Returns the tokens with one end token, and that token. Text that is already templated has its own."""
-        tokenizer, ending = self.vocabulary.needed_tokenizer, text[-200:].rstrip()
+        tokenizer = self.vocabulary.needed_tokenizer
+        ending = text[-200:].rstrip()
         ends = self.renderer.end_tokens if self.renderer else self.vocabulary.stop_tokens
         own = next((token for token in sorted(ends) if ending.endswith(token)), None)
         if own is None:
             return self.vocabulary.ended(tokens), tokenizer.eos_token
         adds_end = self.vocabulary.tokens("a")[-1] == tokenizer.eos_token_id
-        return tokens[:-1] if adds_end else tokens, own
+        if adds_end:
+            tokens = tokens[:-1]
+        return tokens, own
 
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]:
         if is_chat:
@@ -83,7 +90,8 @@ class DecoderRows(RowEncoder):
         found = self.vocabulary.tokens(prompt.removesuffix(" "))
         tokens = found[self.vocabulary.repeats_bos(found, prompt) :].tolist()
         tokenizer = self.vocabulary.needed_tokenizer
-        tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+        if tokens[-1:] == [tokenizer.eos_token_id]:
+            tokens = tokens[:-1]
         return tokens or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
     def _plain_prompt(self, form: str, row: Pair) -> str:

@@ -30,9 +30,8 @@ class Encoded:
 
     examples: list[Example]
     stop_strings: set[str] = field(default_factory=set)  # the text that ends its replies
-    special_ids_inside_replies: set[int] = field(
-        default_factory=set
-    )  # added tokens that its replies have before their ends
+    # The added tokens that its replies have before their ends.
+    special_ids_inside_replies: set[int] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
     is_chat: bool = False
     form: str = ""
@@ -90,7 +89,8 @@ class RowEncoder(ABC):
         if self.forms.is_marked_bad(columns):
             return Encoded([], form=form)
         encoded = self.encode_content(form, self.with_images(content, columns))
-        if references := self.forms.references(columns):
+        references = self.forms.references(columns)
+        if references:
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
         return replace(encoded, warnings=encoded.warnings | self.forms.warnings(form, columns))
 
@@ -107,9 +107,10 @@ class RowEncoder(ABC):
         return replace(encoded, form=form)
 
     def prompt(self, form: str, content: Content) -> tuple[int, ...]:
-        """Returns `encode_question`, with the content's images."""
+        """Returns the tokens of `encode_question`, together with the content's images."""
         tokens = self.encode_question(form, content)
-        return prompt_with(tokens, [image.content for image in content.images] if isinstance(content, Chat) else [])
+        images = content.images if isinstance(content, Chat) else []
+        return prompt_with(tokens, [image.content for image in images])
 
     def question_example(self, form: str, content: Content, columns: Mapping[str, Any]) -> Example:
         """Returns a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
@@ -122,7 +123,8 @@ class RowEncoder(ABC):
         """Returns the tokens that training would have put before a reply to this content."""
         chat = self._templated(content)
         if isinstance(chat, Chat):
-            chat = chat.until(-1) if isinstance(content, Pair) else chat  # a pair's completion is not asked about
+            if isinstance(content, Pair):  # the completion is not part of the question
+                chat = chat.until(-1)
             return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
         if isinstance(content, TokenisedRow):
             if content.labels is None:
@@ -131,7 +133,8 @@ class RowEncoder(ABC):
         if isinstance(content, TokenisedReply):
             return self._checked_tokens(*content.columns[0]).tolist()
         assert isinstance(content, str | Pair)
-        return self._prompt_tokens(content if isinstance(content, str) else self._plain_prompt(form, content), False)
+        text = content if isinstance(content, str) else self._plain_prompt(form, content)
+        return self._prompt_tokens(text, is_chat=False)
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         """Cuts an example to the limits. Returns None if that would make it meaningless."""
@@ -169,7 +172,8 @@ class RowEncoder(ABC):
     def _from_content(self, form: str, content: Content) -> Encoded:
         content = self._templated(content)
         if isinstance(content, Chat):
-            return self._from_chat(self._needed_renderer().render(content, last_only=self.data.targets == "last"))
+            rendered = self._needed_renderer().render(content, last_only=self.data.targets == "last")
+            return self._from_chat(rendered)
         if isinstance(content, TokenisedRow):
             return Encoded([self._from_tokens(content)])
         if isinstance(content, TokenisedReply):
@@ -191,14 +195,18 @@ class RowEncoder(ABC):
     def _checked_tokens(self, column: str, values: Any) -> Tokens:
         if not isinstance(values, list) or set(map(type, values)) != {int}:
             raise BadRow(f"{column} is not a list of whole numbers; give at least one token id.")
-        if ids := set(values) - ({IGNORED} if column == "labels" else set()):
+        ids = set(values)
+        if column == "labels":
+            ids.discard(IGNORED)
+        if ids:
             self.vocabulary.check(min(ids), max(ids))
         return np.array(values, np.int32)
 
 
 def checked_masks(row: TokenisedRow, length: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Returns which tokens are not padding, and which the row's loss masks allow to be targets."""
-    is_kept, is_target = np.ones(length, bool), np.ones(length, bool)
+    is_kept = np.ones(length, bool)
+    is_target = np.ones(length, bool)
     for name, mask in row.masks.items():
         if not isinstance(mask, list) or len(mask) != length or any(flag not in (0, 1) for flag in mask):
             raise BadRow(f"{name} is not a 0 or 1 for each of the {length} input_ids; mend or remove it.")

@@ -84,7 +84,7 @@ class EncoderDecoderRows(RowEncoder):
     def _from_chat(self, rendered: Rendered) -> Encoded:
         replies = [(reply, transcript) for transcript in rendered.transcripts for reply in transcript.replies]
         examples = []
-        for reply, transcript in sorted(replies, key=lambda pair: pair[0].turn):
+        for reply, transcript in sorted(replies, key=lambda item: item[0].turn):
             text = transcript.text[reply.start : reply.stop].removesuffix(reply.stop_string)
             target = text.removesuffix(rendered.format.stop_string.removesuffix(reply.stop_string))
             example = self._example(transcript.text[: reply.start], target, rendered.answer(transcript, reply))

@@ -85,7 +85,8 @@ class _ScoredRows(RowEncoder):
 
     def _from_tokens(self, row: TokenisedRow) -> Example:
         tokens = self._checked_tokens("input_ids", row.input_ids)
-        return self._scored(tokens[checked_masks(row, len(tokens))[0]])
+        is_kept, _ = checked_masks(row, len(tokens))
+        return self._scored(tokens[is_kept])
 
     def _from_chat(self, rendered: Rendered) -> Encoded:
         text = self._needed_renderer().template.text(rendered.chat)
@@ -117,15 +118,18 @@ class ScoredEncoderDecoderRows(_ScoredRows, EncoderDecoderRows):
         return np.append(body if limit is None else body[: limit - 1], np.int32(end))
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
-        """Tokenises them as a text pair, each with its end token."""
-        return Encoded([self._scored(np.append(self.vocabulary.tokens(prompt), self.vocabulary.tokens(completion)))])
+        """Tokenises the prompt and the completion separately, so that each has its end token."""
+        tokens = np.append(self.vocabulary.tokens(prompt), self.vocabulary.tokens(completion))
+        return Encoded([self._scored(tokens)])
 
 
 def encode_for_scoring(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's one reply, or both replies of a pair. Each is scored alone, so a pair of equals is kept."""
-    forms, cells = encoder.forms, Cells(columns)
+    forms = encoder.forms
+    cells = Cells(columns)
     if is_a_pair(forms, cells):
         form, replies = read_pair(forms, cells)
     else:
-        form, *replies = read_reply(forms, cells)
+        form, reply = read_reply(forms, cells)
+        replies = [reply]
     return encode_replies(encoder, form, replies, [Role.DESIRABLE] * len(replies), columns)

@@ -11,7 +11,7 @@ _SETS_OF_IDS = ("added_ids", "special_ids_inside_replies")
 
 @dataclass
 class DataStats:
-    """Holds only JSON values, so that the token cache can store it."""
+    """Counts what became of the rows. It holds only JSON values, so that the token cache can store it."""
 
     rows: int = 0
     kept: int = 0  # rows that gave an example
@@ -42,15 +42,18 @@ class DataStats:
 
     def add(self, other: "DataStats") -> None:
         for name in (each.name for each in fields(self)):
-            current, extra = getattr(self, name), getattr(other, name)
+            current = getattr(self, name)
+            extra = getattr(other, name)
             if name == "first_places":
                 total = extra | current
             elif name in _SETS_OF_IDS:
                 total = sorted({*current, *extra})
             elif isinstance(current, dict):
                 total = dict(Counter(current) + Counter(extra))
+            elif isinstance(current, list):
+                total = (current + extra)[:PLACES_NAMED]
             else:
-                total = (current + extra)[:PLACES_NAMED] if isinstance(current, list) else current + extra
+                total = current + extra
             setattr(self, name, total)
 
     def note_warning(self, warning: str, place: str) -> None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from raytrain_app.data.examples import Tokens
 from raytrain_app.data.images.processor import ImageProcessor
 from raytrain_app.data.rows import BadRow
 from raytrain_app.errors import JobError
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 MAX_TEXT_CHARACTERS = 8 << 20  # the tokenizer uses about 150 bytes of memory per character
 _PIECE_CHARACTERS = 1 << 20
@@ -48,7 +51,7 @@ class Located(NamedTuple):
         if not offset and not len(self.ids):
             return other
         shifted = (other.ids, other.starts + offset, other.ends + offset)
-        return Located(*(np.concatenate(pair) for pair in zip(self, shifted, strict=True)))
+        return Located(*(np.concatenate(arrays) for arrays in zip(self, shifted, strict=True)))
 
     def within(self, start: int, stop: int) -> slice:
         """Returns the tokens that have a character in the range. The offsets must ascend."""
@@ -59,7 +62,7 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: Any | None  # a model without a tokenizer can train only on tokenised rows
+    tokenizer: "PreTrainedTokenizerBase | None"  # a model without a tokenizer can train only on tokenised rows
     size: int
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
     pad_id: int | None = None  # as in the model's config
@@ -79,7 +82,7 @@ class Vocabulary:
         return frozenset(filter(str.strip, tokenizer.convert_ids_to_tokens(ids)))
 
     @property
-    def needed_tokenizer(self) -> Any:
+    def needed_tokenizer(self) -> "PreTrainedTokenizerBase":
         if self.tokenizer is None:
             raise JobError("model.path: the model has no tokenizer files; add them, or give tokenised rows.")
         return self.tokenizer
@@ -93,10 +96,15 @@ class Vocabulary:
         if len(text) <= MAX_TEXT_CHARACTERS // 2:
             return self.tokens(text)
         bos = self.needed_tokenizer.bos_token_id
-        pieces, start = [np.array([bos] if self.tokens("a")[0] == bos else [], np.int32)], 0
+        pieces = []
+        if self.tokens("a")[0] == bos:
+            pieces.append(np.array([bos], np.int32))
+        start = 0
         while start < len(text):
             stop = start + _PIECE_CHARACTERS
-            stop = text.rfind("\n", stop - _PIECE_CHARACTERS // 2, stop) + 1 or stop
+            line_end = text.rfind("\n", stop - _PIECE_CHARACTERS // 2, stop)
+            if line_end >= 0:
+                stop = line_end + 1
             pieces.append(self.tokens(text[start:stop], add_special_tokens=False))
             start = stop
         return np.concatenate(pieces)
@@ -138,7 +146,8 @@ class Vocabulary:
         return "".join(map(self.needed_tokenizer.backend_tokenizer.id_to_token, tokens.tolist()))
 
     def ended(self, tokens: Tokens) -> Tokens:
-        if (end := self.needed_tokenizer.eos_token_id) is None:
+        end = self.needed_tokenizer.eos_token_id
+        if end is None:
             raise JobError("model.path: the tokenizer has no end token; set eos_token in tokenizer_config.json.")
         return tokens if tokens[-1:].tolist() == [end] else np.append(tokens, np.int32(end))
 
@@ -159,7 +168,8 @@ class Vocabulary:
     def description(self) -> list[Any]:
         """Returns everything that determines how a text is tokenised, but not where the tokenizer's files are."""
         ids = [self.size, self.stop_ids, self.pad_id, self.labels, self.images and self.images.description()]
-        if (tokenizer := self.tokenizer) is None:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
             return ids
         if tokenizer.is_fast:  # truncation and padding are left out, since each call sets them
             rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
@@ -169,7 +179,7 @@ class Vocabulary:
         options = {name: value for name, value in options.items() if "local" not in name}
         return [*ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
-    def _encode(self, text: str, is_target: bool = False, **options: Any) -> Any:
+    def _encode(self, text: str, is_target: bool = False, **options: Any) -> "BatchEncoding":
         if len(text) > MAX_TEXT_CHARACTERS:
             raise BadRow(f"an example may have {MAX_TEXT_CHARACTERS >> 20} MiB of text at most; split the row.")
         try:
