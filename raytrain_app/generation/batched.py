@@ -1,17 +1,19 @@
 """Generates the replies to one padded batch of prompts, with `transformers`' own `generate`."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import takewhile
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PretrainedConfig, PreTrainedModel
+from transformers.generation.streamers import BaseStreamer
 
 from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit
+from raytrain_app.model.loss.root import ModelWithLoss
 
 
-def room_to_reply(config: Any, prompt_tokens: int, wanted: int) -> int:
+def room_to_reply(config: PretrainedConfig, prompt_tokens: int, wanted: int) -> int:
     limit = position_limit(config)
     if limit.kind == "usual":
         return wanted
@@ -19,15 +21,15 @@ def room_to_reply(config: Any, prompt_tokens: int, wanted: int) -> int:
 
 
 def generate_batch(
-    model: Any,
-    config: Any,
+    model: PreTrainedModel | ModelWithLoss,
+    config: PretrainedConfig,
     device: torch.device,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     stop_ids: list[int],
     sampler: TokenSampler | None = None,
     synced: bool = False,
-    streamer: Any = None,
+    streamer: BaseStreamer | None = None,
 ) -> list[list[int]]:
     """Returns each prompt's reply, without its stop token. `synced` keeps a rank going until all have finished.
 
@@ -45,7 +47,8 @@ def generate_batch(
         return torch.nn.utils.rnn.pad_sequence(rows, True, padding_side=kind.padding_side).to(device)
 
     rows = [torch.tensor(prompt) for prompt in prompts]
-    input_ids, attention_mask = padded(rows), padded([torch.ones_like(row) for row in rows])
+    input_ids = padded(rows)
+    attention_mask = padded([torch.ones_like(row) for row in rows])
     settings = GenerationConfig(
         do_sample=False,
         num_beams=1,
@@ -67,4 +70,8 @@ def generate_batch(
         streamer=streamer,
     )
     replies = kind.new_tokens(output, input_ids.shape[1]).tolist()
-    return [reply[: next((i for i, token in enumerate(reply) if token in stop_ids), None)] for reply in replies]
+    return [_before_stop_token(reply, stop_ids) for reply in replies]
+
+
+def _before_stop_token(reply: list[int], stop_ids: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stop_ids, reply))

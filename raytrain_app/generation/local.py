@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.generation.streamers import BaseStreamer
 
 from raytrain_app.config.schema.evaluation import SamplingSection
 from raytrain_app.generation import GREEDY, Prompt
@@ -20,7 +20,7 @@ class LocalGenerator:
     device: torch.device
     stop_ids: list[int]
     seed: int
-    streamer: Any = None  # `transformers`' own, which is given each token as it is chosen
+    streamer: BaseStreamer | None = None  # is given each token as it is chosen
 
     def generate(
         self, prompts: Mapping[int, Prompt], max_new_tokens: int, sampling: SamplingSection = GREEDY
@@ -28,6 +28,9 @@ class LocalGenerator:
         replies = {}
         for number, prompt in prompts.items():
             limit = room_to_reply(self.config, len(prompt), max_new_tokens)
-            batch = ([prompt], limit, self.stop_ids, token_sampler_for(sampling, self.seed, [number]))
-            (replies[number],) = generate_batch(self.model, self.config, self.device, *batch, streamer=self.streamer)
+            sampler = token_sampler_for(sampling, self.seed, [number])
+            (reply,) = generate_batch(
+                self.model, self.config, self.device, [prompt], limit, self.stop_ids, sampler, streamer=self.streamer
+            )
+            replies[number] = reply
         return replies

@@ -1,12 +1,15 @@
-"""Reads a generated reply as a message, and judges its tool calls."""
+"""Reads a generated reply as a message, and compares its tool calls with the expected ones."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raytrain_app.data.chat.reply_format import ReplyFormat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Call = dict[str, Any]  # a function's `name` and `arguments`
 
@@ -21,14 +24,17 @@ class Parsed:
 
 @dataclass(frozen=True)
 class ReplyParser:
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     format: ReplyFormat
 
     def parse(self, prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
-        text, end_of_prompt = self.tokenizer.decode(list(reply)), self.tokenizer.decode(list(prompt[-64:]))
+        text = self.tokenizer.decode(list(reply))
+        end_of_prompt = self.tokenizer.decode(list(prompt[-64:]))
         reasoning, answer = self.format.split(text, end_of_prompt)
+        if not getattr(self.tokenizer, "response_template", None):
+            return Parsed(answer, answer, reasoning, calls_in(answer))
         # The reply lacks its stop token, which some parsers need to close a call.
-        for ending in ("", self.format.stop_string) if getattr(self.tokenizer, "response_template", None) else ():
+        for ending in ("", self.format.stop_string):
             with suppress(Exception):  # a model may write anything, and the parser has no one type for its errors
                 parsed = self.tokenizer.parse_response(text + ending, prefix=end_of_prompt)
                 calls = [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]
@@ -39,7 +45,9 @@ class ReplyParser:
 
 def calls_in(text: str) -> list[Call]:
     """Returns the calls that are written as JSON objects, as under Qwen2.5's, Llama 3's and the built-in template."""
-    calls, decoder, start = [], json.JSONDecoder(strict=False), text.find("{")
+    calls = []
+    decoder = json.JSONDecoder(strict=False)
+    start = text.find("{")
     while start >= 0:
         end = start + 1
         with suppress(ValueError, RecursionError):
@@ -56,7 +64,8 @@ def are_the_right_calls(generated: Parsed, expected: list[Call], as_written: str
     `as_written` is the template's text for those calls. It is compared if the calls can't be parsed.
     """
     if not generated.calls:
-        wanted, given = "".join(as_written.split()), "".join(generated.answer.split())
+        wanted = "".join(as_written.split())
+        given = "".join(generated.answer.split())
         opener = wanted.partition(expected[0]["name"])[0]  # counted, so that a further call is noticed
         return not calls_in(as_written) and wanted in given and given.count(opener) == wanted.count(opener)
     remaining = list(expected)

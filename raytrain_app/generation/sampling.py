@@ -14,12 +14,15 @@ class TokenSampler(LogitsProcessor):
 
     def __init__(self, settings: SamplingSection, seed: int, rows: Sequence[int]) -> None:
         self._temperature = settings.temperature
-        self._filters = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
-        self._filters += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
+        self._filters: list[LogitsProcessor] = []
+        if settings.top_k:
+            self._filters.append(TopKLogitsWarper(settings.top_k))
+        if settings.top_p < 1:
+            self._filters.append(TopPLogitsWarper(settings.top_p))
         self._streams = [np.random.default_rng([seed, row]) for row in rows]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """scores: [rows, vocabulary]."""
+        """Returns 1 for each row's drawn token, and 0 for the others. scores: [rows, vocabulary]."""
         scores = (scores - scores.amax(-1, keepdim=True)).double() / self._temperature
         for keep_likeliest in self._filters:
             scores = keep_likeliest(input_ids, scores)
@@ -30,5 +33,5 @@ class TokenSampler(LogitsProcessor):
 
 
 def token_sampler_for(settings: SamplingSection, seed: int, rows: Sequence[int]) -> TokenSampler | None:
-    """Returns None for greedy decoding."""
+    """Returns the sampler of these rows, or None for greedy decoding."""
     return TokenSampler(settings, seed, rows) if settings.temperature else None

@@ -19,7 +19,7 @@ GenerateBatch = Callable[[Sequence[Prompt], int, list[int], TokenSampler | None]
 
 @dataclass(frozen=True)
 class WorkersGenerator:
-    """Batches are made before they are assigned to ranks, so the layout can't change them.
+    """Generates in batches, which are made before they are assigned to ranks, so the layout can't change them.
 
     Prompts of similar length pad least, so each run of `window` numbers is sorted by length.
     """
@@ -35,7 +35,7 @@ class WorkersGenerator:
     def generate(
         self, prompts: Mapping[int, Prompt], max_new_tokens: int, sampling: SamplingSection = GREEDY
     ) -> dict[int, list[int]]:
-        """This is a collective, and every rank gets all replies."""
+        """Returns all replies on every rank. This is a collective."""
         local: dict[int, list[int]] = {}
         for limit, batches in self._batches_by_limit(prompts, max_new_tokens).items():
             for start in range(0, len(batches), self.mesh.workers):
@@ -47,7 +47,10 @@ class WorkersGenerator:
         return {number: reply for replies in all_gather_objects(local) for number, reply in replies.items()}
 
     def _batches_by_limit(self, prompts: Mapping[int, Prompt], max_new_tokens: int) -> dict[int, list[list[int]]]:
-        """A rank that has finished keeps stepping until all have, so concurrent batches need the same token limit."""
+        """Groups the batches by their limit on new tokens.
+
+        A rank that has finished keeps stepping until all have, so concurrent batches need the same limit.
+        """
 
         def window_and_limit(number: int) -> tuple[int, int]:
             return number // self.window, room_to_reply(self.config, len(prompts[number]), max_new_tokens)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from raytrain_app.data.examples import Example
 
 References = Mapping[int, float]  # the reference model's log-probability of each example, by `key_of`
-Confusion = Counter[tuple[int, int]]  # how many rows have each pair of a label and a prediction
+Confusion = Counter[tuple[int, int]]  # the number of rows, by label and prediction
 
 
 def key_of(example: Example) -> int:

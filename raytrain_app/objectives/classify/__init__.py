@@ -1,1 +1,1 @@
-"""Classification of texts and images."""
+"""Classification."""

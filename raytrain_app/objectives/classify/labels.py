@@ -13,7 +13,7 @@ from raytrain_app.objectives.classify.settings import MOST_CLASSES
 
 def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:
     """Returns the rows' labels: in the data set's own order if it has one, or else sorted, numbers by their value."""
-    found: dict[str, tuple[int, float, str]] = {}
+    found: dict[str, tuple[bool, int, str]] = {}
     first_problem = None
     for row, forms in rows:
         try:
@@ -22,9 +22,7 @@ def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:
             first_problem = first_problem or f"{row.place}: {row.problem or error}"
             continue
         if name not in found:
-            value = forms.label.value(row.columns)
-            number = value if isinstance(value, ClassIndex) else int(name) if re.fullmatch(r"-?[0-9]+", name) else None
-            found[name] = (number is None, number or 0, name)
+            found[name] = _sort_key(name, forms.label.value(row.columns))
         if len(found) > MOST_CLASSES:
             raise JobError(
                 f"{row.place}: there may be {MOST_CLASSES:,} classes at most; check that data.label names the class."
@@ -32,6 +30,15 @@ def labels_in(rows: Iterable[tuple[Row, Forms]]) -> list[str]:
     if not found:
         raise JobError(first_problem or "data.train: the data has no rows; give a file that has some.")
     return sorted(found, key=found.__getitem__)
+
+
+def _sort_key(name: str, value: object) -> tuple[bool, int, str]:
+    """Orders the labels that have an index or are numbers by that number, and all others after them by name."""
+    if isinstance(value, ClassIndex):
+        return False, value, name
+    if re.fullmatch(r"-?[0-9]+", name):
+        return False, int(name), name
+    return True, 0, name
 
 
 def chosen_classes(labels: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -44,7 +44,8 @@ class Classify(Objective[ClassifySettings]):
         return len(examples)
 
     def loss(self, outputs: Outputs, step: Step) -> Tensor:
-        logits, labels = outputs.pooled_logits(), np.concatenate([example.labels for example in outputs.examples])
+        logits = outputs.pooled_logits()
+        labels = np.concatenate([example.labels for example in outputs.examples])
         step.tally.predictions.append((labels, logits.detach().argmax(-1)))
         losses = F.cross_entropy(logits, to_device(labels.clip(0), logits.device), reduction="none")
         scales = np.where(labels == IGNORED, 0, step.scale / outputs.context_size)
@@ -64,14 +65,16 @@ class Classify(Objective[ClassifySettings]):
 
     def eval_details(self, totals: Totals) -> dict[str, dict[str, Any]]:
         """Returns the commonest mistakes, for the report."""
-        names, confusion = self.settings.class_names, totals.confusion
-        mistakes = sorted((pair for pair in confusion if pair[0] != pair[1]), key=lambda pair: (-confusion[pair], pair))
+        names = self.settings.class_names
+        confusion = totals.confusion
+        mistakes = [(label, predicted) for label, predicted in confusion if label != predicted]
+        mistakes.sort(key=lambda mistake: (-confusion[mistake], mistake))
         commonest = [
             {
                 "label": names[label],
                 "prediction": names[predicted],
                 "rows": confusion[label, predicted],
-                "rows_of_label": sum(count for pair, count in confusion.items() if pair[0] == label),
+                "rows_of_label": sum(count for (actual, _), count in confusion.items() if actual == label),
             }
             for label, predicted in mistakes[:_SHOWN_MISTAKES]
         ]

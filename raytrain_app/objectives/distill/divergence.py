@@ -30,16 +30,16 @@ class Divergence:
         self, logits: Tensor, rows: Tensor, factors: Tensor, rule: LogitRule, with_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the chunk's loss and, if asked, its gradient. logits: [rows, vocabulary]; the others: [rows, 1]."""
-        dtype, targets = logits.dtype, self.targets.ids[rows]
+        dtype = logits.dtype
+        targets = self.targets.ids[rows]
         logits = rule.apply(logits)
         teacher = self._teacher_probabilities(rows.squeeze(1), logits.shape[1])
         plain = logits.log_softmax(-1)
         soft = plain if self.temperature == 1 else (logits / self.temperature).log_softmax(-1)
         divergence = torch.xlogy(teacher, teacher).addcmul_(teacher, soft, value=-1).sum(1, keepdim=True)
         cross_entropy = -plain.gather(1, targets)
-        self.sums += (torch.cat([divergence, cross_entropy], dim=1) * self.targets.counts[rows]).sum(
-            0, dtype=torch.float64
-        )
+        by_target = torch.cat([divergence, cross_entropy], dim=1) * self.targets.counts[rows]
+        self.sums += by_target.sum(0, dtype=torch.float64)
         weight = (1 - self.sft_weight) * self.temperature
         loss = ((weight * self.temperature * divergence + self.sft_weight * cross_entropy) * factors).sum()
         if not with_grad:
@@ -58,7 +58,7 @@ class Divergence:
         return (1 - self.sft_weight) * self.temperature**2 * divergence + self.sft_weight * cross_entropy
 
     def _teacher_probabilities(self, rows: Tensor, vocabulary: int) -> Tensor:
-        """Fits them to the student's head. Models that share a tokenizer may pad their heads to different sizes."""
+        """Returns the teacher's probabilities at the student's size, as two models may pad their heads differently."""
         probabilities = self.teacher(rows)[:, :vocabulary].div_(self.temperature).softmax(-1)
         missing = vocabulary - probabilities.shape[1]
         return F.pad(probabilities, (0, missing)) if missing else probabilities

@@ -21,7 +21,7 @@ class Distill(Objective[DistillSettings]):
         token_loss = Divergence(outputs.teacher_logits(), outputs.targets, settings.temperature, settings.sft_weight)
         loss = outputs.token_loss(step.scale, token_loss)
         divergence, cross_entropy = token_loss.sums
-        # Each context peer has only some of the targets, so only an equal share of their number counts here.
+        # Each context-parallel rank has only some of the targets, so it counts an equal share of their number.
         targets = self.denominator(outputs.examples) / outputs.context_size
         step.tally.add("kl", divergence, targets)
         step.tally.add("nll_loss", cross_entropy, targets)

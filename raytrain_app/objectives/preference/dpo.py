@@ -17,7 +17,8 @@ class Dpo(PairwiseObjective[DpoSettings]):
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
         beta = self.settings.beta
         replies = ReplyValues.log_probabilities(outputs)
-        ratios, lengths = replies.log_ratios(step), replies.lengths()
+        ratios = replies.log_ratios(step)
+        lengths = replies.lengths()
         record_pairs(step, replies.split(beta * ratios), replies.split(replies.values))
 
         chosen, rejected = replies.split(ratios / lengths if self.settings.loss == "ipo" else ratios)

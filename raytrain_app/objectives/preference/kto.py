@@ -22,11 +22,15 @@ class Kto(SequenceLevelObjective[KtoSettings]):
     def kl_examples(self, examples: Sequence[Example]) -> list[Example]:
         """Returns each row's prompt with the reply of the row before it. The first row gets the last row's reply."""
         turns = [reply[-1].last_turn() for reply in by_reply(examples)]
-        mismatched = (examples[0].from_reply(prompt, turns[index - 1][1]) for index, (prompt, _) in enumerate(turns))
-        return list(map(self._within_the_limit, mismatched))
+        mismatched = []
+        for index, (prompt, _) in enumerate(turns):
+            _, previous_reply = turns[index - 1]
+            mismatched.append(examples[0].from_reply(prompt, previous_reply))
+        return [self._within_the_limit(example) for example in mismatched]
 
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
-        beta, baseline = self.settings.beta, max(0.0, float(step.kl_log_ratios.mean()))
+        beta = self.settings.beta
+        baseline = max(0.0, float(step.kl_log_ratios.mean()))
         replies = ReplyValues.log_probabilities(outputs)
         good, bad = replies.split(replies.log_ratios(step), _ROLES)
         good_losses = self.settings.desirable_weight * torch.sigmoid(beta * (baseline - good))

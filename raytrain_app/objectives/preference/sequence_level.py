@@ -23,9 +23,11 @@ class ReplyValues:
 
     def __init__(self, examples: Sequence[Example], values: Tensor) -> None:
         replies = by_reply(examples)
-        self._examples, self._device = examples, values.device
+        self._examples = examples
+        self._device = values.device
         self._roles = np.array([reply[0].role for reply in replies])
-        self._owners = to_device(np.repeat(np.arange(len(replies)), list(map(len, replies))), values.device)
+        owners = np.repeat(np.arange(len(replies)), [len(reply) for reply in replies])
+        self._owners = to_device(owners, values.device)  # [examples]: the index of each example's reply
         self.values = self._summed(values)
 
     @classmethod
