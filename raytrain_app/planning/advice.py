@@ -1,4 +1,4 @@
-"""Suggests changes that would make a job fit in memory, the cheapest first."""
+"""Suggests changes that would make a job take less memory, the cheapest first."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,9 @@ from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
+from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import Footprint
+from raytrain_app.planning.estimates.parameters import padded_share
 from raytrain_app.planning.tuning import Tuner
 
 _MAX_WORKERS = 1024
@@ -55,6 +57,19 @@ def changes_that_fit(
         with suppress(JobError):  # LoRA's default targets don't suit every model
             found.append(next(filter(None, with_adapters), None))
     return list(filter(None, found))
+
+
+def notes_on_sharding(model: Footprint, layout: Layout) -> list[str]:
+    """Returns a note wherever the layout takes more memory than it has to, or than is estimated."""
+    notes = []
+    padding = padded_share(model, layout)
+    if padding > 1.25:
+        notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
+    if layout.experts > 1:
+        notes.append("This assumes evenly loaded experts. A worker with busier experts holds more activations.")
+    elif model.expert_count and layout.shards > 1:
+        notes.append("Every worker gathers every expert. To send tokens to the experts instead, set parallel.experts.")
+    return notes
 
 
 def _smaller_methods(job: Job) -> Iterator[Job]:

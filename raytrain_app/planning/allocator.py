@@ -14,7 +14,9 @@ from contextlib import contextmanager
 _AT_START = ("hugetlb=1", "arena_max=1", f"mmap_threshold={128 << 10}", "tcache_count=0", "mxfast=0")
 CPU_WORKER_ENVIRONMENT = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _AT_START)}
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+# These numbers are from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 _USUAL = {_TRIM_THRESHOLD: 128 << 10, _MMAP_MAX: 65536}
 

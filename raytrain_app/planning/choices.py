@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.fields import Auto
@@ -14,6 +14,9 @@ from raytrain_app.config.schema.job import ClusterSection, Job
 from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.errors import JobError, counted, either
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 _GPUS_PER_NODE = 8
@@ -41,10 +44,12 @@ class Hardware:
     own_memory: int = 0  # the part of the memory estimate that the worker already holds
 
 
-def choose_learning_rate(job: Job, config: Any, method_default: float) -> float:
-    train, default = job.train, 3e-4 if config.model_type in _T5_FAMILY else method_default
-    if own := job.objective_settings.default_learning_rate:
-        default = round(own * 10, 12) if job.model.lora else own
+def choose_learning_rate(job: Job, config: "PretrainedConfig", method_default: float) -> float:
+    train = job.train
+    default = 3e-4 if config.model_type in _T5_FAMILY else method_default
+    of_objective = job.objective_settings.default_learning_rate
+    if of_objective:
+        default = round(of_objective * 10, 12) if job.model.lora else of_objective
     rate = default if train.learning_rate == "auto" else train.learning_rate
     if train.min_learning_rate > rate:
         raise JobError(
@@ -54,7 +59,7 @@ def choose_learning_rate(job: Job, config: Any, method_default: float) -> float:
     return rate
 
 
-def choose_balancing_loss(train: TrainSection, config: Any) -> float:
+def choose_balancing_loss(train: TrainSection, config: "PretrainedConfig") -> float:
     if train.balancing_loss != "auto":
         return train.balancing_loss
     coefficient = getattr(config.get_text_config(), "router_aux_loss_coef", None)
@@ -86,7 +91,9 @@ def tokens_for_one_pass(batch_size: int, asked: Auto | int, devices: int, exampl
 
 def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Placement:
     """Chooses the device and the number of workers. `may_grow` means an external cluster, which may autoscale."""
-    device = parallel.device if parallel.device != "auto" else "cuda" if gpus else "cpu"
+    device = parallel.device
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
     least = math.lcm(*parallel.group_sizes().values())
     # On the CPU, one worker with all the cores beats several with one each.
     automatic = gpus if device == "cuda" and gpus else least
@@ -102,8 +109,10 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
             f"parallel.workers: {workers} on cuda needs a GPU each, and this machine has {gpus}; "
             "use fewer workers, or parallel.device: cpu."
         )
-    if not isinstance(parallel.workers, list) and (problem := parallel.layout_problem(workers)):
-        raise JobError(problem)
+    if not isinstance(parallel.workers, list):
+        problem = parallel.layout_problem(workers)
+        if problem:
+            raise JobError(problem)
     return Placement(workers, device)
 
 
@@ -133,10 +142,13 @@ def fit_layout(parallel: ParallelSection, nodes: Sequence[str]) -> dict[str, Any
     def largest(asked: int) -> int:
         return max(size for size in range(1, min(asked, len(nodes)) + 1) if len(nodes) % size == 0)
 
-    context, shard, experts = parallel.context, parallel.shard, parallel.experts
+    context = parallel.context
+    shard = parallel.shard
+    experts = parallel.experts
     if isinstance(parallel.workers, list):
-        if shard == "node" and len(sizes := set(Counter(nodes).values())) > 1:
-            shard = max(sizes)
+        node_sizes = set(Counter(nodes).values())
+        if shard == "node" and len(node_sizes) > 1:
+            shard = max(node_sizes)
         context = largest(context)
         shard = largest(shard) if isinstance(shard, int) else shard
         experts = math.gcd(experts, len(nodes))  # which still divides a layer's experts
@@ -156,12 +168,12 @@ def earlier_choices(job: Job, execution: Execution, earlier: Job | None) -> dict
     return {key: chosen for key, (asked, chosen) in values.items() if asked == "auto" and chosen != "auto"}
 
 
-def refuse_overflowing_precision(precision: str, config: Any) -> None:
+def refuse_overflowing_precision(precision: str, config: "PretrainedConfig") -> None:
     if precision == "fp16" and config.model_type in _T5_FAMILY:
         raise JobError("train.precision: T5's activations overflow fp16; use bf16 or fp32.")
 
 
-def choose_precision(asked: str, config: Any, workers: Sequence[Hardware]) -> str:
+def choose_precision(asked: str, config: "PretrainedConfig", workers: Sequence[Hardware]) -> str:
     on_cuda = workers[0].device == "cuda"
     slow = next((worker for worker in workers if not worker.has_fast_bf16), None)
     if asked == "bf16" and on_cuda and slow:

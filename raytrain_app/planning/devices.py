@@ -62,11 +62,14 @@ def usable(memory: float) -> int:
 
 def named_device(text: str) -> Device:
     """Parses `--device`, which is the name of a GPU or a TPU, or an amount of memory."""
-    if (tpu := re.sub(r"^tpu[ _-]?", "", text.strip().lower())) in CHIPS:
+    tpu = re.sub(r"^tpu[ _-]?", "", text.strip().lower())
+    if tpu in CHIPS:
         return Device(tpu, CHIPS[tpu].memory, "xla")
-    if size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT]I?)B?", text.strip().upper()):
+    size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT]I?)B?", text.strip().upper())
+    if size:
         return Device(text.strip(), int(float(size[1]) * _UNITS[size[2]]))
-    if name := _known_gpu(text):
+    name = _known_gpu(text)
+    if name:
         has_bf16 = not name.startswith(("T4", "V100"))
         stated = re.search(r"(?<![A-Z\d])(\d{2,3}) ?GI?B?\b", text.upper())
         if stated and not 0.9 < _GPUS[name][0] / int(stated[1]) < 1.1:
@@ -78,7 +81,8 @@ def named_device(text: str) -> Device:
 def _known_gpu(text: str) -> str | None:
     """Returns the key of `_GPUS` that `text` names. A driver's spelling, such as `NVIDIA A100-SXM4-40GB`, works too."""
     words = re.findall(r"[A-Z\d]+", re.sub(r"RTX[ _-]*(?=\d)", "RTX", text.upper()))
-    words += [f"{size[1]}GB" for word in words if (size := re.fullmatch(r"(\d+)(G|GIB)?", word))]
+    sizes = [re.fullmatch(r"(\d+)(G|GIB)?", word) for word in words]
+    words += [f"{size[1]}GB" for size in sizes if size]
     variants = [name for name in _GPUS if name.split("-")[0] in words]
     return max(variants, key=lambda name: name.upper().split("-")[-1] in words, default=None)
 
@@ -111,7 +115,7 @@ def free_memory(device: torch.device) -> int:
 
 
 @cache
-def peak_flops(device: torch.device, dtype: torch.dtype, threads: int | str) -> float:
+def peak_flops(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     """Returns the maker's figure for a known GPU, or else measures it. `threads` is only a key of the cache."""
     return rated_flops(device, dtype) or measured_flops(device, dtype)
 
@@ -125,7 +129,10 @@ def rated_flops_of(gpu: str, dtype: torch.dtype) -> float | None:
     if gpu in CHIPS:  # a TPU multiplies fp32 numbers in six passes of bf16
         return CHIPS[gpu].flops / (6 if dtype == torch.float32 else 1)
     name = _known_gpu(gpu)
-    return 1e12 * _GPUS[name][2 if dtype == torch.float32 else 1] if name else None
+    if not name:
+        return None
+    _, in_half_precision, in_fp32 = _GPUS[name]
+    return 1e12 * (in_fp32 if dtype == torch.float32 else in_half_precision)
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -1,36 +1,29 @@
 """Formats a plan for the terminal."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raytrain_app.config.tpus import shard_size
 from raytrain_app.errors import counted, printable
-from raytrain_app.parallel.layout import Layout, group_by_rank
+from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.amounts import duration, size
 
-_BAR, _MOST_NODES, _MOST_RANKS = 30, 4, 16
+_BAR = 30  # characters, for the peak memory
+_MOST_NODES = 4
+_MOST_RANKS = 16
 
 
 def format_plan(plan: Plan) -> str:
-    settings = plan.settings
-    trained = "all" if plan.trained_parameters == plan.parameters else f"{plan.trained_parameters:,}"
-    steps = counted(plan.steps, "step") if plan.steps else "An unknown number of steps"
     sections = [
-        [
-            f"{plan.parameters:,} parameters, {trained} trained, in {settings['train.precision']}",
-            f"{steps}, of {plan.micro_batches:.3g} micro-batch{'es' * (plan.micro_batches != 1)} "
-            f"(micro_tokens {settings['train.micro_tokens']}, recompute {settings['train.recompute']})",
-            *["Prefixes that examples share are computed once"] * settings["train.share_prefixes"],
-            f"A checkpoint takes {size(plan.checkpoint_bytes)}",
-        ],
+        _overview(plan),
         _layout(plan),
         _memory(plan),
         _pod(plan),
         _traffic(plan),
         _time(plan),
-        _verdict(plan),
+        _whether_it_fits(plan),
         plan.notes,
     ]
     return printable("\n\n".join(filter(None, map("\n".join, sections))))
@@ -43,24 +36,39 @@ def itemised(parts: dict[str, int]) -> str:
 
 def describe_change(change: dict[str, Any]) -> str:
     overrides = change["overrides"]
+    if not change["changes_result"]:
+        return shlex.join(overrides)
     method = "QLoRA" if "model.quantize=nf4" in overrides else "LoRA"
-    return shlex.join(overrides) + f" ({method}, which changes the result)" * change["changes_result"]
+    return f"{shlex.join(overrides)} ({method}, which changes the result)"
+
+
+def _overview(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    trained = "all" if plan.trained_parameters == plan.parameters else f"{plan.trained_parameters:,}"
+    yield f"{plan.parameters:,} parameters, {trained} trained, in {settings['train.precision']}"
+    steps = counted(plan.steps, "step") if plan.steps else "An unknown number of steps"
+    noun = "micro-batch" if plan.micro_batches == 1 else "micro-batches"
+    yield (
+        f"{steps}, of {plan.micro_batches:.3g} {noun} "
+        f"(micro_tokens {settings['train.micro_tokens']}, recompute {settings['train.recompute']})"
+    )
+    if settings["train.share_prefixes"]:
+        yield "Prefixes that examples share are computed once"
+    yield f"A checkpoint takes {size(plan.checkpoint_bytes)}"
 
 
 def _layout(plan: Plan) -> Iterator[str]:
-    workers, shards, context = plan.settings["parallel.workers"], plan.shard_groups, plan.context_groups
-    layout = Layout(context, shards, plan.settings["parallel.experts"])
+    workers = plan.settings["parallel.workers"]
     where = f"{counted(workers, plan.settings['parallel.device'] + ' worker')} on {counted(len(plan.nodes), 'node')}"
     if plan.chips_per_worker:
         chips = plan.chips_per_worker * workers
         in_group = shard_size(plan.settings["parallel.shard"], chips, workers)
         yield f"{where}, with {counted(chips, 'chip')} in all: replicas {chips // in_group} x shards {in_group}"
         return
-    yield f"{where}: {layout.describe()}"
-    shard_of, context_of = group_by_rank(shards), group_by_rank(context)
-    rows: dict[str, Any] = {"rank": range(workers), "shard group": shard_of, "context group": context_of}
-    if plan.expert_groups:
-        rows["expert group"] = group_by_rank(plan.expert_groups)
+    yield f"{where}: {plan.layout().describe()}"
+    rows: dict[str, Sequence[int] | Mapping[int, int]] = {"rank": range(workers)}
+    for name, groups in plan.groups_by_name().items():
+        rows[name] = group_by_rank(groups)
     for node in _elided(range(len(plan.nodes)), _MOST_NODES):
         if node is None:
             yield "  ..."
@@ -80,7 +88,9 @@ def _memory(plan: Plan) -> Iterator[str]:
     for name, amount in (plan.memory_bytes | {"peak": plan.peak_memory_bytes}).items():
         if amount:
             bar = "#" * round(_BAR * amount / plan.peak_memory_bytes)
-            note = "  (the parts don't all peak at once)" * (name == "peak" and not plan.chips_per_worker)
+            note = ""
+            if name == "peak" and not plan.chips_per_worker:
+                note = "  (the parts don't all peak at once)"
             yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()
     if plan.host_memory_bytes:
         yield f"  {'in CPU memory':18}{size(plan.host_memory_bytes):>10}"
@@ -109,16 +119,15 @@ def _time(plan: Plan) -> Iterator[str]:
     yield plan.seconds_basis
 
 
-def _verdict(plan: Plan) -> Iterator[str]:
+def _whether_it_fits(plan: Plan) -> Iterator[str]:
     if plan.device_room_bytes is None:
         yield "To see whether it fits, add --device with a GPU's name or a size."
         return
     room = f"{plan.device}, which has room for {size(plan.device_room_bytes)}"
     if plan.fits:
-        has_devices = plan.settings["parallel.device"] != "cpu"
-        host = (
-            f", if each node also has {size(plan.pod.memory_bytes)} of CPU memory" if plan.pod and has_devices else ""
-        )
+        host = ""
+        if plan.pod and plan.settings["parallel.device"] != "cpu":
+            host = f", if each node also has {size(plan.pod.memory_bytes)} of CPU memory"
         yield f"It fits {room}{host}."
         return
     advice = "These would:" if plan.changes else "Try a larger device, or shorter examples."

@@ -1,9 +1,10 @@
 """The result of `raytrain plan`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from raytrain_app.config.resolved import Execution
+from raytrain_app.parallel.layout import Groups, Layout
 
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
 _SHOWN = {
@@ -57,6 +58,31 @@ class Plan:
     seconds_basis: str = ""  # what that estimate rests on, or why there is none
     expert_groups: list[list[int]] = field(default_factory=list)  # empty unless the experts are divided
     chips_per_worker: int | None = None  # on TPUs, where a worker is a host, and the memory is that of one chip
+
+    def layout(self) -> Layout:
+        return Layout(self.context_groups, self.shard_groups, self.settings["parallel.experts"])
+
+    def groups_by_name(self) -> dict[str, Groups]:
+        """Returns each grouping of the ranks that the job uses, under the name that the user sees."""
+        groups = {"shard group": self.shard_groups, "context group": self.context_groups}
+        if self.expert_groups:
+            groups["expert group"] = self.expert_groups
+        return groups
+
+
+class RankGroups(TypedDict):
+    shard_groups: Groups
+    context_groups: Groups
+    expert_groups: Groups
+
+
+def rank_groups(layout: Layout) -> RankGroups:
+    """Returns the fields of a `Plan` that list the layout's groups."""
+    return {
+        "shard_groups": layout.shard_groups,
+        "context_groups": layout.context_groups,
+        "expert_groups": layout.expert_groups if layout.experts > 1 else [],
+    }
 
 
 def shown_settings(execution: Execution) -> dict[str, Any]:

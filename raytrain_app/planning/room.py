@@ -18,7 +18,7 @@ def fits_every_worker(
     node: str,
     group: dist.ProcessGroup | None = None,
 ) -> bool:
-    """Compares the model's size with each worker's free memory, which a node's CPU workers share. A collective."""
+    """Tells whether the model fits each worker's free memory, which CPU workers share. This is a collective."""
     needed = bytes_per_parameter * meta_model(source.config(), source.trust_remote_code).num_parameters()
     free_by_rank = all_gather_objects((node, free_memory(device)), group)
     workers_on = Counter(each for each, _ in free_by_rank)

@@ -48,7 +48,8 @@ class Tuner:
             if not estimates and estimate.memory.peak <= room:
                 return estimate  # the first is the fastest
             estimates.append(estimate)
-        if fitting := [each for each in estimates if each.memory.peak <= room]:
+        fitting = [each for each in estimates if each.memory.peak <= room]
+        if fitting:
             return min(fitting, key=lambda each: each.time)
         least = min(each.memory.peak for each in estimates)
         return min((each for each in estimates if each.memory.peak <= 1.02 * least), key=lambda each: each.time)

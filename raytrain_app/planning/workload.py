@@ -70,7 +70,9 @@ class Packs:
     accumulates: bool  # some step has several micro-batches, and so accumulates gradients
     step_terms: NDArray[np.float64]  # [terms]: the sum over one data rank's packs in a step, on average
     terms: NDArray[np.float64]  # [packs, terms]
-    saved_terms: NDArray[np.float64]  # [packs, terms], with only the pairs whose scores are saved for the backward pass
+    saved_terms: NDArray[
+        np.float64
+    ]  # [packs, terms], with only the attention scores that are saved for the backward pass
     shared_tokens: NDArray[np.int64]  # [packs]: prefix tokens that examples reuse from the previous example
     longest: NDArray[np.int64]  # [packs]: the tokens of each pack's longest example
     max_targets: int  # target tokens in any one pack

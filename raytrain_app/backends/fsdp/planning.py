@@ -10,7 +10,7 @@ from raytrain_app.config.resolved import Execution, open_keys
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.advice import changes_that_fit, nodes_of
+from raytrain_app.planning.advice import changes_that_fit, nodes_of, notes_on_sharding
 from raytrain_app.planning.choices import (
     Hardware,
     choose_placement,
@@ -20,12 +20,10 @@ from raytrain_app.planning.choices import (
 )
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16
 from raytrain_app.planning.estimates.duration import estimate_seconds
-from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
-from raytrain_app.planning.estimates.parameters import padded_share
 from raytrain_app.planning.estimates.pod import estimate_pod
 from raytrain_app.planning.estimates.traffic import estimate_traffic
-from raytrain_app.planning.plan import Plan, shown_settings
+from raytrain_app.planning.plan import Plan, rank_groups, shown_settings
 from raytrain_app.planning.tuning import Tuner
 
 MOST_WORKERS = 1 << 16
@@ -39,14 +37,21 @@ class FsdpPlanner:
         self._device = device or _local_device(self.job.parallel.device, min(self._workers, self._per_node))
 
     def plan(self, subject: JobToPlan) -> Plan:
-        job, workload, kind = subject.job, subject.workload, subject.job.parallel.device
-        device, workers, per_node = self._device, self._workers, self._per_node
-        has_bf16 = has_fast_bf16(torch.device("cpu")) if kind == "cpu" else not device or device.has_bf16
+        job = subject.job
+        workload = subject.workload
+        kind = job.parallel.device
+        device = self._device
+        workers = self._workers
+        per_node = self._per_node
+        has_bf16 = not device or device.has_bf16
+        if kind == "cpu":
+            has_bf16 = has_fast_bf16(torch.device("cpu"))
         hardware = Hardware(device.name if device else "", 1, kind, has_bf16)
         precision = choose_precision(job.train.precision, subject.source.config(), [hardware])
         untuned = Execution.of(job, workers=workers, device=kind, precision=precision)
 
-        model, nodes = subject.footprint(untuned), nodes_of(workers, per_node)
+        model = subject.footprint(untuned)
+        nodes = nodes_of(workers, per_node)
         room = device.room(kind) if device else None
         tuner = Tuner(job, model, workload, nodes)
         fitting = tuner.best(untuned, open_keys(job), math.inf if room is None else room)
@@ -58,7 +63,7 @@ class FsdpPlanner:
             changes = changes_that_fit(execution, tuner, room, per_node, partial(subject.footprint, execution))
 
         layout = Layout.of_job(nodes, execution)
-        notes = _notes_on_sharding(model, layout)
+        notes = notes_on_sharding(model, layout)
         seconds, basis = estimate_seconds(job, execution, model, workload, device, workers)
         return Plan(
             settings=shown_settings(execution),
@@ -67,8 +72,7 @@ class FsdpPlanner:
             steps=workload.steps,
             micro_batches=estimate.packs.micro_batches,
             nodes=[list(range(first, min(workers, first + per_node))) for first in range(0, workers, per_node)],
-            shard_groups=layout.shard_groups,
-            context_groups=layout.context_groups,
+            **rank_groups(layout),
             peak_memory_bytes=estimate.memory.peak,
             memory_bytes=estimate.memory.parts,
             host_memory_bytes=estimate.memory.host,
@@ -84,24 +88,11 @@ class FsdpPlanner:
             ),
             seconds=seconds,
             seconds_basis=basis,
-            expert_groups=layout.expert_groups if layout.experts > 1 else [],
         )
 
 
-def _notes_on_sharding(model: Footprint, layout: Layout) -> list[str]:
-    notes = []
-    padding = padded_share(model, layout)
-    if padding > 1.25:
-        notes.append(f"Padding parameters to {layout.shards} shards makes them {padding:.1f} times as big; try fewer.")
-    if layout.experts > 1:
-        notes.append("This assumes evenly loaded experts. A worker with busier experts holds more activations.")
-    elif model.expert_count and layout.shards > 1:
-        notes.append("Every worker gathers every expert. To send tokens to the experts instead, set parallel.experts.")
-    return notes
-
-
 def _place_workers(job: Job, device: Device | None) -> tuple[Job, int, list[str]]:
-    """Returns the job with its workers and device resolved, the workers per node, and notes on those"""
+    """Returns the job with its workers and device resolved, the workers per node, and notes on those."""
     gpus = torch.cuda.device_count()
     notes = []
     kind = (device and device.kind) or job.parallel.device
@@ -124,7 +115,8 @@ def _place_workers(job: Job, device: Device | None) -> tuple[Job, int, list[str]
 
 def _local_device(kind: str, workers: int) -> Device | None:
     if kind == "cpu":
-        return Device("this machine", (free_memory(torch.device("cpu")) + CPU_PROCESS_BYTES) // workers, kind)
+        memory = free_memory(torch.device("cpu")) + CPU_PROCESS_BYTES
+        return Device("this machine", memory // workers, kind)
     if not torch.cuda.device_count():
         return None
     gpu = torch.cuda.get_device_properties(0)

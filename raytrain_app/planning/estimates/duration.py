@@ -19,13 +19,15 @@ def estimate_seconds(
     job: Job, execution: Execution, model: Footprint, workload: Workload, device: Device | None, devices: int
 ) -> tuple[float | None, str]:
     """Returns the seconds that all steps take, or None, and a sentence that says what that rests on."""
-    dtype, kind = DTYPES[execution.precision], execution.device
+    dtype = DTYPES[execution.precision]
+    kind = execution.device
     if not workload.steps:
         return None, "The run's time is unknown, since its number of steps is."
+    rated = rated_flops_of(device.name, dtype) if device and kind != "cpu" else None
     if kind == "cpu" and device and device.kind == "cpu":
         peak = peak_flops(torch.device("cpu"), dtype, torch.get_num_threads())
         speed = f"{peak / 1e9:,.0f} GFLOP/s, as measured on this machine"
-    elif kind != "cpu" and device and (rated := rated_flops_of(device.name, dtype)):
+    elif device and rated:
         peak = rated * devices
         speed = f"the {rated / 1e12:,.0f} TFLOP/s that each {device.name} is rated at"
     else:
@@ -33,7 +35,8 @@ def estimate_seconds(
     share = execution.share_prefixes and not workload.is_made_up
     flops = fmean(model.step_flops(step, share) for step in workload.first_steps)
     every = execution.recompute if isinstance(execution.recompute, int) else {"none": 0, "all": 1}[execution.recompute]
-    flops *= 1 + 1 / (3 * every) if every else 1  # a recomputed layer runs its forward pass twice
+    if every:
+        flops *= 1 + 1 / (3 * every)  # a recomputed layer runs its forward pass twice
     seconds = workload.steps * flops / (_UTILISATION[kind] * peak)
     extra = "Start-up, evaluation and saving are extra."
     if job.objective_settings.uses_reference:

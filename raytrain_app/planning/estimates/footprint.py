@@ -7,12 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from transformers import PretrainedConfig
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
@@ -34,25 +35,27 @@ from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.units import cost_of, fsdp_units
 from raytrain_app.model.verify.packing import seeded_on_one_thread
 from raytrain_app.model.verify.placeholders import use_placeholder_weights
-from raytrain_app.planning.estimates.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun
+from raytrain_app.planning.estimates.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun, Figures
+from raytrain_app.planning.experts.dry_run import ROUTED, watch_experts
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
 Kind = Literal["trained", "frozen", "4-bit"]
 Shapes = Counter[tuple[int, int, Kind]]  # counts parameters by (rows, elements in a row, kind)
 
-TOKENS, PAIRS, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
+TOKENS, SCORES, DECODER_TOKENS = 1, 2, 3  # indices into `terms`
 # (source, target) lengths of the examples in each dry run. A decoder has only the first length, and needs three runs.
 _TRIALS = ((8, 8), (16, 8), (24, 8), (8, 16), (8, 24), (16, 16))
 
 
 def terms(pack: Sequence[Example], share: bool = False, max_keys: float = np.inf) -> NDArray[np.float64]:
-    """Returns [1, tokens computed, query-key pairs, decoder tokens, decoder pairs, cross-attention pairs].
+    """Returns [1, tokens computed, attention scores, decoder tokens, decoder scores, cross-attention scores].
 
-    The last three are zero except for an encoder-decoder. Attention over more than `max_keys` keys adds no pairs.
+    The last three are zero except for an encoder-decoder. Attention over more than `max_keys` keys adds no scores.
     """
     total = np.array([1.0, 0, 0, 0, 0, 0])
     for suffix in unshared_suffixes(pack, share):
-        source, target = len(suffix.positions), suffix.example.decoder_tokens
+        source = len(suffix.positions)
+        target = suffix.example.decoder_tokens
         source_keys, target_keys = (keys if keys <= max_keys else 0 for keys in (suffix.positions.stop, target))
         total += (0, source, source * source_keys, target, target * target_keys, target * source_keys)
     return total
@@ -73,9 +76,7 @@ class Footprint:
     head_is_tied: bool
     itemsize: int  # bytes in an element of the compute dtype
     optimizer_bytes: int  # of the whole optimizer state
-    temporary_weights: (
-        int  # elements of the weights that a layer makes and drops: unpacked from 4 bits, or merged for DoRA
-    )
+    temporary_weights: int  # elements that a layer makes and drops: weights unpacked from 4 bits, or merged for DoRA
     packed: bool
     can_compile: bool
     can_split: bool  # under context parallelism
@@ -96,8 +97,15 @@ class Footprint:
     extra_passes: int  # that each step makes without gradients
 
     def parameters(self, trained_only: bool = False) -> int:
-        shapes = (item for unit in (self.root, *self.units, *self.experts) for item in unit.items())
+        shapes = self._all_shapes().items()
         return sum(count * rows * row for (rows, row, kind), count in shapes if kind == "trained" or not trained_only)
+
+    def largest_parameter(self) -> int:
+        """Returns the number of elements in the largest parameter."""
+        return max(rows * row for rows, row, _ in self._all_shapes())
+
+    def _all_shapes(self) -> Shapes:
+        return sum((self.root, *self.units, *self.experts), Counter())
 
     @property
     def expert_count(self) -> int:
@@ -112,7 +120,9 @@ class Footprint:
         targets = sum(suffix.targets for suffix in unshared_suffixes(examples, share))
         head = 2 * self.vocabulary * self.hidden * (2 + self.head_is_trained)
         own = float(self.flops[1:] @ terms(examples, share)[1:]) + head * targets
-        passes = [self] * self.extra_passes + ([self.teacher] if self.teacher else [])
+        passes = [self] * self.extra_passes
+        if self.teacher:
+            passes.append(self.teacher)
         return own + sum(model.forward_flops(examples, share) for model in passes)
 
     def forward_flops(self, examples: Sequence[Example], share: bool = False) -> float:
@@ -129,10 +139,7 @@ def trace(
     state_bytes: Callable[[nn.Module], int],
     teacher: FrozenModel | None = None,
 ) -> Footprint:
-    """Measures the footprint of the job's model.
-
-    `state_bytes` sizes the optimizer's state.
-    """
+    """Measures the footprint of the job's model. `state_bytes` sizes the optimizer's state."""
     model = meta_model(source.config(), source.trust_remote_code)
     dtype = DTYPES[execution.precision]
     head = output_layer(model)
@@ -142,13 +149,13 @@ def trace(
     build = transformed(Build(Purpose.PLAN, model, source, tuning_method_for(job, source), dtype))
     cost = cost_of(model)
     use_placeholder_weights(model, dtype)
-    with_loss = kind_of(model.config).root(model, packed).train(job.objective_settings.uses_dropout)
     kind = kind_of(model.config)
+    with_loss = kind.root(model, packed).train(job.objective_settings.uses_dropout)
 
     packs, fitted_terms = _trial_packs(model.config, packed)
     with seeded_on_one_thread():
         state = torch.get_rng_state()
-        trials = [DryRun(with_loss).run(pack) for pack in packs]
+        trials = [_dry_run(with_loss, pack) for pack in packs]
         is_random = not torch.equal(state, torch.get_rng_state())
         in_tower = _tower_figures(with_loss, packs[0][0], source.trains_tower)
     pseudoinverse = np.linalg.pinv([terms(pack) * fitted_terms for pack in packs])
@@ -164,7 +171,7 @@ def trace(
         return trials[0][IN_MIXERS + name][:-1] / MIXER_TOKENS
 
     claimed: set[nn.Parameter] = set()
-    in_4_bits: set[Any] = {getattr(layer, name) for layer, name in build.weights_in_4_bits}
+    in_4_bits: set[nn.Parameter] = {getattr(layer, name) for layer, name in build.weights_in_4_bits}
     modules = (*fsdp_units(model, execution.wrap), model)
     of_experts = {parameter for experts in fused_experts(model).values() for parameter in experts.parameters()}
     *in_units, in_root = (_claim_parameters(unit, claimed) for unit in modules)
@@ -199,7 +206,7 @@ def trace(
         inputs=fit("inputs")[:-1],
         kv=fit("kv")[:-1],
         largest=fit("largest")[:-1],
-        routed=fit("routed")[:-1],
+        routed=fit(ROUTED)[:-1],
         mixed=in_mixers("saved"),
         mixer_inputs=in_mixers("inputs"),
         outside=fit("saved")[-1],
@@ -210,9 +217,14 @@ def trace(
     )
 
 
-def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArray[np.bool_]]:
+def _dry_run(root: ModelWithLoss, pack: list[Example]) -> Figures:
+    return DryRun(root, [watch_experts]).run(pack)
+
+
+def _trial_packs(config: PretrainedConfig, packed: bool) -> tuple[list[list[Example]], NDArray[np.bool_]]:
     """Returns the packs of the dry runs, and which of the `terms` their figures can depend on."""
-    make, every_term = kind_of(config).rows.example_class.synthetic, np.ones(len(terms([])), bool)
+    make = kind_of(config).rows.example_class.synthetic
+    every_term = np.ones(len(terms([])), bool)
     fixed_tokens = kind_of(config).fixed_tokens(config)
     if fixed_tokens:
         tokens = np.zeros(fixed_tokens, np.int32)
@@ -222,13 +234,13 @@ def _trial_packs(config: Any, packed: bool) -> tuple[list[list[Example]], NDArra
     return [[example] * (2 if packed else 1) for example in distinct.values()], every_term
 
 
-def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> dict[str, NDArray[np.float64]]:
+def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> Figures:
     """Returns the bytes that a trained vision tower's blocks save for each of its tokens. Every token counts as one."""
     if not is_trained:
         return {}
     example = kind_of(root.model.config).tower_example(root.model.config, text)
     tower = tower_parameters(root.model)
-    figures = DryRun(root).run([example])
+    figures = _dry_run(root, [example])
     is_tower = [not tower.isdisjoint(block.parameters()) for block in blocks(root.model)]
     share = np.append(is_tower, False) / (example.tokens - text.tokens)
     return {name: figures[name] * share for name in ("saved", "inputs", "largest")}
@@ -244,6 +256,10 @@ def _claim_parameters(unit: nn.Module, claimed: set[nn.Parameter]) -> set[nn.Par
 def _shapes(parameters: set[nn.Parameter], in_4_bits: set[nn.Parameter]) -> Shapes:
     shapes: Shapes = Counter()
     for parameter in parameters:
-        kind: Kind = "trained" if parameter.requires_grad else "4-bit" if parameter in in_4_bits else "frozen"
+        kind: Kind = "frozen"
+        if parameter.requires_grad:
+            kind = "trained"
+        elif parameter in in_4_bits:
+            kind = "4-bit"
         shapes[len(parameter), parameter.shape[1:].numel(), kind] += 1
     return shapes

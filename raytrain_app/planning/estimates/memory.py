@@ -12,15 +12,15 @@ from raytrain_app.model.packed.attention.buckets import GPU_SCORES
 from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING, QUERY_BLOCK
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, PAIRS, TOKENS, Footprint
-from raytrain_app.planning.estimates.parameters import Unit, gathered_units, local_share
+from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, SCORES, TOKENS, Footprint
+from raytrain_app.planning.estimates.parameters import Unit, gathered_units, local_share, temporary_weight_bytes
 from raytrain_app.planning.workload import Packs, Workload
 
 CPU_PROCESS_BYTES = 540 << 20  # Python, torch, transformers and Ray, before the model is loaded
 # glibc's heap never shrinks, and a freed block is often the wrong size to reuse. Whatever the model, it was measured to
 # waste these fractions of the parts that are not live at the peak, and of all that a step allocates and frees.
 _NOT_REUSED, _FRAGMENTATION = 0.45, 0.2
-_WITHOUT_PAIRS = np.array([1, 1, 0, 1, 0, 0])  # a mask over `terms`: the CUDA kernels save no attention scores
+_WITHOUT_SCORES = np.array([1, 1, 0, 1, 0, 0])  # a mask over `terms`: the CUDA kernels save no attention scores
 _MIXER_GRADIENTS = 0.25  # a guess at what a mixer's backward pass holds, as a share of what its forward pass saved
 _CPU_FLOPS = 1e11  # a laptop's FLOP/s, used only to guess whether a run lasts until a timed checkpoint
 
@@ -38,14 +38,16 @@ def estimate_memory(
     job: Job, execution: Execution, model: Footprint, layout: Layout, workload: Workload, packs: Packs
 ) -> Memory:
     """Estimates a worker's memory. In these formulas, 4 is the bytes of an fp32 element."""
-    shards, itemsize = layout.shards, model.itemsize
+    shards = layout.shards
+    itemsize = model.itemsize
     on_cpu = execution.device == "cpu"
 
     # The sharded state.
     trained, frozen = local_share(model, layout)
     optimizer = model.optimizer_bytes * trained // max(1, model.parameters(trained_only=True))
     state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
-    checkpoint_copy = 4 * trained + optimizer if not on_cpu or _saves_during_training(job, model, workload) else 0
+    copies_state = not on_cpu or _saves_during_training(job, model, workload)
+    checkpoint_copy = 4 * trained + optimizer if copies_state else 0
     host = 0 if on_cpu else checkpoint_copy
     if execution.offload and not on_cpu:
         host += sum(state.values())
@@ -54,7 +56,8 @@ def estimate_memory(
     # Unsharded parameters and gradients.
     root, *units = gathered_units(model, layout, execution.offload)
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
-    root_bytes, unit_bytes = root.gathered_bytes(itemsize), largest.gathered_bytes(itemsize)
+    root_bytes = root.gathered_bytes(itemsize)
+    unit_bytes = largest.gathered_bytes(itemsize)
     reshards = execution.reshard is True
     gathered = root_bytes + (unit_bytes if reshards else sum(unit.gathered_bytes(itemsize) for unit in units))
     prefetched = unit_bytes if shards > 1 else 0  # the next unit, in its flat all-gather buffer
@@ -77,7 +80,7 @@ def estimate_memory(
         held_at_end += gathered - root_bytes
 
     saved, temporary = _activations(execution, model, layout, packs)
-    temporary += itemsize * model.temporary_weights / layout.experts
+    temporary += temporary_weight_bytes(model, layout)
     logits = _logits(execution, model, layout, packs)
     gathered_at_head = root_bytes if reshards else gathered
     peaks = {
@@ -99,7 +102,8 @@ def estimate_memory(
     }
     if model.teacher:
         parts["teacher"], teacher_on_host = _teacher(execution, model.teacher, layout, packs)
-        peak, host = peak + parts["teacher"], host + teacher_on_host
+        peak += parts["teacher"]
+        host += teacher_on_host
     if on_cpu:
         not_live = 0 if is_one_step else max(0, sum(parts.values()) - peak)
         wasted = _NOT_REUSED * not_live + _FRAGMENTATION * transient
@@ -125,7 +129,7 @@ def _activations(execution: Execution, model: Footprint, layout: Layout, packs: 
     is_recomputed[recomputed(execution.recompute)] = True
     tokens = packs.terms[:, TOKENS]  # [packs]
     kv = packs.terms @ model.kv.T  # [packs, blocks]; every rank of a context group holds the whole pack's
-    saved_terms = packs.saved_terms * _WITHOUT_PAIRS if packed_on_cuda else packs.saved_terms
+    saved_terms = packs.saved_terms * _WITHOUT_SCORES if packed_on_cuda else packs.saved_terms
     by_block = (saved_terms @ model.saved.T + kv * (context - 1)) / context  # [packs, blocks]
     # With shared prefixes, each chunk of an example gets its own copy of the keys and values that it attends to.
     copied_tokens = np.where(packs.shared_tokens > 0, packs.shared_tokens + tokens, 0) * (2 if context > 1 else 1)
@@ -136,7 +140,7 @@ def _activations(execution: Execution, model: Footprint, layout: Layout, packs: 
     inputs = packs.terms @ model.inputs.T / context
     saved = np.where(is_recomputed, inputs, by_block).sum(1) + saved_terms @ model.outside / context
     if context > 1 and execution.device == "cpu":  # the attention masks of the rank's slices, shared by all blocks
-        saved += model.itemsize * packs.terms[:, PAIRS] / (2 * context)
+        saved += model.itemsize * packs.terms[:, SCORES] / (2 * context)
     # A block's backward pass holds what it recomputes, and gradients of about twice the size of its largest tensor.
     temporary = np.where(is_recomputed, by_block, 0) + 2 * saved_terms @ model.largest.T / context
     temporary += _MIXER_GRADIENTS * mixed
@@ -151,12 +155,14 @@ def _activations(execution: Execution, model: Footprint, layout: Layout, packs: 
 
 def _attention_scores(execution: Execution, model: Footprint, packs: Packs) -> float:
     """Returns the bytes that a kernel holds at once if it materialises attention scores: about five fp32 copies."""
-    saves_scores = model.saved[:, PAIRS].any()
+    saves_scores = model.saved[:, SCORES].any()
     query_block = model.heads * min(QUERY_BLOCK, packs.max_length) * packs.max_length
     if model.packed and execution.device == "cuda" and (saves_scores or model.itemsize == 4):
         bucket = min(GPU_SCORES, 2 * model.heads * packs.terms[:, TOKENS].max() * packs.max_length)
         return 5 * 4 * max(query_block, bucket)
-    return 5 * 4 * query_block if model.packed and saves_scores and packs.max_length > KEYS_WORTH_RECOMPUTING else 0
+    if model.packed and saves_scores and packs.max_length > KEYS_WORTH_RECOMPUTING:
+        return 5 * 4 * query_block
+    return 0
 
 
 def _logits(execution: Execution, model: Footprint, layout: Layout, packs: Packs) -> float:

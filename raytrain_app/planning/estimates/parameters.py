@@ -69,6 +69,11 @@ def gathered_units(model: Footprint, layout: Layout, offload: bool) -> list[Unit
     return [Unit.sum(parts) for parts in zip(*copies, strict=True)]
 
 
+def temporary_weight_bytes(model: Footprint, layout: Layout) -> float:
+    """Returns a worker's bytes of the weights that a layer makes and drops. It makes only its own experts'."""
+    return model.itemsize * model.temporary_weights / layout.experts
+
+
 def padded_share(model: Footprint, layout: Layout) -> float:
     """Returns the size of the parameters with FSDP's padding, relative to their size without it."""
     others, experts = (Unit.sum(part.units).gathered_bytes(model.itemsize) for part in sharded_parts(model, layout))
@@ -77,13 +82,17 @@ def padded_share(model: Footprint, layout: Layout) -> float:
 
 
 def _padded(shapes: Shapes, shards: int, itemsize: int, expert_shares: int | None = None) -> Unit:
-    """FSDP pads each parameter's rows to a multiple of `shards`. The rows are experts, or else blocks if in 4 bits."""
+    """Returns the parameters' size once FSDP has padded their rows to a multiple of `shards`.
+
+    The rows of fused experts are experts, and those of any other 4-bit weight are its blocks.
+    """
     sizes: Counter[str] = Counter()
     for (rows, row, kind), count in shapes.items():
         if expert_shares:
             rows //= expert_shares
         elif kind == "4-bit":
-            rows, row = math.ceil(rows * row / nf4.BLOCK), nf4.BLOCK
+            rows = math.ceil(rows * row / nf4.BLOCK)
+            row = nf4.BLOCK
         sizes[kind] += count * math.ceil(rows / shards) * shards * row
     return Unit(sizes["trained"], itemsize * sizes["frozen"] + int(nf4.BYTES_PER_VALUE * sizes["4-bit"]))
 

@@ -50,14 +50,15 @@ def estimate_pod(
 def _memory(job: Job, execution: Execution, model: Footprint, memory: Memory, workers: int) -> dict[str, int]:
     if execution.device == "cpu":
         # A CPU worker's peak includes its process, and a run plans to use only a part of the memory that it finds.
-        state, process = math.ceil(memory.peak**2 / usable(memory.peak)), 0
+        state = math.ceil(memory.peak**2 / usable(memory.peak))
+        process = 0
     else:
-        state, process = memory.host, _CUDA_PROCESS_BYTES
-    largest_tensor = max(rows * row for unit in (model.root, *model.units, *model.experts) for rows, row, _ in unit)
+        state = memory.host
+        process = _CUDA_PROCESS_BYTES
     return {
         "workers": workers * state,
         "uploads": workers * _UPLOAD_BYTES,
-        "export": _EXPORT_COPIES * (4 * largest_tensor + _adapter_bytes(job, model)),
+        "export": _EXPORT_COPIES * (4 * model.largest_parameter() + _adapter_bytes(job, model)),
         "processes": workers * process + _LAUNCHER_BYTES,
     }
 
@@ -77,10 +78,8 @@ def _disk(job: Job, source: ModelSource, frozen: FrozenModel | None, model: Foot
     is_staged = not Location.of(job.storage).is_local and not _is_on_the_volume(job.cluster, "XDG_CACHE_HOME")
     downloaded = stored.itemsize * parameters if _is_downloaded(job, source.files, job.model.init_from or "") else 0
     if frozen and _is_downloaded(job, frozen.source.files):
-        downloaded += (
-            _stored_dtype(frozen.source).itemsize
-            * meta_model(frozen.source.config(), frozen.source.trust_remote_code).num_parameters()
-        )
+        frozen_model = meta_model(frozen.source.config(), frozen.source.trust_remote_code)
+        downloaded += _stored_dtype(frozen.source).itemsize * frozen_model.num_parameters()
     return {
         "base_model": downloaded,
         "export": export if is_staged else 0,

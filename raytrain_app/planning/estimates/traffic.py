@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +21,7 @@ def estimate_traffic(
     syncs = 1 if execution.reshard == "step" else packs.micro_batches
     all_reduces = syncs if execution.offload else 1  # each is a reduce-scatter and an all-gather
     gathers = 2 if execution.reshard is True else 1  # a resharded unit is gathered again for the backward pass
-    sent: dict[str, Any] = defaultdict(lambda: np.zeros(2))
+    sent: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
     for part in sharded_parts(model, layout):
         root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in part.units)
         parameters = root_bytes + gathers * sum(unit_bytes) + model.extra_passes * (root_bytes + sum(unit_bytes))
@@ -30,8 +29,10 @@ def estimate_traffic(
         sent["parameters"] += syncs * parameters * _ring(part.shard_groups, nodes)
         sent["gradients"] += syncs * gradients * _ring(part.shard_groups, nodes)
         sent["replicas"] += all_reduces * 2 * gradients / part.shards * _ring(part.replica_groups, nodes)
-    for part in sharded_parts(model.teacher, layout) if model.teacher else ():
-        sent["parameters"] += syncs * Unit.sum(part.units[1:]).frozen_bytes * _ring(part.shard_groups, nodes)
+    if model.teacher:
+        for part in sharded_parts(model.teacher, layout):
+            frozen_bytes = Unit.sum(part.units[1:]).frozen_bytes
+            sent["parameters"] += syncs * frozen_bytes * _ring(part.shard_groups, nodes)
 
     def in_a_step(by_block: NDArray[np.float64], gradient_size: float = 1) -> float:
         """Adds to the forward pass's bytes those of their gradients, and those that a recomputed block sends again."""

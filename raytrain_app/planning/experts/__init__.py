@@ -1,0 +1,1 @@
+"""What a plan has to know of a mixture of experts."""
