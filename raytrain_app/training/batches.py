@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example
+from raytrain_app.training.engine import PreparedPack
 from raytrain_app.training.worker import Worker
 
-Batch = tuple[list[Example], list[Any]]  # the whole step's examples, and this rank's micro-batches
-
+Batch = tuple[list[Example], list[PreparedPack]]  # the whole step's examples, and this rank's micro-batches
 
 BATCH_SOURCES = {"rows": "raytrain_app.training.batches:StoredRows"}
 
@@ -40,11 +40,14 @@ class StoredRows:
     """
 
     def __init__(self, worker: Worker) -> None:
-        examples, steps = worker.spec.train, worker.job.train.steps
+        examples = worker.spec.train
         assert examples is not None
-        self._examples, self._last_step, self._engine = examples, steps, worker.engine
+        self._examples = examples
+        self._last_step = worker.job.train.steps
+        self._engine = worker.engine
         self._sampler = sampler_for(worker.job, examples.rows_by_source())
-        self._seed, self._is_augmented = worker.job.seed, bool(worker.job.data.augment)
+        self._seed = worker.job.seed
+        self._is_augmented = bool(worker.job.data.augment)
         self._ready: dict[int, Batch] = {}
 
     def take(self, step: int) -> Batch:
@@ -68,6 +71,8 @@ class StoredRows:
             rows = self._sampler.rows(step)
             examples = self._examples.take_rows(rows)
             if self._is_augmented:  # each row is then one example
-                start = (self._seed, (step - 1) // self._sampler.steps_per_epoch)
-                examples = [replace(example, draw=(*start, row)) for example, row in zip(examples, rows, strict=True)]
+                epoch = (step - 1) // self._sampler.steps_per_epoch
+                examples = [
+                    replace(example, draw=(self._seed, epoch, row)) for example, row in zip(examples, rows, strict=True)
+                ]
         return examples, self._engine.micro_batches(examples)

@@ -1,5 +1,7 @@
-"""`model.lora.train_tokens: auto`. LoRA freezes the embeddings, so it could not teach a model to end its turn with a
-token that the model was never trained on. The rows of such tokens are therefore trained beside the adapters.
+"""Resolves `model.lora.train_tokens: auto`.
+
+LoRA freezes the embeddings, so it could not teach a model to end its turn with a token that the model was never
+trained on. The rows of such tokens are therefore trained beside the adapters.
 """
 
 import json
@@ -49,7 +51,9 @@ def _frozen_tokens(spec: RunSpec) -> set[int]:
 
 
 def untrained_chat_tokens(spec: RunSpec) -> list[str]:
-    frozen, base, method = sorted(_frozen_tokens(spec)), Base.of(spec.source), spec.tuning_method
+    frozen = sorted(_frozen_tokens(spec))
+    base = Base.of(spec.source)
+    method = spec.tuning_method
     tokenizer = spec.source.tokenizer()
     if tokenizer is None or not isinstance(method, Lora) or not method.can_train_tokens(base.model):
         return []

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
@@ -38,11 +39,22 @@ class ShardedOptimizer(Protocol):
         """Calls `fill`, which writes those parts of a state in place or returns None, and returns its result."""
 
 
-class Engine(Protocol):
+class PreparedPack(Protocol):
+    """A micro-batch in an engine's own form. Only the engine that made it can run it."""
+
+    @property
+    def pack(self) -> Pack:
+        """The micro-batch's examples."""
+
+
+PreparedT = TypeVar("PreparedT", bound=PreparedPack)
+
+
+class Engine(Protocol[PreparedT]):
     """One worker's shard of the model. Every method that computes is a collective."""
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The `transformers` model, for its config and its parameters' names."""
 
     @property
@@ -57,10 +69,10 @@ class Engine(Protocol):
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
         """Returns this rank's packs of the examples. Every rank gets the same number."""
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[Any]:
+    def micro_batches(self, examples: Sequence[Example]) -> list[PreparedT]:
         """Returns this rank's packs, prepared as far as is possible without waiting for the device."""
 
-    def forward_backward(self, micro_batch: Any, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
+    def forward_backward(self, micro_batch: PreparedT, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
         """Returns the micro-batch's loss, and accumulates its gradient."""
 
     def build_optimizer(self, optimizer: Optimizer) -> ShardedOptimizer:

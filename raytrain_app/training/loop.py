@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.batches import BatchSource, batch_source_for
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
+from raytrain_app.training.engine import PreparedPack
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
 from raytrain_app.training.evaluation.own_metrics import MetricError
-from raytrain_app.training.expert_routing import load_metrics, with_routing
-from raytrain_app.training.measuring import begin_step, totals_of
+from raytrain_app.training.measuring import training_loss, training_metrics
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter
 from raytrain_app.training.metrics.run_log import RunLog
@@ -46,7 +45,8 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
                     examples, update, metrics = train_step(worker, batches, updater, step)
                     cost = meter.end_step(examples)
                 log.step(step, update, metrics | meter.with_mfu(cost, examples))
-            log.end_step(evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None)
+            evaluation = evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None
+            log.end_step(evaluation)
             with meter.saving():
                 stop_reason = checkpointer.after_step(history)
             if stop_reason:
@@ -65,11 +65,11 @@ def train_step(worker: Worker, batches: BatchSource, updater: Updater, step: int
     loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches, tally)
     batches.prefetch(step + 1)  # while the device is still busy with the backward pass
     update = updater.step(loss, learning_rate(worker.job.train, step))
-    return examples, update, worker.spec.objective.metrics(totals_of(worker, tally)) | load_metrics(worker, tally)
+    return examples, update, training_metrics(worker, tally)
 
 
 def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) -> Evaluation | None:
-    """Evaluates the step just trained. It is saved if a user's metric fails, and the last step before any is called."""
+    """Evaluates the step just trained, and saves it if a user's metric fails. The last step is saved beforehand."""
     save = partial(checkpointer.save_unevaluated, history)
     is_last = history.trained_steps == history.steps
     try:
@@ -87,16 +87,14 @@ def accumulate_gradients(
     examples: Sequence[Example],
     step: int,
     scale: float = 1.0,
-    micro_batches: list[Any] | None = None,
+    micro_batches: list[PreparedPack] | None = None,
     tally: Tally | None = None,
 ) -> torch.Tensor:
     """Leaves the gradient of `scale` times the step's loss on the shards, and returns this rank's part of that loss.
 
     The list of `micro_batches` is emptied, so that each one's attention masks are freed before the next runs.
     """
-    objective = worker.spec.objective
-    shared = begin_step(worker, examples, scale / objective.denominator(examples), tally or Tally())
-    loss_of = with_routing(worker, partial(objective.loss, step=shared), examples, scale, shared.tally)
+    loss_of = training_loss(worker, examples, scale, tally or Tally())
     remaining = micro_batches or worker.engine.micro_batches(examples)
     losses = []
     for index in range(len(remaining)):

@@ -1,7 +1,8 @@
-"""Values that all ranks work out together: of whole examples, and of an objective's metrics. Each is a collective."""
+"""Collectives that work out values of whole examples, and a step's loss function and metrics."""
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,17 +12,22 @@ from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.objectives.step import Confusion, Step, Tally, Totals, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
+from raytrain_app.training.experts.routing import load_metrics, with_routing
 from raytrain_app.training.worker import Worker
 
 
 @torch.no_grad()
 def measure_examples(worker: Worker, examples: Sequence[Example], values_of: OfOutputs) -> NDArray[np.float64]:
     """Returns a value for each example, such as its log-probability, with dropout off."""
-    engine, index_of = worker.engine, {example: index for index, example in enumerate(examples)}
+    engine = worker.engine
+    index_of = {example: index for index, example in enumerate(examples)}
     with engine.evaluating():
         computed = [(pack, engine.forward(pack, values_of)) for pack in engine.packs(examples)]
-    local = [pair for pack, values in computed for pair in zip(map(index_of.get, pack), values.tolist(), strict=False)]
-    found = dict(pair for pairs in all_gather_objects(local, worker.mesh.host_group) for pair in pairs)
+    local: dict[int | None, float | list[float]] = {}
+    for pack, values in computed:
+        local.update(zip(map(index_of.get, pack), values.tolist(), strict=False))
+    by_rank = all_gather_objects(local, worker.mesh.host_group)
+    found = {index: value for of_rank in by_rank for index, value in of_rank.items()}
     return np.array([found[index_of[example]] for example in examples])
 
 
@@ -38,13 +44,29 @@ def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally:
     return Step(scale, worker.references, log_ratios, tally)
 
 
+def training_loss(worker: Worker, examples: Sequence[Example], scale: float, tally: Tally) -> OfOutputs:
+    """Returns the function that gives a micro-batch's part of `scale` times the step's loss."""
+    objective = worker.spec.objective
+    step = begin_step(worker, examples, scale / objective.denominator(examples), tally)
+    return with_routing(worker, partial(objective.loss, step=step), examples, scale, tally)
+
+
+def training_metrics(worker: Worker, tally: Tally) -> dict[str, float]:
+    """Returns a step's metrics, from what `training_loss` has recorded on all ranks."""
+    return worker.spec.objective.metrics(totals_of(worker, tally)) | load_metrics(worker, tally)
+
+
 def _confusion(worker: Worker, tallies: Sequence[Tally]) -> Confusion:
     """Counts all ranks' predictions. The ranks of a context group have made the same ones."""
     if not tallies[0].predictions:
         return Counter()
-    batches = (batch for tally in tallies for batch in tally.predictions)  # on XLA, reading them is a collective
-    pairs = (pair for labels, classes in batches for pair in zip(labels.tolist(), classes.tolist(), strict=True))
-    local = Counter(pair for pair in pairs if pair[0] != IGNORED and worker.mesh.context_rank == 0)
+    local: Confusion = Counter()
+    for tally in tallies:
+        for labels, predictions in tally.predictions:
+            predicted = predictions.tolist()  # on every rank, since reading an engine's tensor may be a collective
+            if worker.mesh.context_rank == 0:
+                rows = zip(labels.tolist(), predicted, strict=True)
+                local.update((label, prediction) for label, prediction in rows if label != IGNORED)
     return sum(all_gather_objects(local, worker.mesh.host_group), Counter())
 
 
@@ -59,5 +81,6 @@ def _means(worker: Worker, tallies: Sequence[Tally]) -> dict[str, float]:
         return {}
     sums = [torch.stack([tally.sums[name] for tally in tallies]).sum() for name in names]
     totals = worker.mesh.gather_from_device(*sums).sum(0).tolist()
-    counts = worker.mesh.gather(*(sum(tally.counts[name] for tally in tallies) for name in names)).sum(0).tolist()
+    local_counts = [sum(tally.counts[name] for tally in tallies) for name in names]
+    counts = worker.mesh.gather(*local_counts).sum(0).tolist()
     return {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}

@@ -35,8 +35,12 @@ class Attempt:
 
     def keep_precision(self, precision: str) -> None:
         """Records the precision that `auto` chose, so that later attempts compute in the same one."""
-        if (stored := self.folder.stored()) and stored[0].train.precision == "auto":
-            self.folder.store(stored[0].derived(train={"precision": precision}), stored[1])
+        stored = self.folder.stored()
+        if not stored:
+            return
+        job, record = stored
+        if job.train.precision == "auto":
+            self.folder.store(job.derived(train={"precision": precision}), record)
 
 
 def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
@@ -47,17 +51,22 @@ def begin_attempt(spec: RunSpec, host: Host) -> tuple[RunSpec, Attempt]:
         problem = None
     except RaytrainError as error:
         problem = error
-    if problem := next(filter(None, all_gather_objects(problem)), None):
+    problem = next(filter(None, all_gather_objects(problem)), None)
+    if problem:
         raise problem
 
     def begin() -> tuple[RunSpec, Attempt]:
         attempt = Attempt(spec.folder, spec.folder.attempts.begin_workers())
         job = spec.job
-        if stored := spec.folder.stored():
+        stored = spec.folder.stored()
+        if stored:
             job = with_choices_of_workers(job, stored[0])
-        if not (stored := spec.folder.same_run(job, spec.record)):
+        stored = spec.folder.same_run(job, spec.record)
+        if not stored:
             raise JobError(f"name: {spec.folder.job_file} has gone; run the command again.")
-        return replace(spec, job=job, earlier=stored[0], record=replace(spec.record, id=stored[1].id)), attempt
+        earlier, stored_record = stored
+        record = replace(spec.record, id=stored_record.id)
+        return replace(spec, job=job, earlier=earlier, record=record), attempt
 
     return on_rank_zero(begin)
 
@@ -85,7 +94,7 @@ def _check_versions(spec: RunSpec, host: Host) -> None:
 def _check_storage(folder: RunFolder, host: Host) -> None:
     """Checks that this node can write, and sees the driver's randomly named file, which no copy of the folder has."""
     deadline = time.monotonic() + (_SECONDS_TO_APPEAR if folder.path.is_local else 0)
-    probe = folder.path / attempts.FOLDER / f".{folder.token}-{dist.get_rank()}"
+    trial_file = folder.path / attempts.FOLDER / f".{folder.token}-{dist.get_rank()}"
     with storage_errors(folder.path, f"node {host.node} "):
         while not folder.attempts.own_markers():
             if time.monotonic() > deadline:
@@ -94,5 +103,5 @@ def _check_storage(folder: RunFolder, host: Host) -> None:
                     "use a folder that every node mounts at that path, or object storage."
                 )
             time.sleep(1)
-        probe.write_bytes(b"")
-        probe.delete()
+        trial_file.write_bytes(b"")
+        trial_file.delete()

@@ -1,6 +1,6 @@
 """The reference model's log-probabilities. They are computed once, before training, and kept in the run's folder.
 
-Each is filed under a hash of its example's tokens, so the file is the same in every layout, and may be incomplete.
+Each value is keyed by a hash of its example's tokens, so the file is the same in every layout, and may be incomplete.
 """
 
 import hashlib
@@ -54,23 +54,27 @@ class ReferenceTable:
             with suppress(FileNotFoundError, BadZipFile, ValueError, KeyError, EOFError, NotImplementedError):
                 arrays = np.load(io.BytesIO(spec.folder.reference.read_bytes()))
                 if arrays["run"] == spec.record.id:
-                    has_these_probes = str(arrays.get("eval_batches", "")) == _digest_of_eval_batches(spec)
-                    return arrays["keys"], arrays["values"], bool(arrays["is_complete"]) and has_these_probes
+                    has_same_batches = str(arrays.get("eval_batches", "")) == _digest_of_eval_batches(spec)
+                    return arrays["keys"], arrays["values"], bool(arrays["is_complete"]) and has_same_batches
             return None
 
-        if found := on_rank_zero(read):
-            return cls(spec, attempt, dict(zip(found[0].tolist(), found[1].tolist(), strict=True)), found[2])
-        return cls(spec, attempt)
+        found = on_rank_zero(read)
+        if not found:
+            return cls(spec, attempt)
+        keys, values, is_complete = found
+        return cls(spec, attempt, dict(zip(keys.tolist(), values.tolist(), strict=True)), is_complete)
 
     def fill(self, worker: Worker) -> str | None:
         """Adds what is missing, with the worker's model. If asked to stop first, saves and returns the reason."""
         batches = list(_batches(self.spec))
-        total, done = sum(rows for rows, _ in batches), 0
+        total = sum(rows for rows, _ in batches)
+        done = 0
 
         def unknown() -> Iterator[Pack]:
             nonlocal done
             for rows, take in batches:
-                examples, start = take(), done
+                examples = take()
+                start = done
                 groups = micro_batch_groups([*examples, *self.spec.objective.kl_examples(examples)])
                 for count, group in enumerate(groups, 1):
                     done = start + rows * count // len(groups)
@@ -80,7 +84,8 @@ class ReferenceTable:
         verb = "Continuing with" if self.values else "Computing"
         worker.report(Notice(f"{verb} the reference model's log-probabilities"))
         groups = unknown()
-        started = saved_at = time.monotonic()
+        started = time.monotonic()
+        saved_at = started
         with keeping_freed_memory(worker.execution.device):
             while part := list(islice(groups, ROWS_PER_RANK * worker.mesh.layout.data)):
                 self._add(worker, [example for group in part for example in group])
@@ -113,27 +118,30 @@ class ReferenceTable:
 
     def _save(self, worker: Worker) -> None:
         def write(attempt: Attempt) -> None:
-            keys, values = np.fromiter(self.values, np.uint64), np.fromiter(self.values.values(), np.float64)
+            keys = np.fromiter(self.values, np.uint64)
+            values = np.fromiter(self.values.values(), np.float64)
             content = io.BytesIO()
-            run, batches = self.spec.record.id, _digest_of_eval_batches(self.spec)
+            run = self.spec.record.id
+            batches = _digest_of_eval_batches(self.spec)
             np.savez(content, run=run, keys=keys, values=values, is_complete=self.is_complete, eval_batches=batches)
             attempt.refuse_if_replaced()
             attempt.keep_precision(worker.execution.precision)
             attempt.folder.reference.write_bytes(content.getvalue())
 
-        if attempt := self.attempt:
+        attempt = self.attempt
+        if attempt:
             on_rank_zero(lambda: write(attempt), worker.mesh.host_group)
 
 
 def _digest_of_eval_batches(spec: RunSpec) -> str:
-    """Identifies the batches that evaluation's probes are made from. Naming a source changes them within one run."""
+    """Identifies the batches that evaluation's KL examples come from. Naming a source changes them within a run."""
     if spec.eval is None or not spec.job.objective_settings.extra_passes:
         return ""
     return hashlib.sha256(repr(eval_batches(spec.job, spec.eval)).encode()).hexdigest()
 
 
 def _batches(spec: RunSpec) -> Iterator[_Batch]:
-    """Yields all that the run will look up. Probes depend on a step's rows, so with probes each step is a batch."""
+    """Yields all that the run will look up. KL examples depend on a step's rows, so then each step is a batch."""
     if spec.eval is not None:
         for numbers in eval_batches(spec.job, spec.eval):
             rows = np.count_nonzero(~np.isin(spec.eval.roles()[numbers], JOINING_ROLES))

@@ -49,7 +49,8 @@ class Watchdog:
 
     def stop(self) -> None:
         self._record_duration()
-        self._since, self._deadline = None, math.inf
+        self._since = None
+        self._deadline = math.inf
 
     def _record_duration(self) -> None:
         if self._since is not None:

@@ -44,7 +44,9 @@ class QuietHost:
     """A host that collects the events of work that the user and the launcher should not see."""
 
     def __init__(self, host: Host) -> None:
-        self.device, self.node, self.cores = host.device, host.node, host.cores
+        self.device = host.device
+        self.node = host.node
+        self.cores = host.cores
         self.events: list[Event] = []
 
     def report(self, event: Event) -> None:
@@ -54,7 +56,7 @@ class QuietHost:
         return None
 
     def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
-        """The launcher is not told of checkpoints that are about to be deleted."""
+        """Does nothing, since these checkpoints are about to be deleted."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Worker:
     execution: Execution
     host: Host
     mesh: Mesh
-    engine: Engine
+    engine: Engine[Any]  # each back end has its own type of micro-batch
     nodes: list[str]  # the node of each rank
     footprint: Footprint | None
     references: References = field(default_factory=dict)
@@ -86,9 +88,11 @@ class Worker:
         return watched(kind_of(model.config).entry_module(model))
 
     def generator(self, window: int = sys.maxsize) -> Generator:
-        """Returns what generates with the current weights. `window` is that of `WorkersGenerator`."""
-        spec, model = self.spec, self.engine.model
-        batch_size = self.job.eval.batch_size if spec.packed and not is_sensitive_to_left_padding(model) else 1
+        """Returns a generator that has the current weights. `window` is that of `WorkersGenerator`."""
+        spec = self.spec
+        model = self.engine.model
+        can_pad = spec.packed and not is_sensitive_to_left_padding(model)
+        batch_size = self.job.eval.batch_size if can_pad else 1
         stop_ids = spec.source.stop_ids(spec.stop_ids)
         return WorkersGenerator(
             self.engine.generate, model.config, self.mesh, stop_ids, self.job.seed, batch_size, window

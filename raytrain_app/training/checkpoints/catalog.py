@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raytrain_app.errors import JobError
@@ -49,7 +50,9 @@ class Checkpoint:
     damage: str | None = None
 
     def commit(self, manifest: CheckpointManifest) -> None:
-        if damage := _size_damage(manifest.files, {name: info.size for name, info in self.location.listing().items()}):
+        sizes = {name: info.size for name, info in self.location.listing().items()}
+        damage = _size_damage(manifest.files, sizes)
+        if damage:
             raise OSError(f"after writing, {damage}")
         content = {"format": FORMAT, **asdict(manifest)}
         if not manifest.batches:
@@ -99,7 +102,8 @@ class Catalog:
         best = [step for step in best_first if step in intact][:1]
         kept = [intact[step] for step in sorted(intact)[-keep:] + best]
         for checkpoint in owned:
-            is_old = checkpoint not in kept and (not checkpoint.damage or checkpoint.step <= max(intact, default=0))
+            may_be_in_progress = checkpoint.damage and checkpoint.step > max(intact, default=0)
+            is_old = checkpoint not in kept and not may_be_in_progress
             if is_old and not holder_of(self.folder.parent.parent, checkpoint.location):  # such as `raytrain export`
                 checkpoint.delete()
 
@@ -125,7 +129,7 @@ def _size_damage(files: Files, sizes: Mapping[str, int]) -> str | None:
     return None
 
 
-def _checksum(file: Any) -> int:
+def _checksum(file: pa.NativeFile) -> int:
     checksum = 0
     while block := file.read_buffer(16 << 20):
         checksum = zlib.crc32(block, checksum)

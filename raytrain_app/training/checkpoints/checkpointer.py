@@ -34,7 +34,8 @@ class Checkpointer:
         if worker.mesh.device.type == "cuda":  # each thread has its own current GPU
             self._background.submit(torch.cuda.set_device, worker.mesh.device)
         self._writing: tuple[Saved, Future[list[str]]] | None = None
-        self._saved_step = self._pruned_step = 0
+        self._saved_step = 0
+        self._pruned_step = 0
         self._lacks_evaluation = False  # whether the latest checkpoint was written before its step was evaluated
         self._saved_at = time.monotonic()
         self._polled_at = -math.inf
@@ -51,7 +52,8 @@ class Checkpointer:
         self._replace_old_run()
         self._saved_at = time.monotonic()
         self._worker.report(Notice(f"Resuming after step {checkpoint.step}, from {checkpoint.location.name}"))
-        history = History.resumed(self._worker.job, checkpoint.manifest.initial, on_rank_zero(checkpoint.lines))
+        lines = on_rank_zero(checkpoint.lines)
+        history = History.resumed(self._worker.job, checkpoint.manifest.initial, lines)
         self._lacks_evaluation = history.open_line is not None
         return history
 
@@ -79,7 +81,8 @@ class Checkpointer:
         if may_poll:
             self._polled_at = now
             reasons = all_gather_objects(self._worker.host.stop_requested(), self._worker.mesh.host_group)
-            if reason := next(filter(None, reasons), None):
+            reason = next(filter(None, reasons), None)
+            if reason:
                 self.save_and_wait(history)
                 self._worker.report(Stopped(self._saved_step, reason))
                 return reason
@@ -163,7 +166,8 @@ class Checkpointer:
             self._background.submit(self._store.prune, history.best_first())
 
     def _manifest(self, history: History) -> CheckpointManifest:
-        spec, scale = self._worker.spec, self._updater.loss_scale
+        spec = self._worker.spec
+        scale = self._updater.loss_scale
         base = spec.source.files
         return CheckpointManifest(
             run=spec.record.id,

@@ -17,6 +17,7 @@ from raytrain_app.runs.folder import to_json
 from raytrain_app.storage.location import Location, cause_of
 from raytrain_app.training.checkpoints.catalog import METRICS, UNFINISHED, Catalog, Checkpoint, CheckpointManifest
 from raytrain_app.training.checkpoints.tensors import TensorReader, write_tensors
+from raytrain_app.training.engine import State
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.worker import Worker
 
@@ -26,7 +27,8 @@ _STORAGE_PATIENCE = 10  # times parallel.timeout, as ranks read and write unequa
 
 class Store:
     def __init__(self, worker: Worker, attempt: Attempt) -> None:
-        self._worker, self._attempt = worker, attempt
+        self._worker = worker
+        self._attempt = attempt
         self._catalog = Catalog(attempt.folder.checkpoints, worker.spec.record.id)
         self._damaged: set[Location] = set()
         self.deadline = _STORAGE_PATIENCE * worker.job.parallel.timeout  # seconds
@@ -36,19 +38,20 @@ class Store:
     def new(self, step: int) -> Checkpoint:
         return self._catalog.new(step, self._attempt.name)
 
-    def write(self, state: dict[str, Any], manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]) -> list[str]:
+    def write(self, state: State, manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]) -> list[str]:
         """Returns why each try failed, the same on every rank. `TRIES` reasons mean that the save failed."""
         with suppress(OSError):  # the write will find that too, and is tried again
             on_rank_zero(self._attempt.refuse_if_replaced, self._group)
         causes: list[str] = []
-        while len(causes) < TRIES and (cause := self._write_once(state, manifest, lines)):
+        while len(causes) < TRIES:
+            cause = self._write_once(state, manifest, lines)
+            if not cause:
+                break
             causes.append(cause)
             time.sleep(len(causes) % TRIES)
         return causes
 
-    def _write_once(
-        self, state: dict[str, Any], manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]
-    ) -> str | None:
+    def _write_once(self, state: State, manifest: CheckpointManifest, lines: Sequence[dict[str, Any]]) -> str | None:
         checkpoint = self.new(manifest.step)
         written, error = write_tensors(state, checkpoint.location, self._group)
         outcomes = all_gather_objects((written, cause_of(error) if error else None), self._group)
@@ -61,8 +64,9 @@ class Store:
                     metrics = as_jsonl(lines)
                     (checkpoint.location / METRICS).write_bytes(metrics)
                     files = {name: file for rank_files, _ in outcomes for name, file in rank_files.items()}
+                    files[METRICS] = (len(metrics), zlib.crc32(metrics))
                     self._attempt.refuse_if_replaced()
-                    checkpoint.commit(replace(manifest, files=files | {METRICS: (len(metrics), zlib.crc32(metrics))}))
+                    checkpoint.commit(replace(manifest, files=files))
                     is_committed = True
             except OSError as error:
                 cause = cause_of(error)
@@ -91,12 +95,13 @@ class Store:
             self._attempt.refuse_if_replaced()
             self._catalog.prune(self._attempt.name, self._worker.job.checkpoint.keep, best_first, self._damaged)
 
-    def restore_latest(self, state: dict[str, Any]) -> Checkpoint | None:
+    def restore_latest(self, state: State) -> Checkpoint | None:
         found = on_rank_zero(self._catalog.newest_first, self._group)
         if self._worker.is_rank_zero:
             self._attempt.refuse_if_replaced()
-            for leftover in (each for each in found if each.damage == UNFINISHED):
-                leftover.delete()
+            for checkpoint in found:
+                if checkpoint.damage == UNFINISHED:
+                    checkpoint.delete()
         if self._attempt.folder.replaces_a_run:  # the old run's checkpoints may still be there
             found = [each for each in found if attempts.age(each.attempt)[1] == self._attempt.folder.token]
         restored = self._restore(found, state)
@@ -104,15 +109,17 @@ class Store:
             self._worker.report(Notice("No checkpoint can be used, so the run starts from its first step."))
         return restored
 
-    def restore_best(self, best_first: Sequence[int], state: dict[str, Any]) -> Checkpoint | None:
+    def restore_best(self, best_first: Sequence[int], state: State) -> Checkpoint | None:
         found = on_rank_zero(self._catalog.newest_first, self._group)
         return self._restore((each for step in best_first for each in found if each.step == step), state)
 
-    def _restore(self, candidates: Iterable[Checkpoint], state: dict[str, Any]) -> Checkpoint | None:
+    def _restore(self, candidates: Iterable[Checkpoint], state: State) -> Checkpoint | None:
         mesh = self._worker.mesh
         for checkpoint in candidates:
             local_damage = checkpoint.damage or checkpoint.checksum_damage(slice(mesh.rank, None, mesh.workers))
-            if not (damage := next(filter(None, all_gather_objects(local_damage, self._group)), None)):
+            by_rank = all_gather_objects(local_damage, self._group)
+            damage = next(filter(None, by_rank), None)
+            if not damage:
                 TensorReader(checkpoint).fill(state, self._group)
                 return checkpoint
             self._damaged.add(checkpoint.location)

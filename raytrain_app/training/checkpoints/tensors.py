@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.futures import Future
 
@@ -24,12 +25,15 @@ _BLOCK_BYTES = 16 << 20
 _FILE_BYTES = 16 << 30  # pyarrow can't write over 104.9 GB to one S3 object: 10,000 parts of 10 MiB
 
 
-def write_tensors(state: dict[str, Any], location: Location, group: Any) -> tuple[Files, OSError | None]:
+def write_tensors(
+    state: dict[str, Any], location: Location, group: ProcessGroup | None
+) -> tuple[Files, OSError | None]:
     """Returns this rank's files and error. This collective ends on every rank, even if storage fails on some."""
     # Copying ahead would wait on this thread's current GPU, which need not be the tensors'.
     writer: Any = _Writer("", sync_files=False, per_thread_copy_ahead=0)
     folder = _Folder(location)
-    writer.fs, writer.path = folder, ""  # as torch's own fsspec writer does; the path is pickled into the checkpoint
+    writer.fs = folder  # as torch's own fsspec writer does
+    writer.path = ""  # the path is pickled into the checkpoint
     dcp.save(state, storage_writer=writer, process_group=group)
     files = {name: (sink.size, sink.checksum) for name, sink in folder.sinks.items()}
     return files, next(filter(None, (sink.error for sink in folder.sinks.values())), None)
@@ -67,10 +71,11 @@ class TensorReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         reader: Any = dcp.FileSystemReader("")
-        reader.fs, reader.read_metadata = _Folder(checkpoint.location), cache(reader.read_metadata)
+        reader.fs = _Folder(checkpoint.location)
+        reader.read_metadata = cache(reader.read_metadata)
         self._reader = reader
 
-    def fill(self, state: dict[str, Any], group: Any = None) -> None:
+    def fill(self, state: dict[str, Any], group: ProcessGroup | None = None) -> None:
         """Loads the tensors in place, whatever layout wrote them. With a group, this is a collective."""
         try:
             with warnings.catch_warnings():
@@ -93,27 +98,30 @@ class _Folder(FileSystem):
         self.sinks: dict[str, _Sink] = {}
 
     @contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
         name = str(path).removesuffix(".tmp")
         file = self._location / name
         stream: Any
         if mode == "wb":
-            stream = self.sinks[name] = _Sink(file)
+            stream = _Sink(file)
+            self.sinks[name] = stream
+        elif file.is_local:
+            stream = Path(file).open("rb")  # noqa: SIM115
         else:
-            stream = Path(file).open("rb") if file.is_local else io.BufferedReader(_Blocks(file))  # noqa: SIM115
+            stream = io.BufferedReader(_Blocks(file))
         with stream:
             yield stream
 
-    def concat_path(self, path: Any, suffix: str) -> str:
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> str:
         return suffix
 
-    def exists(self, path: Any) -> bool:
+    def exists(self, path: str | os.PathLike[str]) -> bool:
         return False
 
-    def mkdir(self, path: Any) -> None:
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
         pass
 
-    def rename(self, path: Any, new_path: Any) -> None:
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
         pass
 
 
@@ -121,7 +129,8 @@ class _Sink(io.RawIOBase):
     """A stream that records size and checksum, and keeps storage's first error, since torch would garble it."""
 
     def __init__(self, file: Location) -> None:
-        self.size, self.checksum = 0, 0
+        self.size = 0
+        self.checksum = 0
         self.error: OSError | None = None
         self._is_local = file.is_local
         self._opened = ExitStack()
@@ -162,7 +171,8 @@ class _Blocks(io.RawIOBase):
     """A stream that reads a remote object in large blocks, since torch makes several small reads for each tensor."""
 
     def __init__(self, file: Location) -> None:
-        self._position, self._size = 0, file.info().size
+        self._position = 0
+        self._size = file.info().size
 
         @lru_cache(maxsize=4)
         def block(start: int) -> bytes:
@@ -177,7 +187,8 @@ class _Blocks(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -52,7 +52,9 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
     with worker.engine.evaluating(), worker.watched():
         sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
         is_finite = all(math.isfinite(each.loss) for each in sums.values())
-        replies = EvalReplies(worker, examples) if worker.spec.generates and is_finite else None
+        replies = None
+        if worker.spec.generates and is_finite:
+            replies = EvalReplies(worker, examples)
     if replies and worker.spec.own_metrics and before_own_metrics:
         before_own_metrics()
 
@@ -91,17 +93,19 @@ def _parts_by_name(job: Job, examples: Examples) -> dict[str | None, list[int]]:
 
 
 def _batches(examples: Examples, numbers: list[int]) -> list[list[int]]:
-    """Cuts the examples into batches, but never inside a pair."""
+    """Cuts the examples into batches, but never inside a preference pair."""
     cuts = np.flatnonzero(~np.isin(examples.roles()[numbers], JOINING_ROLES))[::_ROWS_AT_ONCE]
     return [batch.tolist() for batch in np.split(np.array(numbers), cuts[1:])]
 
 
 def _sums(worker: Worker, examples: Examples, numbers: list[int]) -> _Sums:
-    objective, tally = worker.spec.objective, Tally()
+    objective = worker.spec.objective
+    tally = Tally()
     total = torch.zeros((), dtype=torch.float64, device=worker.mesh.device)
     denominator = 0.0
     for batch in map(examples.take, _batches(examples, numbers)):
         denominator += objective.denominator(batch)
         loss_of = partial(objective.loss, step=begin_step(worker, batch, 1.0, tally))
-        total += worker.sum_losses([worker.engine.forward(pack, loss_of) for pack in worker.engine.packs(batch)])
+        losses = [worker.engine.forward(pack, loss_of) for pack in worker.engine.packs(batch)]
+        total += worker.sum_losses(losses)
     return _Sums(worker.mesh.gather_from_device(total).sum().item(), denominator, tally)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any, cast
 
 from raytrain_app.errors import JobError, first_line
@@ -38,7 +39,7 @@ class OwnMetrics:
         return scores
 
     def directions(self, references: Mapping[int, str]) -> dict[str, str | None]:
-        """Returns `min` or `max` for each metric, or None where that can't be told.
+        """Returns `min` or `max` for each metric, or None where that is unknown.
 
         A function may state it as `greater_is_better`. Otherwise the right replies must score better than the same
         replies given to the wrong rows.
@@ -52,7 +53,10 @@ class OwnMetrics:
             is_greater_better = stated.get(name) if isinstance(stated, Mapping) else stated
             if is_greater_better is None and _differ(right, wrong.get(name, right)):
                 is_greater_better = right > wrong[name]
-            directions[name] = None if is_greater_better is None else "max" if is_greater_better else "min"
+            if is_greater_better is None:
+                directions[name] = None
+            else:
+                directions[name] = "max" if is_greater_better else "min"
         return directions
 
     def _measured(self, predictions: Mapping[int, str]) -> Iterator[tuple[str, float, Metric]]:
@@ -64,7 +68,8 @@ class OwnMetrics:
             name = _name_of(function)
             with _users_code(name):
                 value = function(list(predictions.values()), [self.rows[number] for number in predictions])
-            for key, number in (value if isinstance(value, Mapping) else {name: value}).items():
+            by_name = value if isinstance(value, Mapping) else {name: value}
+            for key, number in by_name.items():
                 if not isinstance(number, Real) or str(key) in taken:
                     raise MetricError(
                         f"eval.metrics: {name} gave {number!r:.40} as {key}; return a number, or a dict of numbers, "
@@ -97,7 +102,9 @@ def _differ(first: float, second: float) -> bool:
 def imported(names: Iterable[str]) -> list[Metric]:
     """Returns the functions that the job names as `module:function`. A module may lie in the working folder."""
     functions = []
-    for name in (name for name in names if ":" in name):
+    for name in names:
+        if ":" not in name:  # a built-in metric
+            continue
         try:
             with _importing_from_here():
                 functions.append(resolve_name(name))
@@ -120,9 +127,7 @@ def pickled(functions: Sequence[Metric]) -> bytes:
     import cloudpickle
 
     modules = {sys.modules.get(getattr(function, "__module__", "")) for function in functions}
-    own = [
-        each for each in modules if each and "site-packages" not in (getattr(each, "__file__", None) or "site-packages")
-    ]
+    own = [module for module in modules if module and _is_users_module(module)]
     try:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
@@ -135,6 +140,14 @@ def pickled(functions: Sequence[Metric]) -> bytes:
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    """Tells whether the module comes from a file that is not installed, which the workers may therefore lack."""
+    file = getattr(module, "__file__", None)
+    if not file:
+        return False
+    return "site-packages" not in file
 
 
 @contextmanager

@@ -16,7 +16,8 @@ class EvalReplies:
     """The model's reply to each distinct prompt of the eval set. Making this object is a collective."""
 
     def __init__(self, worker: Worker, examples: Examples) -> None:
-        self._spec, self._rows = worker.spec, examples.row_numbers().tolist()
+        self._spec = worker.spec
+        self._rows = examples.row_numbers().tolist()
         self._parser = ReplyParser(worker.spec.source.tokenizer(), worker.spec.reply_format)
         self._asked: dict[int, tuple[Prompt, list[str]]] = {}  # each scored example's prompt and references
         self._calling: dict[int, list[tuple[Prompt, dict[str, Any]]]] = {}  # each example's turns with tool calls
@@ -47,7 +48,8 @@ class EvalReplies:
         numbers = list(numbers)
         generations = self.to(numbers)
         scores = score(self._spec.job.eval.metrics, generations) if generations else {}
-        if turns := [turn for number in numbers for turn in self._calling.get(number, ())]:
+        turns = [turn for number in numbers for turn in self._calling.get(number, ())]
+        if turns:
             hits = (are_the_right_calls(self._parsed(prompt), each["calls"], each["text"]) for prompt, each in turns)
             scores["tool_calls"] = 100 * fmean(hits)
         if self._spec.own_metrics and generations:
@@ -61,7 +63,8 @@ class EvalReplies:
 
 
 def _turns_with_calls(example: Example) -> list[tuple[Prompt, dict[str, Any]]]:
-    tokens, turns = example.input_ids.tolist(), json.loads(example.calls or "[]")
-    if example.images:  # an earlier turn may come before some of them
+    tokens = example.input_ids.tolist()
+    turns = json.loads(example.calls or "[]")
+    if example.images:  # the prompt of an earlier turn may lack some of the images
         turns = [turn for turn in turns if turn["start"] == example.reply_start]
     return [(example.prompt(tokens[: turn["start"]]), turn) for turn in turns if (turn["start"] or 0) < len(tokens)]

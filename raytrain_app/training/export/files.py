@@ -60,8 +60,10 @@ def write_export(export: Export, weights: TunedWeights) -> Written:
     if "model" in subjects and "model" not in export.intact:
         _write_model(export, weights, subjects["model"])
     dtypes = exported_dtypes(export)
-    in_weights = weights.adapter.whole.values() if weights.adapter and "model" not in subjects else dtypes
-    is_exact = not any(loses_bits(dtypes[name]) and weights.is_changed(name) for name in in_weights if name in dtypes)
+    names = list(dtypes)
+    if weights.adapter and "model" not in subjects:
+        names = [name for name in weights.adapter.whole.values() if name in dtypes]
+    is_exact = not any(loses_bits(dtypes[name]) and weights.is_changed(name) for name in names)
     return Written(_main_dtype(export), is_exact, subjects)
 
 
@@ -110,7 +112,8 @@ def _unbuilt_keys(export: Export) -> list[str]:
 
     Tensors that `model.config` or a score head replaced are left out, since a server would refuse them.
     """
-    unused, source = export.base.weights.unused, export.source
+    unused = export.base.weights.unused
+    source = export.source
     if source.kind.head == "classes":  # what is left over is the head that it was pretrained with
         return []
     if not (unused and (export.job.model.config or source.kind.head == "score")):
@@ -126,7 +129,8 @@ def _unbuilt_keys(export: Export) -> list[str]:
 def _stored_tensors(
     export: Export, read_tensor: ReadTensor, unbuilt: list[str], read_stored: Callable[[str], torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    base, dtypes = export.base, exported_dtypes(export)
+    base = export.base
+    dtypes = exported_dtypes(export)
     for name in dtypes:
         origin = base.weights.origins[name]
         if name == origin.names[0]:
@@ -146,21 +150,25 @@ def _write_model(export: Export, weights: TunedWeights, subject: Subject) -> Non
 
     def read_tensor(name: str, dtype: torch.dtype) -> torch.Tensor:
         tensor = weights.read(name, dtype_to_read(export, weights, name, dtype))
-        return tensor if tensor.dtype == dtype else rounded(_finite(name, tensor), dtype, export.job.seed, name)
+        if tensor.dtype == dtype:
+            return tensor
+        return rounded(_finite(name, tensor), dtype, export.job.seed, name)
 
     plan = _stored_tensors(export, shape_of, unbuilt, base.weights.stored.__getitem__)
     with replacing_export(export.folder / "model", export.refuse) as folder:
         write_model(folder, dict(plan), _stored_tensors(export, read_tensor, unbuilt, base.weights.read_key))
         _write_companions(export, folder, subject)
         settings = export.source.settings
-        if dtype := DTYPES.get(export.job.export.dtype):
+        dtype = DTYPES.get(export.job.export.dtype)
+        if dtype:
             keys = [key for key in ("dtype", "torch_dtype") if key in settings] or ["torch_dtype"]
             settings = settings | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
         write_json(folder / MODEL.config, settings)
 
 
 def _subject(export: Export, is_adapter: bool) -> Subject:
-    source, kind = export.source, kind_of(export.base.model.config)
+    source = export.source
+    kind = kind_of(export.base.model.config)
     needs_tower = whole_model(source).is_multimodal_only and not is_adapter
     task = "ImageTextToText" if needs_tower else kind.task
     if is_adapter and not kind.has_peft_auto_class:
@@ -170,7 +178,8 @@ def _subject(export: Export, is_adapter: bool) -> Subject:
 
 
 def _write_companions(export: Export, folder: Path, subject: Subject) -> None:
-    job, history = export.job, export.history
+    job = export.job
+    history = export.history
     card = model_card(job, subject, history.initial, history.lines, export.scores)
     (folder / "README.md").write_text(card, encoding="utf-8")
     write_json(folder / STAGE_FILE, Stage.of(job, export.source.files.fingerprint).as_json())

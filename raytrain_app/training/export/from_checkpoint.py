@@ -27,7 +27,7 @@ from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader
 from raytrain_app.training.export.files import Export, Written, write_export
-from raytrain_app.training.export.hub import upload as hub
+from raytrain_app.training.export.hub.upload import check_access, upload
 from raytrain_app.training.metrics.history import History
 
 _MAY_CHANGE = ("export.", "model.path=", "model.init_from=")
@@ -47,18 +47,18 @@ def export_checkpoint(
 
 def _export(run: str, overrides: list[str], which: str | None, output: str | None, report: Report) -> dict[str, Any]:
     folder, job, record = RunFolder.find(run)
-    if fixed := [override for override in overrides if not override.startswith(_MAY_CHANGE)]:
+    fixed = [override for override in overrides if not override.startswith(_MAY_CHANGE)]
+    if fixed:
         raise JobError(f"{fixed[0].partition('=')[0]}: an export takes only export.*, model.path and model.init_from.")
     refuse_secrets("--output", output)
     changed = load_job(job, overrides)
     is_uploaded = any(override.startswith("export.hub=") for override in overrides)  # the run's own names its result
     with storage_errors(folder.path):
         settings = job.export if changed.export.checkpoint == "auto" else changed.export
-        if folder.result() and not any(
-            not each.damage for each in Catalog(folder.checkpoints, record.id).newest_first()
-        ):
+        catalog = Catalog(folder.checkpoints, record.id)
+        if folder.result() and all(each.damage for each in catalog.newest_first()):
             raise _nothing_to_export(folder, job)
-        checkpoint = _choose(Catalog(folder.checkpoints, record.id), job, which or settings.checkpoint, report)
+        checkpoint = _choose(catalog, job, which or settings.checkpoint, report)
         assert checkpoint.manifest
         source, _ = source_of(changed, recorded=Recorded.start_of(record, job.model))
         result = folder.result()
@@ -70,7 +70,7 @@ def _export(run: str, overrides: list[str], which: str | None, output: str | Non
                 folder.path, replaced, f"--output: this would replace {replaced[0]}", "Give another folder"
             )
     if is_uploaded:
-        hub.check_access(changed)
+        check_access(changed)
     with storage_errors(target):
         history = History.of(job, checkpoint.manifest.initial, checkpoint.lines())
         stop_ids = tuple(checkpoint.manifest.stop_ids)
@@ -82,7 +82,7 @@ def _export(run: str, overrides: list[str], which: str | None, output: str | Non
         write_from_checkpoint(export, checkpoint)
     folders = {name: str(target / name) for name in exported_folders(job)}
     if is_uploaded:
-        hub.upload(changed.export, [target / name for name in exported_folders(job)], report)
+        upload(changed.export, [target / name for name in exported_folders(job)], report)
     return {"step": checkpoint.step, "model": None, "adapter": None, **folders}
 
 
@@ -115,16 +115,20 @@ def _nothing_to_export(folder: RunFolder, job: Job) -> JobError:
 
 def _choose(catalog: Catalog, job: Job, which: str, report: Report) -> Checkpoint:
     found = catalog.newest_first()
-    if not (kept := [each for each in found if not each.damage]):
+    kept = [each for each in found if not each.damage]
+    if not kept:
         raise JobError(f"{catalog.folder}: there is no checkpoint that is whole; run the train command again.")
     if which == "best":
-        best_first = History.of(job, {}, _choose(catalog, job, "last", report).lines()).best_first()
-        if not (wanted := [each for step in best_first for each in found if each.step == step]):
+        last = _choose(catalog, job, "last", report)
+        best_first = History.of(job, {}, last.lines()).best_first()
+        wanted = [each for step in best_first for each in found if each.step == step]
+        if not wanted:
             raise JobError("--checkpoint: no kept checkpoint was evaluated, so none is best; use last.")
     else:
         wanted = [each for each in found if which == "last" or (which.isdecimal() and each.step == int(which))]
     for checkpoint in wanted:
-        if not (damage := checkpoint.damage or checkpoint.checksum_damage()):
+        damage = checkpoint.damage or checkpoint.checksum_damage()
+        if not damage:
             return checkpoint
         report(Notice(f"Skipping the checkpoint {checkpoint.location.name}: {damage}."))
     steps = sorted({each.step for each in kept})
@@ -135,7 +139,8 @@ def _target(folder: RunFolder, step: int, output: str | None, job: Job, changed:
     """Returns where to export. The run's folder only gets its own export back, so no other step passes for it."""
     if output:
         target = Location.of(output)
-        if taken := [name for name in ("model", "adapter") if (target / name).exists()]:
+        taken = [name for name in ("model", "adapter") if (target / name).exists()]
+        if taken:
             raise JobError(f"--output: {target / taken[0]} already exists; choose another folder, or remove that.")
         return target
     result = folder.result()

@@ -4,6 +4,7 @@ Rounding to nearest would put such a weight back on the base's value. Here it go
 keep its mean. The random bits depend only on the seed, the tensor's name and the position, and so on no layout.
 """
 
+import math
 import zlib
 
 import numpy as np
@@ -24,7 +25,8 @@ def rounded(tensor: torch.Tensor, dtype: torch.dtype, seed: int, name: str) -> t
     generator = np.random.PCG64([seed, zlib.crc32(name.encode())])
     result = torch.empty(tensor.shape, dtype=dtype)
     for values, target in zip(tensor.reshape(-1).split(_CHUNK), result.view(-1).split(_CHUNK), strict=True):
-        noise = generator.random_raw(-(-len(values) // 4)).view("<u2")[: len(values)] & low_bits
+        draws = generator.random_raw(math.ceil(len(values) / 4))
+        noise = draws.view("<u2")[: len(values)] & low_bits
         bits = values.cpu().view(torch.int32) + torch.from_numpy(noise.astype(np.int32))
         target.copy_(bits.bitwise_and_(~low_bits).view(torch.float32))
     return result

@@ -1,4 +1,4 @@
-"""Scores a model on a bounded sample, and judges whether its export has kept what the run learned."""
+"""Scores a model on a bounded sample, and decides whether its export has kept what the run learned."""
 
 import math
 from dataclasses import dataclass
@@ -49,9 +49,11 @@ class Sample:
     def gain(self, history: History, trained: "Scores") -> float:
         """Returns how far the loss has moved in training. `history` ends at the exported step."""
         if self.data == "eval":
-            first, last = history.initial.get("eval_loss"), history.lines[-1].get("eval_loss")
+            first = history.initial.get("eval_loss")
+            last = history.lines[-1].get("eval_loss")
         else:
-            first, last = history.lines[0]["loss"], trained.metrics["loss"]
+            first = history.lines[0]["loss"]
+            last = trained.metrics["loss"]
         return 0.0 if first is None or last is None else abs(first - last)
 
 
@@ -65,14 +67,19 @@ class Scores:
 @torch.no_grad()
 def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Scores:
     """Returns the objective's loss and metrics. Nothing is generated, so the cost is bounded. This is a collective."""
-    objective, engine, tally = worker.spec.objective, worker.engine, Tally()
+    objective = worker.spec.objective
+    engine = worker.engine
+    tally = Tally()
     groups = micro_batch_groups(examples)
     count = min(_PARTS, len(groups)) if in_parts else 1
     parts = [[example for group in groups[first::count] for example in group] for first in range(count)]
     with worker.watched():
         loss_of = partial(objective.loss, step=begin_step(worker, examples, 1.0, tally))
         with engine.evaluating():
-            sums = [worker.sum_losses([engine.forward(pack, loss_of) for pack in engine.packs(part)]) for part in parts]
+            sums = []
+            for part in parts:
+                by_pack = [engine.forward(pack, loss_of) for pack in engine.packs(part)]
+                sums.append(worker.sum_losses(by_pack))
     losses = worker.mesh.gather_from_device(*sums).sum(0).numpy()
     denominators = np.array([objective.denominator(part) for part in parts], np.float64)
     loss = float(losses.sum() / denominators.sum())

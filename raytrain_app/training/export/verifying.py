@@ -55,14 +55,14 @@ class Exported:
         sample = Sample.of(worker.spec)
         trained = score(worker, sample.examples(worker.spec), in_parts=not written.is_exact)
         has_model = "model" in written.subjects and (written.is_exact or _merged_model_fits(worker))
-        return cls(
-            worker.spec, history, written, sample, trained, worker.references, "model" if has_model else "adapter"
-        )
+        scored = "model" if has_model else "adapter"
+        return cls(worker.spec, history, written, sample, trained, worker.references, scored)
 
 
 def verify(exported: Exported, host: Host, attempt: Attempt, start_worker: StartWorker) -> ExportScores:
     """Returns the scores of the export as it is left, and puts them in its card. This is a collective."""
-    trained, sample = exported.trained.metrics, exported.sample
+    trained = exported.trained.metrics
+    sample = exported.sample
     exact = ExportScores(exported.written.dtype, exported.scored, sample.data, len(sample.rows), None, trained, trained)
     scores = exact
     if not exported.written.is_exact:
@@ -83,15 +83,19 @@ def verify(exported: Exported, host: Host, attempt: Attempt, start_worker: Start
                 "Warning: that export.dtype loses part of what was learned; try raytrain export export.dtype=fp32.",
             )
     if dist.get_rank() == 0:
-        job, history = exported.spec.job, exported.history
-        card = model_card(job, exported.written.subjects[exported.scored], history.initial, history.lines, scores)
+        history = exported.history
+        subject = exported.written.subjects[exported.scored]
+        card = model_card(exported.spec.job, subject, history.initial, history.lines, scores)
         attempt.refuse_if_replaced()
         rewrite_card(attempt.folder.path / exported.scored, card)
     return scores
 
 
 def _merged_model_fits(worker: Worker) -> bool:
-    """Tells whether every worker has room for the merged model, which only QLoRA has not shown. A collective."""
+    """Tells whether every worker has room for the merged model, which only QLoRA has not shown.
+
+    This is a collective.
+    """
     execution = worker.execution
     if not worker.job.model.quantize:
         return True
@@ -110,7 +114,8 @@ def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> S
     files = on_rank_zero(lambda: files)
     assert files
     worker = start_worker(_spec_of_export(exported, files), QuietHost(host))
-    scores = score(replace(worker, references=exported.references), exported.sample.examples(exported.spec))
+    worker = replace(worker, references=exported.references)
+    scores = score(worker, exported.sample.examples(exported.spec))
     files.delete_copy()
     return scores
 
@@ -126,23 +131,25 @@ def _spec_of_export(exported: Exported, files: Files) -> RunSpec:
         source = replace(source, files=files, adapter=None, quantization=None, added_tokens=())
         frozen = ModelSection(path=files.location, freeze=["*"], vision=job.model.vision, batch_norm="frozen")
         job = job.derived(model=frozen)
-    sampled = spec.eval if exported.sample.data == "eval" else spec.train  # XLA fits its shapes to the eval data
+    sampled = spec.eval if exported.sample.data == "eval" else spec.train  # a back end may size its batches from this
     return replace(spec, job=job, source=source, train=None, eval=sampled, earlier=None)
 
 
 def _widen(exported: Exported, scores: ExportScores, host: Host, attempt: Attempt) -> ExportScores:
     """Exports the checkpoint again in fp32, which holds the trained weights exactly."""
     _say(host, f"{scores.widened_from} loses part of what was learned, so the export is written again in fp32.")
-    spec, history = exported.spec, exported.history
+    spec = exported.spec
+    history = exported.history
     with waiting_for_all():
         if dist.get_rank() == 0:
             kept = Catalog(spec.folder.checkpoints, spec.record.id).newest_first()
             checkpoint = next((each for each in kept if each.step == history.step and not each.damage), None)
             if checkpoint is None:
                 raise RunError(f"The checkpoint of step {history.step} has gone; run the same command again.")
-            job, base = spec.job.derived(export={"dtype": "fp32"}), Base.of(spec.source)
-            folder, refuse = spec.folder.path, attempt.refuse_if_replaced
-            wide = Export(job, spec.source, base, spec.stop_ids, history, folder, refuse, scores)
+            job = spec.job.derived(export={"dtype": "fp32"})
+            base = Base.of(spec.source)
+            refuse = attempt.refuse_if_replaced
+            wide = Export(job, spec.source, base, spec.stop_ids, history, spec.folder.path, refuse, scores)
             write_from_checkpoint(wide, checkpoint)
     return scores
 

@@ -50,8 +50,8 @@ class History:
     def add(self, line: Line) -> None:
         line = finite(line)
         self.lines.append(line)
-        metric = f"eval_{self.eval.best}"
-        if (score := line.get(metric)) is not None:
+        score = line.get(f"eval_{self.eval.best}")
+        if score is not None:
             self._scores[self.step] = score if self.eval.direction == "min" else -score
 
     def close_line(self, eval_metrics: dict[str, float]) -> None:
@@ -66,7 +66,7 @@ class History:
 
     @property
     def trained_steps(self) -> int:
-        return self.step + bool(self.open_line)
+        return self.step + 1 if self.open_line else self.step
 
     @property
     def step(self) -> int:

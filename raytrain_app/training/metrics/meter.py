@@ -20,7 +20,8 @@ from raytrain_app.training.worker import Worker
 class Meter:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._started = self._saving = 0.0
+        self._started = 0.0
+        self._saving = 0.0
         self._totals: dict[str, float] = {}
 
     def start_step(self) -> None:
@@ -38,13 +39,15 @@ class Meter:
 
     def end_step(self, examples: Sequence[Example]) -> Line:
         """Returns the step's costs over all ranks. This is a collective."""
-        worker, mesh = self._worker, self._worker.mesh
+        worker = self._worker
+        mesh = worker.mesh
         deltas = {name: round(total - self._totals[name], 6) for name, total in worker.engine.totals().items()}
         waited = mesh.stopwatch.stop()
         if mesh.workers == 1:
             waited = 0.0
-        local = (worker.engine.data_stopwatch.stop(), waited, self._saving, time.perf_counter() - self._started)
-        by_rank = mesh.gather(*local, peak_memory(mesh.device))
+        on_data = worker.engine.data_stopwatch.stop()
+        elapsed = time.perf_counter() - self._started
+        by_rank = mesh.gather(on_data, waited, self._saving, elapsed, peak_memory(mesh.device))
         data, communication, saving, stepping = by_rank[:, :4].mean(0).tolist()
         seconds = time.perf_counter() - self._started
         tokens = sum(example.tokens for example in examples)
@@ -67,9 +70,11 @@ class Meter:
     def with_mfu(self, cost: Line, examples: Sequence[Example]) -> Line:
         """Adds the model FLOPs utilisation. The first call measures the peak, and is a collective."""
         worker = self._worker
-        flops = worker.footprint and worker.footprint.step_flops(examples, worker.execution.share_prefixes is True)
-        mfu = flops and flops / cost["seconds"] / self._peak_flops
-        return cost | {"mfu": mfu and float(f"{mfu:.6g}")}  # a tiny model on a GPU has less than a millionth
+        if worker.footprint is None:
+            return cost | {"mfu": None}
+        flops = worker.footprint.step_flops(examples, worker.execution.share_prefixes)
+        mfu = flops / cost["seconds"] / self._peak_flops if flops else 0.0
+        return cost | {"mfu": float(f"{mfu:.6g}")}  # a tiny model on a GPU has less than a millionth
 
     @contextmanager
     def profiling(self, step: int) -> Iterator[None]:
@@ -95,7 +100,8 @@ class Meter:
     @cached_property
     def _peak_flops(self) -> float:
         """Returns the peak matmul FLOP/s of all workers. Read it after a step, as idle cores start at half speed."""
-        mesh, job = self._worker.mesh, self._worker.job
+        mesh = self._worker.mesh
+        execution = self._worker.execution
         mesh.gather(0)  # workers that share cores have to measure at the same time
-        local = peak_flops(mesh.device, DTYPES[job.train.precision], job.parallel.threads)
+        local = peak_flops(mesh.device, DTYPES[execution.precision], execution.threads)
         return mesh.gather(local).sum().item()

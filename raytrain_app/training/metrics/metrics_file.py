@@ -9,14 +9,16 @@ from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.checkpoints.store import as_jsonl
 from raytrain_app.training.preflight import Attempt
 
-_SECONDS_BETWEEN_SYNCS = {True: 2, False: 15}  # on a disk, and in object storage
+_SECONDS_BETWEEN_CHECKS = 2  # on a disk, for a newer attempt
+_SECONDS_BETWEEN_UPLOADS = 15  # to object storage
 
 
 class MetricsFile:
     """Rewrites the file from `lines`. Object storage can't append, so there a thread rewrites it now and then."""
 
     def __init__(self, attempt: Attempt, lines: list[Line]) -> None:
-        self._attempt, self._is_local = attempt, attempt.folder.path.is_local
+        self._attempt = attempt
+        self._is_local = attempt.folder.path.is_local
         self._chunks = [as_jsonl(lines)]
         self._write()
         # That write made a new file, so an older attempt that is still alive appends to a file that nobody sees.
@@ -47,7 +49,8 @@ class MetricsFile:
         self._attempt.folder.metrics.write_bytes(b"".join(self._chunks))
 
     def _sync_periodically(self) -> None:
-        while not self._closing.wait(_SECONDS_BETWEEN_SYNCS[self._is_local]):
+        interval = _SECONDS_BETWEEN_CHECKS if self._is_local else _SECONDS_BETWEEN_UPLOADS
+        while not self._closing.wait(interval):
             try:
                 with suppress(OSError):  # checkpoints hold the lines too
                     if self._file:

@@ -1,6 +1,5 @@
 """A run's log: the files that record it, and the events that it reports."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -26,12 +25,15 @@ class RunLog:
     """Every rank keeps a log with the same metrics, so that all stop together. Only rank 0 writes files."""
 
     def __init__(self, worker: Worker, attempt: Attempt, history: History) -> None:
-        self._worker, self._attempt, self._history = worker, attempt, history
+        self._worker = worker
+        self._attempt = attempt
+        self._history = history
         self._file: MetricsFile | None = None
         self._starts: Starts | None = None
 
     def __enter__(self) -> "RunLog":
-        worker, train = self._worker, self._worker.job.train
+        worker = self._worker
+        train = worker.job.train
         if worker.is_rank_zero:
             self._file = MetricsFile(self._attempt, self._history.lines)
             self._attempt.folder.store(worker.job, worker.spec.record)
@@ -49,17 +51,23 @@ class RunLog:
         worker.report(Notice(f"{plan}, learning rate {train.learning_rate:g}"))
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._file:
-            with suppress(*(OSError, RunError) if error else ()):  # a failure to close must not hide the first error
+            try:
                 self._file.close()
+            except (OSError, RunError):
+                if not error:  # a failure to close must not hide the first error
+                    raise
 
     def begin(self, evaluation: Evaluation | None) -> None:
         if evaluation:
             self._worker.report(Evaluated(0, evaluation.metrics))
             self._history.initial = finite(evaluation.metrics)
             replies = [generation.text[:_LONGEST_SAMPLE] for generation in evaluation.generations[:SAMPLES]]
-            self._update_start_line(initial=self._history.initial, **({"initial_replies": replies} if replies else {}))
+            fields: dict[str, Any] = {"initial": self._history.initial}
+            if replies:
+                fields["initial_replies"] = replies
+            self._update_start_line(**fields)
             best = f"eval_{self._worker.job.eval.best}"
             if best not in evaluation.metrics and evaluation.generations:
                 names = either(name.removeprefix("eval_") for name in evaluation.metrics)
@@ -67,15 +75,20 @@ class RunLog:
 
     def step(self, step: int, update: Update, costs: Line) -> None:
         learning = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
-        self._history.open_line = line = {"step": step, **learning, **costs}
-        self._history.bad_steps = self._history.bad_steps + 1 if update.skipped and not update.overflowed else 0
+        line = {"step": step, **learning, **costs}
+        self._history.open_line = line
+        if update.skipped and not update.overflowed:
+            self._history.bad_steps += 1
+        else:
+            self._history.bad_steps = 0
         self._worker.report(StepDone(self._worker.job.train.steps, dict(line)))
         if update.skipped:
             cause = "fp16 overflowed, so the loss scale is halved" if update.overflowed else "it is not finite"
             self._worker.report(Notice(f"Step {step} is skipped: {cause}."))
 
     def end_step(self, evaluation: Evaluation | None) -> None:
-        history, job = self._history, self._worker.job
+        history = self._history
+        job = self._worker.job
         history.close_line(evaluation.metrics if evaluation else {})
         if evaluation:
             self._worker.report(Evaluated(history.step, evaluation.metrics))

@@ -18,7 +18,9 @@ class Starts:
         self.update(**fields)
 
     def update(self, **fields: Any) -> None:
-        self._lines[-1:] = [(self._lines[-1] if self._lines else {}) | fields]
+        if not self._lines:
+            self._lines.append({})
+        self._lines[-1] = self._lines[-1] | fields
         self._attempt.refuse_if_replaced()
         self._attempt.folder.starts.write_bytes(as_jsonl(self._lines))
 

@@ -26,7 +26,9 @@ class AdamW8bit(AdamW):
 
     def rule_for(self, shape: torch.Size, role: Role) -> Optimizer:
         """Embeddings keep fp32 moments, as the paper advises. So do vectors, and rows that are shorter than a block."""
-        return self if len(shape) > 1 and shape[-1] >= _BLOCK and role != "embedding" else AdamW(self.betas, self.eps)
+        if len(shape) > 1 and shape[-1] >= _BLOCK and role != "embedding":
+            return self
+        return AdamW(self.betas, self.eps)
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return _AdamW8bitOptimizer(groups, {"betas": self.betas, "eps": self.eps})
@@ -55,8 +57,10 @@ class _AdamW8bitOptimizer(torch.optim.Optimizer):
         tensors = (parameter, parameter.grad, *(state[name] for name in _STATE))
         shards = [local_shard(tensor).flatten(0, -2) for tensor in tensors]
         # The CPU's kernel rounds differently, so offloaded state is updated on the GPU too.
-        columns, device = parameter.shape[-1], torch.device(parameter.device_mesh.device_type)
-        padding, rows = -columns % _BLOCK, max(1, _AT_ONCE[device.type] // columns)
+        device = torch.device(parameter.device_mesh.device_type)
+        columns = parameter.shape[-1]
+        padding = -columns % _BLOCK
+        rows = max(1, _AT_ONCE[device.type] // columns)
         for start in range(0, len(shards[0]), rows):
             weight, gradient, *moments = (shard[start : start + rows] for shard in shards)
             new_weight, gradient = (each.to(device).contiguous() for each in (weight, gradient))

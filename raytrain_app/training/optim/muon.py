@@ -18,7 +18,8 @@ from raytrain_app.training.optim import Optimizer, Role
 from raytrain_app.training.optim.adamw import AdamW
 
 _MOMENTUM = 0.95
-_COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 
 
 @dataclass
@@ -45,7 +46,8 @@ class _MuonOptimizer(torch.optim.Optimizer):
             dtype = torch.bfloat16 if group["precision"] == "bf16" else torch.float32
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             for parameter in parameters:
-                gradient, momentum = local_shard(parameter.grad), local_shard(self.state[parameter]["momentum_buffer"])
+                gradient = local_shard(parameter.grad)
+                momentum = local_shard(self.state[parameter]["momentum_buffer"])
                 momentum.lerp_(gradient, 1 - _MOMENTUM)
                 gradient.lerp_(momentum, _MOMENTUM)  # Nesterov's momentum
             gradients = [parameter.grad for parameter in parameters]

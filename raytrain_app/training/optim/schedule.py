@@ -2,13 +2,18 @@
 
 import math
 
+from raytrain_app.config.resolved import ResolvedTrain
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.errors import counted
 
 
-def learning_rate(train: TrainSection, step: int) -> float:
-    """Steps count from 1. Warm-up ends at the peak, and the decay would reach the minimum a step after the last."""
-    peak, steps = float(train.learning_rate), train.steps or 1
+def learning_rate(train: ResolvedTrain, step: int) -> float:
+    """Returns the rate of a step, counted from 1.
+
+    Warm-up ends at the peak, and the decay would reach the minimum a step after the last.
+    """
+    peak = train.learning_rate
+    steps = train.steps
     warmup = _length(train.warmup, steps)
     if step <= warmup:
         return peak * step / warmup

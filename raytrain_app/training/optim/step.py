@@ -45,9 +45,9 @@ class Updater:
 
     @classmethod
     def of(cls, worker: Worker) -> "Updater":
-        train = worker.job.train
-        loss_scale = LossScale() if train.precision == "fp16" else None
-        return cls(worker.engine.build_optimizer(worker.spec.optimizer), worker.mesh, train.clip_norm, loss_scale)
+        optimizer = worker.engine.build_optimizer(worker.spec.optimizer)
+        loss_scale = LossScale() if worker.execution.precision == "fp16" else None
+        return cls(optimizer, worker.mesh, worker.job.train.clip_norm, loss_scale)
 
     @property
     def scale(self) -> float:

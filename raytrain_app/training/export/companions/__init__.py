@@ -17,7 +17,9 @@ from raytrain_app.training.export.companions.tokenizer_files import edit_tokeniz
 
 def write_companions(folder: Path, source: ModelSource, data: DataSection, stop_ids: Iterable[int]) -> None:
     """Copies the base's files and changes only what the run changed, so that older libraries still read them."""
-    origin, kind, tokenizer = source.files.folder(), source.kind, source.tokenizer()
+    origin = source.files.folder()
+    kind = source.kind
+    tokenizer = source.tokenizer()
     is_adapter = (folder / ADAPTER.config).exists()
     candidates = matching(source.files.small, COMPANION_FILES)
     settings = {} if is_adapter else source.settings

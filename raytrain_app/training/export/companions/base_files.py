@@ -53,7 +53,7 @@ def _code_for(settings: Iterable[Mapping[str, Any]], names: Collection[str], rea
     return found
 
 
-def _named_modules(value: Any, is_reference: bool = False) -> Iterator[str]:
+def _named_modules(value: object, is_reference: bool = False) -> Iterator[str]:
     """Yields the module of each `module.Class` in an `auto_map`, at any depth, or of a custom pipeline."""
     if isinstance(value, Mapping):
         for key, item in value.items():

@@ -3,7 +3,8 @@
 import json
 from datetime import date
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
@@ -22,14 +23,15 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 _ANY_DAY = date(2025, 1, 1)  # for a template that prints the date; no exported file depends on it
 
 
-def write_template(folder: Path, source: ModelSource, data: DataSection, tokenizer: Any) -> None:
+def write_template(folder: Path, source: ModelSource, data: DataSection, tokenizer: PreTrainedTokenizerBase) -> None:
     """Writes the template of training, with the run's system prompt as its default, unless that is the base's."""
     template = choose_template(data, tokenizer)
     if template is None:
         return
     is_replaced = bool(data.chat_template or data.chat_template_args)
     served = _as_served(template, data, tokenizer)
-    if not is_replaced and served == choose_template(data.model_copy(update={"system": None}), tokenizer):
+    without_system = data.model_copy(update={"system": None})
+    if not is_replaced and served == choose_template(without_system, tokenizer):
         return
     # Libraries look in both of these places, and would choose the other files over them.
     (folder / "chat_template.jinja").write_text(served, encoding="utf-8")
@@ -46,8 +48,10 @@ def write_template(folder: Path, source: ModelSource, data: DataSection, tokeniz
 
 def write_response_template(folder: Path, data: DataSection, vocabulary: Vocabulary) -> None:
     """Keeps the base's settings for parsing replies if they fit the template, and otherwise derives new ones."""
-    settings, tokenizer = read_settings(folder), vocabulary.needed_tokenizer
-    template, own = choose_template(data, tokenizer), settings.get("response_template")
+    settings = read_settings(folder)
+    tokenizer = vocabulary.needed_tokenizer
+    template = choose_template(data, tokenizer)
+    own = settings.get("response_template")
     if template is None or (own and not data.chat_template):
         return
     probes = ReplyProbes(Renderer(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary, False))
@@ -60,7 +64,7 @@ def write_response_template(folder: Path, data: DataSection, vocabulary: Vocabul
         update_json(folder / SETTINGS_FILE, {"response_template": derived})
 
 
-def _as_served(template: str, data: DataSection, tokenizer: Any) -> str:
+def _as_served(template: str, data: DataSection, tokenizer: PreTrainedTokenizerBase) -> str:
     system = default_system(data)
     if system is None:
         return template

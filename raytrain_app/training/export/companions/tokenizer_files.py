@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from transformers import AddedToken, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from raytrain_app.model.load.files import ADAPTER
 from raytrain_app.model.load.source import ModelSource
@@ -23,7 +23,7 @@ from raytrain_app.training.export.companions.json_files import update_json
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def edit_tokenizer_files(folder: Path, source: ModelSource, tokenizer: Any) -> None:
+def edit_tokenizer_files(folder: Path, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     """Makes the base's files in `folder` describe `tokenizer`, which is the one that the run trained with."""
     base = load_base_tokenizer(source.files.folder(), source.trust_remote_code, source.tokenisation)
     update_json(folder / SETTINGS_FILE, base.changed_settings)
@@ -39,7 +39,7 @@ def edit_tokenizer_files(folder: Path, source: ModelSource, tokenizer: Any) -> N
         _set_pad_token(folder, tokenizer, getattr(config.get_text_config(), "pad_token_id", None))
 
 
-def _name_class(folder: Path, tokenizer: Any) -> None:
+def _name_class(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Names the tokenizer's class if the base leaves that to its config.json, which an adapter lacks."""
     if "tokenizer_class" not in read_settings(folder):
         name = GENERIC_CLASS if type(tokenizer) is PreTrainedTokenizerFast else type(tokenizer).__name__
@@ -47,7 +47,7 @@ def _name_class(folder: Path, tokenizer: Any) -> None:
         update_json(folder / SETTINGS_FILE, {"tokenizer_class": name, "model_input_names": inputs})
 
 
-def _list_added_tokens(folder: Path, tokenizer: Any, new_ids: list[int]) -> None:
+def _list_added_tokens(folder: Path, tokenizer: PreTrainedTokenizerBase, new_ids: list[int]) -> None:
     """Lists the tokens outside tokenizer.json, which a base may lack and llama.cpp skips for SentencePiece."""
     added = tokenizer.added_tokens_decoder
     update_json(folder / "added_tokens.json", {added[token_id].content: token_id for token_id in new_ids})
@@ -57,7 +57,7 @@ def _list_added_tokens(folder: Path, tokenizer: Any, new_ids: list[int]) -> None
         update_json(folder / SETTINGS_FILE, {"added_tokens_decoder": listed | new})
 
 
-def _add_to_rules(file: Path, tokenizer: Any) -> None:
+def _add_to_rules(file: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Adds the new tokens to tokenizer.json. Ids are given out in order, so those that only other files list go too."""
     rules = json.loads(file.read_bytes())
     added = {key: {"id": key} | _described(token) for key, token in tokenizer.added_tokens_decoder.items()}
@@ -66,7 +66,7 @@ def _add_to_rules(file: Path, tokenizer: Any) -> None:
     file.write_text(json.dumps(rules, ensure_ascii=False, indent=2), encoding="utf-8")
 
 
-def _set_pad_token(folder: Path, tokenizer: Any, pad_id: int | None) -> None:
+def _set_pad_token(folder: Path, tokenizer: PreTrainedTokenizerBase, pad_id: int | None) -> None:
     """Makes the tokenizer pad with the token that the model's head skips."""
     token = tokenizer.added_tokens_decoder.get(pad_id)
     if token is None or pad_id == tokenizer.pad_token_id:  # naming an ordinary token would change how texts are split
@@ -77,5 +77,5 @@ def _set_pad_token(folder: Path, tokenizer: Any, pad_id: int | None) -> None:
         update_json(folder / "special_tokens_map.json", {"pad_token": token.content})
 
 
-def _described(token: Any) -> dict[str, Any]:
+def _described(token: AddedToken) -> dict[str, Any]:
     return {name: getattr(token, name) for name in _TOKEN_FIELDS}

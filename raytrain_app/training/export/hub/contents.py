@@ -65,5 +65,5 @@ def _without_places(value: Any) -> Any:
     return public
 
 
-def _is_place(value: Any) -> bool:
+def _is_place(value: object) -> bool:
     return isinstance(value, str) and bool(_PLACE.fullmatch(value))

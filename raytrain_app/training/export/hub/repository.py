@@ -10,7 +10,10 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 MANIFEST = ".raytrain-upload.json"
 CARDS = ("README.md", "adapter/README.md")
@@ -38,15 +41,16 @@ class Repository:
     own: frozenset[str]
 
     @classmethod
-    def read(cls, api: Any, name: str) -> "Repository":
+    def read(cls, api: "HfApi", name: str) -> "Repository":
         info = api.model_info(name)
-        files = _files_at(api, name, info.sha)
+        commit = cast(str, info.sha)
+        files = _files_at(api, name, commit)
         hashes = {path: file.lfs.sha256 if file.lfs else file.blob_id for path, file in files.items()}
         if MANIFEST in files:
-            own = _listed_files(_content(api, name, MANIFEST, info.sha), hashes)
+            own = _listed_files(_content(api, name, MANIFEST, commit), hashes)
         else:
-            own = _unlisted_files(api, name, info.sha) if "README.md" in files else set()
-        return cls(info.sha, info.private is False, hashes, frozenset(own))
+            own = _unlisted_files(api, name, commit) if "README.md" in files else set()
+        return cls(commit, info.private is False, hashes, frozenset(own))
 
     def foreign(self, new: Hashes) -> list[str]:
         """Returns the files that raytrain did not upload, other than those that equal their `new` version."""
@@ -81,7 +85,7 @@ def _listed_files(manifest: bytes, hashes: Mapping[str, str]) -> set[str]:
         return set()
 
 
-def _unlisted_files(api: Any, name: str, head: str) -> set[str]:
+def _unlisted_files(api: "HfApi", name: str, head: str) -> set[str]:
     """Recognises an upload that has no manifest: a model's files, last changed by a commit that wrote our card."""
     paths_by_commit: dict[str, set[str]] = {}
     for path, file in _files_at(api, name, head, with_commits=True).items():
@@ -97,11 +101,11 @@ def _unlisted_files(api: Any, name: str, head: str) -> set[str]:
     return own
 
 
-def _files_at(api: Any, name: str, commit: str, with_commits: bool = False) -> dict[str, Any]:
+def _files_at(api: "HfApi", name: str, commit: str, with_commits: bool = False) -> dict[str, Any]:
     entries = api.list_repo_tree(name, revision=commit, recursive=True, expand=with_commits)
     return {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
 
 
-def _content(api: Any, name: str, path: str, commit: str) -> bytes:
+def _content(api: "HfApi", name: str, path: str, commit: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         return Path(api.hf_hub_download(name, path, revision=commit, cache_dir=scratch)).read_bytes()

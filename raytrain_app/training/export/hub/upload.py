@@ -3,7 +3,7 @@
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.config.schema.outputs import ExportSection
@@ -15,6 +15,9 @@ from raytrain_app.storage.location import Location, node_cache
 from raytrain_app.training.export.hub.contents import staged_files
 from raytrain_app.training.export.hub.repository import CARDS, MANIFEST, Hashes, Repository, hashes_of, manifest_of
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
 _TRIES = 3  # at committing, while others commit too
 _BRANCH_HAS_MOVED = 412
 
@@ -23,7 +26,8 @@ def check_access(job: Job) -> None:
     """Raises `JobError` unless the export can be uploaded. Only creating the repository proves that it may be."""
     from huggingface_hub import HfApi, errors, get_token
 
-    export, name = job.export, job.export.hub
+    export = job.export
+    name = export.hub
     if name is None:
         return
     _refuse_an_input(job, name)
@@ -72,7 +76,8 @@ def _commit_when_unchanged(export: ExportSection, files: dict[str, Path]) -> lis
     """Commits, and checks the repository anew if someone else has committed since the check."""
     from huggingface_hub import HfApi, errors
 
-    api, hashes = HfApi(), {path: hashes_of(file) for path, file in files.items()}
+    api = HfApi()
+    hashes = {path: hashes_of(file) for path, file in files.items()}
 
     def commit() -> list[str]:
         return retrying(str(export.hub), lambda: _commit(api, export, files, hashes))
@@ -86,7 +91,7 @@ def _commit_when_unchanged(export: ExportSection, files: dict[str, Path]) -> lis
     return commit()
 
 
-def _commit(api: Any, export: ExportSection, files: dict[str, Path], hashes: Hashes) -> list[str]:
+def _commit(api: "HfApi", export: ExportSection, files: dict[str, Path], hashes: Hashes) -> list[str]:
     """Replaces the earlier upload in one commit, on top of the commit that was checked. Returns the cards it kept."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
@@ -95,13 +100,11 @@ def _commit(api: Any, export: ExportSection, files: dict[str, Path], hashes: Has
     _refuse_to_upload(export, repository, hashes)
     kept_cards = [path for path in repository.foreign(hashes) if path in CARDS and path in files]
     uploaded = {path: hashes[path] for path in files if path not in kept_cards}
-    operations = [
-        *(CommitOperationDelete(path, is_folder=False) for path in sorted(repository.own - {*uploaded, MANIFEST})),
-        *(
-            CommitOperationAdd(path, files[path])
-            for path in uploaded
-            if repository.hashes.get(path) not in hashes[path]
-        ),
+    stale = sorted(repository.own - {*uploaded, MANIFEST})
+    changed = [path for path in uploaded if repository.hashes.get(path) not in hashes[path]]
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationDelete(path, is_folder=False) for path in stale),
+        *(CommitOperationAdd(path, files[path]) for path in changed),
         CommitOperationAdd(MANIFEST, manifest_of(uploaded)),
     ]
     api.create_commit(export.hub, operations, commit_message="Upload with raytrain", parent_commit=repository.commit)
@@ -119,9 +122,12 @@ def _refuse_to_upload(export: ExportSection, repository: Repository, new: Hashes
     name = export.hub
     if repository.is_public and export.private:
         raise JobError(f"export.hub: {name} is public; choose another name, or set export.private: false to publish.")
-    if found := repository.in_the_way(new):
+    found = repository.in_the_way(new)
+    if found:
+        shown = ", ".join(found[:5])
+        if len(found) > 5:
+            shown += ", ..."
         raise JobError(
             f"export.hub: {name} has {counted(len(found), 'model file')} that raytrain did not upload, or that changed "
-            f"since ({', '.join(found[:5])}{', ...' * (len(found) > 5)}); choose another name, or rename or delete "
-            "them there, and run the command again."
+            f"since ({shown}); choose another name, or rename or delete them there, and run the command again."
         )

@@ -1,7 +1,7 @@
 """What a step does about a mixture's routers: it adds the load-balancing loss, and measures the experts' load."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,7 @@ class RoutedOutputs(Outputs, Protocol):
         """Returns each example's load-balancing loss: [examples]."""
 
 
-def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], scale: float, tally: Tally) -> Any:
+def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], scale: float, tally: Tally) -> OfOutputs:
     """Adds to a loss `scale` times `train.balancing_loss` times the mean of the step's examples' balancing losses."""
     coefficient = worker.job.train.balancing_loss
     if not coefficient and not fused_experts(worker.engine.model):
@@ -44,7 +44,7 @@ def with_routing(worker: Worker, loss_of: OfOutputs, step: Sequence[Example], sc
         tally.add("balancing_loss", total.detach().double(), len(losses) * is_real / outputs.context_size)
         return loss + total * (coefficient * scale / len(step))
 
-    return loss_with_routing
+    return cast(OfOutputs, loss_with_routing)  # a back end whose outputs lack these methods refuses mixtures
 
 
 def load_metrics(worker: Worker, tally: Tally) -> dict[str, float]:

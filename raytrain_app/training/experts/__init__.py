@@ -1,0 +1,1 @@
+"""What training adds for a mixture of experts."""
