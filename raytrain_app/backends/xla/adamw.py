@@ -24,8 +24,12 @@ class TracedAdamW:
         def zeros() -> dict[str, torch.Tensor]:
             return {name: devices.weight(torch.zeros(weight.master.shape)) for name, weight in trained.items()}
 
-        trained, self._loaded = loaded.trained, loaded
-        self.trained, self._weight_decay, self._devices, self._clock = trained, train.weight_decay, devices, clock
+        trained = loaded.trained
+        self.trained = trained
+        self._loaded = loaded
+        self._weight_decay = train.weight_decay
+        self._devices = devices
+        self._clock = clock
         self._settings = optimizer_settings(train.optimizer)
         # The gradients always exist, in fp32, so a step's first micro-batch has the same graph as the rest.
         self.gradients = zeros()
@@ -57,7 +61,12 @@ class TracedAdamW:
         self._steps += 1
         betas = self._settings.betas
         first, second = (1 - beta**self._steps for beta in betas)
-        numbers = [gradient_factor, 1 - learning_rate * self._weight_decay, learning_rate / first, math.sqrt(second)]
+        numbers = [
+            gradient_factor,
+            1 - learning_rate * self._weight_decay,
+            learning_rate / first,
+            math.sqrt(second),
+        ]
         with self._clock.tracing():
             factor, decay, rate, correction = torch.tensor(numbers).to(torch_xla.device())
             for name, weight in self.trained.items():
@@ -86,7 +95,8 @@ class TracedAdamW:
     @torch.no_grad()
     def restore(self, fill: Callable[[State], T | None], parts: Sequence[str]) -> T | None:
         state = self._state(self._devices.empty_part, parts)
-        if (found := fill(state)) is None:
+        found = fill(state)
+        if found is None:
             return None
         for name, value in state.get("model", {}).items():
             if name in self._loaded.running_statistics:

@@ -11,7 +11,7 @@ from raytrain_app.model.images.batch_norm import affine_of, batch_norm_layers, u
 
 class TracedStatistics:
     def __init__(self, model: nn.Module, uses_batch: bool) -> None:
-        self.is_real = torch.ones(0)  # [rows]: 1 for an image, and 0 for a row that only pads the batch
+        self.is_real = torch.ones(0)  # [rows]: 1 for an example, and 0 for a row that only pads the batch
         self._uses_batch = uses_batch
         self._measured: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         for layer in batch_norm_layers(model).values():
@@ -27,9 +27,11 @@ class TracedStatistics:
         def along(vector: Tensor, dim: int) -> Tensor:
             return vector.view(*[1] * dim, -1, *[1] * (inputs.ndim - 1 - dim))
 
-        values, mean, variance = inputs.float(), layer.running_mean, layer.running_var
+        values = inputs.float()
+        mean, variance = layer.running_mean, layer.running_var
         if self._uses_batch and layer.training:
-            dims, is_real = [0, *range(2, inputs.ndim)], along(self.is_real, 0)
+            dims = [0, *range(2, inputs.ndim)]
+            is_real = along(self.is_real, 0)
             count = self.is_real.sum() * inputs.shape[2:].numel()
             mean = (values * is_real).sum(dims) / count
             variance = ((values - along(mean, 1)).square() * is_real).sum(dims) / count

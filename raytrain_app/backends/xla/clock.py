@@ -40,7 +40,8 @@ class Clock:
     def profiling(self) -> Iterator[WriteTrace]:
         def write(file: Path) -> list[str]:
             with folder:
-                if not (trace := next(Path(folder.name).rglob("*.trace.json.gz"), None)):
+                trace = next(Path(folder.name).rglob("*.trace.json.gz"), None)
+                if not trace:
                     raise RuntimeError("XLA's profiler left no trace")
                 shutil.move(trace, file)
             deltas = {name: total - before[name] for name, total in after.items()}

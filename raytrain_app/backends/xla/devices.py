@@ -5,7 +5,6 @@ Every host runs the same graphs, so every host must make the same calls here, in
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ Partition = tuple[str | tuple[str, ...] | None, ...]
 @dataclass(frozen=True)
 class Devices:
     kind: str  # such as TPU or CPU
-    mesh: Any
+    mesh: xs.Mesh
     share: Share
     # The CPU runtime can't join processes. Each worker then has a copy of all the devices, and before it sends them
     # anything it fetches the other hosts' parts.
@@ -39,7 +38,8 @@ class Devices:
 
     @classmethod
     def start(cls, shard: Shard) -> "Devices":
-        kind, hosts = xr.device_type(), dist.get_world_size()
+        kind = xr.device_type()
+        hosts = dist.get_world_size()
         try:
             if not xr.is_spmd():
                 xr.use_spmd()
@@ -59,7 +59,8 @@ class Devices:
             )
         # The runtime's order of the devices need not be the launcher's order of the hosts.
         local = [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
-        by_host = np.array(list(dict.fromkeys(number for numbers in all_gather_objects(local) for number in numbers)))
+        gathered = [number for numbers in all_gather_objects(local) for number in numbers]
+        by_host = np.array(list(dict.fromkeys(gathered)))
         share = Share(count, hosts, dist.get_rank(), shard_size(shard, count, hosts))
         mesh = xs.Mesh(by_host, (count // share.shards, share.shards), _AXES)
         return cls(kind, mesh, share, is_rehearsal, is_sharded=shard not in ("none", "context"))
@@ -81,8 +82,9 @@ class Devices:
         return self._send(tensor, self._weight_partition(tensor))
 
     def weight_of(self, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Does the same, given only this host's part."""
-        return self.weight((self.whole(part) if self.is_rehearsal else self._in_its_place(part)).to(dtype))
+        """Sends each of this host's devices its shard of a weight, given only this host's part."""
+        whole = self.whole(part) if self.is_rehearsal else self._in_its_place(part)
+        return self.weight(whole.to(dtype))
 
     def empty_part(self, weight: torch.Tensor) -> torch.Tensor:
         place = self.share.part(weight.shape)
@@ -92,13 +94,14 @@ class Devices:
     def part(self, weight: torch.Tensor) -> torch.Tensor:
         """Copies this host's part of a weight, shard by shard. `cpu()` would compile a graph for each tensor."""
         xm.wait_device_ops()  # reading shards does not wait for the graph that makes them
-        part, place = self.empty_part(weight), self.share.part(weight.shape)
+        part = self.empty_part(weight)
+        place = self.share.part(weight.shape)
         for shard in xs.XLAShardedTensor(weight).local_shards:
-            pairs = list(zip(place if shard.indices is ... else shard.indices, place, strict=True))
-            if all(own.start <= held.start < own.stop for held, own in pairs):
-                target = values_of(part)[
-                    tuple(slice(held.start - own.start, held.stop - own.start) for held, own in pairs)
-                ]
+            indices = place if shard.indices is ... else shard.indices
+            by_dim = list(zip(indices, place, strict=True))
+            if all(own.start <= held.start < own.stop for held, own in by_dim):
+                in_part = tuple(slice(held.start - own.start, held.stop - own.start) for held, own in by_dim)
+                target = values_of(part)[in_part]
                 target.copy_(shard.data[tuple(map(slice, target.shape))])  # without its padding
         return part
 

@@ -12,6 +12,7 @@ import torch_xla
 from torch import nn
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from torch_xla.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from raytrain_app.backends.xla.batch_norm import TracedStatistics
 from raytrain_app.backends.xla.devices import Devices
@@ -40,37 +41,41 @@ class Trained:
 
 @dataclass(frozen=True)
 class Loaded:
-    running: Any  # on the devices, and wrapped
-    plain: Any  # on the meta device, with none of the names that wrapping adds
+    running: PreTrainedModel  # on the devices, and wrapped
+    plain: PreTrainedModel  # on the meta device, with none of the names that wrapping adds
     trained: dict[str, Trained]
     statistics: TracedStatistics
     running_statistics: dict[str, torch.Tensor]  # those that training changes
 
 
 def load(spec: RunSpec, execution: Execution, devices: Devices) -> Loaded:
-    job, method = spec.job, spec.tuning_method
+    method = spec.tuning_method
     base = Base.of(spec.source)
     dtype = DTYPES[execution.precision]
     model = base.model
     model.set_attn_implementation("eager")  # SDPA's masks are chosen by reading the batch, which stops the tracing
     transformed(Build(Purpose.WHOLE, model, spec.source, method, dtype))
-    units, layers = fsdp_units(model, execution.wrap), blocks(model)
+    units = fsdp_units(model, execution.wrap)
+    layers = blocks(model)
     base.fill_buffers(dict(model.named_buffers(remove_duplicate=False)), torch.device("cpu"), dtype)
     plain = copy.deepcopy(model)
 
-    filled, trained = {}, {}
+    filled = {}
+    trained = {}
     for name, empty in model.named_parameters():
         value = method.initial_value(base, name, empty, slice(None))
-        filled[empty] = working = nn.Parameter(devices.weight(value.to(dtype)), empty.requires_grad)
+        working = nn.Parameter(devices.weight(value.to(dtype)), empty.requires_grad)
+        filled[empty] = working
         if empty.requires_grad:
-            trained[name] = Trained(working if dtype == torch.float32 else devices.weight(value.float()), working)
+            master = working if dtype == torch.float32 else devices.weight(value.float())
+            trained[name] = Trained(master, working)
     for module in model.modules():  # `model.to` would untie weights
         for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             module.register_parameter(name, filled[empty])
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(torch_xla.device()))
 
-    uses_batch = job.model.batch_norm == "batch"
+    uses_batch = spec.job.model.batch_norm == "batch"
     running = running_statistics(model) if uses_batch else {}
     if devices.is_sharded:
         _wrap(model, units, devices)
@@ -84,7 +89,7 @@ def load(spec: RunSpec, execution: Execution, devices: Devices) -> Loaded:
 def _wrap(model: nn.Module, units: list[nn.Module], devices: Devices) -> None:
     """Wraps each unit in FSDPv2, which fences its backward pass. Outputs stay sharded, so weights are gathered."""
 
-    def shard_output(output: Any, _: Any) -> None:
+    def shard_output(output: object, _: object) -> None:
         first = pytree.tree_flatten(output)[0][0]
         if isinstance(first, torch.Tensor) and first.ndim >= 3 and len(first) > 1:
             devices.keep_as_batch(first)
@@ -92,7 +97,9 @@ def _wrap(model: nn.Module, units: list[nn.Module], devices: Devices) -> None:
     warnings.filterwarnings("ignore", "Full backward hook is firing")  # for a unit below which nothing is trained
     parents = {child: (parent, name) for parent in model.modules() for name, child in parent.named_children()}
     for unit in units:
-        setattr(*parents[unit], SpmdFullyShardedDataParallel(unit, mesh=devices.mesh, shard_output=shard_output))
+        parent, name = parents[unit]
+        wrapped = SpmdFullyShardedDataParallel(unit, mesh=devices.mesh, shard_output=shard_output)
+        setattr(parent, name, wrapped)
 
 
 def _recomputing(forward: Callable[..., Any], weights: list[nn.Parameter], *args: Any, **kwargs: Any) -> Any:
@@ -107,5 +114,7 @@ def _recomputing(forward: Callable[..., Any], weights: list[nn.Parameter], *args
         args, kwargs = pytree.tree_unflatten(list(flat[: len(leaves)]), structure)
         return forward(*args, **kwargs)
 
-    needs_grad = torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in (*leaves, *weights))
-    return checkpoint(run, *leaves, *weights) if needs_grad else forward(*args, **kwargs)
+    inputs = (*leaves, *weights)
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
+        return checkpoint(run, *inputs)
+    return forward(*args, **kwargs)

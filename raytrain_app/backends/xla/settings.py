@@ -10,7 +10,7 @@ from raytrain_app.planning.choices import tokens_for_one_pass
 def execution_of(
     job: Job, hosts: int, devices: int, default_precision: str, example_tokens: int | None, cores: int = 1
 ) -> Execution:
-    """XLA compiles whole steps itself, and shares no prefixes. `example_tokens` is the size of all examples, if one."""
+    """Returns how the job runs on XLA. `example_tokens` is the examples' size, if all have the same."""
     train = job.train
     execution = Execution.of(
         job,
@@ -19,7 +19,7 @@ def execution_of(
         precision=default_precision if train.precision == "auto" else train.precision,
         threads=cores if job.parallel.threads == "auto" else job.parallel.threads,
         share_prefixes=False,
-        compile=False,
+        compile=False,  # XLA compiles whole steps itself
     )
     if example_tokens and job.model.batch_norm == "batch":
         one_pass = tokens_for_one_pass(train.batch_size, train.micro_tokens, devices, example_tokens)

@@ -29,7 +29,8 @@ class Share:
     def part(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """Returns the part of a weight that this host's devices hold. XLA pads the last shards, so it may be empty."""
         part = [slice(0, size) for size in shape]
-        if (dim := self.sharded_dim(shape)) is not None:
+        dim = self.sharded_dim(shape)
+        if dim is not None:
             size = math.ceil(shape[dim] / self.shards) * self.shards // self.hosts_in_group
             start = self.host % self.hosts_in_group * size
             part[dim] = slice(min(start, shape[dim]), min(start + size, shape[dim]))

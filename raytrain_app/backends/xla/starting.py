@@ -40,7 +40,8 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
             host.report(Notice(text))
 
     devices = Devices.start(spec.job.parallel.shard)
-    config, job = spec.source.config(), spec.job
+    job = spec.job
+    config = spec.source.config()
     fixed_tokens = spec.source.kind.fixed_tokens(config)
     precision = "fp32" if devices.kind == "CPU" else "bf16"
     execution = execution_of(job, devices.share.hosts, devices.count, precision, fixed_tokens, host.cores)
@@ -58,22 +59,26 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     for name, fault in engine.kernel_faults().items():
         if fault:
             say(f"Warning: the {name} attention kernel is not used, since {fault}. The blockwise one is slower.")
-    # To the loop, the hosts are one context group: they work on the same examples, and their results are on the CPU.
+    # All hosts run one SPMD graph on the same examples, as the ranks of one context-parallel group do. The results
+    # that they exchange are on the CPU.
     mesh = Mesh.of(Layout.of(nodes, len(nodes), "all"), torch.device("cpu"), job.parallel.timeout)
     return Worker(spec, execution, host, mesh, engine, nodes, None)
 
 
 def _engine(spec: RunSpec, execution: Execution, devices: Devices, shapes: Shapes) -> XlaEngine:
-    job, loaded = spec.job, load(spec, execution, devices)
+    job = spec.job
+    loaded = load(spec, execution, devices)
     config = loaded.plain.config
     if spec.source.kind.head == "classes":
-        return ClassifierEngine(job, devices, loaded, shapes)
+        return ClassifierEngine(job, execution, devices, loaded, shapes)
     if not (spec.packed and can_read_rows(loaded.plain)):
-        return XlaEngine(job, devices, loaded, shapes)
+        return XlaEngine(job, execution, devices, loaded, shapes)
     faults = {}
     if devices.kind == "TPU" and execution.precision == "bf16":  # the kernel multiplies in bf16, whatever it is given
-        faults["flash"] = next(filter(None, all_gather_objects(flash.fault(devices, head_dim_of(config)))), None)
-    return PackedEngine(job, devices, loaded, shapes, _row_shapes(spec, devices, execution.micro_tokens), faults)
+        by_host = all_gather_objects(flash.fault(devices, head_dim_of(config)))
+        faults["flash"] = next(filter(None, by_host), None)
+    rows = _row_shapes(spec, devices, execution.micro_tokens)
+    return PackedEngine(job, execution, devices, loaded, shapes, rows, faults)
 
 
 def _row_shapes(spec: RunSpec, devices: Devices, micro_tokens: int) -> RowShapes:

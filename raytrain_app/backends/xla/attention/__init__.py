@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from raytrain_app.backends.xla.attention import blockwise, flash
 from raytrain_app.backends.xla.devices import Devices
@@ -21,7 +21,7 @@ _NAME = "raytrain_rows"
 Cache = list[tuple[Tensor, Tensor]]  # the keys and values of each attention call in a forward pass, in order
 
 
-def can_read_rows(model: Any) -> bool:
+def can_read_rows(model: PreTrainedModel) -> bool:
     """Tells whether a model that packs on other back ends needs only attention and `position_ids` for it."""
     return not (model.config.is_encoder_decoder or is_sensitive_to_left_padding(model) or chunk_size(model.config))
 
@@ -39,8 +39,9 @@ class Pass:
 class RowAttention:
     """Replaces a model's attention. A pass stays current until the next, since gradient checkpointing runs it again."""
 
-    def __init__(self, model: Any, devices: Devices, uses_flash: bool) -> None:
-        self._devices, self.uses_flash = devices, uses_flash
+    def __init__(self, model: PreTrainedModel, devices: Devices, uses_flash: bool) -> None:
+        self._devices = devices
+        self.uses_flash = uses_flash
         self.current = Pass()
         set_attention(model, _NAME)
         mark_windows(model)
@@ -53,7 +54,8 @@ class RowAttention:
             old_key, old_value = next(current.earlier)
             slots = torch.arange(old_key.shape[2], device=key.device)
             is_new = (slots == current.positions)[:, None, :, None]
-            key, value = torch.where(is_new, key, old_key), torch.where(is_new, value, old_value)
+            key = torch.where(is_new, key, old_key)
+            value = torch.where(is_new, value, old_value)
         if current.cache is not None:
             current.cache.append((key, value))
         if current.segments is None:

@@ -51,10 +51,11 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Any, segments: Tensor, scoring: Scoring
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, segments: Tensor, scoring: Scoring
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, sinks, segments)
-        ctx.scoring, ctx.seed = scoring, xm.get_rng_state() if scoring.dropout else None
+        ctx.scoring = scoring
+        ctx.seed = xm.get_rng_state() if scoring.dropout else None
         if scoring.dropout:
             xm.set_rng_state(ctx.seed)
         outputs: list[Tensor] = []
@@ -65,7 +66,8 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, sinks, segments), scoring = ctx.saved_tensors, ctx.scoring
+        query, key, value, sinks, segments = ctx.saved_tensors
+        scoring = ctx.scoring
         sinks = None if sinks is None else sinks.detach().requires_grad_()
         sums = [torch.zeros_like(each, dtype=torch.float32) for each in (query, key, value)]
         earlier = [upstream]
@@ -79,11 +81,14 @@ class _Blockwise(torch.autograd.Function):
                 with torch.enable_grad():
                     output = plain(q, k, v, _mask(segments, queries, keys, scoring.window), scoring, sinks)
                 output.backward(gradient)
-                earlier = sums = [
+                sums = [
                     total + F.pad(each.grad.float(), (0, 0, at.start, query.shape[2] - at.stop))
                     for total, each, at in zip(sums, inputs, (queries, keys, keys), strict=True)
                 ]
-        return *(each.to(query.dtype) for each in sums), None if sinks is None else sinks.grad, None, None
+                earlier = sums
+        gradients = [each.to(query.dtype) for each in sums]
+        sinks_gradient = None if sinks is None else sinks.grad
+        return *gradients, sinks_gradient, None, None
 
 
 def _blocks(length: int, window: int | None) -> Iterator[tuple[slice, slice]]:

@@ -1,18 +1,18 @@
 """The XLA engine for decoders that pack: rows of fixed length, and generation with a static cache."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from raytrain_app.backends.xla.attention import Cache, Pass, RowAttention
 from raytrain_app.backends.xla.devices import Devices
+from raytrain_app.backends.xla.engines.micro_batches import XlaMicroBatch
 from raytrain_app.backends.xla.engines.padded import XlaEngine
 from raytrain_app.backends.xla.engines.rows import PackedRows, RowShapes
 from raytrain_app.backends.xla.engines.shapes import Arrays, Shapes
 from raytrain_app.backends.xla.loading import Loaded
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
 
@@ -21,10 +21,18 @@ _WARM_UP_STEPS = 2  # a graph's first run may change how its results are sharded
 
 class PackedEngine(XlaEngine):
     def __init__(
-        self, job: Job, devices: Devices, loaded: Loaded, shapes: Shapes, rows: RowShapes, faults: dict[str, str | None]
+        self,
+        job: ResolvedJob,
+        execution: Execution,
+        devices: Devices,
+        loaded: Loaded,
+        shapes: Shapes,
+        rows: RowShapes,
+        faults: dict[str, str | None],
     ) -> None:
-        super().__init__(job, devices, loaded, shapes)
-        self._rows, self._faults = rows, faults
+        super().__init__(job, execution, devices, loaded, shapes)
+        self._rows = rows
+        self._faults = faults
         self._attention = RowAttention(loaded.running, devices, uses_flash=faults == {"flash": None})
         self._steps = 0
 
@@ -37,18 +45,23 @@ class PackedEngine(XlaEngine):
         return self._faults
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
-        with self.data_stopwatch.waiting():
-            return [*self._rows.packs(examples)]
+        return [*self._packed_rows(examples)]
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[Pack]:
+    def micro_batches(self, examples: Sequence[Example]) -> list[XlaMicroBatch]:
         """Adds empty micro-batches to the first steps, so that no later step has a shape to compile."""
-        packs: list[Any] = self.packs(examples)
+        packs = self._packed_rows(examples)
         self._steps += 1
-        used = {pack.shape for pack in packs}
-        unused = [shape for shape in self._rows.shapes if shape not in used and self._steps <= _WARM_UP_STEPS]
-        return [*packs, *map(PackedRows, unused)]
+        if self._steps <= _WARM_UP_STEPS:
+            used = {pack.shape for pack in packs}
+            packs += [PackedRows(shape) for shape in self._rows.shapes if shape not in used]
+        return [self._micro_batch(pack) for pack in packs]
 
-    def _inputs(self, pack: Any) -> tuple[dict[str, torch.Tensor], np.ndarray]:
+    def _packed_rows(self, examples: Sequence[Example]) -> list[PackedRows]:
+        with self.data_stopwatch.waiting():
+            return self._rows.packs(examples)
+
+    def _inputs(self, pack: Pack) -> tuple[dict[str, torch.Tensor], np.ndarray]:
+        assert isinstance(pack, PackedRows)
         arrays = pack.arrays(self._devices.share.rows(pack.shape[0]))
         targets = arrays.pop("targets")
         self._padded_tokens += targets.size
@@ -58,23 +71,27 @@ class PackedEngine(XlaEngine):
 
     def _decoder(self, inputs: Arrays, positions: np.ndarray) -> Callable[[], list[int]]:
         """Reads the prompts once. After that, a forward pass has one token in each row, and always the same shapes."""
-        tokens, cache = inputs["input_ids"], Cache()
+        tokens = inputs["input_ids"]
+        cache = Cache()
 
         def next_tokens() -> list[int]:
             if cache:
                 given = {"input_ids": np.take_along_axis(tokens, positions, 1), "position_ids": positions.copy()}
-                tensors, scored = self._to_devices(given), np.zeros_like(positions)
+                tensors = self._to_devices(given)
+                scored = np.zeros_like(positions)
                 current = Pass(positions=tensors["position_ids"], earlier=iter(cache.copy()), cache=cache)
             else:
                 given = {"input_ids": tokens, "position_ids": np.indices(tokens.shape)[1]}
-                tensors, scored = self._to_devices(given), positions
+                tensors = self._to_devices(given)
+                scored = positions
                 current = Pass(self._devices.batch(np.zeros_like(tokens)), cache=cache)
             cache.clear()
             self._attention.current = current
             chosen = self._likeliest(tensors, scored)
             self._attention.current = Pass()
-            for tensor in (tensor for pair in cache for tensor in pair):
-                self._devices.keep_as_batch(tensor)
+            for key, value in cache:
+                self._devices.keep_as_batch(key)
+                self._devices.keep_as_batch(value)
             return self._read(chosen)
 
         return next_tokens

@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import torch_xla
+from torch import nn
 
 from raytrain_app.backends.xla.adamw import TracedAdamW
 from raytrain_app.backends.xla.clock import Clock
 from raytrain_app.backends.xla.devices import Devices
+from raytrain_app.backends.xla.engines.micro_batches import TokenLossOutputs, XlaMicroBatch
 from raytrain_app.backends.xla.engines.shapes import Arrays, Shapes
 from raytrain_app.backends.xla.loading import Loaded
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.errors import JobError, counted
@@ -31,21 +31,34 @@ from raytrain_app.training.optim import Optimizer
 
 
 class XlaEngine:
-    def __init__(self, job: Job, devices: Devices, loaded: Loaded, shapes: Shapes) -> None:
-        self._job, self._devices, self._shapes = job, devices, shapes
-        self.loaded, self.model = loaded, loaded.plain
+    def __init__(
+        self, job: ResolvedJob, execution: Execution, devices: Devices, loaded: Loaded, shapes: Shapes
+    ) -> None:
+        self._job = job
+        self._execution = execution
+        self._devices = devices
+        self._shapes = shapes
+        self.loaded = loaded
+        self.model = loaded.plain
         self.data_stopwatch = Stopwatch(torch.device("cpu"))
         self._clock = Clock()
         self._padded_tokens = 0
 
     def describe(self) -> str:
-        train, devices = self._job.train, self._devices
+        execution = self._execution
+        devices = self._devices
         replicas = devices.count // devices.share.shards
-        layout = "FSDPv2" + f" in {replicas} replicas" * (replicas > 1) if devices.is_sharded else "data parallel"
+        if not devices.is_sharded:
+            layout = "data parallel"
+        elif replicas > 1:
+            layout = f"FSDPv2 in {replicas} replicas"
+        else:
+            layout = "FSDPv2"
+        workers = counted(devices.share.hosts, "xla worker")
+        device_count = counted(devices.count, f"{devices.kind} device")
         return (
-            f"{counted(devices.share.hosts, 'xla worker')} ({counted(devices.count, f'{devices.kind} device')}; "
-            f"{layout}), "
-            f"{train.precision}, micro_tokens {train.micro_tokens}, recompute {train.recompute}"
+            f"{workers} ({device_count}; {layout}), "
+            f"{execution.precision}, micro_tokens {execution.micro_tokens}, recompute {execution.recompute}"
         )
 
     def kernel_faults(self) -> dict[str, str | None]:
@@ -55,14 +68,14 @@ class XlaEngine:
         with self.data_stopwatch.waiting():
             return self._shapes.packs(examples)
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[Pack]:
-        return self.packs(examples)
+    def micro_batches(self, examples: Sequence[Example]) -> list[XlaMicroBatch]:
+        return [self._micro_batch(pack) for pack in self.packs(examples)]
 
-    def forward_backward(self, pack: Pack, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
+    def forward_backward(self, micro_batch: XlaMicroBatch, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
         # The loop seeds torch's generator by rank, and the graph takes one seed on all hosts.
         torch_xla.manual_seed(on_rank_zero(lambda: int(torch.randint(1 << 31, ()))))
         self.loaded.running.train()
-        loss = loss_of(self._outputs(pack))
+        loss = micro_batch.run(loss_of)
         with self._clock.tracing():
             loss.backward()
             self._adamw.collect()
@@ -80,7 +93,7 @@ class XlaEngine:
         yield
 
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
-        loss = self._own_part(value_of(self._outputs(pack)))
+        loss = self._own_part(self._micro_batch(pack).run(value_of))
         torch_xla.sync()
         return loss
 
@@ -94,11 +107,14 @@ class XlaEngine:
         """Generates all hosts' replies together, since they run one graph, and returns this host's."""
         if sampler:
             raise JobError("sampling.temperature: the XLA back end decodes only greedily; use 0, or another device.")
-        share, by_host = self._devices.share, all_gather_objects(prompts)
-        prompts, batch_size = list(chain(*by_host)), self._job.eval.batch_size * share.hosts
+        share = self._devices.share
+        by_host = all_gather_objects(prompts)
+        prompts = list(chain(*by_host))
+        batch_size = self._job.eval.batch_size * share.hosts
         inputs, growing, last = self._shapes.for_generation(self.model.config, prompts, batch_size, max_new_tokens)
         replies: list[list[int]] = [[] for _ in prompts]
-        active, next_tokens = list(range(len(prompts))), self._decoder(inputs, last)
+        active = list(range(len(prompts)))
+        next_tokens = self._decoder(inputs, last)
         while active:
             chosen = next_tokens()
             active = [row for row in active if chosen[row] not in stop_ids]
@@ -108,7 +124,8 @@ class XlaEngine:
             for row in active:
                 last[row] += 1
                 growing[row, last[row]] = chosen[row]
-        return replies[sum(map(len, by_host[: share.host])) :][: len(by_host[share.host])]
+        first = sum(map(len, by_host[: share.host]))
+        return replies[first : first + len(by_host[share.host])]
 
     def weights(self) -> ReadTensor:
         # A tied weight is trained under the first of its names.
@@ -117,7 +134,12 @@ class XlaEngine:
         masters = {name: self.loaded.trained[first_names[p]].master for name, p in named if p.requires_grad}
         running = {name: value.cpu() for name, value in self.loaded.running_statistics.items()}
         buffers = self.model.state_dict() | running
-        return lambda name, dtype: (self._whole(masters[name]) if name in masters else buffers[name]).to(dtype)
+
+        def read(name: str, dtype: torch.dtype) -> torch.Tensor:
+            tensor = self._whole(masters[name]) if name in masters else buffers[name]
+            return tensor.to(dtype)
+
+        return read
 
     def gradient(self, name: str) -> torch.Tensor:
         return self._whole(self._adamw.gradients[name])
@@ -131,12 +153,14 @@ class XlaEngine:
     def profiling(self) -> AbstractContextManager[WriteTrace]:
         return self._clock.profiling()
 
-    def _outputs(self, pack: Pack) -> Any:
-        """Offers only the summed loss. `check` has refused the objectives that ask for more."""
-        return SimpleNamespace(token_loss=partial(self._summed_loss, pack))
+    def _micro_batch(self, pack: Pack) -> XlaMicroBatch:
+        return XlaMicroBatch(pack, TokenLossOutputs(partial(self._summed_loss, pack)))
 
     def _own_part(self, value: torch.Tensor) -> torch.Tensor:
-        """Every host has the whole batch's loss, and the loop adds those up. Values for each row are left whole."""
+        """Divides a loss by the number of hosts, since each has the whole batch's and the loop sums over ranks.
+
+        A tensor with a value for each row is left as it is.
+        """
         return value if value.ndim else value / self._devices.share.hosts
 
     def _whole(self, weight: torch.Tensor) -> torch.Tensor:
@@ -145,7 +169,9 @@ class XlaEngine:
     def _inputs(self, pack: Pack) -> tuple[dict[str, torch.Tensor], np.ndarray]:
         """Returns the model's inputs, on the devices, and the target (or IGNORED) of each position that it scores."""
         inputs, targets = self._shapes.padded(pack)
-        self._padded_tokens += inputs["input_ids"].size + (targets.size if "labels" in inputs else 0)
+        self._padded_tokens += inputs["input_ids"].size
+        if "labels" in inputs:  # the decoder's tokens of an encoder-decoder
+            self._padded_tokens += targets.size
         return self._to_devices(inputs), targets
 
     def _summed_loss(self, pack: Pack, scale: float) -> torch.Tensor:
@@ -170,10 +196,11 @@ class XlaEngine:
     def _likeliest(self, inputs: dict[str, torch.Tensor], positions: np.ndarray) -> torch.Tensor:
         """Returns the likeliest token after each row's position. The head sees only those positions."""
 
-        def select_positions(_: Any, hidden: tuple[torch.Tensor]) -> torch.Tensor:
+        def select_positions(_: nn.Module, hidden: tuple[torch.Tensor]) -> torch.Tensor:
             return hidden[0].gather(1, indices[:, :, None].expand(-1, -1, hidden[0].shape[-1]))
 
-        model, indices = self.loaded.running, self._devices.batch(positions)
+        model = self.loaded.running
+        indices = self._devices.batch(positions)
         with model.get_output_embeddings().register_forward_pre_hook(select_positions):
             return model(**inputs, use_cache=False).logits[:, 0].argmax(-1)
 

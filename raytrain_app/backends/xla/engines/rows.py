@@ -24,7 +24,8 @@ class PackedRows(list[Example]):
 
     def __init__(self, shape: Shape, rows: Sequence[Sequence[Example]] = ()) -> None:
         super().__init__(chain(*rows))
-        self.shape, self.rows = shape, rows
+        self.shape = shape
+        self.rows = rows
 
     def arrays(self, own: range) -> Arrays:
         """Fills in the rows that are a host's `own`. Padding is segment 0, and has no targets."""
@@ -59,7 +60,7 @@ class RowShapes:
 
         least = _STEP * math.ceil(longest / _STEP)
         lengths = range(_STEP, max(least, min(micro_tokens, _LONGEST_ROW)) + 1, _STEP)
-        # The flash kernel takes a device's rows in pairs.
+        # The flash kernel takes a device's rows two at a time.
         shapes = [(devices, length) for length in lengths]
         shapes += [(devices * rows, lengths[-1]) for rows in range(2, micro_tokens // lengths[-1] + 1, 2)]
         mains = [shape for shape in shapes if shape[1] >= longest]
@@ -96,7 +97,8 @@ class RowShapes:
 
 def _filled(lengths: Sequence[int], shape: Shape) -> list[Placing]:
     """Fills one row after another, always with the longest example that still fits."""
-    left, rows = sorted(lengths), []
+    left = sorted(lengths)
+    rows = []
     while left:
         row = [left.pop()]
         room = shape[1] - row[0]

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 SHORTEST = 64
 
@@ -21,7 +24,7 @@ class Shapes:
     micro_tokens: int  # for each device, padding included
     batch_size: int
     positions: int | None  # the model's limit on sequence length
-    fixed_tokens: int | None = None  # of every example, for an image classifier
+    fixed_tokens: int | None = None  # of every example, if all have one size
 
     def length(self, tokens: int) -> int:
         if self.fixed_tokens:
@@ -61,14 +64,15 @@ class Shapes:
         return inputs | {"labels": labels}, labels  # from which the model makes its decoder's input
 
     def for_generation(
-        self, config: Any, prompts: Sequence[Sequence[int]], batch_size: int, new_tokens: int
+        self, config: "PretrainedConfig", prompts: Sequence[Sequence[int]], batch_size: int, new_tokens: int
     ) -> tuple[Arrays, np.ndarray, np.ndarray]:
         """Returns the model's inputs, the input that replies are written into, and each row's last position."""
         rows = self.whole_rows(batch_size)
         longest = max(map(len, prompts))
         if not config.is_encoder_decoder:
             inputs = _model_inputs(prompts, rows, self.length(longest + new_tokens - 1), mask_padding=False)
-            return inputs, inputs["input_ids"], pad_rows([[len(prompt) - 1] for prompt in prompts], rows, 1, 0)
+            last_positions = pad_rows([[len(prompt) - 1] for prompt in prompts], rows, 1, 0)
+            return inputs, inputs["input_ids"], last_positions
         inputs = _model_inputs(prompts, rows, self.length(longest), mask_padding=True)
         starts = [[config.decoder_start_token_id]] * len(prompts)
         inputs["decoder_input_ids"] = pad_rows(starts, rows, self.length(new_tokens), 0)
@@ -79,7 +83,8 @@ class Shapes:
         return self.length(len(example.input_ids)), self.length(target) if target else 0
 
     def _rows(self, lengths: tuple[int, int]) -> int:
-        return min(self.whole_rows(self.batch_size), self.devices * max(1, self.micro_tokens // sum(lengths)))
+        rows_per_device = max(1, self.micro_tokens // sum(lengths))
+        return min(self.whole_rows(self.batch_size), self.devices * rows_per_device)
 
 
 def _model_inputs(tokens: Sequence[Sequence[int] | np.ndarray], rows: int, length: int, mask_padding: bool) -> Arrays:

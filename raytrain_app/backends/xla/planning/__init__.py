@@ -4,18 +4,17 @@ import math
 from statistics import fmean
 
 from raytrain_app.backends.planning import JobToPlan
-from raytrain_app.backends.xla import check
 from raytrain_app.backends.xla.planning.memory import estimate_chip_memory, first_change_that_fits
+from raytrain_app.backends.xla.refusals import check_job, check_planned_model
 from raytrain_app.backends.xla.settings import execution_of
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.tpus import Slice
-from raytrain_app.errors import JobError
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.advice import nodes_of
 from raytrain_app.planning.devices import Device, named_device
 from raytrain_app.planning.estimates.duration import estimate_seconds
 from raytrain_app.planning.estimates.pod import estimate_pod
-from raytrain_app.planning.plan import Plan, shown_settings
+from raytrain_app.planning.plan import Plan, rank_groups, shown_settings
 
 _UNMEASURED = (
     "These figures have never been compared with a TPU's. XLA's compiler decides what is live, and what is sent."
@@ -26,19 +25,22 @@ class TpuPlanner:
     def __init__(self, job: Job, device: Device | None) -> None:
         if device and device.kind:
             job = job.derived(cluster={"tpu": device.name}, parallel={"device": "xla"})
-        check(job)
+        check_job(job)
         self._device = device or (named_device(job.cluster.tpu) if job.cluster.tpu else None)
         self._tpus = Slice.of(job.cluster.tpu, job.cluster.topology, job.parallel.workers)
         self.job = job.derived(parallel={"workers": self._tpus.hosts})
         self.notes: list[str] = []
 
     def plan(self, subject: JobToPlan) -> Plan:
-        job, source, workload = subject.job, subject.source, subject.workload
-        device, tpus = self._device, self._tpus
-        execution = execution_of(job, tpus.hosts, tpus.chips, "bf16", source.kind.fixed_tokens(source.config()))
+        job = subject.job
+        source = subject.source
+        workload = subject.workload
+        device = self._device
+        tpus = self._tpus
+        fixed_tokens = source.kind.fixed_tokens(source.config())
+        execution = execution_of(job, tpus.hosts, tpus.chips, "bf16", fixed_tokens)
         model = subject.footprint(execution)
-        if model.expert_count:
-            raise JobError("parallel.device: xla does not train mixtures of experts; plan for a GPU.")
+        check_planned_model(model)
 
         memory = estimate_chip_memory(execution, model, workload, tpus)
         room = device.room("xla") if device else None
@@ -56,8 +58,7 @@ class TpuPlanner:
             steps=workload.steps,
             micro_batches=fmean(math.ceil(tokens / capacity) for tokens in step_tokens),
             nodes=[[host] for host in range(tpus.hosts)],
-            shard_groups=layout.shard_groups,
-            context_groups=layout.context_groups,
+            **rank_groups(layout),
             peak_memory_bytes=memory.peak,
             memory_bytes=memory.parts,
             host_memory_bytes=memory.host,

@@ -22,11 +22,14 @@ _LESS_MEMORY: dict[str, Any] = {"parallel.shard": "all", "train.recompute": "all
 
 def estimate_chip_memory(execution: Execution, model: Footprint, workload: Workload, tpus: Slice) -> Memory:
     """Estimates what is live as the backward pass begins, for full rows. The compiler's fusions only lower it."""
-    shards, itemsize = shard_size(execution.shard, tpus.chips, tpus.hosts), model.itemsize
+    shards = shard_size(execution.shard, tpus.chips, tpus.hosts)
+    itemsize = model.itemsize
     root, *units = gathered_units(model, Layout.of(["chip"], 1, "all"), offload=True)
     trained, frozen = Unit.sum([root, *units])
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
-    gathered = root.gathered_bytes(itemsize) + 2 * largest.gathered_bytes(itemsize) if shards > 1 else 0
+    gathered = 0
+    if shards > 1:
+        gathered = root.gathered_bytes(itemsize) + 2 * largest.gathered_bytes(itemsize)
 
     examples = [example for step in (*workload.first_steps, workload.heaviest) for example in step]
     longest = max(example.tokens for example in examples)
@@ -39,12 +42,12 @@ def estimate_chip_memory(execution: Execution, model: Footprint, workload: Workl
         by_block += (4 + itemsize) * model.heads * tokens * longest
     is_recomputed = np.zeros(len(by_block), bool)
     is_recomputed[recomputed(execution.recompute)] = True
-    saved = (
-        np.where(is_recomputed, tokens * model.inputs @ per_token, by_block).sum() + tokens * model.outside @ per_token
-    )
+    in_blocks = np.where(is_recomputed, tokens * model.inputs @ per_token, by_block).sum()
+    saved = in_blocks + tokens * model.outside @ per_token
+    working_copy = itemsize if itemsize < 4 else 0  # in fp32, the model computes with the master weights
 
     parts = {
-        "parameters": ((4 + itemsize * (itemsize < 4)) * trained + frozen) / shards,
+        "parameters": ((4 + working_copy) * trained + frozen) / shards,
         "gradients": 4 * trained / shards,
         "optimizer": model.optimizer_bytes / shards,
         "gathered_units": gathered + itemsize * (root.trained + largest.trained),
@@ -68,7 +71,8 @@ def first_change_that_fits(
 
 def _changes(chip: str | None, execution: Execution, tpus: Slice) -> Iterator[tuple[list[str], Execution, Slice]]:
     resizings: list[tuple[list[str], Slice]] = [([], tpus)]
-    for topology in CHIPS[chip].topologies if chip else ():
+    topologies = CHIPS[chip].topologies if chip else ()
+    for topology in topologies:
         other = Slice.of(chip, topology, "auto")
         if other.chips > tpus.chips:
             resizings.append(([f"cluster.topology={topology}", "parallel.workers=auto"], other))
