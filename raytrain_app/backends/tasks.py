@@ -26,8 +26,10 @@ def run_training(spec: RunSpec, host: Host) -> None:
     with storage_errors(spec.folder.path):
         spec, attempt = begin_attempt(spec, host)
         worker = start_with_references(with_chat_tokens(spec, host), host, attempt)
-        ending = loop.train(worker, attempt) if worker else None
-        if worker is None or ending is None:
+        if worker is None:
+            return
+        ending = loop.train(worker, attempt)
+        if ending is None:
             return
         history, exported_step = ending
         exported = Exported.by(worker, history.until(exported_step), attempt)
@@ -60,9 +62,11 @@ def start_with_references(spec: RunSpec, host: Host, attempt: Attempt | None = N
     table = ReferenceTable.stored(spec, attempt) if attempt else ReferenceTable(spec)
     if not table.is_complete:
         worker = start_worker(spec.of_frozen_model() if spec.frozen else spec, host)
-        if reason := table.fill(worker):
+        reason = table.fill(worker)
+        if reason:
             saved = Catalog(spec.folder.checkpoints, spec.record.id).newest_first()
-            worker.report(Stopped(next((each.step for each in saved if not each.damage), 0), reason))
+            saved_step = next((each.step for each in saved if not each.damage), 0)
+            worker.report(Stopped(saved_step, reason))
             return None
         if not spec.frozen:
             return replace(worker, references=table.values)

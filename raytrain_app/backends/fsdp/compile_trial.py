@@ -23,10 +23,11 @@ _FP16_SCALE = 256
 
 
 def compile_fault(engine: FsdpEngine, objective: Objective[Any], examples: Sequence[Example]) -> str | None:
-    """This collective tells every rank why the compiled model can't be trusted. A faulty model may be unusable."""
+    """Returns why the compiled model can't be trusted, after which it may be unusable. This is a collective."""
     assert engine.compiler
     precision = engine.execution.precision
-    loss_scale = (_FP16_SCALE if precision == "fp16" else 1) / sum(example.targets for example in examples)
+    targets = sum(example.targets for example in examples)
+    loss_scale = (_FP16_SCALE if precision == "fp16" else 1) / targets
     loss_of = partial(objective.trial_loss, scale=loss_scale)
     loss, gradients = _forward_backward(replace(engine, compiler=None), examples, loss_of)
     try:
@@ -34,12 +35,15 @@ def compile_fault(engine: FsdpEngine, objective: Objective[Any], examples: Seque
         fault = engine.compiler.fault
     except Exception as failure:  # whatever generated code raises
         fault = first_line(failure)
-    if fault := next(filter(None, all_gather_objects(fault, engine.mesh.host_group)), None):
+    faults = all_gather_objects(fault, engine.mesh.host_group)
+    fault = next(filter(None, faults), None)
+    if fault:
         return fault
 
     errors = (compiled - eager for compiled, eager in zip(compiled_gradients, gradients, strict=True))
     squares = [sum(float(tensor.norm()) ** 2 for tensor in tensors) for tensors in (errors, gradients)]
-    compiled_loss, loss, squared_error, squared_norm = engine.mesh.gather(compiled_loss, loss, *squares).sum(0).tolist()
+    by_rank = engine.mesh.gather(compiled_loss, loss, *squares)
+    compiled_loss, loss, squared_error, squared_norm = by_rank.sum(0).tolist()
     if not math.isfinite(loss + squared_norm):  # there is nothing to compare with, and the step will say so
         return None
     loss_tolerance, gradient_tolerance = _TOLERANCES[precision]

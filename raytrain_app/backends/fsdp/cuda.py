@@ -1,9 +1,9 @@
 """Setting a process up for its GPU, and finding out which attention kernels it can trust."""
 
 import os
-from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from raytrain_app.model.packed.attention import fused, verification
 from raytrain_app.parallel import compat
@@ -19,14 +19,14 @@ def configure_cuda() -> None:
         compat.set_allocator_settings(f"{given},expandable_segments:True".lstrip(","))
 
 
-def kernel_faults(config: Any, mesh: Mesh, dtype: torch.dtype) -> dict[str, str | None]:
+def kernel_faults(config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, str | None]:
     """Maps each kernel that applies on every rank to its first fault, or to None if it works. This is a collective."""
     by_rank = all_gather_objects(local_faults(config, mesh.device, dtype), mesh.host_group)
     names = [name for name in by_rank[0] if all(name in faults for faults in by_rank)]
     return {name: next(filter(None, (faults[name] for faults in by_rank)), None) for name in names}
 
 
-def local_faults(config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+def local_faults(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
     head_dim = verification.head_dim_of(config)
     faults = {}
     has_varlen = compat.HAS_VARLEN_ATTENTION and device.type == "cuda"

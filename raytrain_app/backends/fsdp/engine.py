@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import PreTrainedModel
 
 from raytrain_app.backends.fsdp.cuda import kernel_faults
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
@@ -50,20 +50,27 @@ class FsdpEngine:
     data_stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return self.root.model
 
     def describe(self) -> str:
-        execution, layout = self.execution, self.mesh.layout
-        return (
-            f"{counted(self.mesh.workers, f'{execution.device} worker')} ({layout.describe()}), "
-            f"{execution.precision}, micro_tokens {execution.micro_tokens}, recompute {execution.recompute}, "
-            f"threads {execution.threads}{', sharing prefixes' if self.collator.share_prefixes else ''}"
-            f"{', compiled' if self.compiler else ''}"
-        )
+        execution = self.execution
+        workers = counted(self.mesh.workers, f"{execution.device} worker")
+        parts = [
+            f"{workers} ({self.mesh.layout.describe()})",
+            execution.precision,
+            f"micro_tokens {execution.micro_tokens}",
+            f"recompute {execution.recompute}",
+            f"threads {execution.threads}",
+        ]
+        if self.collator.share_prefixes:
+            parts.append("sharing prefixes")
+        if self.compiler:
+            parts.append("compiled")
+        return ", ".join(parts)
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
-        """Every rank computes the whole assignment of examples to ranks, and keeps its own packs."""
+        """Returns this rank's packs. Every rank computes the whole assignment of examples to ranks."""
         layout = self.mesh.layout
         capacity = self.execution.micro_tokens * layout.context if self.root.packed else 1
         with self.data_stopwatch.waiting():
@@ -74,7 +81,7 @@ class FsdpEngine:
         return [self._micro_batch(pack) for pack in self.packs(examples)]
 
     def forward_backward(self, micro_batch: MicroBatch, loss_of: OfOutputs, is_last: bool) -> torch.Tensor:
-        """Gradients are reduced across replicas only on the last micro-batch, unless they are offloaded."""
+        """Runs a micro-batch. Only the last reduces gradients across replicas, unless they are offloaded."""
         execution = self.execution
         defer_gradient_sync(
             self.root,
@@ -111,16 +118,27 @@ class FsdpEngine:
         stop_ids: list[int],
         sampler: TokenSampler | None = None,
     ) -> list[list[int]]:
-        mesh = self.mesh
-        batch = (prompts, max_new_tokens, stop_ids, sampler)
-        return generate_batch(self.root, self.model.config, mesh.device, *batch, synced=mesh.workers > 1)
+        return generate_batch(
+            self.root,
+            self.model.config,
+            self.mesh.device,
+            prompts,
+            max_new_tokens,
+            stop_ids,
+            sampler,
+            synced=self.mesh.workers > 1,
+        )
 
     def weights(self) -> ReadTensor:
         state = self.model.state_dict()
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        return lambda name, dtype: (
-            full_tensor(state[name], self.mesh, dtype) if name in parameters else state[name].to(dtype)
-        )
+
+        def read(name: str, dtype: torch.dtype) -> torch.Tensor:
+            if name in parameters:
+                return full_tensor(state[name], self.mesh, dtype)
+            return state[name].to(dtype)
+
+        return read
 
     def gradient(self, name: str) -> torch.Tensor:
         return full_tensor(self.model.get_parameter(name).grad, self.mesh).cpu()
@@ -130,7 +148,7 @@ class FsdpEngine:
         local_shard(parameter).copy_(value[local_rows(parameter, self.mesh)])
 
     def kernel_faults(self) -> dict[str, str | None]:
-        """The CPU has only the portable kernel."""
+        """Tries the GPU's attention kernels. The CPU has only the portable kernel."""
         if self.mesh.device.type != "cuda" or not self.root.packed or not kind_of(self.model.config).reads_tokens:
             return {}
         return kernel_faults(self.model.config, self.mesh, DTYPES[self.execution.precision])
@@ -160,7 +178,7 @@ class FsdpEngine:
             return self.collator(pack)
 
 
-def _top_costs(profiler: Any, on_cuda: bool) -> Iterator[str]:
+def _top_costs(profiler: profile, on_cuda: bool) -> Iterator[str]:
     costs = [
         (event.self_device_time_total if on_cuda else event.self_cpu_time_total, event.count, event.key)
         for event in profiler.key_averages()

@@ -1,8 +1,7 @@
 """The sharded model, built on the meta device and then filled with this rank's rows only."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.model.load.base import DTYPES, Base
@@ -16,7 +15,9 @@ from raytrain_app.parallel.sharding import allocate_parameters, local_rows, loca
 from raytrain_app.training.spec import RunSpec
 
 
-def shard_model(model: Any, spec: RunSpec, execution: Execution, mesh: Mesh, compiler: Compiler | None = None) -> Build:
+def shard_model(
+    model: PreTrainedModel, spec: RunSpec, execution: Execution, mesh: Mesh, compiler: Compiler | None = None
+) -> Build:
     """Applies every transform to a base model on the meta device."""
     sharding = Sharding(execution, mesh, spec.packed, bool(spec.job.train.balancing_loss), compiler)
     dtype = DTYPES[execution.precision]

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from raytrain_app.model.images.batch_norm import StepStatistics, running_statistics
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
@@ -23,19 +24,20 @@ _ALIGNMENT = 64
 class FsdpOptimizer:
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         optimizer: Optimizer,
         weight_decay: float,
         precision: str,
         mesh: Mesh,
         statistics: StepStatistics | None = None,
     ) -> None:
-        self._mesh, self._statistics = mesh, statistics
+        self._mesh = mesh
+        self._statistics = statistics
         self._running = running_statistics(model) if statistics else {}
         rules = rules_by_name(optimizer, model)
         self._named: dict[str, Any] = {name: as_sharded(model.get_parameter(name), mesh) for name in rules}
-        pairs = ((model.get_parameter(name), sharded) for name, sharded in self._named.items())
-        self._in_place = {own: sharded for own, sharded in pairs if own is not sharded}
+        sharded_of = {model.get_parameter(name): sharded for name, sharded in self._named.items()}
+        self._in_place = {own: sharded for own, sharded in sharded_of.items() if own is not sharded}
         self.parameters = list(self._named.values())
         self._built: list[torch.optim.Optimizer] = []
         self._rules: dict[str, tuple[Optimizer, torch.optim.Optimizer]] = {}
@@ -52,7 +54,7 @@ class FsdpOptimizer:
         self._buffer: torch.Tensor | None = None  # for staging: allocated by the first save, and then reused
 
     def sum_of_squares(self) -> torch.Tensor:
-        """Divided experts may have fewer replicas than the other parameters, and then count for more."""
+        """Returns the gradients' squared norm. Divided experts may have fewer replicas, and then count for more."""
         for own, sharded in self._in_place.items():  # an unused parameter gets zeros, as it does from FSDP
             sharded.grad = sharded_like(torch.zeros_like(own) if own.grad is None else own.grad, sharded)
             own.grad = None
@@ -60,7 +62,8 @@ class FsdpOptimizer:
         for gradient in self._gradients():
             by_replicas[gradient.device_mesh.size(0)].append(gradient)
         replicas = self._mesh.layout.replicas
-        return torch.stack([sum_of_squares(each) * (replicas / count) for count, each in by_replicas.items()]).sum()
+        sums = [sum_of_squares(each) * (replicas / count) for count, each in by_replicas.items()]
+        return torch.stack(sums).sum()
 
     def step(self, gradient_factor: float, learning_rate: float) -> None:
         if gradient_factor != 1:
@@ -93,7 +96,9 @@ class FsdpOptimizer:
         states = {}
         for name, parameter in self._named.items():
             rule, optimizer = self._rules[name]
-            states[name] = optimizer.state[parameter] = optimizer.state[parameter] or rule.initial_state(parameter)
+            if not optimizer.state[parameter]:
+                optimizer.state[parameter] = rule.initial_state(parameter)
+            states[name] = optimizer.state[parameter]
         return states
 
     def _gradients(self) -> list[Any]:

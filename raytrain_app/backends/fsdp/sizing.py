@@ -44,7 +44,8 @@ def choose_memory_settings(
         return Sizing(_without_an_estimate(spec, untuned, kept), None)
 
     per_node = Counter(worker.node for worker in workers if worker.device == "cpu")
-    room = usable(min(worker.own_memory + worker.free_memory / (per_node[worker.node] or 1) for worker in workers))
+    available = (worker.own_memory + worker.free_memory / (per_node[worker.node] or 1) for worker in workers)
+    room = usable(min(available))
     fitting = _fitting_estimate(tuner, untuned, kept, room, report)
     estimate = tuner.with_speed_settings(fitting, room)
     sized = MemoryEstimated(fitting.execution, list(tuner.nodes), estimate.memory.peak, room)
@@ -57,11 +58,13 @@ def choose_memory_settings(
 
 
 def _without_an_estimate(spec: RunSpec, untuned: Execution, kept: Set[str]) -> Execution:
-    job, keys = spec.job, open_keys(spec.job) - kept
+    job = spec.job
+    keys = open_keys(job) - kept
     micro_tokens = _UNSIZED_MICRO_TOKENS[untuned.device] if "micro_tokens" in keys else untuned.micro_tokens
     if spec.train is not None and job.model.batch_norm == "batch":
         asked: Auto | int = "auto" if "micro_tokens" in keys else untuned.micro_tokens
-        micro_tokens = tokens_for_one_pass(job.train.batch_size, asked, untuned.workers, int(spec.train.lengths()[0]))
+        example_tokens = int(spec.train.lengths()[0])
+        micro_tokens = tokens_for_one_pass(job.train.batch_size, asked, untuned.workers, example_tokens)
     # Sharing prefixes needs dropout off. It is off in evaluation, but whether it is in training is not known here.
     has_no_dropout = spec.train is None or not job.objective_settings.uses_dropout
     share = has_no_dropout if "share_prefixes" in keys else untuned.share_prefixes
@@ -90,7 +93,8 @@ def advice_on_memory(spec: RunSpec, sized: MemoryEstimated) -> str:
 
 def _tuner(spec: RunSpec, execution: Execution, nodes: Sequence[str]) -> Tuner:
     assert spec.train is not None
-    return Tuner(spec.job, _trace(spec, execution, spec.job), Workload.of_examples(spec.job, spec.train), nodes)
+    model = _trace(spec, execution, spec.job)
+    return Tuner(spec.job, model, Workload.of_examples(spec.job, spec.train), nodes)
 
 
 def _trace(spec: RunSpec, execution: Execution, job: Job) -> Footprint:

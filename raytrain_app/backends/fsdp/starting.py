@@ -36,7 +36,8 @@ from raytrain_app.training.worker import Host, Worker
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:
-    job, device = spec.job, host.device
+    job = spec.job
+    device = host.device
     if device.type == "cuda":
         configure_cuda()
     own_memory = CPU_PROCESS_BYTES if device.type == "cpu" else 0
@@ -62,7 +63,10 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
         report(Notice(mesh.layout.describe_shard_groups(nodes)))
 
     sizing = on_rank_zero(lambda: choose_memory_settings(spec, untuned, set(kept), hardware, report))
-    for source in (spec.source, *([spec.teacher.source] if spec.teacher else [])):
+    sources = [spec.source]
+    if spec.teacher:
+        sources.append(spec.teacher.source)
+    for source in sources:
         report(Notice(f"Loading {source.files.location}"))
         _fetch_weights(source, mesh)
     execution = replace(sizing.execution, threads=untuned.threads)  # nodes may differ in their cores
@@ -85,19 +89,31 @@ def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | N
     """Loads the model, compiled if the job says so and compiled code proves equal to eager. This is a collective."""
     job = spec.job
     kernels = _trusted_kernels(spec, execution, mesh, report)
-    peers = ContextParallelGroup(mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting)
-    options = {"peers": peers, "kernels": kernels, "share_prefixes": execution.share_prefixes}
+    context = ContextParallelGroup(
+        mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting
+    )
     config = spec.source.config()
     collator = kind_of(config).collator(
-        config, mesh.device, spec.packed, keep_tails=has_experts(config), augment=job.data.augment, **options
+        config,
+        mesh.device,
+        spec.packed,
+        peers=context,
+        kernels=kernels,
+        share_prefixes=execution.share_prefixes,
+        keep_tails=has_experts(config),
+        augment=job.data.augment,
     )
-    teacher = load_sharded(spec.of_frozen_model(), execution.for_frozen_model(), mesh).eval() if spec.teacher else None
+    teacher = None
+    if spec.teacher:
+        teacher = load_sharded(spec.of_frozen_model(), execution.for_frozen_model(), mesh).eval()
     uses_dropout = job.objective_settings.uses_dropout
 
     def load(compiler: Compiler | None) -> FsdpEngine:
         root = load_sharded(spec, execution, mesh, compiler)
         pack_cost = cost or cost_of(root.model)
-        statistics = StepStatistics(root.model, mesh.stopwatch.waiting) if job.model.batch_norm == "batch" else None
+        statistics = None
+        if job.model.batch_norm == "batch":
+            statistics = StepStatistics(root.model, mesh.stopwatch.waiting)
         return FsdpEngine(
             execution,
             job.train.weight_decay,
