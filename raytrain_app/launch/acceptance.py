@@ -19,14 +19,15 @@ def check_launchable(spec: RunSpec, report: Report, replaces_a_run: bool) -> Non
             choose_placement(spec.job.parallel, torch.cuda.device_count(), may_grow=False)
     if replaces_a_run:
         Base.of(spec.source)
-    if replaces_a_run and spec.frozen:
-        Base.of(spec.frozen.source)
+        if spec.frozen:
+            Base.of(spec.frozen.source)
 
 
 def wanted_layout(spec: RunSpec) -> ParallelSection:
     """Returns the layout to ask for. On a cluster, a run that began on GPUs waits for GPU nodes to come back."""
     parallel = spec.job.parallel
-    if has_cluster() and parallel.device == "auto" and spec.earlier and spec.earlier.parallel.device == "cuda":
+    began_on_gpus = spec.earlier and spec.earlier.parallel.device == "cuda"
+    if has_cluster() and parallel.device == "auto" and began_on_gpus:
         return parallel.model_copy(update={"device": "cuda"})
     return parallel
 
@@ -39,12 +40,14 @@ def _wait_for_nodes(spec: RunSpec, report: Report) -> None:
 
     parallel = wanted_layout(spec)
     with connected(quietly=True):
-        placement = choose_placement(parallel, int(ray.cluster_resources().get("GPU", 0)), may_grow=True)
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        placement = choose_placement(parallel, gpus, may_grow=True)
         with Capacity(placement) as capacity:
 
             def has_enough() -> bool:
                 total = ray.cluster_resources()
-                return all(total.get(kind, 0) >= size * placement.workers for kind, size in capacity.per_worker.items())
+                per_worker = capacity.per_worker.items()
+                return all(total.get(kind, 0) >= size * placement.workers for kind, size in per_worker)
 
             if not has_enough():
                 capacity.wait(parallel.wait, has_enough, report)

@@ -47,6 +47,7 @@ def check(job: Job, report: Report) -> list[Check]:
 
 
 def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
+    """Runs the checks on this launcher's workers."""
     from raytrain_app.tools.check.task import run_checks
 
     progress = Checking("", "workers", ())
@@ -64,11 +65,12 @@ def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
         try:
             return launcher.run(run_checks, spec, track_progress)
         except RaytrainError as error:
-            cause, advice = str(error), "Mend that, and check again."
+            cause = str(error).rstrip(".")
+            advice = "Mend that, and check again."
             if isinstance(error, RunError) and torchrun_rank() is None:
                 cleanup.pop_all()
                 advice = f"Ray's log is kept in {spec.folder.path.parent}, which you may delete afterwards."
-            return [*progress.done, Check(progress.name, False, cause.rstrip("."), advice)]
+            return [*progress.done, Check(progress.name, False, cause, advice)]
 
 
 def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
@@ -80,7 +82,8 @@ def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
     from raytrain_app.tools.check.numerics import VERSIONS_ADVICE
 
     # Training falls back to unpacked batches if a model can't be packed. A Llama can, so here that is a fault.
-    if obstacle := why_not_packable(miniature.default_config(), trust_remote_code=False):
+    obstacle = why_not_packable(miniature.default_config(), trust_remote_code=False)
+    if obstacle:
         return Check("attention", False, f"a Llama can't be packed here: {obstacle}", VERSIONS_ADVICE)
     config = miniature.default_config() if job.model.path == _NO_MODEL else miniature.narrow_config(job)
     scratch = Location.of(job.storage) / f".raytrain-check-{secrets.token_hex(4)}"

@@ -18,6 +18,7 @@ def torchrun_rank(variable: str = "RANK") -> int | None:
 
 
 def has_cluster() -> bool:
+    """Tells whether there is a Ray to join, so that no local Ray is needed."""
     has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return has_ray or _cluster_address() not in (None, "local")
 
@@ -27,7 +28,8 @@ def _cluster_address() -> str | None:
 
     Any other Ray that happens to run on this machine may be someone else's, and is never joined.
     """
-    if address := os.environ.get("RAY_ADDRESS"):
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
         return address
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--address")
@@ -35,12 +37,14 @@ def _cluster_address() -> str | None:
         for ancestor in psutil.Process().parents():
             words = ancestor.cmdline()
             if "symmetric-run" in words[:4] and "--" in words:
-                return parser.parse_known_args(words[: words.index("--")])[0].address
+                options, _ = parser.parse_known_args(words[: words.index("--")])
+                return options.address
     return None
 
 
 @contextmanager
 def connected(*, quietly: bool = False) -> Iterator[None]:
+    """Connects to the cluster for the length of the context, unless the caller is connected already."""
     import ray
 
     if ray.is_initialized():

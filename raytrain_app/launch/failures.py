@@ -41,6 +41,7 @@ class Stalled(Exception):
 
 
 def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainError | TransientFailure:
+    """Returns the error to raise if the job is at fault, and otherwise the failure to retry."""
     stall = f"for {request.parallel.timeout:g} s (parallel.timeout)"
     if isinstance(error, Stalled):  # a worker that is not frozen may be waiting for another
         who = "Worker 0" if error.is_frozen or workers == 1 else "The workers"
@@ -49,18 +50,21 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
     for failure in failures.values():
         if isinstance(failure, RaytrainError):
             return failure
-    if disk_error := out_of_space(error):
+    disk_error = out_of_space(error)
+    if disk_error:
         return disk_error
     # One rank's fault breaks the others' connections to it. Report the fault, not the broken connections.
     lost = [rank for rank, failure in failures.items() if type(failure).__module__.startswith("ray.")]
     for rank, failure in failures.items():
-        if oom_error := out_of_memory(rank, failure):
+        oom_error = out_of_memory(rank, failure)
+        if oom_error:
             return oom_error
         if rank not in lost and not _is_transient(failure):
             return RunError(f"Worker {rank} failed: {type(failure).__name__}: {first_line(failure)}. See {request.log}")
-    if any(_TIMED_OUT.search(f"{type(failure).__name__} {first_line(failure)}") for failure in failures.values()):
-        silent = ", ".join([str(rank) for rank in range(workers) if rank not in failures or rank in lost][:8])
-        return TransientFailure(f"Worker {silent} stalled {stall}" if silent else f"All stalled {stall}", IF_SLOW)
+    if any(map(_is_timeout, failures.values())):
+        silent_ranks = [str(rank) for rank in range(workers) if rank not in failures or rank in lost]
+        who = f"Worker {', '.join(silent_ranks[:8])}" if silent_ranks else "All"
+        return TransientFailure(f"{who} stalled {stall}", IF_SLOW)
     if lost and workers > 1 and request.placement.device == "cuda":  # NCCL's watchdog ends the process that waited
         return TransientFailure(
             f"Worker {lost[0]} was killed, lost its node, or was ended after another stalled {stall}", IF_KILLED
@@ -69,17 +73,24 @@ def diagnose(error: BaseException, workers: int, request: Request) -> RaytrainEr
         return TransientFailure(f"Worker {lost[0]} was killed, or lost its node", IF_KILLED)
     if failures:
         rank, failure = min(failures.items(), key=lambda item: "gloo" in str(item[1]).lower())
-        # A killed worker's peers may report their broken connections before Ray reports its death.
-        return TransientFailure(f"Worker {rank} failed ({first_line(failure)})", IF_KILLED if workers > 1 else "")
-    return TransientFailure(f"Ray Train failed ({first_line(getattr(error, 'controller_failure', error))})")
+        # The other workers may report their broken connections before Ray reports that a worker was killed.
+        advice = IF_KILLED if workers > 1 else ""
+        return TransientFailure(f"Worker {rank} failed ({first_line(failure)})", advice)
+    cause = getattr(error, "controller_failure", error)
+    return TransientFailure(f"Ray Train failed ({first_line(cause)})")
+
+
+def _is_timeout(failure: BaseException) -> bool:
+    return bool(_TIMED_OUT.search(f"{type(failure).__name__} {first_line(failure)}"))
 
 
 def _is_transient(failure: BaseException) -> bool:
     """Returns whether a retry might avoid this exception. Any other exception comes from the code or the job."""
     if isinstance(failure, OSError):
         return not isinstance(failure, _WRONG_PATH)
-    is_collective = type(failure).__module__.startswith("torch.distributed")
-    return is_collective or (isinstance(failure, RuntimeError) and bool(_INFRASTRUCTURE.search(first_line(failure))))
+    if type(failure).__module__.startswith("torch.distributed"):
+        return True
+    return isinstance(failure, RuntimeError) and bool(_INFRASTRUCTURE.search(first_line(failure)))
 
 
 def out_of_memory(rank: int, failure: BaseException) -> OutOfMemory | None:
@@ -90,7 +101,9 @@ def out_of_memory(rank: int, failure: BaseException) -> OutOfMemory | None:
 def out_of_space(error: BaseException) -> RunError | None:
     """Recognises a full disk by the error's text, which survives where Ray or a library has changed its type."""
     found = _NO_SPACE.search(str(error))
-    return found and RunError(
+    if found is None:
+        return None
+    return RunError(
         f"A disk is full ({found[0]}). Free some space in the run's storage, the temporary folder or {node_cache()}, "
         "then run the same command to continue from the last checkpoint."
     )

@@ -26,13 +26,15 @@ class StopRequest:
         self._listener: Callable[[], None] = lambda: None
 
     def make(self) -> None:
-        was_made, self.is_made = self.is_made, True
+        was_made = self.is_made
+        self.is_made = True
         if not was_made:
             with suppress(OSError):  # the workers have just ended
                 self._listener()
 
     @contextmanager
-    def heard_by(self, listener: Callable[[], None]) -> Iterator[None]:
+    def forwarded_to(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Calls `listener` when the request is made, or at once if it has been made already."""
         self._listener = listener
         if self.is_made:
             listener()
@@ -41,7 +43,10 @@ class StopRequest:
 
 def _stop_signals() -> list[signal.Signals]:
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM] + ([] if is_under_nohup else [signal.SIGHUP])
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if not is_under_nohup:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 def treat_signals_as_ctrl_c() -> None:
@@ -72,13 +77,15 @@ def graceful_stop(ask_to_stop: Callable[[], None], report: Report) -> Iterator[R
 
 @contextmanager
 def on_interrupt(ask_to_stop: Callable[[], None], is_stepping: Callable[[], bool]) -> Iterator[None]:
+    """Calls `ask_to_stop` at the first signal. Raises KeyboardInterrupt at the second, or before the first step."""
     received: list[int] = []
 
     def interrupted(number: int, _: object) -> None:
         received.append(number)
         if len(received) == 1:
             ask_to_stop()  # also before any step, in case the exception below is lost
-        if len(received) - received.count(signal.SIGHUP) > 1 or not is_stepping():
+        is_repeated = len(received) - received.count(signal.SIGHUP) > 1
+        if is_repeated or not is_stepping():
             raise KeyboardInterrupt
 
     signals = _stop_signals() if threading.current_thread() is threading.main_thread() else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.launch import torchrun
@@ -15,16 +15,19 @@ from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Launcher(Protocol):
+    """Runs a command's steps in the right processes: on the driver alone, or on every worker."""
+
     def once(self, function: Callable[[], T]) -> T:
         """Calls `function` in one process only. Every process of the command gets its result or its exception."""
 
-    def parallel_map(self, function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    def parallel_map(self, function: Callable[[Item], T], items: Iterator[Item]) -> Iterator[T]:
         """Maps `function` over `items` in parallel. Call this inside `once`."""
 
-    def run(self, task: Callable[[RunSpec, Host], Any], spec: RunSpec, report: Report) -> Any:
+    def run(self, task: Callable[[RunSpec, Host], T], spec: RunSpec, report: Report) -> T:
         """Runs `task` on every worker, and returns its result. If stopped, raises KeyboardInterrupt."""
 
 
@@ -33,5 +36,5 @@ def launcher_for(parallel: ParallelSection, local_ray: LocalRay, stop: StopReque
     if torchrun_rank() is None:
         yield RayLauncher(local_ray, stop or StopRequest())
     else:
-        with torchrun.joined(parallel, stop) as ranks:
-            yield ranks
+        with torchrun.joined(parallel, stop) as launcher:
+            yield launcher

@@ -12,26 +12,31 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from raytrain_app.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.connection import connected, has_cluster
 from raytrain_app.planning.choices import usable_cores
 
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+Pending = TypeVar("Pending")  # a future, or a reference to a Ray object
+
 _MAX_PROCESSES = 64  # the single reader can't feed more processes
 
 
-def parallel_map(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def parallel_map(function: Callable[[Item], Output], items: Iterator[Item]) -> Iterator[Output]:
     """Yields the results lazily and in order, as `map` does."""
     if has_cluster():
         with connected(quietly=True):
-            if cpus := _free_cpus():  # with no free CPU, tasks could wait for ever
+            cpus = _free_cpus()
+            if cpus:  # with no free CPU, tasks could wait for ever
                 yield from _on_ray(function, items, min(cpus, _MAX_PROCESSES))
                 return
     yield from local_parallel_map(function, items)
 
 
-def local_parallel_map(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def local_parallel_map(function: Callable[[Item], Output], items: Iterator[Item]) -> Iterator[Output]:
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if can_fork and usable_cores() > 1:
         yield from _on_forks(function, items, min(usable_cores(), _MAX_PROCESSES))
@@ -43,15 +48,16 @@ def _free_cpus() -> int:
     import ray
 
     for _ in range(10):  # a node that has just started has yet to report its resources
-        if cpus := int(ray.available_resources().get("CPU", 0)):
+        cpus = int(ray.available_resources().get("CPU", 0))
+        if cpus:
             break
         time.sleep(0.3)
     return cpus
 
 
-def _in_order(futures: Iterator[Any], result_of: Callable[[Any], Any], processes: int) -> Iterator[Any]:
+def _in_order(futures: Iterator[Pending], result_of: Callable[[Pending], Output], processes: int) -> Iterator[Output]:
     """Yields the futures' results in order. Only enough are started to keep the processes busy, which bounds memory."""
-    running: deque[Any] = deque()
+    running: deque[Pending] = deque()
     for future in futures:
         running.append(future)
         if len(running) > 2 * processes:
@@ -59,7 +65,7 @@ def _in_order(futures: Iterator[Any], result_of: Callable[[Any], Any], processes
     yield from map(result_of, running)
 
 
-def _on_ray(function: Callable[[Any], Any], items: Iterator[Any], cpus: int) -> Iterator[Any]:
+def _on_ray(function: Callable[[Item], Output], items: Iterator[Item], cpus: int) -> Iterator[Output]:
     import ray
 
     task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_call_pickled)
@@ -80,11 +86,12 @@ def _call_pickled(function: bytes, item: Any) -> Any:
     return _cached_loads(function)(item)
 
 
-def _on_forks(function: Callable[[Any], Any], items: Iterator[Any], processes: int) -> Iterator[Any]:
+def _on_forks(function: Callable[[Item], Output], items: Iterator[Item], processes: int) -> Iterator[Output]:
     """Maps in forks, which share loaded libraries and, unlike spawned processes, never rerun the caller's script."""
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _init_fork, (function,))
     try:
-        yield from _in_order((pool.submit(_call_forked, item) for item in items), Future.result, processes)
+        futures = (pool.submit(_call_forked, item) for item in items)
+        yield from _in_order(futures, Future.result, processes)
     except BrokenProcessPool:
         raise RunError("A tokenising process was killed, perhaps for lack of memory; shorten the rows.") from None
     finally:
@@ -96,7 +103,8 @@ _forked: list[Callable[[Any], Any]] = []
 
 def _init_fork(function: Callable[[Any], Any]) -> None:
     def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

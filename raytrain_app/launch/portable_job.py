@@ -26,18 +26,19 @@ def without_data(job: Job) -> Job:
 def template_file(job: Job) -> str | None:
     """Returns `data.chat_template` if it names a file that is not on this machine."""
     given = job.data.chat_template
-    if given and names_a_file(given) and ("://" in given or (given.startswith("/") and not Path(given).exists())):
-        return given
-    return None
+    if not given or not names_a_file(given):
+        return None
+    is_missing_here = "://" in given or (given.startswith("/") and not Path(given).exists())
+    return given if is_missing_here else None
 
 
 def model_folders(job: Job) -> dict[str, str]:
     """Returns the keys that name a model's folder, rather than a hub model or object storage."""
 
     def is_folder(key: str, path: str) -> bool:
-        return (
-            key == "model.init_from" or path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists()
-        )
+        if key == "model.init_from":
+            return True
+        return path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists()
 
     return {key: path for key, path in model_locations(job).items() if not is_uri(path) and is_folder(key, path)}
 

@@ -7,7 +7,6 @@ from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.planning.choices import Placement
 from raytrain_app.storage.location import Location
 
-BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xla": "gloo"}
 START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries
 
 
@@ -19,3 +18,8 @@ class Request:
     folder: Location
     log: Path
     rendezvous: Path | None = None  # on a single machine, a folder for a file rendezvous instead of a TCP port
+
+
+def process_group_backend(device: str) -> str:
+    """Returns the `torch.distributed` backend for workers on this kind of device."""
+    return "nccl" if device == "cuda" else "gloo"

@@ -19,6 +19,8 @@ class ResourceErrors(AbstractContextManager["ResourceErrors"]):
     _latest: tuple[RunSpec, MemoryEstimated] | None = None
 
     def watching(self, spec: RunSpec, report: Report) -> Report:
+        """Returns a wrapper of `report` that remembers the latest estimate of memory, for the advice."""
+
         def watch(event: Event) -> None:
             if isinstance(event, MemoryEstimated):
                 self._latest = spec, event
@@ -31,8 +33,10 @@ class ResourceErrors(AbstractContextManager["ResourceErrors"]):
             advice = advice_on_memory(*self._latest) if self._latest else f"To use less, {LESS_MEMORY}."
             raise RunError(f"{error} {advice}") from None
         # Whatever was being read or written when the disk filled, the job is not at fault.
-        if isinstance(error, JobError | OSError) and (disk_error := out_of_space(error)):
-            raise disk_error from None
+        if isinstance(error, JobError | OSError):
+            disk_error = out_of_space(error)
+            if disk_error:
+                raise disk_error from None
         # Ray's own processes die silently when they can't write their files.
         is_unexplained = isinstance(error, RunError) and not out_of_space(error)
         if is_unexplained and shutil.disk_usage(tempfile.gettempdir()).free < _MIN_FREE_BYTES:

@@ -16,7 +16,7 @@ from raytrain_app.errors import JobError, RunError, counted, first_line
 from raytrain_app.launch.failures import out_of_memory
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt
 from raytrain_app.launch.parallel_map import local_parallel_map
-from raytrain_app.launch.request import BACKENDS, START_SECONDS
+from raytrain_app.launch.request import START_SECONDS, process_group_backend
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.parallel.network import choose_gloo_interface
 from raytrain_app.planning.choices import usable_cores
@@ -33,7 +33,7 @@ _LONG_TIMEOUT = timedelta(days=7)
 
 
 @dataclass
-class _Host:
+class _TorchrunHost:
     device: torch.device
     node: str
     cores: int
@@ -60,7 +60,7 @@ class _Host:
 @dataclass(frozen=True)
 class TorchrunLauncher:
     device: torch.device
-    wait_group: Any  # a gloo group of all ranks, with `_LONG_TIMEOUT`
+    wait_group: dist.ProcessGroup  # a gloo group of all ranks, with `_LONG_TIMEOUT`
     stop: StopRequest
 
     parallel_map = staticmethod(local_parallel_map)
@@ -68,20 +68,23 @@ class TorchrunLauncher:
     def once(self, function: Callable[[], T]) -> T:
         return on_rank_zero(function, self.wait_group)
 
-    def run(self, task: Callable[[RunSpec, Host], Any], spec: RunSpec, report: Report) -> Any:
-        requested, workers = spec.job.parallel.workers, dist.get_world_size()
+    def run(self, task: Callable[[RunSpec, Host], T], spec: RunSpec, report: Report) -> T:
+        requested = spec.job.parallel.workers
+        workers = dist.get_world_size()
         if dist.get_rank() == 0 and isinstance(requested, int) and requested != workers:
             started = counted(workers, "worker")
             report(Notice(f"parallel.workers: torchrun started {started}, not {requested}; using those."))
-        host = _Host(self.device, f"{socket.gethostname()} ({os.environ['GROUP_RANK']})", usable_cores(), report)
+        node = f"{socket.gethostname()} ({os.environ['GROUP_RANK']})"
+        host = _TorchrunHost(self.device, node, usable_cores(), report)
         with (
             on_interrupt(host.ask_to_stop, lambda: host.is_stepping),
-            self.stop.heard_by(host.ask_to_stop),
+            self.stop.forwarded_to(host.ask_to_stop),
             stdout_to_stderr(),
         ):
             result = task(spec, host)
             # No rank exits before rank 0 has written everything, since torchrun would then end the rest.
-            has_stopped, was_asked = all_gather_objects((host.has_stopped, self.stop.is_made), self.wait_group)[0]
+            outcomes = all_gather_objects((host.has_stopped, self.stop.is_made), self.wait_group)
+            has_stopped, was_asked = outcomes[0]
         if has_stopped:  # raised on every node, or a node that got no signal would appear to have finished
             raise StoppedOnRequest if was_asked else KeyboardInterrupt
         return result
@@ -89,9 +92,13 @@ class TorchrunLauncher:
 
 @contextmanager
 def joined(parallel: ParallelSection, stop: StopRequest | None = None) -> Iterator[TorchrunLauncher]:
-    rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if not isinstance(parallel.workers, list) and (problem := parallel.layout_problem(workers)):
-        raise JobError(problem.replace("parallel.workers", "torchrun's --nproc-per-node"))
+    """Joins torchrun's process group, and turns lost connections and lack of memory into raytrain's errors."""
+    rank = int(os.environ["RANK"])
+    workers = int(os.environ["WORLD_SIZE"])
+    if not isinstance(parallel.workers, list):
+        problem = parallel.layout_problem(workers)
+        if problem:
+            raise JobError(problem.replace("parallel.workers", "torchrun's --nproc-per-node"))
     device = _device(parallel)
     if workers > int(os.environ["LOCAL_WORLD_SIZE"]):
         choose_gloo_interface(os.environ["MASTER_ADDR"])
@@ -100,11 +107,12 @@ def joined(parallel: ParallelSection, stop: StopRequest | None = None) -> Iterat
             if not dist.is_initialized():  # the group outlives this call: torchrun's store allows only one rendezvous
                 timeout = timedelta(seconds=parallel.timeout + START_SECONDS)
                 device_id = device if device.type == "cuda" else None
-                dist.init_process_group(BACKENDS[device.type], timeout=timeout, device_id=device_id)
+                dist.init_process_group(process_group_backend(device.type), timeout=timeout, device_id=device_id)
             wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
         yield TorchrunLauncher(device, wait_group, stop or StopRequest())
     except (RuntimeError, MemoryError) as error:
-        if oom_error := out_of_memory(rank, error):
+        oom_error = out_of_memory(rank, error)
+        if oom_error:
             raise oom_error from None
         if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
             raise RunError(
@@ -115,7 +123,8 @@ def joined(parallel: ParallelSection, stop: StopRequest | None = None) -> Iterat
 
 
 def _device(parallel: ParallelSection) -> torch.device:
-    gpus, local_workers = torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
+    gpus = torch.cuda.device_count()
+    local_workers = int(os.environ["LOCAL_WORLD_SIZE"])
     if not (parallel.device == "cuda" or (parallel.device == "auto" and gpus)):
         return torch.device("cpu")
     if local_workers > gpus:

@@ -12,7 +12,7 @@ from raytrain_app.training.evaluation.evaluator import Evaluation
 
 
 def evaluate_export(context: CommandContext, run: FinishedRun, job: Job, output: Path | None) -> Evaluation:
-    """Evaluates the export that `job` loads, and saves any generated replies to `output`."""
+    """Evaluates the export that `job` loads on the job's eval data, and saves any generated replies to `output`."""
     launcher = context.launcher
     launcher.once(lambda: run.hold(context.lease, token_cache(context.storage)))
     spec = launcher.once(lambda: prepare_run(job, run.folder, context.show, launcher.parallel_map, training=False))
@@ -20,6 +20,7 @@ def evaluate_export(context: CommandContext, run: FinishedRun, job: Job, output:
     if output:
         launcher.once(lambda: check_replies_file(output, spec))
     evaluation = launcher.run(run_evaluation, spec, context.show)
+    assert evaluation is not None  # `job` has eval data
     if output:
         launcher.once(lambda: write_replies_file(output, evaluation))
     return evaluation

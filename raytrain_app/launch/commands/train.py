@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from raytrain_app.backends.tasks import run_training
+from raytrain_app.backends import tasks
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.errors import RunError
 from raytrain_app.launch.acceptance import check_launchable
@@ -12,7 +12,7 @@ from raytrain_app.launch.commands.context import CommandContext, token_cache
 from raytrain_app.launch.interrupts import StoppedOnRequest
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.callbacks import Callbacks
-from raytrain_app.reporting.events import Notice
+from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.heartbeat import Heartbeat
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.runs.folder import Result, RunFolder
@@ -47,9 +47,10 @@ class TrainCommand:
         with ExitStack() as claim, self._callbacks:
             spec = launcher.once(lambda: self._claim(self._prepare(), claim))
             if spec:
-                report = partial(self._callbacks.report, self._show)
+                report: Report = partial(self._callbacks.report, self._show)
+                report = self._context.resource_errors.watching(spec, report)
                 try:
-                    launcher.run(run_training, spec, self._context.resource_errors.watching(spec, report))
+                    launcher.run(tasks.run_training, spec, report)
                 except StoppedOnRequest:
                     return launcher.once(self._result_after_stop)
             return launcher.once(self._finish)

@@ -7,6 +7,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, suggest
 from raytrain_app.launch.kubernetes import kubeflow, kuberay
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object
+from raytrain_app.launch.kubernetes.devices import check_kind_for_device
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.patches import patched_workload
 from raytrain_app.reporting.events import Notice, Report
@@ -37,10 +38,10 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
     if check and kind in ("pipeline", "raycluster"):
         raise JobError(f"--check: a {kind} has no one command to replace; use --kind rayjob, pytorchjob or trainjob.")
     trainer = job.cluster.pipeline.train if kind == "pipeline" else kind
-    if job.parallel.device == "xla" and kind not in ("rayjob", "raycluster"):
-        raise JobError(f"--kind: only KubeRay's manifests ask for TPUs, and a {kind} can't; use rayjob or raycluster.")
+    check_kind_for_device(job, kind)
     deployment = Deployment.of(job, in_one_pod=trainer == "in_place", planned=planned)
-    deployment = deployment.for_check() if check else deployment
+    if check:
+        deployment = deployment.for_check()
     objects: list[Object] = []  # the last one runs the job; a pipeline that trains in place has none
     if trainer != "in_place":
         objects = _BUILDERS[trainer](deployment)

@@ -6,12 +6,12 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raytrain_app.backends import backend_for
 from raytrain_app.config import yaml_text
 from raytrain_app.config.loading import MAX_JOB_BYTES
 from raytrain_app.config.schema.job import ClusterSection, Job
 from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError, counted
+from raytrain_app.launch.kubernetes.devices import DEFAULTS, tpu_slice_of
 from raytrain_app.launch.kubernetes.sizes import PodSizes
 from raytrain_app.launch.portable_job import portable_settings, without_data
 from raytrain_app.planning.choices import choose_workers_per_node
@@ -21,16 +21,17 @@ Object = dict[str, Any]
 JOB_FOLDER = "/etc/raytrain"
 
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
-_CPUS_PER_WORKER = {"cuda": 4, "cpu": 2, "xla": 8}
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """A job with its pods counted and sized."""
+
     job: Job  # with its device and workers resolved
     name: str
     per_node: int  # workers on each node
-    least_nodes: int
-    most_nodes: int
+    min_nodes: int
+    max_nodes: int
     cpus: int  # of each node
     sizes: PodSizes
     command: str = "train"
@@ -38,13 +39,14 @@ class Deployment:
 
     @classmethod
     def of(cls, job: Job, in_one_pod: bool = False, planned: bool = True) -> "Deployment":
-        cluster, parallel = job.cluster, job.parallel
+        cluster = job.cluster
+        parallel = job.parallel
         if cluster.image is None:
             raise JobError(
                 "cluster.image: missing; give an image built from kuberay/Dockerfile, as cluster.image=NAME."
             )
         device = "cuda" if parallel.device == "auto" else parallel.device
-        tpus = _slice_of(job)
+        tpus = tpu_slice_of(job)
         workers = tpus.hosts if tpus else parallel.workers
         if workers == "auto":  # the fewest whole nodes that the layout fits
             groups = (*parallel.group_sizes().values(), cluster.workers_per_node)
@@ -56,13 +58,22 @@ class Deployment:
                 "take out cluster.workers_per_node, or use rayjob or pytorchjob."
             )
         per_node = most if in_one_pod else choose_workers_per_node(cluster, parallel, device, least, most)
-        cpus = _CPUS_PER_WORKER[device] * per_node if cluster.cpus == "auto" else cluster.cpus
-        # A CPU node offers Ray only one CPU for each worker, so the workers can't tell what the pod has.
-        threads = max(1, cpus // per_node) if device == "cpu" and parallel.threads == "auto" else parallel.threads
+        cpus = DEFAULTS[device].cpus_per_worker * per_node if cluster.cpus == "auto" else cluster.cpus
+        threads = parallel.threads
+        if device == "cpu" and threads == "auto":
+            # A CPU node offers Ray only one CPU for each worker, so the workers can't tell what the pod has.
+            threads = max(1, cpus // per_node)
         job = job.derived(parallel={"device": device, "workers": workers, "threads": threads})
-        sizes = PodSizes.of(job, per_node, planned)
-        nodes = math.ceil(least / per_node), most // per_node
-        return cls(job, _object_name(job.name), per_node, *nodes, cpus, sizes, tpus=tpus)
+        return cls(
+            job=job,
+            name=_object_name(job.name),
+            per_node=per_node,
+            min_nodes=math.ceil(least / per_node),
+            max_nodes=most // per_node,
+            cpus=cpus,
+            sizes=PodSizes.of(job, per_node, planned),
+            tpus=tpus,
+        )
 
     def for_check(self) -> "Deployment":
         """Returns a deployment of the same pods that runs `raytrain check` once, under a different name."""
@@ -84,7 +95,7 @@ class Deployment:
 
     @property
     def is_elastic(self) -> bool:
-        return self.least_nodes < self.most_nodes
+        return self.min_nodes < self.max_nodes
 
     @property
     def labels(self) -> dict[str, str]:
@@ -111,32 +122,17 @@ class Deployment:
         return f"{self.name}-raytrain-job"
 
     def describe(self) -> str:
-        nodes = (f"{self.least_nodes} to " if self.is_elastic else "") + counted(self.most_nodes, "pod")
-        workers = counted(self.per_node, "GPU" if self.has_gpus else "worker")
-        workers = counted(self.tpus.chips_per_host, f"{self.cluster.tpu} chip") if self.tpus else workers
+        nodes = counted(self.max_nodes, "pod")
+        if self.is_elastic:
+            nodes = f"{self.min_nodes} to {nodes}"
+        if self.tpus:
+            workers = counted(self.tpus.chips_per_host, f"{self.cluster.tpu} chip")
+        else:
+            workers = counted(self.per_node, "GPU" if self.has_gpus else "worker")
         return (
             f"{self.name}: {self.command}s on {nodes} of {workers}, {counted(self.cpus, 'CPU')}, "
             f"{self.sizes.memory} of memory and {self.sizes.disk} of disk, with {self.sizes.grace:,} s of grace."
         )
-
-
-def _slice_of(job: Job) -> Slice | None:
-    cluster, parallel = job.cluster, job.parallel
-    if parallel.device != "xla":
-        if cluster.tpu or cluster.topology:
-            raise JobError("parallel.device: TPUs need xla; set that, or take out cluster.tpu and cluster.topology.")
-        return None
-    backend_for("xla").check(job)
-    if not (cluster.tpu and cluster.topology):
-        raise JobError(
-            "cluster.tpu: a manifest for xla needs the slice; add, say, cluster.tpu=v6e cluster.topology=4x4."
-        )
-    if cluster.workers_per_node not in ("auto", 1):
-        raise JobError("cluster.workers_per_node: one xla worker drives all of a host's chips; take it out.")
-    tpus = Slice.of(cluster.tpu, cluster.topology, parallel.workers)
-    if problem := parallel.layout_problem(tpus.hosts):
-        raise JobError(problem)
-    return tpus
 
 
 def present(fields: dict[str, Any]) -> Object:
@@ -149,5 +145,8 @@ def _object_name(name: str) -> str:
     if len(name) <= _LONGEST_NAME and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
         return name
     stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
-    stem = stem if stem[:1].isalpha() else f"run-{stem}"
-    return f"{stem[: _LONGEST_NAME - 7].rstrip('-')}-{zlib.crc32(name.encode()) & 0xFFFFFF:06x}"
+    if not stem[:1].isalpha():
+        stem = f"run-{stem}"
+    stem = stem[: _LONGEST_NAME - 7].rstrip("-")
+    checksum = zlib.crc32(name.encode()) & 0xFFFFFF
+    return f"{stem}-{checksum:06x}"

@@ -12,7 +12,8 @@ _TRAINER = "trainer.kubeflow.org"
 
 
 def pytorchjob(deployment: Deployment) -> list[Object]:
-    template, nodes = _node_template(deployment, "pytorch", "OnFailure"), deployment.most_nodes
+    template = _node_template(deployment, "pytorch", "OnFailure")
+    nodes = deployment.max_nodes
     replicas = {"Master": 1, "Worker": nodes - 1}
     policy = {
         # The operator adds up its pods' restarts, and one failure restarts them all.
@@ -46,13 +47,14 @@ def trainjob(deployment: Deployment) -> list[Object]:
             "replicatedJobs": [{"name": "node", "template": job}],
         }
     }
-    runtime = {"mlPolicy": {"numNodes": deployment.most_nodes, "torch": {}}, "template": job_set}
-    if queue := deployment.queue("volcano"):
+    runtime = {"mlPolicy": {"numNodes": deployment.max_nodes, "torch": {}}, "template": job_set}
+    queue = deployment.queue("volcano")
+    if queue:
         runtime["podGroupPolicy"] = {"volcano": {}}
         job_set["metadata"] = {"annotations": {"scheduling.volcano.sh/queue-name": queue}}
     spec = {
         "runtimeRef": {"apiGroup": _TRAINER, "kind": "TrainingRuntime", "name": deployment.name},
-        "trainer": {"numNodes": deployment.most_nodes, "numProcPerNode": deployment.per_node},
+        "trainer": {"numNodes": deployment.max_nodes, "numProcPerNode": deployment.per_node},
     }
     return [
         deployment.config_map(),
@@ -69,7 +71,8 @@ def _node_template(deployment: Deployment, name: str, restart: str) -> Object:
     if deployment.is_elastic:
         raise JobError("parallel.workers: only Ray's kinds are elastic; give one number, or use --kind rayjob.")
     defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(deployment.sizes.grace - SECONDS_TO_EXIT)}
-    defaults |= {} if deployment.has_gpus else CPU_WORKER_ENVIRONMENT
+    if not deployment.has_gpus:
+        defaults |= CPU_WORKER_ENVIRONMENT
     # torchrun takes its options from the operator's PET_ variables.
     container = {"name": name, "command": ["torchrun", *deployment.arguments], "resources": node_resources(deployment)}
     template = job_pod(deployment, container, defaults, shared_memory=True)

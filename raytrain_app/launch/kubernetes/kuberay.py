@@ -8,7 +8,8 @@ from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.sizes import gibibytes
 from raytrain_app.planning.plan import DATA_AND_LOG_BYTES
 
-HEAD_CPUS, HEAD_MEMORY = 2, "8Gi"
+HEAD_CPUS = 2
+HEAD_MEMORY = "8Gi"
 
 _RESERVED = r"RAY_(AUTH_MODE|AUTH_TOKEN|ADDRESS|CLUSTER_NAME|REDIS_ADDRESS|ENABLE_AUTOSCALER_V2)|REDIS_USERNAME"
 _HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001}  # KubeRay's defaults, lost if a port is set
@@ -16,13 +17,13 @@ _SECONDS_TO_PULL = 900  # time to start a new machine and pull an image of sever
 _IDLE_SECONDS = 300  # long enough to keep a node through a restart of the workers
 
 # KubeRay retries a RayJob whose submitter has failed, but not one whose head has been silent for 300 s. The submitter
-# waits for a lost head for ever, so this probe ends it. Its three pods and their back-off take about 200 s.
+# waits for a lost head for ever, so a livenessProbe ends it. Its three pods and their back-off take about 200 s.
 _SUBMITTER_RETRIES = 2
 _HEAD_HEALTH_CHECK = (
     "import os, urllib.request; "
     "urllib.request.urlopen('http://' + os.environ['RAY_DASHBOARD_ADDRESS'] + '/api/gcs_healthz')"
 )
-_HEAD_PROBE = {
+_HEAD_LIVENESS = {
     "exec": {"command": ["python", "-c", _HEAD_HEALTH_CHECK]},
     "periodSeconds": 10,
     "timeoutSeconds": 8,
@@ -32,7 +33,8 @@ _HEAD_PROBE = {
 
 
 def rayjob(deployment: Deployment) -> list[Object]:
-    cluster, parallel = _cluster_spec(deployment), deployment.job.parallel
+    cluster = _cluster_spec(deployment)
+    parallel = deployment.job.parallel
     spec = {
         "entrypoint": " ".join(("python", *deployment.arguments)),
         "backoffLimit": parallel.retries,  # a retry gets a new cluster, and finds the checkpoints by the run's name
@@ -53,9 +55,14 @@ def raycluster(deployment: Deployment) -> list[Object]:
 
 
 def _queued_object(deployment: Deployment, kind: str, spec: Object) -> Object:
-    kueue, volcano = deployment.queue("kueue"), deployment.queue("volcano")
-    labels = {"kueue.x-k8s.io/queue-name": kueue, "volcano.sh/queue-name": volcano}
-    queued = deployment.object("ray.io/v1", kind, labels | {"ray.io/scheduler-name": volcano and "volcano"}, spec=spec)
+    kueue = deployment.queue("kueue")
+    volcano = deployment.queue("volcano")
+    labels = {
+        "kueue.x-k8s.io/queue-name": kueue,
+        "volcano.sh/queue-name": volcano,
+        "ray.io/scheduler-name": volcano and "volcano",
+    }
+    queued = deployment.object("ray.io/v1", kind, labels, spec=spec)
     if kueue and deployment.is_elastic:  # or Kueue refuses the autoscaler
         queued["metadata"]["annotations"] = {"kueue.x-k8s.io/elastic-job": "true"}
     return queued
@@ -67,29 +74,45 @@ def _cluster_spec(deployment: Deployment, data_is_sent: bool = False) -> Object:
     worker = _node_template(deployment, "ray-worker", pods.node_resources(deployment), "worker_patch")
     pods.refuse_patched_too_small(deployment, worker)
     refuse_out_of_reach(deployment.job, None if data_is_sent else head, head, worker)
-    if ports := head["spec"]["containers"][0].get("ports"):
-        taken = [value for port in ports for value in (port.get("name"), port.get("containerPort"))]
-        ports += [{"name": n, "containerPort": p} for n, p in _HEAD_PORTS.items() if n not in taken and p not in taken]
+    ports = head["spec"]["containers"][0].get("ports")
+    if ports:
+        _add_default_ports(ports)
     group = {
         "groupName": "workers",
-        "replicas": deployment.least_nodes,  # the job starts once these are ready, and then asks for the rest
-        "minReplicas": deployment.least_nodes,
-        "maxReplicas": deployment.most_nodes,
+        "replicas": deployment.min_nodes,  # the job starts once these are ready, and then asks for the rest
+        "minReplicas": deployment.min_nodes,
+        "maxReplicas": deployment.max_nodes,
         # Ray fills one node before the next, so each offers room for its own workers and no more.
         "rayStartParams": {"num-gpus" if deployment.has_gpus else "num-cpus": str(deployment.per_node)},
         "template": worker,
     }
     if deployment.tpus:  # a replica is a whole slice, and KubeRay tells Ray of each pod's chips
-        one_slice = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), 1) | {"numOfHosts": deployment.tpus.hosts}
-        group |= one_slice | {"rayStartParams": {}}
-    autoscaler = {"version": "v2", "idleTimeoutSeconds": _IDLE_SECONDS, "securityContext": pods.UNPRIVILEGED}
-    return {
-        "rayVersion": RAY_VERSION,
-        "authOptions": {"mode": "token"},
-        **({"enableInTreeAutoscaling": True, "autoscalerOptions": autoscaler} if deployment.is_elastic else {}),
-        "headGroupSpec": {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": head},
-        "workerGroupSpecs": [group],
-    }
+        group |= {
+            "replicas": 1,
+            "minReplicas": 1,
+            "maxReplicas": 1,
+            "numOfHosts": deployment.tpus.hosts,
+            "rayStartParams": {},
+        }
+    spec: Object = {"rayVersion": RAY_VERSION, "authOptions": {"mode": "token"}}
+    if deployment.is_elastic:
+        spec["enableInTreeAutoscaling"] = True
+        spec["autoscalerOptions"] = {
+            "version": "v2",
+            "idleTimeoutSeconds": _IDLE_SECONDS,
+            "securityContext": pods.UNPRIVILEGED,
+        }
+    spec["headGroupSpec"] = {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": head}
+    spec["workerGroupSpecs"] = [group]
+    return spec
+
+
+def _add_default_ports(ports: list[Object]) -> None:
+    """Appends each of the head's default ports whose name and number are both still free."""
+    taken = [value for port in ports for value in (port.get("name"), port.get("containerPort"))]
+    for name, number in _HEAD_PORTS.items():
+        if name not in taken and number not in taken:
+            ports.append({"name": name, "containerPort": number})
 
 
 def _node_template(deployment: Deployment, name: str, amounts: Object, patch: str) -> Object:
@@ -108,7 +131,7 @@ def _node_template(deployment: Deployment, name: str, amounts: Object, patch: st
 
 def _submitter(deployment: Deployment, head: Object) -> Object:
     """Returns a submitter pod, placed like the head. KubeRay's default lacks pull secrets and may run as root."""
-    container = {"name": "ray-job-submitter", "resources": pods.resources(1, "1Gi"), "livenessProbe": _HEAD_PROBE}
+    container = {"name": "ray-job-submitter", "resources": pods.resources(1, "1Gi"), "livenessProbe": _HEAD_LIVENESS}
     template = pods.pod(deployment, container)
     inherited = ("nodeSelector", "tolerations", "affinity", "priorityClassName", "securityContext", "imagePullSecrets")
     template["spec"] |= {field: head["spec"][field] for field in inherited if field in head["spec"]}

@@ -39,7 +39,8 @@ def patched_workload(workload: Object, patch: Object) -> Object:
         result = _merged(workload, patch, "", "")
         metadata = result["metadata"]
         is_renamed = any(metadata.get(name) != workload["metadata"].get(name) for name in ("name", "namespace"))
-        runs_the_same = list(_commands_and_templates(result["spec"])) == list(_commands_and_templates(workload["spec"]))
+        commands = list(_commands_and_templates(result["spec"]))
+        runs_the_same = commands == list(_commands_and_templates(workload["spec"]))
         texts = [*metadata.get("labels", {}).values(), *metadata.get("annotations", {}).values()]
     except (AttributeError, KeyError, TypeError):
         raise JobError(
@@ -59,7 +60,8 @@ def patched_workload(workload: Object, patch: Object) -> Object:
 
 def _commands_and_templates(value: Any) -> Iterator[Any]:
     """Yields the commands and the pod templates, at any depth."""
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+    entries = value.items() if isinstance(value, dict) else enumerate(value)
+    for name, item in entries:
         if name in _NOT_FOR_JOB_PATCH:
             yield item
         elif isinstance(item, dict | list):
@@ -67,18 +69,21 @@ def _commands_and_templates(value: Any) -> Iterator[Any]:
 
 
 def _refuse_stray_fields(patch: Object, key: str) -> None:
-    if stray := next((name for name in patch if name not in ("metadata", "spec")), None):
+    stray = next((name for name in patch if name not in ("metadata", "spec")), None)
+    if stray:
         raise JobError(f"{key}.{stray}: a patch has only metadata and spec; did you mean spec.{stray}?")
 
 
 def _require_strings(values: list[Any], key: str) -> None:
-    if (value := next((item for item in values if not isinstance(item, str)), None)) is not None:
+    value = next((item for item in values if not isinstance(item, str)), None)
+    if value is not None:
         raise JobError(f"{key}: Kubernetes takes only text where this has {value!r}; put it in quotes.")
 
 
 def _merged(base: Any, patch: Any, field: str, main_name: str) -> Any:
     if isinstance(patch, dict):
-        merged = (base or {}) | {name: _merged((base or {}).get(name), patch[name], name, main_name) for name in patch}
+        base = base or {}
+        merged = base | {name: _merged(base.get(name), patch[name], name, main_name) for name in patch}
         return {name: value for name, value in merged.items() if value is not None}
     if patch is None or field not in (*_MERGED_BY, "envFrom"):
         return patch
@@ -89,12 +94,14 @@ def _merged(base: Any, patch: Any, field: str, main_name: str) -> Any:
     for item in patch:
         name = item.get(merge_key, main_name if field == "containers" else object())
         # A variable or volume has one source, so a new one replaces the old.
-        items[name] = _merged(items.get(name) if field == "containers" else None, item, "", main_name)
+        old = items.get(name) if field == "containers" else None
+        items[name] = _merged(old, item, "", main_name)
     return list(items.values())
 
 
 def _validate(spec: Object, unpatched: Object, key: str, reserved: str) -> None:
-    main, before = spec["containers"][0], unpatched["containers"][0]
+    main = spec["containers"][0]
+    before = unpatched["containers"][0]
     if any(main.get(field) != before.get(field) for field in ("command", "args")):
         raise JobError(f"{key}: raytrain's container keeps its own command; prepare things in an init container.")
     if spec.get("restartPolicy", "Never") != unpatched.get("restartPolicy", "Never"):
@@ -126,7 +133,8 @@ def _validate(spec: Object, unpatched: Object, key: str, reserved: str) -> None:
 
 def _reconciled(resources: Object, before: Object) -> Object:
     """Keeps requests and limits consistent where a patch changes or deletes only one, which would be invalid."""
-    requests, limits = (dict(resources.get(kind, {})) for kind in ("requests", "limits"))
+    requests = dict(resources.get("requests", {}))
+    limits = dict(resources.get("limits", {}))
     for name, amount in before.items():
         if requests.get(name) == amount and (name in limits or "/" in name):  # a CPU's request needs no limit
             requests[name] = limits.get(name)

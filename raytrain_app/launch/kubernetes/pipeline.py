@@ -49,15 +49,18 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
     cluster = deployment.cluster
     if cluster.secrets and isinstance(cluster.secrets, list):
         raise JobError("cluster.secrets: a pipeline needs each variable named, as in {HF_TOKEN: hub/token}.")
-    if name := next((name for name, value in cluster.env.items() if "{{" in value), None):
+    name = next((name for name, value in cluster.env.items() if "{{" in value), None)
+    if name:
         raise JobError(f"cluster.env.{name}: a pipeline would take {{{{ for a placeholder; put the value in a Secret.")
     if cluster.pipeline.publish and Location.of(cluster.pipeline.publish) == Location.of(deployment.job.storage):
         raise JobError("cluster.pipeline.publish: that is where the run already is; choose a place other than storage.")
     unpatched = job_pod(deployment, {"name": "main", "resources": node_resources(deployment)}, {})
     refuse_out_of_reach(deployment.job, unpatched, publishing=True)
-    job = _escaped_json(portable_settings(deployment.job) | {"cluster": {"pipeline": cluster.pipeline.model_dump()}})
+    settings = portable_settings(deployment.job)
+    settings["cluster"] = {"pipeline": cluster.pipeline.model_dump()}
+    job = _escaped_json(settings)
 
-    def step(function: Callable[..., None], is_worker: bool, **arguments: Any) -> Any:
+    def step(function: Callable[..., None], is_worker: bool, **arguments: Any) -> dsl.PipelineTask:
         component = dsl.component(function, base_image=cluster.image, install_kfp_package=False)
         task = component(job=job, **arguments).set_caching_options(False)  # the data may have changed
         patch = "worker_patch" if is_worker else "head_patch"
@@ -67,12 +70,15 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
 
     @dsl.pipeline(name=deployment.name)
     def pipeline() -> None:
-        checked = step(check_data, False)
-        trained = step(train, not objects, objects=_escaped_json(objects)).after(checked)
+        checked = step(check_data, is_worker=False)
+        trained = step(train, is_worker=not objects, objects=_escaped_json(objects)).after(checked)
         if not objects:
             trained.set_retry(deployment.job.parallel.retries)
         has_eval = bool(deployment.job.data.eval or deployment.job.data.eval_fraction)
-        step(publish, False).after(step(evaluate, has_eval, workers=deployment.per_node).after(trained))
+        published = step(publish, is_worker=False)
+        evaluated = step(evaluate, is_worker=has_eval, workers=deployment.per_node)
+        evaluated.after(trained)
+        published.after(evaluated)
 
     with tempfile.TemporaryDirectory() as scratch:
         path = f"{scratch}/pipeline.yaml"
@@ -85,14 +91,17 @@ def _escaped_json(value: Any) -> str:
     return re.sub(r"\$|(?<=\{)\{", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value))
 
 
-def _configure_pod(task: Any, deployment: Deployment, pod_spec: Object, is_worker: bool) -> None:
+def _configure_pod(task: dsl.PipelineTask, deployment: Deployment, pod_spec: Object, is_worker: bool) -> None:
     for label, value in pod_spec.get("nodeSelector", {}).items():
         kubernetes.add_node_selector(task, label, value)
     for rule in pod_spec.get("tolerations", []):
-        kubernetes.add_toleration(task, *map(rule.get, ("key", "operator", "value", "effect", "tolerationSeconds")))
+        fields = ("key", "operator", "value", "effect", "tolerationSeconds")
+        kubernetes.add_toleration(task, *map(rule.get, fields))
     cluster = deployment.cluster
-    cpus, memory = (deployment.cpus, deployment.sizes.memory) if is_worker else (HEAD_CPUS, HEAD_MEMORY)
-    task.set_cpu_request(str(cpus)).set_cpu_limit(str(cpus)).set_memory_request(memory).set_memory_limit(memory)
+    cpus = deployment.cpus if is_worker else HEAD_CPUS
+    memory = deployment.sizes.memory if is_worker else HEAD_MEMORY
+    task.set_cpu_request(str(cpus)).set_cpu_limit(str(cpus))
+    task.set_memory_request(memory).set_memory_limit(memory)
     if is_worker:
         kubernetes.empty_dir_mount(task, "shared-memory", "/dev/shm", medium="Memory")
     if is_worker and deployment.has_gpus:

@@ -64,13 +64,16 @@ def job_pod(
 
 def resources(cpus: int, memory: str, gpus: int = 0, disk: str | None = None) -> Object:
     """Returns requests and limits. Disk has no limit, since the data's size is unknown and exceeding it evicts."""
-    amounts = {"cpu": str(cpus), "memory": memory} | ({GPU: str(gpus)} if gpus else {})
+    amounts = {"cpu": str(cpus), "memory": memory}
+    if gpus:
+        amounts[GPU] = str(gpus)
     return {"requests": amounts | present({DISK: disk}), "limits": amounts}
 
 
 def node_resources(deployment: Deployment) -> Object:
     sizes = deployment.sizes
-    amounts = resources(deployment.cpus, sizes.memory, deployment.per_node if deployment.has_gpus else 0, sizes.disk)
+    gpus = deployment.per_node if deployment.has_gpus else 0
+    amounts = resources(deployment.cpus, sizes.memory, gpus, sizes.disk)
     chips = {TPU: str(deployment.tpus.chips_per_host)} if deployment.tpus else {}
     return {bound: each | chips for bound, each in amounts.items()}
 
@@ -86,7 +89,8 @@ def tpu_selector(cluster: ClusterSection) -> dict[str, str]:
 
 def refuse_patched_too_small(deployment: Deployment, template: Object) -> None:
     """Raises if `cluster.worker_patch` sets a memory or disk limit below what the plan needs."""
-    limits, needs = template["spec"]["containers"][0]["resources"]["limits"], deployment.sizes.needs
+    limits = template["spec"]["containers"][0]["resources"]["limits"]
+    needs = deployment.sizes.needs
     if needs is None:
         return
     for name, parts in (("memory", needs.memory), (DISK, needs.disk)):
@@ -96,8 +100,13 @@ def refuse_patched_too_small(deployment: Deployment, template: Object) -> None:
 
 def secret_keys(cluster: ClusterSection) -> dict[str, tuple[str, str]]:
     """Maps each environment variable to its Secret and the key in that Secret."""
-    named = cluster.secrets if isinstance(cluster.secrets, dict) else {}
-    return {name: (given.partition("/")[0], given.partition("/")[2] or name) for name, given in named.items()}
+    if not isinstance(cluster.secrets, dict):
+        return {}
+    keys = {}
+    for variable, given in cluster.secrets.items():
+        secret, _, key = given.partition("/")
+        keys[variable] = (secret, key or variable)
+    return keys
 
 
 def literal(value: str) -> str:

@@ -40,9 +40,11 @@ def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
     for key in ("train", "eval"):
         sources = listed(getattr(job.data, key))
         yield from ((f"data.{key}", source.path) for source in sources if not is_on_hub(source))
-    readings = (job.data, *listed(job.data.train), *listed(job.data.eval))
-    yield from (("data.image_root", reading.image_root) for reading in readings if reading.image_root)
-    if file := template_file(job):
+    for section in (job.data, *listed(job.data.train), *listed(job.data.eval)):
+        if section.image_root:
+            yield "data.image_root", section.image_root
+    file = template_file(job)
+    if file:
         yield "data.chat_template", file
     for key, location in model_locations(job).items():
         if key in model_folders(job) or is_uri(location):

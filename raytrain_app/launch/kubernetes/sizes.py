@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, first_line
+from raytrain_app.launch.kubernetes.devices import DEFAULTS
 from raytrain_app.planning.display import itemised
 from raytrain_app.planning.plan import PodNeeds
 
-# `auto` never asks for less than these, and they are the guesses where there is no plan.
-_LEAST_MEMORY_PER_WORKER = {"cuda": 24 << 30, "cpu": 6 << 30, "xla": 32 << 30}
-_LEAST_GRACE = 300
-_GUESSED_DISK = {"cuda": 50 << 30, "cpu": 10 << 30, "xla": 50 << 30}
+_MIN_GRACE = 300  # seconds; also the guess where there is no plan
 _HEADROOM = 1.2  # torch rounds pinned blocks up to powers of two, and Ray kills workers at 95% of a pod's memory
 _UNLIMITED_MEMORY = "1000TiB"
 _UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
@@ -42,10 +40,10 @@ class PodSizes:
                 why_unplanned = first_line(error)
 
         cluster = job.cluster
-        device = job.parallel.device
-        memory: float = workers * _LEAST_MEMORY_PER_WORKER[device]
-        disk: float = _GUESSED_DISK[device]
-        grace = _LEAST_GRACE
+        defaults = DEFAULTS[job.parallel.device]
+        memory: float = workers * defaults.min_memory_per_worker
+        disk: float = defaults.guessed_disk
+        grace = _MIN_GRACE
         if needs:
             memory = max(memory, _HEADROOM * needs.memory_bytes)
             disk = _HEADROOM * needs.disk_bytes

@@ -20,7 +20,8 @@ def check_data(job: str, totals: Any) -> None:
 
 
 def train(job: str, objects: str) -> None:
-    if to_create := json.loads(objects):
+    to_create = json.loads(objects)
+    if to_create:
         run_to_completion(*to_create)
     else:
         api.train(json.loads(job))
@@ -42,8 +43,10 @@ def evaluate(job: str, workers: int, scores: Any) -> None:
 def publish(job: str, model: Any) -> None:
     """Copies `model/` and `adapter/` to `cluster.pipeline.publish`, or else into the pipeline's own artifact."""
     loaded = load_job(json.loads(job))
-    folder, destination = RunFolder.of(loaded), loaded.cluster.pipeline.publish
-    if (result := folder.result()) is None:
+    folder = RunFolder.of(loaded)
+    destination = loaded.cluster.pipeline.publish
+    result = folder.result()
+    if result is None:
         raise JobError(f"{folder.path}: this run has not finished; run the pipeline again.")
     target = Location.of(destination) / loaded.name if destination else Location.of(model.path)
     for export in (Location(path) for path in (result.model, result.adapter) if path):

@@ -7,7 +7,6 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
@@ -54,7 +53,7 @@ class _Workload:
     def plural(self) -> str:
         return f"{self.manifest['kind'].lower()}s"
 
-    def call(self, verb: str) -> Any:
+    def call(self, verb: str) -> Object | None:
         """Gets, creates or deletes the workload through the API. Returns None if it does not exist."""
         method = getattr(client.CustomObjectsApi(), f"{verb}_namespaced_custom_object")
         subject = self.manifest if verb == "create" else self.manifest["metadata"]["name"]
@@ -69,7 +68,8 @@ class _Workload:
     def start(self, config_map: Object) -> None:
         checksum = hashlib.sha256(json.dumps([config_map, self.manifest]).encode()).hexdigest()[:16]
         self.manifest["metadata"].setdefault("annotations", {})[_CHECKSUM] = checksum
-        if found := self.call("get"):
+        found = self.call("get")
+        if found:
             if _outcome(found) is None and "deletionTimestamp" not in found["metadata"]:
                 if found["metadata"].get("annotations", {}).get(_CHECKSUM) == checksum:
                     return
@@ -88,7 +88,8 @@ class _Workload:
 
     def wait(self) -> None:
         print(f"Waiting for {self}. Its pods have the training log.", file=sys.stderr, flush=True)
-        last_contact, outcome = time.monotonic(), None
+        last_contact = time.monotonic()
+        outcome = None
         while outcome is None:
             time.sleep(_POLL_SECONDS)
             try:
@@ -106,8 +107,12 @@ def _outcome(workload: Object) -> bool | str | None:
     """Returns None while the workload runs, True if it succeeded, and otherwise the cause of its failure."""
     status = workload.get("status", {})
     if status.get("jobDeploymentStatus") in ("Complete", "Failed", "ValidationFailed"):
-        return status.get("jobStatus") == "SUCCEEDED" or status.get("message") or status.get("jobStatus") or "no cause"
+        if status.get("jobStatus") == "SUCCEEDED":
+            return True
+        return status.get("message") or status.get("jobStatus") or "no cause"
     for condition in status.get("conditions", []):
         if condition["type"] in ("Succeeded", "Failed") and condition["status"] == "True":
-            return condition["type"] == "Succeeded" or condition.get("message") or "no cause"
+            if condition["type"] == "Succeeded":
+                return True
+            return condition.get("message") or "no cause"
     return None

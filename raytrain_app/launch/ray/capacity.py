@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from raytrain_app.backends import backend_for
 from raytrain_app.errors import RunError, counted
@@ -17,10 +16,13 @@ _SECONDS_TO_SETTLE = 5  # nodes that are added together don't all join at the sa
 
 
 class Capacity(AbstractContextManager["Capacity"]):
+    """Holds the reservations that show how many workers can start, and releases them on exit."""
+
     def __init__(self, placement: Placement) -> None:
-        self._min_workers, self._max_workers = placement.workers, placement.most or placement.workers
+        self._min_workers = placement.workers
+        self._max_workers = placement.most or placement.workers
         self.per_worker = _worker_resources(placement)
-        self._groups: list[Any] = []
+        self._groups: list[PlacementGroup] = []
         self._last_ready = 0
         self._changed_at = 0.0
 
@@ -29,7 +31,8 @@ class Capacity(AbstractContextManager["Capacity"]):
 
     def wait(self, seconds: float, is_cancelled: Callable[[], bool], report: Report) -> int | None:
         """Waits until the minimum number of workers can start, and returns how many can. Returns None if cancelled."""
-        started, has_reported = time.monotonic(), False
+        started = time.monotonic()
+        has_reported = False
         self._reserve([self._min_workers])
         while not self._count_ready():
             waited = time.monotonic() - started
@@ -68,7 +71,8 @@ class Capacity(AbstractContextManager["Capacity"]):
     def _count_ready(self) -> int:
         ready = sum(placement_group_table(group)["state"] == "CREATED" for group in self._groups)
         if ready != self._last_ready:
-            self._last_ready, self._changed_at = ready, time.monotonic()
+            self._last_ready = ready
+            self._changed_at = time.monotonic()
         return ready
 
     def _has_settled(self) -> bool:
@@ -76,15 +80,19 @@ class Capacity(AbstractContextManager["Capacity"]):
 
     def _shortfall(self) -> str:
         (kind,) = self.per_worker
-        total, free = (int(counts.get(kind, 0)) for counts in (ray.cluster_resources(), ray.available_resources()))
+        total = int(ray.cluster_resources().get(kind, 0))
+        free = int(ray.available_resources().get(kind, 0))
         workers = counted(self._min_workers, "worker")
         return f"{workers} with a {kind} each; the cluster has {counted(total, kind)}, {free} free"
 
 
 def _worker_resources(placement: Placement) -> dict[str, float]:
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if accelerators := backend_for(placement.device).accelerators(placement.device, alive):
+    accelerators = backend_for(placement.device).accelerators(placement.device, alive)
+    if accelerators:
         return accelerators
     # One machine can't grow, so its workers share what CPUs it has. A cluster gives each worker a whole CPU.
     cpus = alive[0].get("CPU", 0) if len(alive) == 1 else 0
-    return {"CPU": int(1000 * cpus / placement.workers) / 1000 if 0 < cpus < placement.workers else 1}
+    if 0 < cpus < placement.workers:
+        return {"CPU": int(1000 * cpus / placement.workers) / 1000}
+    return {"CPU": 1}

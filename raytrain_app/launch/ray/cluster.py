@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -38,7 +38,7 @@ class RayLauncher:
     def once(self, function: Callable[[], T]) -> T:
         return function()
 
-    def run(self, task: Callable[[RunSpec, Host], Any], spec: RunSpec, report: Report) -> Any:
+    def run(self, task: Callable[[RunSpec, Host], T], spec: RunSpec, report: Report) -> T:
         parallel = wanted_layout(spec)
         with _log_file(spec.folder) as log:
 
@@ -49,7 +49,7 @@ class RayLauncher:
             if has_cluster():
                 returned = _on_cluster(make_request, log, report, self.stop)
             else:
-                request = make_request(torch.cuda.device_count(), False)
+                request = make_request(torch.cuda.device_count(), may_grow=False)
                 report(Notice(f"Starting a local Ray instance, which logs to {log}"))
                 returned = self.local_ray.run(request, report, self.stop)
         if returned is None:
@@ -58,15 +58,21 @@ class RayLauncher:
 
 
 def _on_cluster(
-    make_request: Callable[[int, bool], Request], log: Path, report: Report, asked: StopRequest
+    make_request: Callable[[int, bool], Request], log: Path, report: Report, stop_request: StopRequest
 ) -> bytes | None:
     import ray
 
     from raytrain_app.launch.ray.supervisor import Supervisor
 
     stop = threading.Event()
-    with _redirect_output(log), connected(), graceful_stop(stop.set, report) as watching, asked.heard_by(stop.set):
-        request = make_request(int(ray.cluster_resources().get("GPU", 0)), True)
+    with (
+        _redirect_output(log),
+        connected(),
+        graceful_stop(stop.set, report) as watching,
+        stop_request.forwarded_to(stop.set),
+    ):
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        request = make_request(gpus, True)
         report(Notice(f"Using the running Ray cluster, which logs to {log}"))
         return Supervisor(request, watching, stop).run()
 

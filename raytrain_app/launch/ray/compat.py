@@ -19,7 +19,7 @@ from raytrain_app.storage.location import Location
 BOOKKEEPING_FILES = ("checkpoint_manager_snapshot.json", ".validate_storage_marker")
 
 
-class Config(TorchConfig):
+class TorchConfigWithSetUp(TorchConfig):
     """Runs `before_rendezvous` in each worker. If `rendezvous` is set, the workers make the process group themselves.
 
     torch's TCP rendezvous would listen on every interface.
@@ -35,7 +35,7 @@ class Config(TorchConfig):
         class WithSetUp(base):
             share_cuda_visible_devices = True
 
-            def on_start(self, workers: Any, config: Any) -> None:
+            def on_start(self, workers: Any, config: TorchConfigWithSetUp) -> None:
                 workers.execute(config.before_rendezvous)
                 super().on_start(workers, config)
 
@@ -54,7 +54,8 @@ def init_offline(scratch: Path, python: str, **options: Any) -> None:
     Ray has no setting for either. It skips the query if its home has a bootstrap file, and it uses `sys.executable`.
     """
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_python, sys.executable = sys.executable, python
+    real_python = sys.executable
+    sys.executable = python
     try:
         with environment({"HOME": str(scratch)}):
             ray.init(address="local", _temp_dir=str(scratch), **options)
@@ -64,7 +65,9 @@ def init_offline(scratch: Path, python: str, **options: Any) -> None:
 
 def opened_for_ray(location: Location) -> tuple[fs.FileSystem, str]:
     filesystem, path = location.opened()
-    return filesystem if location.is_local else _WithoutFolders(location), path
+    if not location.is_local:
+        filesystem = _WithoutFolders(location)
+    return filesystem, path
 
 
 class _WithoutFolders(fs.SubTreeFileSystem):
@@ -77,5 +80,5 @@ class _WithoutFolders(fs.SubTreeFileSystem):
     def create_dir(self, path: str, *, recursive: bool = True) -> None:
         pass
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._location,)

@@ -12,7 +12,8 @@ class Mailbox:
         self._posted: dict[int, bytes] = {}  # by sequence number, since calls to an async actor may be reordered
         self._collected = 0
         self._reason: str | None = None
-        self._has_post, self._has_reason = asyncio.Event(), asyncio.Event()
+        self._has_post = asyncio.Event()
+        self._has_reason = asyncio.Event()
 
     async def post(self, number: int, item: bytes) -> None:
         self._posted[number] = item

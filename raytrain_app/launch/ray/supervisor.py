@@ -25,15 +25,22 @@ class Supervisor:
         while not self.stop.is_set():
             with Capacity(self.request.placement) as capacity:
                 workers = capacity.wait(self.request.parallel.wait, self.stop.is_set, self.report)
-                if workers and (returned := self._attempt(workers, capacity)):
+                returned = self._attempt(workers, capacity) if workers else None
+                if returned:
                     return returned.value
         return None
 
     def _attempt(self, workers: int, capacity: Capacity) -> Returned | None:
-        returned = stop_reason = None
-        is_stepping = has_stopped = False
+        """Returns rank 0's result, or None if the attempt stopped or may be retried."""
+        returned = None
+        stop_reason = None
+        is_stepping = False
+        has_stopped = False
         with TrainerRun(self.request, workers, capacity.per_worker) as trainer:
-            while (messages := trainer.receive(stop_reason)) is not None:
+            while True:
+                messages = trainer.receive(stop_reason)
+                if messages is None:
+                    break
                 for message in messages:
                     is_stepping |= isinstance(message, StepDone)
                     has_stopped |= isinstance(message, Stopped)
@@ -50,15 +57,21 @@ class Supervisor:
                     self.report(Notice("Saving after this step, then stopping. Interrupt again to stop at once."))
                 elif is_stepping and not stop_reason and capacity.can_grow(workers):
                     stop_reason = GROWING
-        if trainer.error is None or has_stopped:
-            return None if has_stopped else returned
+        if has_stopped:
+            return None
+        if trainer.error is None:
+            return returned
+        self._count_failure(trainer.error, workers)
+        return None
+
+    def _count_failure(self, error: BaseException, workers: int) -> None:
+        """Announces the retry. Raises instead if the job is at fault, or if the retries are used up."""
         with open_log(self.request.log) as log:
-            print(trainer.error, file=log)
-        diagnosis = diagnose(trainer.error, workers, self.request)
+            print(error, file=log)
+        diagnosis = diagnose(error, workers, self.request)
         if isinstance(diagnosis, RaytrainError):
             raise diagnosis
         self.failures += 1
         if self.failures > self.request.parallel.retries:
             raise giving_up(diagnosis, self.request)
         self.report(Notice(f"{diagnosis.cause}. Retry {self.failures} of {self.request.parallel.retries}."))
-        return None

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
@@ -17,10 +18,10 @@ from raytrain_app.backends import backend_for
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.launch.failures import Stalled
 from raytrain_app.launch.ray import worker
-from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, Config, opened_for_ray, train_deadlines
+from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, TorchConfigWithSetUp, opened_for_ray, train_deadlines
 from raytrain_app.launch.ray.mailbox import Mailbox
 from raytrain_app.launch.ray.worker import Returned, Started, WorkerHeartbeat
-from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
+from raytrain_app.launch.request import START_SECONDS, Request, process_group_backend
 from raytrain_app.storage.location import storage_errors
 
 _SLICE_LABELS = {"topology": "ray.io/tpu-topology", "accelerator_type": "ray.io/accelerator-type"}
@@ -28,20 +29,18 @@ _SLICE_LABELS = {"topology": "ray.io/tpu-topology", "accelerator_type": "ray.io/
 
 def scaling_config(workers: int, per_worker: dict[str, float], nodes: list[dict[str, Any]]) -> ScalingConfig:
     """For several TPU hosts, names their slice's kind. Ray Train then reserves the hosts of one slice together."""
-    of_slice = {}
+    slice_options = {}
     if "TPU" in per_worker and workers > 1:
-        labels = (
-            node["Labels"] for node in nodes if node["Alive"] and node["Resources"].get("TPU") == per_worker["TPU"]
-        )
-        of_host: dict[str, str] = next(labels, {})
-        of_slice = {key: of_host.get(label) for key, label in _SLICE_LABELS.items()}
+        hosts = (node for node in nodes if node["Alive"] and node["Resources"].get("TPU") == per_worker["TPU"])
+        labels: dict[str, str] = next((host["Labels"] for host in hosts), {})
+        slice_options = {option: labels.get(label) for option, label in _SLICE_LABELS.items()}
     try:
         return ScalingConfig(
             num_workers=workers,
             use_gpu="GPU" in per_worker,
             use_tpu="TPU" in per_worker,
             resources_per_worker=per_worker,
-            **of_slice,
+            **slice_options,
         )
     except ValueError as error:
         raise JobError(
@@ -54,10 +53,12 @@ class TrainerRun:
     """Runs `fit` in a thread. In the main thread it would take over Ctrl-C, abort without saving, and exit with 0."""
 
     def __init__(self, request: Request, workers: int, per_worker: dict[str, float]) -> None:
-        self._request, self._workers, self._per_worker = request, workers, per_worker
+        self._request = request
+        self._workers = workers
+        self._per_worker = per_worker
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._is_done = False
-        self._rank_zero: Any = None  # rank 0's actor handle, while its task runs
+        self._rank_zero: ActorHandle | None = None  # set while rank 0's task runs
         self._last_message_at = 0.0
         self.error: BaseException | None = None
 
@@ -96,14 +97,16 @@ class TrainerRun:
     def _detect_stall(self, messages: list[Any]) -> None:
         """Ends the attempt if rank 0 is frozen, and so sends nothing, or reports that it makes no progress."""
         for item in messages:
-            if isinstance(item, Started | Returned):
-                self._rank_zero = item.actor if isinstance(item, Started) else None
+            if isinstance(item, Started):
+                self._rank_zero = item.actor
+            elif isinstance(item, Returned):
+                self._rank_zero = None
         if messages:
             self._last_message_at = time.monotonic()
         timeout = self._request.parallel.timeout
         max_silence = timeout + worker.heartbeat_interval(timeout) + worker.STALL_MARGIN_SECONDS
         is_frozen = time.monotonic() - self._last_message_at > max_silence
-        is_stuck = WorkerHeartbeat(is_stuck=True) in messages[-1:]
+        is_stuck = bool(messages) and messages[-1] == WorkerHeartbeat(is_stuck=True)
         if self._rank_zero and not self.error and (is_frozen or is_stuck):
             self.error = Stalled(is_frozen)
             self._is_done = True
@@ -116,8 +119,10 @@ class TrainerRun:
             self.error = self.error or error
 
     def _trainer(self) -> TorchTrainer:
-        request, device = self._request, self._request.placement.device
-        config = Config(BACKENDS[device], timeout_s=int(request.parallel.timeout + START_SECONDS))
+        request = self._request
+        device = self._request.placement.device
+        timeout = int(request.parallel.timeout + START_SECONDS)
+        config = TorchConfigWithSetUp(process_group_backend(device), timeout_s=timeout)
         config.before_rendezvous = worker.before_rendezvous
         if self._workers == 1:
             config.rendezvous = worker.ALONE
@@ -141,7 +146,9 @@ class TrainerRun:
     def _runtime_env(self) -> dict[str, Any] | None:
         device = self._request.placement.device
         env_vars = backend_for(device).environment(device)
-        runtime: dict[str, Any] = {"env_vars": env_vars} if env_vars else {}
+        runtime: dict[str, Any] = {}
+        if env_vars:
+            runtime["env_vars"] = env_vars
         # A local Ray would fork its workers, and CUDA can't be used in a fork once an import has looked for it.
         if self._request.rendezvous and device != "cpu":
             runtime["py_executable"] = shlex.quote(sys.executable)

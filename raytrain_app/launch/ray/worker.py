@@ -15,10 +15,11 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
+from ray.actor import ActorHandle
 from ray.train.torch import get_device
 
 from raytrain_app.launch.ray.compat import opened_for_ray
-from raytrain_app.launch.request import BACKENDS, START_SECONDS, Request
+from raytrain_app.launch.request import START_SECONDS, Request, process_group_backend
 from raytrain_app.parallel.network import choose_gloo_interface, is_loopback
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import PREEMPTED, Event
@@ -33,7 +34,7 @@ _terminated = threading.Event()
 
 @dataclass(frozen=True)
 class Started:
-    actor: Any  # rank 0's handle, with which the supervisor kills rank 0 if it freezes
+    actor: ActorHandle  # rank 0's handle, with which the supervisor kills rank 0 if it freezes
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,14 @@ class _RayHost:
     device: torch.device
     node: str
     cores: int
-    mailbox: Any
+    mailbox: ActorHandle
     sequence_numbers: Iterator[int] = field(default_factory=count)  # an atomic counter, since two threads post
     reason: str | None = None
 
     def report(self, event: Event) -> None:
         self.post(event)
 
-    def post(self, item: Event | Started | WorkerHeartbeat | Returned) -> Any:
+    def post(self, item: Event | Started | WorkerHeartbeat | Returned) -> ray.ObjectRef:
         pickled = pickle.dumps(item)
         return self.mailbox.post.remote(next(self.sequence_numbers), pickled)
 
@@ -111,6 +112,7 @@ class _RayHost:
 
 
 def on_worker(config: dict[str, Any]) -> None:
+    """Runs the request's task in this worker. Rank 0 also posts its events and its result to the supervisor."""
     protect_output()
     request: Request = ray.get(config["request"])
     context = ray.train.get_context()
@@ -127,10 +129,15 @@ def on_worker(config: dict[str, Any]) -> None:
     if rank == 0:
         threading.Thread(target=host.listen, daemon=True).start()
     task, spec = pickle.loads(request.task)
-    if rendezvous := config["rendezvous"]:
+    rendezvous = config["rendezvous"]
+    if rendezvous:
         timeout = timedelta(seconds=request.parallel.timeout + START_SECONDS)
-        file, store = (None, dist.HashStore()) if rendezvous == ALONE else (rendezvous, None)
-        dist.init_process_group(BACKENDS[device_type], file, timeout, context.get_world_size(), rank, store)
+        backend = process_group_backend(device_type)
+        workers = context.get_world_size()
+        if rendezvous == ALONE:
+            dist.init_process_group(backend, None, timeout, workers, rank, dist.HashStore())
+        else:
+            dist.init_process_group(backend, rendezvous, timeout, workers, rank)
     result = None
     if rank == 0:
         host.post(Started(ray.get_runtime_context().current_actor))

@@ -24,7 +24,8 @@ def installing_dependencies(job: Job) -> dict[str, Any]:
         raise JobError("--install: raytrain's dependencies are unknown here; pip install raytrain itself.") from None
     wanted = []
     for requirement in declared:
-        marker, requirement.marker = requirement.marker, None
+        marker = requirement.marker
+        requirement.marker = None
         if marker is None or any(marker.evaluate({"extra": extra}) for extra in extras):
             wanted.append(str(requirement))
     return {

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import refuse_secrets
@@ -23,6 +23,9 @@ from raytrain_app.launch.portable_job import without_data
 from raytrain_app.launch.submit.bundle import JOB_FILE, write_bundle
 from raytrain_app.launch.submit.dependencies import installing_dependencies
 from raytrain_app.reporting.events import Notice, Report
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails, JobSubmissionClient
 
 _SECONDS_TO_RECONNECT = 120
 _TOKEN_VARIABLES = ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
@@ -55,7 +58,7 @@ def submit(
     return submission
 
 
-def _client(address: str) -> Any:
+def _client(address: str) -> "JobSubmissionClient":
     """Returns a Jobs API client. Ray reads these settings at import, and lets RAY_ADDRESS override `address`."""
     os.environ["RAY_API_SERVER_ADDRESS"] = address
     has_token = any(map(os.environ.get, _TOKEN_VARIABLES)) or Path("~/.ray/auth_token").expanduser().exists()
@@ -84,7 +87,9 @@ def _api_errors(address: str) -> Iterator[None]:
 
 @dataclass
 class Submission:
-    client: Any
+    """A job that the cluster has accepted."""
+
+    client: "JobSubmissionClient"
     address: str
     id: str
     _shown: int = 0  # how many characters of the log have been reported
@@ -113,9 +118,10 @@ class Submission:
         cause = f"with exit {info.driver_exit_code}" if info.driver_exit_code else f"({info.message})"
         lacks_library = any(line.startswith("ModuleNotFoundError") for line in self._last_lines)
         advice = " If the cluster lacks raytrain's dependencies, submit with --install." if lacks_library else ""
-        raise (JobError if info.driver_exit_code == 2 else RunError)(f"The Ray job {self.id} FAILED {cause}.{advice}")
+        error_class = JobError if info.driver_exit_code == 2 else RunError
+        raise error_class(f"The Ray job {self.id} FAILED {cause}.{advice}")
 
-    def _wait(self, report: Report) -> Any:
+    def _wait(self, report: Report) -> "JobDetails":
         lost_at = None
         while True:
             try:
@@ -135,7 +141,8 @@ class Submission:
 
     async def _show_log(self, report: Report) -> None:
         """Reports the log's new lines. The stream always starts at the beginning, so earlier lines are skipped."""
-        position, partial = 0, ""
+        position = 0
+        partial = ""
         async for text in self.client.tail_job_logs(self.id):
             *lines, partial = (partial + text).split("\n")
             for line in lines:

@@ -30,10 +30,16 @@ def start(folder: Path, scripts: Path, when_orphaned: Callable[[], None]) -> str
     Only files under `scripts` are run in forks, and their exit status is lost. Where there can be no forks, this
     returns plain Python.
     """
-    executable, address = folder / "python", folder / "forks"
-    words = {"python": sys.executable, "client": Path(__file__).with_name("fork_client.py")}
-    words |= {"scripts": scripts, "address": address}
-    executable.write_text(_SCRIPT.format_map({name: shlex.quote(str(word)) for name, word in words.items()}))
+    executable = folder / "python"
+    address = folder / "forks"
+    words = {
+        "python": sys.executable,
+        "client": Path(__file__).with_name("fork_client.py"),
+        "scripts": scripts,
+        "address": address,
+    }
+    quoted = {name: shlex.quote(str(word)) for name, word in words.items()}
+    executable.write_text(_SCRIPT.format_map(quoted))
     executable.chmod(0o700)
     if sys.platform != "linux" or not os.access(executable, os.X_OK):  # a folder may be mounted noexec
         return sys.executable

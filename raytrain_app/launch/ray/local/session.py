@@ -53,16 +53,16 @@ class LocalRay:
             child.wait()
             connection.close()
 
-    def run(self, request: Request, report: Report, asked: StopRequest) -> bytes | None:
+    def run(self, request: Request, report: Report, stop_request: StopRequest) -> bytes | None:
         """Returns what `Supervisor.run` returns in the child. If Ray itself dies, another is started."""
         for retry in range(request.parallel.retries + 1):
             if retry:
                 report(Notice(f"{_DIED.cause}. Retry {retry} of {request.parallel.retries}."))
             scratch = _make_scratch()
-            started = self._idle_child or self._start_child()
+            child, connection = self._idle_child or self._start_child()
             self._idle_child = None
             with suppress(EOFError, ConnectionError):
-                return _run_once(*started, scratch, request, report, asked)
+                return _run_once(child, connection, scratch, request, report, stop_request)
         raise giving_up(_DIED, request)
 
     def _start_child(self) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -99,7 +99,7 @@ def _run_once(
     scratch: Path,
     request: Request,
     report: Report,
-    asked: StopRequest,
+    stop_request: StopRequest,
 ) -> bytes | None:
     stop = threading.Event()
 
@@ -109,7 +109,7 @@ def _run_once(
 
     try:
         connection.send(replace(request, rendezvous=scratch))
-        with graceful_stop(ask_to_stop, report) as watching, asked.heard_by(ask_to_stop):
+        with graceful_stop(ask_to_stop, report) as watching, stop_request.forwarded_to(ask_to_stop):
             message = connection.recv()
             while not isinstance(message, bytes | RaytrainError | None):
                 watching(message)
@@ -148,9 +148,18 @@ def private_environment() -> dict[str, str]:
 def start_ray(scratch: Path, cpus: int, python: str = sys.executable) -> None:
     from raytrain_app.launch.ray.compat import init_offline
 
-    runtime = {"env_vars": {"HOME": str(Path.home())}} | ({"py_executable": python} if python != sys.executable else {})
-    size = min(psutil.virtual_memory().available // 4, 2 << 30)  # macOS allows no more
-    init_offline(scratch, python, num_cpus=cpus, object_store_memory=size, include_dashboard=False, runtime_env=runtime)
+    runtime: dict[str, object] = {"env_vars": {"HOME": str(Path.home())}}
+    if python != sys.executable:
+        runtime["py_executable"] = python
+    store_bytes = min(psutil.virtual_memory().available // 4, 2 << 30)  # macOS allows no more
+    init_offline(
+        scratch,
+        python,
+        num_cpus=cpus,
+        object_store_memory=store_bytes,
+        include_dashboard=False,
+        runtime_env=runtime,
+    )
 
 
 def end_session(session: int, scratch: Path) -> None:
@@ -164,7 +173,9 @@ def end_session(session: int, scratch: Path) -> None:
                     yield process
 
     deadline = time.monotonic() + 30
-    while (alive := list(members())) and time.monotonic() < deadline:
+    while alive := list(members()):
+        if time.monotonic() >= deadline:
+            break
         for process in alive:
             with suppress(psutil.Error):
                 process.kill()
