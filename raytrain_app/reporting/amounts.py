@@ -7,7 +7,8 @@ def size(count: float) -> str:
     """Formats a number of bytes, as in `1.5 GiB`."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= scale:
-            return f"{count / scale:.{1 if count < 100 * scale else 0}f} {unit}"
+            decimals = 1 if count < 100 * scale else 0
+            return f"{count / scale:.{decimals}f} {unit}"
     return f"{count:.0f} B"
 
 
@@ -16,4 +17,7 @@ def duration(seconds: float) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    """Formats a metric. JSON has null for a value that is not finite."""
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"

@@ -76,7 +76,8 @@ class Callbacks(ExitStack):
             try:
                 wants_to_stop = _call(callback, event)
             except (Exception, SystemExit) as error:  # Ray Tune ends a trial with SystemExit
-                self._error, wants_to_stop = error, True
+                self._error = error
+                wants_to_stop = True
             if wants_to_stop:
                 self._ask_to_stop()
 
@@ -86,4 +87,6 @@ def _call(callback: Callback, event: Event) -> bool | None:
         return callback.on_step(event.metrics["step"], dict(event.metrics))
     if isinstance(event, Evaluated):
         return callback.on_evaluation(event.step, dict(event.metrics))
-    return callback.on_save(event.step) if isinstance(event, Saved) else None
+    if isinstance(event, Saved):
+        return callback.on_save(event.step)
+    return None

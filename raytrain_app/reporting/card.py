@@ -29,18 +29,57 @@ def model_card(
     job: Job, subject: Subject, initial: Line, lines: Sequence[Line], export: ExportScores | None = None
 ) -> str:
     """Returns the card's Markdown. `lines` are the run's metrics up to the exported step."""
-    train, objective, is_adapter = job.train, job.objective_settings, subject.is_adapter
     is_on_hub = job.model.revision and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", job.model.path)
     base = job.model.path if is_on_hub else None
-    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["raytrain"]}
-    header |= {"base_model": base} if base else {}
-    header |= {"pipeline_tag": subject.pipeline_tag} if subject.pipeline_tag else {}
-    is_merged = not is_adapter and "adapter" in exported_folders(job)
-    method = describe_method(job.model) + (", merged" if is_merged else "")
+    library = "peft" if subject.is_adapter else "transformers"
+    header: dict[str, Any] = {"library_name": library, "tags": ["raytrain"]}
+    if base:
+        header["base_model"] = base
+    if subject.pipeline_tag:
+        header["pipeline_tag"] = subject.pipeline_tag
+    parts = [
+        f"---\n{yaml_text.dump(header)}---",
+        f"# {_escaped(job.name)}",
+        "Fine-tuned with raytrain. The licence and limits of the base model and of the data still apply.",
+        _loading_example(job, subject, library, export),
+    ]
+    if subject.is_adapter:
+        parts += _adapter_limits(job, subject)
+    parts += _training_section(job, subject, base, lines)
+    parts += _evaluation_section(initial, lines[-1])
+    if export and export.scored == ("adapter" if subject.is_adapter else "model"):
+        parts += _export_section(export)
+    return "\n\n".join(parts) + "\n"
+
+
+def _loading_example(job: Job, subject: Subject, library: str, export: ExportScores | None) -> str:
+    loader = "AutoPeftModel" if subject.is_adapter else "AutoModel"
+    if subject.task:
+        loader += f"For{subject.task}"
+    outputs = len(job.objective_settings.class_names) or 1
+    arguments = ['"THIS_FOLDER"']
+    if subject.is_adapter and not job.objective_settings.generates:
+        arguments.append(f"num_labels={outputs}")
+    if subject.is_adapter and outputs > 1:
+        arguments.append("ignore_mismatched_sizes=True")
+    if export and export.widened_from:
+        arguments.append('dtype="float32"')
+    call = f"{loader}.from_pretrained({', '.join(arguments)})"
+    return f"```python\nfrom {library} import {loader}\n\nmodel = {call}\n```"
+
+
+def _training_section(job: Job, subject: Subject, base: str | None, lines: Sequence[Line]) -> list[str]:
+    train = job.train
+    objective = job.objective_settings
+    method = describe_method(job.model)
+    if not subject.is_adapter and "adapter" in exported_folders(job):
+        method += ", merged"
+    if job.model.init_from:
+        method += ", starting from an earlier run"
     training = {
         "Base model": f"{base} at {job.model.revision}" if base else "A local model",
         "Objective": objective.describe(),
-        "Method": method + ", starting from an earlier run" * bool(job.model.init_from),
+        "Method": method,
         "Steps": f"{len(lines):,} of {train.steps:,}, with {counted(train.batch_size, objective.row_name)} each",
         "Tokens": f"{sum(line['tokens'] for line in lines):,}",
         "Optimizer": f"{subject.optimizer} with weight decay {train.weight_decay:g}",
@@ -49,29 +88,18 @@ def model_card(
         "Seed": job.seed,
         "Last loss": figure(lines[-1]["loss"]),
     }
-    scores = {
-        name.removeprefix("eval_"): [figure(each[name]) if name in each else "" for each in (initial, lines[-1])]
-        for name in lines[-1]
-        if name.startswith("eval_")
-    }
-    loader = f"Auto{'Peft' * is_adapter}Model{'For' * bool(subject.task)}{subject.task}"
-    outputs = len(job.objective_settings.class_names) or 1
-    options = f", num_labels={outputs}" if is_adapter and not job.objective_settings.generates else ""
-    options += ", ignore_mismatched_sizes=True" * (is_adapter and outputs > 1)
-    options += ', dtype="float32"' * bool(export and export.widened_from)
-    parts = [
-        f"---\n{yaml_text.dump(header)}---",
-        f"# {_escaped(job.name)}",
-        "Fine-tuned with raytrain. The licence and limits of the base model and of the data still apply.",
-        f"```python\nfrom {header['library_name']} import {loader}",
-        f'model = {loader}.from_pretrained("THIS_FOLDER"{options})\n```',
-        *(_adapter_limits(job, subject) if is_adapter else []),
-        "## Training",
-        _table(["", ""], {name: [value] for name, value in training.items()}),
-        *(["## Evaluation", _table(["", "Before", "After"], scores)] if scores else []),
-        *(_export_scores(export) if export and export.scored == ("adapter" if is_adapter else "model") else []),
-    ]
-    return "\n\n".join(parts) + "\n"
+    return ["## Training", _table(["", ""], {name: [value] for name, value in training.items()})]
+
+
+def _evaluation_section(initial: Line, last: Line) -> list[str]:
+    scores = {}
+    for name, value in last.items():
+        if name.startswith("eval_"):
+            before = figure(initial[name]) if name in initial else ""
+            scores[name.removeprefix("eval_")] = [before, figure(value)]
+    if not scores:
+        return []
+    return ["## Evaluation", _table(["", "Before", "After"], scores)]
 
 
 def _adapter_limits(job: Job, subject: Subject) -> list[str]:
@@ -92,7 +120,7 @@ def _adapter_limits(job: Job, subject: Subject) -> list[str]:
     return limits
 
 
-def _export_scores(export: ExportScores) -> list[str]:
+def _export_section(export: ExportScores) -> list[str]:
     text = f"These are the scores of the exported {export.dtype} weights and of the trained model, on {export.sample}."
     if export.widened_from:
         text += (

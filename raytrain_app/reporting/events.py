@@ -48,7 +48,9 @@ class Saved:
     step: int
 
 
-INTERRUPTED, PREEMPTED, GROWING = "it was interrupted", "a worker is being preempted", "the cluster has grown"
+INTERRUPTED = "it was interrupted"
+PREEMPTED = "a worker is being preempted"
+GROWING = "the cluster has grown"
 
 
 @dataclass(frozen=True)

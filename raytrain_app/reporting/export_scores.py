@@ -21,12 +21,13 @@ class ExportScores:
 
     @classmethod
     def in_result(cls, result: Mapping[str, Any]) -> "ExportScores | None":
-        """Reads them from result.json, which has none in format 1."""
+        """Reads the scores from result.json, which has none in format 1."""
         if "export_dtype" not in result:
             return None
         facts = {name: result[f"export_{name}"] for name in _FACTS if f"export_{name}" in result}
         names = [key.removeprefix("trained_") for key in result if key.startswith("trained_")]
-        exported, trained = ({name: result[f"{side}_{name}"] for name in names} for side in ("export", "trained"))
+        exported = {name: result[f"export_{name}"] for name in names}
+        trained = {name: result[f"trained_{name}"] for name in names}
         return cls(**facts, exported=exported, trained=trained)
 
     def as_result(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from raytrain_app.config.secrets import without_secrets
 from raytrain_app.errors import RaytrainError, first_line, printable
@@ -36,11 +36,15 @@ class Heartbeat:
     """Records the events that it is shown. They are kept in memory until the command has the run's folder."""
 
     def __init__(self, folder: RunFolder, show: Report, ask_to_stop: Callable[[], None]) -> None:
-        self._folder, self._show, self._ask_to_stop = folder, show, ask_to_stop
+        self._folder = folder
+        self._show = show
+        self._ask_to_stop = ask_to_stop
         self._files = CommandFiles(folder.path, folder.token)
         self._lines = _Lines()
         self._view = ProgressView(cast(TextIO, self._lines))
-        self._part, self._content, self._is_saved = 0, b"", True
+        self._part = 0
+        self._content = b""
+        self._is_saved = True
         self._ending: tuple[State, str | None] = ("running", None)
         self._has_ended = threading.Event()
 
@@ -50,6 +54,7 @@ class Heartbeat:
 
     @contextmanager
     def beating(self, steps: int | None) -> Iterator[None]:
+        """Writes the status and the log from a thread, and records how the context ends."""
         self._save(steps)  # at once, so that the run is never claimed but silent
         thread = threading.Thread(target=self._beat, args=(steps,), daemon=True)
         thread.start()
@@ -69,7 +74,8 @@ class Heartbeat:
             thread.join(_SECONDS_TO_FINISH)
 
     def _beat(self, steps: int | None) -> None:
-        beat_at, is_asked = time.monotonic(), False
+        beat_at = time.monotonic()
+        is_asked = False
         while not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
             with suppress(OSError):  # nothing here may end a run
                 if not is_asked and self._files.stop_request.exists():
@@ -83,10 +89,11 @@ class Heartbeat:
         self._save(steps)
 
     def _save(self, steps: int | None) -> None:
-        ending: Any = self._ending  # read first, so that the log is whole before the status says that it has ended
+        # The state is read first, so that the log is whole before the status says that the command has ended.
+        state, reason = self._ending
         self._save_log()
         with suppress(OSError):
-            self._files.write_status(Status.now(ending[0], ending[1], steps))
+            self._files.write_status(Status.now(state, reason, steps))
 
     def _save_log(self) -> None:
         while self._lines.unsaved:
@@ -97,4 +104,5 @@ class Heartbeat:
                 self._files.log(self._part).write_bytes(self._content)
                 self._is_saved = True
             if len(self._content) > _PART_BYTES:
-                self._part, self._content = self._part + 1, b""
+                self._part += 1
+                self._content = b""

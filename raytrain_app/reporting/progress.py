@@ -43,7 +43,8 @@ class ProgressView(AbstractContextManager["ProgressView"]):
             self._console.print(event.text)
         elif isinstance(event, events.Evaluated):
             when = f"step {event.step}" if event.step else "start"
-            self._console.print(f"{when}: " + "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items()))
+            scores = "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
+            self._console.print(f"{when}: {scores}")
         elif isinstance(event, events.MemoryEstimated):
             self._console.print(f"A worker should need {size(event.peak)}, and has room for {size(event.room)}")
         elif isinstance(event, events.Saved):
@@ -61,13 +62,18 @@ class ProgressView(AbstractContextManager["ProgressView"]):
             self._show_step(event)
 
     def _show_predicted(self, event: events.Predicted) -> None:
-        rows, since = self._first_prediction = self._first_prediction or (event.rows, time.monotonic())
+        if self._first_prediction is None:
+            self._first_prediction = (event.rows, time.monotonic())
+        rows, since = self._first_prediction
         speed = (event.rows - rows) / max(time.monotonic() - since, 1e-9)
-        status = f"{speed:,.1f} rows/s  {duration((event.total - event.rows) / speed)} left" if speed > 0 else ""
+        status = ""
+        if speed > 0:
+            status = f"{speed:,.1f} rows/s  {duration((event.total - event.rows) / speed)} left"
         self._advance(f"{event.what} {event.rows:,}/{event.total:,}", event.rows / event.total, status)
 
     def _show_step(self, event: events.StepDone) -> None:
-        step, loss = event.metrics["step"], event.metrics["loss"]
+        step = event.metrics["step"]
+        loss = event.metrics["loss"]
         self._recent.append((event.metrics["tokens"], event.metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = duration((event.steps - step) * seconds / len(self._recent))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pyarrow import NativeFile
 from pyarrow.fs import FileInfo
 
 from raytrain_app.errors import JobError
@@ -47,15 +48,26 @@ class RunState:
         step = lines[-1]["step"] if lines else 0
         state: State
         if f"{home}result.json" in files:
-            state, reason = "finished", None
+            state = "finished"
+            reason = None
         elif status is None:
             state, reason = _without_status(run, files)
         elif status.state == "running" and not status.is_alive:
-            state, reason = "failed", KILLED
+            state = "failed"
+            reason = KILLED
         else:
-            state, reason = status.state, status.reason
-        steps = status.steps if status else step if state == "finished" else _planned_steps(run)
+            state = status.state
+            reason = status.reason
+        if status:
+            steps = status.steps
+        elif state == "finished":
+            steps = step
+        else:
+            steps = _planned_steps(run)
         seconds = sum(line["seconds"] for line in lines)
+        seconds_left = None
+        if steps and lines and state != "finished":
+            seconds_left = (steps - step) * seconds / len(lines)
         return cls(
             name=run.name,
             state=state,
@@ -64,7 +76,7 @@ class RunState:
             steps=steps,
             loss=lines[-1].get("loss") if lines else None,
             tokens_per_second=sum(line.get("tokens", 0) for line in lines) / seconds if seconds else None,
-            seconds_left=(steps - step) * seconds / len(lines) if steps and lines and state != "finished" else None,
+            seconds_left=seconds_left,
             size_bytes=sum(info.size for info in files.values()),
             folder=str(run),
         )
@@ -74,11 +86,13 @@ def _is_a_step(line: Mapping[str, Any]) -> bool:
     """Tells whether a line of metrics.jsonl has the numbers that are shown. An edited line must not hide other runs."""
     loss = line.get("loss")
     numbers: tuple[Any, ...] = (line.get("seconds"), line.get("tokens", 0), 0 if loss is None else loss)
-    return type(line.get("step")) is int and all(type(each) in (int, float) and abs(each) < 1e300 for each in numbers)
+    if type(line.get("step")) is not int:
+        return False
+    return all(type(each) in (int, float) and abs(each) < 1e300 for each in numbers)
 
 
 def _without_status(run: Location, files: Mapping[str, FileInfo]) -> tuple[State, str | None]:
-    """Judges a run that an earlier release wrote, or that was copied without its hidden files."""
+    """Infers the state of a run that an earlier release wrote, or that was copied without its hidden files."""
     ended = next((start.get("ended") for start in reversed(_last_lines(run, "starts.jsonl", files))), None)
     ended = str(ended) if ended else None
     if ended and ended.startswith("paused: "):
@@ -91,7 +105,8 @@ def _without_status(run: Location, files: Mapping[str, FileInfo]) -> tuple[State
 
 def _planned_steps(run: Location) -> int | None:
     with suppress(JobError):
-        if stored := RunFolder(run).stored():
+        stored = RunFolder(run).stored()
+        if stored:
             return stored[0].train.steps
     return None
 
@@ -99,13 +114,15 @@ def _planned_steps(run: Location) -> int | None:
 def _last_lines(run: Location, name: str, files: Mapping[str, FileInfo]) -> list[dict[str, Any]]:
     """Returns the whole lines at the end of a JSONL file."""
 
-    def tail(file: Any) -> bytes:
+    def tail(file: NativeFile) -> bytes:
         size = min(file.size(), _TAIL_BYTES)
         return file.read_at(size, file.size() - size) if size else b""
 
+    if name not in files:
+        return []
     lines = []
     with suppress(FileNotFoundError):
-        for text in (run / name).read_with(tail).splitlines() if name in files else ():
+        for text in (run / name).read_with(tail).splitlines():
             with suppress(ValueError, TypeError):
                 lines.append(dict(json.loads(text)))
     return lines

@@ -18,8 +18,10 @@ Line = dict[str, Any]  # one line of a JSONL file
 
 def read_lines(file: Location, skip: int = 0, most: int | None = None) -> list[Line]:
     """Reads a JSONL file, up to the first line that is damaged or still being written."""
+    if not file.exists():
+        return []
     lines: list[Line] = []
-    for text in file.read_bytes().splitlines()[skip:][:most] if file.exists() else ():
+    for text in file.read_bytes().splitlines()[skip:][:most]:
         try:
             lines.append(dict(json.loads(text)))
         except (ValueError, TypeError):
@@ -32,17 +34,24 @@ def speed(lines: list[Line]) -> dict[str, float]:
     """Returns a run's throughput, MFU, time shares and peak memory, each over the steps that measured it."""
     seconds = sum(line["seconds"] for line in lines)
     figures = {"tokens_per_second": sum(line["tokens"] for line in lines) / seconds} if seconds else {}
-    if measured := [line for line in lines if line.get("mfu") is not None]:
-        figures["mfu"] = sum(line["mfu"] * line["seconds"] for line in measured) / sum(x["seconds"] for x in measured)
-    if timed := [line for line in lines if "checkpoint_share" in line]:
+    measured = [line for line in lines if line.get("mfu") is not None]
+    if measured:
+        measured_seconds = sum(line["seconds"] for line in measured)
+        figures["mfu"] = sum(line["mfu"] * line["seconds"] for line in measured) / measured_seconds
+    timed = [line for line in lines if "checkpoint_share" in line]
+    if timed:
         wall_times = [line["seconds"] / max(1e-6, 1 - line["checkpoint_share"]) for line in timed]
         for key in (f"{name}_share" for name in SHARES):
             figures[key] = sum(line[key] * wall for line, wall in zip(timed, wall_times, strict=True)) / sum(wall_times)
-    return figures | ({"peak_memory_bytes": max(line["peak_memory_bytes"] for line in lines)} if lines else {})
+    if lines:
+        figures["peak_memory_bytes"] = max(line["peak_memory_bytes"] for line in lines)
+    return figures
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What a run's folder records, for the report."""
+
     job: Job
     record: Record
     lines: list[Line]
@@ -57,9 +66,11 @@ class StoredRun:
             if not result:
                 finished = folder.result()
                 result = finished.metrics if finished else None
-            lines, starts = read_lines(folder.metrics), read_lines(folder.starts)
+            lines = read_lines(folder.metrics)
+            starts = read_lines(folder.starts)
             state = "finished" if result else RunState.read(folder.path).state
-            return cls(job, record, lines, starts, read_lines(folder.generations, most=SAMPLES), result, state)
+            generations = read_lines(folder.generations, most=SAMPLES)
+            return cls(job, record, lines, starts, generations, result, state)
 
     @property
     def initial_replies(self) -> list[str]:

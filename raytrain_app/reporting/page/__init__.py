@@ -1,7 +1,7 @@
 """Renders report.html, a single file with no scripts and nothing to fetch."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -32,6 +32,7 @@ _LONGEST_TEXT = 2000
 
 
 def report_html(stored_runs: Sequence[StoredRun]) -> bytes:
+    """Renders the report of one run, or the comparison of several."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cut"] = _cut
     template = environment.from_string(resources.files(__name__).joinpath("report.html.jinja").read_text("utf-8"))
@@ -63,15 +64,18 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _table(columns: list[dict[str, Any]], show: Any = _as_text) -> dict[str, list[str]]:
+def _table(columns: list[dict[str, Any]], show: Callable[[Any], str] = _as_text) -> dict[str, list[str]]:
+    """Returns a row of texts for each key that has a value in some column."""
     keys = dict.fromkeys(key for column in columns for key, value in column.items() if value not in (None, [], ""))
     return {key: ["" if column.get(key) is None else show(column[key]) for column in columns] for key in keys}
 
 
 def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]:
-    job, lines = stored_run.job, stored_run.lines
+    job = stored_run.job
+    lines = stored_run.lines
     done = f"{len(lines):,} of {counted(job.train.steps or 0, 'step')}"
-    exported, latest = stored_run.exported_step or len(lines), stored_run.evaluation
+    exported = stored_run.exported_step or len(lines)
+    latest = stored_run.evaluation
     return {
         "State": f"{stored_run.state.capitalize()}, {done}",
         "Exported": f"Step {exported:,}" if exported != len(lines) else None,
@@ -108,10 +112,7 @@ def _words(metric: str) -> str:
 
 
 def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
-    runs = [
-        [{"step": 0, **each.initial}, *({"tokens_per_second": x["tokens"] / x["seconds"]} | x for x in each.lines)]
-        for each in stored_runs
-    ]
+    runs = [_lines_to_chart(each) for each in stored_runs]
     evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
     own = {name: (_words(name).capitalize(), 1) for each in stored_runs for name in each.job.objective_settings.metrics}
     wanted = {"loss": ("Loss", 1)} | own | {name: (_title(name), 1) for name in evaluated} | _CHARTS
@@ -122,12 +123,21 @@ def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
         yield charts.chart(title, series, restarts, from_zero=name in _CHARTS)
 
 
+def _lines_to_chart(stored_run: StoredRun) -> list[Line]:
+    """Returns the evaluation before training as step 0, and then each step with its throughput."""
+    lines = [{"step": 0, **stored_run.initial}]
+    for line in stored_run.lines:
+        lines.append({"tokens_per_second": line["tokens"] / line["seconds"]} | line)
+    return lines
+
+
 def _layout(stored_run: StoredRun) -> dict[str, Any] | None:
     """Returns the layout of the latest start, with (rank, shard group, context group) for the ranks of each node."""
     if not stored_run.starts:
         return None
     start = stored_run.starts[-1]
-    shard, context = group_by_rank(start["shard_groups"]), group_by_rank(start["context_groups"])
+    shard = group_by_rank(start["shard_groups"])
+    context = group_by_rank(start["context_groups"])
     nodes: dict[str, list[tuple[int, int, int]]] = {}
     for rank, node in enumerate(start["nodes"][:_MOST_RANKS]):
         nodes.setdefault(node, []).append((rank, shard[rank], context[rank]))

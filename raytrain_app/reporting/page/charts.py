@@ -6,8 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-WIDTH, HEIGHT = 460, 220
-LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 10, HEIGHT - 24
+WIDTH = 460
+HEIGHT = 220
+LEFT = 58
+RIGHT = WIDTH - 14
+TOP = 10
+BOTTOM = HEIGHT - 24
 MOST_DOTS = 20  # a curve with more points is drawn without dots
 _MOST_POINTS = 400
 
@@ -38,7 +42,8 @@ def chart(title: str, series: Sequence[Points], restarts: Sequence[Sequence[int]
     last = max(1, *(points[-1][0] for points in series if points))
     y_ticks = _ticks(0 if from_zero else min(values), max(values))
     x_ticks = [tick for tick in _ticks(0, max(last, 4)) if tick <= last]
-    x, y = _scale(0, last, LEFT, RIGHT), _scale(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
+    x = _scale(0, last, LEFT, RIGHT)
+    y = _scale(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
     curves = [[(x(step), y(value), f"step {step:,.0f}: {value:.5g}") for step, value in points] for points in thinned]
     return Chart(
         title,
@@ -58,7 +63,9 @@ def _thinned(points: Points) -> Sequence[tuple[float, float]]:
 
 def _ticks(low: float, high: float) -> list[float]:
     """Returns a few round numbers that cover the range from `low` to `high`."""
-    span = high - low if high - low > 1e-5 * abs(high) else abs(high) or 1
+    span = high - low
+    if not span > 1e-5 * abs(high):  # the curve is flat
+        span = abs(high) or 1
     power = 10.0 ** math.floor(math.log10(span / 4))
     gap = power * next(times for times in (1, 2, 5, 10) if span / (power * times) <= 5)
     first = math.floor(low / gap + 1e-9)

@@ -14,9 +14,11 @@ _COMPARISON = "comparison.html"
 
 
 def write_report(runs: Sequence[str], output: str | None) -> Location:
+    """Writes the report of the runs, and returns its file. A single run's report is by default in its folder."""
     refuse_secrets("--output", output)
     found = [RunFolder.find(run) for run in runs]
-    target = found[0][0].report if len(found) == 1 and not output else Location.of(output or _COMPARISON)
+    folders = [folder for folder, _, _ in found]
+    target = folders[0].report if len(folders) == 1 and not output else Location.of(output or _COMPARISON)
     if not target.name.lower().endswith((".html", ".htm")):  # a typo must not overwrite a job's or a run's files
         raise JobError(f"--output: {target} is not an HTML file's name; give one such as {_COMPARISON}.")
     try:
@@ -27,7 +29,7 @@ def write_report(runs: Sequence[str], output: str | None) -> Location:
             f"({first_line(error)}); restore that file."
         ) from None
     try:
-        is_in_a_run = any(target == folder.report for folder, _, _ in found)
+        is_in_a_run = any(target == folder.report for folder in folders)
         write_output(target, lambda stream: stream.write(html), is_in_a_run)
     except OSError as error:
         raise JobError(f"--output: can't write {target} ({cause_of(error)}); give another place.") from None

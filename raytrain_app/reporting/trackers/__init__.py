@@ -18,7 +18,8 @@ from raytrain_app.reporting.stored_run import initial_evaluation, read_lines
 from raytrain_app.reporting.trackers.services import TRACKERS, Tracker
 from raytrain_app.runs.folder import RunFolder
 
-_POLL_SECONDS_ON_DISK, _POLL_SECONDS_IN_OBJECT_STORAGE = 3, 15
+_POLL_SECONDS_ON_DISK = 3
+_POLL_SECONDS_IN_OBJECT_STORAGE = 15
 _SECONDS_BEFORE_RETRY = 60
 SECONDS_TO_FINISH = 60
 
@@ -52,15 +53,20 @@ def tracking(job: Job, folder: RunFolder, report: Report) -> Iterator[None]:
 
 
 class _Follower(threading.Thread):
+    """Sends the new lines of metrics.jsonl to one tracker, every few seconds."""
+
     def __init__(self, name: str, job: Job, folder: RunFolder, report: Report) -> None:
         super().__init__(name=name, daemon=True)
-        self._job, self._folder, self._report = job, folder, report
+        self._job = job
+        self._folder = folder
+        self._report = report
         self._tracker: Tracker | None = None
         self._has_warned = False
         self.is_ending = threading.Event()
 
     def run(self) -> None:
-        usual = pause = _POLL_SECONDS_ON_DISK if self._folder.path.is_local else _POLL_SECONDS_IN_OBJECT_STORAGE
+        usual = _POLL_SECONDS_ON_DISK if self._folder.path.is_local else _POLL_SECONDS_IN_OBJECT_STORAGE
+        pause = usual
         is_last = False
         while not is_last:
             is_last = self.is_ending.wait(pause)
@@ -82,24 +88,38 @@ class _Follower(threading.Thread):
             self._report(Notice(f"Warning: the {self.name} tracker failed ({without_secrets(cause)}). {then}"))
 
     def _send_new_steps(self, is_last: bool) -> None:
-        folder, tracker = self._folder, self._tracker
+        folder = self._folder
         # If a newer command has taken the run over, the tracker is left to that command.
         is_ours = folder.attempts.is_newest() or folder.result_file.exists()
-        if is_ours and tracker is None and read_lines(folder.metrics, most=1) and (stored := folder.stored()):
-            job = stored[0].derived(report=self._job.report)
-            tracker = self._tracker = TRACKERS[self.name](job, stored[1], folder)
-            if tracker.warning:
-                self._report(Notice(tracker.warning))
-        if is_ours and tracker:
+        if is_ours and self._tracker is None:
+            self._open_tracker()
+        tracker = self._tracker
+        if tracker is None:
+            return
+        if is_ours:
             lines = read_lines(folder.metrics, skip=tracker.last_step)
-            if lines and not tracker.last_step and (initial := initial_evaluation(read_lines(folder.starts))):
-                lines.insert(0, {"step": 0, **initial})
+            if lines and not tracker.last_step:
+                initial = initial_evaluation(read_lines(folder.starts))
+                if initial:
+                    lines.insert(0, {"step": 0, **initial})
             if lines:
                 tracker.send([(line["step"], _numbers(line)) for line in lines])
                 tracker.last_step = lines[-1]["step"]
-        if tracker and is_last:
+        if is_last:
             self._tracker = None
             tracker.close(folder.result_file.exists())
+
+    def _open_tracker(self) -> None:
+        """Opens the tracker, unless the run has yet to make a step."""
+        if not read_lines(self._folder.metrics, most=1):
+            return
+        stored = self._folder.stored()
+        if not stored:
+            return
+        job, record = stored
+        self._tracker = TRACKERS[self.name](job.derived(report=self._job.report), record, self._folder)
+        if self._tracker.warning:
+            self._report(Notice(self._tracker.warning))
 
 
 def _numbers(line: dict[str, float | None]) -> dict[str, float]:

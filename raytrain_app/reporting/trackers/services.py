@@ -83,10 +83,12 @@ class MLflow(Tracker):
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self.warning = None if is_tracking_uri_set() else _default_store_warning()
-        self._client = client = MlflowClient()
+        client = MlflowClient()
+        self._client = client
         found = client.get_experiment_by_name(job.report.project)
         experiment = found.experiment_id if found else client.create_experiment(job.report.project)
-        if runs := client.search_runs([experiment], f"tags.`{self._TAG}` = '{record.id}'"):
+        runs = client.search_runs([experiment], f"tags.`{self._TAG}` = '{record.id}'")
+        if runs:
             self._id = runs[0].info.run_id
             client.update_run(self._id, "RUNNING")
         else:
