@@ -1,7 +1,8 @@
 """Resolves which evaluation is the best, and whether its checkpoint is the one that is exported."""
 
 from collections.abc import Callable
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_best
 from raytrain_app.errors import JobError, either
@@ -38,7 +39,8 @@ def direction_of_best(
         return earlier.eval.direction
     if job.eval.best == "auto":
         return "min"
-    meanings, built_in = meanings_of_best(job), built_in_metrics(job)
+    meanings = meanings_of_best(job)
+    built_in = built_in_metrics(job)
     for name in meanings:
         if name in built_in:
             return "min" if name in ("loss", *job.objective_settings.lower_is_better) else "max"
@@ -64,15 +66,17 @@ def _directions(metrics: OwnMetrics, replies: dict[int, str]) -> dict[str, str |
         raise JobError(f"{error} It was given the rows' own replies; to skip that trial, set eval.direction.") from None
 
 
-def right_replies(inputs: Inputs, tokenizer: Any) -> dict[int, str]:
+def right_replies(inputs: Inputs, tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
     """Returns the right reply to some of the eval set's rows, by row number."""
-    examples, parser = inputs.examples["eval"], ReplyParser(tokenizer, inputs.reply_format)
+    examples = inputs.examples["eval"]
+    parser = ReplyParser(tokenizer, inputs.reply_format)
     numbers = range(0, len(examples), max(1, len(examples) // _TRIAL_ROWS))
     replies = {}
-    for row, example in zip(examples.row_numbers()[numbers].tolist(), examples.take(numbers), strict=True):
+    rows = examples.row_numbers()[numbers].tolist()
+    for row, example in zip(rows, examples.take(numbers), strict=True):
         if example.references:
             replies[row] = example.references[0]
         elif example.references is None:
-            asked, reply = (tokens.tolist() for tokens in example.last_turn())
-            replies[row] = parser.parse(example.prompt(asked), reply).answer
+            prompt, reply = example.last_turn()
+            replies[row] = parser.parse(example.prompt(prompt.tolist()), reply.tolist()).answer
     return replies

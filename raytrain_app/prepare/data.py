@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from transformers import PretrainedConfig
 
 from raytrain_app.config.schema.data import DataSection, Sources
 from raytrain_app.config.schema.job import Job
@@ -22,7 +23,7 @@ from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds import kind_of
-from raytrain_app.model.limits import UNLIMITED, position_limit
+from raytrain_app.model.limits import UNLIMITED, PositionLimit, position_limit
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
@@ -35,6 +36,8 @@ Prepare = Callable[[Preparer, str, Sources], Prepared]
 
 @dataclass(frozen=True)
 class Inputs:
+    """A job's tokenised data, and what follows from it."""
+
     job: Job  # with its data section resolved
     prepared: dict[str, Prepared]  # by key: train, eval
     examples: dict[str, Examples]  # by the same keys, once any eval fraction is split off
@@ -62,7 +65,7 @@ class Inputs:
 
 def prepare_inputs(
     job: Job,
-    config: Any,
+    config: PretrainedConfig,
     vocabulary: Vocabulary,
     today: date,
     report: Report,
@@ -70,50 +73,74 @@ def prepare_inputs(
     training: bool = True,
     prepare: Prepare = Preparer.prepare,
 ) -> Inputs:
+    """Tokenises the job's data, or finds it in the cache, splits off any eval fraction, and reports the totals."""
     if job.data.chat_template:
         job = job.derived(data={"chat_template": read_template(job.data.chat_template)})
     data = job.data
     limit = position_limit(config)
     chunks = chunk_encoder(job, config, vocabulary, today)
     opening = partial(open_data, more=job.objective_settings.wanted_columns(job.data))
-    preparer = Preparer(chunks, Location.of(job.storage), parallel_map, lambda *at: report(Tokenised(*at)), opening)
+    preparer = Preparer(chunks, Location.of(job.storage), parallel_map, progress_reporter(report), opening)
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
     prepared = {name: prepare(preparer, f"data.{name}", files) for name, files in sources.items() if files}
     examples = {name: part.examples for name, part in prepared.items()}
-    for name, dataset in examples.items():
-        if limit.kind == "rescaled" and (longest := dataset.lengths().max()) > limit.tokens:
-            raise JobError(
-                f"data.max_length: data.{name} has an example of {longest} tokens, but {limit.why}; "
-                f"use {limit.tokens} or less, with data.overlong set to drop or truncate."
-            )
+    if limit.kind == "rescaled":
+        _refuse_longer_than(limit, examples)
     if data.eval_fraction:
-        split = replace(examples["train"], eval_fraction=data.eval_fraction)
-        examples = {"train": split, "eval": replace(split, is_held_out=True)}
-        if not len(split):
-            raise JobError(f"data.eval_fraction: {data.eval_fraction} leaves no row to train on; lower it or add rows.")
-        if unseen := _classes_only_in_eval(examples, vocabulary):
+        examples = _split_off_eval(examples["train"], data.eval_fraction)
+        unseen = _classes_only_in_eval(examples, vocabulary)
+        if unseen:
             report(Notice(f"Warning: data.eval_fraction holds out every row of {unseen}, which so can't be learned."))
 
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))
-        for line in data_warnings(prepared[name].stats) if name in prepared else ():
-            report(Notice(f"  {line}"))
+        if name in prepared:
+            for line in data_warnings(prepared[name].stats):
+                report(Notice(f"  {line}"))
     stats = DataStats.total(part.stats for part in prepared.values())
     stop_ids = tuple(sorted(_stop_ids(stats, vocabulary, report)))
     resolved: dict[str, Any] = {name: part.sources for name, part in prepared.items()}
     resolved |= {key: getattr(chunks.lengths, key) for key in chunks.encoder.length_keys}
-    inputs = Inputs(job.derived(data=resolved), prepared, examples, stop_ids, chunks.encoder.reply_format, training)
-    if training and (note := warmup_note(job.train, inputs.steps)):
-        report(Notice(note))
+    job = job.derived(data=resolved)
+    inputs = Inputs(job, prepared, examples, stop_ids, chunks.encoder.reply_format, training)
+    if training:
+        note = warmup_note(job.train, inputs.steps)
+        if note:
+            report(Notice(note))
     return inputs
+
+
+def progress_reporter(report: Report) -> Callable[[str, float, int], None]:
+    """Returns the function through which a `Preparer` reports how far it has tokenised."""
+    return lambda key, share, rows: report(Tokenised(key, share, rows))
+
+
+def _refuse_longer_than(limit: PositionLimit, examples: dict[str, Examples]) -> None:
+    for name, dataset in examples.items():
+        longest = dataset.lengths().max()
+        if longest > limit.tokens:
+            raise JobError(
+                f"data.max_length: data.{name} has an example of {longest} tokens, but {limit.why}; "
+                f"use {limit.tokens} or less, with data.overlong set to drop or truncate."
+            )
+
+
+def _split_off_eval(examples: Examples, fraction: float) -> dict[str, Examples]:
+    train = replace(examples, eval_fraction=fraction)
+    if not len(train):
+        raise JobError(f"data.eval_fraction: {fraction} leaves no row to train on; lower it or add rows.")
+    return {"train": train, "eval": replace(train, is_held_out=True)}
 
 
 def _classes_only_in_eval(examples: dict[str, Examples], vocabulary: Vocabulary) -> str:
     if not vocabulary.labels:
         return ""
     unseen = np.setdiff1d(examples["eval"].classes(), examples["train"].classes())
-    return ", ".join([repr(vocabulary.labels[index]) for index in unseen[:3]] + ["..."] * (len(unseen) > 3))
+    names = [repr(vocabulary.labels[index]) for index in unseen[:3]]
+    if len(unseen) > 3:
+        names.append("...")
+    return ", ".join(names)
 
 
 def refuse_endless_replies(stats: DataStats, vocabulary: Vocabulary) -> None:
@@ -146,25 +173,27 @@ def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Itera
         report(Notice(f"Warning: replies end with {stop_string!r}, which {cause}."))
 
 
-def chunk_encoder(job: Job, config: Any, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
+def chunk_encoder(job: Job, config: PretrainedConfig, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
     encoder = kind_of(config).rows(job.data, vocabulary, today)
     return ChunkEncoder(encoder, lengths, objective_for(job).encode_row)
 
 
-def length_limits(data: DataSection, config: Any) -> Lengths:
+def length_limits(data: DataSection, config: PretrainedConfig) -> Lengths:
     limit = position_limit(config)
-    kind_of(config).check_lengths(data)
-    if not kind_of(config).reads_tokens:
+    kind = kind_of(config)
+    kind.check_lengths(data)
+    if not kind.reads_tokens:
         return Lengths(UNLIMITED, UNLIMITED)
-    asked = {key: getattr(data, key) for key in kind_of(config).rows.length_keys}
+    asked = {key: getattr(data, key) for key in kind.rows.length_keys}
     if data.max_target_length != "auto" and "max_target_length" not in asked:
         raise JobError("data.max_target_length: only encoder-decoders have one; use data.max_length.")
     resolved = {key: limit.tokens if value == "auto" else int(value) for key, value in asked.items()}
     for key, value in resolved.items():
-        if value > (limit.tokens if limit.kind == "learned" else max(UNLIMITED, limit.tokens)):
-            most, why = (limit.tokens, limit.why) if limit.kind == "learned" else (UNLIMITED, "that is the limit")
-            raise JobError(f"data.{key}: {value} is too long; use {most} or less, as {why}.")
+        if limit.kind == "learned" and value > limit.tokens:
+            raise JobError(f"data.{key}: {value} is too long; use {limit.tokens} or less, as {limit.why}.")
+        if value > max(UNLIMITED, limit.tokens):
+            raise JobError(f"data.{key}: {value} is too long; use {UNLIMITED} or less, as that is the limit.")
     resolved.setdefault("max_target_length", resolved["max_length"])
     why = f" ({limit.why})" if resolved["max_length"] == limit.tokens else ""
     return Lengths(**resolved, why=why)

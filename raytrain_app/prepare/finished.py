@@ -19,6 +19,8 @@ from raytrain_app.storage.location import Location, storage_errors
 
 @dataclass(frozen=True)
 class FinishedRun:
+    """A run that has a result, and whose export is still there."""
+
     folder: RunFolder
     job: Job
     record: Record
@@ -28,7 +30,8 @@ class FinishedRun:
         folder, job, record = RunFolder.find(run)
         if folder.result() is None:
             raise JobError(f"{folder.path}: this run has not finished; run its train command again.")
-        export = folder.model if folder.model.is_dir() or "adapter" not in exported_folders(job) else folder.adapter
+        has_only_adapter = not folder.model.is_dir() and "adapter" in exported_folders(job)
+        export = folder.adapter if has_only_adapter else folder.model
         if export in folder.missing_exports(job):
             raise folder.export_is_gone(export)
         return cls(folder, job, record)
@@ -49,7 +52,8 @@ class FinishedRun:
 
     def exported(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the exported model, or of the adapter if the run exported no model."""
-        return self._read((self.folder.model if self.folder.model.is_dir() else self.folder.adapter) / name)
+        export = self.folder.model if self.folder.model.is_dir() else self.folder.adapter
+        return self._read(export / name)
 
     def _can_stay_quantized(self) -> bool:
         """Tells whether a QLoRA run's adapter and base are still as they were. The merged model may be too large."""
@@ -59,8 +63,9 @@ class FinishedRun:
         if adapter["revision"]:  # a commit on the hub can't change
             return True
         base = adapter["base_model_name_or_path"]
+        expected = Expected(self.record.content["model.path"], "the base", base)
         try:
-            find_files("model.path", base, expected=Expected(self.record.content["model.path"], "the base", base))
+            find_files("model.path", base, expected=expected)
         except JobError:
             return False
         return True
@@ -73,8 +78,11 @@ class FinishedRun:
     def job_of_export(self, overrides: Overrides = ()) -> Job:
         """Returns the run's job, changed to start from its export and to choose its layout anew."""
         if self.folder.model.is_dir() and not self._can_stay_quantized():
-            model = {"path": str(self.folder.model), "trust_remote_code": self.job.model.trust_remote_code}
-            model["vision"] = self.job.model.vision
+            model = {
+                "path": str(self.folder.model),
+                "trust_remote_code": self.job.model.trust_remote_code,
+                "vision": self.job.model.vision,
+            }
         else:
             adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
@@ -88,7 +96,8 @@ class FinishedRun:
 
     def job_for_questions(self, overrides: Overrides = ()) -> Job:
         """Returns `job_of_export`, without the training settings that would get in the way of new prompts."""
-        overrides, data = as_list(overrides), self.job.data
+        overrides = as_list(overrides)
+        data = self.job.data
         changes: dict[str, Any] = {"eval.metrics": [], "data.targets": "replies"}
         # New rows have their images beside them.
         changes["data.image_root"] = None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.config.schema.objective import MODEL_NAMES, ObjectiveSettings
@@ -23,7 +24,7 @@ _DECODER_INPUT_KEYS = ("decoder_start_token_id", "pad_token_id")
 def frozen_model(
     job: Job,
     source: ModelSource,
-    tokenizer: Any | None,
+    tokenizer: PreTrainedTokenizerBase | None,
     finished: tuple[Job, Record] | None = None,
     weights: bool = True,
 ) -> FrozenModel | None:
@@ -32,7 +33,8 @@ def frozen_model(
     `finished` is the run whose export the job now loads. Unless the job names another, the frozen model must be the one
     that this run was trained with, and the default reference is the model that it started from.
     """
-    objective, recorded = job.objective_settings, Recorded(source.tokenisation)
+    objective = job.objective_settings
+    recorded = Recorded(source.tokenisation)
     if objective.other_model:
         key, path = objective.other_model
         trusted = job.model.trust_remote_code
@@ -40,7 +42,8 @@ def frozen_model(
         if finished and _names_the_same_model(objective, finished[0].objective_settings):
             recorded = replace(recorded, weights=Expected(finished[1].content[key], key, path))
     elif finished and objective.uses_reference:
-        key, model = "objective.reference", finished[0].model
+        key = "objective.reference"
+        model = finished[0].model
         recorded = Recorded.start_of(finished[1], model)
     else:
         return None
@@ -56,7 +59,8 @@ def frozen_model(
         raise JobError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
     _check_same_tokens(key, source.config(), tokenizer, other.config(), other_tokenizer)
     parallel = job.parallel.model_copy(update={"wrap": "block"})
-    return FrozenModel(key, model, other, can_pack(parallel, other, lambda _: None, first_layers_only=not weights))
+    packed = can_pack(parallel, other, lambda _: None, first_layers_only=not weights)
+    return FrozenModel(key, model, other, packed)
 
 
 def _names_the_same_model(objective: ObjectiveSettings, other: ObjectiveSettings) -> bool:
@@ -64,6 +68,7 @@ def _names_the_same_model(objective: ObjectiveSettings, other: ObjectiveSettings
 
 
 def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:
+    """Raises `JobError` if an example is too long for the frozen model."""
     limit = position_limit(frozen.source.config())
     longest = max(max(each.lengths().max(), each.lengths("labels").max()) for each in datasets)
     if limit.kind != "usual" and longest > limit.tokens:
@@ -73,22 +78,36 @@ def check_lengths(frozen: FrozenModel, datasets: Iterable[Examples]) -> None:
         )
 
 
-def _check_same_tokens(key: str, config: Any, tokenizer: Any | None, other: Any, other_tokenizer: Any | None) -> None:
+def _check_same_tokens(
+    key: str,
+    config: PretrainedConfig,
+    tokenizer: PreTrainedTokenizerBase | None,
+    other: PretrainedConfig,
+    other_tokenizer: PreTrainedTokenizerBase | None,
+) -> None:
+    """Raises `JobError` unless the `other` model gives probabilities of the same tokens, from the same inputs."""
     head = kind_of(other).head
     if head != "tokens":
         raise JobError(
             f"{key}: this is {MODEL_NAMES[head]}, which gives no probabilities of tokens; give a language model."
         )
-    is_pair = config.is_encoder_decoder
-    keys = ("is_encoder_decoder", *(_DECODER_INPUT_KEYS if is_pair else ()))
-    if differing := next((name for name in keys if getattr(config, name, None) != getattr(other, name, None)), None):
-        raise JobError(f"{key}: its {differing} differs from that of model.path; use a model of the same family.")
-    size, other_size = (each.get_text_config().vocab_size for each in (config, other))
+    names = ["is_encoder_decoder"]
+    if config.is_encoder_decoder:
+        names += _DECODER_INPUT_KEYS
+    for name in names:
+        if getattr(config, name, None) != getattr(other, name, None):
+            raise JobError(f"{key}: its {name} differs from that of model.path; use a model of the same family.")
+    size = config.get_text_config().vocab_size
+    other_size = other.get_text_config().vocab_size
     ours = tokenizer.get_vocab() if tokenizer else {}
     theirs = other_tokenizer.get_vocab() if other_tokenizer else ours
-    odd = min((token for token in ours if theirs.get(token) != ours[token]), key=ours.__getitem__, default=None)
-    if odd is not None or other_size < (min(size, len(ours)) or size):
-        how = f"it has {other_size:,} tokens" if odd is None else f"it lacks {odd!r} as token {ours[odd]}"
+    differing = [token for token in ours if theirs.get(token) != ours[token]]
+    needed_size = min(size, len(ours)) or size
+    if differing or other_size < needed_size:
+        how = f"it has {other_size:,} tokens"
+        if differing:
+            first = min(differing, key=ours.__getitem__)
+            how = f"it lacks {first!r} as token {ours[first]}"
         raise JobError(
             f"{key}: its vocabulary is not that of the model that trains ({how}); "
             "use a model with the same tokenizer, including any model.add_tokens."

@@ -20,6 +20,7 @@ _COST_OF_UNPACKED = (
 
 
 def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) -> None:
+    """Raises `JobError` if the model can't be built, or if it is trained and a setting does not suit it."""
     try:
         model = meta_model(source.config(), source.trust_remote_code)
     except Exception as error:  # whatever the model's constructor raises
@@ -48,20 +49,22 @@ def can_pack(
 ) -> bool:
     """Returns whether this model can train packed. Raises `JobError` if it can't, and the layout needs packing."""
     config = source.config()
-    if parallel.context > 1 and (reason := kind_of(config).cannot_split):
+    reason = kind_of(config).cannot_split
+    if parallel.context > 1 and reason:
         raise JobError(f"parallel.context: this model's examples can't be split, since {reason}; use 1.")
     obstacle = why_not_packable(config, source.trust_remote_code, first_layers_only)
-    if obstacle and parallel.context > 1:
+    if obstacle is None:
+        return True
+    if parallel.context > 1:
         raise JobError(f"parallel.context: this model's examples can't be split exactly ({obstacle}); use 1.")
-    if obstacle and source.kind.cannot_run_unpacked:
+    if source.kind.cannot_run_unpacked:
         raise JobError(f"model.path: {source.kind.cannot_run_unpacked} ({obstacle}); use T5.")
-    if obstacle and isinstance(parallel.wrap, int):
+    if isinstance(parallel.wrap, int):
         raise JobError("parallel.wrap: this model may use a layer's weights outside the layer; use block or classes.")
-    if obstacle:
-        note(f"Training unpacked, through the model's own forward pass ({obstacle}). {_COST_OF_UNPACKED}")
-    if obstacle and obstacle.is_untested:
+    note(f"Training unpacked, through the model's own forward pass ({obstacle}). {_COST_OF_UNPACKED}")
+    if obstacle.is_untested:
         note("That is a shortcoming of raytrain's test, not of the model. Please report it, with the model's config.")
-    return obstacle is None
+    return False
 
 
 def can_pack_with(

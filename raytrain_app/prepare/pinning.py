@@ -1,7 +1,6 @@
 """Pins a job's models and data to what they are now, so that the same command stays the same run."""
 
 from pathlib import Path
-from typing import Any
 
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
@@ -16,17 +15,20 @@ def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
     """Keeps earlier revisions and precision, so that a command is the same run though the hub or hardware changed."""
     if job.model.revision is None and job.model.path == earlier.model.path:
         job = job.derived(model={"revision": earlier.model.revision})
-    objective, earlier_objective = job.objective_settings, earlier.objective_settings
+    objective = job.objective_settings
+    earlier_objective = earlier.objective_settings
     if objective.other_model and objective.other_model == earlier_objective.other_model:
-        job = job.derived(objective={"revision": objective.other_revision or earlier_objective.other_revision})
+        revision = objective.other_revision or earlier_objective.other_revision
+        job = job.derived(objective={"revision": revision})
     if job.model.vision == "auto" and earlier.model.vision in ("auto", "none"):
         job = job.derived(model={"vision": "none"})
     job = with_choices_of_workers(job, earlier)
     job = with_first_defaults(job, record.first_format)
     for key in ("train", "eval"):
         sources = list(listed(getattr(job.data, key)))
+        earlier_sources = listed(getattr(earlier.data, key))
         # Sources are matched by position, since a job may read one data set at several revisions.
-        for position, (source, pinned) in enumerate(zip(sources, listed(getattr(earlier.data, key)), strict=False)):
+        for position, (source, pinned) in enumerate(zip(sources, earlier_sources, strict=False)):
             if source.path == pinned.path and pinned.revision and not source.revision:
                 sources[position] = source.model_copy(update={"revision": pinned.revision})
         if sources != listed(getattr(job.data, key)):
@@ -34,7 +36,8 @@ def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
     return job
 
 
-def pinned_model(job: Job, source: ModelSource) -> dict[str, Any]:
+def pinned_model(job: Job, source: ModelSource) -> dict[str, str | None]:
+    """Returns the keys of `model` that name its files, with absolute paths and the hub's commit."""
     model = job.model
     return {
         "path": _pinned_path(model.path),
@@ -43,7 +46,8 @@ def pinned_model(job: Job, source: ModelSource) -> dict[str, Any]:
     }
 
 
-def pinned_frozen_model(frozen: FrozenModel) -> dict[str, Any]:
+def pinned_frozen_model(frozen: FrozenModel) -> dict[str, str | None]:
+    """Returns the keys of `objective` that name the frozen model's files, pinned as in `pinned_model`."""
     revision = frozen.source.files.revision or frozen.model.revision
     return {frozen.key.removeprefix("objective."): _pinned_path(frozen.model.path), "revision": revision}
 

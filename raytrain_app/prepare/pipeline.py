@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.backends import backend_for
 from raytrain_app.config.resolved import ResolvedJob
@@ -44,9 +45,11 @@ RowsOf = Callable[[str], Iterable[tuple[Row, Forms]]]  # reads the rows of `data
 
 @dataclass(frozen=True)
 class OpenedModel:
+    """A job's models, found and configured, with no weights loaded."""
+
     job: Job  # with the values that follow from the model and the rows
     source: ModelSource
-    tokenizer: Any | None
+    tokenizer: PreTrainedTokenizerBase | None
     frozen: FrozenModel | None = None
 
     @cached_property
@@ -74,7 +77,8 @@ def with_settings_from_rows(job: Job, rows: RowsOf | None) -> Job:
         job = job.derived(objective=settings)
     if rows is None:
         return job
-    return job.derived(model={"vision": choose_vision(job, chain(rows("data.train"), rows("data.eval")))})
+    all_rows = chain(rows("data.train"), rows("data.eval"))
+    return job.derived(model={"vision": choose_vision(job, all_rows)})
 
 
 def open_model(
@@ -103,7 +107,9 @@ def open_model(
 def open_vocabulary(job: Job) -> OpenedModel:
     """Opens only what the data needs of the model that training starts with, which may lack its weights."""
     job = with_settings_from_rows(job, rows_of(job))
-    return OpenedModel(job, *as_kind_of_job(job, *starting_source(job.model)))
+    source, tokenizer = starting_source(job.model)
+    source, tokenizer = as_kind_of_job(job, source, tokenizer)
+    return OpenedModel(job, source, tokenizer)
 
 
 def check_backend(job: Job) -> None:
@@ -122,7 +128,9 @@ def make_spec(
     own_metrics: OwnMetrics | None = None,
 ) -> RunSpec:
     """Resolves every setting that does not depend on the hardware. `earlier` is the job of the run that continues."""
-    job, source, config = model.job, model.source, model.source.config()
+    job = model.job
+    source = model.source
+    config = model.source.config()
     rate = choose_learning_rate(job, config, tuning_method_for(job, source).default_learning_rate)
     steps = inputs.steps if inputs.train else job.train.steps or 1
     packed = can_pack_with(job.parallel, source, model.frozen, lambda text: report(Notice(text)))
@@ -132,13 +140,15 @@ def make_spec(
             return inputs.steps_per_epoch if inputs.train else 1
         return every
 
-    direction = direction_of_best(job, earlier, own_metrics, partial(right_replies, inputs, model.tokenizer), report)
+    replies = partial(right_replies, inputs, model.tokenizer)
+    direction = direction_of_best(job, earlier, own_metrics, replies, report)
+    balancing_loss = choose_balancing_loss(job.train, config)
     resolved = ResolvedJob.derived_from(
         job,
         storage=str(folder.path.parent),
         model=pinned_model(job, source),
         data=inputs.job.data,
-        train={"learning_rate": rate, "steps": steps, "balancing_loss": choose_balancing_loss(job.train, config)},
+        train={"learning_rate": rate, "steps": steps, "balancing_loss": balancing_loss},
         checkpoint={"every": in_steps(job.checkpoint.every)},
         eval={"every": in_steps(job.eval.every), "best": best_metric(job), "direction": direction},
         export={"checkpoint": exported_checkpoint(job)},

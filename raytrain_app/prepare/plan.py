@@ -18,7 +18,8 @@ from raytrain_app.prepare.stages import with_earlier_stage
 
 def make_plan(job: Job, device_name: str | None) -> Plan:
     device = named_device(device_name) if device_name else None
-    planner = backend_for((device and device.kind) or job.parallel.device).planner(job, device)
+    kind = device.kind if device and device.kind else job.parallel.device
+    planner = backend_for(kind).planner(job, device)
     job = planner.job
     with suppress(JobError):  # a plan may be made before the earlier stage has run
         job = with_earlier_stage(job, lambda _: None)
@@ -30,7 +31,8 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
         pass  # `sampled_workload` says why the data was not read
     model = open_model(job, None, weights=False)
 
-    job, source = model.job, model.source
+    job = model.job
+    source = model.source
     notes = [*planner.notes, *method_notes(job, source)]
     packed = can_pack_with(job.parallel, source, model.frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, source.config(), model.vocabulary)

@@ -14,9 +14,7 @@ from raytrain_app.errors import JobError, counted
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.transforms.quantization.requantizing import refuse_changed_4bit_base
 from raytrain_app.model.transforms.tuning import tuning_method_for
-from raytrain_app.planning.choices import (
-    tokens_for_one_pass,
-)
+from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.prepare.data import Inputs, prepare_inputs, refuse_endless_replies
 from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.frozen_model import check_lengths
@@ -55,12 +53,15 @@ def prepare_run(
     job = job.derived(storage=str(folder.path.parent))
     stored = None if fresh else folder.stored()
     record = _new_record(stored[1] if stored else None)
-    model = _open_to_train(job, record, stored, report) if training else _open_to_evaluate(job, record, stored)
-    job, source = model.job, model.source
     if training:
-        refuse_inputs_among_outputs(job, source, folder, fresh)
-    if training and not stored:
-        refuse_changed_4bit_base(source, tuning_method_for(job, source))
+        model = _open_to_train(job, record, stored, report)
+        refuse_inputs_among_outputs(model.job, model.source, folder, fresh)
+        if not stored:
+            refuse_changed_4bit_base(model.source, tuning_method_for(model.job, model.source))
+    else:
+        model = _open_to_evaluate(job, record, stored)
+    job = model.job
+    source = model.source
     for note in method_notes(job, source):
         report(Notice(note))
     if (job.eval.metrics or metrics) and model.tokenizer is None:
@@ -74,7 +75,9 @@ def prepare_run(
     _check_against_data(model, inputs)
 
     record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
-    own_metrics = OwnMetrics(pickled(metrics), _eval_rows(inputs.job, inputs.examples["eval"])) if metrics else None
+    own_metrics = None
+    if metrics:
+        own_metrics = OwnMetrics(pickled(metrics), _eval_rows(inputs.job, inputs.examples["eval"]))
     earlier = stored[0] if stored and training else None
     return make_spec(model, inputs, folder, record, report, earlier, own_metrics)
 
@@ -113,11 +116,13 @@ def _open_to_evaluate(job: Job, record: Record, finished: tuple[Job, Record] | N
 
 
 def _check_against_data(model: OpenedModel, inputs: Inputs) -> None:
-    job, workers = model.job, model.job.parallel.workers
+    job = model.job
+    workers = model.job.parallel.workers
     if inputs.train:
         # On XLA a worker has several devices, which only the worker can count.
         if job.model.batch_norm == "batch" and isinstance(workers, int) and job.parallel.device != "xla":
-            tokens_for_one_pass(job.train.batch_size, job.train.micro_tokens, workers, int(inputs.train.lengths()[0]))
+            length = int(inputs.train.lengths()[0])
+            tokens_for_one_pass(job.train.batch_size, job.train.micro_tokens, workers, length)
         if max(profiled_steps(job), default=0) > inputs.steps:
             raise JobError(f"profile: the run has only {counted(inputs.steps, 'step')}; name one of those.")
     if "tool_calls" in job.eval.metrics and not inputs.examples["eval"].has_calls():
@@ -142,6 +147,8 @@ def _content(model: OpenedModel, inputs: Inputs) -> dict[str, str]:
 
 
 def _eval_rows(job: Job, examples: Examples) -> dict[int, dict[str, Any]]:
-    key, sources = ("data.eval", job.data.eval) if job.data.eval else ("data.train", job.data.train)
-    wanted, rows = set(examples.row_numbers().tolist()), open_data(job.data, key, sources)[0].rows()
-    return {number: row.columns for number, row in enumerate(rows) if number in wanted}
+    """Returns the columns of the eval examples' rows, by row number."""
+    key = "data.eval" if job.data.eval else "data.train"
+    data, _ = open_data(job.data, key, job.data.eval or job.data.train)
+    wanted = set(examples.row_numbers().tolist())
+    return {number: row.columns for number, row in enumerate(data.rows()) if number in wanted}

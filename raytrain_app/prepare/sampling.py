@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 from itertools import compress, islice, takewhile
 from math import ceil, inf
-from typing import Any
 
 import numpy as np
+from transformers import PretrainedConfig
 
 from raytrain_app.config.schema.data import SourceSection, listed
 from raytrain_app.config.schema.job import Job
@@ -20,7 +20,7 @@ from raytrain_app.data.readers import open_sources
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.chunks import Chunk, ChunkEncoder
-from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.data.tokenize.encoder import Lengths, RowEncoder
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, counted, first_line
@@ -32,7 +32,9 @@ from raytrain_app.prepare.data import chunk_encoder, length_limits
 from raytrain_app.prepare.pipeline import RowsOf, rows_of
 
 # Reaching any of these limits takes a second or two.
-_MOST_ROWS, _MOST_READ, _MOST_TOKENISED = 100_000, 50_000_000, 1_500_000  # the last two are characters
+_MOST_ROWS = 100_000
+_MOST_READ = 50_000_000  # characters
+_MOST_TOKENISED = 1_500_000  # characters
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
 
 
@@ -43,33 +45,39 @@ def first_rows(job: Job) -> RowsOf:
 
 
 def _refuse_downloads(job: Job) -> None:
-    if any("://" in each.path.removeprefix("file://") or paths.is_on_hub(each) for each in listed(job.data.train)):
-        raise JobError("a plan downloads no data")
+    for source in listed(job.data.train):
+        if "://" in source.path.removeprefix("file://") or paths.is_on_hub(source):
+            raise JobError("a plan downloads no data")
 
 
-def sampled_workload(job: Job, config: Any, vocabulary: Vocabulary) -> tuple[Workload, list[str]]:
+def sampled_workload(job: Job, config: PretrainedConfig, vocabulary: Vocabulary) -> tuple[Workload, list[str]]:
     """Returns the workload, and notes on what was guessed."""
     limits = length_limits(job.data, config)
     try:
         _refuse_downloads(job)
         return _sampled(job, chunk_encoder(job, config, vocabulary, date.today()))
     except JobError as error:
+        workload, notes = _guessed_workload(job, config, limits)
+        return workload, [f"The data was not read ({first_line(error)}).", *notes]
+
+
+def _guessed_workload(job: Job, config: PretrainedConfig, limits: Lengths) -> tuple[Workload, list[str]]:
+    """Returns a workload of made-up examples of the greatest length, and notes on what was guessed."""
+    kind = kind_of(config)
+    fixed_tokens = kind.fixed_tokens(config)
+    notes = []
+    if fixed_tokens:
+        lengths = [fixed_tokens, 1]
+    else:
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
-        guess = [
-            f"Every example is taken to be {counted(lengths[0], 'token')} long. Set data.max_length to change that."
-        ]
-        fixed_tokens = kind_of(config).fixed_tokens(config)
-        if fixed_tokens:
-            lengths, guess = [fixed_tokens, 1], []
-        source, target = (np.ones(length, np.int32) for length in lengths)
-        roles = (Role.CHOSEN, Role.REJECTED) if job.objective_settings.rows == "pairs" else (Role.PLAIN,)
-        example = kind_of(config).rows.example_class.synthetic(source, target)
-        step = [replace(example, role=role) for role in roles] * job.train.batch_size
-        return Workload([step], job.train.steps, [], is_made_up=True), [
-            f"The data was not read ({first_line(error)}).",
-            *guess,
-        ]
+        tokens = counted(lengths[0], "token")
+        notes.append(f"Every example is taken to be {tokens} long. Set data.max_length to change that.")
+    source, target = (np.ones(length, np.int32) for length in lengths)
+    roles = (Role.CHOSEN, Role.REJECTED) if job.objective_settings.rows == "pairs" else (Role.PLAIN,)
+    example = kind.rows.example_class.synthetic(source, target)
+    step = [replace(example, role=role) for role in roles] * job.train.batch_size
+    return Workload([step], job.train.steps, [], is_made_up=True), notes
 
 
 @dataclass(frozen=True)
@@ -82,15 +90,17 @@ class _Head:
 
     @classmethod
     def read(cls, job: Job, encoder: RowEncoder, source: SourceSection, forms: Forms, sources: int) -> "_Head":
-        data = open_sources(
-            "data.train", source, [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
-        )
+        wanted = [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
+        data = open_sources("data.train", source, wanted)
         stream = data.rows()
         complete = rows_for(encoder, data, stream, forms)
-        rows = list(islice(_take_characters(complete, _MOST_READ // sources), max(_MOST_ROWS // sources, 1)))
+        within_budget = _take_characters(complete, _MOST_READ // sources)
+        rows = list(islice(within_budget, max(_MOST_ROWS // sources, 1)))
         share = data.progress  # progress moves a block at a time, so the rest of this block's rows are counted too
         counted_rows = len(rows) + sum(1 for _ in takewhile(lambda _: data.progress == share, stream))
-        total = counted_rows if not next(stream, None) else min(counted_rows / max(share, 1e-9), source.limit or inf)
+        total: float = counted_rows
+        if next(stream, None):
+            total = min(counted_rows / max(share, 1e-9), source.limit or inf)
         return cls(rows, forms, len(rows) / total if rows else 1)
 
 
@@ -102,7 +112,9 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
         rows = list(compress(rows, np.logical_not(held_out(len(rows), job.data.eval_fraction))))
 
     def within_budget(numbers: list[int]) -> list[int]:
-        return numbers[: sum(1 for _ in _take_characters((rows[number][0] for number in numbers), _MOST_TOKENISED))]
+        chosen = (rows[number][0] for number in numbers)
+        affordable = sum(1 for _ in _take_characters(chosen, _MOST_TOKENISED))
+        return numbers[:affordable]
 
     def take(numbers: list[int]) -> list[Pack]:
         chosen = (rows[number] for number in within_budget(numbers))
@@ -119,10 +131,13 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
         raise JobError("none of its first rows makes an example")
 
     epoch = len(sampler.epoch(0))
-    steps = choose_steps(job.train, ceil(round(len(first) / len(sample) * epoch / share_read) / sampler.batch_size))
+    packs_per_epoch = round(len(first) / len(sample) * epoch / share_read)
+    steps = choose_steps(job.train, ceil(packs_per_epoch / sampler.batch_size))
     is_all_read = all(head.share == 1 for head in heads)
     is_whole = len(sample) == epoch and is_all_read
-    notes = [] if is_whole else [f"Lengths are from {counted(len(sample), 'row')} of the data."]
+    notes = []
+    if not is_whole:
+        notes.append(f"Lengths are from {counted(len(sample), 'row')} of the data.")
     if not is_whole and job.train.steps is None and (not is_all_read or len(first) != len(sample)):
         notes.append("The number of steps is an estimate.")
     is_repeated = not is_whole and len(first) < sampler.batch_size

@@ -22,18 +22,20 @@ def with_earlier_stage(job: Job, report: Report) -> Job:
     stage = stage_of(Location.of(export.location)) if export else None
     if export is None or stage is None:
         return job
-    # A classifier reads a text as it is, so a language model's chat settings mean nothing to it, nor its to them.
+    # A classifier reads a text as it is, so no chat setting passes between it and a language model.
     is_same_kind = stage.is_classifier == (job.objective_settings.head == "classes")
     data = _inherited_chat_settings(job, stage) if is_same_kind else {}
     model = _inherited_model_settings(job, stage) if export.is_adapter else {}  # a model has them in its own files
     continued = job.derived(data=data, model=model)
 
-    before, now = _settings(job), _settings(continued)
+    before = _settings(job)
+    now = _settings(continued)
     kept = [key for key in now if now[key] != before[key]]
     if kept:
         report(Notice(f"Keeping the earlier stage's {', '.join(kept)}"))
-    for key, was, value in _changes(continued, stage, export.is_adapter) if is_same_kind else ():
-        report(Notice(f"This stage changes {key}: it was {_shown(was)}, and is now {_shown(value)}."))
+    if is_same_kind:
+        for key, was, value in _changes(continued, stage, export.is_adapter):
+            report(Notice(f"This stage changes {key}: it was {_shown(was)}, and is now {_shown(value)}."))
     return continued
 
 
@@ -67,9 +69,10 @@ def _settings(job: Job) -> dict[str, Any]:
     return data | {f"model.{name}": getattr(job.model, name) for name in ("add_tokens", "config", "processor")}
 
 
-def _changes(job: Job, stage: Stage, continues_adapter: bool) -> list[tuple[str, Any, Any]]:
+def _changes(job: Job, stage: Stage, continues_adapter: bool) -> list[tuple[str, object, object]]:
     """Returns each key whose value differs from the earlier stage's, with both values."""
-    data, model = job.data, job.model
+    data = job.data
+    model = job.model
     systems = {source.system for source in listed(data.train)}
     system = default_system(data) or (None if len(systems) == 1 else "each source's own")
     template = data.chat_template and read_template(data.chat_template)
@@ -86,6 +89,6 @@ def _changes(job: Job, stage: Stage, continues_adapter: bool) -> list[tuple[str,
     return [(key, was, value) for key, was, value in values if was != value]
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False) if value else "unset"
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."

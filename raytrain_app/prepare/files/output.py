@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable
 
 from raytrain_app.errors import JobError
-from raytrain_app.prepare.files.inputs import Input, first_inside
+from raytrain_app.prepare.files.inputs import JobInput, first_inside
 from raytrain_app.runs import ownership
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.output_files import own_entries
 
 
-def check_output_file(output: Location, run: Location, inputs: Iterable[Input]) -> None:
+def check_output_file(output: Location, run: Location, inputs: Iterable[JobInput]) -> None:
     """Raises `JobError` unless the file can be written, and writing it loses nothing."""
     found = first_inside([output], inputs)
     if found:

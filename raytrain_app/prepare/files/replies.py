@@ -17,7 +17,9 @@ def check_replies_file(path: Path, spec: RunSpec) -> None:
     if not job.eval.metrics:
         raise JobError("--output: there are no replies without eval.metrics; add 'eval.metrics=[exact_match]'.")
     if not _is_stream(path):
-        check_output_file(Location.of(path), spec.folder.path, [*model_inputs(job, spec.source), *data_inputs(job)])
+        output = Location.of(path)
+        inputs = [*model_inputs(job, spec.source), *data_inputs(job)]
+        check_output_file(output, spec.folder.path, inputs)
 
 
 def write_replies_file(path: Path, evaluation: Evaluation) -> None:
