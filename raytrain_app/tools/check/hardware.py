@@ -30,12 +30,14 @@ _MIN_OF_RATED = 0.3  # a healthy GPU reaches 0.6 to 0.9, and a T4 at its power l
 
 def check_storage(folder: Location, node: str) -> Check:
     """Has all ranks write a file at once, as in a save. Each rank then reads the next rank's file."""
-    rank, workers = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    workers = dist.get_world_size()
     content = np.random.default_rng(rank).bytes(_WRITTEN_BYTES)
     problems: list[str] = []
 
     def on_every_rank(action: Callable[[], T], verb: str) -> list[T]:
-        result, problem = None, None
+        result = None
+        problem = None
         try:
             result = action()
         except OSError as error:
@@ -63,9 +65,12 @@ def check_storage(folder: Location, node: str) -> Check:
 
 
 def check_matmul(worker: Worker) -> Check:
-    mesh, precision = worker.mesh, worker.execution.precision
+    """Compares the slowest worker's matrix products with the rated speed of its device."""
+    mesh = worker.mesh
+    precision = worker.execution.precision
     mesh.gather(0)  # workers that share cores have to measure at the same time
-    measured, rated = measured_flops(mesh.device, DTYPES[precision]), rated_flops(mesh.device, DTYPES[precision])
+    measured = measured_flops(mesh.device, DTYPES[precision])
+    rated = rated_flops(mesh.device, DTYPES[precision])
     flops_by_rank = mesh.gather(measured, rated or 0)
     slowest = int(flops_by_rank[:, 0].argmin())
     measured, rated = flops_by_rank[slowest].tolist()
@@ -73,13 +78,17 @@ def check_matmul(worker: Worker) -> Check:
     if rated:
         detail += f", {measured / rated:.0%} of the maker's figure"
     advice = f"Look for throttling or another process on worker {slowest}'s GPU, on node {worker.nodes[slowest]}."
-    return Check.judged("matmul", measured >= _MIN_OF_RATED * rated, detail, advice, flops=round(measured))
+    return Check.of("matmul", measured >= _MIN_OF_RATED * rated, detail, advice, flops=round(measured))
 
 
 def check_groups(worker: Worker) -> Iterator[Check]:
     """Yields a check for each kind of group that has more than one member."""
     mesh = worker.mesh
-    groups = {name: mesh.parameters.get_group(name) for name in ("shard", "replica")} | {"context": mesh.context_group}
+    groups = {
+        "shard": mesh.parameters.get_group("shard"),
+        "replica": mesh.parameters.get_group("replica"),
+        "context": mesh.context_group,
+    }
     if mesh.experts is not None:
         groups["expert"] = mesh.experts.get_group("experts")
     for name, group in groups.items():
@@ -94,7 +103,7 @@ def check_groups(worker: Worker) -> Iterator[Check]:
             rank, collective = wrong[0]
             detail = f"{collective} gives wrong values on worker {rank}, on node {worker.nodes[rank]}"
         advice = "Don't train here. Test the network and the driver with nccl-tests, or replace that node."
-        yield Check.judged(f"{name} group", not wrong, detail, advice, all_gather_bytes_per_second=round(bandwidth))
+        yield Check.of(f"{name} group", not wrong, detail, advice, all_gather_bytes_per_second=round(bandwidth))
 
 
 def check_transport(worker: Worker) -> Check:
@@ -108,10 +117,13 @@ def check_transport(worker: Worker) -> Check:
 
 def _wrong_collective(group: dist.ProcessGroup, device: torch.device) -> str | None:
     """Returns the name of a collective that gives wrong values, if any. Small integers make every sum exact."""
-    size, member = group.size(), group.rank()
+    size = group.size()
+    member = group.rank()
     table = (torch.arange(size)[:, None] * 7 + torch.arange(size * 64)).remainder(101).float()  # a row for each member
     local = table[member].to(device)
-    gathered, scattered, reduced = local.new_empty(table.numel()), local.new_empty(64), local.clone()
+    gathered = local.new_empty(table.numel())
+    scattered = local.new_empty(64)
+    reduced = local.clone()
     compat.all_gather(gathered, local, group)
     compat.reduce_scatter(scattered, local, group)
     dist.all_reduce(reduced, group=group)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PretrainedConfig, PreTrainedModel
 
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job, ModelSection
@@ -21,7 +21,7 @@ from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.files.folder import matching
 from raytrain_app.model.load.source import ModelSource, resolve_source
-from raytrain_app.model.verify import packing as probe
+from raytrain_app.model.verify import packing
 from raytrain_app.model.verify.narrowing import VOCABULARY, shallow
 from raytrain_app.storage.location import Location
 
@@ -34,25 +34,27 @@ _CLASSES = ["a", "b", "c"]
 _RANDOMNESS = re.compile(r"dropout|pdrop|jitter|drop_path|drop_connect")
 
 DISTINCT_ROWS = len(_LENGTHS)
-STEPS, SAVED_STEP = 4, 2
+STEPS = 4
+SAVED_STEP = 2
 
 
-def default_config() -> Any:
+def default_config() -> LlamaConfig:
     """Returns the config of a small Llama, with a real one's head size and grouped-query attention."""
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     return LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=VOCABULARY)
 
 
-def narrow_config(job: Job) -> Any:
+def narrow_config(job: Job) -> PretrainedConfig:
     """Returns the model's config with narrow layers and no dropout, and fewer layers if those stand for the rest."""
     config = _source(job).config()
-    first_layers, trusted = shallow(config), job.model.trust_remote_code
-    if first_layers and not _names_a_layer(job) and not probe.why_not_packable(first_layers, trusted):
+    first_layers = shallow(config)
+    trusted = job.model.trust_remote_code
+    if first_layers and not _names_a_layer(job) and not packing.why_not_packable(first_layers, trusted):
         config = first_layers
     try:
-        with probe.seeded_on_one_thread():
-            return _without_randomness(probe.small_config(config, trusted, job.parallel.experts))
-    except probe.NoSmallCopyError as error:
+        with packing.seeded_on_one_thread():
+            return _without_randomness(packing.small_config(config, trusted, job.parallel.experts))
+    except packing.NoSmallCopyError as error:
         raise JobError(
             f"model.path: this model can't be checked, since {error}; to check the hardware on a Llama, "
             "leave the job file out and give its parallel keys as overrides."
@@ -65,7 +67,7 @@ def _names_a_layer(job: Job) -> bool:
     return bool(re.search(r"\.[\d?\[]", method))
 
 
-def _without_randomness(config: Any) -> Any:
+def _without_randomness(config: PretrainedConfig) -> PretrainedConfig:
     for name, value in list(vars(config).items()):
         if name in config.sub_configs and value is not None:
             _without_randomness(value)
@@ -74,7 +76,7 @@ def _without_randomness(config: Any) -> Any:
     return config
 
 
-def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> Job:
+def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
     _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
     objective = job.objective_settings.model_dump(exclude={"reference", "revision", "labels"})
@@ -95,26 +97,11 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
     data = scratch / "rows.jsonl"
     data.write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
 
-    model = job.model.model_dump(
-        exclude={"revision", "config", "add_tokens", "init_from", "weights", "processor", "vision"}
-    )
-    model = _without_dropout(model) | {"path": str(scratch / "base")}
-    model["batch_norm"] = _batch_norm(job)
-    if model["lora"]:
-        model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
-    train = job.train.model_dump(
-        include={"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
-    ) | {
-        "batch_size": len(rows),
-        "steps": STEPS,
-        "learning_rate": 2e-3,
-        "schedule": "constant",
-        "warmup": 0,
-        "micro_tokens": math.ceil(_PACK_TOKENS / job.parallel.context),
-        "recompute": 2 if job.train.recompute == "auto" else job.train.recompute,  # recompute only some blocks
-    }
+    model = _model_settings(job, scratch / "base")
+    train = _train_settings(job, len(rows))
     if not kind_of(config).reads_tokens:  # its losses fall far more quickly, and its rows are all one size
-        train |= {"learning_rate": 1e-4, "micro_tokens": "auto" if model["batch_norm"] == "batch" else 1}
+        train["learning_rate"] = 1e-4
+        train["micro_tokens"] = "auto" if model["batch_norm"] == "batch" else 1
     return load_job(
         {
             "name": "check",
@@ -128,6 +115,31 @@ def write_miniature(job: Job, config: Any, scratch: Location, workers: int) -> J
             "export": {"dtype": "fp32"},
         }
     )
+
+
+def _model_settings(job: Job, base: Location) -> dict[str, Any]:
+    """Returns the job's `model` section, changed to train the random model in `base`."""
+    about_files = {"revision", "config", "add_tokens", "init_from", "weights", "processor", "vision"}
+    model = _without_dropout(job.model.model_dump(exclude=about_files))
+    model["path"] = str(base)
+    model["batch_norm"] = _batch_norm(job)
+    if model["lora"]:
+        model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
+    return model
+
+
+def _train_settings(job: Job, rows: int) -> dict[str, Any]:
+    """Returns a `train` section that makes a few steps on all the rows, in the job's own way."""
+    kept = {"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
+    return job.train.model_dump(include=kept) | {
+        "batch_size": rows,
+        "steps": STEPS,
+        "learning_rate": 2e-3,
+        "schedule": "constant",
+        "warmup": 0,
+        "micro_tokens": math.ceil(_PACK_TOKENS / job.parallel.context),
+        "recompute": 2 if job.train.recompute == "auto" else job.train.recompute,  # recompute only some blocks
+    }
 
 
 def _batch_norm(job: Job) -> str:
@@ -157,35 +169,39 @@ def _with_images(rows: list[dict[str, Any]], processor: Processor, scratch: Loca
 
 
 def _without_dropout(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_dropout(value) if isinstance(value, dict) else 0.0 if key == "dropout" else value
-        for key, value in settings.items()
-    }
+    result = dict(settings)
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            result[key] = _without_dropout(value)
+        elif key == "dropout":
+            result[key] = 0.0
+    return result
 
 
-def _save(model: Any, target: Location) -> None:
+def _save(model: PreTrainedModel, target: Location) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         for file in Path(folder).iterdir():
             (target / file.name).upload(file)
 
 
-def _random_model(config: Any, trust_remote_code: bool, seed: int) -> Any:
-    with probe.seeded_on_one_thread(seed):
-        return probe.perturbed_model(config, trust_remote_code)
+def _random_model(config: PretrainedConfig, trust_remote_code: bool, seed: int) -> PreTrainedModel:
+    with packing.seeded_on_one_thread(seed):
+        return packing.perturbed_model(config, trust_remote_code)
 
 
 def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
     generator = np.random.default_rng(0)
     prefix = generator.integers(2, VOCABULARY // 2, _PREFIX).tolist()
-    rows: list[Any] = []
+    rows: list[dict[str, Any]] = []
     for number, lengths in enumerate(_LENGTHS):
         prompt, reply = (generator.integers(2, VOCABULARY // 2, length).astype(np.int32) for length in lengths)
         if len(prompt) > _PREFIX:
             prompt[:_PREFIX] = prefix
         example = example_class.from_reply(prompt, reply)
-        asked, worse = {"prompt_ids": prompt.tolist()}, [*reply[: number % 3].tolist(), *prefix[number:]]
-        by_kind = {
+        asked = {"prompt_ids": prompt.tolist()}
+        worse = [*reply[: number % 3].tolist(), *prefix[number:]]
+        by_kind: dict[str, dict[str, Any]] = {
             "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
             "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
             "unpaired_preferences": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},

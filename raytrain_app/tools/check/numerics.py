@@ -26,23 +26,26 @@ def check_kernels(worker: Worker) -> Iterator[Check]:
     """Checks the device's fast attention kernels; every rank calls it. `check_step` covers the portable ones."""
     for name, fault in worker.engine.kernel_faults().items():
         advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
-        yield Check.judged(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
+        yield Check.of(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
 
 
 def check_step(name: str, worker: Worker, advice: str) -> Check:
     """Compares a training step's loss and unclipped gradients with the reference. Every rank calls it."""
-    mesh, examples = worker.mesh, worker.spec.train
+    mesh = worker.mesh
+    examples = worker.spec.train
     assert examples is not None
     trained = [name for name, each in worker.engine.model.named_parameters() if each.requires_grad]
     adapters = _nonzero_adapters(worker, trained) if worker.job.model.lora else {}
     updater = Updater.of(worker)
     scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
     gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
-    adapters, gradients = (in_peft_layout(worker.engine.model, tensors) for tensors in (adapters, gradients))
+    adapters = in_peft_layout(worker.engine.model, adapters)
+    gradients = in_peft_layout(worker.engine.model, gradients)
     update = updater.step(scaled_loss, learning_rate=0.0)
 
     def compare() -> Check:
-        spec, precision = worker.spec, worker.execution.precision
+        spec = worker.spec
+        precision = worker.execution.precision
         model = reference.start_of(spec)
         if worker.job.model.lora:
             reference.add_adapters(model, worker.job.model.lora, adapters)
@@ -53,12 +56,11 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
         norm = _norm(expected.values())
         error = _relative_error(gradients, expected)
         # The norm comes from every rank's shards, so it also covers the replicas that were not gathered.
-        loss_error, norm_error = abs(update.loss / loss - 1), abs(update.grad_norm / norm - 1)
+        loss_error = abs(update.loss / loss - 1)
+        norm_error = abs(update.grad_norm / norm - 1)
         detail = f"loss {loss_error:.1e} and gradient {error:.1e} from the reference"
         if precision == "fp32":
-            is_near = all(
-                (gradients[name] - each).norm() <= 1e-4 * each.norm() + 1e-6 * norm for name, each in expected.items()
-            )
+            is_near = _is_each_near(gradients, expected, norm)
             ok = is_near and loss_error <= 1e-5 and norm_error <= 1e-5
         else:
             autocast_loss, autocast_gradients = reference.loss_and_gradients(spec, model, distinct, DTYPES[precision])
@@ -72,7 +74,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
         detail += f" ({', '.join(_features_used(worker))})"
         figures = {"loss_error": loss_error, "gradient_error": error, "norm_error": norm_error}
         json_safe = {key: value if math.isfinite(value) else None for key, value in figures.items()}
-        return Check.judged(name, ok, detail, advice, **json_safe)
+        return Check.of(name, ok, detail, advice, **json_safe)
 
     return on_rank_zero(compare, mesh.host_group)
 
@@ -91,6 +93,7 @@ def _nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
 
 
 def _features_used(worker: Worker) -> Iterator[str]:
+    """Returns the names of the features that the checked step has covered."""
     job = worker.job
     ran = {
         job.objective_settings.title: job.objective_settings.kind != "sft",
@@ -106,6 +109,13 @@ def _features_used(worker: Worker) -> Iterator[str]:
         "offload": job.parallel.offload,
     }
     return (name for name, has_run in ran.items() if has_run)
+
+
+def _is_each_near(actual: Tensors, expected: Tensors, total_norm: float) -> bool:
+    """Tells whether every gradient equals the expected one, up to fp32's rounding."""
+    return all(
+        (actual[name] - each).norm() <= 1e-4 * each.norm() + 1e-6 * total_norm for name, each in expected.items()
+    )
 
 
 def _norm(tensors: Iterable[torch.Tensor]) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers import logging
+from transformers import PretrainedConfig, PreTrainedModel, logging
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
@@ -23,7 +23,7 @@ from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.experts.verification import own_balancing_loss
 from raytrain_app.model.transforms.quantization.choice import scale_dtype_of
 from raytrain_app.model.transforms.quantization.library import bitsandbytes
-from raytrain_app.model.verify import packing as probe
+from raytrain_app.model.verify import packing
 from raytrain_app.objectives.outputs import TokenLoss
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
 from raytrain_app.parallel.context import ContextParallelGroup
@@ -32,7 +32,8 @@ from raytrain_app.training.spec import RunSpec
 _FP16_SCALE = 1024
 
 
-def load(files: Files, config: Any, trust_remote_code: bool) -> Any:
+def load(files: Files, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """Loads a model with plain `transformers`, in fp32 and with eager attention."""
     files.weight_paths()  # fetches them, if they are not on this node
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     if kind_of(config).head != "tokens":  # the base's own config has no labels, and no processor
@@ -51,7 +52,7 @@ def quiet_loading() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def quantize(model: Any, layers: Iterable[str], dtype: torch.dtype) -> None:
+def quantize(model: PreTrainedModel, layers: Iterable[str], dtype: torch.dtype) -> None:
     """Replaces each layer's weight by what bitsandbytes' own round trip through NF4 makes of it."""
     for layer in map(model.get_submodule, layers):
         if hasattr(layer, "weight"):
@@ -64,7 +65,7 @@ def quantize(model: Any, layers: Iterable[str], dtype: torch.dtype) -> None:
             weight.copy_(bitsandbytes().dequantize_4bit(codes, state))
 
 
-def add_adapters(model: Any, lora: LoraSection, weights: Mapping[str, torch.Tensor]) -> None:
+def add_adapters(model: PreTrainedModel, lora: LoraSection, weights: Mapping[str, torch.Tensor]) -> None:
     """Adds peft's own LoRA layers to the modules that `weights` names, and loads `weights` into them."""
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -81,9 +82,9 @@ def add_adapters(model: Any, lora: LoraSection, weights: Mapping[str, torch.Tens
 class PlainOutputs:
     """The `Outputs` of a plain model, for all of a step's examples."""
 
-    model: Any
+    model: PreTrainedModel
     examples: Sequence[Example]
-    teacher: Any = None
+    teacher: PreTrainedModel | None = None
     context_size: int = 1
 
     @property
@@ -110,13 +111,13 @@ class PlainOutputs:
     def teacher_logits(self) -> LogitsOfTargets:
         return self._target_logits(self.teacher).__getitem__
 
-    def _target_logits(self, model: Any) -> torch.Tensor:
+    def _target_logits(self, model: PreTrainedModel) -> torch.Tensor:
         """Returns [targets, vocabulary]."""
         own_logits = kind_of(model.config).own_logits
         return torch.cat([own_logits(model, each)[each.next_tokens() != IGNORED] for each in self.examples]).float()
 
 
-def start_of(spec: RunSpec) -> Any:
+def start_of(spec: RunSpec) -> PreTrainedModel:
     """Returns the model that the run starts from, without any adapter."""
     source = spec.source
     model = load(source.files, source.config(), source.trust_remote_code)
@@ -126,11 +127,13 @@ def start_of(spec: RunSpec) -> Any:
     return model
 
 
-def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.Tensor:
+def mean_loss(spec: RunSpec, model: PreTrainedModel, examples: Sequence[Example]) -> torch.Tensor:
     """Returns the loss of the job's objective, with every model that it needs run plainly."""
     objective = spec.objective
     kl_examples = objective.kl_examples(examples)
-    references, ratios, teacher = {}, np.zeros(0), None
+    references = {}
+    ratios = np.zeros(0)
+    teacher = None
     if spec.job.objective_settings.uses_reference:
         scored = [*examples, *kl_examples]
         references = dict(zip(map(key_of, scored), _log_probabilities(start_of(spec), scored).tolist(), strict=True))
@@ -143,17 +146,21 @@ def mean_loss(spec: RunSpec, model: Any, examples: Sequence[Example]) -> torch.T
 
 
 @torch.no_grad()
-def _log_probabilities(model: Any, examples: Sequence[Example]) -> np.ndarray:
+def _log_probabilities(model: PreTrainedModel, examples: Sequence[Example]) -> np.ndarray:
     return PlainOutputs(model, examples).token_log_probabilities().sum_by_example().numpy()
 
 
 def loss_and_gradients(
-    spec: RunSpec, model: Any, examples: Sequence[Example], autocast: torch.dtype | None = None
+    spec: RunSpec, model: PreTrainedModel, examples: Sequence[Example], autocast: torch.dtype | None = None
 ) -> tuple[float, dict[str, torch.Tensor]]:
+    """Returns the job's loss on the examples, and the gradient of each parameter that trains."""
     model.train(spec.job.model.batch_norm == "batch")
     scale = _FP16_SCALE if autocast == torch.float16 else 1
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss = mean_loss(spec, model, examples)
-        if coefficient := float(spec.job.train.balancing_loss):
-            loss = loss + coefficient * torch.stack([own_balancing_loss(model, each) for each in examples]).mean()
-    return loss.item(), {name: each / scale for name, each in probe.gradients_of(model, loss * scale).items()}
+        coefficient = spec.job.train.balancing_loss
+        if coefficient:
+            balancing_losses = torch.stack([own_balancing_loss(model, each) for each in examples])
+            loss = loss + coefficient * balancing_losses.mean()
+    gradients = packing.gradients_of(model, loss * scale)
+    return loss.item(), {name: each / scale for name, each in gradients.items()}

@@ -16,8 +16,8 @@ class Check:
     figures: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def judged(cls, name: str, ok: bool, detail: str, advice: str, **figures: Any) -> "Check":
-        """Keeps the advice only if the check failed."""
+    def of(cls, name: str, ok: bool, detail: str, advice: str, **figures: Any) -> "Check":
+        """Returns a check that keeps the advice only if it failed."""
         return cls(name, bool(ok), detail, None if ok else advice, figures)
 
     def __str__(self) -> str:

@@ -79,9 +79,14 @@ def _with_train(spec: RunSpec, **train: Any) -> RunSpec:
 
 
 def _describe_workers(worker: Worker) -> Check:
-    device, versions = worker.mesh.device, worker.spec.record.versions
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    kind = "XLA" if worker.execution.device == "xla" else kind
+    device = worker.mesh.device
+    versions = worker.spec.record.versions
+    if worker.execution.device == "xla":
+        kind = "XLA"
+    elif device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = "CPU"
     layout = worker.engine.describe().partition("),")[0] + ")"
     libraries = ", ".join(f"{name} {versions[name]}" for name in ("torch", "transformers"))
     detail = f"{layout} on {counted(len(set(worker.nodes)), 'node')}; {kind}; {libraries}"

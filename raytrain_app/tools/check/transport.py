@@ -23,7 +23,12 @@ def nccl_logging() -> AbstractContextManager[None]:
 
 
 def transports_in(log: str) -> set[str]:
-    return {kind.strip() + " with GPUDirect RDMA" * bool(direct) for kind, direct in _CHANNEL.findall(log)}
+    """Returns the names of the transports that NCCL's log mentions."""
+    names = set()
+    for kind, direct in _CHANNEL.findall(log):
+        suffix = " with GPUDirect RDMA" if direct else ""
+        names.add(kind.strip() + suffix)
+    return names
 
 
 def judged_transports(found: Iterable[str], workers: int) -> Check:

@@ -30,9 +30,10 @@ def check_resume(spec: RunSpec, host: Host) -> Check:
         steps = [event.metrics for event in quiet.events if isinstance(event, StepDone)]
         if len(steps) != STEPS - SAVED_STEP:
             return Check("resume", False, f"the checkpoint of step {SAVED_STEP} could not be used", STORAGE_ADVICE)
-        error = max(abs(step["loss"] / (loss or torch.nan) - 1) for step, loss in zip(steps, unbroken, strict=True))
+        ratios = [step["loss"] / (loss or torch.nan) for step, loss in zip(steps, unbroken, strict=True)]
+        error = max(abs(ratio - 1) for ratio in ratios)
         detail = f"after a save and a restart, losses are {error:.1e} from an unbroken run's"
-        return Check.judged("resume", error <= _tolerance(spec), detail, VERSIONS_ADVICE)
+        return Check.of("resume", error <= _tolerance(spec), detail, VERSIONS_ADVICE)
 
     run_training(spec, QuietHost(host))
     unbroken = on_rank_zero(rewind)
@@ -45,15 +46,17 @@ def check_export(spec: RunSpec) -> Check:
     """Checks the loss of the exported model. Call it after `check_resume`, which leaves a finished run."""
 
     def compare() -> Check:
-        result, source = spec.folder.result(), spec.source
+        result = spec.folder.result()
+        source = spec.source
         assert result and result.model and spec.train
         model = reference.load(find_files("storage", result.model), source.config(), source.trust_remote_code)
         with torch.no_grad():
             exported = reference.mean_loss(spec, model, spec.train.take_rows(range(DISTINCT_ROWS))).item()
-        start, end = result.metrics["initial_eval_loss"], result.metrics["eval_loss"]
+        start = result.metrics["initial_eval_loss"]
+        end = result.metrics["eval_loss"]
         ok = abs(exported - end) <= min(_tolerance(spec) * start, abs(start - end) / 4)
         detail = f"plain transformers gives it a loss of {exported:.4f}; training went from {start:.4f} to {end:.4f}"
-        return Check.judged("export", ok, detail, VERSIONS_ADVICE)
+        return Check.of("export", ok, detail, VERSIONS_ADVICE)
 
     return on_rank_zero(compare)
 

@@ -8,6 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.formats.forms import Pair
@@ -25,12 +28,12 @@ _IMAGE_HELP = "/image PATH adds an image to your next message."
 class _Streamer:
     """Prints a reply as `generate` makes it. The first call passes the prompt."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._tokens: list[int] | None = None
         self._printed = 0
 
-    def put(self, tokens: Any) -> None:
+    def put(self, tokens: Tensor) -> None:
         self._tokens = [] if self._tokens is None else [*self._tokens, *tokens.flatten().tolist()]
         self._print(self._text().rstrip("\ufffd"))  # a character's bytes may take several tokens
 
@@ -45,12 +48,13 @@ class _Streamer:
         self._printed = max(self._printed, len(text))
 
 
-def chat(generator: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+def chat(model: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
+    """Replies to each line of stdin, until it ends or the user types /exit."""
     if tools:
-        _refuse_unseen_tools(generator, tools)
-    has_history = generator.encoder.renderer is not None
+        _refuse_unseen_tools(model, tools)
+    has_history = model.encoder.renderer is not None
     print(_HELP if has_history else "The model has no chat template, so each line stands alone.", file=sys.stderr)
-    if generator.encoder.image_columns:
+    if model.encoder.image_columns:
         print(_IMAGE_HELP, file=sys.stderr)
     history: list[Message] = []
     images: list[ChatImage] = []
@@ -58,13 +62,14 @@ def chat(generator: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]]
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
-            history, images = [], []
+            history = []
+            images = []
             continue
         if line.startswith("/image "):
-            images += _read_image(generator, line.removeprefix("/image ").strip())
+            images += _read_image(model, line.removeprefix("/image ").strip())
             continue
         try:
-            history = _after_reply(generator, history, line, images, max_new_tokens, tools)
+            history = _after_reply(model, history, line, images, max_new_tokens, tools)
             images = []
         except BadRow as error:
             print(printable(f"There is no reply: {error} To start again, type /clear."), file=sys.stderr)
@@ -74,8 +79,8 @@ def chat(generator: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]]
             print("\nThat exchange is left out of the conversation.", file=sys.stderr)
 
 
-def _refuse_unseen_tools(generator: LocalModel, tools: list[dict[str, Any]]) -> None:
-    renderer = generator.encoder.renderer
+def _refuse_unseen_tools(model: LocalModel, tools: list[dict[str, Any]]) -> None:
+    renderer = model.encoder.renderer
     if renderer is None:
         raise JobError(
             "--tools: the model has no chat template, so it would never see them; leave them out, or train it with "
@@ -87,9 +92,9 @@ def _refuse_unseen_tools(generator: LocalModel, tools: list[dict[str, Any]]) -> 
         raise JobError(f"--tools: {error}") from None
 
 
-def _read_image(generator: LocalModel, path: str) -> list[ChatImage]:
+def _read_image(model: LocalModel, path: str) -> list[ChatImage]:
     """Returns the image, or nothing after saying what is wrong. A terminal may quote a file that is dropped on it."""
-    encoder = generator.encoder
+    encoder = model.encoder
     try:
         if not isinstance(encoder, ImageChatRows):
             raise BadRow("this run reads no images; if its model has a vision tower, add model.vision=frozen.")
@@ -100,7 +105,7 @@ def _read_image(generator: LocalModel, path: str) -> list[ChatImage]:
 
 
 def _after_reply(
-    generator: LocalModel,
+    model: LocalModel,
     history: list[Message],
     line: str,
     images: list[ChatImage],
@@ -108,18 +113,18 @@ def _after_reply(
     tools: list[dict[str, Any]] | None,
 ) -> list[Message]:
     """Streams the reply to a line, and returns the conversation with both."""
-    form, content = generator.questions.read_message(line)
-    if not isinstance(content, Pair) or generator.encoder.renderer is None:
-        generator.reply(form, content, max_new_tokens, _Streamer(generator.tokenizer))
+    form, content = model.questions.read_message(line)
+    if not isinstance(content, Pair) or model.encoder.renderer is None:
+        model.reply(form, content, max_new_tokens, _Streamer(model.tokenizer))
         return []
-    said: Message = {"role": "user", "content": content.prompt}
+    message: Message = {"role": "user", "content": content.prompt}
     if images:
-        said |= {"content": IMAGE_MARK * len(images) + content.prompt, IMAGES: images}
+        message |= {"content": IMAGE_MARK * len(images) + content.prompt, IMAGES: images}
     if line.startswith("/tool "):
-        said = {"role": "tool", "content": line.removeprefix("/tool ")}
-    conversation = Chat([*history, said], tools).with_system(content.system)
-    reply = generator.reply(form, conversation, max_new_tokens, _Streamer(generator.tokenizer))
-    return [*history, said, _as_message(reply)]
+        message = {"role": "tool", "content": line.removeprefix("/tool ")}
+    conversation = Chat([*history, message], tools).with_system(content.system)
+    reply = model.reply(form, conversation, max_new_tokens, _Streamer(model.tokenizer))
+    return [*history, message, _as_message(reply)]
 
 
 def _as_message(reply: Parsed) -> Message:
@@ -140,5 +145,6 @@ def _lines() -> Iterator[str]:
         import_module("readline")  # gives `input` line editing and a history
     with suppress(EOFError):
         while True:
-            if line := input("> ").strip():
+            line = input("> ").strip()
+            if line:
                 yield line

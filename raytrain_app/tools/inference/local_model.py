@@ -31,6 +31,8 @@ _LOCATIONS = ("model.path", "model.init_from")
 
 
 class LocalModel:
+    """A finished run's model, or with `base` the model that the run started from, loaded in this process."""
+
     def __init__(self, run: FinishedRun, base: bool = False, overrides: Iterable[str] = ()) -> None:
         objective = run.job.objective_settings
         if not objective.generates:
@@ -44,19 +46,24 @@ class LocalModel:
         recorded = Recorded.start_of(run.record, run.job.model) if base else Recorded(run.record.tokenisation)
         source, self.tokenizer = source_of(job, recorded=recorded)
         self._config = source.config()
-        self.encoder = kind_of(self._config).rows(self.job.data, source.vocabulary(self.tokenizer), run.started)
+        vocabulary = source.vocabulary(self.tokenizer)
+        self.encoder = kind_of(self._config).rows(self.job.data, vocabulary, run.started)
         self.questions = Questions(self.job.data, run.form)
         self._parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
         stop_ids = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        precision = "fp32"
-        if self._device.type == "cuda":
-            hardware = Hardware("", 1, "cuda", has_fast_bf16(self._device))
-            precision = choose_precision(self.job.train.precision, self._config, [hardware])
-            refuse_overflowing_precision(precision, self._config)
-        model = load_for_inference(source, tuning_method_for(job, source), DTYPES[precision], self._device)
+        dtype = DTYPES[self._precision()]
+        model = load_for_inference(source, tuning_method_for(job, source), dtype, self._device)
         self._generator = LocalGenerator(model, self._config, self._device, stop_ids, self.job.seed)
         self._replies = 0
+
+    def _precision(self) -> str:
+        if self._device.type != "cuda":
+            return "fp32"
+        hardware = Hardware("", 1, "cuda", has_fast_bf16(self._device))
+        precision = choose_precision(self.job.train.precision, self._config, [hardware])
+        refuse_overflowing_precision(precision, self._config)
+        return precision
 
     def answer(self, text: str, max_new_tokens: int) -> str:
         return self.reply_to_line(text, max_new_tokens)[1].answer
@@ -66,11 +73,11 @@ class LocalModel:
         row = self._row_in(text)
         try:
             form, content = self.questions.read_text(text) if row is None else self.questions.read(row)
-            return row or {"prompt": text}, self.reply(
-                form, self.encoder.with_images(content, row or {}), max_new_tokens
-            )
+            content = self.encoder.with_images(content, row or {})
+            reply = self.reply(form, content, max_new_tokens)
         except BadRow as error:
             raise JobError(f"PROMPT: {error}") from None
+        return row or {"prompt": text}, reply
 
     def reply(self, form: str, content: Content, max_new_tokens: int, streamer: Any = None) -> Parsed:
         prompt = self.encoder.prompt(form, content)

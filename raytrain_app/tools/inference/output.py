@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from raytrain_app.data.rows import Number, is_null
+from raytrain_app.storage.upload import BinaryWriter
 
 Rows = Callable[[], Iterable[dict[str, Any]]]  # reads the rows from their start, each time that it is called
 
@@ -34,12 +35,12 @@ def _batches(rows: Rows) -> Iterator[list[dict[str, Any]]]:
         yield batch
 
 
-def write_jsonl(rows: Rows, stream: Any) -> None:
+def write_jsonl(rows: Rows, stream: BinaryWriter) -> None:
     for batch in _batches(rows):
         stream.write(_encoded("".join(f"{as_json(row)}\n" for row in batch)))
 
 
-def write_csv(rows: Rows, stream: Any) -> None:
+def write_csv(rows: Rows, stream: BinaryWriter) -> None:
     def write(lines: Iterable[Iterable[Any]]) -> None:
         text = io.StringIO()
         csv.writer(text).writerows(map(_cell, line) for line in lines)
@@ -55,10 +56,19 @@ def _cell(value: Any) -> str:
     """Returns a cell's text. An apostrophe keeps a spreadsheet from running text that looks like a formula."""
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) else value
-    return "" if is_null(value) else value.text if isinstance(value, Number) else as_json(value)
+    if is_null(value):
+        return ""
+    return value.text if isinstance(value, Number) else as_json(value)
 
 
-def write_parquet(rows: Rows, stream: Any) -> None:
+def _as_text(value: Any) -> bytes | None:
+    """Returns a value of a Parquet column whose values have no type in common."""
+    if value is None:
+        return None
+    return _encoded(value if isinstance(value, str) else as_json(value))
+
+
+def write_parquet(rows: Rows, stream: BinaryWriter) -> None:
     types = _column_types(rows)
     schema = pa.schema({name: pa.string() if kind is None else kind for name, kind in types.items()})
 
@@ -66,7 +76,7 @@ def write_parquet(rows: Rows, stream: Any) -> None:
         values = [row.get(name) for row in batch]
         if types[name] is not None:
             return values
-        return [None if v is None else _encoded(v if isinstance(v, str) else as_json(v)) for v in values]
+        return [_as_text(value) for value in values]
 
     with parquet.ParquetWriter(pa.PythonFile(_Unclosed(stream), "w"), schema) as writer:
         for batch in _batches(rows):
@@ -81,7 +91,8 @@ def _column_types(rows: Rows) -> dict[str, pa.DataType | None]:
             if types.setdefault(name, pa.null()) is None:
                 continue
             try:
-                both = [pa.schema({name: kind}) for kind in (types[name], pa.array([r.get(name) for r in batch]).type)]
+                batch_type = pa.array([row.get(name) for row in batch]).type
+                both = [pa.schema({name: types[name]}), pa.schema({name: batch_type})]
                 types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
             except (pa.ArrowException, OverflowError, UnicodeError):
                 types[name] = None
@@ -89,9 +100,9 @@ def _column_types(rows: Rows) -> dict[str, pa.DataType | None]:
 
 
 class _Unclosed(io.RawIOBase):
-    """Gives pyarrow a file to write, and leaves closing it to its owner."""
+    """Gives pyarrow a stream to write to, and leaves closing the stream to its owner."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: BinaryWriter) -> None:
         self._stream = stream
 
     def writable(self) -> bool:
@@ -102,4 +113,8 @@ class _Unclosed(io.RawIOBase):
         return len(content)
 
 
-WRITERS: dict[str, Callable[[Rows, Any], None]] = {".jsonl": write_jsonl, ".csv": write_csv, ".parquet": write_parquet}
+WRITERS: dict[str, Callable[[Rows, BinaryWriter], None]] = {
+    ".jsonl": write_jsonl,
+    ".csv": write_csv,
+    ".parquet": write_parquet,
+}

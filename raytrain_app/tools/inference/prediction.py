@@ -17,12 +17,12 @@ from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, RunError, counted, either
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.objectives.base import objective_for
-from raytrain_app.prepare.data import Inputs, chunk_encoder
+from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
-from raytrain_app.reporting.events import Notice, Report, Tokenised
+from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
 from raytrain_app.runs import ownership
 from raytrain_app.runs.folder import Record
@@ -38,7 +38,7 @@ _KEY = "INPUT"
 
 
 @dataclass(frozen=True)
-class Input:
+class PredictionInput:
     """The rows to predict, and how they are read."""
 
     sources: Sources
@@ -54,7 +54,7 @@ class Input:
 class PreparedPrediction:
     spec: RunSpec
     parts: Parts
-    input: Input
+    input: PredictionInput
     content: str  # the fingerprint of the input's files
 
     @property
@@ -74,10 +74,11 @@ def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
 def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
+    """Tokenises the rows' prompts, and finds the parts that an earlier command has predicted."""
     check_backend(job)
     objective = objective_for(job)
     forms = objective.input_forms(run.form)
-    given = Input(
+    given = PredictionInput(
         sources,
         [forms.with_images_of(each) for each in listed(sources)],
         job.objective_settings.wanted_columns(job.data),
@@ -93,35 +94,41 @@ def prepare_prediction(
             yield from ((row, given.forms[0]) for row in data.rows())
 
     model = open_model(job, input_rows, recorded=Recorded(run.record.tokenisation), needs_frozen_model=False)
-    job, source = model.job, model.source
+    job = model.job
+    source = model.source
     if model.tokenizer is None and source.kind.reads_tokens:
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
 
     storage = run.folder.path.parent
     chunks = chunk_encoder(job, source.config(), model.vocabulary, run.started)
     chunks = replace(chunks, encode_row=objective.encode_input)
-    preparer = Preparer(chunks, storage, parallel_map, lambda *state: report(Tokenised(*state)), given.open)
+    preparer = Preparer(chunks, storage, parallel_map, progress_reporter(report), given.open)
     prepared = preparer.prepare(_KEY, sources)
     rows = sum(prepared.examples.rows_by_source())
     report(Notice(f"Predicting {counted(rows, 'row')}"))
     for line in data_warnings(prepared.stats):
         report(Notice(f"  {line}"))
 
-    learned = run.exported("generation_config.json").get("eos_token_id") if objective.settings.generates else None
-    stop_ids, reply_format = tuple(source.stop_ids(learned)), chunks.encoder.reply_format
+    learned = None
+    if objective.settings.generates:
+        learned = run.exported("generation_config.json").get("eos_token_id")
+    stop_ids = tuple(source.stop_ids(learned))
+    reply_format = chunks.encoder.reply_format
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
     record = Record(run.started.isoformat(), {}, library_versions())
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
     parts = Parts(storage / FOLDER / _identity(spec, prepared), rows, job.eval.batch_size)
     with storage_errors(storage):
-        if done := parts.prompts - sum(map(len, parts.missing())):
+        done = parts.prompts - sum(map(len, parts.missing()))
+        if done:
             report(Notice(f"Continuing after the {counted(done, 'row')} that an earlier command predicted"))
     return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint)
 
 
 def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
     """Writes each input row with its prediction. Returns the number of rows."""
-    parts, (data, _) = prepared.parts, prepared.input.open()
+    parts = prepared.parts
+    data, _ = prepared.input.open()
     if data.fingerprint != prepared.content:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
     with storage_errors(parts.folder):
@@ -165,7 +172,8 @@ def delete_unneeded_files(prepared: PreparedPrediction) -> None:
 
 def _identity(spec: RunSpec, prepared: Prepared) -> str:
     """Hashes all that the predictions depend on, so that parts are only reused for the same predictions."""
-    job, source = spec.job, spec.source
+    job = spec.job
+    source = spec.source
     model = [source.files.fingerprint, source.adapter and source.adapter.fingerprint, source.settings, spec.stop_ids]
     settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
     everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]

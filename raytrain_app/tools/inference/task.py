@@ -58,6 +58,8 @@ class Parts:
 
 @dataclass(frozen=True)
 class PredictionTask:
+    """Predicts the missing parts. Every worker calls it, and rank 0 writes the parts."""
+
     parts: Parts
     chooses_resharding: bool  # whether the user left `parallel.reshard` open
 
@@ -65,7 +67,9 @@ class PredictionTask:
     def __call__(self, spec: RunSpec, host: Host) -> None:
         if self.chooses_resharding and fits_every_worker(spec.source, _BYTES_TO_STAY_GATHERED, host.device, host.node):
             spec = replace(spec, job=spec.job.derived(parallel={"reshard": False}))
-        worker, parts, examples = start_worker(spec, host), self.parts, spec.eval
+        worker = start_worker(spec, host)
+        parts = self.parts
+        examples = spec.eval
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
         model = _ModelOnWorkers(worker, parts.size)
@@ -74,14 +78,14 @@ class PredictionTask:
             missing = on_rank_zero(parts.missing)
             done = parts.prompts - sum(map(len, missing))
             for start in range(0, len(missing), worker.mesh.workers):
-                some = missing[start : start + worker.mesh.workers]
-                numbers = [number for part in some for number in part]
+                group = missing[start : start + worker.mesh.workers]
+                numbers = [number for part in group for number in part]
                 with worker.watched():
-                    columns = spec.objective.predict(
-                        model, {number: examples.take_rows([number]) for number in numbers}
-                    )
-                for part in some if worker.is_rank_zero else ():
-                    parts.write(part, [(int(rows[n]), finite(columns[n])) for n in part])
+                    by_number = {number: examples.take_rows([number]) for number in numbers}
+                    columns = spec.objective.predict(model, by_number)
+                if worker.is_rank_zero:
+                    for part in group:
+                        parts.write(part, [(int(rows[number]), finite(columns[number])) for number in part])
                 done += len(numbers)
                 worker.report(Predicted(done, parts.prompts))
 
