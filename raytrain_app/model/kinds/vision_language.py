@@ -22,7 +22,6 @@ from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.images import READING
-from raytrain_app.model.images.batch_norm import freeze_statistics
 from raytrain_app.model.images.pixels import Pixels, Tensors
 from raytrain_app.model.images.processor import TYPE_IDS, Processor
 from raytrain_app.model.images.trial import noise_png, with_an_image
@@ -35,6 +34,7 @@ from raytrain_app.model.packed.attention.spans import Span
 from raytrain_app.model.packed.micro_batch import MicroBatch
 from raytrain_app.model.packed.unpacked import UnpackedCollator
 from raytrain_app.model.parts import parameters_of_function
+from raytrain_app.model.transforms.batch_norm import freeze_statistics
 from raytrain_app.model.verify.narrowing import VOCABULARY
 
 

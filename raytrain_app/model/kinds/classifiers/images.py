@@ -14,7 +14,6 @@ from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
 from raytrain_app.data.tokenize.class_rows import ImageClassRows
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.images.batch_norm import batch_norm_layers, freeze_statistics
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.kinds.backbones import is_built_for
@@ -24,6 +23,7 @@ from raytrain_app.model.kinds.classifiers.root import ClassifierWithLoss
 from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.transforms.batch_norm import batch_norm_layers, freeze_statistics
 from raytrain_app.parallel.slices import Slices
 
 

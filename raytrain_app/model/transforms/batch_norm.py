@@ -52,7 +52,7 @@ def update_running_statistics(layer: Any, mean: Tensor, unbiased_variance: Tenso
 
 
 class StepStatistics:
-    """Makes a model's layers normalise over all workers' images, of which each worker has one micro-batch.
+    """Makes a model's layers normalise over all workers' examples, of which each worker has one micro-batch.
 
     The running statistics change only in `commit`, so neither recomputation nor a skipped step affects them.
     """
@@ -70,7 +70,7 @@ class StepStatistics:
             update_running_statistics(layer, *statistics)
 
     def summed(self, local: Tensor) -> Tensor:
-        """Sums a tensor over the workers that have images."""
+        """Sums a tensor over the workers that have examples."""
         total = local * self.has_examples
         with self._waiting():
             dist.all_reduce(total)
