@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -30,7 +31,7 @@ _ALL = slice(None)
 class StoredWeight:
     """The checkpoint tensors behind some parameters: one for one, or several through a converter."""
 
-    converter: Any | None
+    converter: WeightConverter | None
     keys: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by the pattern they match
     names: list[str] = field(default_factory=list)
 
@@ -52,7 +53,9 @@ class StoredWeight:
         stacks = isinstance(first, MergeModulelist) and first.dim == 0
         return stacks and all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in rest)
 
-    def convert(self, config: Any, read: Callable[[str], Any], members: slice = _ALL) -> dict[str, torch.Tensor]:
+    def convert(
+        self, config: PretrainedConfig, read: Callable[[str], torch.Tensor], members: slice = _ALL
+    ) -> dict[str, torch.Tensor]:
         """Reads the checkpoint's tensors, and returns them as the model's parameters."""
         if self.converter is None:
             return {self.names[0]: read(self.first_key)}
@@ -63,7 +66,7 @@ class StoredWeight:
         converted = converter.convert(self.names[0], config=config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
-    def revert(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def revert(self, model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Returns the model's parameters in the checkpoint's own layout, under its own keys."""
         if self.converter is None:
             return dict.fromkeys(self.all_keys, tensors[self.names[0]])
@@ -75,12 +78,12 @@ class StoredWeight:
         return {stored_key: reverted[key] for stored_key, key in keys}
 
 
-def keys_read_by(model: Any, keys: Iterable[str]) -> set[str]:
+def keys_read_by(model: PreTrainedModel, keys: Iterable[str]) -> set[str]:
     """Returns the checkpoint keys that `model` has a place for."""
     return {key for origin in match_keys(model, keys).values() for key in origin.all_keys}
 
 
-def match_keys(model: Any, keys: Iterable[str]) -> dict[str, StoredWeight]:
+def match_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, StoredWeight]:
     """Groups checkpoint keys by the first parameter or buffer that they fill."""
     state, prefix = model.state_dict(), model.base_model_prefix
     transforms = get_model_conversion_mapping(model)
@@ -97,7 +100,7 @@ def match_keys(model: Any, keys: Iterable[str]) -> dict[str, StoredWeight]:
     return found
 
 
-def computed_parameters(model: Any, stored: Collection[str]) -> dict[str, torch.Tensor]:
+def computed_parameters(model: PreTrainedModel, stored: Collection[str]) -> dict[str, torch.Tensor]:
     """Returns the frozen parameters that a checkpoint may leave out, such as Marian's sinusoidal positions.
 
     `transformers` has no public way to initialise one module, so this calls the method that `from_pretrained` does.
@@ -113,7 +116,7 @@ def computed_parameters(model: Any, stored: Collection[str]) -> dict[str, torch.
     return computed
 
 
-def modules_kept_in_fp32(model: Any) -> set[str]:
+def modules_kept_in_fp32(model: PreTrainedModel) -> set[str]:
     """Returns the last names of the modules that `transformers` never quantises, such as T5's `wo`."""
     return set(model._keep_in_fp32_modules or ())
 
@@ -125,7 +128,7 @@ def is_skipped_in_4bit(name: str, patterns: list[str]) -> bool:
     return not should_convert_module(name, patterns)
 
 
-def is_refused_by_peft(model: Any, layer: str) -> bool:
+def is_refused_by_peft(model: PreTrainedModel, layer: str) -> bool:
     """Tells whether peft refuses an adapter on this layer, as it does where Mamba's fused kernel would bypass it."""
     from peft import LoraConfig
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
@@ -145,11 +148,11 @@ def gated(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts.act_fn(gate) * up
 
 
-def attention_of(model: Any) -> str:
+def attention_of(model: PreTrainedModel) -> str:
     return model.config._attn_implementation
 
 
-def set_attention(model: Any, name: str) -> None:
+def set_attention(model: PreTrainedModel, name: str) -> None:
     """Sets the attention of T5's two stacks too, whose own copies of the config transformers 5.17 leaves alone."""
     model.set_attn_implementation(kind_of(model.config).attention_setting(name))
     for part in model.base_model.children():

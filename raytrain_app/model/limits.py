@@ -1,7 +1,9 @@
 """The longest example that a model can take."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from transformers import PretrainedConfig
 
 from raytrain_app.model.kinds import kind_of
 
@@ -17,7 +19,7 @@ class PositionLimit:
     why: str
 
 
-def position_limit(config: Any) -> PositionLimit:
+def position_limit(config: PretrainedConfig) -> PositionLimit:
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or 0
     rope = getattr(config, "rope_parameters", None) or {}

@@ -29,13 +29,13 @@ HAS_VARLEN_ATTENTION = "window_size" in _VARLEN_OPTIONS
 _SHARDS_INTEGERS = torch.__version__ >= "2.13"
 
 
-def all_gather(output: torch.Tensor, local: torch.Tensor, group: Any = None) -> None:
+def all_gather(output: torch.Tensor, local: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
     """All-gathers into one tensor. torch 2.13 renames this collective and the next, and deprecates the old names."""
     collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     collective(output, local, group=group)
 
 
-def reduce_scatter(output: torch.Tensor, whole: torch.Tensor, group: Any = None) -> None:
+def reduce_scatter(output: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
     collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     collective(output, whole, group=group)
 

@@ -30,7 +30,9 @@ class _RepeatRows(torch.autograd.Function):
         return total.index_add_(0, index, upstream.float()).to(upstream.dtype), None
 
 
-def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Any, waiting: Waiting) -> Tensor:
+def all_to_all(
+    rows: Tensor, sent: Sequence[int], received: Sequence[int], group: dist.ProcessGroup, waiting: Waiting
+) -> Tensor:
     """Sends the next `sent[i]` rows to rank i of the group, and returns the rows received, in the order of the ranks.
 
     Every rank has to use the result, even an empty one, or it would miss the backward pass's all-to-all.
@@ -40,7 +42,9 @@ def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int], group
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any, waiting: Waiting) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, waiting: Waiting
+    ) -> Tensor:
         ctx.way_back = (received, sent, group, waiting)
         return _exchanged(rows, sent, received, group, waiting)
 
@@ -49,7 +53,9 @@ class _AllToAll(torch.autograd.Function):
         return _exchanged(upstream, *ctx.way_back), None, None, None, None
 
 
-def _exchanged(rows: Tensor, sent: list[int], received: list[int], group: Any, waiting: Waiting) -> Tensor:
+def _exchanged(
+    rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup, waiting: Waiting
+) -> Tensor:
     output = rows.new_empty(sum(received), *rows.shape[1:])
     with waiting():
         dist.all_to_all_single(output, rows.contiguous(), received, sent, group)

@@ -82,14 +82,14 @@ class Mesh:
         return gathered.view(self.workers, -1)
 
 
-def all_gather_objects(local: T, group: Any = None) -> list[T]:
+def all_gather_objects(local: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Returns every rank's object, on every rank. Every rank must call it."""
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, local, group)
     return gathered
 
 
-def on_rank_zero(function: Callable[[], T], group: Any = None) -> T:
+def on_rank_zero(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Runs `function` on rank 0, and returns its result or raises its error on every rank. Every rank must call it."""
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:

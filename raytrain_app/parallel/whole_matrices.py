@@ -44,7 +44,7 @@ def map_whole_matrices(
                 take(index, result.view(shape))
 
 
-def _mapped(function: MatrixFunction, batch: Sequence[Any], dtype: torch.dtype, group: Any) -> Tensor:
+def _mapped(function: MatrixFunction, batch: Sequence[Any], dtype: torch.dtype, group: dist.ProcessGroup) -> Tensor:
     """Returns this rank's shards of the results, flat and in order. Rank i of the group computes the i-th matrix."""
     local = [local_shard(tensor).to(tensor.device_mesh.device_type, dtype) for tensor in batch]
     if batch[0].ndim > 2:  # a shard of the experts holds whole matrices

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers as tf
+from transformers import PretrainedConfig
 
 from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.compat import without_video
@@ -34,11 +35,11 @@ class Processor:
     token_id: int  # of the token that holds an image's features, or -1 for an image classifier
 
     @classmethod
-    def of(cls, config: Any) -> "Processor":
+    def of(cls, config: PretrainedConfig) -> "Processor":
         folder, small, *rest = getattr(config, READING)
         return cls(Files(folder, tuple(small), (), ""), *rest)
 
-    def mark(self, config: Any) -> None:
+    def mark(self, config: PretrainedConfig) -> None:
         own = [self.changes, self.trust_remote_code, self.token_id]
         setattr(config, READING, [str(self.files.folder()), list(self.files.small), *own])
 

@@ -2,9 +2,9 @@
 
 import io
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from transformers import PretrainedConfig
 
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.images.decoding import decode
@@ -19,7 +19,7 @@ def noise_png(width: int, height: int, seed: int = 0) -> bytes:
     return file.getvalue()
 
 
-def with_an_image(config: Any, example: Example, content: bytes) -> Example:
+def with_an_image(config: PretrainedConfig, example: Example, content: bytes) -> Example:
     """Puts an image after the example's first token. Whatever the processor adds around it becomes that token too."""
     processor, tokens = Processor.of(config), example.input_ids
     is_image = np.array(processor.expansion(decode(content))) == processor.token_id

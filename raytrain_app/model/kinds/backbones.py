@@ -1,7 +1,5 @@
 """Tells what a base model is, whatever head it has or will be given."""
 
-from typing import Any
-
 from transformers import (
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -26,15 +24,15 @@ def backbone_of(config: PretrainedConfig) -> str:
     return ENCODER if is_an_encoder(config) and not getattr(config, "causal", False) else DECODER  # XLM may be either
 
 
-def is_built_for(config: Any, task: str) -> bool:
+def is_built_for(config: PretrainedConfig, task: str) -> bool:
     return any(f"For{task}" in name for name in config.architectures or ())
 
 
-def is_an_encoder(config: Any) -> bool:
+def is_an_encoder(config: PretrainedConfig) -> bool:
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
-def has_vision_tower(config: Any) -> bool:
+def has_vision_tower(config: PretrainedConfig) -> bool:
     """Tells whether this is a language model that can also be shown images."""
     has_parts = {"text_config", "vision_config"} <= set(config.sub_configs) and not config.is_encoder_decoder
     return has_parts and getattr(config, "image_token_id", None) is not None

@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PretrainedConfig,
+    PreTrainedModel,
 )
 
 from raytrain_app.data.batching.packing import Pack
@@ -55,14 +56,14 @@ class Causal(ModelKind):
     def matches(self, config: PretrainedConfig) -> bool:
         return True
 
-    def auto_class(self, config: Any) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> Any:
         has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         if has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not _has_optional_images(config):
             return AutoModelForCausalLM
         return AutoModelForImageTextToText  # this decoder comes only with its vision tower
 
     @torch.no_grad()
-    def check_masking(self, model: Any, tokens: torch.Tensor) -> None:
+    def check_masking(self, model: PreTrainedModel, tokens: torch.Tensor) -> None:
         half = tokens.shape[1] // 2
         changed = torch.cat([tokens[:, :half], tokens[:, half:] + 1], dim=1)
         first, second = (model(input_ids=row, use_cache=False).logits[0, :half] for row in (tokens, changed))
@@ -73,7 +74,7 @@ class Causal(ModelKind):
             )
 
 
-def _has_optional_images(config: Any) -> bool:
+def _has_optional_images(config: PretrainedConfig) -> bool:
     """Tells whether this is a vision-language model that also runs on text alone. BLIP-2, for example, does not."""
     if "text_config" not in config.sub_configs or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False

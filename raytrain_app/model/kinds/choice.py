@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import IMAGE_MODEL, IMAGES, TEXT, VISION_LANGUAGE, Combination
@@ -21,7 +22,9 @@ from raytrain_app.model.load.source import ModelSource, resolve_source, starting
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
 
 
-def source_of(job: Job, weights: bool = True, recorded: Recorded = NEW_RUN) -> tuple[ModelSource, Any | None]:
+def source_of(
+    job: Job, weights: bool = True, recorded: Recorded = NEW_RUN
+) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     """Returns `resolve_source` of the job's model, as the kind that the job trains."""
     source, tokenizer = as_kind_of_job(job, *resolve_source(job.model, weights, recorded))
     if job.model.weights == "random":
@@ -29,7 +32,9 @@ def source_of(job: Job, weights: bool = True, recorded: Recorded = NEW_RUN) -> t
     return source, tokenizer
 
 
-def as_kind_of_job(job: Job, base: ModelSource, tokenizer: Any | None) -> tuple[ModelSource, Any | None]:
+def as_kind_of_job(
+    job: Job, base: ModelSource, tokenizer: PreTrainedTokenizerBase | None
+) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     """Returns the source with its head and its processor. Raises `JobError` if the combination is not supported."""
     if job.objective_settings.generates:
         _refuse_other_heads(job, base)

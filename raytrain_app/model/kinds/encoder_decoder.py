@@ -55,7 +55,7 @@ class EncoderDecoder(ModelKind):
     def matches(self, config: PretrainedConfig) -> bool:
         return config.is_encoder_decoder
 
-    def auto_class(self, config: Any) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> Any:
         return AutoModelForSeq2SeqLM
 
     def prompt_positions(self, prompt_tokens: int) -> int:

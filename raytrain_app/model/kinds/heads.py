@@ -4,7 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+from transformers import (
+    MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    PretrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from raytrain_app.config.support import IMAGE_MODEL
 from raytrain_app.errors import JobError
@@ -14,7 +19,7 @@ from raytrain_app.runs.migrations.rules import lends_a_pad_token
 _NAMES_A_PAD = re.compile(r"(?<![a-z])pad(?![a-z])", re.IGNORECASE)  # as in Llama 3's <|finetune_right_pad_id|>
 
 
-def pad_id_for_head(tokenizer: Any | None, tokenisation: int) -> int | None:
+def pad_id_for_head(tokenizer: PreTrainedTokenizerBase | None, tokenisation: int) -> int | None:
     """Returns the token that pads a reward model's or a classifier's batches.
 
     `transformers` scores the last token that is no pad. So a tokenizer that has none, such as GPT-2's, lends a token
@@ -28,12 +33,14 @@ def pad_id_for_head(tokenizer: Any | None, tokenisation: int) -> int | None:
     return next((token_id for token_id in candidates if token_id is not None), None)
 
 
-def as_reward_model(settings: Mapping[str, Any], config: Any, pad_id: int | None) -> dict[str, Any]:
+def as_reward_model(settings: Mapping[str, Any], config: PretrainedConfig, pad_id: int | None) -> dict[str, Any]:
     """Returns the config.json of a reward model on this language model."""
     return _as_sequence_classifier(settings, config, pad_id, "reward model") | _with_labels(["reward"])
 
 
-def as_classifier(settings: Mapping[str, Any], config: Any, pad_id: int | None, names: Sequence[str]) -> dict[str, Any]:
+def as_classifier(
+    settings: Mapping[str, Any], config: PretrainedConfig, pad_id: int | None, names: Sequence[str]
+) -> dict[str, Any]:
     """Returns the config.json of a classifier on this model, of images if the model reads no text."""
     labels = _with_labels(names) | {"problem_type": "single_label_classification"}
     if backbone_of(config) != IMAGE_MODEL:
@@ -46,7 +53,9 @@ def as_classifier(settings: Mapping[str, Any], config: Any, pad_id: int | None, 
     return _built_as(settings, classes[0] if isinstance(classes, tuple) else classes) | labels
 
 
-def _as_sequence_classifier(settings: Mapping[str, Any], config: Any, pad_id: int | None, what: str) -> dict[str, Any]:
+def _as_sequence_classifier(
+    settings: Mapping[str, Any], config: PretrainedConfig, pad_id: int | None, what: str
+) -> dict[str, Any]:
     """Also gives the model a pad token, without which `transformers` can't run a decoder's head on batches."""
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise JobError(

@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedModel
 
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.kinds import kind_of, output_layer
@@ -20,7 +19,7 @@ from raytrain_app.model.load.source import ModelSource
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
 
 
-def text_modules(model: Any) -> set[str]:
+def text_modules(model: PreTrainedModel) -> set[str]:
     """Returns the names of the modules that are not part of a tower or its projector."""
     if not kind_of(model.config).reads_tokens:
         return {name for name, _ in model.named_modules()}
@@ -33,7 +32,7 @@ def text_modules(model: Any) -> set[str]:
     return {name for name, module in model.named_modules() if module in inside and not _TOWER.search(name)}
 
 
-def tower_parameters(model: Any) -> set[nn.Parameter]:
+def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     """Returns the parameters of the towers and their projectors."""
     modules = map(model.get_submodule, text_modules(model))
     return set(model.parameters()) - {parameter for module in modules for parameter in module.parameters(recurse=False)}
@@ -46,7 +45,7 @@ class WholeModel:
     For some families, such as Qwen3.5, `transformers` builds the language model alone, under shorter names.
     """
 
-    model: Any  # on the meta device
+    model: PreTrainedModel  # on the meta device
     prefixes: Mapping[str, str] = field(default_factory=dict)  # from the trained model's names to this one's
 
     def outer_name(self, name: str) -> str:
@@ -80,7 +79,7 @@ def _whole_model(files: Files, settings: str, trust_remote_code: bool, processor
     return WholeModel(whole, dict(zip(_body_and_head(trained), _body_and_head(whole), strict=True)))
 
 
-def _body_and_head(model: Any) -> tuple[str, str]:
+def _body_and_head(model: PreTrainedModel) -> tuple[str, str]:
     names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
 

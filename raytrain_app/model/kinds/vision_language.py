@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForImageTextToText,
@@ -38,7 +39,7 @@ from raytrain_app.model.transforms.batch_norm import freeze_statistics
 from raytrain_app.model.verify.narrowing import VOCABULARY
 
 
-def own_image_inputs(config: Any, images: Sequence[ImageFile], input_ids: torch.Tensor) -> Tensors:
+def own_image_inputs(config: PretrainedConfig, images: Sequence[ImageFile], input_ids: torch.Tensor) -> Tensors:
     """Returns what the model's own forward pass takes beside these tokens, as its processor would give it."""
     processor = Processor.of(config)
     return processor.chat_inputs(list(map(decode, images))) | processor.type_ids(input_ids, config.image_token_id)
@@ -189,6 +190,6 @@ class VisionLanguage(Causal):
         return inputs
 
 
-def _needing_a_gradient(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+def _needing_a_gradient(_: nn.Module, __: object, embeddings: torch.Tensor) -> torch.Tensor:
     """Gives a rank without images the same backward pass as the others, or its collectives would be out of order."""
     return embeddings + embeddings.new_zeros((), requires_grad=True)

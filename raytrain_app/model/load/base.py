@@ -1,9 +1,9 @@
 """The model that a run starts from."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.kinds import output_layer
@@ -19,7 +19,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Base:
     """The base model's structure on the meta device, and its weights on disk."""
 
-    model: Any
+    model: PreTrainedModel
     weights: Weights
     source: ModelSource
 

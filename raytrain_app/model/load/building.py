@@ -4,29 +4,32 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.model.kinds import kind_of
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: PretrainedConfig) -> Any:
     return kind_of(config).auto_class(config)
 
 
 def random_model(
-    config: Any, trust_remote_code: bool, attention: str | None = None, dtype: torch.dtype = torch.float32
-) -> Any:
+    config: PretrainedConfig, trust_remote_code: bool, attention: str | None = None, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
     return auto_class(config).from_config(
         config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
     )
 
 
-def meta_model(config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+def meta_model(
+    config: PretrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
     """Builds the model and its buffers on the meta device, so no parameter is allocated even for a moment."""
     with torch.device("meta"):
         return random_model(config, trust_remote_code, dtype=dtype)
 
 
-def empty_model(config: Any, trust_remote_code: bool) -> Any:
+def empty_model(config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """Builds the model with meta parameters and real buffers, since checkpoints leave computed buffers out."""
     with init_empty_weights(include_buffers=False):
         model = random_model(config, trust_remote_code)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
@@ -44,7 +44,7 @@ class ModelSource:
     tokenisation: int = TOKENISATION  # the rules that the run began under
     chosen_ids: tuple[int, ...] = ()  # those of `model.lora.train_tokens`
 
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         """Returns the config, loaded from `settings` as their export will be, so that the two can't differ."""
         folder = self.files.folder()
         config = copy.deepcopy(_loaded_config(folder, json.dumps(self.settings), self.trust_remote_code))
@@ -93,11 +93,11 @@ class ModelSource:
             return list(self.adapter.read_json(LABELS)["id2label"].values())
         return self.kind.class_names(self.config())
 
-    def base_config(self) -> Any:
+    def base_config(self) -> PretrainedConfig:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
         return replace(self, settings=_without_quantization(self.files.read_json(MODEL.config))[0]).config()
 
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if not matching(self.files.small, TOKENIZER_FILES):
             return None
         tokenizer = load_tokenizer(self.files.folder(), self.added_tokens, self.trust_remote_code, self.tokenisation)
@@ -116,7 +116,7 @@ class ModelSource:
         both = (self.generation_settings().get("eos_token_id"), learned)
         return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
 
-    def vocabulary(self, tokenizer: Any | None) -> Vocabulary:
+    def vocabulary(self, tokenizer: PreTrainedTokenizerBase | None) -> Vocabulary:
         config = self.config()
         labels, text = tuple(self.kind.class_names(config)), config.get_text_config()
         if not self.kind.reads_tokens:
@@ -126,7 +126,7 @@ class ModelSource:
 
 
 @lru_cache
-def _loaded_config(folder: Path, settings: str, trust_remote_code: bool) -> Any:
+def _loaded_config(folder: Path, settings: str, trust_remote_code: bool) -> PretrainedConfig:
     config_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, MODEL.config).write_text(settings)
@@ -135,7 +135,7 @@ def _loaded_config(folder: Path, settings: str, trust_remote_code: bool) -> Any:
 
 def resolve_source(
     model: ModelSection, weights: bool = True, recorded: Recorded = NEW_RUN
-) -> tuple[ModelSource, Any | None]:
+) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     """Returns the source and its tokenizer, if any. Without `weights`, the source gives only the model's shape.
 
     Every command opens a base, a reference or a teacher here. Raises `WrongModelError` unless it is the `recorded` one.
@@ -146,14 +146,14 @@ def resolve_source(
     return _resolved(model, *starting_files(model, kind, recorded), recorded.tokenisation)
 
 
-def starting_source(model: ModelSection) -> tuple[ModelSource, Any | None]:
+def starting_source(model: ModelSection) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     """Returns the model that training starts with, `init_from` included, without looking at its weights."""
     return _resolved(model, *starting_files(model, MODEL_CONFIG))
 
 
 def _resolved(
     model: ModelSection, files: Files, adapter: Files | None, tokenisation: int = TOKENISATION
-) -> tuple[ModelSource, Any | None]:
+) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     settings, quantization = _without_quantization(files.read_json(MODEL.config))
     if quantization:
         refuse_unknown_format(quantization, files.location)
@@ -210,7 +210,9 @@ def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:
             )
 
 
-def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any], config: Any, key: str) -> dict[str, Any]:
+def _overridden(
+    settings: dict[str, Any], overrides: Mapping[str, Any], config: PretrainedConfig, key: str
+) -> dict[str, Any]:
     merged = dict(settings)
     for name, value in overrides.items():
         name = config.attribute_map.get(name, name)

@@ -6,7 +6,7 @@ from pathlib import Path
 from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files import ADAPTER, MODEL, MODEL_CONFIG, Expected, Files, find_files
-from raytrain_app.model.load.files.folder import Kind, names_in
+from raytrain_app.model.load.files.folder import FileKind, names_in
 from raytrain_app.model.load.stage import stage_of
 from raytrain_app.runs.record import TOKENISATION, Record
 from raytrain_app.storage.location import Location
@@ -65,7 +65,7 @@ def earlier_export(model: ModelSection) -> EarlierExport | None:
     return EarlierExport(earlier, is_adapter)
 
 
-def starting_files(model: ModelSection, kind: Kind, recorded: Recorded = NEW_RUN) -> tuple[Files, Files | None]:
+def starting_files(model: ModelSection, kind: FileKind, recorded: Recorded = NEW_RUN) -> tuple[Files, Files | None]:
     """Returns the weights and the adapter to start from. Fingerprints are checked if `kind` includes the weights."""
     earlier = earlier_export(model)
     if earlier is None:
@@ -79,7 +79,7 @@ def starting_files(model: ModelSection, kind: Kind, recorded: Recorded = NEW_RUN
     return files, None
 
 
-def _base_of(adapter: Files, model: ModelSection, kind: Kind, expected: Expected | None) -> Files:
+def _base_of(adapter: Files, model: ModelSection, kind: FileKind, expected: Expected | None) -> Files:
     """Opens `model.path`, and raises `JobError` unless it is the model that the adapter was trained on."""
     settings = adapter.read_json(ADAPTER.config)
     trained_on, commit = settings.get("base_model_name_or_path"), settings.get("revision")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from raytrain_app.runs.migrations.rules import follows_tokenizer_json
 
@@ -23,7 +23,7 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that both transformers 4 a
 
 _STEPS = ("normalizer", "pre_tokenizer")
 _TOKEN = "<added>"
-_PROBES = (
+_SAMPLE_TEXTS = (
     "   12.5\n\n  7",
     " It's 1234567, HE'LL say (camelCase_name)!\r\n\r\n\tx/y...\n ",
     "Caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d\u3002\u0645\u0631\u062d\u0628\u0627\u00a0\U0001f642",
@@ -32,11 +32,13 @@ _PROBES = (
 
 
 class BaseTokenizer(NamedTuple):
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     changed_settings: dict[str, Any]  # what tokenizer_config.json needs, for `AutoTokenizer` to give this tokenizer
 
 
-def load_tokenizer(folder: Path, added_tokens: Sequence[str], trust_remote_code: bool, tokenisation: int) -> Any:
+def load_tokenizer(
+    folder: Path, added_tokens: Sequence[str], trust_remote_code: bool, tokenisation: int
+) -> PreTrainedTokenizerBase:
     """Returns the tokenizer in `folder`. `tokenisation` is the version of the rules that the run began under."""
     tokenizer = load_base_tokenizer(folder, trust_remote_code, tokenisation).tokenizer
     known = tokenizer.get_added_vocab()  # adding one of these again would stop it being special
@@ -72,7 +74,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 
-def _has_replaceable_class(tokenizer: Any) -> bool:
+def _has_replaceable_class(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Tells whether the class is a family's own, and neither the model's code nor one that writes language codes."""
     is_of_a_family = type(tokenizer).__module__.startswith("transformers.models.")
     return is_of_a_family and isinstance(tokenizer, PreTrainedTokenizerFast) and not hasattr(tokenizer, "src_lang")
@@ -87,22 +89,22 @@ def _overrides_rules(settings: dict[str, Any], rules: dict[str, Any]) -> bool:
     return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
-def _splits_by(tokenizer: Any, rules: dict[str, Any]) -> bool:
+def _splits_by(tokenizer: PreTrainedTokenizerBase, rules: dict[str, Any]) -> bool:
     """Tells whether the tokenizer normalises and splits text as tokenizer.json does."""
     steps_only = json.loads(Tokenizer(BPE()).to_str()) | {step: rules.get(step) for step in _STEPS}
     return _pieces(tokenizer.backend_tokenizer) == _pieces(Tokenizer.from_str(json.dumps(steps_only)))
 
 
 def _pieces(backend: Tokenizer) -> list[tuple[list[int], list[int | None]]]:
-    """Returns the bytes that the probes become before any merge, and the piece that each byte belongs to."""
+    """Returns the bytes that the sample texts become before any merge, and the piece that each byte belongs to."""
     bytewise = Tokenizer(BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     for step in _STEPS:
         setattr(bytewise, step, getattr(backend, step))
     bytewise.add_special_tokens([_TOKEN])
-    return [(encoded.ids, encoded.word_ids) for encoded in map(bytewise.encode, _PROBES)]
+    return [(encoded.ids, encoded.word_ids) for encoded in map(bytewise.encode, _SAMPLE_TEXTS)]
 
 
-def _generic_settings(of_family: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _generic_settings(of_family: PreTrainedTokenizerBase, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that name the generic class, and spell out the defaults of the family's class."""
     defaults: dict[str, Any] = {name: str(token) for name, token in of_family.special_tokens_map.items()}
     defaults["model_input_names"] = list(of_family.model_input_names)
@@ -111,7 +113,7 @@ def _generic_settings(of_family: Any, settings: dict[str, Any]) -> dict[str, Any
     return {"tokenizer_class": GENERIC_CLASS} | {key: value for key, value in defaults.items() if key not in settings}
 
 
-def _loaded_with(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+def _loaded_with(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> PreTrainedTokenizerBase:
     with tempfile.TemporaryDirectory() as scratch:
         for file in folder.absolute().iterdir():
             if file.name != SETTINGS_FILE:
@@ -122,6 +124,6 @@ def _loaded_with(folder: Path, settings: dict[str, Any], trust_remote_code: bool
     return tokenizer
 
 
-def _special_ids(tokenizer: Any) -> tuple[dict[str, int], list[int]]:
+def _special_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[dict[str, int], list[int]]:
     """Returns the added tokens, and those that are put around any text."""
     return tokenizer.get_added_vocab(), tokenizer("").input_ids

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from raytrain_app.errors import JobError
 from raytrain_app.model.compat import StoredWeight, computed_parameters, in_natural_order, match_keys
@@ -21,7 +21,7 @@ class Weights:
     def __init__(
         self,
         files: WeightFiles,
-        model: Any,
+        model: PreTrainedModel,
         grown_vocabulary: bool,
         head: Mapping[str, torch.Tensor],
         replaced: Collection[str] = (),
@@ -66,7 +66,7 @@ class Weights:
             self.stored[name] = tensor.to("meta", dtype)
             self.origins[name] = StoredWeight(None, {name: [name]}, [name])
 
-    def _match_names(self, model: Any) -> None:
+    def _match_names(self, model: PreTrainedModel) -> None:
         found = match_keys(model, self.stored)
         used = {key for origin in found.values() for key in origin.all_keys}
         self.unused = [key for key in in_natural_order(self.stored) if key not in used]
@@ -92,7 +92,7 @@ class Weights:
         rows = max(1, _CHUNK_ELEMENTS // shape[1:].numel())
         return (self._read_stored(name, slice(start, start + rows)) for start in range(0, shape[0], rows))
 
-    def _resolve_ties(self, model: Any) -> None:
+    def _resolve_ties(self, model: PreTrainedModel) -> None:
         sharing: dict[nn.Parameter, list[str]] = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             sharing[parameter].append(name)
@@ -114,7 +114,7 @@ class Weights:
         pairs = zip(self._chunks(name), self._chunks(other), strict=True)
         return self._stored_shapes[name] == self._stored_shapes[other] and all(torch.equal(*pair) for pair in pairs)
 
-    def _check(self, model: Any, folder: Path, grown_vocabulary: bool) -> None:
+    def _check(self, model: PreTrainedModel, folder: Path, grown_vocabulary: bool) -> None:
         vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
         for name, parameter in model.named_parameters():
             if name in self._computed:

@@ -1,8 +1,7 @@
 """A whole model in one process, loaded as a worker loads its shard."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.source import ModelSource
@@ -13,7 +12,9 @@ from raytrain_app.parallel.sharding import allocate_parameters
 
 
 @torch.no_grad()
-def load_for_inference(source: ModelSource, method: TuningMethod, dtype: torch.dtype, device: torch.device) -> Any:
+def load_for_inference(
+    source: ModelSource, method: TuningMethod, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
     """Returns the model that a job starts from, with any adapter."""
     base = Base.of(source)
     model = base.model

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.model.products import linear
 
@@ -29,7 +30,7 @@ class LogitRule:
     cap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "LogitRule":
+    def of(cls, config: PretrainedConfig) -> "LogitRule":
         config = getattr(config, "decoder", None) or config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= vars(config).get("logits_scaling") or 1.0  # MiniCPM3's is a property, and applies before the head
@@ -99,7 +100,7 @@ class Head(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def of(cls, model: Any) -> "Head":
+    def of(cls, model: PreTrainedModel) -> "Head":
         layer = model.get_output_embeddings()
         if hasattr(model, "final_logits_bias"):  # BART's family keeps its bias in a buffer of the model
             return cls(layer.weight, model.final_logits_bias[0].to(layer.weight.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raytrain_app.model.kinds import kind_of, output_layer
 from raytrain_app.model.loss.chunked import (
@@ -26,7 +27,7 @@ from raytrain_app.model.transforms.experts.routing import balancing_losses
 
 
 class ModelWithLoss(nn.Module):
-    def __init__(self, model: Any, packed: bool) -> None:
+    def __init__(self, model: PreTrainedModel, packed: bool) -> None:
         super().__init__()
         self.model = model
         self.packed = packed

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from raytrain_app.model.compat import attention_of, set_attention
 from raytrain_app.model.packed.attention import SPAN_ATTENTION
@@ -29,7 +30,7 @@ class Packing:
     A pack stays current until the next begins, because gradient checkpointing runs its blocks again.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model, self._own_attention = model, attention_of(model)
         self._has_attention = bool(attention_layers(model))
         self._sequences: Sequences | None = None
@@ -71,7 +72,7 @@ class Packing:
             set_attention(self._model, name)
 
 
-def is_sensitive_to_left_padding(model: Any) -> bool:
+def is_sensitive_to_left_padding(model: PreTrainedModel) -> bool:
     """Tells whether padding in front of a prompt might change the reply, through a mixer's state or a position."""
     decoder = model.get_decoder()
     return not model.config.is_encoder_decoder and any(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from transformers import PretrainedConfig
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
@@ -75,7 +76,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Collator(ABC):
-    config: Any
+    config: PretrainedConfig
     example_class: type[Example]
     device: torch.device
     peers: ContextParallelGroup = field(default_factory=ContextParallelGroup)

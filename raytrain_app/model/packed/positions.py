@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raytrain_app.model.packed.attention.routing import Call
 from raytrain_app.model.parts import CACHE_ARGUMENTS, arguments_of, attention_layers, names_used_by
@@ -38,13 +39,15 @@ def counting_layers(stack: nn.Module) -> list[nn.Module]:
     return [layer for layer in attention_layers(stack) if counts <= names_used_by(layer)]
 
 
-def self_counting_embeddings(model: Any) -> list[nn.Module]:
+def self_counting_embeddings(model: PreTrainedModel) -> list[nn.Module]:
     """Returns a decoder's embeddings that number the tokens by a rule of their own if left to, as RoBERTa's do."""
     parts = () if model.config.is_encoder_decoder else model.base_model.children()
     return [part for part in parts if hasattr(part, "create_position_ids_from_input_ids")]
 
 
-def _with_positions(positions: Positions, row: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+def _with_positions(
+    positions: Positions, row: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> Call | None:
     if (given := positions()) is None:
         return None
     call = inspect.signature(module.forward).bind(*args, **kwargs)
@@ -54,7 +57,7 @@ def _with_positions(positions: Positions, row: Any, module: Any, args: Any, kwar
     return args, {**kwargs, "position_ids": given[row]}
 
 
-def _with_offsets(name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def _with_offsets(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     if "spans" not in kwargs:
         return None
     return args, {**kwargs, name: _Offsets(kwargs["spans"].positions[0])}

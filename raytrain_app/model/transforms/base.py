@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
@@ -43,7 +44,7 @@ class Build:
     """A base model on the meta device, and what the transforms have found out or made of it so far."""
 
     purpose: Purpose
-    model: Any
+    model: PreTrainedModel
     source: ModelSource
     method: TuningMethod
     dtype: torch.dtype  # that it computes in
@@ -61,7 +62,7 @@ class Transform(ABC):
 
     purposes: ClassVar[Purpose] = Purpose.ANY
 
-    def check(self, job: Job, source: ModelSource, model: Any) -> None:  # noqa: B027
+    def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:  # noqa: B027
         """Raises `JobError` on the driver if the job asks for what this base model does not allow."""
 
     def notes(self, job: Job, source: ModelSource) -> list[str]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from raytrain_app.errors import first_line
 from raytrain_app.model.loss.chunked import chunk_loss
@@ -70,13 +71,13 @@ class Compiler:
         return run
 
 
-def _has_fixed_steps(block: Any) -> bool:
+def _has_fixed_steps(block: nn.Module) -> bool:
     """Tells whether one graph can serve every pack. A mixer's batches and the experts' all-to-all differ in each."""
     is_routed = any(hasattr(each, "group") or is_given_every_token(each) for each in fused_experts(block).values())
     return not is_routed and not any(isinstance(part.forward, MixerForward) for part in block.modules())
 
 
-def _input_needs_gradient(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _input_needs_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Makes the first block's input require a gradient under LoRA too. That costs less than a second compilation."""
     if args and torch.is_grad_enabled() and not args[0].requires_grad:
         return (args[0].detach().requires_grad_(), *args[1:])

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raytrain_app.model.products import linear
 from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
 
 
-def patch_layers(model: Any, device: torch.device) -> None:
+def patch_layers(model: PreTrainedModel, device: torch.device) -> None:
     cpu_forwards = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
     for module in model.modules():
         is_plain_lora = "default" in getattr(module, "lora_A", ()) and not module.lora_variant
@@ -22,7 +23,7 @@ def patch_layers(model: Any, device: torch.device) -> None:
             module.forward = partial(cpu_forwards[type(module)], module)
 
 
-def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return _Linear.apply(inputs, layer.weight, layer.bias, None, None)
 
 
@@ -39,10 +40,12 @@ class _Linear(torch.autograd.Function):
     """Computes `inputs @ weight.T + bias`, plus `low_rank @ b.T` for LoRA."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Any, low_rank: Any, b: Any) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, low_rank: Tensor | None, b: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight, low_rank, b)
         output = linear(_rows(inputs), weight, bias)
-        if low_rank is not None:
+        if low_rank is not None and b is not None:
             output.addmm_(_rows(low_rank), b.T)
         return output.view(*inputs.shape[:-1], len(weight)).detach()  # or autograd would forbid changing it in place
 
@@ -64,7 +67,7 @@ def _rows(tensor: Tensor) -> Tensor:
     return torch.atleast_2d(tensor).flatten(0, -2)
 
 
-def _dropout_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _dropout_forward(layer: nn.Dropout, inputs: Tensor) -> Tensor:
     return dropout(inputs, layer.p if layer.training else 0)
 
 

@@ -1,8 +1,7 @@
 """The transforms that make a model run under FSDP2: the root with its loss, compiling, recomputing and sharding."""
 
-from typing import Any
-
 from torch.distributed.fsdp import register_fsdp_forward_method
+from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
@@ -17,7 +16,7 @@ class AddLoss(Transform):
 
     purposes = Purpose.SHARDED
 
-    def check(self, job: Job, source: ModelSource, model: Any) -> None:
+    def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         fsdp_units(model, job.parallel.wrap)
 
     def apply(self, build: Build) -> None:
@@ -51,7 +50,7 @@ class ShardModel(Transform):
 
     purposes = Purpose.SHARDED
 
-    def check(self, job: Job, source: ModelSource, model: Any) -> None:
+    def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         for name, value in model.config.to_dict().items():
             if name.endswith("layerdrop") and value:
                 raise JobError(

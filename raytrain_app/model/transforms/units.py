@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.parallel import Wrap
 from raytrain_app.config.schema.train import Recompute
@@ -17,7 +18,7 @@ from raytrain_app.model.kinds import input_layer, kind_of, output_layer, pooling
 from raytrain_app.model.parts import CONTAINERS, blocks, mixers
 
 
-def fsdp_units(model: Any, wrap: Wrap) -> list[nn.Module]:
+def fsdp_units(model: PreTrainedModel, wrap: Wrap) -> list[nn.Module]:
     """Returns the modules to wrap, inner ones first. Embeddings, head and tied parameters are left to the root."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     in_root = {parameter for parameter, count in uses.items() if count > 1}
@@ -61,7 +62,7 @@ def _by_size(candidates: list[nn.Module], min_parameters: int) -> list[nn.Module
     return units
 
 
-def cost_of(model: Any) -> Cost:
+def cost_of(model: PreTrainedModel) -> Cost:
     layers = blocks(model)
     per_token = max(1, sum(parameter.numel() for layer in layers for parameter in layer.parameters()))
     if input_layer(model) is None:

@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from enum import IntEnum
-from typing import Any
+
+from transformers import PretrainedConfig
 
 from raytrain_app.model.kinds import kind_of
 
@@ -43,7 +44,7 @@ class ShrinkLevel(IntEnum):
     HIDDEN_SIZE = 2
 
 
-def narrow_configs(config: Any, expert_parts: int = 1) -> Iterator[Any]:
+def narrow_configs(config: PretrainedConfig, expert_parts: int = 1) -> Iterator[PretrainedConfig]:
     """Yields narrow copies, the smallest first. They keep every layer, and the head size, on which much else depends.
 
     Their experts can be divided into `expert_parts`, if the model's can.
@@ -55,14 +56,14 @@ def narrow_configs(config: Any, expert_parts: int = 1) -> Iterator[Any]:
         yield narrow
 
 
-def shallow(config: Any, layers: int = _FIRST_LAYERS) -> Any | None:
+def shallow(config: PretrainedConfig, layers: int = _FIRST_LAYERS) -> PretrainedConfig | None:
     """Returns the config with its first layers only, or None if it has no more."""
     config = copy.deepcopy(config)
     text = config if config.is_encoder_decoder else config.get_text_config()
     return config if _cut_layers(text, layers) else None
 
 
-def _cut_layers(config: Any, kept: int) -> bool:
+def _cut_layers(config: PretrainedConfig, kept: int) -> bool:
     key = next((key for key in ("num_hidden_layers", "depth") if key in vars(config)), "")
     layers = vars(config).get(key)
     if not isinstance(layers, int) or layers <= kept:
@@ -73,7 +74,7 @@ def _cut_layers(config: Any, kept: int) -> bool:
     return True
 
 
-def _narrowed(config: Any, level: ShrinkLevel, experts: int, kept: Collection[str]) -> Any:
+def _narrowed(config: PretrainedConfig, level: ShrinkLevel, experts: int, kept: Collection[str]) -> PretrainedConfig:
     config = copy.deepcopy(config)
     config.architectures = None
     for name in config.sub_configs:
@@ -94,7 +95,7 @@ def _narrowed(config: Any, level: ShrinkLevel, experts: int, kept: Collection[st
     return config
 
 
-def _narrow_hidden_size(config: Any, level: ShrinkLevel) -> None:
+def _narrow_hidden_size(config: PretrainedConfig, level: ShrinkLevel) -> None:
     if "num_attention_heads" in (getattr(config, "per_layer_attributes", None) or ()):
         return
     heads, hidden = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError, first_line
@@ -48,7 +48,9 @@ def seeded_on_one_thread(seed: int = 0) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bool = False) -> Obstacle | None:
+def why_not_packable(
+    config: PretrainedConfig, trust_remote_code: bool, first_layers_only: bool = False
+) -> Obstacle | None:
     """Returns why the packed and split gradients are not known to be the model's own, or None if they are.
 
     `first_layers_only` trusts a model whose first layers pass, which will do for a plan but not for training.
@@ -62,12 +64,12 @@ def why_not_packable(config: Any, trust_remote_code: bool, first_layers_only: bo
     return next(filter(None, obstacles), None)
 
 
-def _first_layers_pass(config: Any, trust_remote_code: bool) -> bool:
+def _first_layers_pass(config: PretrainedConfig, trust_remote_code: bool) -> bool:
     first_layers = shallow(config)
     return first_layers is not None and _tried(first_layers, trust_remote_code) is None
 
 
-def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
+def _tried(config: PretrainedConfig, trust_remote_code: bool) -> Obstacle | None:
     with seeded_on_one_thread():
         try:
             model = small_copy(config, trust_remote_code)
@@ -88,17 +90,19 @@ def _tried(config: Any, trust_remote_code: bool) -> Obstacle | None:
             return Obstacle(f"it fails when packed: {first_line(error)}")
 
 
-def small_copy(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+def small_copy(config: PretrainedConfig, trust_remote_code: bool, expert_parts: int = 1) -> PreTrainedModel:
     """Returns the narrowest copy of the model that runs, with random weights, or raises `NoSmallCopyError`."""
     return next(model for _, model in _small_copies(config, trust_remote_code, expert_parts))
 
 
-def small_config(config: Any, trust_remote_code: bool, expert_parts: int = 1) -> Any:
+def small_config(config: PretrainedConfig, trust_remote_code: bool, expert_parts: int = 1) -> PretrainedConfig:
     """Returns the config of `small_copy`, which for a vision-language model includes the tower."""
     return next(narrow for narrow, _ in _small_copies(config, trust_remote_code, expert_parts))
 
 
-def _small_copies(config: Any, trust_remote_code: bool, expert_parts: int) -> Iterator[tuple[Any, Any]]:
+def _small_copies(
+    config: PretrainedConfig, trust_remote_code: bool, expert_parts: int
+) -> Iterator[tuple[PretrainedConfig, PreTrainedModel]]:
     fault = "its config can't be shrunk enough"
     for narrow in narrow_configs(config, expert_parts):
         try:
@@ -116,7 +120,7 @@ def _small_copies(config: Any, trust_remote_code: bool, expert_parts: int) -> It
     raise NoSmallCopyError(fault)
 
 
-def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
+def perturbed_model(config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     model = random_model(config, trust_remote_code, "eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -131,14 +135,14 @@ def perturbed_model(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
-def trial_examples(config: Any) -> list[Example]:
+def trial_examples(config: PretrainedConfig) -> list[Example]:
     random = np.random.default_rng(0)
     rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
     rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
     return list(map(kind_of(config).rows.example_class.synthetic, rows, rows[::-1]))
 
 
-def _difference(model: Any, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
+def _difference(model: PreTrainedModel, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
     root, kind = kind_of(model.config).root(model, packed=True), kind_of(model.config)
     root.skip_unread_tokens()
@@ -153,6 +157,6 @@ def _difference(model: Any, examples: list[Example], expected: dict[str, torch.T
     return None
 
 
-def gradients_of(model: Any, loss: torch.Tensor) -> dict[str, torch.Tensor]:
+def gradients_of(model: PreTrainedModel, loss: torch.Tensor) -> dict[str, torch.Tensor]:
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))

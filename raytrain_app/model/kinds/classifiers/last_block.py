@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raytrain_app.model.parts import attention_layers, blocks, mixers
 from raytrain_app.model.transforms.experts import has_experts
@@ -13,7 +13,7 @@ from raytrain_app.model.transforms.experts import has_experts
 class LastBlock:
     """Runs the block's linear layers after its attention on the `rows` alone, and leaves zeros at the other tokens."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.rows: Tensor | None = None  # of the running pack
         self._before_attention: set[nn.Module] = set()  # the first pass shows which layers these are
         self._has_attended = False

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain_app.model.kinds import output_layer
 from raytrain_app.model.kinds.backbones import is_an_encoder
@@ -46,10 +46,10 @@ class ClassifierWithLoss(ModelWithLoss):
     def _through_own_head(self, batch: MicroBatch) -> Tensor:
         """Runs the whole model, and shows its head a batch of examples that are one token long."""
 
-        def before_pooler(_: Any, inputs: tuple[Tensor]) -> Tensor:
+        def before_pooler(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             return _pooled(inputs[0], batch)
 
-        def after_backbone(_: Any, __: Any, output: Any) -> None:
+        def after_backbone(_: nn.Module, __: object, output: Any) -> None:
             output.last_hidden_state = _pooled(output.last_hidden_state, batch)
 
         with ExitStack() as hooks:

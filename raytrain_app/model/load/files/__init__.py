@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain_app.errors import JobError
-from raytrain_app.model.load.files.folder import ADAPTER, MODEL, MODEL_CONFIG, Files, Kind, folder_files
+from raytrain_app.model.load.files.folder import ADAPTER, MODEL, MODEL_CONFIG, FileKind, Files, folder_files
 from raytrain_app.model.load.files.hub import hub_files
 
 __all__ = ["ADAPTER", "MODEL", "MODEL_CONFIG", "Expected", "Files", "WrongModelError", "find_files"]
@@ -24,7 +24,7 @@ class WrongModelError(JobError):
 
 
 def find_files(
-    key: str, location: str, kind: Kind = MODEL, revision: str | None = None, expected: Expected | None = None
+    key: str, location: str, kind: FileKind = MODEL, revision: str | None = None, expected: Expected | None = None
 ) -> Files:
     """Opens a base, an adapter, a reference or a teacher, without fetching its weights. `key` is for error messages.
 
@@ -46,7 +46,7 @@ def find_files(
     raise WrongModelError(f"{key}: {files.location} is not {expected.role}; {cause}.")
 
 
-def _found(key: str, location: str, kind: Kind, revision: str | None) -> Files:
+def _found(key: str, location: str, kind: FileKind, revision: str | None) -> Files:
     if "://" in location:
         return folder_files(key, location, kind)
     path = Path(location).expanduser()

@@ -12,6 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+from pyarrow.fs import FileInfo
+
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.storage.location import Location, node_cache
 
@@ -36,7 +39,7 @@ Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of 
 
 
 @dataclass(frozen=True)
-class Kind:
+class FileKind:
     config: str
     weights: str
     needs_weights: bool = True  # if not, none are listed, read or fingerprinted
@@ -50,9 +53,9 @@ class Kind:
         return (self.config, self.index, LABELS, *COMPANION_FILES)
 
 
-MODEL = Kind("config.json", "model.safetensors")
-MODEL_CONFIG = Kind(MODEL.config, MODEL.weights, needs_weights=False)
-ADAPTER = Kind("adapter_config.json", "adapter_model.safetensors")
+MODEL = FileKind("config.json", "model.safetensors")
+MODEL_CONFIG = FileKind(MODEL.config, MODEL.weights, needs_weights=False)
+ADAPTER = FileKind("adapter_config.json", "adapter_model.safetensors")
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Files:
     def delete_copy(self) -> None:
         """Deletes what `fetch` has downloaded to this node, unless another library keeps it."""
 
-    def has_content(self, kind: Kind, fingerprint: str) -> bool:
+    def has_content(self, kind: FileKind, fingerprint: str) -> bool:
         """Tells whether these files are a copy of those with that fingerprint, wherever those were."""
         if not fingerprint.startswith(_OF_FILES):
             return False
@@ -136,7 +139,7 @@ def parse_json(content: bytes, place: object) -> dict[str, Any]:
 
 
 def choose_files(
-    key: str, location: str, kind: Kind, names: Collection[str], read: Callable[[str], bytes]
+    key: str, location: str, kind: FileKind, names: Collection[str], read: Callable[[str], bytes]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns the small files and the weight files among `names`."""
     if kind.config not in names:
@@ -150,7 +153,7 @@ def choose_files(
     return matching(names, kind.small_files), weights
 
 
-def listed_weights(kind: Kind, names: Collection[str], read: Callable[[str], bytes]) -> tuple[str, ...]:
+def listed_weights(kind: FileKind, names: Collection[str], read: Callable[[str], bytes]) -> tuple[str, ...]:
     if not kind.needs_weights:
         return ()
     if kind.weights in names or kind.index not in names:
@@ -158,7 +161,7 @@ def listed_weights(kind: Kind, names: Collection[str], read: Callable[[str], byt
     return tuple(sorted(set(parse_json(read(kind.index), kind.index).get("weight_map", {}).values())))
 
 
-def folder_files(key: str, location: str, kind: Kind) -> Files:
+def folder_files(key: str, location: str, kind: FileKind) -> Files:
     """Lists and fingerprints a model in a local folder or behind a URI."""
     folder, is_uri = Location.of(location), "://" in location
     with _reading(key, location):
@@ -181,7 +184,7 @@ def folder_files(key: str, location: str, kind: Kind) -> Files:
     return RemoteFiles(location, small, weights, fingerprint, stamps=stamps, key=key, version=version)
 
 
-def files_in(folder: Location) -> dict[str, Any]:
+def files_in(folder: Location) -> dict[str, FileInfo]:
     """Returns the `FileInfo` of each file that may belong to the folder's model, by its path inside the folder."""
     found = folder.listing()
     if TEMPLATES_FOLDER in found:
@@ -213,7 +216,7 @@ def _fingerprint_of_copy(folder: Path, stamps: Stamps, is_sampled: bool) -> str:
     return _fingerprint(Location.of(folder), [name for name, _, _ in stamps], is_sampled)
 
 
-def _sampled_digest(file: Any) -> bytes:
+def _sampled_digest(file: pa.NativeFile) -> bytes:
     """Hashes parts of a remote file, since hashing all of it would download the weights to the driver too."""
     digest, size = hashlib.sha256(), file.size()
     for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):

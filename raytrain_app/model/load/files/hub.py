@@ -9,7 +9,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors
 
 from raytrain_app.errors import JobError, RunError, first_line
-from raytrain_app.model.load.files.folder import Files, Kind, choose_files, files_in, listed_weights
+from raytrain_app.model.load.files.folder import FileKind, Files, choose_files, files_in, listed_weights
 from raytrain_app.storage.hub_retries import retrying
 from raytrain_app.storage.location import Location
 
@@ -32,7 +32,7 @@ class HubFiles(Files):
             ) from None
 
 
-def hub_files(key: str, name: str, kind: Kind, revision: str | None) -> Files:
+def hub_files(key: str, name: str, kind: FileKind, revision: str | None) -> Files:
     patterns = list(kind.small_files)
     download = partial(hf.snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=_NESTED)
     try:

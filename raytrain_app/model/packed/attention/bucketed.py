@@ -28,7 +28,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Sco
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, sinks: Any, spans: Spans, scoring: Scoring
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        spans: Spans,
+        scoring: Scoring,
     ) -> Tensor:
         ctx.spans = spans  # the handle is valid only while the spans are alive
         ctx.settings = (scoring.scale, scoring.dropout, scoring.window, scoring.cap)

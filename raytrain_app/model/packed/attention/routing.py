@@ -3,6 +3,9 @@
 from functools import partial
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from raytrain_app.model.packed.attention.spans import Spans
 from raytrain_app.model.parts import attention_layers
 
@@ -17,13 +20,13 @@ class EncoderDecoderSpans:
         self.source, self.target, self.cross = source, target, cross
 
 
-def route_spans(model: Any) -> None:
+def route_spans(model: PreTrainedModel) -> None:
     in_encoder = set(attention_layers(model.get_encoder()))
     for layer in attention_layers(model):
         layer.register_forward_pre_hook(partial(_choose_spans, layer in in_encoder), with_kwargs=True)
 
 
-def _choose_spans(is_in_encoder: bool, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _choose_spans(is_in_encoder: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     spans = kwargs.get("spans")
     if not isinstance(spans, EncoderDecoderSpans):  # generation uses the model's own attention
         return args, kwargs

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from raytrain_app.errors import first_line
 from raytrain_app.model.packed.attention import bucketed, fused, portable
@@ -19,7 +19,7 @@ _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced m
 _RESULTS = ("output", "query gradient", "key gradient", "value gradient", "gradient of the bias or sinks")
 
 
-def head_dim_of(config: Any) -> int:
+def head_dim_of(config: PretrainedConfig) -> int:
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)  # a Mamba has none, and may use any kernel
     return getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 64)

@@ -2,9 +2,9 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
+from transformers import PretrainedConfig
 
 from raytrain_app.model.parts import attention_layers
 
@@ -15,7 +15,7 @@ class Window:
     is_chunked: bool = False  # a query sees only the keys of its own chunk, as in Llama 4
 
 
-def chunk_size(config: Any) -> int | None:
+def chunk_size(config: PretrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "attention_chunk_size", None)
 
 

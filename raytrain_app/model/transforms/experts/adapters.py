@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
@@ -27,7 +28,7 @@ from raytrain_app.model.transforms.tuning.adapter_files import A, B
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
 
-def adapted_experts(model: Any, lora: LoraSection) -> dict[str, Any]:
+def adapted_experts(model: PreTrainedModel, lora: LoraSection) -> dict[str, Any]:
     """Returns the modules of fused experts that get adapters, by name."""
     if not lora.experts:
         return {}
@@ -38,7 +39,7 @@ def adapted_experts(model: Any, lora: LoraSection) -> dict[str, Any]:
     return {name: experts for name, experts in found.items() if whole.isdisjoint(experts.parameters())}
 
 
-def adapted_matrices(model: Any, lora: LoraSection) -> list[str]:
+def adapted_matrices(model: PreTrainedModel, lora: LoraSection) -> list[str]:
     return [f"{name}.{matrix}" for name, each in adapted_experts(model, lora).items() for matrix in matrix_names(each)]
 
 
@@ -73,7 +74,7 @@ def merged_experts(weights: Tensor, a: Tensor, b: Tensor, scaling: float, expert
     return weights.to(torch.float32, copy=True).baddbmm_(left, right, alpha=scaling)
 
 
-def peft_name(model: Any, name: str) -> str:
+def peft_name(model: PreTrainedModel, name: str) -> str:
     """Returns peft's name for an adapter's parameter. It wraps the module for each matrix, the first innermost."""
     owner, _, attribute = name.rpartition(".")
     experts = model.get_submodule(owner)
@@ -81,7 +82,7 @@ def peft_name(model: Any, name: str) -> str:
     return owner + ".base_layer" * is_first + (A if _is_pefts_a(experts, name) else B)
 
 
-def in_peft_layout(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_peft_layout(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Converts the experts' adapters among these tensors, to [experts * rank, in] and [out, rank * experts]."""
     converted = {}
     for name, tensor in tensors.items():
@@ -94,7 +95,7 @@ def in_peft_layout(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
     return converted
 
 
-def from_peft_layout(model: Any, name: str, stored: Tensor) -> Tensor:
+def from_peft_layout(model: PreTrainedModel, name: str, stored: Tensor) -> Tensor:
     experts = model.get_submodule(name.rpartition(".")[0])
     if _is_pefts_a(experts, name):
         tensor = stored.unflatten(0, (experts.num_experts, -1))

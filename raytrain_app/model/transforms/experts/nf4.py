@@ -70,7 +70,14 @@ class _GroupedNf4Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, ends: Tensor, codes: Tensor, scales: Tensor, shape: Any, dtype: Any, in_by_out: bool
+        ctx: Any,
+        rows: Tensor,
+        ends: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        shape: list[int],
+        dtype: torch.dtype,
+        in_by_out: bool,
     ) -> Tensor:
         ctx.save_for_backward(ends, codes, scales)
         ctx.settings = (shape, dtype, not in_by_out)

@@ -1,7 +1,8 @@
 """The transform that divides a mixture's experts among the ranks of an expert group."""
 
 import math
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, either
@@ -16,7 +17,7 @@ from raytrain_app.model.transforms.experts.verification import why_not_balanced
 class DivideExperts(Transform):
     purposes = Purpose.SHARDED
 
-    def check(self, job: Job, source: ModelSource, model: Any) -> None:
+    def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         _check_expert_groups(job.parallel.experts, model)
         fault = why_not_balanced(source.config(), source.trust_remote_code) if job.train.balancing_loss else None
         if fault:
@@ -38,7 +39,7 @@ class DivideExperts(Transform):
         build.divided += divided
 
 
-def _check_expert_groups(size: int, model: Any) -> None:
+def _check_expert_groups(size: int, model: PreTrainedModel) -> None:
     if size == 1:
         return
     counts = [experts.num_experts for experts in fused_experts(model).values()]

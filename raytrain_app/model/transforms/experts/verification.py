@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import first_line
@@ -13,7 +14,7 @@ from raytrain_app.model.verify.packing import seeded_on_one_thread, small_copy, 
 _CPU = torch.device("cpu")
 
 
-def why_not_balanced(config: Any, trust_remote_code: bool) -> str | None:
+def why_not_balanced(config: PretrainedConfig, trust_remote_code: bool) -> str | None:
     """Returns why raytrain's load-balancing loss is not known to be the model's own, or None if it is."""
     with seeded_on_one_thread():
         try:
@@ -34,7 +35,7 @@ def why_not_balanced(config: Any, trust_remote_code: bool) -> str | None:
     return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
 
 
-def own_balancing_loss(model: Any, example: Example) -> Any:
+def own_balancing_loss(model: PreTrainedModel, example: Example) -> Any:
     """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
     tokens = torch.tensor(example.input_ids).long()[None]
     return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)

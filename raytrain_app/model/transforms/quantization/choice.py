@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.compat import is_skipped_in_4bit, modules_kept_in_fp32
@@ -15,7 +16,9 @@ from raytrain_app.model.transforms.experts.nf4 import quantize_experts
 from raytrain_app.model.transforms.quantization.nf4 import quantize_linear
 
 
-def quantizable_layers(model: Any, source: ModelSource, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:
+def quantizable_layers(
+    model: PreTrainedModel, source: ModelSource, trained: Collection[nn.Parameter]
+) -> dict[str, nn.Module]:
     """Returns the layers that `transformers` quantises with `load_in_4bit`, less a tower's and the trained ones.
 
     If the base is published in 4 bits, the layers that its publisher kept in 16 are left out too.

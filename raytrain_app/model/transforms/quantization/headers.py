@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import huggingface_hub as hf
+import pyarrow as pa
 
 from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.model.load.files import Files
@@ -56,7 +56,7 @@ def _sizes_in(files: Files, name: str) -> dict[str, TensorSize]:
     return {key: TensorSize.of(tensor.shape, tensor.data_offsets) for key, tensor in tensors.items()}
 
 
-def _read_header(file: Any) -> dict[str, TensorSize]:
+def _read_header(file: pa.NativeFile) -> dict[str, TensorSize]:
     length = int.from_bytes(file.read_at(_LENGTH_BYTES, 0), "little")
     if length > _LONGEST_HEADER:
         raise ValueError("it is not a safetensors file")

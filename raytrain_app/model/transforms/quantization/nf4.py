@@ -125,7 +125,9 @@ class _Nf4Product(torch.autograd.Function):
     """Computes `inputs @ weight.T`. Each pass dequantises the weight anew, and drops it."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: Any) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(codes, scales)
         ctx.shape, ctx.scale_dtype = shape, scale_dtype
         return _product(inputs, codes, scales, shape, scale_dtype, False)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
@@ -21,7 +22,7 @@ from raytrain_app.model.transforms.tuning.lora_config import adapted_layers, sca
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
 
-def check_continues(source: ModelSource, model: Any, lora: LoraSection) -> None:
+def check_continues(source: ModelSource, model: PreTrainedModel, lora: LoraSection) -> None:
     """Raises `JobError` unless the adapter in `init_from` has this job's shape and scale."""
     assert source.adapter
     earlier = source.adapter.read_json(ADAPTER.config)
@@ -66,14 +67,16 @@ def _check_has_its_tokens(source: ModelSource) -> None:
         )
 
 
-def _named(source: ModelSource, model: Any, targets: list[str]) -> set[str]:
+def _named(source: ModelSource, model: PreTrainedModel, targets: list[str]) -> set[str]:
     """Returns the modules that an adapter's config names, by the trained model's names or the whole model's."""
     whole, modules = whole_model(source), [name for name, _ in model.named_modules()]
     outer = ending_in(map(whole.outer_name, modules), targets)
     return {*ending_in(modules, targets), *map(whole.inner_name, outer)}
 
 
-def _check_same_layers(source: ModelSource, model: Any, lora: LoraSection, earlier_targets: list[str]) -> None:
+def _check_same_layers(
+    source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
+) -> None:
     """Refuses an earlier adapter on other layers. Its adapters on a tower don't count if they change nothing."""
     if absent := changed_layers(source, besides={name for name, _ in model.named_modules()}):
         raise JobError(f"model.init_from: that adapter changes {min(absent)}, which is not trained; merge it first.")
@@ -84,7 +87,9 @@ def _check_same_layers(source: ModelSource, model: Any, lora: LoraSection, earli
         raise JobError(f"model.lora.targets: the adapter in model.init_from has {earlier_targets}; use the same.")
 
 
-def _check_same_experts(source: ModelSource, model: Any, lora: LoraSection, earlier_targets: list[str]) -> None:
+def _check_same_experts(
+    source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
+) -> None:
     outer_name = whole_model(source).outer_name
     found = {name for name, _ in model.named_parameters() if ending_in([name, outer_name(name)], earlier_targets)}
     if found == set(adapted_matrices(model, lora)):
@@ -96,7 +101,9 @@ def _check_same_experts(source: ModelSource, model: Any, lora: LoraSection, earl
     raise JobError(f"model.lora.experts: the adapter in model.init_from has {str(bool(found)).lower()}; use the same.")
 
 
-def _check_same_whole_modules(source: ModelSource, model: Any, lora: LoraSection, earlier: dict[str, Any]) -> None:
+def _check_same_whole_modules(
+    source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier: dict[str, Any]
+) -> None:
     listed = [name for key in ("modules_to_save", "modules_to_tie") for name in earlier.get(key) or ()]
     saved = sorted(_named(source, model, listed))
     found = {name: model.get_submodule(name) for name in saved} | pooling_heads(model)  # which may be new

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds import input_layer, output_layer
@@ -23,7 +23,7 @@ class FullTuning:
 
     default_learning_rate = 2e-5
 
-    def check(self, model: Any) -> None:
+    def check(self, model: PreTrainedModel) -> None:
         self.apply(model, torch.float32)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise JobError("model.freeze: these patterns freeze every parameter; leave some to train.")
@@ -34,10 +34,10 @@ class FullTuning:
                 "leave them out of these patterns."
             )
 
-    def layers_in_4_bits(self, model: Any) -> dict[str, nn.Module]:
+    def layers_in_4_bits(self, model: PreTrainedModel) -> dict[str, nn.Module]:
         return {}
 
-    def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
+    def apply(self, model: PreTrainedModel, frozen_dtype: torch.dtype) -> None:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         modules = dict(model.named_modules(remove_duplicate=False))
         names = [*filter(None, modules), *parameters]
@@ -51,7 +51,7 @@ class FullTuning:
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         return base.weights.read(name, rows)
 
-    def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
+    def tuned_weights(self, base: Base, model: PreTrainedModel, read_trained: ReadTensor) -> TunedWeights:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
         trained = parameters.keys() - frozen

@@ -4,11 +4,11 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
@@ -54,7 +54,7 @@ class Lora:
 
     default_learning_rate = 2e-4
 
-    def check(self, model: Any) -> None:
+    def check(self, model: PreTrainedModel) -> None:
         if self.is_quantized and not self.layers_in_4_bits(model):
             raise JobError(
                 "model.quantize: only plain nn.Linear layers can be quantised, and none is frozen; use null."
@@ -63,19 +63,19 @@ class Lora:
             check_continues(self.source, model, self.settings)
         self.apply(model, torch.float32)
 
-    def can_train_tokens(self, model: Any) -> bool:
+    def can_train_tokens(self, model: PreTrainedModel) -> bool:
         """Tells whether this base model's embeddings or head are frozen, and peft can train single rows of them."""
         ends = {model.get_input_embeddings().weight, output_layer(model).weight}
         return not ends <= self._trained_whole(model) and not _is_wrongly_tied(model)
 
-    def layers_in_4_bits(self, model: Any) -> dict[str, nn.Module]:
+    def layers_in_4_bits(self, model: PreTrainedModel) -> dict[str, nn.Module]:
         if not self.is_quantized:
             return {}
         return quantizable_layers(model, self.source, self._trained_whole(model)) | adapted_experts(
             model, self.settings
         )
 
-    def apply(self, model: Any, frozen_dtype: torch.dtype) -> None:
+    def apply(self, model: PreTrainedModel, frozen_dtype: torch.dtype) -> None:
         from peft import inject_adapter_in_model
 
         if find_spec("bitsandbytes"):  # peft is about to import it
@@ -136,7 +136,7 @@ class Lora:
             return torch.from_numpy(generator.uniform(-bound, bound, parameter.shape))[rows]
         return base.weights.read(f"{owner}.{attribute}".lstrip("."), rows)
 
-    def tuned_weights(self, base: Base, model: Any, read_trained: ReadTensor) -> TunedWeights:
+    def tuned_weights(self, base: Base, model: PreTrainedModel, read_trained: ReadTensor) -> TunedWeights:
         names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         trained = {name: read_trained(name, torch.float32).cpu() for name in names.values()}
         every_name = model.named_parameters(remove_duplicate=False)
@@ -189,10 +189,10 @@ class Lora:
     def _scale_dtype(self) -> torch.dtype:
         return scale_dtype_of(self.source)
 
-    def _trained_whole(self, model: Any) -> set[nn.Parameter]:
+    def _trained_whole(self, model: PreTrainedModel) -> set[nn.Parameter]:
         return parameters_of(whole_modules(model, self.settings.also_train))
 
-    def _check_added_tokens(self, model: Any) -> None:
+    def _check_added_tokens(self, model: PreTrainedModel) -> None:
         if _is_wrongly_tied(model):
             key = "model.add_tokens" if self.source.added_ids else "model.lora.train_tokens"
             raise JobError(
@@ -206,7 +206,7 @@ class Lora:
             )
 
 
-def _is_wrongly_tied(model: Any) -> bool:
+def _is_wrongly_tied(model: PreTrainedModel) -> bool:
     """Tells whether the config ties the head to the embeddings, though the checkpoint has a head of its own."""
     head = model.get_output_embeddings()
     has_own_head = head is not None and head.weight is not model.get_input_embeddings().weight

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
@@ -18,8 +19,11 @@ from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
-def adapted_layers(model: Any, lora: LoraSection, source: ModelSource) -> list[str]:
+
+def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSource) -> list[str]:
     """Returns the layers to adapt. Text never reaches a tower, so a tower's layers are left out.
 
     They are kept if the job trains the tower, where a target names no other layer, or where the adapter that the job
@@ -54,7 +58,7 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
 
 
-def _target_modules(model: Any, layers: list[str]) -> list[str]:
+def _target_modules(model: PreTrainedModel, layers: list[str]) -> list[str]:
     """Returns the layers' last names where those pick the same layers, and otherwise their whole names."""
     if any(parameter.ndim == 3 for parameter in model.parameters()):
         return layers  # peft takes a bare `up_proj` to mean the fused experts as well
@@ -71,7 +75,7 @@ def _whole_if_possible(number: float) -> Any:
     return int(number) if number == int(number) else number
 
 
-def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
+def peft_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource) -> "LoraConfig":
     """Returns peft's `LoraConfig` for `model`, which must have no adapters yet. It leaves `also_train` out."""
     from peft import LoraConfig  # seconds to import, which a full fine-tune need not wait for
 
@@ -97,7 +101,7 @@ def peft_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     )
 
 
-def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
+def saved_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource) -> "LoraConfig":
     """Returns the contents of adapter_config.json, which names layers as the base's whole architecture does."""
     config, whole = peft_config(model, lora, source), whole_model(source)
     layers = [whole.outer_name(name) for name in adapted_layers(model, lora, source)]
@@ -121,7 +125,7 @@ def saved_config(model: Any, lora: LoraSection, source: ModelSource) -> Any:
     return config
 
 
-def as_plain_lora(config: Any) -> Any:
+def as_plain_lora(config: "LoraConfig") -> "LoraConfig":
     """Returns the config of the same function without `use_rslora`, which SGLang ignores."""
     plain = copy.copy(config)
     if config.use_rslora:

@@ -1,9 +1,10 @@
 """Merging an adapter into the base model's weights, one tensor at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.transforms.experts import LORA_A, LORA_B
@@ -11,9 +12,12 @@ from raytrain_app.model.transforms.experts.adapters import merged_experts
 from raytrain_app.model.transforms.tuning.adapter_files import MAGNITUDE, TOKENS, A, B
 from raytrain_app.model.transforms.tuning.lora_config import scale_of
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
 
 def merged(
-    name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor], config: Any, model: Any
+    name: str, weight: torch.Tensor, adapter: Mapping[str, torch.Tensor], config: "LoraConfig", model: PreTrainedModel
 ) -> torch.Tensor:
     """Returns a parameter of the base `model`, with what the adapter adds to it or replaces in it."""
     layer, _, kind = name.rpartition(".")
@@ -41,14 +45,14 @@ def merged(
     return weight
 
 
-def is_changed(name: str, adapter: Mapping[str, torch.Tensor], model: Any) -> bool:
+def is_changed(name: str, adapter: Mapping[str, torch.Tensor], model: PreTrainedModel) -> bool:
     """Tells whether the adapter changes this parameter of the base `model`."""
     layer, _, kind = name.rpartition(".")
     is_adapted = name + LORA_A in adapter or (kind == "weight" and layer + A in adapter)
     return is_adapted or name in adapter or _table_with_trained_tokens(name, adapter, model) is not None
 
 
-def _table_with_trained_tokens(name: str, adapter: Mapping[str, torch.Tensor], model: Any) -> str | None:
+def _table_with_trained_tokens(name: str, adapter: Mapping[str, torch.Tensor], model: PreTrainedModel) -> str | None:
     layer, _, kind = name.rpartition(".")
     for table in (key.removesuffix(TOKENS) for key in adapter if key.endswith(TOKENS)):
         # Compared by identity, since peft may not wrap the tied name that the checkpoint uses, as in Marian.

@@ -4,9 +4,9 @@ They train in place. peft's wrapper would keep a frozen copy of each, and untie 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds import pooling_heads
@@ -14,7 +14,7 @@ from raytrain_app.model.kinds.towers import text_modules
 from raytrain_app.model.patterns import matched
 
 
-def whole_modules(model: Any, patterns: Sequence[str]) -> dict[str, nn.Module]:
+def whole_modules(model: PreTrainedModel, patterns: Sequence[str]) -> dict[str, nn.Module]:
     """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out.
 
     A reward model's or classifier's head is always among them.
