@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -23,13 +23,13 @@ from transformers.core_model_loading import (
 
 from raytrain_app.model.kinds import kind_of
 
-in_natural_order = partial(sorted, key=dot_natural_key)  # experts.2 comes before experts.10
+in_natural_order = partial(sorted, key=dot_natural_key)  # layers.2 comes before layers.10
 _ALL = slice(None)
 
 
 @dataclass
 class StoredWeight:
-    """The checkpoint tensors behind some parameters: one for one, or several through a converter."""
+    """The checkpoint tensors behind some parameters: a single tensor, or several that a converter combines."""
 
     converter: WeightConverter | None
     keys: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by the pattern they match
@@ -45,7 +45,7 @@ class StoredWeight:
         return [key for keys in self.keys.values() for key in keys]
 
     @property
-    def stacks_experts(self) -> bool:
+    def stacks_module_list(self) -> bool:
         """Tells whether row i comes from the i-th tensor of each pattern alone, so the others need not be read."""
         if self.converter is None or any(len(keys) == 1 for keys in self.keys.values()):
             return False
@@ -85,18 +85,20 @@ def keys_read_by(model: PreTrainedModel, keys: Iterable[str]) -> set[str]:
 
 def match_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, StoredWeight]:
     """Groups checkpoint keys by the first parameter or buffer that they fill."""
-    state, prefix = model.state_dict(), model.base_model_prefix
+    state = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     found: dict[str, StoredWeight] = {}
     for key in in_natural_order(keys):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name in state:
-            found.setdefault(name, StoredWeight(by_pattern.get(pattern))).keys[pattern or key].append(key)
+            origin = found.setdefault(name, StoredWeight(by_pattern.get(pattern)))
+            origin.keys[pattern or key].append(key)
     return found
 
 
@@ -108,24 +110,14 @@ def computed_parameters(model: PreTrainedModel, stored: Collection[str]) -> dict
     optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
     computed = {}
     for name, parameter in model.named_parameters():
-        if name not in stored and not parameter.requires_grad and any(re.search(regex, name) for regex in optional):
+        if name in stored or parameter.requires_grad:
+            continue
+        if any(re.search(regex, name) for regex in optional):
             owner, _, attribute = name.rpartition(".")
             module = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
             model._init_weights(module)
             computed[name] = getattr(module, attribute).detach()
     return computed
-
-
-def modules_kept_in_fp32(model: PreTrainedModel) -> set[str]:
-    """Returns the last names of the modules that `transformers` never quantises, such as T5's `wo`."""
-    return set(model._keep_in_fp32_modules or ())
-
-
-def is_skipped_in_4bit(name: str, patterns: list[str]) -> bool:
-    """Tells whether a config's `llm_int8_skip_modules` covers a module."""
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
-    return not should_convert_module(name, patterns)
 
 
 def is_refused_by_peft(model: PreTrainedModel, layer: str) -> bool:
@@ -138,14 +130,6 @@ def is_refused_by_peft(model: PreTrainedModel, layer: str) -> bool:
     except ValueError:
         return True
     return False
-
-
-def gated(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
-    """Applies the activation of fused experts to their first product. Llama 4's have no method for it."""
-    if hasattr(experts, "_apply_gate"):
-        return experts._apply_gate(gate_and_up)
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return experts.act_fn(gate) * up
 
 
 def attention_of(model: PreTrainedModel) -> str:
@@ -161,7 +145,7 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
             config._attn_implementation = attention_of(model)
 
 
-def without_video(processor_class: Any) -> Any:
+def without_video(processor_class: type[ProcessorMixin]) -> type[ProcessorMixin]:
     """Returns a processor class that leaves out its video processor, which can't be loaded without torchvision."""
     kept = [name for name in processor_class.get_attributes() if "video" not in name]
     members = {"get_attributes": classmethod(lambda _: kept), "__module__": processor_class.__module__}

@@ -18,26 +18,31 @@ def map_whole_matrices(
 ) -> None:
     """Calls `take` with each tensor's index and this rank's shard of its result. This is a collective.
 
-    The tensors are DTensors of [rows, columns], or of [experts, rows, columns]. Each result is computed by one replica
-    and sent to the others, so that replicas on unlike hardware can't drift apart.
+    The tensors are DTensors of [rows, columns], or of [matrices, rows, columns]. Each result is computed by one
+    replica and sent to the others, so that replicas on unlike hardware can't drift apart.
     """
     if not tensors:
         return
     mesh = tensors[0].device_mesh
-    replicas, shards = mesh.get_group("replica"), mesh.get_group("shard")
+    replicas = mesh.get_group("replica")
+    shards = mesh.get_group("shard")
     by_size = sorted(range(len(tensors)), key=lambda index: -tensors[index].numel())  # so that owners finish together
     matrices = [index for index in by_size if tensors[index].ndim == 2]
     batches = [matrices[at : at + shards.size()] for at in range(0, len(matrices), shards.size())]
     batches += [[index] for index in by_size if tensors[index].ndim > 2]
     for start in range(0, len(batches), replicas.size()):
         concurrent = batches[start : start + replicas.size()]
-        own = [tensors[index] for batch in concurrent[replicas.rank() :][:1] for index in batch]
-        computed = _mapped(function, own, dtype, shards) if own else None
+        computed = None
+        if replicas.rank() < len(concurrent):
+            own = [tensors[index] for index in concurrent[replicas.rank()]]
+            computed = _mapped(function, own, dtype, shards)
         for replica, batch in enumerate(concurrent):
             shapes = [local_shard(tensors[index]).shape for index in batch]
             sizes = [shape.numel() for shape in shapes]
-            is_own = computed is not None and replica == replicas.rank()
-            flat: Any = computed if is_own else torch.empty(sum(sizes), dtype=dtype, device=mesh.device_type)
+            if computed is not None and replica == replicas.rank():
+                flat = computed
+            else:
+                flat = torch.empty(sum(sizes), dtype=dtype, device=mesh.device_type)
             if replicas.size() > 1 and len(flat):
                 dist.broadcast(flat, group=replicas, group_src=replica)
             for index, shape, result in zip(batch, shapes, flat.split(sizes), strict=True):
@@ -47,7 +52,7 @@ def map_whole_matrices(
 def _mapped(function: MatrixFunction, batch: Sequence[Any], dtype: torch.dtype, group: dist.ProcessGroup) -> Tensor:
     """Returns this rank's shards of the results, flat and in order. Rank i of the group computes the i-th matrix."""
     local = [local_shard(tensor).to(tensor.device_mesh.device_type, dtype) for tensor in batch]
-    if batch[0].ndim > 2:  # a shard of the experts holds whole matrices
+    if batch[0].ndim > 2:  # a shard of a stack holds whole matrices
         results = torch.empty_like(local[0])
         for matrix, result in zip(local[0], results, strict=True):
             result.copy_(function(matrix))

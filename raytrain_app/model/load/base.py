@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.model.kinds import output_layer
 from raytrain_app.model.load.building import empty_model, meta_model
@@ -28,9 +27,7 @@ class Base:
         config = source.config()
         dtype = config.dtype if config.dtype in DTYPES.values() else torch.bfloat16  # building the model changes it
         model = empty_model(config, source.trust_remote_code)
-        files = WeightFiles(source.files.weight_paths())
-        if source.quantization:
-            files.dequantize(source.quantization, dtype, any(isinstance(each, Conv1D) for each in model.modules()))
+        files = WeightFiles.of(source, model, dtype)
         last = set(output_layer(model).parameters()) if source.has_new_classes else set()
         replaced = [name for name, parameter in model.named_parameters() if parameter in last]
         head = source.kind.new_head_weights(model, source.seed)
@@ -42,11 +39,9 @@ class Base:
         A computed buffer gets the dtype that it has in a model built in `dtype`: a table of positions follows the
         model, and RoPE's frequencies stay in fp32.
         """
-        built = (
-            self.model
-            if dtype == torch.float32
-            else meta_model(self.source.config(), self.source.trust_remote_code, dtype)
-        )
+        built = self.model
+        if dtype != torch.float32:
+            built = meta_model(self.source.config(), self.source.trust_remote_code, dtype)
         dtypes = {name: buffer.dtype for name, buffer in built.named_buffers(remove_duplicate=False)}
         for name, buffer in computed.items():
             if name in self.weights.origins:

@@ -20,7 +20,7 @@ from raytrain_app.model.load.files import ADAPTER, MODEL, MODEL_CONFIG, Files, f
 from raytrain_app.model.load.files.folder import LABELS, TOKENIZER_FILES, matching
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded, starting_files
 from raytrain_app.model.load.tokenizer import load_tokenizer
-from raytrain_app.model.transforms.quantization.published import refuse_unknown_format
+from raytrain_app.model.transforms.quantization.published import refuse_unknown_format, without_quantization
 from raytrain_app.runs.migrations.rules import keeps_the_adapters_stop_tokens
 from raytrain_app.runs.record import TOKENISATION
 
@@ -62,8 +62,12 @@ class ModelSource:
     @property
     def adapter_ids(self) -> list[int]:
         """The tokens whose embeddings the starting adapter holds."""
-        indices = self.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if self.adapter else None
-        return [token for ids in (indices.values() if isinstance(indices, dict) else [indices or ()]) for token in ids]
+        if not self.adapter:
+            return []
+        indices = self.adapter.read_json(ADAPTER.config).get("trainable_token_indices")
+        if isinstance(indices, dict):
+            return [token for ids in indices.values() for token in ids]
+        return list(indices or ())
 
     @property
     def trained_ids(self) -> list[int]:
@@ -95,7 +99,8 @@ class ModelSource:
 
     def base_config(self) -> PretrainedConfig:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
-        return replace(self, settings=_without_quantization(self.files.read_json(MODEL.config))[0]).config()
+        settings, _ = without_quantization(self.files.read_json(MODEL.config))
+        return replace(self, settings=settings).config()
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if not matching(self.files.small, TOKENIZER_FILES):
@@ -106,19 +111,26 @@ class ModelSource:
         return tokenizer
 
     def generation_settings(self) -> dict[str, Any]:
-        for files in (self.adapter if keeps_the_adapters_stop_tokens(self.tokenisation) else None, self.files):
+        adapter = self.adapter if keeps_the_adapters_stop_tokens(self.tokenisation) else None
+        for files in (adapter, self.files):
             if files and "generation_config.json" in files.small:
                 return files.read_json("generation_config.json")
         return GenerationConfig.from_model_config(self.config()).to_diff_dict()
 
     def stop_ids(self, learned: int | Iterable[int] | None) -> list[int]:
         """Returns the model's own stop tokens, and those that it has learned."""
-        both = (self.generation_settings().get("eos_token_id"), learned)
-        return list(dict.fromkeys(i for ids in both for i in ([ids] if isinstance(ids, int) else ids or ())))
+        found: list[int] = []
+        for ids in (self.generation_settings().get("eos_token_id"), learned):
+            if isinstance(ids, int):
+                found.append(ids)
+            elif ids:
+                found.extend(ids)
+        return list(dict.fromkeys(found))
 
     def vocabulary(self, tokenizer: PreTrainedTokenizerBase | None) -> Vocabulary:
         config = self.config()
-        labels, text = tuple(self.kind.class_names(config)), config.get_text_config()
+        labels = tuple(self.kind.class_names(config))
+        text = config.get_text_config()
         if not self.kind.reads_tokens:
             return Vocabulary(None, 0, labels=labels, images=self.processor)
         pad_id = getattr(text, "pad_token_id", None)
@@ -154,13 +166,21 @@ def starting_source(model: ModelSection) -> tuple[ModelSource, PreTrainedTokeniz
 def _resolved(
     model: ModelSection, files: Files, adapter: Files | None, tokenisation: int = TOKENISATION
 ) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
-    settings, quantization = _without_quantization(files.read_json(MODEL.config))
+    settings, quantization = without_quantization(files.read_json(MODEL.config))
     if quantization:
         refuse_unknown_format(quantization, files.location)
-    source = ModelSource(files, settings, model.trust_remote_code, tuple(model.add_tokens), (), adapter, quantization)
-    source = replace(source, tokenisation=tokenisation)
+    source = ModelSource(
+        files,
+        settings,
+        model.trust_remote_code,
+        added_tokens=tuple(model.add_tokens),
+        adapter=adapter,
+        quantization=quantization,
+        tokenisation=tokenisation,
+    )
     try:
-        config, tokenizer = source.config(), source.tokenizer()
+        config = source.config()
+        tokenizer = source.tokenizer()
     except Exception as error:  # transformers has no one type for a model that it can't read
         if "trust_remote_code" in str(error):
             raise JobError(
@@ -181,22 +201,13 @@ def _resolved(
         size = {"vocab_size": max(config.get_text_config().vocab_size, len(tokenizer))}
         if "decoder_vocab_size" in settings and getattr(config, "share_encoder_decoder_embeddings", False):  # Marian
             size["decoder_vocab_size"] = size["vocab_size"]
-        grown = _overridden(source.settings, {"text_config": size} if "text_config" in settings else size, config, "")
+        overrides = {"text_config": size} if "text_config" in settings else size
+        grown = _overridden(source.settings, overrides, config, "")
         ids = sorted(set(tokenizer.convert_tokens_to_ids(model.add_tokens)))
         source = replace(source, settings=grown, added_ids=tuple(ids))
     if model.lora and model.lora.train_tokens != "auto":
         source = source.with_chosen_tokens(model.lora.train_tokens)
     return source, tokenizer
-
-
-def _without_quantization(settings: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """Returns a config.json without its `quantization_config`, and that key's value."""
-    plain = dict(settings)
-    quantization = plain.pop("quantization_config") if plain.get("quantization_config") else None
-    if isinstance(plain.get("text_config"), dict):
-        plain["text_config"], inner = _without_quantization(plain["text_config"])
-        quantization = quantization or inner
-    return plain, quantization
 
 
 def _refuse_balancing_loss(overrides: Mapping[str, Any]) -> None:

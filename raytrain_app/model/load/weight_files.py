@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.model.transforms.quantization.published import PublishedWeights, Quantized, quantized_weights
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.transforms.quantization.published import (
+    PublishedWeights,
+    Quantized,
+    quantized_weights,
+    refuse_raw_codes,
+)
 
 
 class WeightFiles:
@@ -20,9 +28,22 @@ class WeightFiles:
         for path in paths:
             self._index(path)
 
-    def dequantize(self, settings: Mapping[str, Any], dtype: torch.dtype, has_conv1d: bool) -> None:
-        """Makes a quantised checkpoint read as an ordinary one of `dtype`."""
-        for weight in quantized_weights(PublishedWeights(self.stored, self._read_stored, settings, dtype, has_conv1d)):
+    @classmethod
+    def of(cls, source: ModelSource, model: nn.Module, dtype: torch.dtype) -> "WeightFiles":
+        """Opens the source's weights. A quantised checkpoint then reads as an ordinary checkpoint of `dtype`."""
+        files = cls(source.files.weight_paths())
+        if source.quantization:
+            has_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
+            files._dequantize(source.quantization, dtype, has_conv1d)
+        return files
+
+    def check_readable(self, key: str, name: str) -> None:
+        """Raises `JobError` if the tensor at `key` can't give the values of the parameter `name`."""
+        refuse_raw_codes(name, self.stored[key], self.folder)
+
+    def _dequantize(self, settings: Mapping[str, Any], dtype: torch.dtype, has_conv1d: bool) -> None:
+        published = PublishedWeights(self.stored, self._read_stored, settings, dtype, has_conv1d)
+        for weight in quantized_weights(published):
             for part in weight.parts:
                 self.stored.pop(part, None)
             self.stored[weight.key] = torch.empty(weight.shape, dtype=dtype, device="meta")

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,7 +10,6 @@ from transformers import PreTrainedModel
 from raytrain_app.errors import JobError
 from raytrain_app.model.compat import StoredWeight, computed_parameters, in_natural_order, match_keys
 from raytrain_app.model.load.weight_files import WeightFiles
-from raytrain_app.model.transforms.quantization.published import refuse_raw_codes
 
 _ALL = slice(None)
 _CHUNK_ELEMENTS = 1 << 22
@@ -42,7 +40,7 @@ class Weights:
         self._computed = computed_parameters(model, self.origins.keys())
         new = [name for name in head if name in replaced or self._stored_shapes.get(name) != head[name].shape]
         self._add_head({name: head[name] for name in new})
-        self._check(model, files.folder, grown_vocabulary)
+        self._check(model, files, grown_vocabulary)
 
     def read(self, name: str, rows: slice = _ALL) -> torch.Tensor:
         """Returns rows of a parameter, in the checkpoint's dtype. Rows of added tokens are the mean of the others."""
@@ -79,10 +77,11 @@ class Weights:
 
     def _read_stored(self, name: str, rows: slice) -> torch.Tensor:
         origin = self.origins[name]
-        if origin.stacks_experts and range(self._stored_shapes[name][0])[rows]:
+        if origin.stacks_module_list:
+            shape = self._stored_shapes[name]
+            if not range(shape[0])[rows]:
+                return torch.empty(0, *shape[1:])
             return origin.convert(self._config, self.read_key, members=rows)[origin.names[0]]
-        if origin.stacks_experts:
-            return torch.empty(0, *self._stored_shapes[name][1:])
         converted = origin.convert(self._config, self.read_key)
         tensor = converted[name if name in converted else origin.names[0]]
         return tensor[rows] if tensor.ndim else tensor
@@ -108,13 +107,17 @@ class Weights:
                 shared = self.origins[stored[0]]
                 if name in stored[1:]:
                     shared.keys |= self.origins[name].keys
-                self.origins[name], self._stored_shapes[name] = shared, self._stored_shapes[stored[0]]
+                self.origins[name] = shared
+                self._stored_shapes[name] = self._stored_shapes[stored[0]]
 
     def _equal(self, name: str, other: str) -> bool:
-        pairs = zip(self._chunks(name), self._chunks(other), strict=True)
-        return self._stored_shapes[name] == self._stored_shapes[other] and all(torch.equal(*pair) for pair in pairs)
+        if self._stored_shapes[name] != self._stored_shapes[other]:
+            return False
+        chunks = zip(self._chunks(name), self._chunks(other), strict=True)
+        return all(torch.equal(left, right) for left, right in chunks)
 
-    def _check(self, model: PreTrainedModel, folder: Path, grown_vocabulary: bool) -> None:
+    def _check(self, model: PreTrainedModel, files: WeightFiles, grown_vocabulary: bool) -> None:
+        folder = files.folder
         vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
         for name, parameter in model.named_parameters():
             if name in self._computed:
@@ -124,8 +127,9 @@ class Weights:
                     f"model.path: {folder} has no weights for {name}; give a whole {type(model).__name__} "
                     "checkpoint, and leave sizes out of model.config."
                 )
-            refuse_raw_codes(name, self.stored[self.origins[name].first_key], folder)
-            stored, wanted = self._stored_shapes[name], parameter.shape
+            files.check_readable(self.origins[name].first_key, name)
+            stored = self._stored_shapes[name]
+            wanted = parameter.shape
             grown = grown_vocabulary and wanted[0] == vocabulary > stored[0] and wanted[1:] == stored[1:]
             if stored != wanted and not grown:
                 raise JobError(

@@ -13,7 +13,6 @@ from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import MicroBatch
 from raytrain_app.model.packed.mixers import MixerForward
 from raytrain_app.model.parts import blocks
-from raytrain_app.model.transforms.experts import fused_experts, is_given_every_token
 from raytrain_app.parallel.compat import compile_errors, compiler_settings
 
 # Dropout draws the masks that eager code would, so the two can be compared, and a run may change between them.
@@ -32,13 +31,18 @@ class Compiler:
 
     def attach(self, root: ModelWithLoss) -> None:
         """Compiles each block's `forward`, not FSDP's hooks. Call this before gradient checkpointing wraps it."""
-        # transformers records the routers' logits with hooks that can't be compiled.
-        for block in () if root.records_routers else filter(_has_fixed_steps, blocks(root.model)):
-            block.forward = self._with_fallback(block.forward)
-            if any(parameter.requires_grad for parameter in block.parameters()):
-                block.register_forward_pre_hook(_input_needs_gradient)
+        if not root.records_routers:  # transformers records the routers' logits with hooks that can't be compiled
+            for block in filter(_has_fixed_steps, blocks(root.model)):
+                block.forward = self._with_fallback(block.forward)
+                if any(parameter.requires_grad for parameter in block.parameters()):
+                    block.register_forward_pre_hook(_input_needs_gradient)
         compiled = self._with_fallback(chunk_loss)
-        root.chunk_loss = lambda logits, *rest: (compiled if len(logits) > 1 else chunk_loss)(logits, *rest)
+
+        def loss_of_chunk(logits: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+            function = compiled if len(logits) > 1 else chunk_loss  # torch specialises on size 1
+            return function(logits, *rest)
+
+        root.chunk_loss = loss_of_chunk
 
     @contextmanager
     def training_on(self, batch: MicroBatch) -> Iterator[None]:
@@ -72,9 +76,10 @@ class Compiler:
 
 
 def _has_fixed_steps(block: nn.Module) -> bool:
-    """Tells whether one graph can serve every pack. A mixer's batches and the experts' all-to-all differ in each."""
-    is_routed = any(hasattr(each, "group") or is_given_every_token(each) for each in fused_experts(block).values())
-    return not is_routed and not any(isinstance(part.forward, MixerForward) for part in block.modules())
+    """Tells whether one graph can serve every pack. It can't with a mixer, or a part that sets `varies_by_pack`."""
+    return not any(
+        isinstance(part.forward, MixerForward) or getattr(part, "varies_by_pack", False) for part in block.modules()
+    )
 
 
 def _input_needs_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

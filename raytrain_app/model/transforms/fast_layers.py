@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from raytrain_app.model.products import linear
-from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
 
 
 def patch_layers(model: PreTrainedModel, device: torch.device) -> None:
     cpu_forwards = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
     for module in model.modules():
         is_plain_lora = "default" in getattr(module, "lora_A", ()) and not module.lora_variant
-        if is_plain_lora and type(module.base_layer) in (nn.Linear, Nf4Linear):
+        if is_plain_lora and _has_fast_lora(module.base_layer):
             module.forward = partial(_lora_forward, module)
         elif device.type == "cpu" and type(module) in cpu_forwards:
             module.forward = partial(cpu_forwards[type(module)], module)
+
+
+def _has_fast_lora(base: nn.Module) -> bool:
+    """Tells whether `_lora_forward` can run this base layer. A layer with its own product has `forward_with_lora`."""
+    return type(base) is nn.Linear or hasattr(base, "forward_with_lora")
 
 
 def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -29,10 +33,13 @@ def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Runs a LoRA layer. Unlike peft, it scales the low-rank activations, not the output, and adds in place."""
-    base, a, b = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    low_rank = F.linear(layer.lora_dropout["default"](inputs.to(a.dtype)), a) * layer.scaling["default"]
-    if isinstance(base, Nf4Linear):
-        return base(_rows(inputs)).addmm_(_rows(low_rank), b.T).view(*inputs.shape[:-1], len(b))
+    base = layer.base_layer
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    dropped = layer.lora_dropout["default"](inputs.to(a.dtype))
+    low_rank = F.linear(dropped, a) * layer.scaling["default"]
+    if hasattr(base, "forward_with_lora"):
+        output = base.forward_with_lora(_rows(inputs), _rows(low_rank), b)
+        return output.view(*inputs.shape[:-1], len(b))
     return _Linear.apply(inputs, base.weight, base.bias, low_rank, b)
 
 
@@ -75,6 +82,7 @@ def dropout(inputs: Tensor, rate: float) -> Tensor:
     """Applies dropout, with a CPU mask drawn in bulk, unlike torch's. torch seeds it, so recomputing repeats it."""
     if not (0 < rate < 1 and inputs.is_cpu and type(inputs) is Tensor):
         return F.dropout(inputs, rate)
-    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(inputs.numel() // 2 + 1).view(np.uint32)
+    generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
+    bits = generator.random_raw(inputs.numel() // 2 + 1).view(np.uint32)
     kept = torch.from_numpy(bits[: inputs.numel()] >= np.uint32(rate * 2**32)).view(inputs.shape)
     return inputs * kept.view(torch.uint8).to(inputs.dtype).div_(1 - rate)

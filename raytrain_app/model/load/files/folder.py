@@ -20,7 +20,7 @@ from raytrain_app.storage.location import Location, node_cache
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*.spm", "target_vocab.json")
 TEMPLATES_FOLDER = "additional_chat_templates"  # the only subfolder that belongs to a model
-LABELS = "labels.json"  # the classes of a classifier's adapter, which has no config.json
+LABELS = "labels.json"  # holds `id2label` for an adapter, which has no config.json
 COMPANION_FILES = (
     *TOKENIZER_FILES,
     "added_tokens.json",

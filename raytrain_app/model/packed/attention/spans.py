@@ -141,7 +141,7 @@ class Spans:
         self._hold(members, may_overlap, device)
 
     def add_full_attention(self, members: list[Span], device: torch.device) -> None:
-        """Lets these spans' queries see all of their keys, as an image's tokens may. The pack must not be split."""
+        """Lets these spans' queries see all of their keys, even later ones. The pack must not be split."""
         full = copy(self)
         full.causal = False
         full._hold(members, may_overlap=True, device=device)

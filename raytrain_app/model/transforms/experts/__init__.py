@@ -29,7 +29,8 @@ def is_given_every_token(experts: Any) -> bool:
 
 
 def matrix_names(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+    first = "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
+    return first, "down_proj"
 
 
 def is_in_by_out(experts: Any) -> bool:
@@ -39,8 +40,9 @@ def is_in_by_out(experts: Any) -> bool:
 
 def routed_layers(model: PreTrainedModel) -> list[Any]:
     """Returns a decoder's fused experts that have run, and so know which tokens they were given."""
-    layers = () if model.config.is_encoder_decoder else fused_experts(model).values()
-    return [experts for experts in layers if hasattr(experts, "choices")]
+    if model.config.is_encoder_decoder:
+        return []
+    return [experts for experts in fused_experts(model).values() if hasattr(experts, "choices")]
 
 
 def divisible_experts(model: nn.Module, parts: int) -> list[Any]:

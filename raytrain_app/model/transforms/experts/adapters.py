@@ -1,4 +1,4 @@
-"""LoRA on fused experts: a pair of matrices for each expert, and `peft`'s way of storing them.
+"""LoRA on fused experts: matrices A and B for each expert, and `peft`'s way of storing them.
 
 `peft` would add the adapter to a copy of every expert's weights in each pass, and keeps B with the experts innermost,
 where they can't be divided among ranks. So its layout is used only on disk.
@@ -15,6 +15,9 @@ from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
+from raytrain_app.model.kinds.towers import whole_model
+from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.transforms.experts import (
     LORA_A,
     LORA_B,
@@ -40,7 +43,25 @@ def adapted_experts(model: PreTrainedModel, lora: LoraSection) -> dict[str, Any]
 
 
 def adapted_matrices(model: PreTrainedModel, lora: LoraSection) -> list[str]:
-    return [f"{name}.{matrix}" for name, each in adapted_experts(model, lora).items() for matrix in matrix_names(each)]
+    """Returns the names of the experts' stacked matrices that get adapters."""
+    return _matrices_of(adapted_experts(model, lora))
+
+
+def _matrices_of(modules: Mapping[str, nn.Module]) -> list[str]:
+    return [f"{name}.{matrix}" for name, experts in modules.items() for matrix in matrix_names(experts)]
+
+
+def check_same_experts(
+    source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
+) -> None:
+    """Raises `JobError` unless the `target_parameters` of the adapter in `init_from` are those that this job adapts."""
+    outer_name = whole_model(source).outer_name
+    found = {name for name, _ in model.named_parameters() if ending_in([name, outer_name(name)], earlier_targets)}
+    if found == set(adapted_matrices(model, lora)):
+        return
+    if found and found != set(_matrices_of(fused_experts(model))):
+        raise JobError("model.init_from: that adapter's target_parameters are not all of the experts; merge it first.")
+    raise JobError(f"model.lora.experts: the adapter in model.init_from has {str(bool(found)).lower()}; use the same.")
 
 
 def add_adapters(experts: Any, lora: LoraSection) -> None:
@@ -62,14 +83,26 @@ def is_expert_adapter(name: str) -> bool:
 def initial_adapter(name: str, shape: torch.Size, members: range, seed: int) -> Tensor:
     """Returns these experts' values. Each expert's A is drawn from peft's distribution, with a seed of its own."""
     values = torch.zeros(len(members), *shape[1:])
+    if not name.endswith(LORA_A):
+        return values
     bound = shape[2] ** -0.5
-    for expert, matrix in zip(members, values, strict=True) if name.endswith(LORA_A) else ():
+    for expert, matrix in zip(members, values, strict=True):
         generator = np.random.default_rng([seed, zlib.crc32(name.encode()), expert])
         matrix.copy_(torch.from_numpy(generator.uniform(-bound, bound, shape[1:])))
     return values
 
 
-def merged_experts(weights: Tensor, a: Tensor, b: Tensor, scaling: float, experts: Any) -> Tensor:
+def is_adapted_matrix(name: str, adapter: Mapping[str, Tensor]) -> bool:
+    """Tells whether a parameter of the base model is a stack of experts' matrices that the adapter adds to."""
+    return name + LORA_A in adapter
+
+
+def merged_experts(
+    name: str, weights: Tensor, adapter: Mapping[str, Tensor], scaling: float, model: PreTrainedModel
+) -> Tensor:
+    """Returns the stacked matrices `name` of the base `model` in fp32, with each expert's adapter added."""
+    experts = model.get_submodule(name.rpartition(".")[0])
+    a, b = adapter[name + LORA_A], adapter[name + LORA_B]
     left, right = (a.mT, b.mT) if is_in_by_out(experts) else (b, a)
     return weights.to(torch.float32, copy=True).baddbmm_(left, right, alpha=scaling)
 
@@ -79,7 +112,9 @@ def peft_name(model: PreTrainedModel, name: str) -> str:
     owner, _, attribute = name.rpartition(".")
     experts = model.get_submodule(owner)
     is_first = attribute.removesuffix(LORA_A).removesuffix(LORA_B) == matrix_names(experts)[0]
-    return owner + ".base_layer" * is_first + (A if _is_pefts_a(experts, name) else B)
+    if is_first:
+        owner += ".base_layer"
+    return owner + (A if _is_pefts_a(experts, name) else B)
 
 
 def in_peft_layout(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,8 +125,9 @@ def in_peft_layout(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
             experts = model.get_submodule(name.rpartition(".")[0])
             tensor = tensor.mT if is_given_every_token(experts) else tensor
             tensor = tensor.flatten(0, 1) if _is_pefts_a(experts, name) else tensor.permute(1, 2, 0).flatten(1)
-            name, tensor = peft_name(model, name), tensor.contiguous()
-        converted[name] = tensor
+            converted[peft_name(model, name)] = tensor.contiguous()
+        else:
+            converted[name] = tensor
     return converted
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.model.compat import gated
 from raytrain_app.model.transforms.experts import (
     CODES,
     LORA_A,
@@ -15,6 +14,7 @@ from raytrain_app.model.transforms.experts import (
     is_in_by_out,
     matrix_names,
 )
+from raytrain_app.model.transforms.experts.compat import gated
 from raytrain_app.model.transforms.experts.nf4 import nf4_grouped_linear
 from raytrain_app.model.transforms.experts.products import grouped_linear
 from raytrain_app.model.transforms.fast_layers import dropout
@@ -23,7 +23,10 @@ from raytrain_app.parallel.exchange import repeat_rows
 
 def take_over(experts: Any) -> None:
     """Replaces a module's `forward`. After each call, its `choices` hold the token and the expert of every row."""
-    experts.forward = partial(_forward_masked if is_given_every_token(experts) else _forward_routed, experts)
+    is_masked = is_given_every_token(experts)
+    experts.forward = partial(_forward_masked if is_masked else _forward_routed, experts)
+    if is_masked:
+        experts.varies_by_pack = True  # in its number of routed rows, so its block is not compiled
 
 
 def keep_share(experts: Any) -> None:
@@ -61,7 +64,8 @@ def _run_local(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     first, second = matrix_names(experts)
     ends = counts.cumsum(0, dtype=torch.int32)
     inner = _project(experts, first, rows, ends)
-    return _project(experts, second, gated(experts, inner) if "gate" in first else experts.act_fn(inner), ends)
+    activated = gated(experts, inner) if "gate" in first else experts.act_fn(inner)
+    return _project(experts, second, activated, ends)
 
 
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:

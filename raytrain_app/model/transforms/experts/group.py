@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from raytrain_app.parallel.exchange import Waiting, all_to_all
@@ -18,7 +18,7 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]
 class ExpertGroup:
     """Rank i of the group holds the i-th run of consecutive experts."""
 
-    group: Any
+    group: dist.ProcessGroup
     waiting: Waiting
 
     @classmethod

@@ -17,7 +17,8 @@ from raytrain_app.parallel.opaque import opaque
 def quantize_experts(experts: Any, scale_dtype: torch.dtype) -> None:
     """Replaces the matrices of a module on the meta device by their codes and scales."""
     bitsandbytes()
-    experts.scale_dtype, experts.matrix_shapes = scale_dtype, {}
+    experts.scale_dtype = scale_dtype
+    experts.matrix_shapes = {}
     for name in matrix_names(experts):
         count, *experts.matrix_shapes[name] = getattr(experts, name).shape
         delattr(experts, name)
@@ -27,7 +28,7 @@ def quantize_experts(experts: Any, scale_dtype: torch.dtype) -> None:
             experts.register_parameter(name + part, nn.Parameter(empty, requires_grad=False))
 
 
-def initial_bytes(experts: Any, name: str, read: Callable[[str], Tensor]) -> Tensor:
+def initial_expert_bytes(experts: Any, name: str, read: Callable[[str], Tensor]) -> Tensor:
     """Returns some experts' codes or scales. `read` returns those experts' values of a matrix, by its name."""
     convert = nf4.codes_of if name.endswith(CODES) else nf4.scales_of
     matrices = read(name.removesuffix(CODES).removesuffix(SCALES))
@@ -47,7 +48,7 @@ def nf4_grouped_linear(experts: Any, name: str, rows: Tensor, ends: Tensor) -> T
 
 def _product_shape(rows: Tensor, *rest: Any) -> Tensor:
     *_, shape, _, in_by_out = rest
-    return rows.new_empty(rows.shape[0], shape[in_by_out])
+    return rows.new_empty(rows.shape[0], shape[1] if in_by_out else shape[0])
 
 
 @opaque("nf4_grouped_product", _product_shape)

@@ -31,7 +31,8 @@ class _GroupedLinear(torch.autograd.Function):
         rows, weights, ends = ctx.saved_tensors
         left, right = (rows, upstream) if ctx.is_in_by_out else (upstream, rows)
         d_rows = _product(upstream, weights, ends, not ctx.is_in_by_out) if ctx.needs_input_grad[0] else None
-        return d_rows, _outer_products(left, right, ends) if ctx.needs_input_grad[1] else None, None, None
+        d_weights = _outer_products(left, right, ends) if ctx.needs_input_grad[1] else None
+        return d_rows, d_weights, None, None
 
 
 def product(rows: Tensor, weights: Tensor, ends: Tensor, is_in_by_out: bool) -> Tensor:
@@ -39,14 +40,14 @@ def product(rows: Tensor, weights: Tensor, ends: Tensor, is_in_by_out: bool) -> 
     rows = rows.contiguous()
     if _has_kernel(rows, weights):
         return grouped_mm(rows, weights if is_in_by_out else weights.mT, offs=ends)
-    output = rows.new_empty(len(rows), weights.shape[1 + is_in_by_out])
+    output = rows.new_empty(len(rows), weights.shape[2 if is_in_by_out else 1])
     for expert, own in _runs(ends):
         output[own] = products.linear(rows[own], weights[expert].T if is_in_by_out else weights[expert])
     return output
 
 
 def _product_shape(rows: Tensor, weights: Tensor, ends: Tensor, is_in_by_out: bool) -> Tensor:
-    return rows.new_empty(rows.shape[0], weights.shape[1 + is_in_by_out])
+    return rows.new_empty(rows.shape[0], weights.shape[2 if is_in_by_out else 1])
 
 
 _product = opaque("grouped_product", _product_shape)(product)
@@ -70,8 +71,9 @@ def _has_kernel(*operands: Tensor) -> bool:
         return False
     if first.is_cuda and torch.cuda.get_device_capability(first.device)[0] < 8:
         return False
-    rows = (size * each.itemsize for each in operands for size in each.shape[1:])
-    return not any(size % _ALIGNMENT for size in (*rows, *(each.storage_offset() * each.itemsize for each in operands)))
+    sizes = [size * each.itemsize for each in operands for size in each.shape[1:]]
+    offsets = [each.storage_offset() * each.itemsize for each in operands]
+    return all(count % _ALIGNMENT == 0 for count in sizes + offsets)
 
 
 def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:

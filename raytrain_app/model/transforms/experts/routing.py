@@ -28,7 +28,7 @@ def expert_load(layers: Sequence[Any], batch: MicroBatch) -> Tensor:
 
 
 def balancing_losses(router_logits: Sequence[Tensor], top_k: int, batch: MicroBatch) -> Tensor:
-    """Returns each example's auxiliary loss (Fedus et al. 2021), on all context peers: [examples].
+    """Returns each example's auxiliary loss (Fedus et al. 2021), on all context-parallel ranks: [examples].
 
     It is the number of experts times the sum, over experts, of the share of tokens that chose the expert times its mean
     probability. As in `transformers`, both means run over all layers at once. Each layer has [tokens, experts] logits.
@@ -39,5 +39,6 @@ def balancing_losses(router_logits: Sequence[Tensor], top_k: int, batch: MicroBa
     owners, rows = (to_device(indices, by_token.device) for indices in batch.sequences.in_slice)
     local = by_token.new_zeros(len(batch.pack), *by_token.shape[1:]).index_add(0, owners, by_token[rows])
     lengths = to_device(np.array([len(example.input_ids) for example in batch.pack]), by_token.device)
-    shares, means = (batch.peers.sum(local.flatten()).view_as(local) / lengths[:, None, None]).unbind(1)
+    sums = batch.peers.sum(local.flatten()).view_as(local)
+    shares, means = (sums / lengths[:, None, None]).unbind(1)
     return (shares * means).sum(1) * shares.shape[1]

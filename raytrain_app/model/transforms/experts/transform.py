@@ -19,7 +19,9 @@ class DivideExperts(Transform):
 
     def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         _check_expert_groups(job.parallel.experts, model)
-        fault = why_not_balanced(source.config(), source.trust_remote_code) if job.train.balancing_loss else None
+        if not job.train.balancing_loss:
+            return
+        fault = why_not_balanced(source.config(), source.trust_remote_code)
         if fault:
             raise JobError(f"train.balancing_loss: {fault}; use 0.")
 
@@ -35,6 +37,7 @@ class DivideExperts(Transform):
         divided = divisible_experts(build.model, mesh.layout.experts)
         for experts in divided:
             experts.group = ExpertGroup.of(mesh)
+            experts.varies_by_pack = True  # in the sizes of its all-to-all, so its block is not compiled
             keep_share(experts)
         build.divided += divided
 
@@ -45,6 +48,7 @@ def _check_expert_groups(size: int, model: PreTrainedModel) -> None:
     counts = [experts.num_experts for experts in fused_experts(model).values()]
     if not counts:
         raise JobError("parallel.experts: this model has no fused experts to divide; use 1.")
-    if (count := math.gcd(*counts)) % size:
+    count = math.gcd(*counts)
+    if count % size:
         divisors = either(n for n in range(1, count + 1) if count % n == 0)
         raise JobError(f"parallel.experts: {size} does not divide this model's {count} experts; use {divisors}.")

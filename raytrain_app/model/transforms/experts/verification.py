@@ -1,7 +1,5 @@
 """Tests raytrain's load-balancing loss against the model's own, on a narrow copy with random weights."""
 
-from typing import Any
-
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -23,10 +21,9 @@ def why_not_balanced(config: PretrainedConfig, trust_remote_code: bool) -> str |
             expected = own_balancing_loss(model, example)
             if not isinstance(expected, torch.Tensor):
                 return "this model has no load-balancing loss"
-            root, batch = (
-                ModelWithLoss(model, packed=False),
-                kind_of(model.config).collator(model.config, _CPU, packed=False)([example]),
-            )
+            root = ModelWithLoss(model, packed=False)
+            collate = kind_of(model.config).collator(model.config, _CPU, packed=False)
+            batch = collate([example])
             root.records_routers = True
             root(batch)
             is_same = torch.allclose(root.balancing_losses(batch), expected.float(), rtol=1e-5)
@@ -35,7 +32,7 @@ def why_not_balanced(config: PretrainedConfig, trust_remote_code: bool) -> str |
     return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
 
 
-def own_balancing_loss(model: PreTrainedModel, example: Example) -> Any:
+def own_balancing_loss(model: PreTrainedModel, example: Example) -> torch.Tensor | int | None:
     """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
     tokens = torch.tensor(example.input_ids).long()[None]
     return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)

@@ -36,6 +36,10 @@ class Nf4Linear(nn.Linear):
         output = _Nf4Product.apply(inputs, self.codes, self.scales, shape, self.scale_dtype)
         return output if self.bias is None else output + self.bias
 
+    def forward_with_lora(self, inputs: Tensor, low_rank: Tensor, b: Tensor) -> Tensor:
+        """Returns the layer's output plus `low_rank @ b.T`. inputs: [rows, in]; low_rank: [rows, rank]."""
+        return self(inputs).addmm_(low_rank, b.T)
+
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The dequantised weight, for code that reads it directly, as DoRA and Mamba do."""
@@ -46,19 +50,23 @@ class Nf4Linear(nn.Linear):
     def initial_value(self, name: str, read: ReadRows, blocks: slice) -> Tensor:
         """Returns some rows of `codes` or `scales`. It reads only the rows of the weight that those blocks lie in."""
         first, last, _ = blocks.indices(len(self.codes))
-        start, stop, width = first * BLOCK, last * BLOCK, self.in_features
+        start, stop = first * BLOCK, last * BLOCK
+        width = self.in_features
         rows = slice(start // width, math.ceil(stop / width))
         weight = read(slice(None)).T[rows] if self.is_transposed else read(rows)
         values = weight.flatten()[start % width :][: stop - start]
-        return (codes_of if name == "codes" else scales_of)(values, self.scale_dtype)
+        convert = codes_of if name == "codes" else scales_of
+        return convert(values, self.scale_dtype)
 
 
 def quantize_linear(layer: Any, scale_dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
     """Turns a layer on the meta device into `Nf4Linear`, in place, so that adapters and FSDP units still hold it."""
     bitsandbytes()
     layer.is_transposed = isinstance(layer, Conv1D)
-    layer.out_features, layer.in_features = (layer.weight.T if layer.is_transposed else layer.weight).shape
-    layer.scale_dtype, layer.compute_dtype = scale_dtype, compute_dtype
+    weight = layer.weight.T if layer.is_transposed else layer.weight
+    layer.out_features, layer.in_features = weight.shape
+    layer.scale_dtype = scale_dtype
+    layer.compute_dtype = compute_dtype
     blocks = math.ceil(layer.weight.numel() / BLOCK)
     del layer.weight
     layer.__class__ = Nf4Linear
@@ -70,7 +78,8 @@ def quantize_linear(layer: Any, scale_dtype: torch.dtype, compute_dtype: torch.d
 def as_quantized(weight: Tensor, scale_dtype: torch.dtype) -> Tensor:
     """Returns in fp32 the values that a 4-bit layer computes with. weight: [out, in]."""
     values = weight.flatten()
-    codes, scales = codes_of(values, scale_dtype), scales_of(values, scale_dtype)
+    codes = codes_of(values, scale_dtype)
+    scales = scales_of(values, scale_dtype)
     return dequantized(codes, scales, list(weight.shape), scale_dtype, torch.float32)
 
 
@@ -108,7 +117,7 @@ def dequantized(
 def _product_shape(
     inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: torch.dtype, is_backward: bool
 ) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], shape[is_backward])
+    return inputs.new_empty(*inputs.shape[:-1], shape[1] if is_backward else shape[0])
 
 
 # If the compiler saw the dequantised weight, it would keep that for the backward pass: the whole model in 16 bits.
@@ -118,7 +127,8 @@ def _product(
 ) -> Tensor:
     weight = dequantized(codes, scales, shape, scale_dtype, inputs.dtype)
     output = linear(torch.atleast_2d(inputs).flatten(0, -2), weight.T if is_backward else weight)
-    return output.view(*inputs.shape[:-1], shape[is_backward]).detach()  # or autograd would forbid changing it in place
+    width = shape[1] if is_backward else shape[0]
+    return output.view(*inputs.shape[:-1], width).detach()  # or autograd would forbid changing it in place
 
 
 class _Nf4Product(torch.autograd.Function):
@@ -129,7 +139,8 @@ class _Nf4Product(torch.autograd.Function):
         ctx: Any, inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], scale_dtype: torch.dtype
     ) -> Tensor:
         ctx.save_for_backward(codes, scales)
-        ctx.shape, ctx.scale_dtype = shape, scale_dtype
+        ctx.shape = shape
+        ctx.scale_dtype = scale_dtype
         return _product(inputs, codes, scales, shape, scale_dtype, False)
 
     @staticmethod

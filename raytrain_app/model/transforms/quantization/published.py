@@ -58,7 +58,8 @@ def _bnb_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
 
 def _fp8_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
     def dequantize(key: str) -> Tensor:
-        stored, scales = checkpoint.read(key), checkpoint.read(key + _FP8_SCALE)
+        stored = checkpoint.read(key)
+        scales = checkpoint.read(key + _FP8_SCALE)
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()  # E8M0 as bytes
         height, width = checkpoint.settings.get("weight_block_size") or stored.shape[-2:]
         scales = scales.reshape(*stored.shape[:-2], -(-stored.shape[-2] // height), -1)
@@ -88,11 +89,22 @@ def _mxfp4_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
         key = name.removesuffix("_blocks")
         if key != name and f"{key}_scales" in checkpoint.stored and blocks.ndim == 4:
             experts, outputs, groups, group_bytes = blocks.shape
-            parts, shape = [name, f"{key}_scales"], (experts, groups * group_bytes * 2, outputs)
+            parts = [name, f"{key}_scales"]
+            shape = (experts, groups * group_bytes * 2, outputs)
             yield Quantized(key, shape, parts, partial(dequantize, parts, shape))
 
 
 _FORMATS = {BNB_4BIT: _bnb_weights, "fp8": _fp8_weights, "mxfp4": _mxfp4_weights}
+
+
+def without_quantization(settings: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Returns a config.json without its `quantization_config`, and that key's value."""
+    plain = dict(settings)
+    quantization = plain.pop("quantization_config") if plain.get("quantization_config") else None
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"], inner = without_quantization(plain["text_config"])
+        quantization = quantization or inner
+    return plain, quantization
 
 
 def format_of(settings: Any) -> str:

@@ -4,14 +4,18 @@ from raytrain_app.config.schema.fields import Auto
 from raytrain_app.config.schema.job import Job, JobT
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning.full import FullTuning
-from raytrain_app.model.transforms.tuning.lora import Lora
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 
 
 def tuning_method_for(job: Job, source: ModelSource) -> TuningMethod:
+    # Imported here, since both use packages that import this package's other modules.
+    from raytrain_app.model.transforms.quantization.qlora import QLora
+    from raytrain_app.model.transforms.tuning.lora import Lora
+
     model = job.model
     if model.lora:
-        return Lora(model.lora, source, job.seed, bool(model.quantize))
+        method = QLora if model.quantize else Lora
+        return method(model.lora, source, job.seed)
     return FullTuning(model.freeze, bool(model.add_tokens), model.vision == "frozen")
 
 

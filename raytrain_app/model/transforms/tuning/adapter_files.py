@@ -1,7 +1,6 @@
 """An adapter's weights on disk. Their keys follow the base's whole architecture, and either naming is read."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,11 +12,13 @@ from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in
 
 # How the names of peft's parameters end in a model.
-A, B = ".lora_A.default.weight", ".lora_B.default.weight"
+A = ".lora_A.default.weight"
+B = ".lora_B.default.weight"
 MAGNITUDE = ".lora_magnitude_vector.default.weight"
 TOKENS = ".token_adapter.trainable_tokens_delta.default"
 
-_PREFIX, _SAVED_B = "base_model.model.", ".lora_B.weight"
+_PREFIX = "base_model.model."
+_SAVED_B = ".lora_B.weight"
 
 
 def saved_name(name: str, source: ModelSource) -> str:
@@ -37,7 +38,9 @@ def read_parameter(name: str, source: ModelSource) -> torch.Tensor:
 
 def read_token_rows(name: str, source: ModelSource) -> dict[int, torch.Tensor]:
     """Returns the rows of an embedding table or a head that the starting adapter holds, by token."""
-    indices = source.adapter.read_json(ADAPTER.config).get("trainable_token_indices") if source.adapter else None
+    if not source.adapter:
+        return {}
+    indices = source.adapter.read_json(ADAPTER.config).get("trainable_token_indices")
     if isinstance(indices, dict):
         table = name.removesuffix(TOKENS)
         names = [table, whole_model(source).outer_name(table)]
@@ -51,7 +54,7 @@ def changed_layers(source: ModelSource, besides: Collection[str]) -> set[str]:
     for file in _open_files(source):
         for key in file.keys():  # noqa: SIM118 (not a dict)
             layer = whole_model(source).inner_name(key.removeprefix(_PREFIX).removesuffix(_SAVED_B))
-            layer = layer.removesuffix(".base_layer")  # peft wraps fused experts once for each matrix
+            layer = layer.removesuffix(".base_layer")  # peft wraps a module once for each of its target_parameters
             if key.endswith(_SAVED_B) and layer not in besides and file.get_tensor(key).any():
                 changed.add(layer)
     return changed
@@ -61,8 +64,10 @@ def _key(name: str) -> str:
     return _PREFIX + name.replace(MAGNITUDE, ".lora_magnitude_vector").replace(".default", "")
 
 
-def _open_files(source: ModelSource) -> Iterator[Any]:
-    for path in source.adapter.weight_paths() if source.adapter else ():
+def _open_files(source: ModelSource) -> Iterator[safe_open]:
+    if not source.adapter:
+        return
+    for path in source.adapter.weight_paths():
         try:
             file = safe_open(path, "pt")
         except (SafetensorError, OSError) as error:

@@ -12,24 +12,22 @@ from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds import pooling_heads
 from raytrain_app.model.kinds.towers import text_modules, whole_model
-from raytrain_app.model.load.files import ADAPTER
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in
-from raytrain_app.model.transforms.experts import fused_experts, matrix_names
-from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers, read_parameter
 from raytrain_app.model.transforms.tuning.lora_config import adapted_layers, scale_of
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
 
-def check_continues(source: ModelSource, model: PreTrainedModel, lora: LoraSection) -> None:
-    """Raises `JobError` unless the adapter in `init_from` has this job's shape and scale."""
-    assert source.adapter
-    earlier = source.adapter.read_json(ADAPTER.config)
-    if variant := next(filter(earlier.get, ("rank_pattern", "alpha_pattern")), None):
-        raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
-    _check_same_whole_modules(source, model, lora, earlier)
-    _check_same_experts(source, model, lora, earlier.get("target_parameters") or [])
+def refuse_variants(earlier: dict[str, Any]) -> None:
+    """Refuses an adapter whose rank or scale differs between layers. `earlier` is its adapter_config.json."""
+    for variant in ("rank_pattern", "alpha_pattern"):
+        if earlier.get(variant):
+            raise JobError(f"model.init_from: that adapter uses {variant}, which is not supported; merge it first.")
+
+
+def check_same_settings(lora: LoraSection, earlier: dict[str, Any]) -> None:
+    """Raises `JobError` unless the earlier adapter has this job's rank, DoRA setting and scale."""
     for key, wanted, found in (
         ("model.lora.rank", lora.rank, earlier.get("r")),
         ("model.lora.dora", lora.dora, bool(earlier.get("use_dora"))),
@@ -37,8 +35,6 @@ def check_continues(source: ModelSource, model: PreTrainedModel, lora: LoraSecti
         if wanted != found:
             raise JobError(f"{key}: the adapter in model.init_from has {found}, not {wanted}; use the same.")
     _check_same_scale(lora, earlier)
-    _check_has_its_tokens(source)
-    _check_same_layers(source, model, lora, earlier.get("target_modules") or [])
 
 
 def _check_same_scale(lora: LoraSection, earlier: dict[str, Any]) -> None:
@@ -56,7 +52,7 @@ def _check_same_scale(lora: LoraSection, earlier: dict[str, Any]) -> None:
     )
 
 
-def _check_has_its_tokens(source: ModelSource) -> None:
+def check_has_its_tokens(source: ModelSource) -> None:
     if not source.adapter_ids:
         return
     size = len(source.tokenizer() or ()) or source.config().get_text_config().vocab_size
@@ -69,39 +65,28 @@ def _check_has_its_tokens(source: ModelSource) -> None:
 
 def _named(source: ModelSource, model: PreTrainedModel, targets: list[str]) -> set[str]:
     """Returns the modules that an adapter's config names, by the trained model's names or the whole model's."""
-    whole, modules = whole_model(source), [name for name, _ in model.named_modules()]
+    whole = whole_model(source)
+    modules = [name for name, _ in model.named_modules()]
     outer = ending_in(map(whole.outer_name, modules), targets)
     return {*ending_in(modules, targets), *map(whole.inner_name, outer)}
 
 
-def _check_same_layers(
+def check_same_layers(
     source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
 ) -> None:
     """Refuses an earlier adapter on other layers. Its adapters on a tower don't count if they change nothing."""
-    if absent := changed_layers(source, besides={name for name, _ in model.named_modules()}):
+    absent = changed_layers(source, besides={name for name, _ in model.named_modules()})
+    if absent:
         raise JobError(f"model.init_from: that adapter changes {min(absent)}, which is not trained; merge it first.")
-    wanted, text = set(adapted_layers(model, lora, source)), text_modules(model)
+    wanted = set(adapted_layers(model, lora, source))
+    text = text_modules(model)
     inside_whole = tuple(f"{name}." for name in whole_modules(model, lora.also_train))
     found = {name for name in _named(source, model, earlier_targets) if not f"{name}.".startswith(inside_whole)}
     if wanted != (found & (text | wanted)) | changed_layers(source, besides=text):
         raise JobError(f"model.lora.targets: the adapter in model.init_from has {earlier_targets}; use the same.")
 
 
-def _check_same_experts(
-    source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
-) -> None:
-    outer_name = whole_model(source).outer_name
-    found = {name for name, _ in model.named_parameters() if ending_in([name, outer_name(name)], earlier_targets)}
-    if found == set(adapted_matrices(model, lora)):
-        return
-    if found and found != {
-        f"{name}.{matrix}" for name, each in fused_experts(model).items() for matrix in matrix_names(each)
-    }:
-        raise JobError("model.init_from: that adapter's target_parameters are not all of the experts; merge it first.")
-    raise JobError(f"model.lora.experts: the adapter in model.init_from has {str(bool(found)).lower()}; use the same.")
-
-
-def _check_same_whole_modules(
+def check_same_whole_modules(
     source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier: dict[str, Any]
 ) -> None:
     listed = [name for key in ("modules_to_save", "modules_to_tie") for name in earlier.get(key) or ()]

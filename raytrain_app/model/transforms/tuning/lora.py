@@ -1,9 +1,10 @@
-"""LoRA and QLoRA through `peft`: how adapters are added, how they start, and how they are saved."""
+"""LoRA through `peft`: how adapters are added, how they start, and how they are saved."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,20 +16,21 @@ from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.kinds import output_layer, pooling_heads
 from raytrain_app.model.load.base import Base
+from raytrain_app.model.load.files import ADAPTER
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.experts.adapters import (
     adapted_experts,
     add_adapters,
+    check_same_experts,
     from_peft_layout,
     in_peft_layout,
     initial_adapter,
+    is_adapted_matrix,
     is_expert_adapter,
+    merged_experts,
     peft_name,
 )
-from raytrain_app.model.transforms.experts.nf4 import initial_bytes
-from raytrain_app.model.transforms.quantization.choice import quantizable_layers, quantized_weights, scale_dtype_of
 from raytrain_app.model.transforms.quantization.library import bitsandbytes
-from raytrain_app.model.transforms.quantization.nf4 import BLOCK, Nf4Linear, as_quantized
 from raytrain_app.model.transforms.tuning.adapter_files import (
     MAGNITUDE,
     TOKENS,
@@ -38,8 +40,14 @@ from raytrain_app.model.transforms.tuning.adapter_files import (
     read_token_rows,
     saved_name,
 )
-from raytrain_app.model.transforms.tuning.continuing import check_continues
-from raytrain_app.model.transforms.tuning.lora_config import peft_config, saved_config
+from raytrain_app.model.transforms.tuning.continuing import (
+    check_has_its_tokens,
+    check_same_layers,
+    check_same_settings,
+    check_same_whole_modules,
+    refuse_variants,
+)
+from raytrain_app.model.transforms.tuning.lora_config import peft_config, saved_config, scale_of
 from raytrain_app.model.transforms.tuning.merging import is_changed, merged
 from raytrain_app.model.transforms.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
@@ -50,17 +58,12 @@ class Lora:
     settings: LoraSection
     source: ModelSource
     seed: int
-    is_quantized: bool = False
 
     default_learning_rate = 2e-4
 
     def check(self, model: PreTrainedModel) -> None:
-        if self.is_quantized and not self.layers_in_4_bits(model):
-            raise JobError(
-                "model.quantize: only plain nn.Linear layers can be quantised, and none is frozen; use null."
-            )
         if self.source.adapter:
-            check_continues(self.source, model, self.settings)
+            self._check_continues(model, self.source.adapter.read_json(ADAPTER.config))
         self.apply(model, torch.float32)
 
     def can_train_tokens(self, model: PreTrainedModel) -> bool:
@@ -69,11 +72,7 @@ class Lora:
         return not ends <= self._trained_whole(model) and not _is_wrongly_tied(model)
 
     def layers_in_4_bits(self, model: PreTrainedModel) -> dict[str, nn.Module]:
-        if not self.is_quantized:
-            return {}
-        return quantizable_layers(model, self.source, self._trained_whole(model)) | adapted_experts(
-            model, self.settings
-        )
+        return {}
 
     def apply(self, model: PreTrainedModel, frozen_dtype: torch.dtype) -> None:
         from peft import inject_adapter_in_model
@@ -106,17 +105,8 @@ class Lora:
             add_adapters(experts, self.settings)
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
-        owner, _, attribute = name.replace(".token_adapter", "").replace(".base_layer", "").rpartition(".")
-        if parameter.dtype == torch.uint8:
-            layer = base.model.get_submodule(name.rpartition(".")[0])
-            if isinstance(layer, Nf4Linear):
-                return layer.initial_value(attribute, partial(base.weights.read, f"{owner}.weight"), rows)
-            return initial_bytes(layer, attribute, lambda matrix: base.weights.read(f"{owner}.{matrix}", rows))
-        if is_expert_adapter(name) and self.source.adapter:
-            return from_peft_layout(base.model, name, read_parameter(peft_name(base.model, name), self.source))[rows]
         if is_expert_adapter(name):
-            members = range(base.model.get_submodule(owner).num_experts)[rows]
-            return initial_adapter(name, parameter.shape, members, self.seed)
+            return self._expert_adapter(base, name, parameter, rows)
         is_in_head = name.startswith(tuple(f"{head}." for head in pooling_heads(base.model)))
         is_new_head = is_in_head and not self.source.has_a_scoring_adapter
         if name.endswith(TOKENS):
@@ -134,7 +124,7 @@ class Lora:
             bound = parameter.shape[1] ** -0.5
             generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
             return torch.from_numpy(generator.uniform(-bound, bound, parameter.shape))[rows]
-        return base.weights.read(f"{owner}.{attribute}".lstrip("."), rows)
+        return base.weights.read(base_name(name), rows)
 
     def tuned_weights(self, base: Base, model: PreTrainedModel, read_trained: ReadTensor) -> TunedWeights:
         names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -142,18 +132,17 @@ class Lora:
         every_name = model.named_parameters(remove_duplicate=False)
         with_ties = {name: trained[names[parameter]] for name, parameter in every_name if parameter in names}
         config = peft_config(base.model, self.settings, self.source)
-        quantized = quantized_weights(self.layers_in_4_bits(base.model))
+        read_frozen = self._frozen_weights(base)
 
         def read(name: str, dtype: torch.dtype) -> torch.Tensor:
-            # The base weight comes from its file, since half precision may have rounded the workers' frozen copy.
-            weight = base.weights.read(name)
-            if isinstance(quantized.get(name), Conv1D):
-                weight = as_quantized(weight.T, self._scale_dtype).T
-            elif name in quantized and weight.ndim == 3:
-                weight = torch.stack([as_quantized(matrix, self._scale_dtype) for matrix in weight])
-            elif name in quantized:
-                weight = as_quantized(weight, self._scale_dtype)
+            weight = read_frozen(name)
+            if is_adapted_matrix(name, with_ties):
+                scaling = scale_of(config.lora_alpha, config.r, config.use_rslora)
+                return merged_experts(name, weight, with_ties, scaling, base.model).to(dtype)
             return merged(name, weight, with_ties, config, base.model).to(dtype)
+
+        def changes(name: str) -> bool:
+            return is_adapted_matrix(name, with_ties) or is_changed(name, with_ties, base.model)
 
         saved = dict(trained)
         for module_name, module in whole_modules(base.model, self.settings.also_train).items():
@@ -162,12 +151,36 @@ class Lora:
         tensors = {saved_name(name, self.source): tensor for name, tensor in in_peft_layout(base.model, saved).items()}
         whole = {saved_name(name, self.source): name for name in with_ties if name in base.weights.origins}
         adapter = Adapter(tensors, saved_config(base.model, self.settings, self.source), whole)
-        changes = partial(is_changed, adapter=with_ties, model=base.model)
         return TunedWeights(read, changes, is_collective=False, adapter=adapter)
+
+    def _check_continues(self, model: PreTrainedModel, earlier: dict[str, Any]) -> None:
+        """Raises `JobError` unless the adapter in `init_from`, whose config is `earlier`, has this job's form."""
+        refuse_variants(earlier)
+        check_same_whole_modules(self.source, model, self.settings, earlier)
+        check_same_experts(self.source, model, self.settings, earlier.get("target_parameters") or [])
+        check_same_settings(self.settings, earlier)
+        check_has_its_tokens(self.source)
+        check_same_layers(self.source, model, self.settings, earlier.get("target_modules") or [])
+
+    def _frozen_weights(self, base: Base) -> Callable[[str], torch.Tensor]:
+        """Returns a reader of the base weights that the adapter was trained on, by name."""
+        return base.weights.read  # from the files, since half precision may have rounded the workers' frozen copy
+
+    def _frozen_rows(self, layer: nn.Module, weight: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        """Returns some rows of a base layer's stored weight, as the layer computes with them. weight: [out, in]."""
+        return weight[start:stop]
+
+    def _expert_adapter(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
+        if self.source.adapter:
+            stored = read_parameter(peft_name(base.model, name), self.source)
+            return from_peft_layout(base.model, name, stored)[rows]
+        experts = base.model.get_submodule(base_name(name).rpartition(".")[0])
+        return initial_adapter(name, parameter.shape, range(experts.num_experts)[rows], self.seed)
 
     def _token_rows(self, base: Base, name: str) -> torch.Tensor:
         """Returns the first values of the tokens that train: the starting adapter's, or else the base's."""
-        table, earlier = name.removesuffix(TOKENS) + ".weight", read_token_rows(name, self.source)
+        table = name.removesuffix(TOKENS) + ".weight"
+        earlier = read_token_rows(name, self.source)
         rows = [
             earlier[token] if token in earlier else base.weights.read(table, slice(token, token + 1))[0]
             for token in self.source.trained_ids
@@ -176,18 +189,12 @@ class Lora:
 
     def _row_norms(self, base: Base, layer_name: str, rows: slice) -> torch.Tensor:
         """Returns the length of some outputs' weights, which is where DoRA's magnitudes start."""
-        layer, weight = base.model.get_submodule(layer_name), base.weights.read(f"{layer_name}.weight")
+        layer = base.model.get_submodule(layer_name)
+        weight = base.weights.read(f"{layer_name}.weight")
         weight = weight.T if layer.fan_in_fan_out else weight
         start, stop, _ = rows.indices(len(weight))
-        if isinstance(layer.base_layer, Nf4Linear) and start < stop:
-            first = start - start % BLOCK  # every BLOCK-th row begins with a new block
-            weight = as_quantized(weight[first : stop + BLOCK], self._scale_dtype)
-            start, stop = start - first, stop - first
-        return torch.linalg.vector_norm(weight[start:stop], dim=1, dtype=torch.float64)
-
-    @cached_property
-    def _scale_dtype(self) -> torch.dtype:
-        return scale_dtype_of(self.source)
+        frozen = self._frozen_rows(layer.base_layer, weight, start, stop)
+        return torch.linalg.vector_norm(frozen, dim=1, dtype=torch.float64)
 
     def _trained_whole(self, model: PreTrainedModel) -> set[nn.Parameter]:
         return parameters_of(whole_modules(model, self.settings.also_train))
@@ -204,6 +211,11 @@ class Lora:
                 "model.add_tokens: peft can't load an adapter with new tokens for Marian, whose embeddings change "
                 "names when they are resized; train every weight with model.lora: null, or add no tokens."
             )
+
+
+def base_name(name: str) -> str:
+    """Returns a parameter's name without the wrappers that peft puts around its layer."""
+    return name.replace(".token_adapter", "").replace(".base_layer", "")
 
 
 def _is_wrongly_tied(model: PreTrainedModel) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 
+TokenIndices = list[int] | dict[str, list[int]] | None  # peft's `trainable_token_indices`: token ids, perhaps by table
+
+
 def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSource) -> list[str]:
     """Returns the layers to adapt. Text never reaches a tower, so a tower's layers are left out.
 
@@ -32,7 +35,8 @@ def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSourc
     head = output_layer(model)
     text = text_modules(model)
     layers = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
-    names, wanted = list(layers), text | changed_layers(source, besides=text)
+    names = list(layers)
+    wanted = text | changed_layers(source, besides=text)
     if source.trains_tower:
         wanted.update(names)
     if lora.targets == "all-linear":
@@ -40,7 +44,8 @@ def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSourc
     else:
         names = matched("model.lora.targets", lora.targets, names, "the blocks have no linear layer")
         for target in lora.targets:
-            if text.isdisjoint(named := ending_in(names, [target])):
+            named = ending_in(names, [target])
+            if text.isdisjoint(named):
                 wanted.update(named)
     whole = parameters_of(whole_modules(model, lora.also_train))
     adapted = [name for name in names if name in wanted and layers[name].weight not in whole]
@@ -71,7 +76,7 @@ def scale_of(alpha: float, rank: int, is_rank_stabilised: bool) -> float:
     return alpha / (rank**0.5 if is_rank_stabilised else rank)
 
 
-def _whole_if_possible(number: float) -> Any:
+def _whole_if_possible(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
@@ -80,7 +85,7 @@ def peft_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource) 
     from peft import LoraConfig  # seconds to import, which a full fine-tune need not wait for
 
     ids = source.trained_ids
-    token_indices: Any = ids or None
+    token_indices: TokenIndices = ids or None
     whole = parameters_of(whole_modules(model, lora.also_train))
     ends = (input_layer(model), output_layer(model))
     frozen_ends = [end for end in ends if end and end.weight not in whole]
@@ -103,11 +108,13 @@ def peft_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource) 
 
 def saved_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource) -> "LoraConfig":
     """Returns the contents of adapter_config.json, which names layers as the base's whole architecture does."""
-    config, whole = peft_config(model, lora, source), whole_model(source)
+    config = peft_config(model, lora, source)
+    whole = whole_model(source)
     layers = [whole.outer_name(name) for name in adapted_layers(model, lora, source)]
     config.inference_mode = True
     config.target_modules = sorted(_target_modules(whole.model, layers))
-    if matrices := adapted_matrices(model, lora):
+    matrices = adapted_matrices(model, lora)
+    if matrices:
         config.target_parameters = [whole.outer_name(name) for name in matrices]
         config.lora_dropout = 0.0  # peft refuses it beside target_parameters, and it has no part in serving
     config.trainable_token_indices = _renamed_tables(config.trainable_token_indices, whole.outer_name)
@@ -117,9 +124,8 @@ def saved_config(model: PreTrainedModel, lora: LoraSection, source: ModelSource)
     is_tied = head.weight is getattr(input_layer(model), "weight", None) and head in modules.values()
     # Without this, peft loads two equal copies. It finds the embeddings by their name, and would drop the head's bias.
     config.ensure_weight_tying = is_tied and head.bias is None and len(ending_in(modules, ["embed_tokens"])) == 1
-    if (
-        whole.is_multimodal_only or not config.task_type
-    ):  # without a task, peft's auto classes build the class that auto_mapping names
+    if whole.is_multimodal_only or not config.task_type:
+        # Without a task, peft's auto classes build the class that auto_mapping names.
         config.task_type = None
         config.auto_mapping = {"base_model_class": type(whole.model).__name__, "parent_library": "transformers"}
     return config
@@ -134,7 +140,7 @@ def as_plain_lora(config: "LoraConfig") -> "LoraConfig":
     return plain
 
 
-def _renamed_tables(token_indices: Any, rename: Callable[[str], str]) -> Any:
+def _renamed_tables(token_indices: TokenIndices, rename: Callable[[str], str]) -> TokenIndices:
     if not isinstance(token_indices, dict):
         return token_indices
     return {rename(table): ids for table, ids in token_indices.items()}

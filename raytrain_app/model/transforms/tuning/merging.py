@@ -7,8 +7,6 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from raytrain_app.model.transforms.experts import LORA_A, LORA_B
-from raytrain_app.model.transforms.experts.adapters import merged_experts
 from raytrain_app.model.transforms.tuning.adapter_files import MAGNITUDE, TOKENS, A, B
 from raytrain_app.model.transforms.tuning.lora_config import scale_of
 
@@ -23,12 +21,8 @@ def merged(
     layer, _, kind = name.rpartition(".")
     if name in adapter:
         return adapter[name]
-    scaling = scale_of(config.lora_alpha, config.r, config.use_rslora)
-    if name + LORA_A in adapter:
-        return merged_experts(
-            weight, adapter[name + LORA_A], adapter[name + LORA_B], scaling, model.get_submodule(layer)
-        )
     if kind == "weight" and layer + A in adapter:
+        scaling = scale_of(config.lora_alpha, config.r, config.use_rslora)
         is_transposed = isinstance(model.get_submodule(layer), Conv1D)
         a, b = adapter[layer + A], adapter[layer + B]
         left, right = (a.T, b.T) if is_transposed else (b, a)
@@ -48,7 +42,7 @@ def merged(
 def is_changed(name: str, adapter: Mapping[str, torch.Tensor], model: PreTrainedModel) -> bool:
     """Tells whether the adapter changes this parameter of the base `model`."""
     layer, _, kind = name.rpartition(".")
-    is_adapted = name + LORA_A in adapter or (kind == "weight" and layer + A in adapter)
+    is_adapted = kind == "weight" and layer + A in adapter
     return is_adapted or name in adapter or _table_with_trained_tokens(name, adapter, model) is not None
 
 

@@ -17,11 +17,12 @@ from raytrain_app.model.patterns import matched
 def whole_modules(model: PreTrainedModel, patterns: Sequence[str]) -> dict[str, nn.Module]:
     """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out.
 
-    A reward model's or classifier's head is always among them.
+    The model's `pooling_heads` are always among them.
     """
     if not patterns:
         return pooling_heads(model)
-    key, text = "model.lora.also_train", text_modules(model)
+    key = "model.lora.also_train"
+    text = text_modules(model)
     modules = {name: each for name, each in model.named_modules() if name and name in text and [*each.parameters()]}
     named = matched(key, patterns, list(modules), "the language model has no module")
     trained = {parameter for name in named for parameter in modules[name].parameters()}
