@@ -1,1 +1,1 @@
-"""Loading, LoRA, attention and loss."""
+"""Loads a model, changes it for training, runs it on packs and computes its loss."""

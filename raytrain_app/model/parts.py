@@ -1,6 +1,7 @@
 """Finds the parts of a model by what their code does, so that no family has to be listed."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -45,7 +46,7 @@ def arguments_of(module: nn.Module) -> frozenset[str]:
     return _read(type(module).forward)[0]
 
 
-def parameters_of_function(function: Any) -> frozenset[str]:
+def parameters_of_function(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
@@ -55,5 +56,6 @@ def names_used_by(module: nn.Module) -> frozenset[str]:
 
 
 @cache
-def _read(forward: Any) -> tuple[frozenset[str], frozenset[str]]:
-    return frozenset(inspect.signature(forward).parameters), frozenset(inspect.unwrap(forward).__code__.co_names)
+def _read(forward: Callable[..., Any]) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the names of a function's parameters, and the names that its code uses."""
+    return parameters_of_function(forward), frozenset(inspect.unwrap(forward).__code__.co_names)

@@ -18,7 +18,8 @@ def matched(key: str, patterns: Iterable[str], names: list[str], noun: str) -> l
     for pattern in patterns:
         if not ending_in(names, [pattern]):
             is_plain = pattern.isidentifier()
-            known = sorted({part for name in names for part in name.split(".")[-1:] if not part.isdecimal()})
+            last_parts = {name.rpartition(".")[2] for name in names}
+            known = sorted(part for part in last_parts if not part.isdecimal())
             longest = max(names, key=len, default="")
             advice = suggest(pattern, known) if is_plain else f"use *, ? and [0-9] over names such as {longest}."
             raise JobError(f"{key}: {noun} named {pattern}; {advice}")

@@ -83,7 +83,8 @@ class Layout:
         def described(ranks: list[int]) -> str:
             return f"[{abridged(ranks)}] on {abridged(list(dict.fromkeys(nodes[rank] for rank in ranks)))}"
 
-        return f"Shard groups: {abridged([described(ranks) for ranks in self.shard_groups], '; ')}"
+        groups = [described(ranks) for ranks in self.shard_groups]
+        return f"Shard groups: {abridged(groups, '; ')}"
 
 
 def group_by_rank(groups: Groups) -> dict[int, int]:

@@ -26,7 +26,7 @@ class Mesh:
     layout: Layout
     rank: int
     device: torch.device
-    parameters: DeviceMesh  # (replica, shard); it covers every rank, context peers included
+    parameters: DeviceMesh  # (replica, shard); it covers every rank, the context-parallel ranks included
     context_group: dist.ProcessGroup | None
     stopwatch: Stopwatch
     host_group: dist.ProcessGroup | None = None  # every rank, for what is in CPU memory; None if the default is gloo
@@ -36,16 +36,16 @@ class Mesh:
     def of(cls, layout: Layout, device: torch.device, timeout: float = 1800) -> "Mesh":
         """Creates the process groups. Every rank must call it. `timeout` limits each later collective, in seconds."""
         parameters = DeviceMesh(device.type, layout.shard_groups, mesh_dim_names=("replica", "shard"))
-        peers = dist.new_subgroups_by_enumeration(layout.context_groups)[0] if layout.context > 1 else None
+        context = dist.new_subgroups_by_enumeration(layout.context_groups)[0] if layout.context > 1 else None
         hosts = dist.new_group(backend="gloo") if device.type != "cpu" else None
         experts = None
         if layout.experts > 1:
             grid = torch.tensor(layout.expert_grid).transpose(1, 2)
             experts = DeviceMesh(device.type, grid, mesh_dim_names=("replica", "experts", "shard"))
         in_meshes = [group for mesh in (parameters, experts) if mesh is not None for group in mesh.get_all_groups()]
-        for group in filter(None, (dist.group.WORLD, hosts, peers, *in_meshes)):
+        for group in filter(None, (dist.group.WORLD, hosts, context, *in_meshes)):
             group.set_timeout(timedelta(seconds=timeout))
-        return cls(layout, dist.get_rank(), device, parameters, peers, Stopwatch(device), hosts, experts)
+        return cls(layout, dist.get_rank(), device, parameters, context, Stopwatch(device), hosts, experts)
 
     @cached_property
     def own_experts(self) -> DeviceMesh | None:

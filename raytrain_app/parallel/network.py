@@ -27,15 +27,16 @@ def choose_gloo_interface(peer: str) -> None:
         if entry.family == socket.AF_INET and not is_loopback(entry.address) and name in stats and stats[name].isup
     }
     real = [name for name in by_address.values() if not name.startswith(_VIRTUAL)]
-    if chosen := by_address.get(_address_towards(peer)) or next(iter(real), None):
+    chosen = by_address.get(_address_towards(peer)) or next(iter(real), None)
+    if chosen:
         os.environ[_VARIABLE] = chosen
 
 
 def _address_towards(host: str) -> str:
     """Returns this node's own address on its route to `host`. Connecting a datagram socket sends nothing."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))
-        return probe.getsockname()[0]
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as datagram:
+        datagram.connect((host, 9))
+        return datagram.getsockname()[0]
     return "127.0.0.1"  # which is also what gloo takes for a name that it can't resolve
 
 

@@ -88,7 +88,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_sharded(parameter: nn.Parameter, mesh: Mesh) -> nn.Parameter:
-    """Returns a parameter that trains in place as FSDP would hold it, in the same memory. Others pass."""
+    """Returns a parameter that trains in place as FSDP would hold it, in the same memory. A DTensor is unchanged."""
     if isinstance(parameter, DTensor):
         return parameter
     return nn.Parameter(DTensor.from_local(parameter.detach(), mesh.parameters, (Replicate(), Shard(0))))
@@ -99,16 +99,19 @@ def local_rows(parameter: torch.Tensor, mesh: Mesh, is_divided: bool = False) ->
 
     For a share of the experts, they count from the first of all experts. If FSDP ignores it, say that it `is_divided`.
     """
-    total, ranks, first = parameter.shape[0], mesh.parameters, 0
+    total = parameter.shape[0]
+    ranks = mesh.parameters
+    first = 0
     if mesh.experts is not None and (is_divided or _is_share_of_experts(parameter, mesh)):
-        ranks, first = mesh.experts, total * mesh.experts.get_local_rank("experts")
+        ranks = mesh.experts
+        first = total * mesh.experts.get_local_rank("experts")
     per_rank = math.ceil(total / ranks.size(ranks.ndim - 1))
     start = per_rank * ranks.get_local_rank("shard")
     return slice(first + min(start, total), first + min(start + per_rank, total))
 
 
 def with_all_experts(tensor: torch.Tensor, mesh: Mesh) -> torch.Tensor:
-    """Returns a share of the experts as a shard of the tensor of all experts, in the same memory. Others pass."""
+    """Returns a share of the experts as a shard of all experts, in the same memory. Other tensors are unchanged."""
     if not _is_share_of_experts(tensor, mesh):
         return tensor
     local = local_shard(tensor)

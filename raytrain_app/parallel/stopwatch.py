@@ -20,7 +20,8 @@ class Stopwatch:
 
     def stop(self) -> float:
         """Returns the seconds spent in `waiting` since `start`."""
-        intervals, self._intervals = self._intervals or [], None
+        intervals = self._intervals or []
+        self._intervals = None
         if self._is_cuda and intervals:
             intervals[-1][1].synchronize()  # not the whole stream, which may still be updating the weights
             return sum(start.elapsed_time(end) for start, end in intervals) / 1000

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -21,8 +20,9 @@ _MOST_THREADS = 16
 class Pixels:
     """The model's inputs that come from images. This is not a dataclass, or FSDP would search it for tensors."""
 
-    def __init__(self, tensors: Tensors, filling: Sequence[Future[Any]]) -> None:
-        self._tensors, self._filling = tensors, filling
+    def __init__(self, tensors: Tensors, filling: Sequence[Future[None]]) -> None:
+        self._tensors = tensors
+        self._filling = filling
 
     @classmethod
     def from_one_task(cls, make: Callable[[], Tensors]) -> "Pixels":
@@ -33,12 +33,13 @@ class Pixels:
     def of_rows(
         cls, processor: Processor, examples: Sequence[Example], augment: Collection[str], pinned: bool = False
     ) -> "Pixels":
-        """Starts on a classifier's batch, with a row for each example. An example without an image gets a black one."""
+        """Starts to fill a classifier's batch, a row for each example. The row is black if the example has no image."""
 
         def fill(row: int, example: Example) -> None:
             inputs = blank
             if example.images:
-                inputs = processor.classifier_inputs(augmented(decode(example.images[0]), augment, example.draw))
+                image = augmented(decode(example.images[0]), augment, example.draw)
+                inputs = processor.classifier_inputs(image)
             for name, value in inputs.items():
                 tensors[name][row].numpy()[...] = value.numpy()  # torch's copy would start threads of its own
 

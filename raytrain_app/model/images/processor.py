@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers as tf
@@ -19,15 +19,19 @@ from raytrain_app.model.compat import without_video
 from raytrain_app.model.images import READING
 from raytrain_app.model.load.files import Files
 
-PIXELS_IN_A_TOKEN = 16 * 16  # an image classifier's input counts as this many times fewer tokens, as in a ViT
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+PIXELS_IN_A_TOKEN = 16 * 16  # an image classifier's input counts as one token for this many pixels, as in a ViT
 TYPE_IDS = ("token_type_ids", "mm_token_type_ids")  # inputs that are 1 at the image tokens
 
-_OF_IMAGES, _OF_ALL = "preprocessor_config.json", "processor_config.json"
+_OF_IMAGES = "preprocessor_config.json"
+_OF_ALL = "processor_config.json"
 
 
 @dataclass(frozen=True)
 class Processor:
-    """It pickles as its description, and is loaded once in each process."""
+    """Describes a model's processor. Only this description is pickled; each process loads the processor once."""
 
     files: Files
     changes: str  # `model.processor`, as JSON
@@ -40,18 +44,19 @@ class Processor:
         return cls(Files(folder, tuple(small), (), ""), *rest)
 
     def mark(self, config: PretrainedConfig) -> None:
+        """Records this processor in the config, where `of` finds it."""
         own = [self.changes, self.trust_remote_code, self.token_id]
         setattr(config, READING, [str(self.files.folder()), list(self.files.small), *own])
 
     @property
-    def loaded(self) -> Any:
+    def loaded(self) -> "tf.ProcessorMixin | tf.BaseImageProcessor":
         return _loaded(self, json.dumps(self.changed_files()))
 
     @property
     def placeholder(self) -> str:
         return str(self.loaded.image_token)
 
-    def description(self) -> Any:
+    def description(self) -> list[Any]:
         images = getattr(self.loaded, "image_processor", self.loaded)
         return [self.loaded.to_dict(), type(images).__name__]
 
@@ -59,10 +64,11 @@ class Processor:
         """Returns the JSON files that differ from the checkpoint's, by name."""
         return _changed_files(self)
 
-    def expansion(self, image: Any) -> list[int]:
+    def expansion(self, image: "Image") -> list[int]:
+        """Returns the tokens that replace this image's placeholder."""
         return self._run([image])["input_ids"][0].tolist()
 
-    def chat_inputs(self, images: Sequence[Any]) -> dict[str, torch.Tensor]:
+    def chat_inputs(self, images: Sequence["Image"]) -> dict[str, torch.Tensor]:
         """Returns the model's inputs for these images, other than those with a value for each token."""
         inputs = self._run(images)
         return {name: inputs[name] for name in inputs if name not in ("input_ids", "attention_mask", *TYPE_IDS)}
@@ -71,7 +77,7 @@ class Processor:
         """Returns the inputs by which the model's own forward pass tells image tokens from text."""
         return dict.fromkeys(_type_id_names(self), (input_ids == token_id).long())
 
-    def classifier_inputs(self, image: Any) -> dict[str, torch.Tensor]:
+    def classifier_inputs(self, image: "Image") -> dict[str, torch.Tensor]:
         """Returns an image classifier's inputs for one image, without a batch dimension."""
         inputs = self.loaded(images=image.convert("L") if _is_grey(self) else image, return_tensors="pt")
         return {name: value[0] for name, value in inputs.items()}
@@ -86,7 +92,10 @@ class Processor:
     def check(self) -> None:
         """Raises `JobError` unless the processor loads, and gives inputs that can be batched."""
         try:
-            (_blank_inputs if self.token_id < 0 else _type_id_names)(self)
+            if self.token_id < 0:
+                _blank_inputs(self)
+            else:
+                _type_id_names(self)
         except JobError:
             raise
         except Exception as error:  # transformers has no one type for a processor that it can't read or run
@@ -97,23 +106,25 @@ class Processor:
                 "check its files, and install any library that it names."
             ) from None
 
-    def _run(self, images: Sequence[Any]) -> Any:
+    def _run(self, images: Sequence["Image"]) -> "tf.BatchFeature":
         text = self.placeholder * len(images)
         return self.loaded(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
 
 
-def blank_image(width: int, height: int) -> Any:
+def blank_image(width: int, height: int) -> "Image":
     from PIL import Image
 
     return Image.new("RGB", (width, height))
 
 
 @cache
-def _loaded(processor: Processor, changed: str) -> Any:
-    folder, options = processor.files.folder(), {"trust_remote_code": processor.trust_remote_code}
+def _loaded(processor: Processor, changed: str) -> "tf.ProcessorMixin | tf.BaseImageProcessor":
+    folder = processor.files.folder()
+    options = {"trust_remote_code": processor.trust_remote_code}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in (name for name in processor.files.small if "/" not in name):
-            shutil.copyfile(folder / name, Path(scratch, name))
+        for name in processor.files.small:
+            if "/" not in name:
+                shutil.copyfile(folder / name, Path(scratch, name))
         for name, settings in json.loads(changed).items():
             Path(scratch, name).write_text(json.dumps(settings))
         if processor.token_id < 0:
@@ -126,9 +137,12 @@ def _loaded(processor: Processor, changed: str) -> Any:
 
 @cache
 def _changed_files(processor: Processor) -> dict[str, dict[str, Any]]:
-    files, changes = processor.files, json.loads(processor.changes)
+    files = processor.files
+    changes = json.loads(processor.changes)
     stored = {name: files.read_json(name) for name in (_OF_IMAGES, _OF_ALL) if name in files.small}
-    changed = {} if stored or processor.token_id >= 0 else {_OF_IMAGES: _default_settings(processor)}
+    changed = {}
+    if not stored and processor.token_id < 0:
+        changed[_OF_IMAGES] = _default_settings(processor)
     if not changes:
         return changed
     unchanged = _loaded(processor, json.dumps(changed))
@@ -144,7 +158,8 @@ def _changed_files(processor: Processor) -> dict[str, dict[str, Any]]:
             raise JobError(f"model.processor.{key}: this model's processor has no such setting; {suggest(key, known)}")
         if _OF_IMAGES in stored:
             changed[_OF_IMAGES] = stored[_OF_IMAGES] = stored[_OF_IMAGES] | {key: value}
-        if nested := stored.get(_OF_ALL, {}).get("image_processor"):
+        nested = stored.get(_OF_ALL, {}).get("image_processor")
+        if nested:
             changed[_OF_ALL] = stored[_OF_ALL] = stored[_OF_ALL] | {"image_processor": nested | {key: value}}
     return changed
 
@@ -180,7 +195,8 @@ def _type_id_names(processor: Processor) -> list[str]:
     for name, value in inputs.items():
         is_by_token = name not in ("input_ids", "attention_mask") and value.shape[:2] == tokens.shape
         is_type_id = name in TYPE_IDS and torch.equal(value == 1, tokens == processor.token_id)
-        if (name in TYPE_IDS or (is_by_token and "mask" in name and "pixel" not in name)) and not is_type_id:
+        is_token_mask = is_by_token and "mask" in name and "pixel" not in name
+        if (name in TYPE_IDS or is_token_mask) and not is_type_id:
             raise JobError(
                 f"model.path: this model needs {name} beside its images, which raytrain can't make; use another "
                 "family, or set model.vision: none to train on the text alone."

@@ -15,15 +15,16 @@ def noise_png(width: int, height: int, seed: int = 0) -> bytes:
     from PIL import Image
 
     file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)).save(file, "PNG")
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
 
 
 def with_an_image(config: PretrainedConfig, example: Example, content: bytes) -> Example:
     """Puts an image after the example's first token. Whatever the processor adds around it becomes that token too."""
-    processor, tokens = Processor.of(config), example.input_ids
+    processor = Processor.of(config)
+    tokens = example.input_ids
     is_image = np.array(processor.expansion(decode(content))) == processor.token_id
     tokens = np.insert(tokens, 1, np.where(is_image, config.image_token_id, tokens[0]))
-    return replace(
-        example, input_ids=tokens, labels=np.insert(example.labels, 1, [IGNORED] * len(is_image)), images=(content,)
-    )
+    labels = np.insert(example.labels, 1, [IGNORED] * len(is_image))
+    return replace(example, input_ids=tokens, labels=labels, images=(content,))

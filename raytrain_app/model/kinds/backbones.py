@@ -21,7 +21,8 @@ def backbone_of(config: PretrainedConfig) -> str:
         return ENCODER_DECODER
     if has_vision_tower(config):
         return VISION_LANGUAGE
-    return ENCODER if is_an_encoder(config) and not getattr(config, "causal", False) else DECODER  # XLM may be either
+    is_causal = getattr(config, "causal", False)  # XLM may be an encoder or a decoder
+    return ENCODER if is_an_encoder(config) and not is_causal else DECODER
 
 
 def is_built_for(config: PretrainedConfig, task: str) -> bool:

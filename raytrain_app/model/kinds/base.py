@@ -50,7 +50,7 @@ class ModelKind(ABC):
 
     @abstractmethod
     def matches(self, config: PretrainedConfig) -> bool:
-        """Tells whether the config is of this kind, given that it is of no earlier one in `KINDS`."""
+        """Tells whether the config is of this kind, given that no earlier kind in `KINDS` matches."""
 
     # The job
 
@@ -93,7 +93,7 @@ class ModelKind(ABC):
     # The model
 
     @abstractmethod
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         """Returns the `transformers` class that builds this config with its head."""
 
     def collator(self, config: PretrainedConfig, device: torch.device, packed: bool = True, **options: Any) -> Collator:
@@ -150,7 +150,7 @@ class ModelKind(ABC):
         """Changes the config of a narrow copy, which by default is built as a language model."""
 
     def trial_examples(self, narrow_model: PreTrainedModel, examples: list[Example]) -> list[Example]:
-        """Returns the examples on which a narrow copy is tried, given some of random tokens."""
+        """Returns the examples on which a narrow copy is tried, given examples of random tokens."""
         return examples
 
     def tower_example(self, config: PretrainedConfig, example: Example) -> Example:

@@ -1,7 +1,7 @@
 """Decoder-only models, such as Llama and GPT-2."""
 
 import inspect
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -34,11 +34,11 @@ class DecoderCollator(Collator):
         tokens = [suffix.example.input_ids[kept] for suffix, kept in zip(suffixes, positions, strict=True)]
         prefixes = [parts[:-1] for parts in ranges] if self.share_prefixes else []
         position_ids = self._row(slices, positions)
-        options = {"prefixes": prefixes, "positions": position_ids, "chunk": chunk_size(self.config)}
+        chunk = chunk_size(self.config)
         inputs = {
             "input_ids": self._row(slices, tokens),
             "position_ids": position_ids,
-            "spans": self._spans(slices, slices, causal=True, **options),
+            "spans": self._spans(slices, slices, causal=True, prefixes=prefixes, positions=position_ids, chunk=chunk),
         }
         by_example = dict(zip((suffix.index for suffix in suffixes), ranges, strict=True))
         in_pack = [np.concatenate([np.arange(r.start, r.stop) for r in by_example[at]]) for at in range(len(pack))]
@@ -56,7 +56,7 @@ class Causal(ModelKind):
     def matches(self, config: PretrainedConfig) -> bool:
         return True
 
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         if has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not _has_optional_images(config):
             return AutoModelForCausalLM

@@ -1,6 +1,6 @@
 """Encoder-decoder models, such as T5."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ class EncoderDecoderCollator(Collator):
                 cross=self._spans(target, source, causal=False, sources=sources.tolist()),
             ),
         }
-        return self._with_targets(inputs, pack, target, [np.arange(own.start, own.stop) for own in target.examples])
+        places = [np.arange(own.start, own.stop) for own in target.examples]
+        return self._with_targets(inputs, pack, target, places)
 
     def _positions(self, slices: Slices) -> torch.Tensor:
         return self._row(slices, [np.arange(len(example)) for example in slices.examples])
@@ -44,7 +45,7 @@ class EncoderDecoderCollator(Collator):
 
 
 class EncoderDecoder(ModelKind):
-    """It shares no prefixes, since each source token sees the whole source."""
+    """An encoder-decoder shares no prefixes, since each source token sees the whole source."""
 
     rows: ClassVar[type[RowEncoder]] = EncoderDecoderRows
     packed_collator = EncoderDecoderCollator
@@ -55,7 +56,7 @@ class EncoderDecoder(ModelKind):
     def matches(self, config: PretrainedConfig) -> bool:
         return config.is_encoder_decoder
 
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         return AutoModelForSeq2SeqLM
 
     def prompt_positions(self, prompt_tokens: int) -> int:

@@ -22,7 +22,7 @@ class PoolingKind(ModelKind):
     def head_scale(self, parameter: Tensor) -> float:
         """Returns the standard deviation of a new head's weights."""
 
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         return AutoModelForSequenceClassification
 
     def pooling_heads(self, model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -35,7 +35,8 @@ def text_modules(model: PreTrainedModel) -> set[str]:
 def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     """Returns the parameters of the towers and their projectors."""
     modules = map(model.get_submodule, text_modules(model))
-    return set(model.parameters()) - {parameter for module in modules for parameter in module.parameters(recurse=False)}
+    of_text = {parameter for module in modules for parameter in module.parameters(recurse=False)}
+    return set(model.parameters()) - of_text
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Vision-language models: a decoder in which the features of images take the place of some tokens' embeddings."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -53,18 +53,20 @@ class ImageChatCollator(DecoderCollator):
         model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
         if model_class and "token_type_ids" in parameters_of_function(model_class.forward):  # as in Gemma 3
             batch.inputs["spans"].add_full_attention(list(self._image_spans(pack)), self.device)
-        return replace(batch, pending=Pixels.from_one_task(partial(self._image_inputs, pack, self._number_positions)))
+        make_inputs = partial(self._image_inputs, pack, self._number_positions)
+        return replace(batch, pending=Pixels.from_one_task(make_inputs))
 
     def _image_spans(self, pack: Pack) -> Iterator[Span]:
         """Yields a span for each run of image tokens, all of which see each other."""
         first = 0
         for example in pack:
             is_image = example.input_ids == self.config.image_token_id
-            for start, stop in np.flatnonzero(np.diff(is_image, prepend=False, append=False)).reshape(-1, 2).tolist():
+            edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2).tolist():
                 yield Span(range(start, stop), (range(first, first + stop),))
             first += len(is_image)
 
-    def _image_inputs(self, pack: Pack, number_positions: Any) -> Tensors:
+    def _image_inputs(self, pack: Pack, number_positions: Callable[..., Any] | None) -> Tensors:
         tokens = torch.from_numpy(np.concatenate([example.input_ids for example in pack])).long()[None]
         own = own_image_inputs(self.config, [image for example in pack for image in example.images], tokens)
         inputs = {name: value for name, value in own.items() if name not in TYPE_IDS}
@@ -73,13 +75,12 @@ class ImageChatCollator(DecoderCollator):
             positions, _ = number_positions(tokens, **{name: value for name, value in own.items() if name in taken})
             # The pack was numbered as one sequence, so each example's positions are moved back to start at 0.
             lengths = torch.tensor([len(example.input_ids) for example in pack])
-            inputs["position_ids"] = (
-                positions - positions[..., (lengths.cumsum(0) - lengths).repeat_interleave(lengths)]
-            )
+            starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+            inputs["position_ids"] = positions - positions[..., starts]
         return inputs
 
     @cached_property
-    def _number_positions(self) -> Any:
+    def _number_positions(self) -> Callable[..., Any] | None:
         """The method by which a model such as Qwen3-VL gives image tokens a row and a column, if it has one."""
         with torch.device("meta"):
             model = AutoModelForImageTextToText.from_config(
@@ -90,13 +91,13 @@ class ImageChatCollator(DecoderCollator):
 
 class UnpackedImageChatCollator(UnpackedCollator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        batch, (example,) = super()._collate(pack), pack
+        batch = super()._collate(pack)
+        (example,) = pack
         if not example.images:
             return batch
         tokens = torch.tensor(example.input_ids).long()[None]
-        return replace(
-            batch, pending=Pixels.from_one_task(partial(own_image_inputs, self.config, example.images, tokens))
-        )
+        make_inputs = partial(own_image_inputs, self.config, example.images, tokens)
+        return replace(batch, pending=Pixels.from_one_task(make_inputs))
 
 
 class VisionLanguageWithLoss(ModelWithLoss):
@@ -135,7 +136,7 @@ class VisionLanguage(Causal):
     def trainable_tokens(self, source: ModelSource, token_ids: Iterable[int]) -> set[int]:
         return set(token_ids) - {source.config().image_token_id}  # an image's features take its place
 
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         return AutoModelForImageTextToText
 
     def skippable_parameters(self, model: PreTrainedModel) -> set[torch.nn.Parameter]:
@@ -161,7 +162,7 @@ class VisionLanguage(Causal):
         return [(config, True), (text_only, False)]
 
     def trial_examples(self, narrow_model: PreTrainedModel, examples: list[Example]) -> list[Example]:
-        """Readies the narrow copy for images, and gives each example but the first one."""
+        """Readies the narrow copy for images, and puts an image into each example but the first."""
         narrow = narrow_model.config
         narrow.image_token_id = VOCABULARY - 1
         for parameter in tower_parameters(narrow_model):

@@ -10,6 +10,7 @@ from raytrain_app.model.kinds import kind_of
 
 
 def auto_class(config: PretrainedConfig) -> Any:
+    """Returns the `AutoModelFor...` class that builds this config."""
     return kind_of(config).auto_class(config)
 
 

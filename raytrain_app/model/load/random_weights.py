@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RandomFiles(Files):
-    source: "ModelSource | None" = field(
-        default=None, hash=False
-    )  # the model without weights, as the job has changed it
+    # The model without weights, as the job has changed it.
+    source: "ModelSource | None" = field(default=None, hash=False)
 
     def fetch(self, names: Sequence[str]) -> Path:
         assert self.source

@@ -74,6 +74,8 @@ def _stage_of_its_run(export: Location) -> Stage | None:
         run = run.parent.parent
     with suppress(JobError):
         stored = RunFolder(run).stored()
-        if stored and stored[1].first_format == 1:
-            return Stage.of(stored[0], stored[1].content["model.path"])
+        if stored:
+            job, record = stored
+            if record.first_format == 1:
+                return Stage.of(job, record.content["model.path"])
     return None

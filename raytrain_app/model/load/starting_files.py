@@ -82,7 +82,8 @@ def starting_files(model: ModelSection, kind: FileKind, recorded: Recorded = NEW
 def _base_of(adapter: Files, model: ModelSection, kind: FileKind, expected: Expected | None) -> Files:
     """Opens `model.path`, and raises `JobError` unless it is the model that the adapter was trained on."""
     settings = adapter.read_json(ADAPTER.config)
-    trained_on, commit = settings.get("base_model_name_or_path"), settings.get("revision")
+    trained_on = settings.get("base_model_name_or_path")
+    commit = settings.get("revision")
     revision = model.revision or (commit if trained_on == model.path else None)
     if not kind.needs_weights:
         return find_files("model.path", model.path, kind, revision)
@@ -105,7 +106,8 @@ def _check_named_base(base: Files, trained_on: str, commit: str | None) -> None:
 
 
 def _check_same_family(earlier: Files, base: Files) -> None:
-    base_settings, settings = base.read_json(MODEL.config), earlier.read_json(MODEL.config)
+    base_settings = base.read_json(MODEL.config)
+    settings = earlier.read_json(MODEL.config)
     for name in ("model_type", "hidden_size", "d_model", "n_embd"):
         if name in base_settings and name in settings and base_settings[name] != settings[name]:
             raise JobError(

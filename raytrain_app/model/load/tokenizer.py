@@ -58,7 +58,8 @@ def load_base_tokenizer(folder: Path, trust_remote_code: bool, tokenisation: int
         or not _has_replaceable_class(of_family)
     ):
         return unchanged
-    settings, rules = read_settings(folder), json.loads((folder / RULES_FILE).read_bytes())
+    settings = read_settings(folder)
+    rules = json.loads((folder / RULES_FILE).read_bytes())
     if _splits_by(of_family, rules) or _overrides_rules(settings, rules):
         return unchanged
     changes = _generic_settings(of_family, settings)
@@ -82,11 +83,11 @@ def _has_replaceable_class(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def _overrides_rules(settings: dict[str, Any], rules: dict[str, Any]) -> bool:
     """Tells whether tokenizer_config.json contradicts tokenizer.json on purpose, in a way that every release obeys."""
-    pairs = (
+    in_settings_and_rules = (
         (settings.get("do_lower_case"), (rules.get("normalizer") or {}).get("lowercase")),
         (settings.get("add_prefix_space"), (rules.get("pre_tokenizer") or {}).get("add_prefix_space")),
     )
-    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+    return any(None not in (setting, rule) and setting != rule for setting, rule in in_settings_and_rules)
 
 
 def _splits_by(tokenizer: PreTrainedTokenizerBase, rules: dict[str, Any]) -> bool:

@@ -5,13 +5,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.model.products import linear
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 # Each chunk passes over a trained head's whole gradient. A frozen head has none, so smaller chunks cost little.
@@ -30,11 +33,12 @@ class LogitRule:
     cap: float | None = None
 
     @classmethod
-    def of(cls, config: PretrainedConfig) -> "LogitRule":
+    def of(cls, config: "PretrainedConfig") -> "LogitRule":
         config = getattr(config, "decoder", None) or config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= vars(config).get("logits_scaling") or 1.0  # MiniCPM3's is a property, and applies before the head
-        return cls(scale, getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None))
+        cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(scale, cap)
 
     def apply(self, logits: Tensor, copy: bool = False) -> Tensor:
         """Returns the model's logits in fp32, given its head's output, which may be overwritten unless `copy`."""
@@ -79,7 +83,12 @@ def chunk_loss(
 
 
 def head_loss(
-    hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, factors: Tensor, loss_of_chunk: ChunkLoss = chunk_loss
+    hidden: Tensor,
+    head: "Head",
+    targets: Tensor,
+    rule: LogitRule,
+    factors: Tensor,
+    loss_of_chunk: ChunkLoss = chunk_loss,
 ) -> Tensor:
     """Returns the fp32 sum of each token's loss times its factor. hidden: [targets, hidden]; the others: [targets]."""
     weight, bias = head.weight, head.bias
@@ -88,7 +97,7 @@ def head_loss(
 
 
 def head_log_probabilities(
-    hidden: Tensor, head: Any, targets: Tensor, rule: LogitRule, loss_of_chunk: ChunkLoss = chunk_loss
+    hidden: Tensor, head: "Head", targets: Tensor, rule: LogitRule, loss_of_chunk: ChunkLoss = chunk_loss
 ) -> Tensor:
     """Returns each target's log-probability in fp32. hidden: [targets, hidden]; the targets and result: [targets]."""
     weight, bias = head.weight, head.bias
@@ -100,7 +109,7 @@ class Head(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Head":
+    def of(cls, model: "PreTrainedModel") -> "Head":
         layer = model.get_output_embeddings()
         if hasattr(model, "final_logits_bias"):  # BART's family keeps its bias in a buffer of the model
             return cls(layer.weight, model.final_logits_bias[0].to(layer.weight.dtype))
@@ -108,7 +117,8 @@ class Head(NamedTuple):
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = rows_in_a_chunk("cpu" if hidden.is_cpu else "cuda", len(weight), weight.requires_grad)
+    device = "cpu" if hidden.is_cpu else "cuda"
+    rows = rows_in_a_chunk(device, len(weight), weight.requires_grad)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
@@ -131,7 +141,8 @@ def _loss_and_gradients(
     total = hidden.new_zeros((), dtype=torch.float32)
     for part in chunks:
         chunk = hidden[part]
-        labels, factor = targets[part, None].clone(), factors[part, None].clone()  # a view would be recompiled
+        labels = targets[part, None].clone()  # a view would be recompiled
+        factor = factors[part, None].clone()
         loss, d_logits = loss_of_chunk(linear(chunk, weight, bias), labels, factor, rule, any(needed))
         total += loss
         if d_logits is None:
@@ -164,9 +175,8 @@ class _HeadLoss(torch.autograd.Function):
         loss_of_chunk: ChunkLoss,
     ) -> Tensor:
         needed = [with_grad and each for each in ctx.needs_input_grad[:3]]
-        total, ctx.gradients = _loss_and_gradients(
-            (hidden, weight, bias), needed, targets, rule, factors, loss_of_chunk
-        )
+        inputs = (hidden, weight, bias)
+        total, ctx.gradients = _loss_and_gradients(inputs, needed, targets, rule, factors, loss_of_chunk)
         return total
 
     @staticmethod
@@ -190,7 +200,8 @@ class _LogProbabilities(torch.autograd.Function):
         loss_of_chunk: ChunkLoss,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.rule, ctx.loss_of_chunk = rule, loss_of_chunk
+        ctx.rule = rule
+        ctx.loss_of_chunk = loss_of_chunk
         found = hidden.new_empty(len(targets), dtype=torch.float32)
         for part in _chunks(hidden, weight):
             logits = rule.apply(linear(hidden[part], weight, bias))
@@ -200,6 +211,7 @@ class _LogProbabilities(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        inputs, needed = (hidden, weight, bias), ctx.needs_input_grad[:3]
+        inputs = (hidden, weight, bias)
+        needed = ctx.needs_input_grad[:3]
         _, gradients = _loss_and_gradients(inputs, needed, targets, ctx.rule, -upstream, ctx.loss_of_chunk)
         return (*gradients, None, None, None)

@@ -1,4 +1,4 @@
-"""The FSDP root: backbone and head in one forward pass."""
+"""The FSDP root, which runs the backbone and the head in one forward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from raytrain_app.model.kinds import kind_of, output_layer
 from raytrain_app.model.loss.chunked import (
@@ -72,13 +73,14 @@ class ModelWithLoss(nn.Module):
 
     def chunked_loss(self, batch: MicroBatch, factor: float, loss_of_chunk: ChunkLoss) -> Tensor:
         """Returns `factor` times a summed loss. `loss_of_chunk` is given the targets' indices in place of their ids."""
-        rows, factors = torch.arange(len(batch.targets), device=batch.targets.device), batch.counts * factor
+        rows = torch.arange(len(batch.targets), device=batch.targets.device)
+        factors = batch.counts * factor
         if self.packed:
             head = Head.of(self.model)
             return head_loss(self._scored(batch), head, rows, self._rule, factors, loss_of_chunk)
         logits = self._own_logits(batch)
-        given = (logits.detach().clone(), rows[:, None], factors[:, None], LogitRule())
-        loss, gradient = loss_of_chunk(*given, logits.requires_grad)
+        copy = logits.detach().clone()  # since `loss_of_chunk` may overwrite its logits
+        loss, gradient = loss_of_chunk(copy, rows[:, None], factors[:, None], LogitRule(), logits.requires_grad)
         return loss if gradient is None else loss + ((logits - logits.detach()) * gradient).sum()
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
@@ -97,7 +99,8 @@ class ModelWithLoss(nn.Module):
 
     def balancing_losses(self, batch: MicroBatch) -> Tensor:
         """Returns each example's load-balancing loss in the pass that has just run on this batch: [examples]."""
-        logits, self._router_logits = self._router_logits, ()
+        logits = self._router_logits
+        self._router_logits = ()
         return balancing_losses(logits, self.model.config.get_text_config().num_experts_per_tok, batch)
 
     def generate(self, **inputs: Any) -> Tensor:
@@ -119,7 +122,7 @@ class ModelWithLoss(nn.Module):
         else:
             self._run(self.model, batch)
 
-    def _run(self, module: nn.Module, batch: MicroBatch) -> Any:
+    def _run(self, module: nn.Module, batch: MicroBatch) -> ModelOutput:
         if not (self.records_routers and torch.is_grad_enabled()):
             return module(**self.inputs_of(batch), use_cache=False)
         output = module(**self.inputs_of(batch), use_cache=False, output_router_logits=True)

@@ -31,7 +31,8 @@ class Packing:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._own_attention = model, attention_of(model)
+        self._model = model
+        self._own_attention = attention_of(model)
         self._has_attention = bool(attention_layers(model))
         self._sequences: Sequences | None = None
         self._positions: dict[str, Tensor | None] = {}
@@ -40,9 +41,9 @@ class Packing:
         for layer in attention_layers(model):
             layer.running_spans = lambda: self._spans()
         mark_windows(model)
-        is_pair = model.config.is_encoder_decoder
-        give_positions(model.get_decoder(), lambda: self._positions.get("target"), is_given_them=not is_pair)
-        if is_pair:
+        has_encoder = model.config.is_encoder_decoder
+        give_positions(model.get_decoder(), lambda: self._positions.get("target"), is_given_them=not has_encoder)
+        if has_encoder:
             give_positions(model.get_encoder(), lambda: self._positions.get("source"), is_given_them=False)
             bias_by_offset(model)
             route_spans(model)
@@ -60,7 +61,8 @@ class Packing:
 
     def generate(self, **inputs: Any) -> Tensor:
         """Generates with the model's own attention, which supports its cache and padding."""
-        self._sequences, self._positions = None, {}
+        self._sequences = None
+        self._positions = {}
         self._use_attention(self._own_attention)
         try:
             return self._model.generate(**inputs)
@@ -74,7 +76,7 @@ class Packing:
 
 def is_sensitive_to_left_padding(model: PreTrainedModel) -> bool:
     """Tells whether padding in front of a prompt might change the reply, through a mixer's state or a position."""
+    if model.config.is_encoder_decoder:
+        return False
     decoder = model.get_decoder()
-    return not model.config.is_encoder_decoder and any(
-        [*mixers(model), *position_tables(decoder), *counting_layers(decoder), *self_counting_embeddings(model)]
-    )
+    return any([*mixers(model), *position_tables(decoder), *counting_layers(decoder), *self_counting_embeddings(model)])

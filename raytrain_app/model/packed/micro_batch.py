@@ -102,13 +102,24 @@ class Collator(ABC):
         indices = np.concatenate(places)
         in_slice = self._in_slice(slices)
         is_scored = (labels != IGNORED) & (in_slice[indices] >= 0)
-        pairs = in_slice[indices[is_scored]] << 32 | labels[is_scored]
-        keys, entries, counts = np.unique(pairs, return_inverse=True, return_counts=True)
-        scored, targets = self._tensor(keys >> 32), self._tensor(keys & 0xFFFFFFFF)
+        position_and_label = in_slice[indices[is_scored]] << 32 | labels[is_scored]
+        keys, entries, counts = np.unique(position_and_label, return_inverse=True, return_counts=True)
+        scored = self._tensor(keys >> 32)
+        targets = self._tensor(keys & 0xFFFFFFFF)
         sequences = Sequences(slices, places, self.peers, self.device)
         positions = np.concatenate([np.arange(len(own)) for own in places])
-        by_example = (owners[is_scored], entries, positions[is_scored])
-        return MicroBatch(inputs, scored, targets, self._tensor(counts), *by_example, pack, self.peers, sequences)
+        return MicroBatch(
+            inputs=inputs,
+            scored=scored,
+            targets=targets,
+            counts=self._tensor(counts),
+            owners=owners[is_scored],
+            entries=entries,
+            positions=positions[is_scored],
+            pack=pack,
+            peers=self.peers,
+            sequences=sequences,
+        )
 
     def _in_slice(self, slices: Slices) -> np.ndarray:
         """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""
@@ -122,7 +133,8 @@ class Collator(ABC):
 
     def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
         """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""
-        return self._tensor(np.concatenate([*by_example, [0]])[slices.indices(self.peers.local_ranks)]).unsqueeze(0)
+        whole = np.concatenate([*by_example, [0]])  # the last entry is for a filler token
+        return self._tensor(whole[slices.indices(self.peers.local_ranks)]).unsqueeze(0)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)

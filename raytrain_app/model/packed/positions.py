@@ -23,7 +23,7 @@ def position_tables(stack: nn.Module) -> list[nn.Module]:
 
 
 def give_positions(stack: nn.Module, positions: Positions, is_given_them: bool) -> None:
-    """Hooks a stack of layers. It `is_given_them` if the model passes its `position_ids` on to the stack."""
+    """Hooks a stack of layers. Set `is_given_them` if the model passes its `position_ids` on to the stack."""
     for table in position_tables(stack):
         table.register_forward_pre_hook(partial(_with_positions, positions, 0), with_kwargs=True)
     if "position_ids" in arguments_of(stack) and not is_given_them:
@@ -41,14 +41,16 @@ def counting_layers(stack: nn.Module) -> list[nn.Module]:
 
 def self_counting_embeddings(model: PreTrainedModel) -> list[nn.Module]:
     """Returns a decoder's embeddings that number the tokens by a rule of their own if left to, as RoBERTa's do."""
-    parts = () if model.config.is_encoder_decoder else model.base_model.children()
-    return [part for part in parts if hasattr(part, "create_position_ids_from_input_ids")]
+    if model.config.is_encoder_decoder:
+        return []
+    return [part for part in model.base_model.children() if hasattr(part, "create_position_ids_from_input_ids")]
 
 
 def _with_positions(
-    positions: Positions, row: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]
+    positions: Positions, row: int | slice, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | None:
-    if (given := positions()) is None:
+    given = positions()
+    if given is None:
         return None
     call = inspect.signature(module.forward).bind(*args, **kwargs)
     if len(args) > list(call.signature.parameters).index("position_ids"):

@@ -1,4 +1,4 @@
-"""The fallback for a model of any architecture that can't be packed: one example or pair for each forward pass."""
+"""The fallback for a model that can't be packed: each forward pass has one example or one preference pair."""
 
 import numpy as np
 
@@ -16,9 +16,10 @@ class UnpackedCollator(Collator):
         if self.config.is_encoder_decoder and len(pack) > 1:
             rows["attention_mask"] = _padded([np.ones_like(example.input_ids) for example in pack], 0)
         lengths = [len(example.next_tokens()) for example in pack]
-        slices = Slices.of([max(lengths)] * len(pack), peers=1)
+        slices = Slices.of([max(lengths)] * len(pack), ranks=1)
         places = [row.start + np.arange(length) for row, length in zip(slices.examples, lengths, strict=True)]
-        return self._with_targets({name: self._tensor(each) for name, each in rows.items()}, pack, slices, places)
+        inputs = {name: self._tensor(each) for name, each in rows.items()}
+        return self._with_targets(inputs, pack, slices, places)
 
 
 def _padded(rows: list[Tokens], filler: int) -> np.ndarray:

@@ -22,6 +22,7 @@ def batch_norm_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the buffers of all batch normalisation layers, by name."""
     layers = batch_norm_layers(model).items()
     return {f"{name}.{kind}": getattr(layer, kind) for name, layer in layers for kind in _STATISTICS}
 
@@ -86,13 +87,14 @@ class StepStatistics:
             return F.batch_norm(inputs, mean, variance, *affine_of(layer), training=True, momentum=1, eps=layer.eps)
         local = torch.var_mean(inputs.detach().float(), [0, *range(2, inputs.ndim)], correction=0)
         variance, mean = (each.double() for each in local)
-        count, sums, squares = self.summed(values * torch.stack([torch.ones_like(mean), mean, variance + mean**2]))
+        moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+        count, sums, squares = self.summed(values * moments)
         mean = sums / count
         variance = (squares / count - mean**2).clamp(min=0)
-        self._measured[layer] = mean.float(), (variance * count / (count - 1).clamp(min=1)).float()
-        return _Normalise.apply(
-            inputs, *affine_of(layer), mean.float(), variance.float(), count.float(), layer.eps, self
-        )
+        unbiased_variance = variance * count / (count - 1).clamp(min=1)
+        self._measured[layer] = mean.float(), unbiased_variance.float()
+        weight, bias = affine_of(layer)
+        return _Normalise.apply(inputs, weight, bias, mean.float(), variance.float(), count.float(), layer.eps, self)
 
 
 class _Normalise(torch.autograd.Function):
@@ -110,9 +112,11 @@ class _Normalise(torch.autograd.Function):
             return vector.view(-1, *[1] * (inputs.ndim - 2))
 
         inputs, weight, mean, inverse_deviation, count = ctx.saved_tensors
-        dims, upstream = [0, *range(2, inputs.ndim)], upstream.float()
+        dims = [0, *range(2, inputs.ndim)]
+        upstream = upstream.float()
         normalised = (inputs - by_channel(mean)) * by_channel(inverse_deviation)
-        of_bias, of_weight = upstream.sum(dims), (upstream * normalised).sum(dims)
+        of_bias = upstream.sum(dims)
+        of_weight = (upstream * normalised).sum(dims)
         shift, slope = ctx.step.summed(torch.stack([of_bias, of_weight])) / count
         gradient = normalised.mul_(by_channel(-slope)).add_(upstream).sub_(by_channel(shift))
         gradient *= by_channel(weight * inverse_deviation * ctx.step.has_examples)

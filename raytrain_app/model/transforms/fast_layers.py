@@ -1,5 +1,6 @@
 """Faster forward passes for linear, LoRA and dropout layers: the same sums, with fewer passes over memory."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from raytrain_app.model.products import linear
 
 
 def patch_layers(model: PreTrainedModel, device: torch.device) -> None:
-    cpu_forwards = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
+    cpu_forwards: dict[type, Callable[..., Tensor]] = {nn.Linear: _linear_forward, nn.Dropout: _dropout_forward}
     for module in model.modules():
         is_plain_lora = "default" in getattr(module, "lora_A", ()) and not module.lora_variant
         if is_plain_lora and _has_fast_lora(module.base_layer):

@@ -60,7 +60,15 @@ class ShardModel(Transform):
 
     def apply(self, build: Build) -> None:
         assert build.sharding and build.root
-        execution, mesh = build.sharding.execution, build.sharding.mesh
-        options = (execution.reshard is True, execution.offload, build.divided, build.source.kind.trains_in_place)
-        shard(build.root, build.units, mesh, build.dtype, *options)
+        execution = build.sharding.execution
+        shard(
+            build.root,
+            build.units,
+            build.sharding.mesh,
+            build.dtype,
+            execution.reshard is True,
+            execution.offload,
+            build.divided,
+            in_place=build.source.kind.trains_in_place,
+        )
         register_fsdp_forward_method(build.root, "generate")

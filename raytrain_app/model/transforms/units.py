@@ -23,13 +23,10 @@ def fsdp_units(model: PreTrainedModel, wrap: Wrap) -> list[nn.Module]:
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     in_root = {parameter for parameter, count in uses.items() if count > 1}
     for end in (input_layer(model), output_layer(model), *pooling_heads(model).values()):
-        in_root.update(end.parameters() if end is not None else ())
+        if end is not None:
+            in_root.update(end.parameters())
     in_root |= kind_of(model.config).skippable_parameters(model)
-    candidates = [
-        module
-        for module in _inner_first(model)[:-1]
-        if not isinstance(module, CONTAINERS) and (held := set(module.parameters())) and in_root.isdisjoint(held)
-    ]
+    candidates = [module for module in _inner_first(model)[:-1] if _can_be_unit(module, in_root)]
     if wrap == "block":
         layers = set(blocks(model))
         return [module for module in candidates if module in layers]
@@ -40,9 +37,15 @@ def fsdp_units(model: PreTrainedModel, wrap: Wrap) -> list[nn.Module]:
     if isinstance(wrap, int):
         # A model may loop over a Sequential's members, as ResNet does, and so never call the hooks of its unit.
         return _by_size([module for module in candidates if not isinstance(module, nn.Sequential)], wrap)
-    if unknown := [name for name in wrap if name not in classes]:
+    unknown = [name for name in wrap if name not in classes]
+    if unknown:
         raise JobError(f"parallel.wrap: the model has no {unknown[0]} to wrap; {suggest(unknown[0], classes)}")
     return [module for module in candidates if type(module).__name__ in wrap]
+
+
+def _can_be_unit(module: nn.Module, in_root: set[nn.Parameter]) -> bool:
+    held = set(module.parameters())
+    return not isinstance(module, CONTAINERS) and bool(held) and in_root.isdisjoint(held)
 
 
 def _inner_first(module: nn.Module) -> list[nn.Module]:
@@ -73,7 +76,9 @@ def cost_of(model: PreTrainedModel) -> Cost:
 
 def recomputed(recompute: Recompute) -> slice:
     """Returns the slice of the blocks that use gradient checkpointing."""
-    return slice(None, None, recompute) if isinstance(recompute, int) else slice(None if recompute == "all" else 0)
+    if isinstance(recompute, int):
+        return slice(None, None, recompute)
+    return slice(None) if recompute == "all" else slice(0)
 
 
 def recompute_blocks(model: nn.Module, recompute: Recompute) -> None:

@@ -10,8 +10,12 @@ from transformers import PretrainedConfig
 
 from raytrain_app.model.kinds import kind_of
 
-VOCABULARY, _HEADS, _HIDDEN, _EXPERTS = 96, 4, 64, 8
-_FIRST_LAYERS, _TOWER_LAYERS = 8, 2
+VOCABULARY = 96
+_HEADS = 4
+_HIDDEN = 64
+_EXPERTS = 8
+_FIRST_LAYERS = 8
+_TOWER_LAYERS = 2
 _EXPERT_COUNTS = re.compile(r"^(moe_)?n(um)?_(routed_|local_)?experts$")
 _CEILINGS = {
     r"vocab_size": VOCABULARY,
@@ -78,16 +82,17 @@ def _narrowed(config: PretrainedConfig, level: ShrinkLevel, experts: int, kept: 
     config = copy.deepcopy(config)
     config.architectures = None
     for name in config.sub_configs:
-        if (part := getattr(config, name)) is not None:
+        part = getattr(config, name)
+        if part is not None:
             setattr(config, name, _narrowed(part, level, experts, kept))
             if level >= ShrinkLevel.INNER_SIZES and re.search("vision|audio", name):  # packing leaves a tower as it is
                 _cut_layers(getattr(config, name), _TOWER_LAYERS)
     if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
         config.vision_config.out_hidden_size = config.get_text_config().hidden_size
     _narrow_hidden_size(config, level)
-    ceilings = _CEILINGS | (
-        _FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts} if level >= ShrinkLevel.INNER_SIZES else {}
-    )
+    ceilings = dict(_CEILINGS)
+    if level >= ShrinkLevel.INNER_SIZES:
+        ceilings |= _FURTHER_CEILINGS | {_EXPERT_COUNTS.pattern: experts}
     for name, value in list(vars(config).items()):
         for pattern, ceiling in ceilings.items():
             if type(value) in (int, float) and value > ceiling and re.search(pattern, name) and name not in kept:
@@ -98,19 +103,21 @@ def _narrowed(config: PretrainedConfig, level: ShrinkLevel, experts: int, kept: 
 def _narrow_hidden_size(config: PretrainedConfig, level: ShrinkLevel) -> None:
     if "num_attention_heads" in (getattr(config, "per_layer_attributes", None) or ()):
         return
-    heads, hidden = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
+    heads = getattr(config, "num_attention_heads", None)
+    hidden = getattr(config, "hidden_size", None)
     if not isinstance(hidden, int):
         return
     narrow = hidden
     if isinstance(heads, int) and heads > _HEADS:
-        if key_heads := getattr(config, "num_key_value_heads", None):
+        key_heads = getattr(config, "num_key_value_heads", None)
+        if key_heads:
             config.num_key_value_heads = _HEADS if key_heads == heads else min(key_heads, 2)
-        config.num_attention_heads, narrow = _HEADS, hidden // heads * _HEADS
+        config.num_attention_heads = _HEADS
+        narrow = hidden // heads * _HEADS
         if vars(config).get("decoder_attention_heads") == heads:
             config.decoder_attention_heads = _HEADS
-    if level == ShrinkLevel.HIDDEN_SIZE and (
-        heads is None or vars(config).get("head_dim")
-    ):  # the heads don't follow the hidden size
+    heads_follow_hidden_size = heads is not None and not vars(config).get("head_dim")
+    if level == ShrinkLevel.HIDDEN_SIZE and not heads_follow_hidden_size:
         narrow = min(narrow, _HIDDEN)
     config.hidden_size = narrow
     if level == ShrinkLevel.HEADS:

@@ -77,7 +77,8 @@ def _tried(config: PretrainedConfig, trust_remote_code: bool) -> Obstacle | None
             kind = kind_of(model.config)
             kind.check_masking(model, torch.from_numpy(examples[0].input_ids).long()[None])
             examples = kind.trial_examples(model, examples)
-            expected = gradients_of(model, torch.stack([kind.own_loss(model, example) for example in examples]).sum())
+            losses = [kind.own_loss(model, example) for example in examples]
+            expected = gradients_of(model, torch.stack(losses).sum())
         except JobError:
             raise
         except NoSmallCopyError as error:
@@ -127,10 +128,8 @@ def perturbed_model(config: PretrainedConfig, trust_remote_code: bool) -> PreTra
             parameter += 0.02 * torch.randn_like(parameter)  # a zero or a one would hide what it multiplies
         for layer in attention_layers(model):
             # Gemma 4 leaves its scores unscaled. With random weights, rounding alone would then decide the gradient.
-            if (
-                getattr(getattr(layer, "q_norm", None), "weight", None) is not None
-                and getattr(layer, "scaling", 0) == 1
-            ):
+            has_query_norm = getattr(getattr(layer, "q_norm", None), "weight", None) is not None
+            if has_query_norm and getattr(layer, "scaling", 0) == 1:
                 layer.q_norm.weight /= len(layer.q_norm.weight) ** 0.5
     return model
 
@@ -138,19 +137,22 @@ def perturbed_model(config: PretrainedConfig, trust_remote_code: bool) -> PreTra
 def trial_examples(config: PretrainedConfig) -> list[Example]:
     random = np.random.default_rng(0)
     rows = [random.integers(2, VOCABULARY // 2, length, dtype=np.int32) for length in _ROWS]
-    rows[1][:3], rows[2][:9] = rows[0][:3], rows[0][:9]
+    rows[1][:3] = rows[0][:3]  # so that there are prefixes to share
+    rows[2][:9] = rows[0][:9]
     return list(map(kind_of(config).rows.example_class.synthetic, rows, rows[::-1]))
 
 
 def _difference(model: PreTrainedModel, examples: list[Example], expected: dict[str, torch.Tensor]) -> Obstacle | None:
     floor = 1e-5 * torch.nn.utils.get_total_norm(expected.values())
-    root, kind = kind_of(model.config).root(model, packed=True), kind_of(model.config)
+    kind = kind_of(model.config)
+    root = kind.root(model, packed=True)
     root.skip_unread_tokens()
-    for how, peers in (("packed", ContextParallelGroup()), ("split", ContextParallelGroup(2, local_ranks=(0, 1))))[
-        : 1 if kind.cannot_split else 2
-    ]:
-        share = peers.size > 1 and kind.can_share_prefixes
-        batch = kind_of(model.config).collator(model.config, _CPU, peers=peers, share_prefixes=share)(examples)
+    groups = {"packed": ContextParallelGroup()}
+    if not kind.cannot_split:
+        groups["split"] = ContextParallelGroup(2, local_ranks=(0, 1))
+    for how, context in groups.items():
+        share = context.size > 1 and kind.can_share_prefixes
+        batch = kind.collator(model.config, _CPU, peers=context, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
                 return Obstacle(f"when {how}, the gradient of {name} is not the model's own")

@@ -54,7 +54,8 @@ class DryRunMode(TorchDispatchMode):
         if name == "convolution":
             on_meta = func(*pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
             inputs, weight = args[:2]
-            self._count(2 * on_meta.numel() * weight.shape[1:].numel(), 1 + inputs.requires_grad + weight.requires_grad)
+            products = 1 + inputs.requires_grad + weight.requires_grad
+            self._count(2 * on_meta.numel() * weight.shape[1:].numel(), products)
             return torch.zeros_like(on_meta, device="cpu")
         if "scaled_dot_product" in name:
             query, key, value = args[:3]

@@ -13,10 +13,13 @@ _ROWS_AT_ONCE = 1024
 
 
 def untrained_tokens(base: Base, tokens: Sequence[int]) -> list[int]:
+    """Returns those of the tokens whose row in the embeddings or the head is close to zero or to another row."""
     ends = (base.model.get_input_embeddings(), base.model.get_output_embeddings())
     tables = {name: p for name, p in base.model.named_parameters() if any(p is end.weight for end in ends if end)}
+    if not tokens:
+        return []
     flagged = torch.zeros(len(tokens), dtype=torch.bool)
-    for name, table in tables.items() if tokens else ():
+    for name, table in tables.items():
         rows = torch.cat([base.weights.read(name, slice(token, token + 1)) for token in tokens]).float()
         nearest = rows.norm(dim=1)
         lengths = []

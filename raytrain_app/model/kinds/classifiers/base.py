@@ -1,4 +1,4 @@
-"""What all classifiers share."""
+"""The collator and the model kind that all classifiers build on."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -43,8 +43,18 @@ class PoolingCollator(Collator):
         scored, entries = np.unique(scored[scored >= 0], return_inverse=True)  # equal texts may share their tokens
         labels = self._tensor(np.concatenate([example.labels for example in pack]))
         sequences = Sequences(slices, places, self.peers, self.device)
-        rest = (owners, entries, np.zeros_like(owners), pack, self.peers, sequences)
-        return MicroBatch(inputs, self._tensor(scored), labels, self._tensor(counts), *rest)
+        return MicroBatch(
+            inputs=inputs,
+            scored=self._tensor(scored),
+            targets=labels,
+            counts=self._tensor(counts),
+            owners=owners,
+            entries=entries,
+            positions=np.zeros_like(owners),
+            pack=pack,
+            peers=self.peers,
+            sequences=sequences,
+        )
 
 
 class Classifier(PoolingKind):

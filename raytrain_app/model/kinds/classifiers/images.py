@@ -29,9 +29,11 @@ from raytrain_app.parallel.slices import Slices
 
 class ImageCollator(PoolingCollator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        pixels = Pixels.of_rows(Processor.of(self.config), pack, self.augment, pinned=self.device.type == "cuda")
+        pinned = self.device.type == "cuda"
+        pixels = Pixels.of_rows(Processor.of(self.config), pack, self.augment, pinned)
         rows = np.arange(len(pack))[:, None]
-        return replace(self._with_targets({}, pack, Slices.of([1] * len(pack), 1), list(rows)), pending=pixels)
+        batch = self._with_targets({}, pack, Slices.of([1] * len(pack), ranks=1), list(rows))
+        return replace(batch, pending=pixels)
 
 
 class ImageClassifierWithLoss(ClassifierWithLoss):
@@ -63,7 +65,8 @@ class ImageClassifier(Classifier):
     def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         if job.model.batch_norm == "batch" and not batch_norm_layers(model):
             raise JobError(NO_BATCH_NORM)
-        inputs = {name: value[None].to("meta") for name, value in Processor.of(model.config).blank_inputs().items()}
+        blank = Processor.of(model.config).blank_inputs()
+        inputs = {name: value[None].to("meta") for name, value in blank.items()}
         try:
             model.eval()(**inputs)
         except ValueError as error:
@@ -75,14 +78,15 @@ class ImageClassifier(Classifier):
 
     def default_batch_norm(self, job: Job, source: ModelSource) -> Literal["frozen", "batch"]:
         """Random weights come with no statistics to freeze, so they are trained with the batch's."""
-        if job.model.weights == "random" and batch_norm_layers(meta_model(source.config(), source.trust_remote_code)):
-            return "batch"
-        return "frozen"
+        if job.model.weights != "random":
+            return "frozen"
+        model = meta_model(source.config(), source.trust_remote_code)
+        return "batch" if batch_norm_layers(model) else "frozen"
 
     def fixed_tokens(self, config: PretrainedConfig) -> int:
         return Processor.of(config).tokens_per_image()
 
-    def auto_class(self, config: PretrainedConfig) -> Any:
+    def auto_class(self, config: PretrainedConfig) -> type:
         return AutoModelForImageClassification
 
     def configs_to_try(self, config: PretrainedConfig) -> list[tuple[PretrainedConfig, bool]]:

@@ -17,7 +17,8 @@ class LastBlock:
         self.rows: Tensor | None = None  # of the running pack
         self._before_attention: set[nn.Module] = set()  # the first pass shows which layers these are
         self._has_attended = False
-        layers, config = blocks(model), model.config.get_text_config()
+        layers = blocks(model)
+        config = model.config.get_text_config()
         is_used_once = len(layers) == len(attention_layers(model)) == getattr(config, "num_hidden_layers", None)
         if not is_used_once or has_experts(model.config) or mixers(model):  # ALBERT runs one block many times
             return

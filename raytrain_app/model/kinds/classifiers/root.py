@@ -1,11 +1,11 @@
 """The FSDP root of a classifier. The model's own head runs, on one pooled hidden state for each example of a pack."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from raytrain_app.model.kinds import output_layer
 from raytrain_app.model.kinds.backbones import is_an_encoder
@@ -49,7 +49,7 @@ class ClassifierWithLoss(ModelWithLoss):
         def before_pooler(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             return _pooled(inputs[0], batch)
 
-        def after_backbone(_: nn.Module, __: object, output: Any) -> None:
+        def after_backbone(_: nn.Module, __: object, output: ModelOutput) -> None:
             output.last_hidden_state = _pooled(output.last_hidden_state, batch)
 
         with ExitStack() as hooks:
@@ -62,6 +62,9 @@ class ClassifierWithLoss(ModelWithLoss):
 
 def _pooled(hidden: Tensor, batch: MicroBatch) -> Tensor:
     """Turns [1, slice tokens, hidden] into [examples, 1, hidden]."""
-    rows = hidden[0].index_select(0, batch.scored[to_device(batch.entries, hidden.device)]).float()
-    sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, to_device(batch.owners, rows.device), rows)
-    return (batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]).to(hidden.dtype)[:, None]
+    positions = batch.scored[to_device(batch.entries, hidden.device)]
+    rows = hidden[0].index_select(0, positions).float()
+    owners = to_device(batch.owners, rows.device)
+    sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, owners, rows)
+    means = batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]
+    return means.to(hidden.dtype)[:, None]

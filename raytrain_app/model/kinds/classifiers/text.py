@@ -29,7 +29,8 @@ class EncoderCollator(PoolingCollator):
             "position_ids": positions,
             "spans": self._spans(slices, slices, causal=False, positions=positions),
         }
-        return self._with_targets(inputs, pack, slices, [np.arange(own.start, own.stop) for own in slices.examples])
+        places = [np.arange(own.start, own.stop) for own in slices.examples]
+        return self._with_targets(inputs, pack, slices, places)
 
 
 class _SequenceClassifier(Classifier):

@@ -42,7 +42,9 @@ def find_files(
     elif is_in_place:
         cause = f"it has changed since. Restore it, or set {key} to a copy of it as it was"
     else:
-        cause = f"set {key} to that model" + (f", which was {expected.location}" if expected.location else "")
+        cause = f"set {key} to that model"
+        if expected.location:
+            cause += f", which was {expected.location}"
     raise WrongModelError(f"{key}: {files.location} is not {expected.role}; {cause}.")
 
 

@@ -31,7 +31,8 @@ COMPANION_FILES = (
     "*processor_config.json",
     "*.py",
 )
-_SAMPLES, _SAMPLE_BYTES = 256, 256 << 10
+_SAMPLES = 256
+_SAMPLE_BYTES = 256 << 10
 MAX_JSON_BYTES = 256 << 20  # each is parsed whole; a tokenizer with 262,144 tokens has 33 MB
 _OF_FILES = "files "
 
@@ -40,6 +41,8 @@ Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of 
 
 @dataclass(frozen=True)
 class FileKind:
+    """Names the files that hold a model or an adapter."""
+
     config: str
     weights: str
     needs_weights: bool = True  # if not, none are listed, read or fingerprinted
@@ -86,9 +89,8 @@ class Files:
         folder = self.fetch(names or self.weights)
         with _reading("model.path", self.location):
             stamps = _stamps(folder, names)
-            is_unchanged = stamps == self.stamps or self.fingerprint == _fingerprint_of_copy(
-                folder, stamps, is_sampled="://" in self.location
-            )
+            is_sampled = "://" in self.location
+            is_unchanged = stamps == self.stamps or self.fingerprint == _fingerprint_of_copy(folder, stamps, is_sampled)
         if not is_unchanged:
             raise JobError(
                 f"{self.location}: this model has changed since the command started, or differs between the nodes; "
@@ -148,7 +150,8 @@ def choose_files(
             advice = "for a run or an adapter, set model.init_from, with its base model as model.path"
         raise JobError(f"{key}: {location} has no {kind.config}; {advice}.")
     weights = listed_weights(kind, names, read)
-    if missing := [name for name in weights if name not in names]:
+    missing = [name for name in weights if name not in names]
+    if missing:
         raise JobError(f"{key}: {location} has no {missing[0]}; save the weights there whole, as safetensors.")
     return matching(names, kind.small_files), weights
 
@@ -158,12 +161,14 @@ def listed_weights(kind: FileKind, names: Collection[str], read: Callable[[str],
         return ()
     if kind.weights in names or kind.index not in names:
         return (kind.weights,)
-    return tuple(sorted(set(parse_json(read(kind.index), kind.index).get("weight_map", {}).values())))
+    index = parse_json(read(kind.index), kind.index)
+    return tuple(sorted(set(index.get("weight_map", {}).values())))
 
 
 def folder_files(key: str, location: str, kind: FileKind) -> Files:
     """Lists and fingerprints a model in a local folder or behind a URI."""
-    folder, is_uri = Location.of(location), "://" in location
+    folder = Location.of(location)
+    is_uri = "://" in location
     with _reading(key, location):
         listing = files_in(folder)
         for name in matching(listing, kind.small_files):
@@ -188,7 +193,8 @@ def files_in(folder: Location) -> dict[str, FileInfo]:
     """Returns the `FileInfo` of each file that may belong to the folder's model, by its path inside the folder."""
     found = folder.listing()
     if TEMPLATES_FOLDER in found:
-        found |= {f"{TEMPLATES_FOLDER}/{name}": info for name, info in (folder / TEMPLATES_FOLDER).listing().items()}
+        templates = (folder / TEMPLATES_FOLDER).listing()
+        found |= {f"{TEMPLATES_FOLDER}/{name}": info for name, info in templates.items()}
     return {name: info for name, info in found.items() if info.is_file}
 
 
@@ -218,7 +224,8 @@ def _fingerprint_of_copy(folder: Path, stamps: Stamps, is_sampled: bool) -> str:
 
 def _sampled_digest(file: pa.NativeFile) -> bytes:
     """Hashes parts of a remote file, since hashing all of it would download the weights to the driver too."""
-    digest, size = hashlib.sha256(), file.size()
+    digest = hashlib.sha256()
+    size = file.size()
     for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
         digest.update(file.read_at(min(_SAMPLE_BYTES, size - offset), offset))
     return digest.digest()

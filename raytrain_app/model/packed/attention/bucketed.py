@@ -20,9 +20,8 @@ from raytrain_app.parallel.opaque import object_of, opaque
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     """Computes attention bucket by bucket. The shapes are those of `portable.attend`."""
-    return _Attention.apply(
-        query, key, value, scoring.bias, scoring.sinks, spans, replace(scoring, bias=None, sinks=None)
-    )
+    plain = replace(scoring, bias=None, sinks=None)  # autograd sees only the tensors that are arguments
+    return _Attention.apply(query, key, value, scoring.bias, scoring.sinks, spans, plain)
 
 
 class _Attention(torch.autograd.Function):
@@ -71,7 +70,8 @@ def _forward(
     scoring = Scoring(scale, dropout, window, cap)
     buckets, slice_order = buckets_of(object_of(handle), query, window)
     seed = torch.randint(1 << 62, (1,), device="cpu") if dropout else torch.zeros(1, dtype=torch.long, device="cpu")
-    query, learned = _with_zero_row(query), _learned(bias, sinks)
+    query = _with_zero_row(query)
+    learned = _learned(bias, sinks)
     with _seeded(seed, query.device, dropout):
         outputs = [
             _attend_bucket(bucket, scoring, query[bucket.queries], key[bucket.keys], value[bucket.keys], learned)
@@ -136,15 +136,17 @@ def _attend_bucket(
     groups = query.shape[1] // key.shape[1]
     if groups > 1:  # CUDA's memory-efficient kernel has no grouped heads
         key, value = (tensor.repeat_interleave(groups, dim=1) for tensor in (key, value))
-    by_distance, bias, sinks = bucket.mask, learned.get("bias"), learned.get("sinks")
+    by_distance = bucket.mask
+    bias = learned.get("bias")
+    sinks = learned.get("sinks")
     if bias is not None:
         reach = len(bias) // 2
         biases = bias.index_select(0, bucket.distances.clamp(-reach, reach) + reach).T
         by_distance = biases if by_distance is None else by_distance + biases
     mask = bucket.padding
     if by_distance is not None:
-        by_pair = by_distance.unfold(1, key.shape[2], 1)  # [heads or 1, queries, keys]
-        mask = by_pair.to(query.dtype, copy=True, memory_format=torch.contiguous_format) + mask
+        by_query_and_key = by_distance.unfold(1, key.shape[2], 1)  # [heads or 1, queries, keys]
+        mask = by_query_and_key.to(query.dtype, copy=True, memory_format=torch.contiguous_format) + mask
     if scoring.cap is None and sinks is None:
         output = F.scaled_dot_product_attention(query, key, value, mask, scoring.dropout, scale=scoring.scale)
     else:

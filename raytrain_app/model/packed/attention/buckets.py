@@ -12,7 +12,8 @@ from raytrain_app.parallel.transfer import to_device
 QUERY_BLOCK = 512
 # A GPU computes this many scores in about the time that it takes to launch a bucket's kernels, so padding up to it is
 # cheaper than another bucket. On a CPU, launching costs little.
-GPU_SCORES, CPU_SCORES = 1 << 26, 1 << 22
+GPU_SCORES = 1 << 26
+CPU_SCORES = 1 << 22
 # Added to a score that must not count. It is finite, so that a padding query gives no NaN, and twice it fits fp16.
 HIDDEN = -30_000.0
 
@@ -49,7 +50,8 @@ def buckets_of(spans: Spans, query: torch.Tensor, window: int | None) -> tuple[l
     if cache_key not in spans.cache:
         blocks = sorted(_blocks(spans, window), key=lambda block: -len(block.keys))
         most_scores = CPU_SCORES if query.is_cpu else GPU_SCORES
-        made = [_bucket(group, spans.causal, window, query) for group in _grouped(blocks, most_scores // heads)]
+        groups = _grouped(blocks, most_scores // heads)
+        made = [_bucket(group, spans.causal, window, query) for group in groups]
         query_indices = np.concatenate([indices.ravel() for _, indices in made])
         order = np.argsort(query_indices, kind="stable")[:tokens]
         spans.cache[cache_key] = [bucket for bucket, _ in made], to_device(order, query.device)
@@ -67,14 +69,14 @@ def _blocks(spans: Spans, window: int | None) -> Iterator[_Block]:
             offset += count
 
 
-def _grouped(blocks: list[_Block], most_pairs: int) -> list[list[_Block]]:
+def _grouped(blocks: list[_Block], most_scores_per_head: int) -> list[list[_Block]]:
     """Groups blocks into buckets. The blocks come with the most keys first, so a group's first sets its width."""
     groups: list[list[_Block]] = []
     height = 0
     for block in blocks:
         block_height = max(len(block.queries), _SCORES_PER_KEY_COPY)
         height = max(height, block_height)
-        if not groups or (len(groups[-1]) + 1) * height * len(groups[-1][0].keys) > most_pairs:
+        if not groups or (len(groups[-1]) + 1) * height * len(groups[-1][0].keys) > most_scores_per_head:
             groups.append([])
             height = block_height
         groups[-1].append(block)

@@ -53,7 +53,8 @@ def _attend_span(q: Tensor, k: Tensor, v: Tensor, span: Span, spans: Spans, scor
     if not explicit and window is None:
         return [_sdpa(q, k, v, span.positions.start, spans, scoring, None)]
     outputs = []
-    for index, block in enumerate(q.split(QUERY_BLOCK) if len(q) > QUERY_BLOCK else [q]):
+    blocks = q.split(QUERY_BLOCK) if len(q) > QUERY_BLOCK else [q]
+    for index, block in enumerate(blocks):
         first = span.positions[index * QUERY_BLOCK]
         seen = keys_seen(range(first, first + len(block)), len(k), spans.causal, window)
         inputs = (block, _part(k, seen.start, seen.stop), _part(v, seen.start, seen.stop), first - seen.start)
@@ -119,4 +120,5 @@ def _explicit(q: Tensor, k: Tensor, v: Tensor, lead: int, causal: bool, scoring:
     if causal or scoring.window:
         scores = scores.masked_fill(is_hidden(offsets, causal, scoring.window), -torch.inf)
     weights = dropout(softmax(scores, scoring.sinks).to(v.dtype), scoring.dropout)
-    return torch.bmm(weights.reshape(key_heads, -1, keys), v.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)
+    output = torch.bmm(weights.reshape(key_heads, -1, keys), v.transpose(0, 1))
+    return output.view(heads, queries, -1).transpose(0, 1)

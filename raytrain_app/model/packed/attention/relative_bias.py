@@ -1,4 +1,4 @@
-"""Span attention for T5: its position bias is given by offset, not by token pair."""
+"""Span attention for T5: its position bias is given for each offset, not for each query and key."""
 
 import warnings
 from copy import copy
@@ -30,7 +30,7 @@ def _unweighted(layer: Any) -> Any:
     return unweighted
 
 
-def _add_buckets(unweighted: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def _add_buckets(unweighted: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Adds each offset's bucket to the call. A hook is never compiled, which could round the logarithm differently."""
     if "spans" not in kwargs:
         return None

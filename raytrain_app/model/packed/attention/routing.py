@@ -17,7 +17,9 @@ class EncoderDecoderSpans:
     """An encoder-decoder's three kinds of attention."""
 
     def __init__(self, source: Spans, target: Spans, cross: Spans) -> None:
-        self.source, self.target, self.cross = source, target, cross
+        self.source = source
+        self.target = target
+        self.cross = cross
 
 
 def route_spans(model: PreTrainedModel) -> None:
@@ -30,5 +32,10 @@ def _choose_spans(is_in_encoder: bool, layer: nn.Module, args: tuple[Any, ...], 
     spans = kwargs.get("spans")
     if not isinstance(spans, EncoderDecoderSpans):  # generation uses the model's own attention
         return args, kwargs
-    is_cross = any(kwargs.get(name) is not None for name in _SOURCE_ARGUMENTS)
-    return args, {**kwargs, "spans": spans.source if is_in_encoder else spans.cross if is_cross else spans.target}
+    if is_in_encoder:
+        chosen = spans.source
+    elif any(kwargs.get(name) is not None for name in _SOURCE_ARGUMENTS):
+        chosen = spans.cross
+    else:
+        chosen = spans.target
+    return args, {**kwargs, "spans": chosen}

@@ -111,7 +111,7 @@ class Spans:
         queries: Slices,
         keys: Slices,
         causal: bool,
-        peers: ContextParallelGroup,
+        context: ContextParallelGroup,
         device: torch.device,
         kernels: Kernels = PORTABLE,
         prefixes: Sequence[tuple[range, ...]] = (),  # by example, the key ranges of its shared prefix
@@ -125,16 +125,18 @@ class Spans:
         self.positions = positions
         self.full: tuple[torch.Tensor, Spans] | None = None  # some queries, and the spans that they use instead
         members = []
-        for piece in (piece for peer in peers.local_ranks for piece in queries.pieces[peer]):
+        pieces = [piece for rank in context.local_ranks for piece in queries.pieces[rank]]
+        for piece in pieces:
             example = keys.examples[sources[piece.example] if sources else piece.example]
             seen = example[: piece.positions.stop] if causal or piece is FILLER else example
             prefix = prefixes[piece.example] if prefixes else ()
             shared = sum(map(len, prefix))
-            members.append(Span(range(shared + piece.positions.start, shared + piece.positions.stop), (*prefix, seen)))
-        self._peers = peers
-        self._pack_order = to_device(keys.pack_order(), device) if peers.size > 1 else None
+            in_example = range(shared + piece.positions.start, shared + piece.positions.stop)
+            members.append(Span(in_example, (*prefix, seen)))
+        self._context = context
+        self._pack_order = to_device(keys.pack_order(), device) if context.size > 1 else None
         # A compiled block may read only tensors and numbers, and the same ones for every pack of a run.
-        may_overlap = bool(prefixes) or peers.size > 1 or len(keys.examples) < len(queries.examples)
+        may_overlap = bool(prefixes) or context.size > 1 or len(keys.examples) < len(queries.examples)
         if chunk:
             self.in_chunks: Spans = copy(self)
             self.in_chunks._hold([part for span in members for part in span.in_chunks(chunk)], may_overlap, device)
@@ -145,10 +147,8 @@ class Spans:
         full = copy(self)
         full.causal = False
         full._hold(members, may_overlap=True, device=device)
-        self.full = (
-            to_device(np.concatenate([span.key_index()[span.positions.start :] for span in members]), device),
-            full,
-        )
+        rows = np.concatenate([span.key_index()[span.positions.start :] for span in members])
+        self.full = (to_device(rows, device), full)
 
     def _hold(self, members: list[Span], may_overlap: bool, device: torch.device) -> None:
         self.members = members
@@ -160,6 +160,6 @@ class Spans:
         """All-gathers keys and values in one collective: [slice tokens, key heads, head_dim] to [pack tokens, ...]."""
         if self._pack_order is None:
             return key, value
-        both = self._peers.gather(torch.cat([key, value], dim=-1), self._pack_order)
+        both = self._context.gather(torch.cat([key, value], dim=-1), self._pack_order)
         key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
         return key, value

@@ -14,7 +14,9 @@ from raytrain_app.parallel.slices import Slices
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Spans, Scoring], torch.Tensor]
 
-_LENGTHS, _HEADS, _KEY_HEADS = [150, 3, 68], 4, 2
+_LENGTHS = [150, 3, 68]
+_HEADS = 4
+_KEY_HEADS = 2
 _TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misplaced mask over 0.3
 _RESULTS = ("output", "query gradient", "key gradient", "value gradient", "gradient of the bias or sinks")
 
@@ -57,22 +59,16 @@ def _first_fault(differences: Iterator[str]) -> str | None:
 
 
 def _case(
-    device: torch.device, dtype: torch.dtype, head_dim: int, peers: int, causal: bool
+    device: torch.device, dtype: torch.dtype, head_dim: int, ranks: int, causal: bool
 ) -> tuple[Spans, list[torch.Tensor]]:
-    """Returns the last peer's spans, with a random query, key, value and upstream gradient."""
-    slices = Slices.of(_LENGTHS, peers)
+    """Returns the last context-parallel rank's spans, with a random query, key, value and upstream gradient."""
+    slices = Slices.of(_LENGTHS, ranks)
     generator = torch.Generator().manual_seed(0)
-    prefixes = [(), (range(40),), (range(9),)] if causal and peers > 1 else ()
-    spans = Spans(
-        slices,
-        slices,
-        causal,
-        ContextParallelGroup(peers, local_ranks=(peers - 1,)),
-        device,
-        Kernels(True, True),
-        prefixes,
-    )
-    queries, keys = (len(slices.indices([0])), _HEADS, head_dim), (sum(_LENGTHS), _KEY_HEADS, head_dim)
+    prefixes = [(), (range(40),), (range(9),)] if causal and ranks > 1 else ()
+    context = ContextParallelGroup(ranks, local_ranks=(ranks - 1,))
+    spans = Spans(slices, slices, causal, context, device, Kernels(flash=True, bucketed=True), prefixes)
+    queries = (len(slices.indices([0])), _HEADS, head_dim)
+    keys = (sum(_LENGTHS), _KEY_HEADS, head_dim)
     tensors = [torch.randn(shape, generator=generator) for shape in (queries, keys, keys, queries)]
     return spans, [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
 
@@ -80,8 +76,8 @@ def _case(
 def _differences(
     attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int, scorings: list[Scoring]
 ) -> Iterator[str]:
-    for peers, causal, window in ((1, True, None), (2, True, None), (2, True, 9), (2, False, None), (1, False, 9)):
-        spans, (q, k, v, upstream) = _case(device, dtype, head_dim, peers, causal)
+    for ranks, causal, window in ((1, True, None), (2, True, None), (2, True, 9), (2, False, None), (1, False, 9)):
+        spans, (q, k, v, upstream) = _case(device, dtype, head_dim, ranks, causal)
         for scoring in (replace(unwindowed, window=window) for unwindowed in scorings):
             inputs = [each for each in (q, k, v, scoring.bias, scoring.sinks) if each is not None]
             actual = attend(q, k, v, spans, scoring)
@@ -96,10 +92,11 @@ def _dropout_differences(
     device: torch.device, dtype: torch.dtype, head_dim: int, scorings: list[Scoring]
 ) -> Iterator[str]:
     """Checks that both passes use one dropout mask: by linearity, <output, output> = <value, its gradient> then."""
-    spans, (q, k, v, _) = _case(device, dtype, head_dim, peers=1, causal=True)
+    spans, (q, k, v, _) = _case(device, dtype, head_dim, ranks=1, causal=True)
     for scoring in scorings:
         output = bucketed.attend(q, k, v, spans, replace(scoring, dropout=0.5))
         (gradient,) = torch.autograd.grad(output, v, output.detach())
-        forward, backward = output.float().square().sum(), (v.float() * gradient.float()).sum()
+        forward = output.float().square().sum()
+        backward = (v.float() * gradient.float()).sum()
         if not (forward - backward).abs() <= _TOLERANCE * forward:
             yield "its backward pass drops other weights than its forward pass"

@@ -22,12 +22,21 @@ def chunk_size(config: PretrainedConfig) -> int | None:
 def mark_windows(model: nn.Module) -> None:
     """Gives each attention layer a `span_window`, by the rule with which `transformers` makes masks and caches."""
     for layer in attention_layers(model):
-        config = getattr(layer, "config", None)
-        sliding, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
-        kinds, index = getattr(config, "layer_types", None), getattr(layer, "layer_idx", None)
-        if kinds:
-            kind = kinds[index] if index is not None and index < len(kinds) else ""
-            sliding, chunk = sliding if "sliding" in kind else None, chunk if "chunked" in kind else None
-        elif not hasattr(inspect.getmodule(layer), "create_sliding_window_causal_mask"):
-            sliding = None  # the model never makes such a mask
-        layer.span_window = Window(sliding) if sliding else Window(chunk, is_chunked=True) if chunk else None
+        layer.span_window = _window_of(layer)
+
+
+def _window_of(layer: nn.Module) -> Window | None:
+    config = getattr(layer, "config", None)
+    sliding = getattr(config, "sliding_window", None)
+    chunk = getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "layer_types", None)
+    if kinds:
+        index = getattr(layer, "layer_idx", None)
+        kind = kinds[index] if index is not None and index < len(kinds) else ""
+        sliding = sliding if "sliding" in kind else None
+        chunk = chunk if "chunked" in kind else None
+    elif not hasattr(inspect.getmodule(layer), "create_sliding_window_causal_mask"):
+        sliding = None  # the model never makes such a mask
+    if sliding:
+        return Window(sliding)
+    return Window(chunk, is_chunked=True) if chunk else None

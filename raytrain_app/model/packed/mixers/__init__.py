@@ -24,7 +24,8 @@ class MixerForward:
     def __init__(self, mixer: nn.Module, current: Callable[[], Sequences | None], without: str = "") -> None:
         """The mixer is not given the argument named `without`, nor any that only its `**kwargs` would take."""
         self.takes_boundaries: bool | None = None  # until it has been tried
-        self._forward, self._current = mixer.forward, current
+        self._forward = mixer.forward
+        self._current = current
         self._names = set(inspect.signature(mixer.forward).parameters) - {without}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +65,8 @@ class MixerForward:
 @torch.no_grad()
 def _keeps_examples_apart(call: Callable[..., Tensor], like: Tensor) -> bool:
     """Tells whether a mixer that is given boundaries lets nothing of one example reach the next."""
-    first, generator = _TRIAL_LENGTHS[0], torch.Generator().manual_seed(0)
+    first = _TRIAL_LENGTHS[0]
+    generator = torch.Generator().manual_seed(0)
     rows = torch.randn(2, 1, sum(_TRIAL_LENGTHS), *like.shape[2:], generator=generator).to(like)
     rows[1, :, first:] = rows[0, :, first:]
     same_dropout = partial(torch.random.fork_rng, [like.device] if like.is_cuda else [])

@@ -22,29 +22,29 @@ MOST_PADDING = {"cpu": 48, "cuda": 1024}
 
 @dataclass(frozen=True)
 class Route:
-    """Fetches rows from this rank and its context peers."""
+    """Fetches rows from the ranks of a context-parallel group."""
 
-    peers: ContextParallelGroup
-    outgoing: Tensor  # this rank's rows that the peers want, peer by peer
+    context: ContextParallelGroup
+    outgoing: Tensor  # this rank's rows that the group's ranks want, rank by rank
     sent: list[int]
     received: list[int]
     order: Tensor  # puts the received rows into the order that this rank wants
 
     @classmethod
-    def of(cls, wanted: Sequence[Indices], peers: ContextParallelGroup, device: torch.device) -> "Route":
-        """Plans a fetch. For each peer, `wanted` has [rows, 2]: the peer that holds each row, and its index there."""
-        rank = peers.local_ranks[0] if peers.group else 0
+    def of(cls, wanted: Sequence[Indices], context: ContextParallelGroup, device: torch.device) -> "Route":
+        """Plans a fetch. For each rank, `wanted` has [rows, 2]: the rank that holds each row, and its index there."""
+        rank = context.local_ranks[0] if context.group else 0
         outgoing = [rows[rows[:, 0] == rank, 1] for rows in wanted]
         holders = wanted[rank][:, 0]
         received = np.bincount(holders, minlength=len(wanted)).tolist()
         order = to_device(np.argsort(np.argsort(holders, kind="stable")), device)
-        return cls(peers, to_device(np.concatenate(outgoing), device), list(map(len, outgoing)), received, order)
+        return cls(context, to_device(np.concatenate(outgoing), device), list(map(len, outgoing)), received, order)
 
     def __call__(self, rows: Tensor) -> Tensor:
         rows = repeat_rows(rows, self.outgoing)
-        if self.peers.group is None:
+        if self.context.group is None:
             return rows
-        rows = all_to_all(rows, self.sent, self.received, self.peers.group, self.peers.waiting)
+        rows = all_to_all(rows, self.sent, self.received, self.context.group, self.context.waiting)
         return rows.index_select(0, self.order)
 
 
@@ -82,21 +82,24 @@ class Batches:
 
 
 class Sequences:
-    """Deals a pack's examples out to the context peers. A shared prefix is repeated for each of its examples.
+    """Deals a pack's examples out to the context-parallel ranks. A shared prefix is repeated for each example.
 
     Nothing is worked out until a mixer asks. This is not a dataclass, or FSDP would search it for tensors.
     """
 
     def __init__(
-        self, slices: Slices, places: Sequence[Indices], peers: ContextParallelGroup, device: torch.device
+        self, slices: Slices, places: Sequence[Indices], context: ContextParallelGroup, device: torch.device
     ) -> None:
         """`places` has, for each example, its tokens' indices in the pack."""
-        self._slices, self._places, self._peers, self._device = slices, places, peers, device
+        self._slices = slices
+        self._places = places
+        self._context = context
+        self._device = device
 
     @cached_property
     def in_slice(self) -> tuple[Indices, Indices]:
         """Every example's every token in this rank's slice: the example's index, and the token's in the slice."""
-        held = self._slices.indices(self._peers.local_ranks)
+        held = self._slices.indices(self._context.local_ranks)
         rows = np.full(self._slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
         rows[held] = np.arange(len(held))
         rows = rows[np.concatenate(self._places)]
@@ -106,7 +109,8 @@ class Sequences:
     @cached_property
     def lengths(self) -> list[int]:
         """The lengths of this rank's examples, longest first."""
-        return list(map(len, self._dealt[self._peers.local_ranks[0] if self._peers.group else 0]))
+        rank = self._context.local_ranks[0] if self._context.group else 0
+        return list(map(len, self._dealt[rank]))
 
     @cached_property
     def batches(self) -> Batches:
@@ -129,8 +133,10 @@ class Sequences:
     @cached_property
     def _sliced(self) -> list[Indices]:
         """The tokens of each process's slice. A filler token is -1."""
-        peers = range(self._peers.size)
-        return [self._slices.indices(held) for held in ([[peer] for peer in peers] if self._peers.group else [peers])]
+        ranks = range(self._context.size)
+        if not self._context.group:  # this process holds every slice
+            return [self._slices.indices(ranks)]
+        return [self._slices.indices([rank]) for rank in ranks]
 
     @cached_property
     def _dealt(self) -> list[list[Indices]]:
@@ -143,9 +149,9 @@ class Sequences:
     def _route(self, held: Sequence[Indices], wanted: Sequence[Indices]) -> Route:
         """Plans how each process gets the tokens that it wants from those that the processes hold."""
         holders = np.zeros((self._slices.examples[-1].stop + 1, 2), np.int64)  # the last entry is for a filler token
-        for peer, tokens in enumerate(held):
-            holders[tokens] = np.stack([np.full(len(tokens), peer), np.arange(len(tokens))], axis=1)
-        return Route.of([holders[tokens] for tokens in wanted], self._peers, self._device)
+        for rank, tokens in enumerate(held):
+            holders[tokens] = np.stack([np.full(len(tokens), rank), np.arange(len(tokens))], axis=1)
+        return Route.of([holders[tokens] for tokens in wanted], self._context, self._device)
 
 
 def boundaries_of(lengths: Sequence[int], device: torch.device) -> dict[str, Tensor]:

@@ -1,9 +1,12 @@
 """Fused experts: the modules that stack all of a layer's experts in each parameter, along dimension 0."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
 
 # What a matrix's name is followed by, in the names of the parameters that adapt it or hold it in 4 bits.
 LORA_A, LORA_B = "_lora_A", "_lora_B"  # [experts, rank, in] and [experts, out, rank]
@@ -38,7 +41,7 @@ def is_in_by_out(experts: Any) -> bool:
     return getattr(experts, "is_transposed", True)
 
 
-def routed_layers(model: PreTrainedModel) -> list[Any]:
+def routed_layers(model: "PreTrainedModel") -> list[Any]:
     """Returns a decoder's fused experts that have run, and so know which tokens they were given."""
     if model.config.is_encoder_decoder:
         return []
@@ -50,5 +53,5 @@ def divisible_experts(model: nn.Module, parts: int) -> list[Any]:
     return [module for module in fused_experts(model).values() if parts > 1 and module.num_experts % parts == 0]
 
 
-def has_experts(config: PretrainedConfig) -> bool:
+def has_experts(config: "PretrainedConfig") -> bool:
     return any("experts" in name and value for name, value in config.get_text_config().to_dict().items())

@@ -1,5 +1,7 @@
 """Tests raytrain's load-balancing loss against the model's own, on a narrow copy with random weights."""
 
+from typing import Any
+
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -32,7 +34,7 @@ def why_not_balanced(config: PretrainedConfig, trust_remote_code: bool) -> str |
     return None if is_same else "this model's load-balancing loss has another formula than the one raytrain knows"
 
 
-def own_balancing_loss(model: PreTrainedModel, example: Example) -> torch.Tensor | int | None:
+def own_balancing_loss(model: PreTrainedModel, example: Example) -> Any:
     """Returns the auxiliary loss of the model's own forward pass on this example alone, if it has one."""
     tokens = torch.tensor(example.input_ids).long()[None]
     return getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
