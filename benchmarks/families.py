@@ -88,7 +88,7 @@ def compare(config: Any, packed: bool) -> dict[str, float]:
         rows[2][:SHARED] = rows[0][:SHARED]
         examples = list(map(kind_of(model.config).rows.example_class.synthetic, rows, rows))
         expected, rounded = own_gradients(model), copy.deepcopy(model)
-        options = {"peers": ContextParallelGroup(3, local_ranks=(0, 1, 2)), "share_prefixes": True} if packed else {}
+        options = {"context": ContextParallelGroup(3, local_ranks=(0, 1, 2)), "share_prefixes": True} if packed else {}
         collate = kind_of(model.config).collator(model.config, torch.device("cpu"), packed, **options)
         root = ModelWithLoss(model, packed)
         packs = [examples] if packed else [[example] for example in examples]

@@ -5,9 +5,9 @@ from datetime import date
 from typing import Any
 
 from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
-from raytrain_app.config.schema.data import FORM_KEYS, JUDGING_KEYS, listed
+from raytrain_app.config.schema.data import FORM_KEYS, LABELLING_KEYS, listed
 from raytrain_app.config.schema.job import Job, exported_folders
-from raytrain_app.data.formats.forms import PAIR
+from raytrain_app.data.formats.forms import PROMPT_COMPLETION
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files import ADAPTER, Expected, find_files
 from raytrain_app.model.load.files.folder import parse_json
@@ -42,7 +42,7 @@ class FinishedRun:
 
     @property
     def form(self) -> str:
-        return self.record.form or PAIR
+        return self.record.form or PROMPT_COMPLETION
 
     def hold(self, lease: Lease, *more: Location) -> None:
         """Keeps the run's exports, and `more`, from being deleted while the lease lasts."""
@@ -108,8 +108,8 @@ class FinishedRun:
         # Only a limit on a source of its own, or on a text that is scored, says what the model was taught.
         if data.max_target_length == "auto" and self.job.objective_settings.generates:
             changes["data.max_length"] = "auto"
-        if any(key_of(override).removeprefix("data.") in (*FORM_KEYS, *JUDGING_KEYS) for override in overrides):
+        if any(key_of(override).removeprefix("data.") in (*FORM_KEYS, *LABELLING_KEYS) for override in overrides):
             # A new template takes the place of all the run's own.
-            changes |= {f"data.{key}": None for key in (*FORM_KEYS, *JUDGING_KEYS, "eval")}
+            changes |= {f"data.{key}": None for key in (*FORM_KEYS, *LABELLING_KEYS, "eval")}
             changes["data.train"] = listed(data.train)[0].model_dump(include={"path", "system"})
         return self.job_of_export([*as_list(changes), *overrides])

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.data.formats.forms import PAIR, Pair
+from raytrain_app.data.formats.forms import PROMPT_COMPLETION, PromptCompletion
 from raytrain_app.data.rows import BadRow
 from tests.support.encoding import encode, encoder_for, served
 from tests.support.models import CHATML, tiny_tokenizer
@@ -104,7 +104,7 @@ def test_a_prompt_alone_gets_the_tokens_that_came_before_its_reply_in_training(t
     encoder = encoder_for(tokenizer, system="hi")
     (example,) = encoder.encode({"prompt": "it is ", "completion": "the sky"}).examples
     assert (
-        encoder.encode_question(PAIR, Pair("it is ", "", "hi"))
+        encoder.encode_question(PROMPT_COMPLETION, PromptCompletion("it is ", "", "hi"))
         == example.input_ids[: -example.targets - bool(template)].tolist()
     )
 

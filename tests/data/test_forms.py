@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from raytrain_app.data.formats.forms import Pair
+from raytrain_app.data.formats.forms import PromptCompletion
 from raytrain_app.data.rows import BadRow, UnfitJob
 from tests.support.encoding import decoded, encode, encoder_for
 from tests.support.models import tiny_tokenizer
@@ -47,7 +47,9 @@ def test_without_a_chat_template_alpaca_marks_where_the_reply_begins_for_generat
     tokenizer = tiny_tokenizer(None)
     prompt = "### Instruction:\nsky?\n\n### Response:\n"
     assert encode({"instruction": "sky?", "input": "", "output": "red"}, tokenizer) == (f"{prompt}red</s>", ["red</s>"])
-    assert tokenizer.decode(encoder_for(tokenizer).encode_question("Alpaca", Pair("sky?", "", None))) == prompt
+    assert (
+        tokenizer.decode(encoder_for(tokenizer).encode_question("Alpaca", PromptCompletion("sky?", "", None))) == prompt
+    )
 
 
 def test_text_is_all_targets_and_never_goes_through_the_chat_template():

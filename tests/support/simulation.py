@@ -88,8 +88,8 @@ def simulate(job, examples):
         spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
         execution = Execution.of(job, workers=workers, device="cpu", precision=job.train.precision)
         root = shard_model(model, spec, execution, mesh).root
-        peers = ContextParallelGroup(layout.context, (0,), mesh.context_group)
-        collator = kind_of(model.config).collator(model.config, mesh.device, peers=peers)
+        context = ContextParallelGroup(layout.context, (0,), mesh.context_group)
+        collator = kind_of(model.config).collator(model.config, mesh.device, context=context)
         engine = FsdpEngine(execution, 0.0, mesh, root, collator, cost_of(model))
         worker = Worker(spec, execution, None, mesh, engine, [], None)
         ledger.fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -99,7 +99,7 @@ def simulate(job, examples):
             patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
             patch.dict(FROZEN_CHUNK_LOGITS, cpu=FROZEN_CHUNK_LOGITS["cuda"]),
             patch.object(torch.UntypedStorage, "resize_", lambda it, size: ledger.note(resize(it, size))),
-            patch("raytrain_app.parallel.context.object_of", return_value=peers),  # a fake handle has no value
+            patch("raytrain_app.parallel.context.object_of", return_value=context),  # a fake handle has no value
             ledger.counting("all_gather_single"),
             ledger.counting("reduce_scatter_single"),
             ledger.counting("all_reduce", passes=2),

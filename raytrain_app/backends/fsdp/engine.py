@@ -18,11 +18,11 @@ from raytrain_app.data.examples import Example
 from raytrain_app.errors import counted
 from raytrain_app.generation.batched import generate_batch
 from raytrain_app.generation.sampling import TokenSampler
-from raytrain_app.model.images.batch_norm import StepStatistics
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
+from raytrain_app.model.transforms.batch_norm import StepStatistics
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.objectives.outputs import OfOutputs

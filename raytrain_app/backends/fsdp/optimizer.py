@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from raytrain_app.model.images.batch_norm import StepStatistics, running_statistics
+from raytrain_app.model.transforms.batch_norm import StepStatistics, running_statistics
 from raytrain_app.parallel.compat import multiply_all, pytree, sharded_like
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import as_sharded, local_shard, sum_of_squares, with_all_experts

@@ -27,7 +27,7 @@ class FsdpOutputs:
 
     @property
     def context_size(self) -> int:
-        return self.batch.peers.size
+        return self.batch.context.size
 
     @property
     def targets(self) -> Targets:

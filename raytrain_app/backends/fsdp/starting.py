@@ -16,11 +16,11 @@ from raytrain_app.config.resolved import Execution
 from raytrain_app.data.batching.packing import Cost
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.errors import counted
-from raytrain_app.model.images.batch_norm import StepStatistics
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels
+from raytrain_app.model.transforms.batch_norm import StepStatistics
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.experts import has_experts
 from raytrain_app.model.transforms.units import cost_of
@@ -97,7 +97,7 @@ def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | N
         config,
         mesh.device,
         spec.packed,
-        peers=context,
+        context=context,
         kernels=kernels,
         share_prefixes=execution.share_prefixes,
         keep_tails=has_experts(config),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.model.images.batch_norm import affine_of, batch_norm_layers, update_running_statistics
+from raytrain_app.model.transforms.batch_norm import affine_of, batch_norm_layers, update_running_statistics
 
 
 class TracedStatistics:

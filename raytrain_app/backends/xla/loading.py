@@ -17,11 +17,11 @@ from transformers import PreTrainedModel
 from raytrain_app.backends.xla.batch_norm import TracedStatistics
 from raytrain_app.backends.xla.devices import Devices
 from raytrain_app.config.resolved import Execution
-from raytrain_app.model.images.batch_norm import running_statistics
 from raytrain_app.model.load.base import DTYPES, Base
 from raytrain_app.model.parts import blocks
 from raytrain_app.model.transforms import transformed
 from raytrain_app.model.transforms.base import Build, Purpose
+from raytrain_app.model.transforms.batch_norm import running_statistics
 from raytrain_app.model.transforms.units import fsdp_units, recomputed
 from raytrain_app.parallel.compat import pytree
 from raytrain_app.training.spec import RunSpec

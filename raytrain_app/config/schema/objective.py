@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from raytrain_app.config.registry import OBJECTIVES
-from raytrain_app.config.schema.data import JUDGING_KEYS, DataSection
+from raytrain_app.config.schema.data import LABELLING_KEYS, DataSection
 from raytrain_app.config.schema.fields import Section, Text, field, where
 from raytrain_app.errors import either
 
@@ -41,7 +41,7 @@ class ObjectiveSettings(Section):
     rows: ClassVar[RowKind] = "replies"
     row_name: ClassVar[str] = "example"
     batch_source: ClassVar[str] = "rows"  # a key of `BATCH_SOURCES`
-    judging_keys: ClassVar[tuple[str, ...]] = ()  # those of `JUDGING_KEYS` that it reads
+    labelling_keys: ClassVar[tuple[str, ...]] = ()  # those of `LABELLING_KEYS` that it reads
     unread_keys: ClassVar[tuple[str, ...]] = ()  # the other keys of `data` that it refuses
     keys_to_use: ClassVar[str] = ""  # what to use in their place
     metrics: ClassVar[tuple[str, ...]] = ()  # what each step and evaluation reports beside the loss
@@ -118,9 +118,9 @@ class ObjectiveSettings(Section):
 
     def check_job(self, job: "Job") -> None:
         """Raises `ValueError` if another section of the job does not suit this objective."""
-        for key in JUDGING_KEYS:
-            if key not in self.judging_keys and job.data.is_set_anywhere(key):
-                readers = either(name for name in OBJECTIVES if key in settings_class(name).judging_keys)
+        for key in LABELLING_KEYS:
+            if key not in self.labelling_keys and job.data.is_set_anywhere(key):
+                readers = either(name for name in OBJECTIVES if key in settings_class(name).labelling_keys)
                 raise ValueError(f"data.{key}: {self.kind} does not read it; remove it, or set objective to {readers}.")
         for key in self.unread_keys:
             if job.data.is_set_anywhere(key):

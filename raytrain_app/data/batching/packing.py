@@ -21,11 +21,11 @@ class Cost:
     """The compute cost of an example, in units of one token's pass through the layers' weight matrices."""
 
     per_target: float = 0.0
-    per_token_pair: float = 0.0
+    per_token_squared: float = 0.0
 
     def of(self, example: Example, shared: int = 0) -> float:
         attention = example.tokens**2 - shared**2
-        return example.tokens - shared + self.per_target * example.targets + self.per_token_pair * attention
+        return example.tokens - shared + self.per_target * example.targets + self.per_token_squared * attention
 
 
 class _Load(NamedTuple):

@@ -37,7 +37,7 @@ class _Turn(NamedTuple):
     message: Message  # what a client should get
 
 
-class ReplyProbes:
+class SampleReplies:
     """Replies of each kind that a template can write."""
 
     def __init__(self, renderer: Renderer) -> None:

@@ -1,11 +1,10 @@
 """Detects a row's form (chat, prompt and completion, text or tokens) and reads its content."""
 
-import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, Self
+from typing import Any
 
 from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 from raytrain_app.data.chat.messages import Chat
@@ -15,7 +14,7 @@ from raytrain_app.data.formats.templates import MissingColumn, Template, as_text
 from raytrain_app.data.rows import MASKS, BadRow, Cells
 
 # The names of the forms. A run's record stores them.
-PAIR = "prompt and completion"
+PROMPT_COMPLETION = "prompt and completion"
 ALPACA = "Alpaca"
 TEXT = "text"
 TOKENISED = "tokenised"
@@ -27,7 +26,7 @@ CHATS = ("messages", "conversations", "conversation")
 _KNOWN = {
     ("input_ids",): TOKENISED,
     ("messages",): "messages",
-    ("prompt", "completion"): PAIR,
+    ("prompt", "completion"): PROMPT_COMPLETION,
     ("conversations",): "ShareGPT",
     ("conversation",): "ShareGPT",
     ("instruction", "output"): ALPACA,
@@ -52,7 +51,7 @@ class TokenisedReply:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PromptCompletion:
     prompt: str
     completion: str
     system: str | None
@@ -65,7 +64,7 @@ class Segments:
     texts: list[tuple[str, bool]]  # each with whether it is a target
 
 
-Content = TokenisedRow | TokenisedReply | Pair | Chat | Segments | str  # a str is a plain document
+Content = TokenisedRow | TokenisedReply | PromptCompletion | Chat | Segments | str  # a str is a plain document
 
 
 def forms_by_source(data: DataSection, key: str, sources: Sources | None) -> list[tuple[SourceSection, "Forms"]]:
@@ -108,12 +107,6 @@ class Forms:
     def settings(self) -> list[Any]:
         """All that decides how a row is read."""
         return [getattr(self.data, name) for name in RowReading.model_fields]
-
-    def with_images_of(self, source: SourceSection) -> Self:
-        """Returns these forms, with any keys by which another source says where its images are."""
-        forms = copy.copy(self)
-        forms.data = self.data.model_copy(update=source.model_dump(include={"image", "image_root"}, exclude_none=True))
-        return forms
 
     def wanted_columns(self) -> list[tuple[str, ...]]:
         """Returns each set of columns that the job can read a row from."""
@@ -183,7 +176,7 @@ class Forms:
             return "messages", self.chat_of(cells, data.messages, turns)
         prompt = self.prompt.fill(columns)
         completion = self._completion.fill(columns)
-        return PAIR, Pair(prompt, completion, self.system, cells["chat_template_kwargs"])
+        return PROMPT_COMPLETION, PromptCompletion(prompt, completion, self.system, cells["chat_template_kwargs"])
 
     def _detected(self, cells: Cells) -> tuple[str, Content]:
         present = [names for names in _KNOWN if cells.names.issuperset(names)]
@@ -217,7 +210,7 @@ class Forms:
             return _segments(unpacked("segments", first))
         if form in (ALPACA, _QUERY):
             return self._with_history(cells, names, instruction_of(cells, names[0]), as_text(names[1], last))
-        if form != PAIR:
+        if form != PROMPT_COMPLETION:
             return self.chat_of(cells, names[0], first)
         if are_messages(first):
             reply = unpacked("completion", last) if are_messages(last) else [{"role": "assistant", "content": last}]
@@ -239,7 +232,7 @@ class Forms:
     def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
         if len(texts) == 2 and not unpacked("tools", cells["tools"]):
-            return Pair(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
+            return PromptCompletion(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
         return self.chat_of(cells, "the row", as_turns(texts))
 
     def chat_of(self, cells: Cells, name: str, turns: Any) -> Chat:

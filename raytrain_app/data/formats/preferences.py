@@ -13,12 +13,12 @@ from raytrain_app.data.examples import Role
 from raytrain_app.data.formats.forms import (
     ALPACA,
     CHATS,
-    PAIR,
+    PROMPT_COMPLETION,
     TEXT,
     TOKENISED,
     Content,
     Forms,
-    Pair,
+    PromptCompletion,
     TokenisedReply,
     are_messages,
     as_context,
@@ -98,7 +98,9 @@ def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
     # The prompt is what the texts share, up to a space, since a word's first token begins with its space.
     beginning = chosen[: _shared_length(chosen, rejected)]
     shared = max(0, beginning.replace("\n", " ").rfind(" "))
-    return "two texts", [Pair(text[:shared], text[shared:], None, is_verbatim=True) for text in (chosen, rejected)]
+    return "two texts", [
+        PromptCompletion(text[:shared], text[shared:], None, is_verbatim=True) for text in (chosen, rejected)
+    ]
 
 
 def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
@@ -106,12 +108,12 @@ def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
     if cells["prompt_ids"] is not None:
         return TOKENISED, _tokenised(cells, "completion_ids")
     form, content = forms.read(cells.columns)
-    if isinstance(content, Chat) and form != PAIR and content.trained_turns:
+    if isinstance(content, Chat) and form != PROMPT_COMPLETION and content.trained_turns:
         last = content.trained_turns[-1]
         earlier = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in content.messages[:last]]
         content = content.with_messages([*earlier, *content.messages[last:]])
     if form == TEXT:
-        form = PAIR  # so that a labelled text is never cut into windows
+        form = PROMPT_COMPLETION  # so that a labelled text is never cut into windows
     return form, content
 
 
@@ -150,20 +152,20 @@ def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
 
 def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
     if forms.data.prompt:
-        return PAIR, _filled(forms.prompt, cells)
+        return PROMPT_COMPLETION, _filled(forms.prompt, cells)
     column = forms.data.messages
     if column:
         return "messages", _side(column, unpacked(column, field_of("data.messages", cells.columns, column)))
     present = [name for name in _PROMPTS if name in cells.names]
     if not present:
-        return PAIR, None
+        return PROMPT_COMPLETION, None
     name = next((name for name in present if cells[name] is not None), present[0])
     if name == "input" and "preferred_output" in cells.names:  # OpenAI's has the messages and the tools
         return "messages", _side("input.messages", field_of("the row", _openai_input(cells), "messages"))
     if name in CHATS or are_messages(cells[name]):
         return "messages", _side(name, unpacked(name, cells[name]))
     texts = [*forms.history_of(cells), _side(name, instruction_of(cells, name))]
-    form = ALPACA if name == "instruction" else PAIR
+    form = ALPACA if name == "instruction" else PROMPT_COMPLETION
     return form, as_turns(texts) if len(texts) > 1 else texts[0]
 
 
@@ -173,7 +175,7 @@ def _joined(forms: Forms, cells: Cells, prompt: Side, reply: Side) -> Content:
         if tools:
             cells = Cells({**cells.columns, "tools": tools})
     if isinstance(prompt, str) and isinstance(reply, str) and not unpacked("tools", cells["tools"]):
-        return Pair(prompt, reply, forms.system_of(cells), cells["chat_template_kwargs"])
+        return PromptCompletion(prompt, reply, forms.system_of(cells), cells["chat_template_kwargs"])
     turns = as_context(_as_messages(prompt, "user")) + _as_messages(reply, "assistant")
     return forms.chat_of(cells, "the pair", turns)
 

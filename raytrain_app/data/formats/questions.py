@@ -9,12 +9,12 @@ from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_rep
 from raytrain_app.data.formats.forms import (
     ALPACA,
     CHATS,
-    PAIR,
+    PROMPT_COMPLETION,
     TEXT,
     TOKENISED,
     Content,
     Forms,
-    Pair,
+    PromptCompletion,
     TokenisedRow,
     are_messages,
     as_turns,
@@ -80,17 +80,17 @@ class Questions(Forms):
         if name == "text":
             return self.read_text(as_text(name, cells[name]))
         prompt = instruction_of(cells, name) if name == "instruction" else as_text(name, cells[name])
-        form = ALPACA if name == "instruction" else PAIR
+        form = ALPACA if name == "instruction" else PROMPT_COMPLETION
         history = [] if name == "prompt" else self.history_of(cells)
         if not history and not unpacked("tools", cells["tools"]):
-            return form, Pair(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
+            return form, PromptCompletion(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
         return form, self._asking(cells, "the row", as_turns([*history, prompt]), self.system_of(cells))
 
     def read_text(self, text: str) -> tuple[str, Content]:
         """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
         if not self._first.has_column_templates or self._first.data.messages:
             is_document = self._usual_form == TEXT
-            return self._usual_form, text if is_document else Pair(text, "", self.system)
+            return self._usual_form, text if is_document else PromptCompletion(text, "", self.system)
         if self._first.data.text:
             return TEXT, text
         names = self._first.prompt.fields
@@ -101,7 +101,11 @@ class Questions(Forms):
 
     def read_message(self, text: str) -> tuple[str, Content]:
         """Reads what a user says in a conversation. A template with several columns can't apply to that."""
-        return (PAIR, Pair(text, "", self.system)) if len(self._first.prompt.fields) > 1 else self.read_text(text)
+        return (
+            (PROMPT_COMPLETION, PromptCompletion(text, "", self.system))
+            if len(self._first.prompt.fields) > 1
+            else self.read_text(text)
+        )
 
     def _read_with_templates(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
         column = forms.data.messages
@@ -112,7 +116,7 @@ class Questions(Forms):
         if forms.data.text:
             return TEXT, forms.text.fill(cells.columns, may_be_blank=True)
         prompt = forms.prompt.fill(cells.columns, may_be_blank=True)
-        return PAIR, Pair(prompt, "", forms.system, cells["chat_template_kwargs"])
+        return PROMPT_COMPLETION, PromptCompletion(prompt, "", forms.system, cells["chat_template_kwargs"])
 
     def _asking(self, cells: Cells, name: str, turns: Any, system: str | None) -> Content:
         turns = without_last_reply(unpacked(name, turns))
@@ -125,7 +129,7 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt, for the model to reply to."""
     form, content = encoder.forms.read(columns)
     example = encoder.question_example(form, content, columns)
-    return Encoded([example], is_chat=not isinstance(content, Pair), form=form)
+    return Encoded([example], is_chat=not isinstance(content, PromptCompletion), form=form)
 
 
 def _columns_of(forms: Forms) -> tuple[str, ...]:

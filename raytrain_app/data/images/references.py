@@ -1,12 +1,15 @@
 """Finds the images that a row names or holds, in a column of their own or among the parts of its messages."""
 
 import base64
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.chat.messages import image_in_part, is_image_part
 from raytrain_app.data.chat.reading import unpacked
+from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.formats.templates import field_of
 from raytrain_app.data.rows import BadRow, Cells, is_null
 
@@ -14,6 +17,14 @@ Reference = str | bytes  # a path or a URI, or the file's own bytes
 
 COLUMNS = ("images", "image")
 CLASSIFIER_COLUMNS = ("image", "img", "image_path", "file_name", "images")
+
+
+def with_images_of(forms: Forms, source: SourceSection) -> Forms:
+    """Returns the forms, with any keys by which another source says where its images are."""
+    keys = source.model_dump(include={"image", "image_root"}, exclude_none=True)
+    changed = copy.copy(forms)
+    changed.data = forms.data.model_copy(update=keys)
+    return changed
 
 
 def in_column(columns: Mapping[str, Any], named: str | None, usual: tuple[str, ...]) -> list[Reference]:

@@ -15,7 +15,7 @@ from raytrain_app.data.readers.columnar import read_columnar
 from raytrain_app.data.readers.file import DataFile, Notes, SourceRequest
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.readers.finding.hub import hub_files
-from raytrain_app.data.readers.image_folders import image_folder, read_listing
+from raytrain_app.data.readers.images.folders import image_folder, read_listing
 from raytrain_app.data.readers.json.rows import read_json
 from raytrain_app.data.readers.plain_text import read_documents, read_lines
 from raytrain_app.data.readers.selection import Selection, split_and_selection

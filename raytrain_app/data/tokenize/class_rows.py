@@ -1,4 +1,4 @@
-"""Encodes rows for a classifier: a text or an image, and its label."""
+"""Encodes rows for a classifier: an input, and its label."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,22 +8,15 @@ import numpy as np
 
 from raytrain_app.data.chat.reading import unpacked
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.formats.forms import Forms, column_names
-from raytrain_app.data.formats.templates import MissingColumn, as_text
-from raytrain_app.data.images import references
-from raytrain_app.data.images.decoding import checked
-from raytrain_app.data.images.encoder import ImageRows
-from raytrain_app.data.images.fetching import content_of
-from raytrain_app.data.rows import BadRow, Cells, ClassIndex, UnfitJob, is_null
+from raytrain_app.data.formats.class_names import label_of
+from raytrain_app.data.rows import BadRow, Cells, UnfitJob
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder
-from raytrain_app.errors import counted, suggest
-
-_LONGEST_LABEL = 500  # characters
+from raytrain_app.errors import suggest
 
 
 class ClassExample(Example):
-    """An example whose only label is the index of its class. An image's tokens are zeros, which only count its size."""
+    """An example whose only label is the index of its class."""
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -46,36 +39,13 @@ class ClassExample(Example):
         return self.input_ids
 
     def marked_tokens(self) -> list[tuple[int, bool]]:
-        return [] if self.images else [(token, False) for token in self.input_ids.tolist()]
-
-
-def label_of(forms: Forms, columns: Mapping[str, Any]) -> str:
-    """Returns the name of a row's class. A whole number has one name, whether it is saved as 3, 3.0 or "3"."""
-    if not forms.data.label and "label" not in Cells(columns).names:
-        raise MissingColumn(
-            f"the columns ({column_names(Cells(columns))}) have no label; name its column, as in "
-            'data.label: "{category}", or put each class\'s images in a folder of its own.'
-        )
-    value = forms.label.value(columns)
-    if isinstance(value, list | dict | bytes):
-        raise BadRow("the label is not a name or a number; give each row exactly one class.")
-    if isinstance(value, float) and not is_null(value):
-        if not value.is_integer():
-            raise BadRow(f"the label {value} is not a whole number; give each class a name or a whole number.")
-        value = int(value)
-    name = value.name if isinstance(value, ClassIndex) else as_text("the label", value).strip()
-    if not name or len(name) > _LONGEST_LABEL or not name.isprintable():
-        problem = f"is not one line of up to {_LONGEST_LABEL} characters" if name else "is blank"
-        raise BadRow(f"the label {problem}; mend it or remove the row.")
-    whole, dot, decimals = name.partition(".")
-    has_only_zero_decimals = bool(dot) and whole.removeprefix("-").isdecimal() and set(decimals) == {"0"}
-    return whole if has_only_zero_decimals else name
+        return [(token, False) for token in self.input_ids.tolist()]
 
 
 class ClassRows(DecoderRows):
     """Encodes a text and its label. As in a `transformers` pipeline, no chat template applies."""
 
-    example_class = ClassExample
+    example_class: ClassVar[type[Example]] = ClassExample
     uses_own_template = False
     form = "text and label"
 
@@ -124,23 +94,6 @@ class DecoderClassRows(ClassRows):
     def _read_by_model(self, tokens: Tokens) -> Tokens:
         """Drops trailing pad tokens, since `transformers` classifies at the last token that is not one."""
         return tokens[: np.flatnonzero(tokens != self.vocabulary.pad_id).max(initial=0) + 1]
-
-
-class ImageClassRows(ImageRows, ClassRows):
-    length_keys: ClassVar[tuple[str, ...]] = ()
-    image_columns = references.CLASSIFIER_COLUMNS
-    form = "image and label"
-
-    def example(self, columns: Mapping[str, Any], index: int) -> Example:
-        found = references.in_column(columns, self.forms.data.image, self.image_columns)
-        if not found and Cells(columns).names.isdisjoint(self.image_columns) and not self.forms.data.image:
-            raise MissingColumn(f"the columns ({column_names(Cells(columns))}) have no image; set data.image.")
-        if len(found) != 1:
-            raise BadRow(f"the row has {counted(len(found), 'image')}; give exactly one.")
-        content, name = content_of(columns, found[0])
-        checked(content, name)
-        tokens = np.zeros(self.processor.tokens_per_image(), np.int32)
-        return ClassExample(tokens, np.array([index], np.int32), images=(content,))
 
 
 def encode_unlabelled(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:

@@ -10,7 +10,7 @@ from raytrain_app.data.batching.prefixes import common_prefix_length
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.chat.tokens import ChatTokens
 from raytrain_app.data.examples import IGNORED, Example, Tokens
-from raytrain_app.data.formats.forms import ALPACA, Pair, Segments, TokenisedRow
+from raytrain_app.data.formats.forms import ALPACA, PromptCompletion, Segments, TokenisedRow
 from raytrain_app.data.rows import BadRow
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder, checked_masks
 
@@ -94,7 +94,7 @@ class DecoderRows(RowEncoder):
             tokens = tokens[:-1]
         return tokens or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
-    def _plain_prompt(self, form: str, row: Pair) -> str:
+    def _plain_prompt(self, form: str, row: PromptCompletion) -> str:
         if form == ALPACA:  # these rows have nothing that marks where the reply begins
             row = replace(row, prompt=f"### Instruction:\n{row.prompt}\n\n### Response:\n")
         return super()._plain_prompt(form, row)

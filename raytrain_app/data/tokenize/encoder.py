@@ -18,7 +18,7 @@ from raytrain_app.data.chat.renderer import Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
-from raytrain_app.data.formats.forms import Content, Forms, Pair, Segments, TokenisedReply, TokenisedRow
+from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion, Segments, TokenisedReply, TokenisedRow
 from raytrain_app.data.readers import Data
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
@@ -123,7 +123,7 @@ class RowEncoder(ABC):
         """Returns the tokens that training would have put before a reply to this content."""
         chat = self._templated(content)
         if isinstance(chat, Chat):
-            if isinstance(content, Pair):  # the completion is not part of the question
+            if isinstance(content, PromptCompletion):  # the completion is not part of the question
                 chat = chat.until(-1)
             return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
         if isinstance(content, TokenisedRow):
@@ -132,7 +132,7 @@ class RowEncoder(ABC):
             return self._from_tokens(content).last_turn()[0].tolist()
         if isinstance(content, TokenisedReply):
             return self._checked_tokens(*content.columns[0]).tolist()
-        assert isinstance(content, str | Pair)
+        assert isinstance(content, str | PromptCompletion)
         text = content if isinstance(content, str) else self._plain_prompt(form, content)
         return self._prompt_tokens(text, is_chat=False)
 
@@ -164,7 +164,7 @@ class RowEncoder(ABC):
 
     def _templated(self, content: Content) -> Content:
         """Makes a prompt and its completion a chat, if there is a chat template."""
-        if not (isinstance(content, Pair) and self.renderer) or content.is_verbatim:
+        if not (isinstance(content, PromptCompletion) and self.renderer) or content.is_verbatim:
             return content
         turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
         return Chat(turns, None, read_arguments(content.arguments)).with_system(content.system)
@@ -179,11 +179,11 @@ class RowEncoder(ABC):
         if isinstance(content, TokenisedReply):
             prompt, reply = (self._checked_tokens(*part) for part in content.columns)
             return Encoded([self.example_class.from_reply(prompt, reply)])
-        if isinstance(content, Pair):
+        if isinstance(content, PromptCompletion):
             return self._from_completion(self._plain_prompt(form, content), content.completion)
         return self._from_text(content)
 
-    def _plain_prompt(self, form: str, row: Pair) -> str:
+    def _plain_prompt(self, form: str, row: PromptCompletion) -> str:
         """Returns the prompt for a model without a chat template."""
         return row.prompt if row.system is None else f"{row.system}\n\n{row.prompt}"
 

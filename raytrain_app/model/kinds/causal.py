@@ -29,7 +29,7 @@ class DecoderCollator(Collator):
     def _collate(self, pack: Pack) -> MicroBatch:
         suffixes = unshared_suffixes(pack, self.share_prefixes, self.keep_tails)
         ranges = places(suffixes)
-        slices = Slices.of([len(suffix.positions) for suffix in suffixes], self.peers.size)
+        slices = Slices.of([len(suffix.positions) for suffix in suffixes], self.context.size)
         positions = [np.arange(suffix.shared, suffix.positions.stop) for suffix in suffixes]
         tokens = [suffix.example.input_ids[kept] for suffix, kept in zip(suffixes, positions, strict=True)]
         prefixes = [parts[:-1] for parts in ranges] if self.share_prefixes else []

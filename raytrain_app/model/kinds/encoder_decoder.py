@@ -21,8 +21,8 @@ class EncoderDecoderCollator(Collator):
     def _collate(self, pack: Pack) -> MicroBatch:
         owners, sources = np.unique(shared_sources(pack), return_inverse=True)
         distinct = [pack[owner].input_ids for owner in owners]
-        source = Slices.of(list(map(len, distinct)), self.peers.size)
-        target = Slices.of([len(example.labels) for example in pack], self.peers.size)
+        source = Slices.of(list(map(len, distinct)), self.context.size)
+        target = Slices.of([len(example.labels) for example in pack], self.context.size)
         inputs = {
             "input_ids": self._row(source, distinct),
             "decoder_input_ids": self._row(target, [self._shift_right(example.labels) for example in pack]),

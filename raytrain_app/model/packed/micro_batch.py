@@ -59,14 +59,14 @@ class MicroBatch:
     entries: np.ndarray  # the index in `targets`
     positions: np.ndarray  # the index in the example's `next_tokens`
     pack: Pack
-    peers: ContextParallelGroup
+    context: ContextParallelGroup
     sequences: Sequences  # the examples of a decoder, for the layers that need them whole
     pending: PendingInputs | None = None
 
     def by_example(self, values: torch.Tensor) -> TokenValues:
         """Repeats a value for each of `targets` for every example that has the target."""
         repeated = values.double()[to_device(self.entries, values.device)]
-        return TokenValues(repeated, self.owners, self.positions, len(self.pack), self.peers)
+        return TokenValues(repeated, self.owners, self.positions, len(self.pack), self.context)
 
     @property
     def fewest_tokens(self) -> int:
@@ -79,7 +79,7 @@ class Collator(ABC):
     config: PretrainedConfig
     example_class: type[Example]
     device: torch.device
-    peers: ContextParallelGroup = field(default_factory=ContextParallelGroup)
+    context: ContextParallelGroup = field(default_factory=ContextParallelGroup)
     kernels: Kernels = PORTABLE
     share_prefixes: bool = False
     keep_tails: bool = False  # every token counts in a mixture's load and balancing loss, even after the last target
@@ -106,7 +106,7 @@ class Collator(ABC):
         keys, entries, counts = np.unique(position_and_label, return_inverse=True, return_counts=True)
         scored = self._tensor(keys >> 32)
         targets = self._tensor(keys & 0xFFFFFFFF)
-        sequences = Sequences(slices, places, self.peers, self.device)
+        sequences = Sequences(slices, places, self.context, self.device)
         positions = np.concatenate([np.arange(len(own)) for own in places])
         return MicroBatch(
             inputs=inputs,
@@ -117,24 +117,24 @@ class Collator(ABC):
             entries=entries,
             positions=positions[is_scored],
             pack=pack,
-            peers=self.peers,
+            context=self.context,
             sequences=sequences,
         )
 
     def _in_slice(self, slices: Slices) -> np.ndarray:
         """Returns the index in this rank's slice of each of the pack's tokens, or -1 if another rank holds it."""
-        held = slices.indices(self.peers.local_ranks)
+        held = slices.indices(self.context.local_ranks)
         in_slice = np.full(slices.examples[-1].stop + 1, -1)  # the last entry is for a filler token
         in_slice[held] = np.arange(len(held))
         return in_slice
 
     def _spans(self, queries: Slices, keys: Slices, causal: bool, **options: Any) -> Spans:
-        return Spans(queries, keys, causal, self.peers, self.device, self.kernels, **options)
+        return Spans(queries, keys, causal, self.context, self.device, self.kernels, **options)
 
     def _row(self, slices: Slices, by_example: list[np.ndarray]) -> torch.Tensor:
         """Returns this rank's slice of the concatenated examples: [1, slice tokens]."""
         whole = np.concatenate([*by_example, [0]])  # the last entry is for a filler token
-        return self._tensor(whole[slices.indices(self.peers.local_ranks)]).unsqueeze(0)
+        return self._tensor(whole[slices.indices(self.context.local_ranks)]).unsqueeze(0)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return to_device(values, self.device)

@@ -71,7 +71,7 @@ def cost_of(model: PreTrainedModel) -> Cost:
     if input_layer(model) is None:
         return Cost()
     vocabulary, hidden = max(parameter.shape for parameter in model.get_input_embeddings().parameters())
-    return Cost(per_target=vocabulary * hidden / per_token, per_token_pair=len(layers) * hidden / per_token)
+    return Cost(per_target=vocabulary * hidden / per_token, per_token_squared=len(layers) * hidden / per_token)
 
 
 def recomputed(recompute: Recompute) -> slice:

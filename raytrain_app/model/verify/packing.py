@@ -152,7 +152,7 @@ def _difference(model: PreTrainedModel, examples: list[Example], expected: dict[
         groups["split"] = ContextParallelGroup(2, local_ranks=(0, 1))
     for how, context in groups.items():
         share = context.size > 1 and kind.can_share_prefixes
-        batch = kind.collator(model.config, _CPU, peers=context, share_prefixes=share)(examples)
+        batch = kind.collator(model.config, _CPU, context=context, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
                 return Obstacle(f"when {how}, the gradient of {name} is not the model's own")

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from raytrain_app.data.formats.class_names import distinct_names
+from raytrain_app.data.formats.class_names import distinct_names, label_of
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.rows import BadRow, ClassIndex, Row
-from raytrain_app.data.tokenize.class_rows import label_of
 from raytrain_app.errors import JobError
 from raytrain_app.objectives.classify.settings import MOST_CLASSES
 

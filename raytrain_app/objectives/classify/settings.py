@@ -19,7 +19,7 @@ class ClassifySettings(ObjectiveSettings):
     title = "Classification"
     head = "classes"
     rows = "classes"
-    judging_keys = ("label",)
+    labelling_keys = ("label",)
     unread_keys = ("prompt", "completion", "messages", "system", "references")
     keys_to_use = "data.text or data.image"
     metrics = ("accuracy", "macro_f1")

@@ -29,7 +29,7 @@ class PreferenceSettings(ObjectiveSettings):
 
     rows: ClassVar[RowKind] = "pairs"
     row_name = "pair"
-    judging_keys: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
+    labelling_keys: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
     unread_keys: ClassVar[tuple[str, ...]] = ("completion", "text", "image")
     keys_to_use = "data.prompt with data.chosen and data.rejected"
     metrics: ClassVar[tuple[str, ...]] = ("rewards/accuracies", "rewards/margins", *_BY_SIDE)
@@ -86,7 +86,7 @@ class KtoSettings(PreferenceSettings, OtherModelSettings):
     title = "KTO"
     rows = "unpaired_preferences"
     row_name = "example"
-    judging_keys = ("label",)
+    labelling_keys = ("label",)
     unread_keys = ("text", "image")
     keys_to_use = "data.prompt with data.completion"
     metrics = ("rewards/margins", *_BY_SIDE, "kl")

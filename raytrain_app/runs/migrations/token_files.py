@@ -22,7 +22,7 @@ from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.checksummed import open_sealed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.examples import IGNORED, Example, Origin, digest_tokens, fingerprint_of, record_batch
-from raytrain_app.data.formats.forms import Content, Forms, Pair
+from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion
 from raytrain_app.data.preparation import Prepared, Preparer, open_data
 from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.data.tokenize.stats import DataStats
@@ -126,7 +126,7 @@ def _in_current_schema(batch: pa.RecordBatch) -> pa.RecordBatch:
 def _texts_of(content: Content) -> list[str]:
     if isinstance(content, Chat):  # templates often escape a tool's result
         return [message["content"] for message in content.messages if message["role"] != "tool"]
-    if isinstance(content, Pair):
+    if isinstance(content, PromptCompletion):
         return [content.prompt, content.completion]
     return [content] if isinstance(content, str) else []
 

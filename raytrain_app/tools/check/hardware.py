@@ -112,7 +112,7 @@ def check_transport(worker: Worker) -> Check:
     if mesh.device.type != "cuda":
         return Check("transport", True, "gloo, over TCP" if mesh.workers > 1 else "none, for one worker")
     logs = all_gather_objects(transport.transports_in(transport.own_log()), mesh.host_group)
-    return transport.judged_transports({name for found in logs for name in found}, mesh.workers)
+    return transport.transport_check({name for found in logs for name in found}, mesh.workers)
 
 
 def _wrong_collective(group: dist.ProcessGroup, device: torch.device) -> str | None:

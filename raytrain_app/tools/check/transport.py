@@ -31,7 +31,7 @@ def transports_in(log: str) -> set[str]:
     return names
 
 
-def judged_transports(found: Iterable[str], workers: int) -> Check:
+def transport_check(found: Iterable[str], workers: int) -> Check:
     """Returns a check that always passes: a slow transport gets advice, but still trains correctly."""
     names = sorted(found)
     detail = f"NCCL over {', '.join(_NAMES.get(name, name) for name in names)}"

@@ -204,7 +204,7 @@ def _column_settings(translation: Translation, key: str, name: str, entry: dict[
 
     read_parts = {*_ALPACA_COLUMNS, "messages"}
     for part, setting in _PREFERENCE_COLUMNS.items():
-        if setting in objective.judging_keys and columns.get(part):
+        if setting in objective.labelling_keys and columns.get(part):
             settings[setting] = placeholder(columns[part])
             read_parts.add(part)
     if "prompt" not in settings:  # without templates, these columns are detected under their usual names

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
-from raytrain_app.data.formats.forms import Pair
+from raytrain_app.data.formats.forms import PromptCompletion
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow, UnfitJob
@@ -114,7 +114,7 @@ def _after_reply(
 ) -> list[Message]:
     """Streams the reply to a line, and returns the conversation with both."""
     form, content = model.questions.read_message(line)
-    if not isinstance(content, Pair) or model.encoder.renderer is None:
+    if not isinstance(content, PromptCompletion) or model.encoder.renderer is None:
         model.reply(form, content, max_new_tokens, _Streamer(model.tokenizer))
         return []
     message: Message = {"role": "user", "content": content.prompt}

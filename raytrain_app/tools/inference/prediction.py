@@ -10,6 +10,7 @@ from typing import Any
 from raytrain_app.config.schema.data import Sources, listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.formats.forms import Forms
+from raytrain_app.data.images.references import with_images_of
 from raytrain_app.data.preparation import Map, Prepared, Preparer
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.readers.finding.paths import files_named_by
@@ -80,7 +81,7 @@ def prepare_prediction(
     forms = objective.input_forms(run.form)
     given = PredictionInput(
         sources,
-        [forms.with_images_of(each) for each in listed(sources)],
+        [with_images_of(forms, each) for each in listed(sources)],
         job.objective_settings.wanted_columns(job.data),
     )
     data, _ = given.open()

@@ -10,12 +10,12 @@ from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, either
-from raytrain_app.model.images.batch_norm import running_statistics
 from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.transforms import transformed
 from raytrain_app.model.transforms.base import Build, Purpose
+from raytrain_app.model.transforms.batch_norm import running_statistics
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from raytrain_app.data.chat.response_template import ReplyProbes
+from raytrain_app.data.chat.response_template import SampleReplies
 from tests.support import templates
 from tests.support.encoding import encoder_for
 from tests.support.models import CHATML, tiny_tokenizer
@@ -28,7 +28,7 @@ def renderer_for(name):
 
 def parsed(name, reply):
     renderer = renderer_for(name)
-    tokenizer, settings = renderer.template.tokenizer, ReplyProbes(renderer).response_template()
+    tokenizer, settings = renderer.template.tokenizer, SampleReplies(renderer).response_template()
     options = {"chat_template": renderer.template.source, "add_generation_prompt": True}
     prompt = tokenizer.apply_chat_template([user("Deep?")], TOOLS, **options).input_ids
     message = tokenizer.parse_response(tokenizer.encode(reply), settings, prefix=prompt)
@@ -68,9 +68,9 @@ def test_a_call_that_is_cut_short_does_not_fail_the_request(length):
 
 
 def test_a_template_of_plain_text_needs_none():
-    assert ReplyProbes(encoder_for(tiny_tokenizer(CHATML)).renderer).response_template() is None
+    assert SampleReplies(encoder_for(tiny_tokenizer(CHATML)).renderer).response_template() is None
 
 
 @pytest.mark.parametrize("name", templates.names())
 def test_no_template_fails_the_export(name):
-    ReplyProbes(renderer_for(name)).response_template()
+    SampleReplies(renderer_for(name)).response_template()

@@ -197,9 +197,9 @@ def test_nccls_log_says_which_transports_it_chose():
 
     fast = channel("via P2P/CUMEM/read") + channel("[send] via NET/AWS Libfabric/2/GDRDMA")
     assert transport.transports_in(fast) == {"P2P", "NET/AWS Libfabric with GPUDirect RDMA"}
-    assert transport.judged_transports(transport.transports_in(fast), 16).advice is None
+    assert transport.transport_check(transport.transports_in(fast), 16).advice is None
     slow = transport.transports_in(channel("via SHM/direct/direct") + channel("[receive] via NET/Socket/0"))
-    assert "TCP (NET/Socket), shared memory (SHM). If the nodes have" in str(transport.judged_transports(slow, 16))
+    assert "TCP (NET/Socket), shared memory (SHM). If the nodes have" in str(transport.transport_check(slow, 16))
 
 
 def test_a_gpus_worker_is_told_to_log_where_the_check_reads(tmp_path, monkeypatch):

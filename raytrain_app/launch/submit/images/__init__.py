@@ -11,7 +11,7 @@ from raytrain_app.data.images.decoding import SUFFIXES
 from raytrain_app.data.images.fetching import files_named
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.readers.finding import paths
-from raytrain_app.data.readers.image_folders import FORMAT as IMAGE_FOLDER
+from raytrain_app.data.readers.images.folders import FORMAT as IMAGE_FOLDER
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location
 

@@ -42,7 +42,7 @@ class PoolingCollator(Collator):
         owners = np.repeat(np.arange(len(pack)), counts)[scored >= 0]
         scored, entries = np.unique(scored[scored >= 0], return_inverse=True)  # equal texts may share their tokens
         labels = self._tensor(np.concatenate([example.labels for example in pack]))
-        sequences = Sequences(slices, places, self.peers, self.device)
+        sequences = Sequences(slices, places, self.context, self.device)
         return MicroBatch(
             inputs=inputs,
             scored=self._tensor(scored),
@@ -52,7 +52,7 @@ class PoolingCollator(Collator):
             entries=entries,
             positions=np.zeros_like(owners),
             pack=pack,
-            peers=self.peers,
+            context=self.context,
             sequences=sequences,
         )
 

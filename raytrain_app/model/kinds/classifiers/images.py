@@ -12,7 +12,7 @@ from raytrain_app.config.schema.data import DataSection
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.data.tokenize.class_rows import ImageClassRows
+from raytrain_app.data.images.class_rows import ImageClassRows
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor

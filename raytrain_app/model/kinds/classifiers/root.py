@@ -66,5 +66,5 @@ def _pooled(hidden: Tensor, batch: MicroBatch) -> Tensor:
     rows = hidden[0].index_select(0, positions).float()
     owners = to_device(batch.owners, rows.device)
     sums = rows.new_zeros(len(batch.pack), rows.shape[1]).index_add(0, owners, rows)
-    means = batch.peers.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]
+    means = batch.context.sum(sums.flatten()).view_as(sums) / batch.counts[:, None]
     return means.to(hidden.dtype)[:, None]

@@ -22,7 +22,7 @@ class DecoderClassCollator(PoolingCollator, DecoderCollator):
 
 class EncoderCollator(PoolingCollator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        slices = Slices.of([len(example.input_ids) for example in pack], self.peers.size)
+        slices = Slices.of([len(example.input_ids) for example in pack], self.context.size)
         positions = self._row(slices, [np.arange(len(own)) for own in slices.examples])
         inputs = {
             "input_ids": self._row(slices, [example.input_ids for example in pack]),

@@ -39,6 +39,6 @@ def balancing_losses(router_logits: Sequence[Tensor], top_k: int, batch: MicroBa
     owners, rows = (to_device(indices, by_token.device) for indices in batch.sequences.in_slice)
     local = by_token.new_zeros(len(batch.pack), *by_token.shape[1:]).index_add(0, owners, by_token[rows])
     lengths = to_device(np.array([len(example.input_ids) for example in batch.pack]), by_token.device)
-    sums = batch.peers.sum(local.flatten()).view_as(local)
+    sums = batch.context.sum(local.flatten()).view_as(local)
     shares, means = (sums / lengths[:, None, None]).unbind(1)
     return (shares * means).sum(1) * shares.shape[1]

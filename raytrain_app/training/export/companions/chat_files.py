@@ -10,7 +10,7 @@ from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.renderer import Renderer
-from raytrain_app.data.chat.response_template import ReplyProbes
+from raytrain_app.data.chat.response_template import SampleReplies
 from raytrain_app.data.chat.serving import default_system, with_default_system, without_default_system
 from raytrain_app.data.chat.template import QUESTION, ChatTemplate, Refused
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
@@ -54,12 +54,12 @@ def write_response_template(folder: Path, data: DataSection, vocabulary: Vocabul
     own = settings.get("response_template")
     if template is None or (own and not data.chat_template):
         return
-    probes = ReplyProbes(Renderer(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary, False))
-    if own and probes.are_read_by(own):
+    samples = SampleReplies(Renderer(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary, False))
+    if own and samples.are_read_by(own):
         return
     if data.chat_template:  # `response_schema` is the same setting in earlier releases of transformers
         update_json(folder / SETTINGS_FILE, {}, removed=("response_template", "response_schema"))
-    derived = probes.response_template()
+    derived = samples.response_template()
     if derived:
         update_json(folder / SETTINGS_FILE, {"response_template": derived})
 

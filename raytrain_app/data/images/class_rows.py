@@ -1,0 +1,42 @@
+"""Encodes rows for an image classifier: one image, and its label."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from raytrain_app.data.examples import Example
+from raytrain_app.data.formats.forms import column_names
+from raytrain_app.data.formats.templates import MissingColumn
+from raytrain_app.data.images import references
+from raytrain_app.data.images.decoding import checked
+from raytrain_app.data.images.encoder import ImageRows
+from raytrain_app.data.images.fetching import content_of
+from raytrain_app.data.rows import BadRow, Cells
+from raytrain_app.data.tokenize.class_rows import ClassExample, ClassRows
+from raytrain_app.errors import counted
+
+
+class ImageClassExample(ClassExample):
+    """An image with its class. Its tokens are zeros, which only count its size."""
+
+    def marked_tokens(self) -> list[tuple[int, bool]]:
+        return []
+
+
+class ImageClassRows(ImageRows, ClassRows):
+    example_class = ImageClassExample
+    length_keys: ClassVar[tuple[str, ...]] = ()
+    image_columns = references.CLASSIFIER_COLUMNS
+    form = "image and label"
+
+    def example(self, columns: Mapping[str, Any], index: int) -> Example:
+        found = references.in_column(columns, self.forms.data.image, self.image_columns)
+        if not found and Cells(columns).names.isdisjoint(self.image_columns) and not self.forms.data.image:
+            raise MissingColumn(f"the columns ({column_names(Cells(columns))}) have no image; set data.image.")
+        if len(found) != 1:
+            raise BadRow(f"the row has {counted(len(found), 'image')}; give exactly one.")
+        content, name = content_of(columns, found[0])
+        checked(content, name)
+        tokens = np.zeros(self.processor.tokens_per_image(), np.int32)
+        return ImageClassExample(tokens, np.array([index], np.int32), images=(content,))

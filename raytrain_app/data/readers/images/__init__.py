@@ -1,0 +1,1 @@
+"""Reads a folder of images as rows."""
