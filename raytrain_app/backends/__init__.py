@@ -18,6 +18,10 @@ _PACKAGES = {"auto": "fsdp", "cpu": "fsdp", "cuda": "fsdp", "xla": "xla"}
 class Backend(Protocol):
     """A back end is a package with these functions. Importing the package must not need an optional library."""
 
+    # Otherwise a worker drives several devices, which only it can count, through graphs that the back end compiles.
+    WORKER_IS_ONE_DEVICE: bool
+    EXTRAS: tuple[str, ...]  # those of raytrain's package that a worker needs
+
     def check(self, job: Job) -> None:
         """Raises `JobError` if the back end can't run this job."""
 

@@ -1,4 +1,7 @@
-"""A parallel `map`, on the Ray cluster if there is one and otherwise on this machine's cores."""
+"""A parallel `map`, on the Ray cluster if there is one and otherwise on this machine's cores.
+
+Without a cluster it forks. Forks start at once and share the loaded libraries, so bad data is found before Ray starts.
+"""
 
 import multiprocessing
 import os

@@ -1,4 +1,8 @@
-"""The torchrun launcher, which needs no Ray. Restarting after a failure is left to whatever started torchrun."""
+"""The torchrun launcher, which needs no Ray. Restarting after a failure is left to whatever started torchrun.
+
+Rank 0 does the driver's work, so there is one way to prepare a run. The other ranks wait on a gloo group with no
+practical timeout.
+"""
 
 import os
 import socket

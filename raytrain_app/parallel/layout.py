@@ -72,6 +72,11 @@ class Layout:
         experts = f"; experts {self.experts} x shards {self.expert_shards}" if self.experts > 1 else ""
         return f"data {self.data} x context {self.context}; replicas {self.replicas} x shards {self.shards}{experts}"
 
+    @property
+    def first_replica(self) -> list[int]:
+        """The ranks that together hold one copy of every parameter, divided experts included."""
+        return [rank for group in self.expert_grid[0] for rank in group]
+
     def gathers_once(self, reshard: bool | str) -> bool:
         """Tells whether units stay gathered through a step. Without sharding, gathering would only repeat a cast."""
         return reshard == "step" or (reshard is False and self.shards == 1)

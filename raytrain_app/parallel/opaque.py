@@ -1,6 +1,9 @@
 """Functions that `torch.compile` calls as single operators, without tracing into them.
 
 A block then compiles to one graph, although its collectives are timed and its attention loops differently in each pack.
+
+The loops of bucketed attention and of the context all-gather differ for every pack, which would break the compiled
+graph or recompile it.
 """
 
 from collections.abc import Callable

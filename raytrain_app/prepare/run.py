@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
+from raytrain_app.backends import backend_for
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job, profiled_steps
 from raytrain_app.data.examples import Examples
@@ -119,8 +120,8 @@ def _check_against_data(model: OpenedModel, inputs: Inputs) -> None:
     job = model.job
     workers = model.job.parallel.workers
     if inputs.train:
-        # On XLA a worker has several devices, which only the worker can count.
-        if job.model.batch_norm == "batch" and isinstance(workers, int) and job.parallel.device != "xla":
+        knows_devices = backend_for(job.parallel.device).WORKER_IS_ONE_DEVICE
+        if job.model.batch_norm == "batch" and isinstance(workers, int) and knows_devices:
             length = int(inputs.train.lengths()[0])
             tokens_for_one_pass(job.train.batch_size, job.train.micro_tokens, workers, length)
         if max(profiled_steps(job), default=0) > inputs.steps:

@@ -2,6 +2,9 @@
 
 A lease is renewed every few seconds, and ends with its command. A command goes on if it can't write its lease,
 since the storage may be read-only.
+
+A lease is a file that is renewed, because `clean` and `--fresh` may run on another machine, and a killed command must
+not block them for ever.
 """
 
 import os

@@ -2,6 +2,9 @@
 
 Until then, the new run keeps its job and its metrics in a hidden folder. Its checkpoints lie beside the old run's,
 under other names.
+
+The new run's small files wait in `.fresh/`, and its checkpoints lie beside the old ones. Object storage can't rename a
+folder; this way nothing large is moved, and a kill needs no rollback.
 """
 
 from collections.abc import Callable

@@ -11,6 +11,7 @@ import pytest
 from raytrain_app import JobError
 from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.readers import open_sources
+from raytrain_app.data.tokenize.stats import DataStats
 from tests.data.chat.test_tools import call, chat
 from tests.support.encoding import everything, prepared
 from tests.support.jobs import spec_of, token_rows, write_rows
@@ -161,3 +162,9 @@ def test_a_folders_split_is_taken_by_its_exact_name(tmp_path):
 def test_a_row_of_five_megabytes_loads(tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "q", "completion": "a", "unused": "x" * 5_000_000}))
     assert len(prepared(tmp_path / "rows.jsonl").examples) == 1
+
+
+def test_the_totals_of_chunks_keep_every_special_token_once():
+    parts = [DataStats(added_ids=ids, special_ids_inside_replies=ids) for ids in ([7, 8, 9], [7, 10, 11])]
+    total = DataStats.total(parts)
+    assert total.added_ids == total.special_ids_inside_replies == [7, 8, 9, 10, 11]

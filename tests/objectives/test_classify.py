@@ -248,10 +248,10 @@ def test_a_plan_counts_images(job_of):
         ("bert", ["data.train=BARE"], r"line 1: the columns \(text, topic\) have no label; name its column"),
         ("bert", ["data.prompt=x"], "data.prompt: classify does not read it; use data.text or data.image"),
         ("bert", ["data.augment=[flip]"], "data.augment: only an image classifier's"),
-        ("bert", ["data.image=photo"], "data.image: .* does not read images"),
+        ("bert", ["data.image=photo"], "data.image: classify does not train an encoder on images"),
         ("bert", ["eval.metrics=[exact_match]"], "a classifier generates nothing"),
         ("roberta", ["data.max_length=128"], "use 127 or less"),
-        ("t5", [], "an encoder-decoder classifies by writing the label"),
+        ("t5", [], "not train an encoder-decoder.* classifies by writing the label"),
         ("vit", [BATCH], "not an image classifier with batch normalisation"),
         (
             "vit",
@@ -262,7 +262,7 @@ def test_a_plan_counts_images(job_of):
         ("vit", ["model.processor.sise=3"], "model.processor.sise: .* did you mean size"),
         ("vit", ["objective=sft"], "this is a classifier; set objective: classify"),
         ("resnet", ["parallel.context=2"], "can't be split, since an image goes through the model whole"),
-        ("resnet", [BATCH, "train.micro_tokens=8", "parallel.workers=2"], "in one pass, but .* too few for 8 images"),
+        ("resnet", [BATCH, "train.micro_tokens=8", "parallel.workers=2"], "in one pass, but .* too few for 8 examples"),
         ("resnet", [LORA], "no linear layers to adapt"),
     ],
 )

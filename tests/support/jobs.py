@@ -13,7 +13,7 @@ from raytrain_app import load_job
 from raytrain_app.backends.tasks import run_training, start_worker
 from raytrain_app.data.examples import Example
 from raytrain_app.data.tokenize.encoder_decoder import EncoderDecoderExample
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import Notice

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from raytrain_app import JobError, load_job, plan
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.model import products
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.transforms.experts import products as expert_products
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.training.loop import accumulate_gradients
 from tests.support import reference
 from tests.support.faults import StopAfter, weights_of

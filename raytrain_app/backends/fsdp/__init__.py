@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from raytrain_app.training.spec import RunSpec
     from raytrain_app.training.worker import Host, Worker
 
+WORKER_IS_ONE_DEVICE = True
+EXTRAS: tuple[str, ...] = ()
+
 
 def check(job: Job) -> None:
     """Refuses nothing: every setting works."""

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from raytrain_app.training.spec import RunSpec
     from raytrain_app.training.worker import Host, Worker
 
+WORKER_IS_ONE_DEVICE = False
+EXTRAS: tuple[str, ...] = ("xla",)
+
 
 def check(job: Job) -> None:
     refusals.check_job(job)

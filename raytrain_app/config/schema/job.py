@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, ValidationError, field_serializer, model_validator
+from pydantic import Field, PlainSerializer, ValidationError, model_validator
 
 from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.config.schema.cluster import ClusterSection
@@ -18,6 +18,17 @@ from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
 from raytrain_app.errors import JobError, either
 
 
+def _keys_of(value: Any) -> Any:
+    """Returns a section as a dict, and anything else as it is. An objective's defaults are left out."""
+    if isinstance(value, ObjectiveSettings):
+        return {"kind": value.kind, **value.model_dump(exclude_unset=True)}
+    return dict(value) if isinstance(value, Section) else value
+
+
+# Its defaults are not dumped, so that an override of `objective.kind` does not inherit another kind's.
+_Objective = Annotated[ObjectiveSettings, PlainSerializer(_keys_of)]
+
+
 class Job(Section):
     """A job as the user wrote it, which is never changed. `load_job` builds one, and turns mistakes into `JobError`."""
 
@@ -26,7 +37,7 @@ class Job(Section):
     )
     storage: Text = field("~/ray_results", "a folder or a URI")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = field(0, "a whole number from 0 up")
-    objective: ObjectiveName | ObjectiveSettings = field(
+    objective: ObjectiveName | _Objective = field(
         "sft", f"{either(OBJECTIVES)}, or a mapping such as {{kind: dpo, beta: 0.1}}"
     )
     model: ModelSection
@@ -65,11 +76,6 @@ class Job(Section):
                 raise ValueError(problem)
         return self
 
-    @field_serializer("objective")
-    def _objective_as_given(self, objective: str | ObjectiveSettings) -> str | dict[str, Any]:
-        """Leaves the defaults out, so that an override of `objective.kind` does not inherit another kind's."""
-        return _keys_of(objective)
-
     @property
     def objective_settings(self) -> ObjectiveSettings:
         """The objective's typed settings, whether the job gives a mapping or only a name."""
@@ -98,13 +104,6 @@ class Job(Section):
 
 
 JobT = TypeVar("JobT", bound=Job)
-
-
-def _keys_of(value: Any) -> Any:
-    """Returns a section as a dict, and anything else as it is. An objective's defaults are left out."""
-    if isinstance(value, ObjectiveSettings):
-        return {"kind": value.kind, **value.model_dump(exclude_unset=True)}
-    return dict(value) if isinstance(value, Section) else value
 
 
 def meanings_of_best(job: Job) -> list[str]:

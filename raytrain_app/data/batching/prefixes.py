@@ -1,6 +1,8 @@
 """Prefix sharing: packs a decoder's examples so that a common prefix is computed once.
 
 A token's hidden state depends only on the tokens before it, so later examples can attend to the first example's prefix.
+
+After sorting, an example's longest common prefix is with its neighbour, so no trie is needed.
 """
 
 from collections.abc import Sequence

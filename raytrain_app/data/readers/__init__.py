@@ -1,4 +1,8 @@
-"""Reads the sources in `data.train` or `data.eval` as a stream of rows."""
+"""Reads the sources in `data.train` or `data.eval` as a stream of rows.
+
+CSV and JSON are read with the standard library. `datasets` and pyarrow guess types (`007`, `NA`) and need one schema
+for all rows, and neither they nor `ijson` give a row's line number.
+"""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence

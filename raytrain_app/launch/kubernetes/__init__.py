@@ -1,4 +1,8 @@
-"""Kubernetes manifests for a job. Only sizing the pods, which reads the model's config, may need a network."""
+"""Kubernetes manifests for a job. Only sizing the pods, which reads the model's config, may need a network.
+
+Manifests are plain dicts. The operators' Python clients are large, and would check less than the API server in the
+tests does.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""What a pipeline's steps do. Compiled pipelines call these by name, so their signatures stay as they are."""
+"""What a pipeline's steps do. Compiled pipelines call these by name, so their signatures stay as they are.
+
+They run the raytrain in the image, so they can be tested without a pipeline server, and download nothing when they
+start.
+"""
 
 import json
 import sys

@@ -1,6 +1,8 @@
 """An actor that passes messages between rank 0 and the supervisor, since `ray.train.report` is a barrier.
 
 Its callers block rather than poll: CPU workers' threads slow down badly when anything else runs.
+
+That call also drops metrics that come without a checkpoint.
 """
 
 import asyncio

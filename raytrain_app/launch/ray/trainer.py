@@ -1,4 +1,7 @@
-"""One attempt: a `TorchTrainer` run on a fixed number of workers, on a Ray that is already connected."""
+"""One attempt: a `TorchTrainer` run on a fixed number of workers, on a Ray that is already connected.
+
+Local workers rendezvous through a file, since torch's TCP rendezvous listens on every interface.
+"""
 
 import pickle
 import shlex

@@ -1,6 +1,9 @@
 """The bundle that `raytrain submit` sends: this package, the job, and the local data that the job reads.
 
 raytrain writes the zip file itself, so no ignore file can leave anything out, and nothing else is included.
+
+It is a zip file of our own, because Ray's folder upload obeys `.gitignore`, which leaves data behind, and uploads
+everything else.
 """
 
 import glob

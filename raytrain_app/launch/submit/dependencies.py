@@ -5,6 +5,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from raytrain_app.backends import backend_for
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
 
@@ -16,8 +17,7 @@ def installing_dependencies(job: Job) -> dict[str, Any]:
     extras = ["", "images", *job.report.trackers]  # only the data tells whether there are images, and Pillow is small
     if job.eval.metrics:
         extras.append("metrics")
-    if job.parallel.device == "xla":
-        extras.append("xla")
+    extras += backend_for(job.parallel.device).EXTRAS
     try:
         declared = map(Requirement, metadata.requires("raytrain") or ())
     except metadata.PackageNotFoundError:

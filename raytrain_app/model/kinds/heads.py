@@ -1,4 +1,7 @@
-"""Turns a base model's config.json into that of a reward model or a classifier, as `transformers` builds them."""
+"""Turns a base model's config.json into that of a reward model or a classifier, as `transformers` builds them.
+
+The weights then have the names that `transformers` and `peft` load, and an export needs no renaming.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The FSDP root, which runs the backbone and the head in one forward pass."""
+"""The FSDP root, which runs the backbone and the head in one forward pass.
+
+A hook takes the LM head's input from the model's own forward pass, so whatever a model does before its head remains its
+own code.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,6 +1,8 @@
 """Batch normalisation whose result does not depend on the layout.
 
 With `frozen`, a layer uses the checkpoint's statistics. With `batch`, it uses those of the whole step on all workers.
+
+torch's `SyncBatchNorm` runs only on GPUs, and would update its statistics again in recomputation and in a skipped step.
 """
 
 from collections.abc import Callable

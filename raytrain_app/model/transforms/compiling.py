@@ -1,4 +1,8 @@
-"""`torch.compile` for each block and for the chunked loss, with dynamic shapes and an eager fallback."""
+"""`torch.compile` for each block and for the chunked loss, with dynamic shapes and an eager fallback.
+
+Blocks are compiled inside FSDP's hooks and inside gradient checkpointing, so one graph serves every layer of a kind, in
+any layout.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

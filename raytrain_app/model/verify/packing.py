@@ -1,4 +1,8 @@
-"""Decides whether a model can be packed and split, by trying both on a narrow copy with random weights."""
+"""Decides whether a model can be packed and split, by trying both on a narrow copy with random weights.
+
+The copy keeps every layer, so no list of layer patterns is needed. Both context slices are computed in one process, so
+the driver can refuse a layout before any worker starts.
+"""
 
 import copy
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""One forward pass with placeholder weights, and what it shows of each block."""
+"""One forward pass with placeholder weights, and what it shows of each block.
+
+The weights are placeholders because SDPA uses a different kernel on the meta device, and fake tensors can't follow
+routing that depends on values.
+"""
 
 import weakref
 from collections import defaultdict

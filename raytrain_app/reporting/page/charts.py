@@ -1,4 +1,7 @@
-"""Lays out curves as SVG coordinates, so that the report needs no script."""
+"""Lays out curves as SVG coordinates, so that the report needs no script.
+
+A plotting library would be the largest part of each page.
+"""
 
 import math
 from collections.abc import Callable, Sequence

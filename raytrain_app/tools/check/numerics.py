@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
+from raytrain_app.backends import backend_for
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.transforms.experts.adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
@@ -98,7 +99,7 @@ def _features_used(worker: Worker) -> Iterator[str]:
     ran = {
         job.objective_settings.title: job.objective_settings.kind != "sft",
         "batch statistics": job.model.batch_norm == "batch",
-        "packed" if worker.spec.packed else "unpacked": job.parallel.device != "xla",
+        "packed" if worker.spec.packed else "unpacked": backend_for(job.parallel.device).WORKER_IS_ONE_DEVICE,
         f"context {job.parallel.context}": job.parallel.context > 1,
         f"experts {job.parallel.experts}": job.parallel.experts > 1,
         "balancing loss": job.train.balancing_loss,

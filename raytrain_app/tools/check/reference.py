@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import auto_class
 from raytrain_app.model.load.files import Files
@@ -22,7 +23,6 @@ from raytrain_app.model.transforms.experts import matrix_names
 from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.experts.verification import own_balancing_loss
 from raytrain_app.model.transforms.quantization.choice import scale_dtype_of
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.model.verify import packing
 from raytrain_app.objectives.outputs import TokenLoss
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values

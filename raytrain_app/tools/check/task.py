@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raytrain_app.backends import backend_for
 from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.errors import counted
 from raytrain_app.parallel.mesh import on_rank_zero
@@ -40,7 +41,7 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
     worker = _start(_with_train(spec, compile=False), QuietHost(host))
     precision = worker.execution.precision
     yield on_rank_zero(lambda: _describe_workers(worker))
-    if worker.execution.device != "xla":  # whose worker would measure its host's CPU
+    if backend_for(worker.execution.device).WORKER_IS_ONE_DEVICE:  # any other would measure its host's CPU
         yield hardware.check_matmul(worker)
     yield "collectives"
     groups = list(hardware.check_groups(worker))
@@ -81,12 +82,7 @@ def _with_train(spec: RunSpec, **train: Any) -> RunSpec:
 def _describe_workers(worker: Worker) -> Check:
     device = worker.mesh.device
     versions = worker.spec.record.versions
-    if worker.execution.device == "xla":
-        kind = "XLA"
-    elif device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    else:
-        kind = "CPU"
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else worker.execution.device.upper()
     layout = worker.engine.describe().partition("),")[0] + ")"
     libraries = ", ".join(f"{name} {versions[name]}" for name in ("torch", "transformers"))
     detail = f"{layout} on {counted(len(set(worker.nodes)), 'node')}; {kind}; {libraries}"
@@ -95,7 +91,7 @@ def _describe_workers(worker: Worker) -> Check:
 
 def _may_compile(spec: RunSpec, host: Host) -> bool:
     """Tells whether the real run might compile. For `auto` that also depends on the run's length, unknown here."""
-    if spec.source.kind.cannot_compile or spec.job.parallel.device == "xla":
+    if spec.source.kind.cannot_compile or not backend_for(spec.job.parallel.device).WORKER_IS_ONE_DEVICE:
         return False
     if spec.job.train.compile == "auto":
         return host.device.type == "cuda" and spec.packed and spec.job.parallel.wrap == "block"

@@ -1,4 +1,8 @@
-"""Writing a checkpoint, and restoring an intact one. The methods that write or restore are collectives."""
+"""Writing a checkpoint, and restoring an intact one. The methods that write or restore are collectives.
+
+Saving has its own thread and gloo group, and writes a manifest last. torch's `async_save` gives the ranks no step after
+the write in which to agree that the checkpoint is complete.
+"""
 
 import time
 import zlib

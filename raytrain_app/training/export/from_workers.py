@@ -14,7 +14,7 @@ def export(worker: Worker, history: History, refuse: Callable[[], None] = lambda
     """Writes the export. This is a collective, in which the ranks of all but the first replica only wait."""
     written = None
     with waiting_for_all():
-        if any(worker.mesh.rank in group for group in worker.mesh.layout.expert_grid[0]):
+        if worker.mesh.rank in worker.mesh.layout.first_replica:
             written = _export_from_one_replica(worker, history, refuse)
     return cast(Written, on_rank_zero(lambda: written, worker.mesh.host_group))
 

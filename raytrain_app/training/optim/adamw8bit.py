@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.training.optim import Optimizer, Role
 from raytrain_app.training.optim.adamw import AdamW

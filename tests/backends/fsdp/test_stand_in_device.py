@@ -1,5 +1,6 @@
 """Whole steps on a device that is not the CPU."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -38,7 +39,11 @@ def steps_on_a_fake_device(cases):
         patch.object(dist.ProcessGroup, "set_timeout"),  # a fake group has none
         patch.object(dist, "new_group", lambda *_, **__: new_group()),
         patch.object(starting, "_trusted_kernels", lambda *_: KERNELS),
-        patch.object(starting, "choose_memory_settings", lambda _, job, *__: sizing.Sizing(job, None)),
+        patch.object(
+            starting,
+            "choose_memory_settings",
+            lambda _, untuned, *__: sizing.Sizing(replace(untuned, device="cuda"), None),
+        ),
         patch("torch.distributed.fsdp._fully_shard._fsdp_init._move_states_to_device"),  # buffers are moved later
         patch.object(meter, "peak_flops", lambda *_: 1.0),
     ):

@@ -16,7 +16,7 @@ from tests.support.jobs import spec_of
         ("parallel.offload=true", "parallel.offload: "),
         ("train.optimizer={kind: muon}", "train.optimizer: xla has only"),
         ("model={path: a/b, lora: {}, quantize: nf4}", "model.quantize: bitsandbytes has no 4-bit kernels for xla"),
-        ("objective=dpo", "objective: the graphs that xla compiles give only a summed cross-entropy"),
+        ("objective=dpo", "parallel.device: xla does not run dpo; use cpu or cuda"),
         ("train.precision=fp16", "train.precision: .* use bf16 or fp32"),
     ],
 )

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError, load_job
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.files import Files
 from raytrain_app.model.load.files.hub import HubFiles
 from raytrain_app.model.load.whole import load_for_inference
 from raytrain_app.model.transforms.quantization import headers
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.model.transforms.quantization.requantizing import quantized_base_note, refuse_changed_4bit_base
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from tests.support import reference

@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 from raytrain_app import JobError
 from raytrain_app.config.schema.evaluation import SamplingSection
 from raytrain_app.generation.sampling import TokenSampler
+from raytrain_app.generation.workers import WorkersGenerator
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.runs.leases import Lease
 from raytrain_app.storage.location import Location
-from raytrain_app.tools.inference import task as prediction
 from raytrain_app.tools.inference.prediction import (
     check_output,
     delete_unneeded_files,
@@ -93,8 +93,8 @@ class CountingThenFailing:
             calls.append(list(arguments[1]))
             return real(*arguments)
 
-        calls, real = [], prediction.generate_on_all_ranks
-        with patch.object(prediction, "generate_on_all_ranks", counting):
+        calls, real = [], WorkersGenerator.generate
+        with patch.object(WorkersGenerator, "generate", counting):
             self.task(spec, host)
         return calls
 

@@ -1,4 +1,7 @@
-"""Packs a decoder's examples into rows, in micro-batches of at most two shapes, since XLA compiles each shape anew."""
+"""Packs a decoder's examples into rows, in micro-batches of at most two shapes, since XLA compiles each shape anew.
+
+Attention is given segment ids in place of spans, which change with every pack.
+"""
 
 import math
 from bisect import bisect_right

@@ -1,4 +1,7 @@
-"""Writes a workbook's number or date as Excel shows it in English. openpyxl gives only the value and its format."""
+"""Writes a workbook's number or date as Excel shows it in English. openpyxl gives only the value and its format.
+
+calamine gives no more, and `ssf` does not work with current Babel releases.
+"""
 
 import calendar
 import re

@@ -1,4 +1,7 @@
-"""The FSDP root of a classifier. The model's own head runs, on one pooled hidden state for each example of a pack."""
+"""The FSDP root of a classifier. The model's own head runs, on one pooled hidden state for each example of a pack.
+
+Each family of encoder has its own head, and all of them read only the first token or the mean.
+"""
 
 from contextlib import ExitStack
 

@@ -1,6 +1,8 @@
 """Attention in a few padded batches, for what flash attention lacks: a position bias, a soft cap, dropout or fp32.
 
 Nothing but the inputs is kept for the backward pass, which computes each bucket's scores again.
+
+FlexAttention has no dropout, which T5 trains with, and its backward pass can't be tested on a CPU.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""All spans in one call of CUDA's variable-length flash attention."""
+"""All spans in one call of CUDA's variable-length flash attention.
+
+The gradient of a sink comes from a second call, since the kernel's log-sum-exp has no gradient, and its backward
+operator is private.
+"""
 
 from functools import partial
 

@@ -1,4 +1,8 @@
-"""Span attention for T5: its position bias is given for each offset, not for each query and key."""
+"""Span attention for T5: its position bias is given for each offset, not for each query and key.
+
+A table by offset is not quadratic in the pack's length, and does not depend on the layout. Its weights stay in the
+first layer, where the model has them.
+"""
 
 import warnings
 from copy import copy

@@ -1,4 +1,7 @@
-"""Which keys each attention layer's mask hides. Many layers don't pass their window on, so it comes from the config."""
+"""Which keys each attention layer's mask hides. Many layers don't pass their window on, so it comes from the config.
+
+`transformers`' mask interface would report them, but reads from the device in every forward pass.
+"""
 
 import inspect
 from dataclasses import dataclass

@@ -1,6 +1,11 @@
 """Token mixers: layers that pass information between tokens without attention, such as Mamba 2 and Gated DeltaNet.
 
 Each runs its own `forward`, but on whole examples instead of a slice of the pack.
+
+A mixer is a part of a block that takes the generation cache and has no attention, since whatever mixes tokens has to
+remember them while generating. Under context parallelism, each example's mixers run on one rank, because passing a
+state from rank to rank would need each mixer's own code. A mixer is tried once to see whether it honours sequence
+boundaries: it may have several kernels, and plain code may ignore the boundaries silently.
 """
 
 import inspect

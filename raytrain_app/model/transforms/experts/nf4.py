@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.transforms.experts import CODES, SCALES, is_in_by_out, matrix_names
 from raytrain_app.model.transforms.experts.products import product
 from raytrain_app.model.transforms.quantization import nf4
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.parallel.opaque import opaque
 
 

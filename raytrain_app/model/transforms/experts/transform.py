@@ -1,4 +1,8 @@
-"""The transform that divides a mixture's experts among the ranks of an expert group."""
+"""The transform that divides a mixture's experts among the ranks of an expert group.
+
+A rank's share is an ordinary FSDP parameter on a mesh of its own, so FSDP needs no special case. Only checkpoints and
+exports see the share as part of one tensor.
+"""
 
 import math
 

@@ -2,6 +2,13 @@
 
 A weight is flattened and cut into blocks of 64 values. Each block is one row of two byte tensors: its 4-bit codes, and
 its 16-bit scale. FSDP shards and gathers those rows like any other parameter's, so no layout can split a block.
+
+That is the format that `transformers` serves, and it dequantised 12 times as fast as torchao's on a CPU core. torchao's
+`NF4Tensor` also needs each shard to be a multiple of 16,384 values, so it refuses SmolLM2's matrices and most worker
+counts.
+
+A weight is two ordinary parameters of bytes, with a row for each block, so FSDP shards it with no tensor subclass.
+Double quantisation would save 0.015 bytes a weight, but ties each block to the mean of the whole tensor.
 """
 
 import math
@@ -13,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.products import linear
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.parallel.opaque import opaque
 
 BLOCK = 64

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raytrain_app.errors import JobError
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 
 Read = Callable[[str], Tensor]  # returns a tensor of the checkpoint, by key
 

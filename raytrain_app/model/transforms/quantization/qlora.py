@@ -1,4 +1,7 @@
-"""QLoRA: LoRA on a base whose frozen layers are held in 4 bits."""
+"""QLoRA: LoRA on a base whose frozen layers are held in 4 bits.
+
+The adapter is merged into the dequantised base, so the export is the model that was trained and evaluated.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError, first_line
+from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.model.kinds import output_layer, pooling_heads
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.files import ADAPTER
@@ -30,7 +31,6 @@ from raytrain_app.model.transforms.experts.adapters import (
     merged_experts,
     peft_name,
 )
-from raytrain_app.model.transforms.quantization.library import bitsandbytes
 from raytrain_app.model.transforms.tuning.adapter_files import (
     MAGNITUDE,
     TOKENS,
