@@ -168,7 +168,10 @@ def _normalize(value: Any, path: KeyPath) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):
-        value = _coerce(value, types_at(path))
+        kinds = types_at(path)
+        if path[:1] == ("objective",) and len(path) == 2:  # each of its keys may be null, for its default
+            kinds.append(NoneType)
+        value = _coerce(value, kinds)
     if isinstance(value, yaml_text.SpelledInt | yaml_text.SpelledFloat):
         if wants_text(path):
             return value.text

@@ -17,7 +17,6 @@ from raytrain_app.config.schema.train import TrainSection
 
 
 class ResolvedModel(ModelSection):
-    vision: Literal["none", "frozen", "train"]
     batch_norm: Literal["frozen", "batch"]
 
 
@@ -45,7 +44,7 @@ class ResolvedJob(Job):
     """The settings of one run, as its job.yaml records them.
 
     Read the keys of `Execution` from there, and `model.lora.train_tokens` from the `ModelSource`. Otherwise `auto`
-    remains only where it is itself the choice: `export.dtype`, and a limit on length that the model does not have.
+    remains only where it is itself the choice: `export.dtype`, and a key for a tower or a length that the model lacks.
     """
 
     model: ResolvedModel

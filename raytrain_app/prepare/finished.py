@@ -13,6 +13,7 @@ from raytrain_app.model.load.files import ADAPTER, Expected, find_files
 from raytrain_app.model.load.files.folder import parse_json
 from raytrain_app.runs.folder import Record, RunFolder
 from raytrain_app.runs.leases import Lease
+from raytrain_app.runs.migrations.job_file import trained_vision
 from raytrain_app.runs.replacement import refuse_if_being_replaced
 from raytrain_app.storage.location import Location, storage_errors
 
@@ -81,12 +82,12 @@ class FinishedRun:
             model = {
                 "path": str(self.folder.model),
                 "trust_remote_code": self.job.model.trust_remote_code,
-                "vision": self.job.model.vision,
             }
         else:
             adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
+        model["vision"] = trained_vision(self.job)
         evaluate_once = {"every": None, "patience": None, "best": "loss", "direction": "min"}
         job = self.job.derived(train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
         overrides = as_list(overrides)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
+from raytrain_app.model.kinds.choice import has_a_tower
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.runs.migrations.job_file import with_first_defaults
@@ -20,7 +21,7 @@ def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
     if objective.other_model and objective.other_model == earlier_objective.other_model:
         revision = objective.other_revision or earlier_objective.other_revision
         job = job.derived(objective={"revision": revision})
-    if job.model.vision == "auto" and earlier.model.vision in ("auto", "none"):
+    if job.model.vision == "auto" and earlier.model.vision in ("auto", "none") and has_a_tower(job):
         job = job.derived(model={"vision": "none"})
     job = with_choices_of_workers(job, earlier)
     job = with_first_defaults(job, record.first_format)

@@ -1,5 +1,6 @@
 """Every crossing of an objective, a model, an input and a device is either trained on or refused."""
 
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from raytrain_app import JobError, plan
 from raytrain_app.config import support
 from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.config.support import Combination
+from raytrain_app.prepare.finished import FinishedRun
 from tests.support.images import image_rows
 from tests.support.jobs import job_dict, spec_of, train_on
 
@@ -94,3 +96,16 @@ def test_the_advice_of_a_refusal_works(job_of):
 
 def test_the_docs_have_the_table():
     assert support.as_markdown() in (Path(__file__).parents[2] / "docs/models.md").read_text()
+
+
+def test_a_run_that_was_stored_with_vision_open_is_still_evaluated_on_its_text(job_of):
+    run = train_on(1, job_of(Combination("dpo", support.VISION_LANGUAGE, support.IMAGES, "cpu")), "model.vision=none")
+    finished = FinishedRun.open(str(run.folder))
+    stored_earlier = replace(finished, job=finished.job.derived(model={"vision": "auto"}))
+    assert stored_earlier.job_of_export().model.vision == "none"
+
+
+def test_a_model_without_a_tower_leaves_vision_open_for_whoever_reuses_the_runs_job(job_of):
+    assert (
+        spec_of(job_of(Combination("classify", support.IMAGE_MODEL, support.IMAGES, "cpu"))).job.model.vision == "auto"
+    )

@@ -107,3 +107,9 @@ def test_five_steps_losses_and_rewards_agree_with_trl(job_for, tmp_path, kind, l
         assert [line[name] for line in run.lines] == pytest.approx([line[name] for line in theirs], abs=1e-4), name
     assert [line["logps/chosen"] for line in run.lines] == pytest.approx([x["logps/chosen"] for x in theirs], rel=1e-5)
     assert run.lines[-1]["rewards/margins"] > 0.1
+
+
+@pytest.mark.parametrize("null", [None, "null"])
+def test_a_null_key_has_its_kinds_default(null):
+    job = load_job({"model": {"path": "a"}, "data": {"train": "b"}, "objective": {"kind": "simpo", "beta": null}})
+    assert job.objective.beta == 2 and load_job(job, ["objective.kind=dpo"]).objective.beta == 0.1

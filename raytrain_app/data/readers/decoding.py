@@ -99,6 +99,8 @@ class TextStream:
         content = b"".join(islice(self._file.blocks(), index, index + 2))
         declared = self._file.request.source.encoding
         encoding = detect_encoding(content, declared)
+        if encoding is None and content.isascii():  # a stray NUL, so the choice still waits
+            return
         self._encoding = codecs.lookup(encoding).name if encoding else None
         self._decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         if encoding == "cp1252" and not declared:

@@ -44,12 +44,14 @@ def as_kind_of_job(
     return source, source.tokenizer() if source.processor else tokenizer
 
 
+def has_a_tower(job: Job) -> bool:
+    return has_vision_tower(starting_source(job.model)[0].config())
+
+
 def choose_vision(job: Job, rows: Iterable[tuple[Row, Forms]]) -> str:
     """Resolves `model.vision`. A model with a tower is shown images if any of these rows has one."""
-    if job.model.vision != "auto":
+    if job.model.vision != "auto" or not has_a_tower(job):
         return job.model.vision
-    if not has_vision_tower(starting_source(job.model)[0].config()):
-        return "none"
     if not any(references.in_row(row.columns, forms.data.image, references.COLUMNS) for row, forms in rows):
         return "none"
     Combination(job.objective_settings.kind, VISION_LANGUAGE, IMAGES).require()

@@ -20,7 +20,7 @@ class FrozenModel:
     def job_like(self, job: JobT) -> JobT:
         """Returns a job that loads this model in the layout and precision of `job`."""
         return job.derived(
-            model=dict(self.model) | {"vision": "none", "batch_norm": "frozen"},
+            model=dict(self.model) | {"batch_norm": "frozen"},
             parallel={"wrap": "block", "reshard": True},
             train={"compile": False, "balancing_loss": 0.0},
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
 
 _SIMPO_BETA = 0.1
 
@@ -45,3 +46,9 @@ def with_first_defaults(job: Job, first_format: int) -> Job:
     if objective.kind == "simpo" and "beta" not in objective.model_fields_set:
         job = job.derived(objective={"beta": _SIMPO_BETA})
     return job
+
+
+def trained_vision(job: Job) -> str:
+    """Returns `model.vision` for a finished run's export. Objectives that read no images once left it at `auto`."""
+    reads_images = Combination(job.objective_settings.kind, VISION_LANGUAGE, IMAGES).is_supported
+    return job.model.vision if reads_images else compared_vision(job)

@@ -122,3 +122,8 @@ def test_a_charset_that_the_text_names_does_not_override_utf_8(tmp_path, charset
 def test_a_byte_order_mark_overrides_the_declared_encoding(tmp_path):
     path = saved(tmp_path / "a.txt", "café".encode("utf-8-sig"))
     assert read(path, encoding="cp1252") == [{"text": "café"}]
+
+
+def test_a_stray_nul_does_not_decide_the_encoding(tmp_path):
+    path = saved(tmp_path / "a.txt", ASCII + b"a\0b\n" + ASCII * 2 + "thé\n".encode("cp1252"))
+    assert read(path, format="lines")[-1] == {"text": "thé"}
