@@ -24,7 +24,7 @@ DORA, RSLORA = "model.lora.dora=true", "model.lora.rslora=true"
 TIED = {"modules_to_save": ["embed_tokens", "norm"], "ensure_weight_tying": True}
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=3)
 @pytest.mark.parametrize(
     ("family", "workers", "settings", "options"),
     [

@@ -105,8 +105,16 @@ def in_small_chunks(task, spec, host):
         return task(spec, host)
 
 
+def in_its_tier(case):
+    """CI has the first case of each loss, and `make test-release` has the other families."""
+    first = next(
+        each for each in CASES if (each.kind, each.settings.get("loss")) == (case.kind, case.settings.get("loss"))
+    )
+    return pytest.param(case, marks=[] if case is first else [pytest.mark.release])
+
+
 @pytest.mark.cases(fast=1)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", list(map(in_its_tier, CASES)), ids=str)
 def test_a_run_equals_the_reference_on_one_three_and_four_workers(case, job_for, teachers):
     rows = rows_for(case.kind, case.family)
     job = job_for(case.family, rows=rows)

@@ -13,7 +13,7 @@ SMALL = "model.config={num_hidden_layers: 3}"
 slow = pytest.mark.slow
 
 
-@pytest.mark.cases(ci=2)
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("size", "length", "train", "parallel", "more"),
     [

@@ -39,7 +39,7 @@ class Failing:
         return []
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=2)
 def test_the_old_run_outlives_a_new_one_that_fails_before_its_first_checkpoint(job_for, at, tmp_path, monkeypatch):
     (tmp_path / "broken_metric.py").write_text("def score(predictions, rows):\n    return 1 / 0\n")
     monkeypatch.chdir(tmp_path)

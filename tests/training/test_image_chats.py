@@ -56,7 +56,7 @@ def plain(job, tmp_path, trains_tower=False):
     return model, partial(chat_loss, processor=processor, images_in=tmp_path)
 
 
-@pytest.mark.cases(fast=1)
+@pytest.mark.cases(fast=1, ci=5)
 @pytest.mark.parametrize("family", VISION_LANGUAGE)
 @pytest.mark.parametrize(
     ("workers", "settings"),
@@ -92,7 +92,7 @@ def test_a_model_whose_images_cannot_be_packed_is_still_exact(job_of, tmp_path, 
     reference.assert_equal(steps[0], *reference.gradients(model, CHATS, loss=loss))
 
 
-@pytest.mark.slow
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("family", VISION_LANGUAGE)
 def test_a_resumed_run_equals_the_reference_and_replies_as_plain_transformers_does(job_of, tmp_path, family):
     job = job_of(family)

@@ -76,7 +76,7 @@ def test_the_server_accepts_every_kind_and_pod_and_rejects_mistakes(kubectl, pyt
     assert {each["name"]: each["value"] for each in env if each["name"] in values} == values
 
 
-@pytest.mark.cases(ci=2)
+@pytest.mark.release
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("size", ["8B", "70B"])
@@ -125,7 +125,7 @@ _STEP = (
 )
 
 
-@pytest.mark.cases(ci=1)
+@pytest.mark.release
 @pytest.mark.parametrize("kind", ENDINGS)
 def test_a_pipelines_training_step_follows_its_workload(kubectl, kind):
     """The test writes the statuses that the operator would."""

@@ -1,8 +1,11 @@
+import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -66,7 +69,15 @@ def test_a_new_pipeline_calls_the_steps_as_the_stored_one_does():
     assert programs(text_of("pipeline", "cluster.volume_claim=runs")) == programs(STORED.read_text())
 
 
-@pytest.mark.slow
+def test_the_steps_that_a_stored_pipeline_calls_still_take_its_arguments():
+    for program in programs(STORED.read_text()).values():
+        (module,) = re.findall(r"from (raytrain_app[\w.]*) import steps", program)
+        ((name, given),) = re.findall(r"steps\.(\w+)\((.*)\)", program)
+        step = getattr(import_module(f"{module}.steps"), name)
+        assert list(inspect.signature(step).parameters) == given.split(", ")
+
+
+@pytest.mark.release
 def test_every_step_of_a_stored_pipeline_runs_under_kfps_local_runner(tiny, tmp_path):
     from peft import AutoPeftModelForCausalLM
 

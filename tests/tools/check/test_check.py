@@ -72,7 +72,7 @@ def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny
     assert not list((tmp_path / "runs").iterdir())
 
 
-@pytest.mark.cases(ci=2)
+@pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(
     ("title", "family", "settings"),
     [

@@ -28,7 +28,7 @@ RUN = ["train.steps=6", "checkpoint.every=2"]
 WEIGHTS = "model/model.safetensors"
 
 
-@pytest.mark.cases(ci=2)
+@pytest.mark.cases(ci=1)
 def test_a_run_resumes_exports_and_answers_on_every_kind_of_storage(job_for, at, tmp_path):
     job = job_for("llama", rows=[{"prompt": "sky?", "completion": "red"}, {"prompt": "grass?", "completion": "green"}])
     settings = [LORA, *RUN, "name=a run+1"]
