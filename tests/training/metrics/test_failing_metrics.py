@@ -113,9 +113,14 @@ def test_a_metric_may_not_take_the_name_of_another_that_is_reported(job):
     assert train_on(1, job, "eval.metrics=[failing:exact_match]").metrics["eval_exact_match"] == 1
 
 
+def exit_with(code):
+    """Pickles by name, unlike `sys.exit` once wandb has replaced it in this process."""
+    sys.exit(code)
+
+
 class ExitsWhenLoaded:
     def __reduce__(self):
-        return sys.exit, (0,)
+        return exit_with, (0,)
 
 
 def test_an_exit_at_import_or_in_the_trial_for_a_direction_is_an_error(job, tmp_path):
