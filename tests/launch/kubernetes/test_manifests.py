@@ -406,3 +406,11 @@ def test_a_check_runs_once_on_the_same_pods_under_its_own_name_and_needs_no_data
     assert ours == theirs
     with pytest.raises(JobError, match="--check: a pipeline has no one command"):
         manifest(job, "pipeline", lambda _: None, planned=False, check=True)
+
+
+def test_torchruns_nodes_and_processes_add_up_to_the_workers():
+    layout = ["parallel.workers=6", "cluster.workers_per_node=2"]
+    pytorchjob, trainjob = (objects_of(kind, *layout)[-1]["spec"] for kind in ("pytorchjob", "trainjob"))
+    nodes = sum(role["replicas"] for role in pytorchjob["pytorchReplicaSpecs"].values())
+    assert (nodes, pytorchjob["nprocPerNode"]) == (3, "2")
+    assert (trainjob["trainer"]["numNodes"], trainjob["trainer"]["numProcPerNode"]) == (3, 2)
