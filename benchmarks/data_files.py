@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from raytrain_app import load_job
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 
 def called(function: dict) -> str:

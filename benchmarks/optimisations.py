@@ -25,7 +25,7 @@ from raytrain_app.model.packed.attention import portable
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, keeping_freed_memory
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 

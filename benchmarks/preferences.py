@@ -19,7 +19,7 @@ import raytrain_app
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import micro_batch_groups
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.training.spec import RunSpec
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"

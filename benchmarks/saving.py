@@ -22,7 +22,7 @@ from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import Saved, StepDone
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 EVERY, STEPS = 3, 11  # two steps between saves are left undisturbed
 

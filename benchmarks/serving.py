@@ -72,7 +72,7 @@ def trained_prompts() -> list[tuple[list[dict], list[int]]]:
     """Returns the messages before each reply of the first stage, with the ids that the reply was trained after."""
     from raytrain_app import load_job
     from raytrain_app.prepare.run import prepare_run
-    from raytrain_app.runs.folder import RunFolder
+    from raytrain_app.run.folder import RunFolder
 
     job = load_job("sft.yaml")
     examples = prepare_run(job, RunFolder.of(job), lambda event: None).train.take(range(len(CHATS)))

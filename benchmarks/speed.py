@@ -18,7 +18,7 @@ from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.planning.choices import Hardware, choose_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 
 def resolved(job: dict) -> tuple[Job, list[list[dict]], bool]:

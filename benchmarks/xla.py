@@ -21,7 +21,7 @@ from raytrain_app.backends.xla.engines.rows import RowShapes
 from raytrain_app.backends.xla.engines.shapes import Shapes
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.prepare.run import prepare_run
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 HEADS, HEAD_DIM = 8, 64
 

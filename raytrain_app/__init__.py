@@ -9,7 +9,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, RunError
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.callbacks import Callback
-from raytrain_app.runs.folder import Result
+from raytrain_app.run.folder import Result
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 __all__ = [

@@ -23,7 +23,7 @@ from raytrain_app.launch.commands.context import command_context
 from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.callbacks import Callback, Callbacks
-from raytrain_app.runs.folder import Result, RunFolder
+from raytrain_app.run.folder import Result, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import Metric
 

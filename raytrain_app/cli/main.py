@@ -26,7 +26,7 @@ from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import treat_signals_as_ctrl_c
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.streams import protect_stderr
-from raytrain_app.runs.folder import to_json
+from raytrain_app.run.folder import to_json
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -16,7 +16,7 @@ from raytrain_app.errors import RaytrainError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.reporting.events import Event, Report
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location, cause_of
 from raytrain_app.tools.check.results import Check, Checking
 from raytrain_app.tools.check.transport import nccl_logging

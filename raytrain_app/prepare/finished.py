@@ -11,10 +11,10 @@ from raytrain_app.data.formats.forms import PROMPT_COMPLETION
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files import ADAPTER, Expected, find_files
 from raytrain_app.model.load.files.folder import parse_json
-from raytrain_app.runs.folder import Record, RunFolder
-from raytrain_app.runs.leases import Lease
-from raytrain_app.runs.migrations.job_file import trained_vision
-from raytrain_app.runs.replacement import refuse_if_being_replaced
+from raytrain_app.run.folder import Record, RunFolder
+from raytrain_app.run.leases import Lease
+from raytrain_app.run.migrations.job_file import trained_vision
+from raytrain_app.run.replacement import refuse_if_being_replaced
 from raytrain_app.storage.location import Location, storage_errors
 
 

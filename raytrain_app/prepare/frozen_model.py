@@ -16,7 +16,7 @@ from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource, resolve_source
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.prepare.model import can_pack, check_against_model
-from raytrain_app.runs.record import Record
+from raytrain_app.run.record import Record
 
 _DECODER_INPUT_KEYS = ("decoder_start_token_id", "pad_token_id")
 

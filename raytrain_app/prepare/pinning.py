@@ -7,8 +7,8 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.model.kinds.choice import has_a_tower
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.runs.migrations.job_file import with_first_defaults
-from raytrain_app.runs.record import Record
+from raytrain_app.run.migrations.job_file import with_first_defaults
+from raytrain_app.run.record import Record
 from raytrain_app.training.preflight import with_choices_of_workers
 
 

@@ -34,8 +34,8 @@ from raytrain_app.prepare.frozen_model import frozen_model
 from raytrain_app.prepare.model import can_pack_with, check_against_model
 from raytrain_app.prepare.pinning import pinned_frozen_model, pinned_model
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.record import Record
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.record import Record
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
 from raytrain_app.training.optim import optimizer_for
 from raytrain_app.training.spec import RunSpec

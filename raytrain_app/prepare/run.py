@@ -25,10 +25,10 @@ from raytrain_app.prepare.pipeline import OpenedModel, check_backend, make_spec,
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.trackers import require_trackers
-from raytrain_app.runs.folder import Record, RunFolder
-from raytrain_app.runs.migrations.rules import inherits_from_the_earlier_stage
-from raytrain_app.runs.migrations.tokens import preparing_for
-from raytrain_app.runs.record import FORMAT, ID_BYTES, TOKENISATION
+from raytrain_app.run.folder import Record, RunFolder
+from raytrain_app.run.migrations.rules import inherits_from_the_earlier_stage
+from raytrain_app.run.migrations.tokens import preparing_for
+from raytrain_app.run.record import FORMAT, ID_BYTES, TOKENISATION
 from raytrain_app.training.evaluation.own_metrics import Metric, OwnMetrics, imported, pickled
 from raytrain_app.training.evaluation.scores import require_libraries
 from raytrain_app.training.spec import RunSpec, library_versions

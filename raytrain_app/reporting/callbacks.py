@@ -9,7 +9,7 @@ from typing import Any
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import RunError
 from raytrain_app.reporting.events import Evaluated, Event, Report, Saved, StepDone
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 # raytrain's own callbacks, which every run has before the user's.
 CALLBACKS = ["raytrain_app.reporting.trackers:Trackers"]

@@ -11,8 +11,8 @@ from raytrain_app.config.secrets import without_secrets
 from raytrain_app.errors import RaytrainError, first_line, printable
 from raytrain_app.reporting.events import Event, Notice, Report
 from raytrain_app.reporting.progress import ProgressView
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.status import SECONDS_BETWEEN_BEATS, CommandFiles, State, Status
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.status import SECONDS_BETWEEN_BEATS, CommandFiles, State, Status
 
 _PART_BYTES = 256 << 10
 _SECONDS_BETWEEN_LOOKS = 2

@@ -11,10 +11,10 @@ from pyarrow import NativeFile
 from pyarrow.fs import FileInfo
 
 from raytrain_app.errors import JobError
-from raytrain_app.runs import attempts
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.ownership import PENDING
-from raytrain_app.runs.status import KILLED, CommandFiles, State
+from raytrain_app.run import attempts
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.ownership import PENDING
+from raytrain_app.run.status import KILLED, CommandFiles, State
 from raytrain_app.storage.location import Location
 
 _TAIL_BYTES = 16 << 10

@@ -6,8 +6,8 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.reporting.run_state import RunState
-from raytrain_app.runs.folder import Record, RunFolder
-from raytrain_app.runs.status import State
+from raytrain_app.run.folder import Record, RunFolder
+from raytrain_app.run.status import State
 from raytrain_app.storage.location import Location, storage_errors
 
 SAMPLES = 8  # of the generated replies, in the report

@@ -9,8 +9,8 @@ from raytrain_app.config.schema.job import Job, JobT
 from raytrain_app.errors import JobError, RaytrainError
 from raytrain_app.model.transforms.tuning import with_train_tokens
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero, waiting_for_all
-from raytrain_app.runs import attempts
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run import attempts
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import storage_errors
 from raytrain_app.training.spec import RunSpec, library_versions
 from raytrain_app.training.worker import Host

@@ -14,7 +14,7 @@ from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.objectives.base import Objective
-from raytrain_app.runs.folder import Record, RunFolder
+from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
 from raytrain_app.training.optim import Optimizer

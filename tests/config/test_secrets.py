@@ -5,7 +5,7 @@ import yaml
 
 from raytrain_app import JobError, load_job
 from raytrain_app.config import yaml_text
-from raytrain_app.runs import record as job_record
+from raytrain_app.run import record as job_record
 from raytrain_app.storage.location import Location
 
 JOB = {"model": {"path": "owner/model"}, "data": {"train": "rows.jsonl"}}

@@ -9,7 +9,7 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.reporting import trackers
 from raytrain_app.reporting.trackers import tracking
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from tests.support.commands import free_port, wait_until
 from tests.support.faults import DieAt
 from tests.support.jobs import read_lines, spec_of, train_on

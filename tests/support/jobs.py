@@ -17,7 +17,7 @@ from raytrain_app.model.bitsandbytes_import import bitsandbytes
 from raytrain_app.parallel.sharding import full_tensor, local_rows, local_shard, with_all_experts
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import Notice
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 from tests.support import reference

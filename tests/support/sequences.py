@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from raytrain_app import RaytrainError, api
 from raytrain_app.prepare import model as model_checks
 from raytrain_app.reporting.page.writing import write_report
-from raytrain_app.runs import status
+from raytrain_app.run import status
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.operating import cleaning
 from raytrain_app.training.checkpoints import store

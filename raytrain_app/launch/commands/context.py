@@ -10,7 +10,7 @@ from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.reporting.events import Report
 from raytrain_app.reporting.progress import ProgressView
-from raytrain_app.runs.leases import Lease
+from raytrain_app.run.leases import Lease
 from raytrain_app.storage.location import Location
 
 if TYPE_CHECKING:

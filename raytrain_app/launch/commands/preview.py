@@ -11,7 +11,7 @@ from raytrain_app.prepare.pipeline import open_vocabulary
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.preview import describe_data
 from raytrain_app.reporting.progress import ProgressView
-from raytrain_app.runs.leases import Lease
+from raytrain_app.run.leases import Lease
 from raytrain_app.storage.location import Location
 
 

@@ -15,7 +15,7 @@ from raytrain_app.reporting.callbacks import Callbacks
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.heartbeat import Heartbeat
 from raytrain_app.reporting.run_state import RunState
-from raytrain_app.runs.folder import Result, RunFolder
+from raytrain_app.run.folder import Result, RunFolder
 from raytrain_app.training.evaluation.own_metrics import Metric
 from raytrain_app.training.export.hub import upload as hub
 from raytrain_app.training.spec import RunSpec

@@ -12,8 +12,8 @@ from raytrain_app import api
 from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.workloads import run_to_completion
-from raytrain_app.runs.folder import RunFolder, finite
-from raytrain_app.runs.ownership import export_files, replacing_export
+from raytrain_app.run.folder import RunFolder, finite
+from raytrain_app.run.ownership import export_files, replacing_export
 from raytrain_app.storage.location import Location, storage_errors
 
 

@@ -20,7 +20,7 @@ from raytrain_app.launch.request import Request
 from raytrain_app.planning.choices import choose_placement
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.streams import open_log
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import node_cache
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host

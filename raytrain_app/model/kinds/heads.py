@@ -17,7 +17,7 @@ from transformers import (
 from raytrain_app.config.support import IMAGE_MODEL
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds.backbones import backbone_of
-from raytrain_app.runs.migrations.rules import lends_a_pad_token
+from raytrain_app.run.migrations.rules import lends_a_pad_token
 
 _NAMES_A_PAD = re.compile(r"(?<![a-z])pad(?![a-z])", re.IGNORECASE)  # as in Llama 3's <|finetune_right_pad_id|>
 

@@ -21,8 +21,8 @@ from raytrain_app.model.load.files.folder import LABELS, TOKENIZER_FILES, matchi
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded, starting_files
 from raytrain_app.model.load.tokenizer import load_tokenizer
 from raytrain_app.model.transforms.quantization.published import refuse_unknown_format, without_quantization
-from raytrain_app.runs.migrations.rules import keeps_the_adapters_stop_tokens
-from raytrain_app.runs.record import TOKENISATION
+from raytrain_app.run.migrations.rules import keeps_the_adapters_stop_tokens
+from raytrain_app.run.record import TOKENISATION
 
 if TYPE_CHECKING:
     from raytrain_app.model.kinds.base import ModelKind

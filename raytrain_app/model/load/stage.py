@@ -10,9 +10,9 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.serving import default_system
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.files.folder import parse_json
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.ownership import EXPORTS
-from raytrain_app.runs.record import FORMAT, refuse_later_format
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.ownership import EXPORTS
+from raytrain_app.run.record import FORMAT, refuse_later_format
 from raytrain_app.storage.location import Location, storage_errors
 
 STAGE_FILE = "raytrain.json"

@@ -8,7 +8,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.model.load.files import ADAPTER, MODEL, MODEL_CONFIG, Expected, Files, find_files
 from raytrain_app.model.load.files.folder import FileKind, names_in
 from raytrain_app.model.load.stage import stage_of
-from raytrain_app.runs.record import TOKENISATION, Record
+from raytrain_app.run.record import TOKENISATION, Record
 from raytrain_app.storage.location import Location
 
 RANDOM_WEIGHTS = "random weights for "  # begins the fingerprint of weights that are drawn from a config

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from raytrain_app.runs.migrations.rules import follows_tokenizer_json
+from raytrain_app.run.migrations.rules import follows_tokenizer_json
 
 SETTINGS_FILE = "tokenizer_config.json"
 RULES_FILE = "tokenizer.json"

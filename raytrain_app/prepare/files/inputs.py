@@ -7,8 +7,8 @@ from raytrain_app.data.chat.choice import names_a_file
 from raytrain_app.data.readers.finding.paths import files_named_by
 from raytrain_app.errors import JobError
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.runs import ownership
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run import ownership
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location, storage_errors
 
 JobInput = tuple[str, Location]  # a key of the job, and a file or folder that it names

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from raytrain_app.errors import JobError
 from raytrain_app.prepare.files.inputs import JobInput, first_inside
-from raytrain_app.runs import ownership
+from raytrain_app.run import ownership
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.output_files import own_entries
 

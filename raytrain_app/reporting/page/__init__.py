@@ -13,7 +13,7 @@ from raytrain_app.parallel.layout import group_by_rank
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.page import charts
 from raytrain_app.reporting.stored_run import SHARES, Line, StoredRun, speed
-from raytrain_app.runs.identity import flat
+from raytrain_app.run.identity import flat
 
 # The charts whose y axis starts at zero. Each metric has a title, and a factor that converts it to the unit shown.
 _CHARTS = {

@@ -6,7 +6,7 @@ from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.reporting.page import report_html
 from raytrain_app.reporting.stored_run import StoredRun
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location, cause_of
 from raytrain_app.storage.output_files import write_output
 

@@ -16,7 +16,7 @@ from raytrain_app.reporting.callbacks import Callback
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.stored_run import initial_evaluation, read_lines
 from raytrain_app.reporting.trackers.services import TRACKERS, Tracker
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 
 _POLL_SECONDS_ON_DISK = 3
 _POLL_SECONDS_IN_OBJECT_STORAGE = 15

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.working_folder import is_in_ray_job
-from raytrain_app.runs.folder import Record, RunFolder
-from raytrain_app.runs.identity import flat
+from raytrain_app.run.folder import Record, RunFolder
+from raytrain_app.run.identity import flat
 from raytrain_app.storage.location import Location, node_cache
 
 Steps = list[tuple[int, dict[str, float]]]

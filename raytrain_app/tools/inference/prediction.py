@@ -25,9 +25,9 @@ from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
-from raytrain_app.runs import ownership
-from raytrain_app.runs.folder import Record
-from raytrain_app.runs.leases import holder_of
+from raytrain_app.run import ownership
+from raytrain_app.run.folder import Record
+from raytrain_app.run.leases import holder_of
 from raytrain_app.storage.location import Location, cause_of, storage_errors
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.tools.inference.output import WRITERS

@@ -19,7 +19,7 @@ from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.room import fits_every_worker
 from raytrain_app.reporting.events import Notice, Predicted
-from raytrain_app.runs.folder import finite
+from raytrain_app.run.folder import finite
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.spec import RunSpec

@@ -14,8 +14,8 @@ from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.data.cache import files
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.runs import leases, ownership
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run import leases, ownership
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.manifests import Manifest
 from raytrain_app.tools.operating.listing import find_runs, read_state

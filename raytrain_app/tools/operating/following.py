@@ -8,9 +8,9 @@ from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.reporting.stored_run import read_lines
-from raytrain_app.runs import attempts, status
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.status import CommandFiles
+from raytrain_app.run import attempts, status
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.status import CommandFiles
 from raytrain_app.storage.location import Location, storage_errors
 
 _POLL_SECONDS = 1

@@ -8,7 +8,7 @@ from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, printable
 from raytrain_app.reporting.amounts import duration, figure, size
 from raytrain_app.reporting.run_state import RunState
-from raytrain_app.runs import attempts, record
+from raytrain_app.run import attempts, record
 from raytrain_app.storage.location import Location, storage_errors
 
 _THREADS = 16

@@ -11,8 +11,8 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raytrain_app.errors import JobError
-from raytrain_app.runs import attempts, ownership
-from raytrain_app.runs.leases import holder_of
+from raytrain_app.run import attempts, ownership
+from raytrain_app.run.leases import holder_of
 from raytrain_app.storage.location import Location
 
 FORMAT = 1

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.reporting.events import Notice
-from raytrain_app.runs import attempts
-from raytrain_app.runs.folder import to_json
+from raytrain_app.run import attempts
+from raytrain_app.run.folder import to_json
 from raytrain_app.storage.location import Location, cause_of
 from raytrain_app.training.checkpoints.catalog import METRICS, UNFINISHED, Catalog, Checkpoint, CheckpointManifest
 from raytrain_app.training.checkpoints.tensors import TensorReader, write_tensors

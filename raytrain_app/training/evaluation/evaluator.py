@@ -14,7 +14,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.examples import JOINING_ROLES, Examples
 from raytrain_app.objectives.step import Tally
 from raytrain_app.parallel.mesh import on_rank_zero
-from raytrain_app.runs.folder import to_json
+from raytrain_app.run.folder import to_json
 from raytrain_app.training.evaluation.own_metrics import MetricError
 from raytrain_app.training.evaluation.replies import EvalReplies
 from raytrain_app.training.evaluation.scores import Generation

@@ -21,7 +21,7 @@ from raytrain_app.model.transforms.tuning.lora_config import as_plain_lora
 from raytrain_app.model.transforms.tuning.method import Adapter, ReadTensor, TunedWeights
 from raytrain_app.reporting.card import Subject, model_card
 from raytrain_app.reporting.export_scores import ExportScores
-from raytrain_app.runs.ownership import replacing_export
+from raytrain_app.run.ownership import replacing_export
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.companions import write_companions
 from raytrain_app.training.export.companions.json_files import write_json

@@ -20,9 +20,9 @@ from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.method import TunedWeights
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.export_scores import ExportScores
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.leases import Lease
-from raytrain_app.runs.replacement import refuse_if_being_replaced, refuse_if_needed
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.leases import Lease
+from raytrain_app.run.replacement import refuse_if_being_replaced, refuse_if_needed
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.checkpoints.catalog import Catalog, Checkpoint
 from raytrain_app.training.checkpoints.tensors import TensorReader

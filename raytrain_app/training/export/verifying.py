@@ -18,7 +18,7 @@ from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.card import model_card
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.export_scores import ExportScores
-from raytrain_app.runs.ownership import rewrite_card
+from raytrain_app.run.ownership import rewrite_card
 from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.export.files import Export, Written
 from raytrain_app.training.export.from_checkpoint import write_from_checkpoint

@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_app.config.schema.evaluation import EvalSection
 from raytrain_app.config.schema.job import Job
 from raytrain_app.reporting.stored_run import Line, speed
-from raytrain_app.runs.folder import finite
+from raytrain_app.run.folder import finite
 
 PATIENCE = 3  # non-finite steps in a row
 

@@ -7,7 +7,7 @@ from raytrain_app.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
 from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun
-from raytrain_app.runs.folder import finite
+from raytrain_app.run.folder import finite
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.metrics.history import History

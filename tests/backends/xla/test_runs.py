@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from raytrain_app import JobError
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from tests.support import reference
 from tests.support.cluster import cluster
 from tests.support.commands import needs, raytrain, write_job

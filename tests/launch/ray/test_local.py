@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from raytrain_app.runs.status import KILLED
+from raytrain_app.run.status import KILLED
 from raytrain_app.tools.operating.listing import list_runs
 from tests.support import reference
 from tests.support.commands import COMMAND, Marked, raytrain, wait_until, write_job

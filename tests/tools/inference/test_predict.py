@@ -17,7 +17,7 @@ from raytrain_app.config.schema.evaluation import SamplingSection
 from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.generation.workers import WorkersGenerator
 from raytrain_app.prepare.finished import FinishedRun
-from raytrain_app.runs.leases import Lease
+from raytrain_app.run.leases import Lease
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference.prediction import (
     check_output,

@@ -16,9 +16,9 @@ from raytrain_app.cli.main import app
 from raytrain_app.reporting import heartbeat
 from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.heartbeat import Heartbeat
-from raytrain_app.runs import status
-from raytrain_app.runs.folder import RunFolder
-from raytrain_app.runs.status import CommandFiles
+from raytrain_app.run import status
+from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.status import CommandFiles
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.operating.following import log_of
 from raytrain_app.tools.operating.listing import list_runs

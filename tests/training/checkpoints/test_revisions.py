@@ -3,7 +3,7 @@
 from raytrain_app import load_job
 from raytrain_app.config.schema.data import listed
 from raytrain_app.prepare.pinning import with_stored_choices
-from raytrain_app.runs.folder import Record
+from raytrain_app.run.folder import Record
 
 
 def job_with(train, eval_source):

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from raytrain_app import JobError, RunError, load_job, train
-from raytrain_app.runs.ownership import replacing_export
+from raytrain_app.run.ownership import replacing_export
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from raytrain_app.training.export.hub.repository import MANIFEST

@@ -11,7 +11,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from raytrain_app.backends import tasks
-from raytrain_app.runs import ownership
+from raytrain_app.run import ownership
 from raytrain_app.storage.location import Location, node_cache
 from raytrain_app.training.export import files, verifying
 from raytrain_app.training.export.from_checkpoint import export_checkpoint

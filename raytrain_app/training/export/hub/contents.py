@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain_app.model.load.files.folder import ADAPTER, matching, parse_json
 from raytrain_app.model.load.stage import STAGE_FILE
-from raytrain_app.runs.ownership import export_files
+from raytrain_app.run.ownership import export_files
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.export.companions.base_files import named_code
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
-from raytrain_app.runs import attempts, ownership, status
-from raytrain_app.runs import record as job_record
-from raytrain_app.runs.dependents import dependents_of
-from raytrain_app.runs.leases import holder_of
-from raytrain_app.runs.ownership import PENDING
+from raytrain_app.run import attempts, ownership, status
+from raytrain_app.run import record as job_record
+from raytrain_app.run.dependents import dependents_of
+from raytrain_app.run.leases import holder_of
+from raytrain_app.run.ownership import PENDING
 from raytrain_app.storage.location import Location
 
 _COMMITTED = "committed"  # is written before anything of the old run is deleted

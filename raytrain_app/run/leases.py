@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import TypeAdapter
 
-from raytrain_app.runs.status import SECONDS_BETWEEN_BEATS, Status
+from raytrain_app.run.status import SECONDS_BETWEEN_BEATS, Status
 from raytrain_app.storage.layout import TOKENS_FOLDER
 from raytrain_app.storage.location import Location
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from raytrain_app.runs import attempts
+from raytrain_app.run import attempts
 from raytrain_app.storage.location import Location
 from raytrain_app.storage.manifests import Entry, Manifest, entries_of
 from raytrain_app.storage.output_files import NotOursError, not_ours, own_entries

@@ -8,7 +8,7 @@ import pytest
 from raytrain_app import JobError, train
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter

@@ -9,9 +9,9 @@ from raytrain_app.data.formats.forms import TOKENISED
 from raytrain_app.data.preparation import Prepared, Preparer
 from raytrain_app.errors import JobError
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.runs.folder import Record, RunFolder
-from raytrain_app.runs.migrations.rules import trains_replies_as_served
-from raytrain_app.runs.migrations.token_files import EarlierCache
+from raytrain_app.run.folder import Record, RunFolder
+from raytrain_app.run.migrations.rules import trains_replies_as_served
+from raytrain_app.run.migrations.token_files import EarlierCache
 
 _WHY = "this release trains each reply after the prompt that a server builds, through the token at which it stops"
 

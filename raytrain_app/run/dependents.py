@@ -8,8 +8,8 @@ from contextlib import suppress
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.errors import JobError
-from raytrain_app.runs import record as job_record
-from raytrain_app.runs.ownership import PENDING
+from raytrain_app.run import record as job_record
+from raytrain_app.run.ownership import PENDING
 from raytrain_app.storage.location import Location
 
 FOLDER = ".dependents"  # in a run, with a file for each run in another storage that has started from it

@@ -11,8 +11,8 @@ import pytest
 from raytrain_app import JobError
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting.run_state import RunState
-from raytrain_app.runs.leases import Lease
-from raytrain_app.runs.status import CommandFiles, Status
+from raytrain_app.run.leases import Lease
+from raytrain_app.run.status import CommandFiles, Status
 from raytrain_app.storage.location import Location
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter, kept_steps
@@ -81,7 +81,7 @@ def test_a_kill_leaves_the_old_run_or_the_new_one(job_for):
     assert before.items() <= outputs(folder).items() and FinishedRun.open(str(folder)).job.model.lora
     assert (RunState.read(spec.folder.path).state, RunState.read(spec.folder.path).step) == ("running", 0)
 
-    on_ranks(1, Failing("cut short", "raytrain_app.runs.ownership.delete_exports"), spec)
+    on_ranks(1, Failing("cut short", "raytrain_app.run.ownership.delete_exports"), spec)
     run = train_on(1, job, "train.steps=3")
     assert "Resuming after step 1" in run.notices and kept_steps(folder) == [1, 3]
     assert not (folder / "adapter").exists() and not (folder / ".fresh").exists()

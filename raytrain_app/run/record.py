@@ -12,7 +12,7 @@ from raytrain_app.config.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, par
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import without_cluster_secrets
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.runs.migrations.job_file import from_format_1
+from raytrain_app.run.migrations.job_file import from_format_1
 from raytrain_app.storage.location import Location
 
 FILE = "job.yaml"

@@ -15,7 +15,7 @@ from raytrain_app.backends.tasks import run_evaluation
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.page.writing import write_report
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter, weights_of

@@ -12,9 +12,9 @@ from typing import Any, Literal
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError
-from raytrain_app.runs import attempts, dependents, identity, ownership, replacement
-from raytrain_app.runs import record as job_record
-from raytrain_app.runs.record import FORMAT, SPARE_FILE, Record, Unreadable, read_content
+from raytrain_app.run import attempts, dependents, identity, ownership, replacement
+from raytrain_app.run import record as job_record
+from raytrain_app.run.record import FORMAT, SPARE_FILE, Record, Unreadable, read_content
 from raytrain_app.storage import output_files
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.manifests import Manifest

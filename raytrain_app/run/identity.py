@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.train import optimizer_settings
-from raytrain_app.runs.migrations.job_file import compared_vision
+from raytrain_app.run.migrations.job_file import compared_vision
 
 _EXCLUDED_WHOLE = ("name", "storage", "parallel", "checkpoint", "eval", "sampling", "report", "profile", "cluster")
 # These are left out: layout, memory and reporting keys, file locations, and `epochs`, which `steps` is derived from.

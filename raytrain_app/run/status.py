@@ -19,7 +19,7 @@ from typing import Literal
 import psutil
 from pydantic import TypeAdapter
 
-from raytrain_app.runs import attempts
+from raytrain_app.run import attempts
 from raytrain_app.storage.location import Location
 
 State = Literal["running", "stopped", "failed", "finished"]

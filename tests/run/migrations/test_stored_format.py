@@ -3,7 +3,7 @@
 import hashlib
 
 from raytrain_app.model.load.files import find_files
-from raytrain_app.runs.folder import RunFolder
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location
 from tests.support.encoding import prepared
 
