@@ -24,7 +24,7 @@ def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
     if job.model.vision == "auto" and earlier.model.vision in ("auto", "none") and has_a_tower(job):
         job = job.derived(model={"vision": "none"})
     job = with_choices_of_workers(job, earlier)
-    job = with_first_defaults(job, record.first_format)
+    job = with_first_defaults(job, record.first_format, record.tokenisation)
     for key in ("train", "eval"):
         sources = list(listed(getattr(job.data, key)))
         earlier_sources = listed(getattr(earlier.data, key))

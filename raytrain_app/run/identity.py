@@ -14,7 +14,7 @@ _EXCLUDED: dict[str, Any] = {
     **dict.fromkeys(_EXCLUDED_WHOLE, True),
     "export": {"hub", "private"},
     "model": {"path", "revision", "init_from", "trust_remote_code"},
-    "data": {"train", "eval", "bad_rows", "image_root"},
+    "data": {"train", "eval", "bad_rows", "ignore", "image_root"},
     "train": {"epochs", "micro_tokens", "recompute", "share_prefixes", "compile"},
 }
 _RESOLVED_BY_WORKERS = ("train.precision", "model.lora.train_tokens")

@@ -20,8 +20,9 @@ SPARE_FILE = ".job.yaml"  # a second copy, so that a damaged job.yaml does not l
 FORMAT = 2
 ID_BYTES = 8
 # Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
-# the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens.
-TOKENISATION = 3
+# the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens. Since
+# 4, every value of a row is used or accounted for. `migrations/rules.py` has each rule.
+TOKENISATION = 4
 
 
 @dataclass(frozen=True)

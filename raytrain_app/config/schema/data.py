@@ -18,6 +18,7 @@ class RowReading(Section):
     prompt: Text | None = field(None, _TEMPLATE)
     completion: Text | None = field(None, _TEMPLATE)
     text: Text | None = field(None, _TEMPLATE)
+    text_pair: Text | None = field(None, _TEMPLATE)
     messages: Text | None = field(None, "the name of the column that holds the chat")
     system: str | None = field(None, 'text in quotes, "" for none, or null')
     references: Text | None = field(None, "the name of a column that holds a list of right answers")
@@ -26,6 +27,7 @@ class RowReading(Section):
     label: Text | None = field(None, _TEMPLATE)
     image: Text | None = field(None, "the name of the column that holds the image, or a list of images")
     image_root: Text | None = field(None, "the folder or URI in which the paths of images start")
+    ignore: list[Text] | None = field(None, "a list of the columns to leave unused, such as [reasoning]")
 
     def refuse_several_forms(self, key: str) -> None:
         half = "prompt" if self.prompt else "completion"  # these two keys make one form
@@ -71,7 +73,8 @@ class _DataSources(Section):
 
 class DataSection(RowReading, _DataSources):
     targets: Literal["replies", "last", "all"] = field("replies", "replies, last or all")
-    special_tokens: Literal["keep", "text"] = field("keep", "keep or text")
+    special_tokens: Literal["error", "keep", "text"] = field("error", "error, keep or text")
+    reasoning: Literal["auto", "inline", "drop"] = field("auto", "auto, inline or drop")
     chat_template: Text | None = field(None, "chatml, a Jinja file, or the template itself")
     chat_template_args: dict[str, JsonValue] = field({}, "a mapping such as {enable_thinking: false}")
     bad_rows: Literal["error", "skip"] = field("error", "error or skip")

@@ -13,6 +13,7 @@ from raytrain_app.data.examples import Tokens
 from raytrain_app.data.images.processor import ImageProcessor
 from raytrain_app.data.rows import BadRow
 from raytrain_app.errors import JobError
+from raytrain_app.run.record import TOKENISATION
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
@@ -68,6 +69,7 @@ class Vocabulary:
     pad_id: int | None = None  # as in the model's config
     labels: tuple[str, ...] = ()  # the names of the head's classes, if it has any
     images: ImageProcessor | None = None
+    tokenisation: int = TOKENISATION  # the rules that the run began under
     _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -168,6 +170,7 @@ class Vocabulary:
     def description(self) -> list[Any]:
         """Returns everything that determines how a text is tokenised, but not where the tokenizer's files are."""
         ids = [self.size, self.stop_ids, self.pad_id, self.labels, self.images and self.images.description()]
+        ids.append(self.tokenisation)
         tokenizer = self.tokenizer
         if tokenizer is None:
             return ids

@@ -132,9 +132,11 @@ class ModelSource:
         labels = tuple(self.kind.class_names(config))
         text = config.get_text_config()
         if not self.kind.reads_tokens:
-            return Vocabulary(None, 0, labels=labels, images=self.processor)
+            return Vocabulary(None, 0, labels=labels, images=self.processor, tokenisation=self.tokenisation)
         pad_id = getattr(text, "pad_token_id", None)
-        return Vocabulary(tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor)
+        return Vocabulary(
+            tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor, self.tokenisation
+        )
 
 
 @lru_cache

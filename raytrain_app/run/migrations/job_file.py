@@ -4,6 +4,7 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
+from raytrain_app.run.migrations.rules import accounts_for_columns
 
 _SIMPO_BETA = 0.1
 
@@ -34,8 +35,10 @@ def compared_vision(job: Job) -> str:
     return "none" if job.model.vision == "auto" else job.model.vision
 
 
-def with_first_defaults(job: Job, first_format: int) -> Job:
-    """Returns the job that continues a run, given the job file that began it and the format that it began in."""
+def with_first_defaults(job: Job, first_format: int, tokenisation: int) -> Job:
+    """Returns the job that continues a run, given the job file that began it and the rules that it began under."""
+    if not accounts_for_columns(tokenisation) and job.data.special_tokens == "error":
+        job = job.derived(data={"special_tokens": "keep"})
     if first_format > 1:
         return job
     if job.export.checkpoint == "auto":

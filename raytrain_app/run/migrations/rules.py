@@ -26,3 +26,8 @@ def lends_a_pad_token(tokenisation: int) -> bool:
 def inherits_from_the_earlier_stage(first_format: int) -> bool:
     """Tells whether `model.init_from` passes on its settings, and its adapter's own base."""
     return first_format >= 2
+
+
+def accounts_for_columns(tokenisation: int) -> bool:
+    """Tells whether an unread column can stop a job, and typed special tokens are an error by default."""
+    return tokenisation >= 4
