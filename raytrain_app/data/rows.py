@@ -1,14 +1,17 @@
 """The row that every reader yields, and the look-up of its columns by name."""
 
-from collections.abc import Mapping
+import copy
+import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 MAX_ROW_CHARACTERS = 64 << 20
 MAX_ROW_VALUES = 10_000_000
 MAX_DEPTH = 100
-MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-OPTIONAL_COLUMNS = ("labels", "tools", "functions", "system", "input", "context", "history", *MASKS)  # of known forms
+
+FieldPath = tuple[str | int, ...]  # a column, and then the fields and items that lead to a value inside it
 
 
 class BadRow(Exception):
@@ -66,6 +69,45 @@ def is_null(value: Any) -> bool:
     return value is None or value != value  # NaN, which is how pandas writes an empty cell
 
 
+class Columns(dict[str, Any]):
+    """A row's columns, which record what is read of them. Iterating over them does not count as reading."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        super().__init__(columns)
+        self.read: set[FieldPath] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        self.read.add((name,))
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
+    def at(self, path: FieldPath) -> Any:
+        """Returns a value without recording it."""
+        return reduce(operator.getitem, path[1:], peek(self, str(path[0])))
+
+    @staticmethod
+    def unread(columns: Mapping[str, Any], without: Iterable[str] = ()) -> "Columns":
+        """Returns a copy of which nothing is read yet. It keeps whatever a subclass has attached to the row."""
+        fresh = copy.copy(columns) if isinstance(columns, Columns) else Columns(columns)
+        fresh.read = set()
+        for name in without:
+            del fresh[name]
+        return fresh
+
+
+def peek(columns: Mapping[str, Any], name: str) -> Any:
+    """Returns a cell that is only looked at, as when a row's form is detected, and so does not count as read."""
+    return dict.__getitem__(columns, name) if isinstance(columns, Columns) else columns[name]
+
+
+def record_read(columns: Mapping[str, Any], path: FieldPath) -> None:
+    if isinstance(columns, Columns):
+        columns.read.add(path)
+
+
 class Cells:
     """Looks up a row's cells by lower-case name, however the row spells it. An absent or empty cell is None."""
 
@@ -74,7 +116,26 @@ class Cells:
         self.names = set(map(folded, columns))
 
     def __getitem__(self, name: str) -> Any:
+        """Returns a cell that is used."""
         if name not in self.names:
             return None
-        value = self.columns[find_column(self.columns, name) or name]
-        return None if is_null(value) or value == "" else value
+        return _filled(self.columns[self._spelled(name)])
+
+    def peek(self, name: str) -> Any:
+        if name not in self.names:
+            return None
+        return _filled(peek(self.columns, self._spelled(name)))
+
+    def has(self, name: str) -> bool:
+        return self.peek(name) is not None
+
+    def first(self, names: Iterable[str]) -> Any:
+        """Returns the first of these cells that is filled, and uses only that one."""
+        return next((self[name] for name in names if self.has(name)), None)
+
+    def _spelled(self, name: str) -> str:
+        return find_column(self.columns, name) or name
+
+
+def _filled(value: Any) -> Any:
+    return None if is_null(value) or value == "" else value

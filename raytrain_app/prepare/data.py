@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from transformers import PretrainedConfig
 
-from raytrain_app.config.schema.data import DataSection, Sources
+from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
+from raytrain_app.data.formats.accounting import Accounting
 from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
+from raytrain_app.data.rows import folded
 from raytrain_app.data.tokenize.chunks import ChunkEncoder
 from raytrain_app.data.tokenize.encoder import Lengths
 from raytrain_app.data.tokenize.stats import DataStats
@@ -28,6 +30,7 @@ from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
+from raytrain_app.run.migrations.rules import accounts_for_columns
 from raytrain_app.storage.location import Location
 from raytrain_app.training.optim.schedule import warmup_note
 
@@ -99,6 +102,8 @@ def prepare_inputs(
             for line in data_warnings(prepared[name].stats):
                 report(Notice(f"  {line}"))
     stats = DataStats.total(part.stats for part in prepared.values())
+    if training:
+        _name_needless_ignores(data, stats, report)
     stop_ids = tuple(sorted(_stop_ids(stats, vocabulary, report)))
     resolved: dict[str, Any] = {name: part.sources for name, part in prepared.items()}
     resolved |= {key: getattr(chunks.lengths, key) for key in chunks.encoder.length_keys}
@@ -109,6 +114,15 @@ def prepare_inputs(
         if note:
             report(Notice(note))
     return inputs
+
+
+def _name_needless_ignores(data: DataSection, stats: DataStats, report: Report) -> None:
+    readings = (data, *listed(data.train), *listed(data.eval))
+    ignored = dict.fromkeys(name for reading in readings for name in reading.ignore or ())
+    found = set(map(folded, stats.unused))
+    absent = [name for name in ignored if folded(name) not in found]
+    if absent:
+        report(Notice(f"data.ignore lists {', '.join(absent)}, but no row leaves such a column unread."))
 
 
 def progress_reporter(report: Report) -> Callable[[str, float, int], None]:
@@ -176,7 +190,12 @@ def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Itera
 def chunk_encoder(job: Job, config: PretrainedConfig, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
     encoder = kind_of(config).rows(job.data, vocabulary, today)
-    return ChunkEncoder(encoder, lengths, objective_for(job).encode_row)
+    accounting = Accounting(
+        stops=accounts_for_columns(vocabulary.tokenisation),
+        classifies=job.objective_settings.rows == "classes",
+        leaves_out_images=job.model.vision == "none",
+    )
+    return ChunkEncoder(encoder, lengths, objective_for(job).encode_row, accounting)
 
 
 def length_limits(data: DataSection, config: PretrainedConfig) -> Lengths:

@@ -7,7 +7,7 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
@@ -64,7 +64,8 @@ def rows_of(job: Job) -> RowsOf:
             return
         data, forms = open_data(job.data, key, sources, job.objective_settings.wanted_columns(job.data))
         for rows, source_forms in zip(data.rows_by_source(), forms, strict=True):
-            yield from ((row, source_forms) for row in rows)
+            for row in rows:
+                yield replace(row, columns=source_forms.to_read(row.columns)), source_forms
 
     return read
 

@@ -51,6 +51,8 @@ def totals(examples: Examples, prepared: Prepared | None) -> str:
 def data_warnings(stats: DataStats) -> Iterator[str]:
     """Yields a line for whatever data was dropped, truncated or guessed at."""
     yield from stats.notes
+    if stats.unused:
+        yield f"unused columns: {', '.join(f'{name:.60}' for name in stats.unused)}"
     overlong = {"dropped": stats.dropped, "truncated": stats.truncated}
     cut = [f"{counted(count, 'overlong row')} {how}" for how, count in overlong.items() if count]
     if cut:
@@ -122,6 +124,7 @@ def _described(
         **{name: getattr(stats, name) for name in _COUNTS},
         "forms": stats.forms,
         "findings": stats.warnings,
+        "unused": stats.unused,
         "longest": longest,
         "histogram": [{"from": low, "to": low + width - 1, "examples": count} for low, count in bins],
         "samples": [_sample(each, at, tokenizer, classes) for at, group in enumerate(groups, 1) for each in group],

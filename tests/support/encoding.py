@@ -5,11 +5,15 @@ from functools import cache
 from itertools import groupby
 
 from raytrain_app.config.schema.data import DataSection
+from raytrain_app.data.examples import Origin, record_batch
+from raytrain_app.data.formats.accounting import Accounting
 from raytrain_app.data.preparation import Preparer
-from raytrain_app.data.tokenize.chunks import ChunkEncoder
+from raytrain_app.data.rows import Row
+from raytrain_app.data.tokenize.chunks import Chunk, ChunkEncoder
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import Lengths
 from raytrain_app.data.tokenize.encoder_decoder import EncoderDecoderRows
+from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.storage.location import Location
 from tests.support.models import tiny_tokenizer
@@ -51,3 +55,11 @@ def prepared(path, tokenizer=None, *, limits=(100, 100), pair=False, storage=Non
 
 def everything(examples):
     return examples.take(range(len(examples)))
+
+
+def accounted(encoder, encode_row, row, accounting=None):
+    """A row's examples as plain values, and the statistics of reading it."""
+    chunks = ChunkEncoder(encoder, Lengths(4096, 4096), encode_row, accounting or Accounting())
+    stats = DataStats()
+    ((examples, _),) = chunks.examples_by_row(Chunk([Row("rows.jsonl, line 1", row, 1)], encoder.forms), stats)
+    return record_batch(examples, [Origin(0, False, 0)] * len(examples)).to_pylist(), stats

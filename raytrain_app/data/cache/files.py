@@ -51,6 +51,7 @@ def cache_file(storage: Location, content: object, chunks: ChunkEncoder) -> Loca
         "statistics": [field.name for field in fields(DataStats)],
         "encoder": _qualified_name(type(encoder)),
         "row_function": _qualified_name(chunks.encode_row),
+        "accounting": chunks.accounting and asdict(chunks.accounting),
         "content": content,
         "settings": encoder.data.model_dump(exclude=_KEYS_LEFT_OUT),
         "template": encoder.renderer.template.source if encoder.renderer else None,

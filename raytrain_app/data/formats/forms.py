@@ -1,17 +1,21 @@
 """Detects a row's form (chat, prompt and completion, text or tokens) and reads its content."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import cycle
-from typing import Any
+from itertools import cycle, product
+from typing import Any, Self
 
 from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
-from raytrain_app.data.formats.misfits import PAIRS, is_marked_bad, refuse_preferences, unused_columns
+from raytrain_app.data.formats.meanings import INPUTS, MASKS, PAIRS, SYSTEMS, TOOLS
+from raytrain_app.data.formats.misfits import is_marked_bad, refuse_preferences
 from raytrain_app.data.formats.templates import MissingColumn, Template, as_text, field_of
-from raytrain_app.data.rows import MASKS, BadRow, Cells
+from raytrain_app.data.rows import BadRow, Cells, Columns, find_column, folded, record_read
+from raytrain_app.errors import JobError
+from raytrain_app.run.migrations.rules import reads_context_beside_any_prompt
 
 # The names of the forms. A run's record stores them.
 PROMPT_COMPLETION = "prompt and completion"
@@ -21,7 +25,6 @@ TOKENISED = "tokenised"
 _QUERY = "query and response"
 _SEGMENTS = "segments"
 
-CHATS = ("messages", "conversations", "conversation")
 # The columns that identify each form. The first match wins.
 _KNOWN = {
     ("input_ids",): TOKENISED,
@@ -34,6 +37,8 @@ _KNOWN = {
     ("text",): TEXT,
     ("query", "response"): _QUERY,
     ("segments",): _SEGMENTS,
+    ("instruction", "completion"): ALPACA,
+    ("question", "completion"): _QUERY,
 }
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*', re.DOTALL)
 
@@ -98,6 +103,41 @@ class Forms:
         self.chosen = self._template("chosen")
         self.rejected = self._template("rejected")
         self.label = self._template("label")
+        self.image_column = (self.data.image or "").strip("{ }")
+        self.reads_all_context = True  # see `reads_context_beside_any_prompt`
+        self._ignored = set(map(folded, self.data.ignore or ()))
+        self._named = self._named_columns()
+        for name, named_by in self._named.items():
+            if name in self._ignored:
+                raise JobError(f"{self.key_of('ignore')}: {named_by} reads the column {name}; take it out of one.")
+
+    def key_of(self, name: str) -> str:
+        """Returns the key, of the source or of the `data` section, that sets `name` for these rows."""
+        return self._keys[name]
+
+    def under(self, tokenisation: int) -> Self:
+        """Returns the forms as a run reads them that began under these rules."""
+        forms = copy.copy(self)
+        forms.reads_all_context = reads_context_beside_any_prompt(tokenisation)
+        return forms
+
+    def ignores(self, name: str) -> bool:
+        return folded(name) in self._ignored
+
+    def to_read(self, columns: Mapping[str, Any]) -> Columns:
+        """Returns the row without its ignored columns, ready to record what is read."""
+        return Columns.unread(columns, filter(self.ignores, columns) if self._ignored else ())
+
+    def _named_columns(self) -> dict[str, str]:
+        """Returns the columns that the job's keys name, in lower case, each with such a key."""
+        named = {}
+        for name in ("prompt", "completion", "text", "text_pair", "chosen", "rejected", "label"):
+            if getattr(self.data, name):
+                named |= dict.fromkeys(map(folded, self._template(name).fields), self._keys[name])
+        for name in ("messages", "references", "image"):
+            if getattr(self.data, name):
+                named[folded(getattr(self.data, name).strip("{ }"))] = self._keys[name]
+        return named
 
     def _template(self, name: str) -> Template:
         """Returns the job's template for a key, or else a template that reads the column of that name."""
@@ -145,12 +185,6 @@ class Forms:
         """Tells whether the row is an answer to avoid. A template may use such a column for anything, though."""
         return not (self.data.prompt or self.data.completion or self.data.text) and is_marked_bad(Cells(columns))
 
-    def warnings(self, form: str, columns: Mapping[str, Any]) -> set[str]:
-        """Describes the columns that suggest another kind of data, unless the job has said what to read."""
-        if self.has_column_templates or form == TOKENISED:
-            return set()
-        return set(unused_columns(Cells(columns), is_text=form == TEXT))
-
     def references(self, columns: Mapping[str, Any]) -> list[str] | None:
         """Returns the texts in the `references` column, or None if the job names none."""
         if not self.data.references:
@@ -176,12 +210,14 @@ class Forms:
             return "messages", self.chat_of(cells, data.messages, turns)
         prompt = self.prompt.fill(columns)
         completion = self._completion.fill(columns)
-        return PROMPT_COMPLETION, PromptCompletion(prompt, completion, self.system, cells["chat_template_kwargs"])
+        if not self.reads_all_context:
+            return PROMPT_COMPLETION, PromptCompletion(prompt, completion, self.system, cells["chat_template_kwargs"])
+        return PROMPT_COMPLETION, self._turns(cells, [prompt, completion])
 
     def _detected(self, cells: Cells) -> tuple[str, Content]:
         present = [names for names in _KNOWN if cells.names.issuperset(names)]
         # A table that mixes forms leaves the other forms' cells empty.
-        filled = [names for names in present if any(cells[name] is not None for name in names)]
+        filled = [names for names in present if any(map(cells.has, names))]
         names = next(iter(filled or present), None)
         form = _KNOWN[names] if names else None
         content = self._known(form, names, cells) if form and names else None
@@ -195,19 +231,19 @@ class Forms:
         return form, content
 
     def _known(self, form: str, names: tuple[str, ...], cells: Cells) -> Content:
+        if form == _SEGMENTS:
+            return _segments(cells)
         first = cells[names[0]]
         last = cells[names[-1]]
         if form == TOKENISED:
-            masks = {name: unpacked(name, cells[name]) for name in MASKS if cells[name] is not None}
+            masks = {name: unpacked(name, cells[name]) for name in MASKS if cells.has(name)}
             return TokenisedRow(unpacked("input_ids", first), unpacked("labels", cells["labels"]), masks)
         if form == TEXT:
-            half = [name for name in ("prompt", "completion", "instruction") if cells[name] is not None]
+            half = [name for name in ("prompt", "completion", "instruction") if cells.has(name)]
             if half:
                 refuse_preferences(cells)
                 raise BadRow(f"the row has {half[0]} beside text; say what to train on with data.text or data.prompt.")
             return self.text.fill(cells.columns)
-        if form == _SEGMENTS:
-            return _segments(unpacked("segments", first))
         if form in (ALPACA, _QUERY):
             return self._with_history(cells, names, instruction_of(cells, names[0]), as_text(names[1], last))
         if form != PROMPT_COMPLETION:
@@ -215,7 +251,8 @@ class Forms:
         if are_messages(first):
             reply = unpacked("completion", last) if are_messages(last) else [{"role": "assistant", "content": last}]
             return self.chat_of(cells, "prompt", as_context(unpacked("prompt", first)) + reply)
-        return self._turns(cells, [self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
+        history = self.history_of(cells) if self.reads_all_context else []
+        return self._turns(cells, [*history, self.prompt.fill(cells.columns), self._completion.fill(cells.columns)])
 
     def _with_history(self, cells: Cells, names: tuple[str, ...], prompt: str, reply: str) -> Content:
         if not prompt or not reply.strip():
@@ -231,17 +268,39 @@ class Forms:
 
     def _turns(self, cells: Cells, texts: list[str]) -> Content:
         """Reads alternating user and assistant texts. A single exchange without tools needs no chat template."""
-        if len(texts) == 2 and not unpacked("tools", cells["tools"]):
+        if len(texts) == 2 and not self.tools_of(cells):
             return PromptCompletion(texts[0], texts[1], self.system_of(cells), cells["chat_template_kwargs"])
         return self.chat_of(cells, "the row", as_turns(texts))
 
-    def chat_of(self, cells: Cells, name: str, turns: Any) -> Chat:
-        chat = read_chat(name, turns, cells["tools"] or cells["functions"], cells["chat_template_kwargs"])
+    def chat_of(self, cells: Cells, name: str, turns: Any, tools: Any = None) -> Chat:
+        chat = read_chat(name, turns, tools or self.tools_of(cells, is_chat=True), cells["chat_template_kwargs"])
+        return self.with_system(cells, chat)
+
+    def with_system(self, cells: Cells, chat: Chat) -> Chat:
+        """Gives the chat the row's system prompt or the job's, unless it has its own."""
+        if chat.messages[0]["role"] in ("system", "developer"):
+            return chat
         return chat.with_system(self.system_of(cells))
 
+    def tools_of(self, cells: Cells, is_chat: bool = False) -> Any:
+        """Returns the row's tools, or None. Beside templates, a column of other text is not taken for tools."""
+        if not self.reads_all_context:
+            return cells.first(TOOLS) if is_chat else unpacked("tools", cells["tools"])
+        for name in self._not_named(TOOLS):
+            value = cells.peek(name)
+            is_other_text = isinstance(value, str) and value.lstrip()[:1] not in ("[", "{")
+            if value and not (is_other_text and self.data.prompt):
+                return unpacked(name, cells[name])
+        return None
+
     def system_of(self, cells: Cells) -> str | None:
-        own = as_text("system", cells["system"])
+        names = self._not_named(SYSTEMS) if self.reads_all_context else ["system"]
+        own = as_text("system", cells.first(names))
         return own if own.strip() else self.system
+
+    def _not_named(self, names: tuple[str, ...]) -> list[str]:
+        """Leaves out the columns that a template uses, which have no other meaning then."""
+        return [name for name in names if name not in self._named]
 
 
 def _is_an_exchange(item: object) -> bool:
@@ -252,7 +311,7 @@ def instruction_of(cells: Cells, name: str) -> str:
     """Returns the text of a prompt's column. Alpaca's instruction is followed by the row's input."""
     parts = [name]
     if name == "instruction":
-        parts += ["input", "context"]
+        parts += INPUTS
     given = [as_text(part, cells[part]) for part in parts]
     return "\n\n".join(filter(str.strip, given))
 
@@ -272,11 +331,18 @@ def as_context(turns: list[Any]) -> list[Any]:
     return [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in turns]
 
 
-def _segments(given: Any) -> Segments:
+def _segments(cells: Cells) -> Segments:
     """Reads Axolotl's template-free format."""
+    given = unpacked("segments", cells.peek("segments"))
     items = given if isinstance(given, list) else []
     if not items or not all(map(_is_a_segment, items)):
         raise BadRow('segments is not a list of objects; write [{"text": "...", "label": true}, ...].')
+    column = find_column(cells.columns, "segments") or "segments"
+    if isinstance(cells.peek("segments"), str):
+        record_read(cells.columns, (column,))
+    else:
+        for index, field in product(range(len(items)), ("text", "label")):
+            record_read(cells.columns, (column, index, field))
     return Segments([(item["text"], bool(item["label"])) for item in items])
 
 

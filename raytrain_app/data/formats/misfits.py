@@ -1,25 +1,23 @@
-"""Recognises rows that were made for preference tuning or classification, which supervised tuning would misread."""
-
-from collections.abc import Iterator
+"""Recognises rows that were made for preference tuning, which supervised tuning would misread."""
 
 from raytrain_app.config.schema.objective import objectives_for
+from raytrain_app.data.formats.meanings import GOOD_OR_BAD, PAIRS
 from raytrain_app.data.rows import Cells, UnfitJob
 from raytrain_app.errors import either
-
-LABEL_COLUMNS = ("label", "kto_tag")  # these say whether an unpaired reply is good
-PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_ids", "rejected_ids"))
-_REJECTED = ("rejected", "rejected_response", "rejected_messages")
 
 
 def is_marked_bad(cells: Cells) -> bool:
     """Tells whether a row with an answer is marked false, as KTO data marks an answer to avoid."""
-    return "text" not in cells.names and any(_as_boolean(cells[name]) is False for name in LABEL_COLUMNS)
+    if "text" in cells.names:
+        return False
+    booleans = [name for name in GOOD_OR_BAD if _as_boolean(cells.peek(name)) is not None]
+    return any(_as_boolean(cells[name]) is False for name in booleans)
 
 
 def refuse_preferences(cells: Cells) -> None:
     for better, worse in PAIRS:
-        if cells[better] is not None and cells[worse] is not None:
-            reply = cells[better]
+        if cells.has(better) and cells.has(worse):
+            reply = cells.peek(better)
             is_chat = isinstance(reply, list) and len(reply) > 1
             how = f"data.messages: {better}" if is_chat else f'data.prompt, and data.completion: "{{{better}}}"'
             if isinstance(reply, dict | list) and not is_chat:
@@ -29,20 +27,6 @@ def refuse_preferences(cells: Cells) -> None:
                 f"answer; set objective to {either(objectives_for('pairs'))}, or to train on the better answers alone, "
                 f"set {how}."
             )
-
-
-def unused_columns(cells: Cells, is_text: bool) -> Iterator[str]:
-    """Yields a description of each column that the row's author probably meant to be trained on."""
-    if cells["label"] is not None and (is_text or _as_boolean(cells["label"]) is None):
-        warning = "a label, as in classification data, which is not trained on"
-        if is_text:
-            warning += (
-                '; to teach the label, set objective: classify, or data.prompt: "{text}" and data.completion: "{label}"'
-            )
-        yield warning
-    for name in _REJECTED:
-        if cells[name] is not None:
-            yield f"a {name} column, as in preference data, which is not trained on"
 
 
 def _as_boolean(value: object) -> bool | None:

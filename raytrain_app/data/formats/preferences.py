@@ -12,7 +12,6 @@ from raytrain_app.data.chat.reading import unpacked, without_last_reply
 from raytrain_app.data.examples import Role
 from raytrain_app.data.formats.forms import (
     ALPACA,
-    CHATS,
     PROMPT_COMPLETION,
     TEXT,
     TOKENISED,
@@ -26,16 +25,14 @@ from raytrain_app.data.formats.forms import (
     column_names,
     instruction_of,
 )
-from raytrain_app.data.formats.misfits import LABEL_COLUMNS, PAIRS
-from raytrain_app.data.formats.templates import Template, as_text, field_of
+from raytrain_app.data.formats.meanings import CHATS, GOOD_OR_BAD, PAIRS, PROMPTS, REJECTED_AFTER_CHAT
+from raytrain_app.data.formats.templates import Template, as_text, field_of, has_fields
 from raytrain_app.data.rows import BadRow, Cells, UnfitJob, folded, is_null
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
 from raytrain_app.errors import either
 
 Side = str | list[Any]  # a prompt or a reply, as text or as messages
 
-_PROMPTS = ("prompt", *CHATS, "instruction", "query", "question", "input")
-_SWIFT = ("rejected_response", "rejected_messages")  # ms-swift's chosen reply ends the row's messages
 _GOOD = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -78,12 +75,12 @@ def encode_replies(
 def is_a_pair(forms: Forms, cells: Cells) -> bool:
     if forms.data.chosen or forms.data.rejected:
         return forms.chosen.fits(cells.columns) and forms.rejected.fits(cells.columns)
-    return any(cells[worse] is not None for _, worse in PAIRS) or any(cells[name] is not None for name in _SWIFT)
+    return any(cells.has(worse) for _, worse in PAIRS) or any(cells.has(name) for name in REJECTED_AFTER_CHAT)
 
 
 def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
     """Returns the name of the row's form, and the prompt with each of its replies, the chosen one first."""
-    if cells["prompt_ids"] is not None and not (forms.data.chosen or forms.data.rejected):
+    if cells.has("prompt_ids") and not (forms.data.chosen or forms.data.rejected):
         return TOKENISED, [_tokenised(cells, name) for name in ("chosen_ids", "rejected_ids")]
     chosen, rejected = _replies(forms, cells)
     if isinstance(chosen, list) and isinstance(rejected, list) and _begins_with_a_prompt(chosen):
@@ -105,7 +102,7 @@ def read_pair(forms: Forms, cells: Cells) -> tuple[str, list[Content]]:
 
 def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
     """Reads a row with one reply. In a whole chat, that is the last, and the earlier ones are its prompt."""
-    if cells["prompt_ids"] is not None:
+    if cells.has("prompt_ids"):
         return TOKENISED, _tokenised(cells, "completion_ids")
     form, content = forms.read(cells.columns)
     if isinstance(content, Chat) and form != PROMPT_COMPLETION and content.trained_turns:
@@ -118,7 +115,7 @@ def read_reply(forms: Forms, cells: Cells) -> tuple[str, Content]:
 
 
 def _is_good(forms: Forms, cells: Cells) -> bool:
-    name = next((each for each in LABEL_COLUMNS if each in cells.names), None)
+    name = next((each for each in GOOD_OR_BAD if each in cells.names), None)
     if forms.data.label:
         name = forms.label.key
     if name is None:
@@ -135,12 +132,14 @@ def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
     if forms.data.chosen or forms.data.rejected:
         return _filled(forms.chosen, cells), _filled(forms.rejected, cells)
     present = [pair for pair in PAIRS if cells.names.issuperset(pair)]
+    if any(map(cells.has, REJECTED_AFTER_CHAT)) and _ends_with_a_reply(unpacked("messages", cells.peek("messages"))):
+        present = [pair for pair in present if pair[1] not in REJECTED_AFTER_CHAT]
     if present:
-        filled = (pair for pair in present if cells[pair[0]] is not None)
+        filled = (pair for pair in present if cells.has(pair[0]))
         better, worse = next(filled, present[0])
         return _side(better, cells[better]), _side(worse, cells[worse])
-    name = next((name for name in _SWIFT if cells[name] is not None), None)
-    if name is None or cells["messages"] is None:
+    name = next((name for name in REJECTED_AFTER_CHAT if cells.has(name)), None)
+    if name is None or not cells.has("messages"):
         advice = 'name their columns as data.chosen: "{better}" and data.rejected: "{worse}"'
         raise _wrong_kind(forms, cells, f"a chosen and a rejected reply; {advice}")
     chosen = _side("messages", unpacked("messages", cells["messages"]))
@@ -150,19 +149,23 @@ def _replies(forms: Forms, cells: Cells) -> tuple[Side, Side]:
     return chosen, without_last_reply(_as_messages(chosen, "user")) + _as_messages(rejected, "assistant")
 
 
+def _ends_with_a_reply(messages: Any) -> bool:
+    return isinstance(messages, list) and len(without_last_reply(messages)) < len(messages)
+
+
 def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
     if forms.data.prompt:
         return PROMPT_COMPLETION, _filled(forms.prompt, cells)
     column = forms.data.messages
     if column:
         return "messages", _side(column, unpacked(column, field_of("data.messages", cells.columns, column)))
-    present = [name for name in _PROMPTS if name in cells.names]
+    present = [name for name in PROMPTS if name in cells.names]
     if not present:
         return PROMPT_COMPLETION, None
-    name = next((name for name in present if cells[name] is not None), present[0])
+    name = next((name for name in present if cells.has(name)), present[0])
     if name == "input" and "preferred_output" in cells.names:  # OpenAI's has the messages and the tools
-        return "messages", _side("input.messages", field_of("the row", _openai_input(cells), "messages"))
-    if name in CHATS or are_messages(cells[name]):
+        return "messages", _side("input.messages", _openai_input(cells, "messages"))
+    if name in CHATS or are_messages(cells.peek(name)):
         return "messages", _side(name, unpacked(name, cells[name]))
     texts = [*forms.history_of(cells), _side(name, instruction_of(cells, name))]
     form = ALPACA if name == "instruction" else PROMPT_COMPLETION
@@ -170,19 +173,20 @@ def _prompt(forms: Forms, cells: Cells) -> tuple[str, Side | None]:
 
 
 def _joined(forms: Forms, cells: Cells, prompt: Side, reply: Side) -> Content:
-    if "preferred_output" in cells.names:
-        tools = _openai_input(cells).get("tools")
-        if tools:
-            cells = Cells({**cells.columns, "tools": tools})
-    if isinstance(prompt, str) and isinstance(reply, str) and not unpacked("tools", cells["tools"]):
+    tools = _openai_input(cells, "tools") if "preferred_output" in cells.names else None
+    if isinstance(prompt, str) and isinstance(reply, str) and not (tools or forms.tools_of(cells)):
         return PromptCompletion(prompt, reply, forms.system_of(cells), cells["chat_template_kwargs"])
     turns = as_context(_as_messages(prompt, "user")) + _as_messages(reply, "assistant")
-    return forms.chat_of(cells, "the pair", turns)
+    return forms.chat_of(cells, "the pair", turns, tools)
 
 
-def _openai_input(cells: Cells) -> dict[str, Any]:
+def _openai_input(cells: Cells, field: str) -> Any:
+    """Returns the messages or the tools in OpenAI's `input`, which may also be just the messages."""
+    if isinstance(cells.peek("input"), dict):
+        path = f"input.{field}"
+        return unpacked(path, field_of("the row", cells.columns, path)) if has_fields(cells.columns, [path]) else None
     given = unpacked("input", cells["input"])
-    return given if isinstance(given, dict) else {"messages": given}
+    return (given if isinstance(given, dict) else {"messages": given}).get(field)
 
 
 def _filled(template: Template, cells: Cells) -> Side:
@@ -221,7 +225,7 @@ def _wrong_kind(forms: Forms, cells: Cells, needed: str) -> UnfitJob:
     """Says what kind of data the row is, and which objectives read that."""
     if is_a_pair(forms, cells):
         kind = f"a preference pair, which is for {either(objectives_for('pairs'))}"
-    elif any(folded(str(cells[name])) in _GOOD for name in LABEL_COLUMNS):
+    elif any(folded(str(cells.peek(name))) in _GOOD for name in GOOD_OR_BAD):
         kind = f"one labelled reply, which is for {either(objectives_for('unpaired_preferences'))}"
     else:
         try:

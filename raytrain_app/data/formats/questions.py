@@ -1,14 +1,13 @@
 """Reads a row as a question for the model: as training would read it, but with no answer needed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked, without_last_reply
 from raytrain_app.data.formats.forms import (
     ALPACA,
-    CHATS,
     PROMPT_COMPLETION,
     TEXT,
     TOKENISED,
@@ -22,12 +21,13 @@ from raytrain_app.data.formats.forms import (
     forms_by_source,
     instruction_of,
 )
+from raytrain_app.data.formats.meanings import CHATS
 from raytrain_app.data.formats.preferences import is_a_pair, read_pair
 from raytrain_app.data.formats.templates import as_text, field_of, has_fields
 from raytrain_app.data.rows import BadRow, Cells
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
 
-_ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text")
+_ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text", "question")
 
 
 class Questions(Forms):
@@ -49,6 +49,11 @@ class Questions(Forms):
         templates = [forms.settings for forms in self._with_templates]
         return ["questions", self._usual_form, self.system, super().settings, *templates]
 
+    def under(self, tokenisation: int) -> Self:
+        questions = super().under(tokenisation)
+        questions._with_templates = [forms.under(tokenisation) for forms in self._with_templates]
+        return questions
+
     def wanted_columns(self) -> list[tuple[str, ...]]:
         in_templates = [names for names in map(_columns_of, self._with_templates) if names]
         return in_templates + [(name,) for name in _ASKING]
@@ -58,10 +63,10 @@ class Questions(Forms):
         return isinstance(value, dict) and any(has_fields(value, names) for names in self.wanted_columns())
 
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
-        cells = Cells(columns)
         for forms in self._with_templates:
             if has_fields(columns, _columns_of(forms)):
-                return self._read_with_templates(forms, cells)
+                return self._read_with_templates(forms, Cells(forms.to_read(columns)))
+        cells = Cells(self._first.to_read(columns))
         if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
             form, (chosen, _) = read_pair(self, cells)
             return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
@@ -76,15 +81,15 @@ class Questions(Forms):
         if name == "input_ids":
             return TOKENISED, TokenisedRow(unpacked(name, cells[name]), unpacked("labels", cells["labels"]), {})
         if name in CHATS or are_messages(cells[name]):
-            return "messages", self._asking(cells, name, cells[name], self.system_of(cells))
+            return "messages", _asking(self, cells, name, cells[name])
         if name == "text":
             return self.read_text(as_text(name, cells[name]))
         prompt = instruction_of(cells, name) if name == "instruction" else as_text(name, cells[name])
         form = ALPACA if name == "instruction" else PROMPT_COMPLETION
-        history = [] if name == "prompt" else self.history_of(cells)
-        if not history and not unpacked("tools", cells["tools"]):
+        history = self.history_of(cells) if name != "prompt" or self.reads_all_context else []
+        if not history and not self.tools_of(cells):
             return form, PromptCompletion(prompt, "", self.system_of(cells), cells["chat_template_kwargs"])
-        return form, self._asking(cells, "the row", as_turns([*history, prompt]), self.system_of(cells))
+        return form, _asking(self, cells, "the row", as_turns([*history, prompt]))
 
     def read_text(self, text: str) -> tuple[str, Content]:
         """Reads a bare text, which fills the run's template if the run has just one, with just one column."""
@@ -110,19 +115,15 @@ class Questions(Forms):
     def _read_with_templates(self, forms: Forms, cells: Cells) -> tuple[str, Content]:
         column = forms.data.messages
         if column:
-            own = cells["system"] if as_text("system", cells["system"]).strip() else None
             turns = field_of("data.messages", cells.columns, column)
-            return "messages", self._asking(cells, column, turns, own or forms.system)
+            return "messages", _asking(forms, cells, column, turns)
         if forms.data.text:
             return TEXT, forms.text.fill(cells.columns, may_be_blank=True)
         prompt = forms.prompt.fill(cells.columns, may_be_blank=True)
-        return PROMPT_COMPLETION, PromptCompletion(prompt, "", forms.system, cells["chat_template_kwargs"])
-
-    def _asking(self, cells: Cells, name: str, turns: Any, system: str | None) -> Content:
-        turns = without_last_reply(unpacked(name, turns))
-        tools = cells["tools"] or cells["functions"]
-        arguments = cells["chat_template_kwargs"]
-        return read_chat(name, turns, tools, arguments, may_be_blank=True).with_system(system)
+        if forms.reads_all_context and forms.tools_of(cells):
+            return PROMPT_COMPLETION, _asking(forms, cells, "the row", as_turns([prompt]))
+        system = forms.system_of(cells) if forms.reads_all_context else forms.system
+        return PROMPT_COMPLETION, PromptCompletion(prompt, "", system, cells["chat_template_kwargs"])
 
 
 def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
@@ -135,3 +136,9 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
 def _columns_of(forms: Forms) -> tuple[str, ...]:
     template = forms.text if forms.data.text else forms.prompt
     return (forms.data.messages,) if forms.data.messages else tuple(template.fields)
+
+
+def _asking(forms: Forms, cells: Cells, name: str, turns: Any) -> Chat:
+    turns = without_last_reply(unpacked(name, turns))
+    tools = forms.tools_of(cells, is_chat=True)
+    return forms.with_system(cells, read_chat(name, turns, tools, cells["chat_template_kwargs"], may_be_blank=True))

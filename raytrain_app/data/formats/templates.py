@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from raytrain_app.data.rows import BadRow, Number, UnfitJob, find_column, is_null
+from raytrain_app.data.rows import BadRow, FieldPath, Number, UnfitJob, find_column, is_null, peek, record_read
 from raytrain_app.errors import JobError, counted, suggest
 
 _PART = re.compile(r"""\{\{|\}\}|\{([^{}"\n]+)\}|[{}]""")
@@ -69,7 +69,7 @@ def as_text(name: str, value: Any) -> str:
 def has_fields(columns: Mapping[str, Any], paths: Iterable[str]) -> bool:
     try:
         for path in paths:
-            field_of("", columns, path)
+            _located("", columns, path)
     except BadRow:
         return False
     return True
@@ -77,9 +77,17 @@ def has_fields(columns: Mapping[str, Any], paths: Iterable[str]) -> bool:
 
 def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:
     """Returns the value at a path such as `answers[0].text`. A column with that exact name takes precedence."""
+    value, steps = _located(key, columns, path)
+    record_read(columns, steps)
+    return value
+
+
+def _located(key: str, columns: Mapping[str, Any], path: str) -> tuple[Any, FieldPath]:
+    """Returns the value at a path, and the row's own keys that lead to it."""
     column = find_column(columns, path)
     if column is not None:
-        return columns[column]
+        return peek(columns, column), (column,)
+    taken: list[str | int] = []
     value: Any = columns
     steps = list(_STEP.finditer(path)) or list(re.finditer(".+", path))
     for step in steps:
@@ -90,13 +98,15 @@ def field_of(key: str, columns: Mapping[str, Any], path: str) -> Any:
             if column is None:
                 what = f"the field {name} of {holder}" if holder else f"the column {name}"
                 raise MissingColumn(f"{key} names {what}, which this row lacks; {suggest(name, list(value)[:50])}")
-            value = value[column]
+            value = peek(value, column)
+            taken.append(column)
         elif isinstance(value, list) and _INDEX.fullmatch(name):
             if not -len(value) <= int(name) < len(value):
                 raise BadRow(f"{key} names {path}, but {holder} has {counted(len(value), 'item')}; they count from 0.")
+            taken.append(int(name) % len(value))
             value = value[int(name)]
         elif isinstance(value, list):
             raise BadRow(f"{key} names {path}, but {holder} is a list; pick an item, as in {holder}[0].{name}.")
         elif value is not None:
             raise BadRow(f"{key} names {path}, but {holder} is a plain value; write {{{holder}}}.")
-    return value
+    return value, tuple(taken)

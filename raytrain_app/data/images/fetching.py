@@ -15,7 +15,7 @@ from raytrain_app.data.images import references
 from raytrain_app.data.images.reach import OutOfReach, Reach, name_of
 from raytrain_app.data.images.references import Reference
 from raytrain_app.data.readers import Data
-from raytrain_app.data.rows import BadRow, Row
+from raytrain_app.data.rows import BadRow, Columns, Row
 from raytrain_app.errors import JobError
 from raytrain_app.storage.location import Location, cause_of
 
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 32
 _THREADS = 16
 
 
-class WithImages(dict[str, Any]):
+class WithImages(Columns):
     """A row's columns, with the bytes of each file that they name, or the reason why it can't be had."""
 
     files: dict[str, bytes | BadRow]

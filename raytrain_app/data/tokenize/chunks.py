@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.examples import Example, Origin, Role, by_reply, record_batch
+from raytrain_app.data.formats.accounting import Accounting, UnreadColumn
 from raytrain_app.data.formats.forms import TEXT, Forms
 from raytrain_app.data.formats.templates import MissingColumn
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
@@ -58,6 +59,7 @@ class ChunkEncoder:
     encoder: RowEncoder
     lengths: Lengths
     encode_row: Callable[[RowEncoder, Mapping[str, Any]], Encoded] = RowEncoder.encode  # set by the objective
+    accounting: Accounting | None = field(default_factory=Accounting)  # none where every column is passed on
 
     def __call__(self, chunk: Chunk) -> Batch:
         stats = DataStats(len(chunk.rows))
@@ -112,7 +114,14 @@ class ChunkEncoder:
         try:
             if row.problem:
                 raise BadRow(row.problem)
-            return self.encode_row(encoder, row.columns)
+            columns = encoder.forms.to_read(row.columns)
+            encoded = self.encode_row(encoder, columns)
+            if self.accounting and encoded.examples:
+                unused = self.accounting.unused(columns, encoder.forms, encoded.form)
+                stats.note_unused([*unused, *(name for name in row.columns if name not in columns)])
+            return encoded
+        except UnreadColumn as error:
+            raise JobError(f"{row.place}: {error}") from None
         except BadRow as error:
             if encoder.data.bad_rows != "skip":
                 # If the job is at fault, skipping would lose every row like this one.

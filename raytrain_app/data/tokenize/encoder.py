@@ -55,7 +55,7 @@ class RowEncoder(ABC):
     def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
         self.data = data
         self.vocabulary = vocabulary
-        self.forms = Forms(data)
+        self.forms = Forms(data).under(vocabulary.tokenisation)
         self.renderer: Renderer | None = None
         is_asked_for = data.chat_template or data.chat_template_args
         if is_asked_for or (vocabulary.tokenizer is not None and self.uses_own_template):
@@ -73,7 +73,7 @@ class RowEncoder(ABC):
     def reading(self, forms: Forms) -> Self:
         """Returns an encoder for the rows of one source."""
         encoder = copy.copy(self)
-        encoder.forms = forms
+        encoder.forms = forms.under(self.vocabulary.tokenisation)
         return encoder
 
     def with_named_files(self, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
@@ -92,7 +92,7 @@ class RowEncoder(ABC):
         references = self.forms.references(columns)
         if references:
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
-        return replace(encoded, warnings=encoded.warnings | self.forms.warnings(form, columns))
+        return encoded
 
     def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
         """Returns the content with the row's images read into it, if the model reads images."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 
 PLACES_NAMED = 3
 _MOST_WARNINGS = 50
+_MOST_UNUSED = 200
 _SETS_OF_IDS = ("added_ids", "special_ids_inside_replies")
 
 
@@ -26,6 +27,7 @@ class DataStats:
     forms: dict[str, int] = field(default_factory=dict)
     stop_strings: dict[str, int] = field(default_factory=dict)  # the tokens that end replies
     warnings: dict[str, int] = field(default_factory=dict)  # the number of rows that have each peculiarity
+    unused: dict[str, int] = field(default_factory=dict)  # the number of rows in which each column was not read
     first_places: dict[str, str] = field(default_factory=dict)  # by warning
     overlong: list[str] = field(default_factory=list)  # the first few overlong rows, each with its place
     bad: list[str] = field(default_factory=list)
@@ -60,6 +62,11 @@ class DataStats:
         if warning in self.warnings or len(self.warnings) < _MOST_WARNINGS:
             self.warnings[warning] = self.warnings.get(warning, 0) + 1
             self.first_places.setdefault(warning, place)
+
+    def note_unused(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.unused or len(self.unused) < _MOST_UNUSED:
+                self.unused[name] = self.unused.get(name, 0) + 1
 
     def rename(self, names: Iterable[tuple[str, str]]) -> None:
         """Updates the file names in the messages, since cached content may have been tokenised under other names."""

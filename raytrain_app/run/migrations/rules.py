@@ -31,3 +31,8 @@ def inherits_from_the_earlier_stage(first_format: int) -> bool:
 def accounts_for_columns(tokenisation: int) -> bool:
     """Tells whether an unread column can stop a job, and typed special tokens are an error by default."""
     return tokenisation >= 4
+
+
+def reads_context_beside_any_prompt(tokenisation: int) -> bool:
+    """Tells whether a row's system prompt, tools and history are read whichever columns hold its prompt."""
+    return tokenisation >= 4

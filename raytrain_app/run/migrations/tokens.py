@@ -11,7 +11,9 @@ from raytrain_app.errors import JobError
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.run.migrations.rules import trains_replies_as_served
+from raytrain_app.run.migrations.skipped_rows import StoredRows
 from raytrain_app.run.migrations.token_files import EarlierCache
+from raytrain_app.run.record import TOKENISATION
 
 _WHY = "this release trains each reply after the prompt that a server builds, through the token at which it stops"
 
@@ -84,6 +86,8 @@ class StoredTokens:
 
 def preparing_for(folder: RunFolder, record: Record, report: Report) -> Callable[[Preparer, str, Sources], Prepared]:
     """Returns the function that tokenises a stored run's data as that run began."""
-    if trains_replies_as_served(record.tokenisation):
+    if record.tokenisation == TOKENISATION:
         return Preparer.prepare
+    if trains_replies_as_served(record.tokenisation):
+        return StoredRows(record).prepare
     return StoredTokens(folder, record, report).prepare

@@ -48,7 +48,7 @@ class LocalModel:
         self._config = source.config()
         vocabulary = source.vocabulary(self.tokenizer)
         self.encoder = kind_of(self._config).rows(self.job.data, vocabulary, run.started)
-        self.questions = Questions(self.job.data, run.form)
+        self.questions = Questions(self.job.data, run.form).under(run.record.tokenisation)
         self._parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
         stop_ids = source.stop_ids(run.exported("generation_config.json").get("eos_token_id"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -102,7 +102,7 @@ def prepare_prediction(
 
     storage = run.folder.path.parent
     chunks = chunk_encoder(job, source.config(), model.vocabulary, run.started)
-    chunks = replace(chunks, encode_row=objective.encode_input)
+    chunks = replace(chunks, encode_row=objective.encode_input, accounting=None)
     preparer = Preparer(chunks, storage, parallel_map, progress_reporter(report), given.open)
     prepared = preparer.prepare(_KEY, sources)
     rows = sum(prepared.examples.rows_by_source())

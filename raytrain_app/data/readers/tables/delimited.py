@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from raytrain_app.data.formats.meanings import OPTIONAL_COLUMNS
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.readers.tables.header import find_header
 from raytrain_app.data.readers.tables.records import QUOTE_FIX, CsvRecord, detect_tsv_quoting, records
-from raytrain_app.data.rows import OPTIONAL_COLUMNS, Row, folded
+from raytrain_app.data.rows import Row, folded
 from raytrain_app.errors import JobError, counted
 
 
