@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain_app.data.batching.sampler import held_out
 from raytrain_app.data.cache.checksummed import open_sealed, release_pages
 from raytrain_app.errors import RunError
 from raytrain_app.storage.location import Location, storage_errors
@@ -220,19 +219,18 @@ def fingerprint_of(examples: int, digest: "hashlib._Hash") -> str:
 
 @dataclass(frozen=True)
 class Examples:
-    """A tokenised data set. Only its location is pickled; each process maps the file, so a node holds one copy.
+    """A tokenised data set. Only its fields are pickled; each process maps the file, so a node holds one copy.
 
     A sampler draws rows, and the examples of a split chat are one row. Each window of a long document is a row here.
     """
 
     file: Location
     example_class: type[Example]
-    eval_fraction: float | None = None
-    is_held_out: bool = False  # whether this is the eval side of that split
+    subset: bytes | None = field(default=None, repr=False)  # one side of a split, as a bit for each example of the file
     joins_rows: bool = True  # false for a stored run that began by sampling every example alone
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Examples, (self.file, self.example_class, self.eval_fraction, self.is_held_out, self.joins_rows)
+        return Examples, (self.file, self.example_class, self.subset, self.joins_rows)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -256,6 +254,10 @@ class Examples:
 
     def take_rows(self, rows: Iterable[int]) -> list[Example]:
         return self.take(number for row in rows for number in range(*self._row_bounds[row : row + 2]))
+
+    def record_batches(self) -> list[pa.RecordBatch]:
+        """Returns all of the file's examples, whatever the `subset`."""
+        return self._table.to_batches()
 
     def sum_by_row(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         """Sums a value for each example over the examples of each row."""
@@ -314,7 +316,6 @@ class Examples:
 
     @cached_property
     def _indices(self) -> NDArray[np.intp]:
-        if self.eval_fraction is None:
+        if self.subset is None:
             return np.arange(self._table.num_rows)
-        rows, row_of_example = np.unique(self._table["row"].to_numpy(), return_inverse=True)
-        return np.flatnonzero(held_out(len(rows), self.eval_fraction)[row_of_example] == self.is_held_out)
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.subset, np.uint8)))

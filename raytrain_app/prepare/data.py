@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from typing import Any
 
-import numpy as np
 from transformers import PretrainedConfig
 
 from raytrain_app.config.schema.data import DataSection, Sources, listed
@@ -15,6 +14,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.reply_format import ReplyFormat
+from raytrain_app.data.eval_split import split_off_eval
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.formats.accounting import Accounting
 from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
@@ -91,10 +91,7 @@ def prepare_inputs(
     if limit.kind == "rescaled":
         _refuse_longer_than(limit, examples)
     if data.eval_fraction:
-        examples = _split_off_eval(examples["train"], data.eval_fraction)
-        unseen = _classes_only_in_eval(examples, vocabulary)
-        if unseen:
-            report(Notice(f"Warning: data.eval_fraction holds out every row of {unseen}, which so can't be learned."))
+        examples = split_off_eval(examples["train"], data.eval_fraction, vocabulary)
 
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))
@@ -138,23 +135,6 @@ def _refuse_longer_than(limit: PositionLimit, examples: dict[str, Examples]) -> 
                 f"data.max_length: data.{name} has an example of {longest} tokens, but {limit.why}; "
                 f"use {limit.tokens} or less, with data.overlong set to drop or truncate."
             )
-
-
-def _split_off_eval(examples: Examples, fraction: float) -> dict[str, Examples]:
-    train = replace(examples, eval_fraction=fraction)
-    if not len(train):
-        raise JobError(f"data.eval_fraction: {fraction} leaves no row to train on; lower it or add rows.")
-    return {"train": train, "eval": replace(train, is_held_out=True)}
-
-
-def _classes_only_in_eval(examples: dict[str, Examples], vocabulary: Vocabulary) -> str:
-    if not vocabulary.labels:
-        return ""
-    unseen = np.setdiff1d(examples["eval"].classes(), examples["train"].classes())
-    names = [repr(vocabulary.labels[index]) for index in unseen[:3]]
-    if len(unseen) > 3:
-        names.append("...")
-    return ", ".join(names)
 
 
 def refuse_endless_replies(stats: DataStats, vocabulary: Vocabulary) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,8 @@ def describe_data(
             times = np.repeat(drawn, dataset.sum_by_row(times))
         sources = listed(getattr(job.data, name) or job.data.train)
         by_source = prepared[name].by_source if name in prepared else [DataStats() for _ in sources]
+        if job.data.eval_fraction:
+            by_source = _with_rows_moved(by_source, examples["eval"], 1 if name == "eval" else -1)
         positions = dataset.sources()
         described[name] = _described(dataset, times, DataStats.total(by_source), tokenizer, classes)
         described[name]["sources"] = [
@@ -99,6 +102,13 @@ def describe_data(
             for position, (source, stats) in enumerate(zip(sources, by_source, strict=True))
         ]
     return described["train"] | {"eval": described.get("eval")}
+
+
+def _with_rows_moved(by_source: list[DataStats], held_out: Examples, sign: int) -> list[DataStats]:
+    """Adds each source's held-out rows to its count of rows, or subtracts them."""
+    _, row_starts = np.unique(held_out.row_numbers(), return_index=True)
+    counts = np.bincount(held_out.sources()[row_starts], minlength=len(by_source)).tolist()
+    return [replace(stats, rows=stats.rows + sign * count) for stats, count in zip(by_source, counts, strict=True)]
 
 
 def _described(

@@ -95,9 +95,17 @@ def _permutation(length: int, seed: list[int]) -> NDArray[np.intp]:
     return np.argsort(np.random.PCG64(seed).random_raw(length), kind="stable")
 
 
+def eval_order(rows: int) -> NDArray[np.intp]:
+    """Returns the order in which rows are held out. The job's seed has no effect, so that runs are comparable."""
+    return _permutation(rows, [0, 0, 1])
+
+
+def held_out_count(rows: int, fraction: float) -> int:
+    return max(1, round(fraction * rows))
+
+
 def held_out(rows: int, fraction: float) -> NDArray[np.bool_]:
-    """Marks the rows of the eval split. The job's seed has no effect, so runs with different seeds are comparable."""
-    count = max(1, round(fraction * rows))
+    """Marks the rows of the eval split, as it is if no row is a copy or the last of its source or class."""
     chosen = np.zeros(rows, bool)
-    chosen[_permutation(rows, [0, 0, 1])[:count]] = True
+    chosen[eval_order(rows)[: held_out_count(rows, fraction)]] = True
     return chosen

@@ -23,6 +23,21 @@ def lends_a_pad_token(tokenisation: int) -> bool:
     return tokenisation >= 3
 
 
+def keeps_copies_together(tokenisation: int) -> bool:
+    """Tells whether `data.eval_fraction` keeps a row with its copies, and a row of each source and class."""
+    return tokenisation >= 4
+
+
+def redraws_invisible_images(tokenisation: int) -> bool:
+    """Tells whether an image that would be black or blank is redrawn, or else is a bad row."""
+    return tokenisation >= 4
+
+
+def applies_every_processor_key(tokenisation: int) -> bool:
+    """Tells whether a key of `model.processor` that the library would ignore is made to work, or else refused."""
+    return tokenisation >= 4
+
+
 def inherits_from_the_earlier_stage(first_format: int) -> bool:
     """Tells whether `model.init_from` passes on its settings, and its adapter's own base."""
     return first_format >= 2
