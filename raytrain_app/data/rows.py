@@ -37,6 +37,18 @@ class ClassIndex(int):
     name: str
 
 
+class BadCell(str):
+    """A spreadsheet's cell that shows an error, such as `#N/A`. Reading it makes its row a bad one."""
+
+    problem: str
+
+    @classmethod
+    def of(cls, text: str, problem: str) -> "BadCell":
+        cell = cls(text)
+        cell.problem = problem
+        return cell
+
+
 class Struct(dict[str, Any]):
     """An Arrow struct, in which a null may only mean that another row has this field."""
 
@@ -78,7 +90,7 @@ class Columns(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        self.read.add((name,))
+        record_read(self, (name,))
         return value
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -104,7 +116,11 @@ def peek(columns: Mapping[str, Any], name: str) -> Any:
 
 
 def record_read(columns: Mapping[str, Any], path: FieldPath) -> None:
+    """Records that a value is used. Raises `BadRow` if its cell shows an error."""
     if isinstance(columns, Columns):
+        cell = peek(columns, str(path[0]))
+        if isinstance(cell, BadCell):
+            raise BadRow(cell.problem)
         columns.read.add(path)
 
 

@@ -7,6 +7,7 @@ import pytest
 from openpyxl import Workbook
 
 from raytrain_app import JobError
+from raytrain_app.api import preview
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.readers.tables import workbook_limits
 from tests.data.readers.reading import ROWS, opened, read, saved
@@ -126,6 +127,7 @@ PAST_A_LIMIT = {
     "1,048,576 rows at most, and this one has a row 2,000,000,000": (SHEET, _SHEET_OF('<row r="2000000000"/>')),
     "16,384 columns at most, and row 1 has more": (SHEET, _SHEET_OF(f"<row>{'<c/>' * 20_000}</row>")),
     "100,000,000 cells at most": (SHEET, _SHEET_OF('<row><c r="XFD1"/></row>' * 7000)),
+    "counting each that is merged": (SHEET, _SHEET_OF('<mergeCell ref="A1:XFD1"/>' * 7000)),
     "1,000,000 XML elements at most": ("xl/styles.xml", f"<styleSheet>{'<xf/>' * 1_000_001}</styleSheet>"),
     "may not declare XML entities": (SHEET, '<!DOCTYPE worksheet [<!ENTITY a "b">]>' + _SHEET_OF("")),
 }
@@ -142,3 +144,78 @@ def test_a_small_workbook_that_would_cost_much_is_refused_before_it_is_opened(tm
 def test_the_last_row_and_column_of_excel_are_within_the_limits(tmp_path):
     path = with_part(tmp_path / "a.xlsx", SHEET, _SHEET_OF('<row r="1048576"><c r="XFD1048576"/></row>'))
     workbook_limits.check_workbook(DataFile(None, path.name, path))
+
+
+def test_a_merged_cell_belongs_to_each_row_that_it_spans(tmp_path):
+    def merged(book):
+        for cells in ("A1:C1", "B3:B5", "A6:A7", "B6:B7", "C6:C7", "A8:C8", "A9:B10"):
+            book["all"].merge_cells(cells)
+
+    rows = [["Title"], ["q", "topic", "a"], ["1", "cats", "x"], ["2", None, "y"], ["3", None, "z"]]
+    rows += [["tall", "dogs", "w"], [], ["A heading"], ["wide", None, "u"], [None, None, "v"], ["4", None, "t"]]
+    found = read(workbook(tmp_path / "a.xlsx", merged, all=rows))
+    assert ["|".join(row.values()) for row in found] == [
+        *("1|cats|x", "2|cats|y", "3|cats|z", "tall|dogs|w", "A heading||", "wide||u", "wide||v", "4||t")
+    ]
+
+
+def test_what_is_hidden_or_has_no_header_is_named(tmp_path):
+    def hidden(book):
+        book["all"].column_dimensions["B"].hidden = True
+        for number in (3, 4):
+            book["all"].row_dimensions[number].hidden = True
+
+    rows = [*TABLE, [], ["a", "b", "an aside"], ["c", "d", "another"]]
+    data = opened(workbook(tmp_path / "a.xlsx", hidden, first=[], all=rows))
+    assert len(list(data.rows())) == 4
+    assert [note.partition("a.xlsx: ")[2].partition(";")[0] for note in data.notes] == [
+        "the sheet has 1 hidden row (3), read like any other",
+        "the sheet has 1 hidden column (completion), read like any other",
+        "cells with no header, such as C5, are passed over",
+    ]
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "=VLOOKUP(1,Z1:Z2,1)"])
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        (["instruction", "output", "input"], []),
+        (["prompt", "completion", "system"], []),
+        (["text", "note", "kind"], ["objective=classify", "data.label={kind}"]),
+    ],
+)
+def test_an_error_in_any_column_that_is_used_is_a_bad_row(job_for, tmp_path, names, settings, cell):
+    rows = [[*names, "comment"], ["a", "b", "c", cell], ["d", "e", cell], ["f", "g", "h"]]
+    settings = [*settings, f"data.train={workbook(tmp_path / 'a.xlsx', only=rows)}"]
+    with pytest.raises(JobError, match=r"row 3: the cell C3 (shows #N/A|holds a formula)"):
+        preview(job_for("llama"), settings)
+    shown = preview(job_for("llama"), [*settings, "data.bad_rows=skip"])
+    assert (shown["examples"], shown["skipped"]) == (2, 1) and set(shown.get("classes", "ch")) == {"c", "h"}
+
+
+def as_strict(name, content):
+    for part in (b"spreadsheetml", b"officeDocument"):
+        usual = b"http://schemas.openxmlformats.org/%s/2006/" % part
+        content = content.replace(usual, b"http://purl.oclc.org/ooxml/%s/" % part)
+    return name, content.replace(b't="n"><v>45356<', b't="d"><v>2024-03-05<')
+
+
+OTHER_FORMS = {
+    "strict": as_strict,
+    "backslashes": lambda name, content: (name.replace("/", "\\"), content),
+    "letter case": lambda name, content: (name.replace("sheet1", "Sheet1").replace("styles", "Styles"), content),
+}
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_every_form_of_the_file_that_excel_opens_is_read_with_its_formats(tmp_path, form):
+    def formatted(book):
+        book["only"]["B2"].number_format = "000"
+        book["only"]["B3"].number_format = "d mmm yy"
+        book["only"].merge_cells("A2:A3")
+
+    usual = workbook(tmp_path / "a.xlsx", formatted, only=[TABLE[0], ["a", 7], [None, 45356]])
+    with zipfile.ZipFile(usual) as archive, zipfile.ZipFile(tmp_path / "other", "w") as other:
+        for name in archive.namelist():
+            other.writestr(*OTHER_FORMS[form](name, archive.read(name)))
+    assert read(tmp_path / "other") == [{"prompt": "a", "completion": text} for text in ("007", "5 Mar 24")]

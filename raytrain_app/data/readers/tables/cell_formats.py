@@ -25,6 +25,8 @@ def format_cell(value: float | date | time | timedelta | None, code: str) -> str
         return ""
     if isinstance(value, bool):
         return str(value).upper()
+    if code == "General" and isinstance(value, date | time):  # Strict Open XML stores a date as a date
+        return str(value).removesuffix(" 00:00:00")
     sections = _SECTION.findall(_REGIONAL.get(code, code))  # for positive numbers, negative numbers and zero
     if isinstance(value, date | time | timedelta):
         return _format_date(value, sections[0])
