@@ -11,7 +11,6 @@ from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, Chat, ChatImage,
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.formats.forms import Content
 from raytrain_app.data.images import references
-from raytrain_app.data.images.decoding import checked
 from raytrain_app.data.images.encoder import ImageRows
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.images.references import Reference
@@ -90,8 +89,9 @@ class ImageChatRows(ImageRows, DecoderRows):
 
     def image(self, columns: Mapping[str, Any], reference: Reference) -> ChatImage:
         content, name = content_of(columns, reference)
+        content, picture = self.file_and_picture(content, name)
         try:
-            tokens = self.processor.expansion(checked(content, name))
+            tokens = self.processor.expansion(picture)
         except ValueError as error:
             raise BadRow(f"the model's processor refuses {name} ({first_line(error)}); resize it.") from None
         text = self.vocabulary.needed_tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -1,13 +1,20 @@
 """The base of the encoders whose rows have images."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images import fetching
+from raytrain_app.data.images.decoding import checked
 from raytrain_app.data.images.processor import ImageProcessor
+from raytrain_app.data.images.visibility import made_visible
 from raytrain_app.data.readers import Data
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.encoder import RowEncoder
+from raytrain_app.run.migrations.rules import redraws_invisible_images
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class ImageRows(RowEncoder):
@@ -17,6 +24,12 @@ class ImageRows(RowEncoder):
     def processor(self) -> ImageProcessor:
         assert self.vocabulary.images
         return self.vocabulary.images
+
+    def file_and_picture(self, content: bytes, name: str) -> tuple[bytes, "Image"]:
+        """Returns the file that an example holds for this image, and the picture that the model will see."""
+        if redraws_invisible_images(self.vocabulary.tokenisation):
+            return made_visible(content, name)
+        return content, checked(content, name)
 
     def with_named_files(self, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
         return fetching.with_images(data, rows, forms, self.image_columns)
