@@ -140,6 +140,8 @@ def save_vision_language_model(folder, family):
     else:
         marks = {"vision_start_token_id": "<|vision_start|>", "vision_end_token_id": "<|vision_end|>"}
         ids = added(**marks, image_token_id="<|image_pad|>", video_token_id="<|video_pad|>")
+        if family == "qwen2.5-vl":
+            return _save_qwen2_5_vl(folder, tokenizer, text, ids)
         images = tf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 900})
         template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
         processor = without_video(tf.Qwen3VLProcessor)(images, tokenizer, chat_template=template)
@@ -154,9 +156,26 @@ def save_vision_language_model(folder, family):
     return str(folder)
 
 
+def _save_qwen2_5_vl(folder, tokenizer, text, ids):
+    """As in the published checkpoints, the processor's file has `min_pixels` and `max_pixels`, and no `size`."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 1]}
+    language = {"hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2, "initializer_range": 0.2}
+    language |= text | {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": rope, "bos_token_id": 1}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 2, "num_heads": 2, "out_hidden_size": 24}
+    tower |= {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1], "initializer_range": 0.2}
+    config = tf.Qwen2_5_VLConfig(text_config=language, vision_config=tower, **ids)
+    _shaken(tf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    tokenizer.chat_template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    tokenizer.save_pretrained(folder)
+    settings = {"min_pixels": 256, "max_pixels": 4096, "patch_size": 4, "temporal_patch_size": 2, "merge_size": 2}
+    settings |= {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+    (Path(folder) / "preprocessor_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
 def load_vision_language(folder):
     """Returns the model and its processor, which has no part for videos, since that needs torchvision."""
-    name = json.loads((Path(folder) / "processor_config.json").read_text())["processor_class"]
+    name = json.loads(max(Path(folder).glob("*processor_config.json")).read_text())["processor_class"]
     model = tf.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager").eval()
     return model, without_video(getattr(tf, name)).from_pretrained(folder)
 

@@ -5,7 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,12 +53,19 @@ class Processor:
         return _loaded(self, json.dumps(self.changed_files()))
 
     @property
+    def of_images(self) -> "tf.BaseImageProcessor":
+        """The part that makes pixels. A classifier's processor is no more than that."""
+        return getattr(self.loaded, "image_processor", self.loaded)
+
+    def image_keys(self) -> set[str]:
+        return _keys_taken_by(self.of_images)
+
+    @property
     def placeholder(self) -> str:
         return str(self.loaded.image_token)
 
     def description(self) -> list[Any]:
-        images = getattr(self.loaded, "image_processor", self.loaded)
-        return [self.loaded.to_dict(), type(images).__name__]
+        return [self.loaded.to_dict(), type(self.of_images).__name__]
 
     def changed_files(self) -> dict[str, dict[str, Any]]:
         """Returns the JSON files that differ from the checkpoint's, by name."""
@@ -145,7 +152,7 @@ def _changed_files(processor: Processor) -> dict[str, dict[str, Any]]:
         changed[_OF_IMAGES] = _default_settings(processor)
     if not changes:
         return changed
-    unchanged = _loaded(processor, json.dumps(changed))
+    unchanged = _loaded(replace(processor, changes="{}"), json.dumps(changed))
     of_images = getattr(unchanged, "image_processor", unchanged)
     own_keys = set(unchanged.to_dict()) - {"image_processor"} if unchanged is not of_images else set()
     stored |= changed
@@ -153,7 +160,7 @@ def _changed_files(processor: Processor) -> dict[str, dict[str, Any]]:
         if key in own_keys:
             changed[_OF_ALL] = stored[_OF_ALL] = stored.get(_OF_ALL, {}) | {key: value}
             continue
-        if not hasattr(of_images, key):
+        if not hasattr(of_images, key) and key not in _keys_taken_by(of_images):
             known = sorted({*own_keys, *of_images.to_dict()})
             raise JobError(f"model.processor.{key}: this model's processor has no such setting; {suggest(key, known)}")
         if _OF_IMAGES in stored:
@@ -162,6 +169,10 @@ def _changed_files(processor: Processor) -> dict[str, dict[str, Any]]:
         if nested:
             changed[_OF_ALL] = stored[_OF_ALL] = stored[_OF_ALL] | {"image_processor": nested | {key: value}}
     return changed
+
+
+def _keys_taken_by(of_images: "tf.BaseImageProcessor") -> set[str]:
+    return set(of_images.valid_kwargs.__annotations__)
 
 
 def _default_settings(processor: Processor) -> dict[str, Any]:

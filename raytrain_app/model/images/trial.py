@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from transformers import PretrainedConfig
@@ -10,13 +11,19 @@ from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.model.images.processor import Processor
 
+if TYPE_CHECKING:
+    from PIL.Image import Image as PillowImage
 
-def noise_png(width: int, height: int, seed: int = 0) -> bytes:
+
+def noise_image(width: int, height: int, seed: int = 0) -> "PillowImage":
     from PIL import Image
 
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def noise_png(width: int, height: int, seed: int = 0) -> bytes:
     file = io.BytesIO()
-    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    Image.fromarray(pixels).save(file, "PNG")
+    noise_image(width, height, seed).save(file, "PNG")
     return file.getvalue()
 
 

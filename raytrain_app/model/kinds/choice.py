@@ -15,11 +15,13 @@ from raytrain_app.data.images.decoding import require_pillow
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError
 from raytrain_app.model.images.processor import Processor
+from raytrain_app.model.images.settings import with_effective_changes
 from raytrain_app.model.kinds.backbones import backbone_of, has_vision_tower
 from raytrain_app.model.kinds.heads import as_classifier, as_reward_model, pad_id_for_head
 from raytrain_app.model.load.random_weights import with_random_weights
 from raytrain_app.model.load.source import ModelSource, resolve_source, starting_source
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
+from raytrain_app.run.migrations.rules import applies_every_processor_key
 
 
 def source_of(
@@ -95,5 +97,7 @@ def _with_processor(job: Job, source: ModelSource) -> ModelSource:
     require_pillow()
     token_id = source.config().image_token_id if reads_tokens else -1
     processor = Processor(source.files, json.dumps(job.model.processor), source.trust_remote_code, token_id)
+    if applies_every_processor_key(source.tokenisation):
+        processor = with_effective_changes(processor)
     processor.check()
     return replace(source, processor=processor, trains_tower=job.model.vision == "train")
