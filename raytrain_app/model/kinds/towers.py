@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,6 +15,7 @@ from raytrain_app.model.kinds import kind_of, output_layer
 from raytrain_app.model.load.building import auto_class, meta_model
 from raytrain_app.model.load.files import Files
 from raytrain_app.model.load.source import ModelSource
+from raytrain_app.model.patterns import ending_in
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|audio)([._]|$)")
 
@@ -66,6 +67,17 @@ class WholeModel:
 def whole_model(source: ModelSource) -> WholeModel:
     """Returns the base's whole architecture, which is built once in a process."""
     return _whole_model(source.files, json.dumps(source.settings), source.trust_remote_code, source.processor)
+
+
+def patterns_of_towers(source: ModelSource, patterns: Sequence[str]) -> list[str]:
+    """Returns the patterns that name a tower's or a projector's modules, and no others."""
+    if not patterns:
+        return []
+    model = whole_model(source).model
+    text = text_modules(model)
+    names = [name for name, _ in model.named_modules()]
+    matches = {pattern: ending_in(names, [pattern]) for pattern in patterns}
+    return [pattern for pattern in patterns if matches[pattern] and text.isdisjoint(matches[pattern])]
 
 
 @cache

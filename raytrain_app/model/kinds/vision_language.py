@@ -28,7 +28,7 @@ from raytrain_app.model.images.processor import TYPE_IDS, Processor
 from raytrain_app.model.images.trial import noise_png, with_an_image
 from raytrain_app.model.kinds import output_layer
 from raytrain_app.model.kinds.causal import Causal, DecoderCollator
-from raytrain_app.model.kinds.towers import tower_parameters
+from raytrain_app.model.kinds.towers import patterns_of_towers, tower_parameters
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention.spans import Span
@@ -131,6 +131,9 @@ class VisionLanguage(Causal):
     def notes(self, job: Job, source: ModelSource) -> list[str]:
         if source.trains_tower:
             return []
+        trained = patterns_of_towers(source, job.model.lora.also_train) if job.model.lora else []
+        if trained:
+            return [f"Of the vision tower and its projector, only this trains: {', '.join(trained)}."]
         return ["The vision tower and its projector are frozen. To train them too, set model.vision: train."]
 
     def trainable_tokens(self, source: ModelSource, token_ids: Iterable[int]) -> set[int]:
@@ -146,7 +149,7 @@ class VisionLanguage(Causal):
         return {"text_config": name}  # the tower keeps its own
 
     def prepare_to_train(self, model: PreTrainedModel, source: ModelSource) -> None:
-        if source.trains_tower:
+        if any(parameter.requires_grad for parameter in tower_parameters(model)):
             model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
 
     def prompt_inputs(

@@ -157,7 +157,7 @@ def trace(
         state = torch.get_rng_state()
         trials = [_dry_run(with_loss, pack) for pack in packs]
         is_random = not torch.equal(state, torch.get_rng_state())
-        in_tower = _tower_figures(with_loss, packs[0][0], source.trains_tower)
+        in_tower = _tower_figures(with_loss, packs[0][0], source.processor is not None)
     pseudoinverse = np.linalg.pinv([terms(pack) * fitted_terms for pack in packs])
     per_token = np.eye(len(terms([])))[TOKENS]
 
@@ -234,12 +234,12 @@ def _trial_packs(config: PretrainedConfig, packed: bool) -> tuple[list[list[Exam
     return [[example] * (2 if packed else 1) for example in distinct.values()], every_term
 
 
-def _tower_figures(root: ModelWithLoss, text: Example, is_trained: bool) -> Figures:
+def _tower_figures(root: ModelWithLoss, text: Example, has_images: bool) -> Figures:
     """Returns the bytes that a trained vision tower's blocks save for each of its tokens. Every token counts as one."""
-    if not is_trained:
+    tower = tower_parameters(root.model) if has_images else set()
+    if not any(parameter.requires_grad for parameter in tower):
         return {}
     example = kind_of(root.model.config).tower_example(root.model.config, text)
-    tower = tower_parameters(root.model)
     figures = _dry_run(root, [example])
     is_tower = [not tower.isdisjoint(block.parameters()) for block in blocks(root.model)]
     share = np.append(is_tower, False) / (example.tokens - text.tokens)

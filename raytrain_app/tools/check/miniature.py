@@ -19,6 +19,7 @@ from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.images.trial import noise_png
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.choice import source_of
+from raytrain_app.model.kinds.towers import patterns_of_towers
 from raytrain_app.model.load.files.folder import matching
 from raytrain_app.model.load.source import ModelSource, resolve_source
 from raytrain_app.model.verify import packing
@@ -125,6 +126,9 @@ def _model_settings(job: Job, base: Location) -> dict[str, Any]:
     model["batch_norm"] = _batch_norm(job)
     if model["lora"]:
         model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
+        also_train = model["lora"]["also_train"]
+        of_towers = patterns_of_towers(_source(job), also_train)  # which its rows of text would never reach
+        model["lora"]["also_train"] = [pattern for pattern in also_train if pattern not in of_towers]
     return model
 
 

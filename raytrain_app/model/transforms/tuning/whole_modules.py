@@ -15,16 +15,20 @@ from raytrain_app.model.patterns import matched
 
 
 def whole_modules(model: PreTrainedModel, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """Returns the outermost modules that train whole, with those that are tied to them. A tower's are left out.
+    """Returns the outermost modules that train whole, with those that are tied to them.
 
-    The model's `pooling_heads` are always among them.
+    A pattern picks a tower's modules only if it names no other. The model's `pooling_heads` are always among them.
     """
     if not patterns:
         return pooling_heads(model)
     key = "model.lora.also_train"
     text = text_modules(model)
-    modules = {name: each for name, each in model.named_modules() if name and name in text and [*each.parameters()]}
-    named = matched(key, patterns, list(modules), "the language model has no module")
+    modules = {name: each for name, each in model.named_modules() if name and [*each.parameters()]}
+    picked: set[str] = set()
+    for pattern in patterns:
+        matches = matched(key, [pattern], list(modules), "the model has no module")
+        picked.update(text.intersection(matches) or matches)
+    named = [name for name in modules if name in picked]
     trained = {parameter for name in named for parameter in modules[name].parameters()}
     tied = [name for name, module in modules.items() if not trained.isdisjoint(module.parameters(recurse=False))]
     found = {name: module for each in (*named, *tied) for name, module in _wrappable(each, modules[each])}
