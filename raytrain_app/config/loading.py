@@ -112,7 +112,7 @@ def _validate(given: Mapping[str, Any], overrides: list[Any], defaults: dict[str
     try:
         return Job.model_validate(raw)
     except ValidationError as error:
-        raise _to_job_error(error, raw) from None
+        raise to_job_error(error, raw) from None
 
 
 def _apply_override(raw: dict[str, Any], override: Any) -> dict[str, Any]:
@@ -194,7 +194,7 @@ def _coerce(text: str, kinds: list[Any]) -> Any:
     return yaml_text.number(text.strip()) if int in kinds or float in kinds else text
 
 
-def _to_job_error(error: ValidationError, raw: dict[str, Any]) -> JobError:
+def to_job_error(error: ValidationError, raw: dict[str, Any]) -> JobError:
     """Turns pydantic's validation errors into messages that name the key and the fix."""
     found = [(_path_of(detail, raw), detail) for detail in error.errors()]
     # Each member of a union reports an error. The deepest error is from the member that the user meant.

@@ -206,3 +206,22 @@ def test_links_in_a_template_and_uris_side_by_side_are_not_credentials():
 
 def test_other_trainers_names_lead_to_keys_that_exist():
     assert set(OTHER_NAMES) <= {".".join(path) for path in all_keys()}
+
+
+@pytest.mark.parametrize(
+    ("objective", "start"),
+    [
+        ("regression", "objective: 'regression' is not valid; use sft"),
+        ({"kind": "regression"}, "objective.kind: 'regression' is not valid; use sft"),
+        ({"kind": "dpo", "teacher": "a"}, "objective.teacher: dpo has no such setting"),
+    ],
+)
+def test_a_wrong_objective_gives_one_line(objective, start):
+    job = {"model": {"path": "a"}, "data": {"train": "b"}}
+    for attempt in (
+        lambda: load_job(job | {"objective": objective}),
+        lambda: load_job(job).derived(objective=objective),
+    ):
+        with pytest.raises(JobError) as raised:
+            attempt()
+        assert str(raised.value).startswith(start) and "\n" not in str(raised.value)

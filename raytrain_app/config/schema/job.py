@@ -15,7 +15,7 @@ from raytrain_app.config.schema.outputs import CheckpointSection, ExportSection,
 from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
-from raytrain_app.errors import JobError, either
+from raytrain_app.errors import either
 
 
 def _keys_of(value: Any) -> Any:
@@ -97,9 +97,10 @@ class Job(Section):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            broken_rules = [each["ctx"]["error"] for each in error.errors() if each["type"] == "value_error"]
-            if broken_rules:
-                raise JobError(str(broken_rules[-1])) from None
+            from raytrain_app.config.loading import to_job_error  # which imports this module
+
+            if any(each["type"] == "value_error" for each in error.errors()):
+                raise to_job_error(error, values) from None
             raise
 
 
