@@ -118,6 +118,7 @@ def plan(job: JobSource, overrides: Overrides = (), *, device: str | None = None
 def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     """Describes the training data as the model will see it, with the eval data under `eval`. Fills the token cache."""
     job = load_job(job, overrides)
+    refuse_what_ends_with_the_job(job)
     _check_sources(job)
 
     from raytrain_app.launch.commands.preview import preview_data

@@ -2,8 +2,10 @@
 
 1. `stages.with_earlier_stage` fills in what the job inherits.
 2. `open_model` fills in what follows from the rows, decides the model's kind, and checks the job against it.
-3. `data.prepare_inputs` tokenises the data. `raytrain plan` samples it instead, and `raytrain data` stops here.
+3. `data.prepare_inputs` tokenises the data. `raytrain plan` samples it instead.
 4. `make_spec` resolves the rest.
+
+`raytrain data` takes every stage too, for its checks, on a model that may lack its weights.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +24,7 @@ from raytrain_app.data.preparation import open_data
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.model.kinds.choice import as_kind_of_job, choose_vision, source_of
+from raytrain_app.model.load.files import ADAPTER, find_files
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource, starting_source
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
@@ -98,19 +101,26 @@ def open_model(
     job = with_settings_from_rows(job, rows)
     source, tokenizer = source_of(job, weights, recorded)
     frozen = frozen_model(job, source, tokenizer, finished, weights) if needs_frozen_model else None
+    return _checked(job, source, tokenizer, frozen)
+
+
+def open_without_weights(job: Job) -> OpenedModel:
+    """Returns `open_model` of the model that training starts with, `init_from` included, which may lack its weights."""
+    job = with_settings_from_rows(job, rows_of(job))
+    source, tokenizer = as_kind_of_job(job, *starting_source(job.model))
+    if source.adapter:  # its tensors tell whether the job can continue it
+        source = replace(source, adapter=find_files("model.init_from", source.adapter.location, ADAPTER))
+    return _checked(job, source, tokenizer, frozen_model(job, source, tokenizer, weights=False))
+
+
+def _checked(
+    job: Job, source: ModelSource, tokenizer: PreTrainedTokenizerBase | None, frozen: FrozenModel | None
+) -> OpenedModel:
     refuse_overflowing_precision(job.train.precision, source.config())
     check_against_model(job, source)
     if job.model.batch_norm == "auto":
         job = job.derived(model={"batch_norm": source.kind.default_batch_norm(job, source)})
     return OpenedModel(job, source, tokenizer, frozen)
-
-
-def open_vocabulary(job: Job) -> OpenedModel:
-    """Opens only what the data needs of the model that training starts with, which may lack its weights."""
-    job = with_settings_from_rows(job, rows_of(job))
-    source, tokenizer = starting_source(job.model)
-    source, tokenizer = as_kind_of_job(job, source, tokenizer)
-    return OpenedModel(job, source, tokenizer)
 
 
 def check_backend(job: Job) -> None:

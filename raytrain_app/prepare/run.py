@@ -19,9 +19,16 @@ from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.prepare.data import Inputs, prepare_inputs, refuse_endless_replies
 from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.frozen_model import check_lengths
-from raytrain_app.prepare.model import method_notes
+from raytrain_app.prepare.model import method_notes, refuse_settings_for_images
 from raytrain_app.prepare.pinning import with_stored_choices
-from raytrain_app.prepare.pipeline import OpenedModel, check_backend, make_spec, open_model, rows_of
+from raytrain_app.prepare.pipeline import (
+    OpenedModel,
+    check_backend,
+    make_spec,
+    open_model,
+    open_without_weights,
+    rows_of,
+)
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.trackers import require_trackers
@@ -46,10 +53,7 @@ def prepare_run(
 ) -> RunSpec:
     """Returns the spec that trains the job, or without `training` one that only evaluates its model."""
     check_backend(job)
-    metrics = [*imported(job.eval.metrics), *metrics]
-    _check_evaluation(job, metrics, training)
-    if training:
-        require_trackers(job.report.trackers)
+    metrics = _checked_metrics(job, metrics, training)
 
     job = job.derived(storage=str(folder.path.parent))
     stored = None if fresh else folder.stored()
@@ -61,26 +65,57 @@ def prepare_run(
             refuse_changed_4bit_base(model.source, tuning_method_for(model.job, model.source))
     else:
         model = _open_to_evaluate(job, record, stored)
-    job = model.job
-    source = model.source
-    for note in method_notes(job, source):
+    is_new = training and not stored
+    _check_opened(job, model, metrics, report, is_new)
+
+    prepare = preparing_for(folder, stored[1], report) if stored and training else Preparer.prepare
+    started = date.fromisoformat(record.started)
+    config = model.source.config()
+    inputs = prepare_inputs(model.job, config, model.vocabulary, started, report, parallel_map, training, prepare)
+    _check_against_data(model, inputs, is_new)
+
+    record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
+    earlier = stored[0] if stored and training else None
+    return make_spec(model, inputs, folder, record, report, earlier, _own_metrics(metrics, inputs))
+
+
+def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[OpenedModel, Inputs]:
+    """Tokenises the data of a new run, with each check of `prepare_run` that needs neither weights nor devices."""
+    backend_for(job.parallel.device).check(job)
+    metrics = _checked_metrics(job, (), training=True)
+    folder = RunFolder.of(job)
+    model = open_without_weights(with_earlier_stage(job, report))
+    refuse_inputs_among_outputs(model.job, model.source, folder, fresh=False)
+    _check_opened(job, model, metrics, report, is_new=True)
+    inputs = prepare_inputs(model.job, model.source.config(), model.vocabulary, date.today(), report, parallel_map)
+    _check_against_data(model, inputs, is_new=True)
+    make_spec(model, inputs, folder, _new_record(None), report, own_metrics=_own_metrics(metrics, inputs))
+    return model, inputs
+
+
+def _checked_metrics(job: Job, given: Sequence[Metric], training: bool) -> list[Metric]:
+    """Checks what the run is to measure and report. Returns the job's own metrics, and the `given` ones."""
+    metrics = [*imported(job.eval.metrics), *given]
+    _check_evaluation(job, metrics, training)
+    if training:
+        require_trackers(job.report.trackers)
+    return metrics
+
+
+def _check_opened(job: Job, model: OpenedModel, metrics: Sequence[Metric], report: Report, is_new: bool) -> None:
+    """Checks the job as it was written against its model, and reports how that model is trained."""
+    if is_new and not model.source.processor:
+        refuse_settings_for_images(job, model.source)
+    for note in method_notes(model.job, model.source):
         report(Notice(note))
     if (job.eval.metrics or metrics) and model.tokenizer is None:
         raise JobError("eval.metrics: generating needs a tokenizer, and the model has none; add its files.")
 
-    prepare = preparing_for(folder, stored[1], report) if stored and training else Preparer.prepare
-    started = date.fromisoformat(record.started)
-    inputs = prepare_inputs(job, source.config(), model.vocabulary, started, report, parallel_map, training, prepare)
-    if training and not stored:
-        refuse_endless_replies(inputs.stats, model.vocabulary)
-    _check_against_data(model, inputs)
 
-    record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
-    own_metrics = None
-    if metrics:
-        own_metrics = OwnMetrics(pickled(metrics), _eval_rows(inputs.job, inputs.examples["eval"]))
-    earlier = stored[0] if stored and training else None
-    return make_spec(model, inputs, folder, record, report, earlier, own_metrics)
+def _own_metrics(metrics: Sequence[Metric], inputs: Inputs) -> OwnMetrics | None:
+    if not metrics:
+        return None
+    return OwnMetrics(pickled(metrics), _eval_rows(inputs.job, inputs.examples["eval"]))
 
 
 def _check_evaluation(job: Job, metrics: Sequence[Metric], training: bool) -> None:
@@ -116,7 +151,9 @@ def _open_to_evaluate(job: Job, record: Record, finished: tuple[Job, Record] | N
     return open_model(job, rows_of(job), recorded=Recorded(record.tokenisation), finished=finished)
 
 
-def _check_against_data(model: OpenedModel, inputs: Inputs) -> None:
+def _check_against_data(model: OpenedModel, inputs: Inputs, is_new: bool) -> None:
+    if is_new:
+        refuse_endless_replies(inputs.stats, model.vocabulary)
     job = model.job
     workers = model.job.parallel.workers
     if inputs.train:

@@ -6,8 +6,11 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from raytrain_app import JobError
+from raytrain_app.api import preview
 from raytrain_app.cli.main import app
 from tests.support.commands import write_job
+from tests.support.jobs import spec_of
 from tests.support.models import CHATML, tiny_tokenizer
 
 ROWS = [{"prompt": f"[red]\x1b{number}", "completion": "9" * number} for number in (1, 2, 3, 90, 4, 5, 6)]
@@ -61,3 +64,30 @@ def test_only_the_config_and_tokenizer_are_read_and_from_the_model_that_training
     for settings, start in (([], "<|im_start|>"), ([f"model.init_from={earlier}"], "earlier: ")):
         shown = json.loads(data("llama", f"model.path={base}", *settings, "--json").stdout)
         assert shown["samples"][0]["text"].startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["objective=reward", "model.path=ENCODER"], "reward does not train an encoder"),
+        (["data.eval_fraction=0.2", "eval.metrics=[nowhere:score]"], "can't import nowhere:score"),
+        (["eval.every=2"], "data.eval: missing"),
+        (["data.eval_fraction=0.2", "eval.metrics=[tool_calls]"], "tool_calls needs eval chats"),
+        (["model.lora.targets=[q_prog]"], "did you mean q_proj"),
+        (["model.freeze=['*']"], "freeze every parameter"),
+        (["objective={kind: distill, teacher: ./nowhere}"], "objective.teacher: "),
+        (["data.augment=[flip]"], "data.augment: "),
+        (["profile=500"], "profile: the run has only"),
+        (["train.balancing_loss=0.1"], "train.balancing_loss: "),
+    ],
+)
+def test_what_train_refuses_is_refused_alike_without_the_weights(job_for, tiny_base, tmp_path, settings, message):
+    job = job_for("llama", rows=ROWS)
+    settings = [each.replace("ENCODER", tiny_base("bert")) for each in settings]
+    with pytest.raises(JobError, match=message) as of_train:
+        spec_of(job, *settings)
+    no_weights = shutil.ignore_patterns("*.safetensors")
+    job["model"]["path"] = str(shutil.copytree(job["model"]["path"], tmp_path / "bare", ignore=no_weights))
+    with pytest.raises(JobError) as of_data:
+        preview(job, settings)
+    assert str(of_data.value) == str(of_train.value)

@@ -8,9 +8,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from raytrain_app import JobError, plan
+from raytrain_app import JobError, load_job, plan
 from raytrain_app.api import preview
 from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.storage.location import Location
+from raytrain_app.tools.check.miniature import narrow_config, write_miniature
 from raytrain_app.tools.inference.chat import chat
 from raytrain_app.tools.inference.local_model import LocalModel
 from tests.objectives.test_classify import stop_after_two_steps
@@ -204,3 +206,53 @@ def test_a_plan_counts_a_trained_towers_weights_and_activations(job_of):
 def test_what_cannot_work_is_refused_with_the_reason(job_of, row, settings, message):
     with pytest.raises(JobError, match=message):
         spec_of(job_of("smolvlm", [row]), *settings)
+
+
+PROJECTOR = "model.lora={rank: 3, alpha: 5, also_train: [merger]}"
+
+
+@pytest.mark.cases(fast=1, ci=1)
+@pytest.mark.parametrize(
+    ("family", "projector"),
+    [("qwen2.5-vl", "visual.merger"), ("smolvlm", "connector"), ("gemma3", "multi_modal_projector")],
+)
+def test_a_projector_trains_whole_beside_an_adapter_though_a_rank_has_no_image(job_of, tmp_path, family, projector):
+    job, settings = job_of(family, CHATS[:3]), [LORA, f"model.lora.also_train=[{projector.rpartition('.')[2]}]"]
+    assert spec_of(job, *settings).packed
+    steps, (model, loss) = step_on(3, job, *settings), plain(job, tmp_path)
+    reference.with_lora(model, 3, 5, steps[0].adapter).model.get_submodule(projector).requires_grad_()
+    expected_loss, expected = reference.gradients(model, CHATS[:3], loss=loss)
+    assert any(gradient.any() for name, gradient in expected.items() if projector in name)
+    for step in steps:
+        reference.assert_equal(step, expected_loss, expected)
+
+
+@pytest.mark.slow
+def test_both_exports_have_the_trained_projector_and_the_limit_on_pixels(job_of, tmp_path):
+    from peft import AutoPeftModel
+
+    job = job_of("qwen2.5-vl", CHATS[:3])
+    settings = [PROJECTOR, "model.processor.size.longest_edge=576", f"data.eval={job['data']['train']}"]
+    run = train_on(1, job, *settings, "train.steps=2", "train.learning_rate=0.01")
+    merged, processor = load_vision_language(run.folder / "model")
+    assert processor.image_processor.size.longest_edge == 576
+    before = plain(job, tmp_path)[0].state_dict()
+    changed = [name for name, value in merged.state_dict().items() if not torch.equal(value, before[name])]
+    assert [name for name in changed if "visual" in name] == [name for name in before if "merger" in name]
+    for model in (merged, AutoPeftModel.from_pretrained(run.folder / "adapter").eval()):
+        loss = chat_loss(model, CHATS[:3], processor, tmp_path).item()
+        assert loss == pytest.approx(run.metrics["eval_loss"], rel=1e-5)
+    assert preview(job, [PROJECTOR, "name=next", f"model.init_from={run.folder}"])["examples"] == 3
+    with pytest.raises(JobError, match=r"also_train: the adapter in model\.init_from has .*merger"):
+        preview(job, [LORA, "name=next", f"model.init_from={run.folder}"])
+    job = job_of("qwen2.5-vl", CHATS[1:2])
+    with pytest.raises(JobError, match="text never reaches merger"):
+        preview(job, [PROJECTOR, "name=text"])
+    with pytest.raises(JobError, match=r"model\.processor: this job trains on no images"):
+        preview(job, ["model.processor.max_pixels=576", "name=text"])
+
+
+def test_the_miniature_of_a_check_leaves_out_the_projector_that_its_text_never_reaches(job_of, tmp_path):
+    job = load_job(job_of("qwen2.5-vl"), [LORA, "model.lora.also_train=[merger, lm_head]"])
+    miniature = write_miniature(job, narrow_config(job), Location.of(tmp_path / "check"), workers=1)
+    assert miniature.model.lora.also_train == ["lm_head"]

@@ -30,7 +30,7 @@ def check_access(job: Job) -> None:
     name = export.hub
     if name is None:
         return
-    _refuse_an_input(job, name)
+    refuse_an_input(job)
     if not get_token():
         raise JobError(
             "export.hub: there is no Hub token; set HF_TOKEN to one with write access, or run hf auth login."
@@ -111,7 +111,11 @@ def _commit(api: "HfApi", export: ExportSection, files: dict[str, Path], hashes:
     return kept_cards
 
 
-def _refuse_an_input(job: Job, name: str) -> None:
+def refuse_an_input(job: Job) -> None:
+    """Raises `JobError` if `export.hub` is a model that the job reads."""
+    name = job.export.hub
+    if name is None:
+        return
     for key, path in model_locations(job).items():
         repository = "/".join(path.removeprefix("hf://").partition("@")[0].split("/")[:2])
         if repository.lower() == name.lower() and not Path(path).exists():
