@@ -145,7 +145,10 @@ def test_a_run_in_bf16_exports_what_its_master_weights_learned(job):
         (["objective=sft", "data.eval_fraction=0.9"], token_rows([(2, 3), (4, 1)] * 40), ("eval", 64)),
         (
             ["objective=kto", "data.eval_fraction=0.9", "train.batch_size=4"],
-            preferences.verdict_rows() * 12,
+            [
+                row | {"prompt_ids": [5 + at, *row["prompt_ids"]]}
+                for at, row in enumerate(preferences.verdict_rows() * 12)
+            ],
             ("train", 4),
         ),
         (["objective=kto", "data.eval_fraction=0.5"], preferences.verdict_rows() * 2, ("eval", None)),
