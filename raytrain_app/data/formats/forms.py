@@ -133,7 +133,7 @@ class Forms:
         named = {}
         for name in ("prompt", "completion", "text", "text_pair", "chosen", "rejected", "label"):
             if getattr(self.data, name):
-                named |= dict.fromkeys(map(folded, self._template(name).fields), self._keys[name])
+                named |= dict.fromkeys(map(folded, self._template(name).columns), self._keys[name])
         for name in ("messages", "references", "image"):
             if getattr(self.data, name):
                 named[folded(getattr(self.data, name).strip("{ }"))] = self._keys[name]
