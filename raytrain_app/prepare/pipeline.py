@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.backends import backend_for
 from raytrain_app.config.resolved import ResolvedJob
-from raytrain_app.config.schema.fields import Interval
+from raytrain_app.config.schema.fields import Interval, steps_in
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.preparation import open_data
@@ -149,7 +149,7 @@ def make_spec(
     def in_steps(every: Interval) -> int | None:
         if every == "epoch":
             return inputs.steps_per_epoch if inputs.train else 1
-        return every
+        return max(1, steps_in(every, steps)) if every else None
 
     replies = partial(right_replies, inputs, model.tokenizer)
     direction = direction_of_best(job, earlier, own_metrics, replies, report)

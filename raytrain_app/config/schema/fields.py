@@ -1,5 +1,6 @@
 """What every section of the job file is built from."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -10,10 +11,15 @@ Count = Annotated[int, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Text], Field(min_length=1)]
 Amount = Annotated[float, Field(ge=0)]
-Interval = Count | Literal["epoch"] | None
-INTERVAL = "a number of steps, epoch, or null"
+Interval = Count | Annotated[float, Field(gt=0, lt=1)] | Literal["epoch"] | None
+INTERVAL = "a number of steps, a fraction of the run below 1, epoch, or null"
 COUNT = "a whole number above 0"
 FLAG = "true or false"
+
+
+def steps_in(length: float, steps: int) -> int:
+    """Returns a length in steps. Below 1 it is a fraction of the run's `steps`, and is rounded up."""
+    return int(length) if length >= 1 else math.ceil(round(length * steps, 6))
 
 
 def field(default: Any, accepts: str) -> Any:

@@ -186,5 +186,8 @@ def _saves_during_training(job: Job, model: Footprint, workload: Workload) -> bo
     steps = workload.steps or math.inf
     seconds = steps * model.step_flops(workload.first_steps[0]) / _CPU_FLOPS
     intervals = {"epoch": steps / job.train.epochs if job.train.steps is None else 0, None: math.inf}
-    every = min(each if isinstance(each, int) else intervals[each] for each in (job.checkpoint.every, job.eval.every))
+    given = (job.checkpoint.every, job.eval.every)
+    if any(isinstance(each, float) for each in given):  # a fraction of the run
+        return True
+    every = min(each if isinstance(each, int | float) else intervals[each] for each in given)
     return every < steps or seconds > 60 * (job.checkpoint.minutes or math.inf)

@@ -12,8 +12,8 @@ from raytrain_app.run.folder import finite
 PATIENCE = 3  # non-finite steps in a row
 
 
-def is_due(step: int, every: int | str | None) -> bool:
-    """Tells whether an interval ends at this step. The driver has turned `epoch` into a number of steps."""
+def is_due(step: int, every: float | str | None) -> bool:
+    """Tells whether an interval ends at this step. The driver has turned `epoch` or a fraction into steps."""
     return isinstance(every, int) and step % every == 0
 
 

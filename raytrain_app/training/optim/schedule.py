@@ -3,6 +3,7 @@
 import math
 
 from raytrain_app.config.resolved import ResolvedTrain
+from raytrain_app.config.schema.fields import steps_in
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.errors import counted
 
@@ -14,10 +15,10 @@ def learning_rate(train: ResolvedTrain, step: int) -> float:
     """
     peak = train.learning_rate
     steps = train.steps
-    warmup = _length(train.warmup, steps)
+    warmup = steps_in(train.warmup, steps)
     if step <= warmup:
         return peak * step / warmup
-    decay_starts = max(warmup, steps - _length(train.decay, steps)) if train.schedule == "wsd" else warmup
+    decay_starts = max(warmup, steps - steps_in(train.decay, steps)) if train.schedule == "wsd" else warmup
     if step <= decay_starts or train.schedule == "constant":
         return peak
     done = (step - 1 - decay_starts) / (steps - decay_starts)
@@ -27,14 +28,10 @@ def learning_rate(train: ResolvedTrain, step: int) -> float:
 
 def warmup_note(train: TrainSection, steps: int) -> str | None:
     """Returns a note if a run of `steps` steps ends before its warm-up does."""
-    warmup = _length(train.warmup, steps)
+    warmup = steps_in(train.warmup, steps)
     if warmup <= steps:
         return None
     return (
         f"train.warmup: {warmup:,.10g} steps is longer than the run's {counted(steps, 'step')}, so the learning rate "
         f"reaches only {100 * steps / warmup:.3g}% of its peak. For a fraction of the run, give a number below 1."
     )
-
-
-def _length(phase: float, steps: int) -> int:
-    return int(phase) if phase >= 1 else math.ceil(round(phase * steps, 6))
