@@ -324,6 +324,7 @@ def import_(
     """Convert an Axolotl or LLaMA-Factory config to a job file.
 
     The job file is printed, with comments that say what became of each key.
+    The exit code is 2 if the job's objective, data or trained parameters may differ.
 
     \b
     Example:
@@ -334,6 +335,8 @@ def import_(
     translation = import_config(file, workers)
     sys.stdout.buffer.write(translation.job_file().encode())  # UTF-8, whatever the locale
     print(translation.summary(), file=sys.stderr)
+    if not translation.is_faithful:
+        raise typer.Exit(2)
 
 
 for command in (*inference.COMMANDS, *operating.COMMANDS):

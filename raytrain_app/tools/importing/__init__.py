@@ -8,6 +8,7 @@ from raytrain_app.config.unknown_keys import other_trainer
 from raytrain_app.errors import JobError
 from raytrain_app.tools.importing import axolotl, llama_factory
 from raytrain_app.tools.importing.hiding import with_secrets_hidden
+from raytrain_app.tools.importing.sources import share_ignored_columns
 from raytrain_app.tools.importing.translation import Translation
 
 _TRANSLATORS = {"Axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate}
@@ -28,5 +29,6 @@ def import_config(file: Path, workers: int | None) -> Translation:
         raise JobError(f"{file}: this has neither Axolotl's base_model nor LLaMA-Factory's model_name_or_path.")
     translation = Translation(trainer, file, with_secrets_hidden(config), workers)
     _TRANSLATORS[trainer](translation)
+    share_ignored_columns(translation)
     translation.finish()
     return translation

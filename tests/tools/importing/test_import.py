@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 from raytrain_app import JobError, load_job
 from raytrain_app.cli.main import app
 from raytrain_app.tools.importing import axolotl, common, import_config, llama_factory
-from raytrain_app.tools.importing.translation import CARRIED, NOT_NEEDED, UNSUPPORTED
+from raytrain_app.tools.importing.axolotl.tuning import LORA as AXOLOTL_LORA
+from raytrain_app.tools.importing.llama_factory.tuning import LORA as LLAMA_FACTORY_LORA
+from raytrain_app.tools.importing.translation import CARRIED, DIFFERENT, NOT_NEEDED, UNSUPPORTED
 from tests.support.commands import write_job
 from tests.support.jobs import spec_of, write_rows
 
@@ -67,45 +69,47 @@ def test_axolotls_settings_for_experts_are_carried_over(tmp_path):
 def test_an_axolotl_config_becomes_a_job_and_every_key_is_accounted_for(tmp_path):
     (file := tmp_path / "config.yml").write_text(AXOLOTL)
     done = CliRunner().invoke(app, ["import", str(file), "--workers=8"], catch_exceptions=False)
-    assert yaml.safe_load(done.stdout) == {
+    job = yaml.safe_load(done.stdout)
+    assert all("history" in source.pop("ignore") for source in job["data"]["train"])
+    lora = {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"], "dora": True, "also_train": ["lm_head"]}
+    prompt = "{if system}{system}{end if}{if input}{q} {input} {else}{q} {end if}"
+    assert job == {
         "name": "first try",
         "storage": "./out",
+        "seed": 42,
         "model": {
             "path": "owner/model",
             "quantize": "nf4",
-            "lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"], "dora": True, "also_train": ["lm_head"]},
+            "lora": lora | {"train_tokens": []},
         },
         "data": {
             "train": [
                 {"path": "talks.jsonl", "messages": "turns"},
-                {"path": "owner/sums", "config": "main", "split": "train[:5%]", "prompt": "{q}", "completion": "{a}"},
+                {"path": "owner/sums", "config": "main", "split": "train[:5%]", "prompt": prompt, "completion": "{a}"},
             ],
             "eval_fraction": 0.1,
             "max_length": 512,
             "overlong": "drop",
+            "special_tokens": "keep",
         },
         "train": {
             "batch_size": 2 * 4 * 8 // 2,
             "epochs": 2,
             "steps": 30,
             "learning_rate": 2e-4,
-            "min_learning_rate": 2e-5,
+            "warmup": 0.03,
             "optimizer": {"kind": "adamw8bit", "betas": [0.9, 0.95]},
         },
         "parallel": {"context": 2, "offload": True},
-        "eval": {"every": "epoch"},
+        "checkpoint": {"every": "epoch", "keep": 4},
+        "eval": {"every": 0.5},
         "report": {"trackers": ["wandb"], "project": "sums"},
     }
     assert all(f"#   {key}" in done.stdout for key in yaml.safe_load(AXOLOTL) if "\n" not in key)
     assert "hunter2" not in done.output and "packed sequences" in done.stderr and "lr_scheduler" in done.stderr
     translation = import_config(file, None)
-    unsupported = {
-        "datasets[1].shards",
-        "lr_scheduler",
-        "weight_decay",
-        "new\nname: injected",
-    }
-    assert keys_with_outcome(translation, UNSUPPORTED) == unsupported
+    assert keys_with_outcome(translation, UNSUPPORTED) == {"datasets[1].shards", "new\nname: injected"}
+    assert {"lr_scheduler", "weight_decay", "sample_packing"} <= keys_with_outcome(translation, DIFFERENT)
     assert {"load_in_8bit", "wandb_entity", "datasets[0].roles_to_train"} <= keys_with_outcome(translation, NOT_NEEDED)
     with pytest.raises(JobError, match="a config for Axolotl, not a job file; convert it with: raytrain import"):
         load_job(file)
@@ -125,17 +129,15 @@ def test_a_llama_factory_config_keeps_its_defaults_and_trains_on_its_catalogs_fi
     config |= {"lora_rank": 4, "per_device_train_batch_size": 2, "mask_history": True, "output_dir": f"{tmp_path}/a/b"}
     config |= {"quantization_bit": 4, "use_rslora": True, "additional_target": "lm_head,norm", "use_muon": True}
     translation = import_config(Path(write_job(tmp_path / "examples/sft.yaml", config)), None)
-    assert keys_with_outcome(translation, CARRIED) == config.keys()
+    assert keys_with_outcome(translation, CARRIED) >= config.keys()
     (tmp_path / "job.yaml").write_text(translation.job_file())
     job = (spec := spec_of(tmp_path / "job.yaml")).job
     assert spec.train.rows_by_source() == (5, 1) and spec.folder.path.text == f"{tmp_path}/a/b"
     assert (job.model.lora.alpha, job.train.steps, job.train.learning_rate, job.data.targets) == (8, 9, 5e-5, "last")
     assert (job.model.quantize, job.model.lora.also_train, spec.optimizer.name) == ("nf4", ["lm_head", "norm"], "Muon")
 
-    unlisted = import_config(
-        Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other", "stage": "ppo"})), None
-    )
-    assert keys_with_outcome(unlisted, UNSUPPORTED) == {"dataset", "stage"}
+    unlisted = import_config(Path(write_job(tmp_path / "sft.yaml", config | {"dataset": "other"})), None)
+    assert keys_with_outcome(unlisted, UNSUPPORTED) == {"dataset"}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_what_makes_no_job_is_refused(tmp_path, text, message):
 
 def test_the_manual_lists_every_key_that_is_carried_as_it_is():
     page = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
-    tables = (common.SAME_VALUE, axolotl.SAME_VALUE, axolotl.LORA, llama_factory.SAME_VALUE, llama_factory.LORA)
+    tables = (common.SAME_VALUE, axolotl.SAME_VALUE, AXOLOTL_LORA, llama_factory.SAME_VALUE, LLAMA_FACTORY_LORA)
     rows = [line for line in page.splitlines() if line.startswith("|")]
     pairs = [pair for table in tables for pair in table.items()]
     assert [pair for pair in pairs if not any(all(f"`{key}`" in row for key in pair) for row in rows)] == []
@@ -161,7 +163,7 @@ def test_the_manual_lists_every_key_that_is_carried_as_it_is():
     [
         ("rl: ipo\nrl_beta: 0.3\nrpo_alpha: 0.2", {"kind": "dpo", "loss": "ipo", "beta": 0.3, "sft_weight": 0.2}),
         ("rl: simpo\ncpo_alpha: 0\nsimpo_gamma: 1", {"kind": "simpo", "beta": 0.1, "sft_weight": 0, "margin": 1}),
-        ("rl: orpo\norpo_alpha: 0.2", {"kind": "orpo", "beta": 0.2}),
+        ("rl: dpo\nrl_beta: 0.3\ntrl: {beta: 0.2}\ndpo_label_smoothing: 0.1", {"kind": "dpo", "beta": 0.2}),
         ("reward_model: true\nnum_labels: 1", {"kind": "reward"}),
     ],
 )
@@ -171,7 +173,8 @@ def test_axolotls_preference_keys_are_carried(tmp_path, config, objective):
     translation = import_config(file, None)
     job = yaml.safe_load(translation.job_file())
     assert job["objective"] == objective and not keys_with_outcome(translation, UNSUPPORTED)
-    assert job["data"]["train"] == [{"path": "p.jsonl", "messages": "talk", "chosen": "{good}"}]
+    (source,) = job["data"]["train"]
+    assert (source["messages"], source["chosen"], source["rejected"]) == ("talk", "{good}", "{rejected}")
 
 
 @pytest.mark.parametrize(
@@ -179,12 +182,12 @@ def test_axolotls_preference_keys_are_carried(tmp_path, config, objective):
     [
         (
             {"stage": "dpo", "pref_loss": "hinge", "pref_ftx": 0.5},
-            {"kind": "dpo", "loss": "hinge", "sft_weight": 0.5},
+            {"kind": "dpo", "loss": "hinge", "sft_weight": 0.5, "beta": 0.1},
             2,
         ),
         ({"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2}, {"kind": "orpo", "beta": 0.2}, 2),
         ({"stage": "rm"}, {"kind": "reward"}, 2),
-        ({"stage": "kto", "kto_chosen_weight": 2}, {"kind": "kto", "desirable_weight": 2}, 1),
+        ({"stage": "kto", "kto_chosen_weight": 2}, {"kind": "kto", "desirable_weight": 2, "beta": 0.1}, 1),
     ],
 )
 def test_llama_factorys_stages_become_jobs_that_read_its_data(tiny, tmp_path, config, objective, row):

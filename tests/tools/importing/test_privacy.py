@@ -54,7 +54,7 @@ def test_a_tracker_that_is_off_stays_off(tmp_path, off):
         AXOLOTL + "chat_template_kwargs: {api_key: hunter2}",
         AXOLOTL + "seed: hunter2\nlora_model_dir: [hunter2]",
         AXOLOTL + f"wandb_project: {HEX}\nrevision_of_model: {TOKEN}\n{TOKEN}: 1",
-        AXOLOTL + f"default_system_message: Call the API with {TOKEN} please",
+        LLAMA_FACTORY + f"default_system: Call the API with {TOKEN} please",
         AXOLOTL + "hub_token: !hunter2 x",
         AXOLOTL + "hub_token: *hunter2",
         f"base_model: {TOKEN}\ndatasets: [{{path: rows.jsonl}}]",
