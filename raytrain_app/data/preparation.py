@@ -17,6 +17,7 @@ from raytrain_app.data.tokenize.chunks import Batch, Chunk, ChunkEncoder, chunke
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import JobError
+from raytrain_app.run.record import TOKENISATION
 from raytrain_app.storage.location import Location, storage_errors
 
 Map = Callable[[Callable[[Chunk], Batch], Iterator[Chunk]], Iterator[Batch]]  # as `map`: lazy, and in order
@@ -35,13 +36,16 @@ class Prepared:
     was_cached: bool = True
 
 
-def open_data(section: DataSection, key: str, sources: Sources, more: Wanted = ()) -> tuple[Data, list[Forms]]:
+def open_data(
+    section: DataSection, key: str, sources: Sources, more: Wanted = (), tokenisation: int = TOKENISATION
+) -> tuple[Data, list[Forms]]:
     """Finds the files of `data.train` or `data.eval`. Returns them, and the way that each source's rows are read.
 
     `more` has the sets of columns that the objective reads, besides those of the forms.
     """
     forms = [forms for _, forms in forms_by_source(section, key, sources)]
-    return open_sources(key, sources, *([*each.wanted_columns(), *more] for each in forms)), forms
+    wanted = ([*each.wanted_columns(), *more] for each in forms)
+    return open_sources(key, sources, *wanted, tokenisation=tokenisation), forms
 
 
 def rows_for(encoder: RowEncoder, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:

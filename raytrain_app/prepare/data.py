@@ -82,7 +82,9 @@ def prepare_inputs(
     data = job.data
     limit = position_limit(config)
     chunks = chunk_encoder(job, config, vocabulary, today)
-    opening = partial(open_data, more=job.objective_settings.wanted_columns(job.data))
+    opening = partial(
+        open_data, more=job.objective_settings.wanted_columns(job.data), tokenisation=vocabulary.tokenisation
+    )
     preparer = Preparer(chunks, Location.of(job.storage), parallel_map, progress_reporter(report), opening)
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}

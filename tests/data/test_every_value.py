@@ -26,6 +26,8 @@ CALL = {"role": "assistant", "tool_calls": [{"id": "c1", "function": {"name": "c
 RESULT = {"role": "tool", "tool_call_id": "c1", "name": "clock", "content": "9"}
 PARTS = {"role": "user", "name": "ann", "content": [{"type": "text", "text": "When?", "cache": "on"}]}
 TOOLS = [{"type": "function", "function": {"name": "clock", "description": "The time"}}]
+OTHER_CHAT = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "Here."}]
+MASK = [1, 1, 1]
 PAIR = {"chosen": "Nine.", "rejected": "Ten."}
 
 FORMS = {
@@ -64,10 +66,10 @@ FORMS = {
     "pair of tokens": ({"prompt_ids": [5, 6], "chosen_ids": [7], "rejected_ids": [8]}, {}),
 }
 VALUES = {
-    **dict.fromkeys(meanings.CHATS, [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "Here."}]),
+    **dict.fromkeys(meanings.CHATS, OTHER_CHAT),
     **dict.fromkeys(meanings.TOOLS, TOOLS),
     **dict.fromkeys(meanings.GOOD_OR_BAD, True),
-    **dict.fromkeys(meanings.MASKS, [1, 1, 1]),
+    **dict.fromkeys(meanings.MASKS, MASK),
     "history": [["Who?", "Ann."]],
     "chat_template_kwargs": {"enable_thinking": False},
     "input_ids": [9, 10, 11],

@@ -27,6 +27,7 @@ from raytrain_app.data.readers.tables.delimited import read_table
 from raytrain_app.data.readers.tables.workbooks import read_workbook
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, first_line
+from raytrain_app.run.record import TOKENISATION
 from raytrain_app.storage.location import Location
 
 _READERS: dict[str, Callable[[DataFile], Iterator[Row]]] = {
@@ -140,7 +141,9 @@ class Data:
             self._bytes_done += file.initial_stat.st_size
 
 
-def open_sources(key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False) -> Data:
+def open_sources(
+    key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False, tokenisation: int = TOKENISATION
+) -> Data:
     """Finds the sources' files.
 
     `wanted` has the sets of columns that locate a table's header: one entry for each source, or one for all.
@@ -153,7 +156,7 @@ def open_sources(key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: 
         source = SourceSection(path=item) if isinstance(item, str) else item
         split, selection = split_and_selection(key, source)
         unsliced = source.model_copy(update={"split": split})
-        files, pins = _open(SourceRequest(key, unsliced, column_sets, notes, keeps_blank_rows))
+        files, pins = _open(SourceRequest(key, unsliced, column_sets, notes, keeps_blank_rows, tokenisation))
         opened.append(_Source(files, selection))
         if isinstance(item, str) and "path" in pins:
             pinned.append(pins["path"])

@@ -17,6 +17,7 @@ from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data import rows
 from raytrain_app.data.rows import folded
 from raytrain_app.errors import JobError, counted, first_line
+from raytrain_app.run.record import TOKENISATION
 from raytrain_app.storage.location import Location
 
 BLOCK_BYTES = 1 << 20
@@ -55,6 +56,7 @@ class SourceRequest:
     column_sets: Sequence[Collection[str]]
     notes: Notes = field(default_factory=Notes)
     keeps_blank_rows: bool = False  # whether `""` in a table of one column is a row
+    tokenisation: int = TOKENISATION  # the rules that the run began under
 
     def note(self, sentence: str) -> None:
         self.notes.add(sentence, self.source.path, sentence)

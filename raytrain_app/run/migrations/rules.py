@@ -51,3 +51,8 @@ def accounts_for_columns(tokenisation: int) -> bool:
 def reads_context_beside_any_prompt(tokenisation: int) -> bool:
     """Tells whether a row's system prompt, tools and history are read whichever columns hold its prompt."""
     return tokenisation >= 4
+
+
+def reads_workbooks_as_shown(tokenisation: int) -> bool:
+    """Tells whether a merged cell fills all of its rows, and an error in an optional column makes a row bad."""
+    return tokenisation >= 4

@@ -63,7 +63,7 @@ class EarlierCache:
 
     def prepared(self, preparer: Preparer, key: str, sources: Sources) -> Prepared | None:
         """Returns these tokens in today's schema, or None if they were not made from these sources' rows."""
-        data, forms = open_data(preparer.chunks.encoder.data, key, sources)
+        data, forms = open_data(preparer.chunks.encoder.data, key, sources, tokenisation=1)
         file = cache.cache_file(preparer.storage, f"{data.fingerprint} as {self.fingerprint}", preparer.chunks)
         with storage_errors(file.parent):
             summary = cache.read_summary(file) if file.exists() else None

@@ -18,6 +18,7 @@ from raytrain_app.data.readers.tables.workbook_archive import WORKBOOK, has_a_wo
 from raytrain_app.data.readers.tables.workbook_limits import check_workbook
 from raytrain_app.data.rows import BadCell, Row, folded
 from raytrain_app.errors import JobError, RaytrainError, counted, either, first_line, suggest
+from raytrain_app.run.migrations.rules import reads_workbooks_as_shown
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -170,13 +171,16 @@ def _rows(file: DataFile, title: str, sheet_rows: Iterator[SheetRow], layout: Sh
     usable_names = [name for name in names if folded(name) in usable]
     expansion = ExpansionLimit(file)  # many rows may share one long merged cell
     body = _noting_unnamed_cells(file, chain(head, sheet_rows), names)
-    for number, texts in with_merged_cells_filled(body, layout.merged, len(names)):
+    is_as_shown = reads_workbooks_as_shown(file.request.tokenisation)
+    for number, texts in with_merged_cells_filled(body, layout.merged if is_as_shown else [], len(names)):
         here = f"{place}, row {number}"
         size = sum(map(len, texts))
         _check_long_row(size, expansion, place, number)
         columns = dict(zip(names, texts, strict=False))
         # Any other column's `BadCell` makes a bad row only if the job reads it.
         bad = [cell for cell in map(columns.get, usable_names) if isinstance(cell, BadCell)]
+        if not is_as_shown:
+            columns = {name: str(text) for name, text in columns.items()}
         if bad:
             yield Row(here, {}, size, bad[0].problem)
         elif any(map(str.strip, columns.values())):
