@@ -141,7 +141,10 @@ class FsdpEngine:
         return read
 
     def gradient(self, name: str) -> torch.Tensor:
-        return full_tensor(self.model.get_parameter(name).grad, self.mesh).cpu()
+        parameter = self.model.get_parameter(name)
+        if parameter.grad is None:  # as a tower's is, after a step without images
+            return torch.zeros_like(full_tensor(parameter, self.mesh), device="cpu")
+        return full_tensor(parameter.grad, self.mesh).cpu()
 
     def assign(self, name: str, value: torch.Tensor) -> None:
         parameter = self.model.get_parameter(name)
