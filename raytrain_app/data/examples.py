@@ -107,9 +107,15 @@ class Example:
         """Returns the tokens that the loss depends on: a decoder's up to the position of its last target."""
         return self.input_ids[: np.flatnonzero(self.labels != IGNORED).max(initial=1)]
 
+    @cached_property
+    def image_digest(self) -> bytes:
+        """Equal only for examples with the same images, and empty without any."""
+        return _digest_of(self.images)
+
     def content(self) -> bytes:
-        """Returns bytes that are equal only for examples with the same tokens and targets."""
-        return len(self.input_ids).to_bytes(8, "little") + self.input_ids.tobytes() + self.labels.tobytes()
+        """Returns bytes that are equal only for examples with the same tokens, targets and images."""
+        tokens = len(self.input_ids).to_bytes(8, "little") + self.input_ids.tobytes() + self.labels.tobytes()
+        return tokens + self.image_digest
 
     def model_inputs(self) -> dict[str, Tokens]:
         """Returns the keyword arguments of the model's own forward pass."""
@@ -156,8 +162,12 @@ def prompt_with(tokens: Sequence[int], images: Sequence[ImageFile]) -> tuple[int
         return tuple(tokens)
     prompt = ImagePrompt(tokens)
     prompt.images = tuple(images)
-    prompt.digest = b"".join(hashlib.sha256(image).digest() for image in images)
+    prompt.digest = _digest_of(images)
     return prompt
+
+
+def _digest_of(images: Sequence[ImageFile]) -> bytes:
+    return b"".join(hashlib.sha256(image).digest() for image in images)
 
 
 def micro_batch_groups(examples: Iterable[Example]) -> list[list[Example]]:

@@ -24,3 +24,13 @@ def test_tokens_after_the_last_target_are_left_out():
         range(3),
         range(6),
     ]
+
+
+def test_examples_share_all_of_their_images_or_nothing():
+    def example(tokens, image, reply_start=3):
+        return Example(np.array(tokens), np.array(tokens), reply_start=reply_start, images=(image,))
+
+    examples = [example([1, 9, 2, 3], b"a"), example([1, 9, 2, 3], b"b"), example([1, 9, 2, 4], b"a")]
+    examples.append(example([1, 10, 9, 2, 4], b"a", reply_start=4))
+    shared = {suffix.index: suffix.shared for suffix in unshared_suffixes(examples, share=True)}
+    assert shared == {0: 0, 1: 0, 2: 3, 3: 0}

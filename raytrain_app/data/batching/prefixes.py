@@ -3,6 +3,8 @@
 A token's hidden state depends only on the tokens before it, so later examples can attend to the first example's prefix.
 
 After sorting, an example's longest common prefix is with its neighbour, so no trie is needed.
+
+The same tokens stand for different images, so an example shares either all of its images or no prefix at all.
 """
 
 from collections.abc import Sequence
@@ -39,10 +41,21 @@ def unshared_suffixes(examples: Sequence[Example], share: bool, keep_tails: bool
     """
     if not share:
         return [Suffix(example, range(len(example.input_ids)), index) for index, example in enumerate(examples)]
-    rows = [example.input_ids if keep_tails else example.needed_tokens for example in examples]
-    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
-    shared = [0, *(common_prefix_length(rows[left], rows[right]) for left, right in pairwise(order))]
+    # A tail may hold image tokens, and the model needs a token for each of an image's features.
+    rows = [example.input_ids if keep_tails or example.images else example.needed_tokens for example in examples]
+    order = sorted(range(len(rows)), key=lambda index: (examples[index].image_digest, rows[index].tobytes()))
+    shared = [0]
+    for left, right in pairwise(order):
+        length = common_prefix_length(rows[left], rows[right])
+        shared.append(length if _may_share(examples[left], examples[right], length) else 0)
     return [Suffix(examples[at], range(start, len(rows[at])), at) for at, start in zip(order, shared, strict=False)]
+
+
+def _may_share(earlier: Example, example: Example, length: int) -> bool:
+    """Tells whether the examples have the same images, if any, and `length` tokens cover the prompt that holds them."""
+    if earlier.image_digest != example.image_digest:
+        return False
+    return not example.images or 0 < example.reply_start <= length
 
 
 def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:

@@ -34,4 +34,4 @@ def with_an_image(config: PretrainedConfig, example: Example, content: bytes) ->
     is_image = np.array(processor.expansion(decode(content))) == processor.token_id
     tokens = np.insert(tokens, 1, np.where(is_image, config.image_token_id, tokens[0]))
     labels = np.insert(example.labels, 1, [IGNORED] * len(is_image))
-    return replace(example, input_ids=tokens, labels=labels, images=(content,))
+    return replace(example, input_ids=tokens, labels=labels, images=(content,), reply_start=1 + len(is_image))

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.data.batching.prefixes import places, unshared_suffixes
+from raytrain_app.data.batching.prefixes import Suffix, places, unshared_suffixes
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.errors import JobError
@@ -27,7 +27,12 @@ from raytrain_app.parallel.slices import Slices
 
 class DecoderCollator(Collator):
     def _collate(self, pack: Pack) -> MicroBatch:
-        suffixes = unshared_suffixes(pack, self.share_prefixes, self.keep_tails)
+        return self._collate_suffixes(pack, self._suffixes(pack))
+
+    def _suffixes(self, pack: Pack) -> list[Suffix]:
+        return unshared_suffixes(pack, self.share_prefixes, self.keep_tails)
+
+    def _collate_suffixes(self, pack: Pack, suffixes: list[Suffix]) -> MicroBatch:
         ranges = places(suffixes)
         slices = Slices.of([len(suffix.positions) for suffix in suffixes], self.context.size)
         positions = [np.arange(suffix.shared, suffix.positions.stop) for suffix in suffixes]

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForImageTextToText,
@@ -18,7 +19,8 @@ from transformers import (
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.data.examples import Example, ImageFile
+from raytrain_app.data.batching.prefixes import Suffix
+from raytrain_app.data.examples import Example, ImageFile, Tokens
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.errors import JobError, first_line
@@ -27,12 +29,13 @@ from raytrain_app.model.images.pixels import Pixels, Tensors
 from raytrain_app.model.images.processor import TYPE_IDS, Processor
 from raytrain_app.model.images.trial import noise_png, with_an_image
 from raytrain_app.model.kinds import output_layer
+from raytrain_app.model.kinds.base import ModelKind
 from raytrain_app.model.kinds.causal import Causal, DecoderCollator
 from raytrain_app.model.kinds.towers import patterns_of_towers, tower_parameters
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.attention.spans import Span
-from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
 from raytrain_app.model.packed.unpacked import UnpackedCollator
 from raytrain_app.model.parts import parameters_of_function
 from raytrain_app.model.transforms.batch_norm import freeze_statistics
@@ -46,37 +49,44 @@ def own_image_inputs(config: PretrainedConfig, images: Sequence[ImageFile], inpu
 
 
 class ImageChatCollator(DecoderCollator):
-    def _collate(self, pack: Pack) -> MicroBatch:
-        batch = super()._collate(pack)
+    def _suffixes(self, pack: Pack) -> list[Suffix]:
+        def for_sharing(example: Example) -> Example:
+            """An image after the last reply, as with `data.targets: all`, is in no prompt that could be shared."""
+            has_late_image = example.images and self.config.image_token_id in example.input_ids[example.reply_start :]
+            return replace(example, reply_start=0) if has_late_image else example
+
+        return super()._suffixes(list(map(for_sharing, pack)))
+
+    def _collate_suffixes(self, pack: Pack, suffixes: list[Suffix]) -> MicroBatch:
+        batch = super()._collate_suffixes(pack, suffixes)
         if not any(example.images for example in pack):
             return batch
         model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
         if model_class and "token_type_ids" in parameters_of_function(model_class.forward):  # as in Gemma 3
-            batch.inputs["spans"].add_full_attention(list(self._image_spans(pack)), self.device)
-        make_inputs = partial(self._image_inputs, pack, self._number_positions)
+            batch.inputs["spans"].add_full_attention(list(self._image_spans(suffixes)), self.device)
+        make_inputs = partial(self._image_inputs, suffixes, self._number_positions)
         return replace(batch, pending=Pixels.from_one_task(make_inputs))
 
-    def _image_spans(self, pack: Pack) -> Iterator[Span]:
+    def _image_spans(self, suffixes: list[Suffix]) -> Iterator[Span]:
         """Yields a span for each run of image tokens, all of which see each other."""
         first = 0
-        for example in pack:
-            is_image = example.input_ids == self.config.image_token_id
-            edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
-            for start, stop in edges.reshape(-1, 2).tolist():
-                yield Span(range(start, stop), (range(first, first + stop),))
-            first += len(is_image)
+        for suffix in suffixes:
+            if _has_own_images(suffix):
+                is_image = suffix.example.input_ids == self.config.image_token_id
+                edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False))
+                for start, stop in edges.reshape(-1, 2).tolist():
+                    yield Span(range(start, stop), (range(first, first + stop),))
+            first += len(suffix.positions)
 
-    def _image_inputs(self, pack: Pack, number_positions: Callable[..., Any] | None) -> Tensors:
-        tokens = torch.from_numpy(np.concatenate([example.input_ids for example in pack])).long()[None]
-        own = own_image_inputs(self.config, [image for example in pack for image in example.images], tokens)
+    def _image_inputs(self, suffixes: list[Suffix], number_positions: Callable[..., Any] | None) -> Tensors:
+        examples = [suffix.example for suffix in suffixes if _has_own_images(suffix)]
+        tokens = torch.from_numpy(np.concatenate([example.input_ids for example in examples])).long()[None]
+        own = own_image_inputs(self.config, [image for example in examples for image in example.images], tokens)
         inputs = {name: value for name, value in own.items() if name not in TYPE_IDS}
         if number_positions:
             taken = parameters_of_function(number_positions)
             positions, _ = number_positions(tokens, **{name: value for name, value in own.items() if name in taken})
-            # The pack was numbered as one sequence, so each example's positions are moved back to start at 0.
-            lengths = torch.tensor([len(example.input_ids) for example in pack])
-            starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-            inputs["position_ids"] = positions - positions[..., starts]
+            inputs["position_ids"] = _positions_of(suffixes, positions)
         return inputs
 
     @cached_property
@@ -89,14 +99,37 @@ class ImageChatCollator(DecoderCollator):
         return getattr(model.base_model, "get_rope_index", None)
 
 
+def _has_own_images(suffix: Suffix) -> bool:
+    """Tells whether the suffix holds its example's images. Otherwise they are all in its shared prefix, if any."""
+    return bool(suffix.example.images) and not suffix.shared
+
+
+def _positions_of(suffixes: list[Suffix], numbered: torch.Tensor) -> torch.Tensor:
+    """Returns the pack's positions. numbered: [axes, 1, tokens], of the examples with own images as one sequence."""
+    lengths = [len(suffix.positions) for suffix in suffixes if _has_own_images(suffix)]
+    by_example = iter(numbered.split(lengths, dim=-1))
+    shift = numbered.new_zeros(())  # by which the latest images have moved the text after them
+    parts = []
+    for suffix in suffixes:
+        indices = torch.arange(suffix.shared, suffix.positions.stop).expand(*numbered.shape[:-1], -1)
+        if _has_own_images(suffix):
+            own = next(by_example)
+            positions = own - own[..., :1]
+            shift = (positions - indices)[..., -1:]
+        else:
+            positions = indices + shift if suffix.example.images else indices
+        parts.append(positions)
+    return torch.cat(parts, dim=-1)
+
+
 class UnpackedImageChatCollator(UnpackedCollator):
     def _collate(self, pack: Pack) -> MicroBatch:
         batch = super()._collate(pack)
-        (example,) = pack
-        if not example.images:
+        images = [image for example in pack for image in example.images]
+        if not images:
             return batch
-        tokens = torch.tensor(example.input_ids).long()[None]
-        make_inputs = partial(own_image_inputs, self.config, example.images, tokens)
+        tokens = pad_sequence([torch.tensor(example.input_ids).long() for example in pack], batch_first=True)
+        make_inputs = partial(own_image_inputs, self.config, images, tokens)
         return replace(batch, pending=Pixels.from_one_task(make_inputs))
 
 
@@ -111,22 +144,15 @@ class VisionLanguageWithLoss(ModelWithLoss):
         return super().generate(**inputs)
 
 
-class VisionLanguage(Causal):
-    rows = ImageChatRows
-    packed_collator = ImageChatCollator
+class KindWithTower(ModelKind):
+    """What a decoder that is shown images needs, whatever its head is."""
+
+    packed_collator: ClassVar[type[Collator]] = ImageChatCollator
     unpacked_collator = UnpackedImageChatCollator
-    root = VisionLanguageWithLoss
-    can_share_prefixes = False  # the same tokens stand for different images
     cannot_split = "the model puts an image's features into the whole of its example"
     cannot_compile = "this model reads images"
     # Whether an image's tokens fit in a window decides how they attend, and a tower's windows follow its patches.
     sizes_kept_in_trials = ("sliding_window", "window_size")
-    task = "ImageTextToText"
-    has_peft_auto_class = False
-    pipeline_tag = "image-text-to-text"
-
-    def matches(self, config: PretrainedConfig) -> bool:
-        return hasattr(config, READING)
 
     def notes(self, job: Job, source: ModelSource) -> list[str]:
         if source.trains_tower:
@@ -139,9 +165,6 @@ class VisionLanguage(Causal):
     def trainable_tokens(self, source: ModelSource, token_ids: Iterable[int]) -> set[int]:
         return set(token_ids) - {source.config().image_token_id}  # an image's features take its place
 
-    def auto_class(self, config: PretrainedConfig) -> type:
-        return AutoModelForImageTextToText
-
     def skippable_parameters(self, model: PreTrainedModel) -> set[torch.nn.Parameter]:
         return tower_parameters(model)  # a rank without images skips the tower
 
@@ -152,20 +175,43 @@ class VisionLanguage(Causal):
         if any(parameter.requires_grad for parameter in tower_parameters(model)):
             model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
 
-    def prompt_inputs(
-        self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: torch.Tensor
-    ) -> Tensors:
-        images = [image for prompt in prompts for image in getattr(prompt, "images", ())]
-        return own_image_inputs(config, images, input_ids) if images else {}
-
     def configs_to_try(self, config: PretrainedConfig) -> list[tuple[PretrainedConfig, bool]]:
         """Tries images on the first layers only, since they change nothing in the later ones."""
         text_only = copy.deepcopy(config)
         delattr(text_only, READING)
         return [(config, True), (text_only, False)]
 
+    def tower_example(self, config: PretrainedConfig, example: Example) -> Example:
+        return with_an_image(config, example, noise_png(56, 56))
+
+    def own_inputs(self, config: PretrainedConfig, example: Example) -> dict[str, Any]:
+        inputs = super().own_inputs(config, example)
+        if example.images:
+            inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
+        return inputs
+
+
+class VisionLanguage(KindWithTower, Causal):
+    rows = ImageChatRows
+    root = VisionLanguageWithLoss
+    task = "ImageTextToText"
+    has_peft_auto_class = False
+    pipeline_tag = "image-text-to-text"
+
+    def matches(self, config: PretrainedConfig) -> bool:
+        return hasattr(config, READING)
+
+    def auto_class(self, config: PretrainedConfig) -> type:
+        return AutoModelForImageTextToText
+
+    def prompt_inputs(
+        self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: torch.Tensor
+    ) -> Tensors:
+        images = [image for prompt in prompts for image in getattr(prompt, "images", ())]
+        return own_image_inputs(config, images, input_ids) if images else {}
+
     def trial_examples(self, narrow_model: PreTrainedModel, examples: list[Example]) -> list[Example]:
-        """Readies the narrow copy for images, and puts an image into each example but the first."""
+        """Readies the narrow copy for images, and puts an image into each example but the first. Two share theirs."""
         narrow = narrow_model.config
         narrow.image_token_id = VOCABULARY - 1
         for parameter in tower_parameters(narrow_model):
@@ -182,16 +228,12 @@ class VisionLanguage(Causal):
                 f"model.processor: the model refuses what the processor then makes ({first_line(error)}); "
                 "change the image's size and its number of tokens together."
             ) from None
-        return [first, *later]
+        return [first, *later, _with_another_reply(later[0], first.input_ids[-5:])]
 
-    def tower_example(self, config: PretrainedConfig, example: Example) -> Example:
-        return with_an_image(config, example, noise_png(56, 56))
 
-    def own_inputs(self, config: PretrainedConfig, example: Example) -> dict[str, Any]:
-        inputs = super().own_inputs(config, example)
-        if example.images:
-            inputs |= own_image_inputs(config, example.images, inputs["input_ids"])
-        return inputs
+def _with_another_reply(example: Example, reply: Tokens) -> Example:
+    input_ids = np.append(example.input_ids[: example.reply_start], reply)
+    return replace(example, input_ids=input_ids, labels=np.append(example.labels[: example.reply_start], reply))
 
 
 def _needing_a_gradient(_: nn.Module, __: object, embeddings: torch.Tensor) -> torch.Tensor:

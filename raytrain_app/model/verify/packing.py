@@ -154,8 +154,10 @@ def _difference(model: PreTrainedModel, examples: list[Example], expected: dict[
     groups = {"packed": ContextParallelGroup()}
     if not kind.cannot_split:
         groups["split"] = ContextParallelGroup(2, local_ranks=(0, 1))
+    elif kind.can_share_prefixes:
+        groups["sharing prefixes"] = ContextParallelGroup()
     for how, context in groups.items():
-        share = context.size > 1 and kind.can_share_prefixes
+        share = how != "packed" and kind.can_share_prefixes
         batch = kind.collator(model.config, _CPU, context=context, share_prefixes=share)(examples)
         for name, gradient in gradients_of(model, root(batch)).items():
             if not (gradient - expected[name]).norm() <= 1e-3 * expected[name].norm() + floor:
