@@ -14,6 +14,7 @@ TEXT = "text"
 IMAGES = "images"
 
 _LANGUAGE_MODELS = (DECODER, ENCODER_DECODER, VISION_LANGUAGE)
+_OTHER_TUNING = ("dpo", "simpo", "orpo", "kto", "reward", "distill")
 _FSDP = ("cpu", "cuda")
 _ANY_DEVICE = (*_FSDP, "xla")
 
@@ -34,10 +35,10 @@ class Support:
 
 SUPPORTED = [
     Support(("sft",), _LANGUAGE_MODELS, (TEXT,), _ANY_DEVICE),
-    # Chats with images have other shapes in every batch, and XLA would compile each.
-    Support(("sft",), (VISION_LANGUAGE,), (IMAGES,), _FSDP),
     # XLA's graphs give only a summed cross-entropy or a classifier's logits, and these objectives need more.
-    Support(("dpo", "simpo", "orpo", "kto", "reward", "distill"), _LANGUAGE_MODELS, (TEXT,), _FSDP),
+    Support(_OTHER_TUNING, _LANGUAGE_MODELS, (TEXT,), _FSDP),
+    # Chats with images have other shapes in every batch, and XLA would compile each.
+    Support(("sft", *_OTHER_TUNING), (VISION_LANGUAGE,), (IMAGES,), _FSDP),
     Support(("classify",), (ENCODER, DECODER, VISION_LANGUAGE), (TEXT,), _ANY_DEVICE),
     Support(("classify",), (IMAGE_MODEL,), (IMAGES,), _ANY_DEVICE),
 ]

@@ -87,7 +87,7 @@ class FinishedRun:
             adapter = self._read(self.folder.adapter / ADAPTER.config)
             base = {"path": adapter["base_model_name_or_path"], "revision": adapter["revision"]}
             model = self.job.model.model_dump() | base | {"init_from": str(self.folder.adapter)}
-        model["vision"] = trained_vision(self.job)
+        model["vision"] = trained_vision(self.job, self.record.tokenisation)
         evaluate_once = {"every": None, "patience": None, "best": "loss", "direction": "min"}
         job = self.job.derived(train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
         overrides = as_list(overrides)

@@ -86,12 +86,12 @@ def test_any_other_is_refused_with_a_key_to_change(job_of, combination):
 
 
 def test_the_advice_of_a_refusal_works(job_of):
-    job = job_of(Combination("dpo", support.VISION_LANGUAGE, support.IMAGES, "cpu"))
+    job = job_of(Combination("classify", support.VISION_LANGUAGE, support.IMAGES, "cpu"))
     with pytest.raises(
-        JobError, match=r"dpo does not train a vision-language model on images; set model\.vision: none"
+        JobError, match=r"classify does not train a vision-language model on images; set model\.vision: none"
     ):
         spec_of(job)
-    assert len(spec_of(job, "model.vision=none").train) == 8
+    assert len(spec_of(job, "model.vision=none").train) == 4
 
 
 def test_the_docs_have_the_table():
@@ -101,7 +101,8 @@ def test_the_docs_have_the_table():
 def test_a_run_that_was_stored_with_vision_open_is_still_evaluated_on_its_text(job_of):
     run = train_on(1, job_of(Combination("dpo", support.VISION_LANGUAGE, support.IMAGES, "cpu")), "model.vision=none")
     finished = FinishedRun.open(str(run.folder))
-    stored_earlier = replace(finished, job=finished.job.derived(model={"vision": "auto"}))
+    record = replace(finished.record, tokenisation=3)
+    stored_earlier = replace(finished, job=finished.job.derived(model={"vision": "auto"}), record=record)
     assert stored_earlier.job_of_export().model.vision == "none"
 
 

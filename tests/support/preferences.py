@@ -33,7 +33,24 @@ def verdict_rows():
     ]
 
 
+class PromptWithImages(list):
+    """A prompt's tokens, with all else that a processor made of it."""
+
+    def __init__(self, inputs):
+        super().__init__(inputs["input_ids"][0].tolist())
+        self.inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
+
+    def followed_by(self, reply):
+        types = {name: F.pad(value, (0, len(reply))) for name, value in self.inputs.items() if "type_ids" in name}
+        return self.inputs | types | {"input_ids": torch.tensor([self + reply])}
+
+    def logits_of(self, model, reply):
+        return model(**self.followed_by(reply), use_cache=False).logits[0, len(self) - 1 : -1]
+
+
 def log_probability(model, prompt, reply):
+    if isinstance(prompt, PromptWithImages):
+        return -F.cross_entropy(prompt.logits_of(model, reply), torch.tensor(reply), reduction="none").double().sum()
     decoder_row = {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
     row = {"input_ids": prompt, "labels": reply} if model.config.is_encoder_decoder else decoder_row
     return -F.cross_entropy(*reference.logits_and_labels(model, row), reduction="none").double().sum()

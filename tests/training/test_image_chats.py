@@ -94,6 +94,14 @@ def test_a_model_whose_images_cannot_be_packed_is_still_exact(job_of, tmp_path, 
     reference.assert_equal(steps[0], *reference.gradients(model, CHATS, loss=loss))
 
 
+@pytest.mark.release
+def test_chats_with_an_image_after_their_last_reply_are_exact_when_prefixes_are_shared(job_of):
+    job = job_of("qwen3-vl", [{"messages": [asks(0, "what?"), says(text), asks(1, "this?")]} for text in ("a", "red")])
+    (shared,), (apart,) = (step_on(1, job, "data.targets=all", f"train.share_prefixes={way}") for way in (True, False))
+    assert shared.shares_prefixes
+    reference.assert_equal(shared, apart.loss, apart.gradients)
+
+
 @pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("family", VISION_LANGUAGE)
 def test_a_resumed_run_equals_the_reference_and_replies_as_plain_transformers_does(job_of, tmp_path, family):
@@ -170,6 +178,10 @@ def test_every_way_of_giving_an_image_makes_the_same_example(job_of, tmp_path):
         CHATS[0],
         with_part({"type": "image"}, images=[path]),
         with_part({"type": "image_url", "image_url": {"url": url}}),
+        with_part({"type": "image_url", "value": path}),
+        with_part({"type": "image", "value": path}, images=[path]),
+        with_part({"type": "image", "base64": url.partition(",")[2]}),
+        with_part({"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}}),
         {"messages": [{"role": "user", "content": f"<image>{text}"}, says("red")], "images": [str(tmp_path / path)]},
         {"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": "red"}], "image": path},
         {"prompt": text, "completion": "red", "image": {"path": "pictures\\0.png", "bytes": None}},
@@ -180,7 +192,41 @@ def test_every_way_of_giving_an_image_makes_the_same_example(job_of, tmp_path):
         (examples[0].content(), content)
     }
     assert "<image_soft_token>(x4)" in preview(job)["samples"][0]["parts"][0]["text"]
-    assert spec_of(job_of("gemma3", rows[4:]), "model.vision=none").train.take([0])[0].images == ()
+    without = preview(job, ["model.vision=none"])
+    (text_alone,) = preview(job_of("gemma3", [{"prompt": text, "completion": "red"}]))["samples"]
+    assert {each["text"] for each in without["samples"]} == {text_alone["text"]}
+    assert without["tokens"] == len(rows) * len(text_alone["input_ids"])
+    assert any("left out, since model.vision is none" in finding for finding in without["findings"])
+
+
+@pytest.mark.parametrize("settings", [["model.vision=none"], ["data.ignore=[images]"]])
+def test_a_typed_mark_is_left_out_with_its_image(tiny, tmp_path, settings):
+    rows = [
+        {"prompt": "<image>\nwhat colour?", "completion": "an <image>", "images": ["a.png"]},
+        {"prompt": "what colour?\n<image>", "completion": "an <image>", "images": ["a.png"]},
+        {"prompt": "what is <image>?", "completion": "a tag", "images": []},
+    ]
+    first, second, tag = preview(job_dict(tmp_path, tiny("llama"), rows), ["data.chat_template=chatml", *settings])[
+        "samples"
+    ]
+    assert first["text"] == second["text"] and "user\nwhat colour?<|im_end|>" in first["text"]
+    assert "an <image>" in first["target_text"]
+    assert ("what is <image>?" in tag["text"]) == (settings == ["model.vision=none"])
+
+
+@pytest.mark.parametrize("special_tokens", ["error", "text"])
+def test_the_image_token_is_ordinary_text_in_a_reply(job_of, special_tokens):
+    reply = "A map stands here: <image>"
+    rows = [
+        {"messages": [{"role": "user", "content": "<image>Write it."}, says(reply)], "images": ["pictures/0.png"]},
+        {"prompt": "Write it.", "completion": reply},
+    ]
+    job = job_of("smolvlm", rows)
+    shown = preview(job, [f"data.special_tokens={special_tokens}"])
+    image_token = load_vision_language(job["model"]["path"])[1].image_token_id
+    assert [each.get("images") for each in shown["samples"]] == [1, None] and not shown["findings"]
+    for sample in shown["samples"]:
+        assert sample["target_text"] == f"{reply}<|im_end|>" and image_token not in sample["labels"]
 
 
 def test_a_plan_counts_a_trained_towers_weights_and_activations(job_of):
@@ -193,7 +239,12 @@ def test_a_plan_counts_a_trained_towers_weights_and_activations(job_of):
     ("row", "settings", "message"),
     [
         (CHATS[0], ["parallel.context=2"], "can't be split, since the model puts an image's features into the whole"),
-        (CHATS[0], ["model.vision=none"], "line 1: a message has a part of type 'image', and this job trains only on"),
+        ({"messages": [asks(0), says("red")]}, ["model.vision=none"], "line 1: the prompt has nothing but images"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "file": "a.png"}]}, says("red")]},
+            ["model.vision=frozen"],
+            "an image part names no image",
+        ),
         (CHATS[0], ["data.chat_template=chatml"], "line 1: the chat template"),
         (CHATS[0], ["model.processor.image_seq_len=3"], "model.processor: the model refuses"),
         (CHATS[0], ["data.max_length=12", "data.overlong=truncate"], "no row has a target within the length limit"),

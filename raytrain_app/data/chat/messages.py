@@ -11,6 +11,7 @@ IMAGES = "image_parts"  # a message's images, in the order of the marks in its c
 IMAGE_MARK = "\ufdd2"  # Unicode reserves this character for a program's internal use
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "image_path", "bytes")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,14 @@ def is_image_part(part: Any) -> bool:
 
 def image_in_part(part: dict[str, Any]) -> Any:
     """Returns what a part gives for its image, or None if it stands for the next one in the row's column."""
-    return next(filter(None, map(part.get, ("image", "image_url", "path", "url"))), None)
+    source = part.get("source")
+    if isinstance(source, dict):  # as in Anthropic's messages
+        part = {"url": source.get("url"), "base64": source.get("data")} | part
+    given = next(filter(None, map(part.get, _IMAGE_KEYS)), None)
+    encoded = part.get("base64")
+    if given or not isinstance(encoded, str) or not encoded:
+        return given
+    return encoded if encoded.startswith("data:") else f"data:image/*;base64,{encoded}"
 
 
 def is_trained(message: Message) -> bool:

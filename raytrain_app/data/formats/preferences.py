@@ -53,7 +53,7 @@ def encode_replies(
     """Encodes each reply as supervised tuning would. Only a good reply is a reference for generated ones."""
     joined = Encoded([], form=form)
     for content, role in zip(replies, roles, strict=True):
-        encoded = encoder.encode_content(form, content)
+        encoded = encoder.encode_with_images(form, content, columns)
         first, *later = encoded.examples
         examples = [replace(first, role=role), *(replace(example, role=Role.CONTINUED) for example in later)]
         if role in (Role.REJECTED, Role.UNDESIRABLE):

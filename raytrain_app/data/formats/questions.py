@@ -130,7 +130,8 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt, for the model to reply to."""
     form, content = encoder.forms.read(columns)
     example = encoder.question_example(form, content, columns)
-    return Encoded([example], is_chat=not isinstance(content, PromptCompletion), form=form)
+    warnings = encoder.image_warnings(content)
+    return Encoded([example], warnings=warnings, is_chat=not isinstance(content, PromptCompletion), form=form)
 
 
 def _columns_of(forms: Forms) -> tuple[str, ...]:

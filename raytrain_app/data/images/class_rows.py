@@ -9,7 +9,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.data.formats.forms import column_names
 from raytrain_app.data.formats.templates import MissingColumn
 from raytrain_app.data.images import references
-from raytrain_app.data.images.encoder import ImageRows
+from raytrain_app.data.images.encoder import ImageRows, file_and_picture
 from raytrain_app.data.images.fetching import content_of
 from raytrain_app.data.rows import BadRow, Cells
 from raytrain_app.data.tokenize.class_rows import ClassExample, ClassRows
@@ -36,6 +36,6 @@ class ImageClassRows(ImageRows, ClassRows):
         if len(found) != 1:
             raise BadRow(f"the row has {counted(len(found), 'image')}; give exactly one.")
         content, name = content_of(columns, found[0])
-        content, _ = self.file_and_picture(content, name)
+        content, _ = file_and_picture(content, name, self.vocabulary.tokenisation)
         tokens = np.zeros(self.processor.tokens_per_image(), np.int32)
         return ImageClassExample(tokens, np.array([index], np.int32), images=(content,))

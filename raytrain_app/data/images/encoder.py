@@ -25,14 +25,15 @@ class ImageRows(RowEncoder):
         assert self.vocabulary.images
         return self.vocabulary.images
 
-    def file_and_picture(self, content: bytes, name: str) -> tuple[bytes, "Image"]:
-        """Returns the file that an example holds for this image, and the picture that the model will see."""
-        if redraws_invisible_images(self.vocabulary.tokenisation):
-            return made_visible(content, name)
-        return content, checked(content, name)
-
     def with_named_files(self, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
         return fetching.with_images(data, rows, forms, self.image_columns)
 
     def stamps_of_named_files(self, data: Data, forms: Sequence[Forms]) -> list[str]:
         return [fetching.stamp_of(data, forms, self.image_columns)]
+
+
+def file_and_picture(content: bytes, name: str, tokenisation: int) -> tuple[bytes, "Image"]:
+    """Returns the file that an example holds for this image, and the picture that the model will see."""
+    if redraws_invisible_images(tokenisation):
+        return made_visible(content, name)
+    return content, checked(content, name)

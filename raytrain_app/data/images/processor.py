@@ -1,12 +1,13 @@
 """What the data pipeline needs of a model's image processor."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-class ImageProcessor(Protocol):
+class ImageProcessor(Hashable, Protocol):
     @property
     def placeholder(self) -> str:
         """What a vision-language model's chat template writes for an image."""

@@ -47,8 +47,7 @@ def in_row(columns: Mapping[str, Any], named: str | None, usual: tuple[str, ...]
         found += in_column(columns, named, usual)
     for value in columns.values():
         with suppress(BadRow):
-            is_json = isinstance(value, str) and value.startswith("[") and "image" in value
-            found += map(reference_in, _in_parts(unpacked("", value) if is_json else value))
+            found += map(reference_in, _in_parts(value))
     return found
 
 
@@ -67,6 +66,14 @@ def reference_in(value: Any) -> Reference:
 
 
 def _in_parts(messages: Any) -> Iterator[Any]:
+    """Yields the images of a value's messages. It may be JSON text, one message, or an object that holds a chat."""
+    if isinstance(messages, str) and messages.lstrip()[:1] in ("[", "{") and "image" in messages:
+        messages = unpacked("", messages)
+    if isinstance(messages, dict):
+        for value in messages.values():
+            with suppress(BadRow):
+                yield from _in_parts(value)
+        messages = [messages]
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         return
     for message in messages:

@@ -19,6 +19,7 @@ from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
 from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion, Segments, TokenisedReply, TokenisedRow
+from raytrain_app.data.images.text_alone import without_images
 from raytrain_app.data.readers import Data
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
@@ -88,15 +89,24 @@ class RowEncoder(ABC):
         form, content = self.forms.read(columns)
         if self.forms.is_marked_bad(columns):
             return Encoded([], form=form)
-        encoded = self.encode_content(form, self.with_images(content, columns))
+        encoded = self.encode_with_images(form, content, columns)
         references = self.forms.references(columns)
         if references:
             encoded.examples[-1] = replace(encoded.examples[-1], references=references)
         return encoded
 
+    def encode_with_images(self, form: str, content: Content, columns: Mapping[str, Any]) -> Encoded:
+        encoded = self.encode_content(form, self.with_images(content, columns))
+        warnings = self.image_warnings(content)
+        return replace(encoded, warnings=encoded.warnings | warnings) if warnings else encoded
+
     def with_images(self, content: Content, columns: Mapping[str, Any]) -> Content:
-        """Returns the content with the row's images read into it, if the model reads images."""
-        return content
+        """Returns the content with the row's images read into it, or without those that the job leaves out."""
+        return without_images(content, columns, self.forms.data, self.vocabulary)
+
+    def image_warnings(self, content: Content) -> set[str]:
+        is_left_out = self.vocabulary.leaves_out_images and isinstance(content, Chat) and content.images
+        return {"an image in a message, which is left out, since model.vision is none"} if is_left_out else set()
 
     def encode_content(self, form: str, content: Content) -> Encoded:
         encoded = self._from_content(form, content)

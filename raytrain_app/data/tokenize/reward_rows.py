@@ -10,10 +10,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from raytrain_app.data.chat.messages import ChatImage
 from raytrain_app.data.chat.renderer import Rendered
 from raytrain_app.data.examples import IGNORED, Example, Role, Tokens
 from raytrain_app.data.formats.forms import Content, Segments, TokenisedRow
 from raytrain_app.data.formats.preferences import encode_replies, is_a_pair, read_pair, read_reply
+from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.rows import Cells, UnfitJob
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder, checked_masks
@@ -73,7 +75,8 @@ class _ScoredRows(RowEncoder):
         return replace(encoded, examples=[self._scored(encoded.examples[0].input_ids)])
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
-        return replace(self._scored(example.input_ids, lengths.max_length), role=example.role)
+        cut = self._scored(example.input_ids, lengths.max_length)
+        return replace(example, input_ids=cut.input_ids, labels=cut.labels)
 
     def _scored(self, tokens: Tokens, limit: int | None = None) -> Example:
         kept = self._until_scored(tokens, limit)
@@ -107,6 +110,13 @@ class ScoredDecoderRows(_ScoredRows, DecoderRows):
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
         return self._from_text(prompt + completion)
+
+
+class ScoredImageChatRows(ImageChatRows, ScoredDecoderRows):
+    def _holding(self, example: Example, images: list[ChatImage]) -> Example:
+        """Takes all that follows the last image as the reply, since only that may be cut, or differ from a prefix."""
+        image_tokens = np.flatnonzero(example.input_ids == self.processor.token_id)
+        return replace(super()._holding(example, images), reply_start=int(image_tokens.max(initial=-1)) + 1)
 
 
 class ScoredEncoderDecoderRows(_ScoredRows, EncoderDecoderRows):

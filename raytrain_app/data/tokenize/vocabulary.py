@@ -70,6 +70,7 @@ class Vocabulary:
     labels: tuple[str, ...] = ()  # the names of the head's classes, if it has any
     images: ImageProcessor | None = None
     tokenisation: int = TOKENISATION  # the rules that the run began under
+    leaves_out_images: bool = False  # whether the job has chosen the text alone, with `model.vision: none`
     _tails: dict[str, Located] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -171,6 +172,8 @@ class Vocabulary:
         """Returns everything that determines how a text is tokenised, but not where the tokenizer's files are."""
         ids = [self.size, self.stop_ids, self.pad_id, self.labels, self.images and self.images.description()]
         ids.append(self.tokenisation)
+        if self.leaves_out_images:
+            ids.append("without images")
         tokenizer = self.tokenizer
         if tokenizer is None:
             return ids

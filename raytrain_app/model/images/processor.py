@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ TYPE_IDS = ("token_type_ids", "mm_token_type_ids")  # inputs that are 1 at the i
 
 _OF_IMAGES = "preprocessor_config.json"
 _OF_ALL = "processor_config.json"
+_NOT_OF_IMAGES = re.compile(r"_class$|_type$|^auto_map$|template|video|audio|feature_extractor")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ class Processor:
 
     def description(self) -> list[Any]:
         return [self.loaded.to_dict(), type(self.of_images).__name__]
+
+    def image_settings(self) -> dict[str, Any]:
+        """Returns the settings that decide what is made of an image, by their names in `model.processor`."""
+        settings = json.loads(self.loaded.to_json_string())
+        settings |= settings.pop("image_processor", {})
+        return {name: value for name, value in settings.items() if not _NOT_OF_IMAGES.search(name)}
 
     def changed_files(self) -> dict[str, dict[str, Any]]:
         """Returns the JSON files that differ from the checkpoint's, by name."""

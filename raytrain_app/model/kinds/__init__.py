@@ -15,6 +15,7 @@ KINDS = [
     "raytrain_app.model.kinds.classifiers.images:ImageClassifier",
     "raytrain_app.model.kinds.classifiers.text:EncoderClassifier",
     "raytrain_app.model.kinds.classifiers.text:DecoderClassifier",
+    "raytrain_app.model.kinds.reward:VisionLanguageRewardModel",
     "raytrain_app.model.kinds.vision_language:VisionLanguage",
     "raytrain_app.model.kinds.reward:EncoderDecoderRewardModel",
     "raytrain_app.model.kinds.reward:DecoderRewardModel",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.config.support import IMAGE_MODEL, IMAGES, TEXT, VISION_LANGUAGE, Combination
 from raytrain_app.data.formats.class_names import are_the_same_classes
 from raytrain_app.data.formats.forms import Forms
@@ -21,7 +21,7 @@ from raytrain_app.model.kinds.heads import as_classifier, as_reward_model, pad_i
 from raytrain_app.model.load.random_weights import with_random_weights
 from raytrain_app.model.load.source import ModelSource, resolve_source, starting_source
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
-from raytrain_app.run.migrations.rules import applies_every_processor_key
+from raytrain_app.run.migrations.rules import applies_every_processor_key, leaves_out_image_marks
 
 
 def source_of(
@@ -42,12 +42,16 @@ def as_kind_of_job(
         _refuse_other_heads(job, base)
     _refuse_unsupported(job, base)
     source = _with_head(job, base, pad_id_for_head(tokenizer, base.tokenisation))
-    source = _with_processor(job, source)
+    source = with_processor(job.model, source)
     return source, source.tokenizer() if source.processor else tokenizer
 
 
 def has_a_tower(job: Job) -> bool:
-    return has_vision_tower(starting_source(job.model)[0].config())
+    return can_see(starting_source(job.model)[0])
+
+
+def can_see(source: ModelSource) -> bool:
+    return has_vision_tower(source.config())
 
 
 def choose_vision(job: Job, rows: Iterable[tuple[Row, Forms]]) -> str:
@@ -90,14 +94,16 @@ def _with_head(job: Job, source: ModelSource, pad_id: int | None) -> ModelSource
     return source
 
 
-def _with_processor(job: Job, source: ModelSource) -> ModelSource:
+def with_processor(model: ModelSection, source: ModelSource) -> ModelSource:
+    """Returns the source with its image processor, if it is shown images."""
     reads_tokens = source.kind.reads_tokens
-    if reads_tokens and job.model.vision not in ("frozen", "train"):
-        return source
+    if reads_tokens and model.vision not in ("frozen", "train"):
+        is_left_out = model.vision == "none" and leaves_out_image_marks(source.tokenisation)
+        return replace(source, leaves_out_images=is_left_out)
     require_pillow()
     token_id = source.config().image_token_id if reads_tokens else -1
-    processor = Processor(source.files, json.dumps(job.model.processor), source.trust_remote_code, token_id)
+    processor = Processor(source.files, json.dumps(model.processor), source.trust_remote_code, token_id)
     if applies_every_processor_key(source.tokenisation):
         processor = with_effective_changes(processor)
     processor.check()
-    return replace(source, processor=processor, trains_tower=job.model.vision == "train")
+    return replace(source, processor=processor, trains_tower=model.vision == "train")

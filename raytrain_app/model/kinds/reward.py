@@ -1,6 +1,7 @@
 """Reward models: a decoder or an encoder-decoder, with a head that gives one score."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,16 +9,19 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.examples import Example
-from raytrain_app.data.tokenize.reward_rows import ScoredDecoderRows, ScoredEncoderDecoderRows
+from raytrain_app.data.tokenize.reward_rows import ScoredDecoderRows, ScoredEncoderDecoderRows, ScoredImageChatRows
 from raytrain_app.errors import JobError
+from raytrain_app.model.images import READING
 from raytrain_app.model.kinds import pooling_heads
 from raytrain_app.model.kinds.backbones import is_built_for
 from raytrain_app.model.kinds.causal import DecoderCollator
 from raytrain_app.model.kinds.encoder_decoder import EncoderDecoderCollator
 from raytrain_app.model.kinds.pooling import PoolingKind
+from raytrain_app.model.kinds.vision_language import KindWithTower, VisionLanguageWithLoss
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.loss.root import ModelWithLoss
-from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
+from raytrain_app.model.parts import arguments_of
 
 
 class RewardRoot(ModelWithLoss):
@@ -57,8 +61,32 @@ class _RewardModel(PoolingKind):
 
 class DecoderRewardModel(_RewardModel):
     rows = ScoredDecoderRows
-    packed_collator = DecoderCollator
+    packed_collator: ClassVar[type[Collator]] = DecoderCollator
     can_share_prefixes = True
+
+
+class VisionLanguageRewardRoot(VisionLanguageWithLoss, RewardRoot):
+    """Pools as a reward model does, and keeps a tower's batch statistics frozen."""
+
+
+class VisionLanguageRewardModel(KindWithTower, DecoderRewardModel):
+    rows = ScoredImageChatRows
+    root = VisionLanguageRewardRoot
+
+    def matches(self, config: PretrainedConfig) -> bool:
+        return hasattr(config, READING) and super().matches(config)
+
+    def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
+        super().check(job, source, model)
+        if "pixel_values" not in arguments_of(model.base_model):
+            raise JobError(
+                f"model.path: {type(model).__name__} has no vision tower, so nothing could show the reward model an "
+                "image; use a family such as Gemma 3, or set model.vision: none to train on the text alone."
+            )
+
+    def own_pooled_logits(self, model: PreTrainedModel, examples: Sequence[Example]) -> Tensor:
+        inputs = (self.own_inputs(model.config, example) for example in examples)
+        return torch.cat([model(**each, use_cache=False).logits for each in inputs]).double()
 
 
 class EncoderDecoderRewardModel(_RewardModel):

@@ -41,6 +41,7 @@ class ModelSource:
     has_new_classes: bool = False  # so that any last layer in the checkpoint is of no use
     processor: Processor | None = None  # if the model is shown images
     trains_tower: bool = False
+    leaves_out_images: bool = False  # with `model.vision: none`
     tokenisation: int = TOKENISATION  # the rules that the run began under
     chosen_ids: tuple[int, ...] = ()  # those of `model.lora.train_tokens`
 
@@ -134,9 +135,10 @@ class ModelSource:
         if not self.kind.reads_tokens:
             return Vocabulary(None, 0, labels=labels, images=self.processor, tokenisation=self.tokenisation)
         pad_id = getattr(text, "pad_token_id", None)
-        return Vocabulary(
+        vocabulary = Vocabulary(
             tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor, self.tokenisation
         )
+        return replace(vocabulary, leaves_out_images=self.leaves_out_images)
 
 
 @lru_cache

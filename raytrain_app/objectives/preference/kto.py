@@ -20,12 +20,14 @@ class Kto(SequenceLevelObjective[KtoSettings]):
     encode_row = staticmethod(encode_unpaired)
 
     def kl_examples(self, examples: Sequence[Example]) -> list[Example]:
-        """Returns each row's prompt with the reply of the row before it. The first row gets the last row's reply."""
-        turns = [reply[-1].last_turn() for reply in by_reply(examples)]
+        """Returns each row's prompt and images with the reply of the row before it, or for the first of the last."""
+        rows = [reply[-1] for reply in by_reply(examples)]
+        turns = [row.last_turn() for row in rows]
         mismatched = []
         for index, (prompt, _) in enumerate(turns):
             _, previous_reply = turns[index - 1]
-            mismatched.append(examples[0].from_reply(prompt, previous_reply))
+            example = examples[0].from_reply(prompt, previous_reply)
+            mismatched.append(replace(example, images=rows[index].images, reply_start=len(prompt)))
         return [self._within_the_limit(example) for example in mismatched]
 
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:

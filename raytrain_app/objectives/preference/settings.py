@@ -30,7 +30,7 @@ class PreferenceSettings(ObjectiveSettings):
     rows: ClassVar[RowKind] = "pairs"
     row_name = "pair"
     labelling_keys: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
-    unread_keys: ClassVar[tuple[str, ...]] = ("completion", "text", "image")
+    unread_keys: ClassVar[tuple[str, ...]] = ("completion", "text")
     keys_to_use = "data.prompt with data.chosen and data.rejected"
     metrics: ClassVar[tuple[str, ...]] = ("rewards/accuracies", "rewards/margins", *_BY_SIDE)
     lower_is_better = ("rewards/rejected", "logps/rejected", "nll_loss", "kl")
@@ -87,7 +87,7 @@ class KtoSettings(PreferenceSettings, OtherModelSettings):
     rows = "unpaired_preferences"
     row_name = "example"
     labelling_keys = ("label",)
-    unread_keys = ("text", "image")
+    unread_keys = ("text",)
     keys_to_use = "data.prompt with data.completion"
     metrics = ("rewards/margins", *_BY_SIDE, "kl")
     uses_reference = True

@@ -4,7 +4,7 @@ from typing import Any
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
-from raytrain_app.run.migrations.rules import accounts_for_columns
+from raytrain_app.run.migrations.rules import accounts_for_columns, reads_images_under_every_objective
 
 _SIMPO_BETA = 0.1
 
@@ -51,7 +51,10 @@ def with_first_defaults(job: Job, first_format: int, tokenisation: int) -> Job:
     return job
 
 
-def trained_vision(job: Job) -> str:
+def trained_vision(job: Job, tokenisation: int) -> str:
     """Returns `model.vision` for a finished run's export. Objectives that read no images once left it at `auto`."""
-    reads_images = Combination(job.objective_settings.kind, VISION_LANGUAGE, IMAGES).is_supported
+    kind = job.objective_settings.kind
+    reads_images = kind == "sft"
+    if reads_images_under_every_objective(tokenisation):
+        reads_images = Combination(kind, VISION_LANGUAGE, IMAGES).is_supported
     return job.model.vision if reads_images else compared_vision(job)

@@ -56,3 +56,22 @@ def reads_context_beside_any_prompt(tokenisation: int) -> bool:
 def reads_workbooks_as_shown(tokenisation: int) -> bool:
     """Tells whether a merged cell fills all of its rows, and an error in an optional column makes a row bad."""
     return tokenisation >= 4
+
+
+def reads_images_under_every_objective(tokenisation: int) -> bool:
+    """Tells whether an objective other than sft may show a language model images."""
+    return tokenisation >= 4
+
+
+def leaves_out_image_marks(tokenisation: int) -> bool:
+    """Tells whether a job that trains without a row's images also leaves out their parts and typed marks."""
+    return tokenisation >= 4
+
+
+def drops_images_after_the_last_reply(tokenisation: int) -> bool:
+    return tokenisation >= 4
+
+
+def reads_more_image_rows(tokenisation: int) -> bool:
+    """Tells whether a reply may spell out the image token, and a part's `value` wins over a column of images."""
+    return tokenisation >= 4
