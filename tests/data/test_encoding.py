@@ -147,7 +147,7 @@ def test_real_tokenizers(model, expected):
         ({"messages": '[{"role": '}, "messages is not valid JSON"),
         ({"messages": "hello"}, "not a list of objects"),
         ({"messages": CHAT[:2]}, "no assistant message"),
-        ({"messages": [{"role": "judge", "content": "q"}]}, "message 1 has the role 'judge'"),
+        ({"messages": [{"role": "judge", "content": "q"}]}, "if the role 'judge' is the model's"),
         ({"messages": [CHAT[1], {"role": "assistant", "content": ""}]}, "message 2 is a blank reply"),
         ({"messages": [CHAT[1], {"role": "assistant", "tool_calls": [{}]}]}, "a tool call with no name"),
         ({"messages": CHAT, "tools": [{}]}, "tools is not a list of functions"),

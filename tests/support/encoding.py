@@ -1,5 +1,6 @@
 """Rows through the encoder, and back into text."""
 
+from dataclasses import replace
 from datetime import date
 from functools import cache
 from itertools import groupby
@@ -17,7 +18,7 @@ from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.storage.location import Location
 from tests.support.models import tiny_tokenizer
-from tests.support.templates import replies_in
+from tests.support.templates import replies_in, stops_of, template, tokenizer_for_all
 
 _usual_tokenizer = cache(tiny_tokenizer)
 
@@ -27,6 +28,16 @@ def encoder_for(tokenizer=None, pair=False, stops=(), **data):
     rows = EncoderDecoderRows if pair else DecoderRows
     vocabulary = Vocabulary(tokenizer, len(tokenizer), tuple(tokenizer.convert_tokens_to_ids(list(stops))))
     return rows(DataSection(train="-", **data), vocabulary, date.today())
+
+
+def encoder_under(name, **data):
+    """An encoder with one of TRL's templates."""
+    return encoder_for(tokenizer_for_all(), stops=stops_of(name), chat_template=template(name), **data)
+
+
+def under_earlier_rules(encoder):
+    """The same encoder, for a run that began before the fields of chats were accounted for."""
+    return type(encoder)(encoder.data, replace(encoder.vocabulary, tokenisation=3), date.today())
 
 
 def decoded(example, tokenizer):

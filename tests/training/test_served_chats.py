@@ -98,7 +98,7 @@ def test_a_stop_token_is_added_only_if_it_ends_replies_and_is_inside_none(tmp_pa
     (tmp_path / "base/generation_config.json").write_text(
         json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids(listed)})
     )
-    spec = spec_of(job, events=events)
+    spec = spec_of(job, "data.special_tokens=keep", events=events)
     assert sorted(tokenizer.convert_ids_to_tokens(spec.source.stop_ids(spec.stop_ids))) == sorted(listed + added)
     assert any("also occurs inside a reply" in getattr(event, "text", "") for event in events) == bool(typed)
 

@@ -1,15 +1,38 @@
 """A chat, as chat templates expect it. `reading.py` converts the formats of other trainers to this one."""
 
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytrain_app.data.chat.fields.unused import Unused
 
 Message = dict[str, Any]
 
+ROLES = ("system", "developer", "user", "assistant", "tool")  # a template may have others
 REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "loss")
+CALL_KEYS = ("id", "type", "function")
+FUNCTION_KEYS = ("name", "arguments")
+IN_PROMPT = "is_in_the_prompt"  # marks a row's message that is never trained, before the message is read
+
+# Notes on how a message was given. No template sees them.
+GIVEN_ROLE = "given_role"  # the row's own word for the role `tool`
+REASONING_SOURCE = "reasoning_source"  # the name of the field that held the reasoning
+WEIGHTS = "given_weights"  # the name and the value of each weight of the message and its parts
+NO_TEXT = "has_no_text"  # the error to raise, unless the template writes another of the message's fields
+REFUSAL = "is_a_refusal"  # the content was given as a refusal
+INLINED = "has_inlined_reasoning"  # the reasoning has been moved into the content
+GENERATED = "is_generated"  # the model wrote the message, so no token in it was typed
+NOTES = frozenset((GIVEN_ROLE, REASONING_SOURCE, WEIGHTS, NO_TEXT, REFUSAL, INLINED, GENERATED))
+
 MASKED = "masked_characters"  # the ranges of a reply's content that are not targets
 IMAGES = "image_parts"  # a message's images, in the order of the marks in its content
 IMAGE_MARK = "\ufdd2"  # Unicode reserves this character for a program's internal use
 
+_USUAL_KEYS = NOTES | {"role", "content", "tool_calls", "weight", REASONING, MASKED, IMAGES}
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "image_path", "bytes")
 
@@ -31,6 +54,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # this row's values for the template's variables
+    unused: frozenset["Unused"] = frozenset()  # the row's fields that have been left out so far
 
     @property
     def trained_turns(self) -> list[int]:
@@ -41,7 +65,7 @@ class Chat:
         return [image for message in self.messages for image in message.get(IMAGES, ())]
 
     def with_messages(self, messages: list[Message]) -> "Chat":
-        return Chat(messages, self.tools, self.arguments)
+        return Chat(messages, self.tools, self.arguments, self.unused)
 
     def until(self, turn: int, *then: Message) -> "Chat":
         """Returns the messages before `turn`, followed by `then`."""
@@ -75,9 +99,27 @@ def is_trained(message: Message) -> bool:
 
 
 def shape_of(message: Message) -> tuple[object, ...]:
-    """Returns what a template's branches usually depend on: the role, and which parts the message has."""
+    """Returns what a template's branches usually depend on: the role, and which parts and keys the message has."""
     parts = (bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())), IMAGES in message)
-    return message["role"], is_trained(message), *parts
+    return message["role"], is_trained(message), *parts, *message
+
+
+def holds_nothing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, dict | list):
+        return all(map(holds_nothing, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def other_fields(fields: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Returns the fields that hold something, apart from the known ones."""
+    return {key: value for key, value in fields.items() if key not in known and not holds_nothing(value)}
+
+
+def own_fields(message: Message) -> dict[str, Any]:
+    """Returns the fields that only a template can give a meaning to, such as `name`, if they hold anything."""
+    return other_fields(message, _USUAL_KEYS)
 
 
 def without_reasoning(message: Message) -> Message:

@@ -1,19 +1,33 @@
 """Checks that a template shows all of a chat. Many silently drop tools, reasoning or a whole role."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, is_trained, shape_of, with_arguments
+from raytrain_app.data.chat.messages import (
+    INLINED,
+    MASKED,
+    NO_TEXT,
+    REASONING,
+    ROLES,
+    Chat,
+    Message,
+    is_trained,
+    own_fields,
+    shape_of,
+    with_arguments,
+)
 from raytrain_app.data.chat.replies import ReplyWriter, Transcript
 from raytrain_app.data.chat.reply_format import END_THINK, THINK
 from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
-from raytrain_app.data.rows import UnfitJob
+from raytrain_app.data.rows import BadRow, UnfitJob
 
 _LEFT_OUT = (
     "the chat template leaves out {}, so the model would never see it; set data.chat_template to one that shows it, "
     "such as the built-in chatml, or "
 )
+_INLINE_REASONING = "the reasoning, even as content,"
 
 
 class _Part(NamedTuple):
@@ -35,7 +49,33 @@ def refuse_omissions(writer: ReplyWriter) -> None:
         return
     if missing:
         first_and_last = [_described(chat, part) for part in (missing[0], missing[-1])]
-        raise omission(" and ".join(dict.fromkeys(first_and_last)))
+        what = " and ".join(dict.fromkeys(first_and_last))
+        if all(part.kind.startswith("the reasoning") for part in missing):
+            raise UnfitJob(_LEFT_OUT.format(what) + "set data.reasoning: drop.")
+        raise omission(what)
+
+
+def refuse_unwritten_message(template: ChatTemplate, chat: Chat, turn: int) -> None:
+    """Raises if the template writes nothing for a message that has a role of its own, or fields in place of text."""
+    message = chat.messages[turn]
+
+    def text_with(other: Message) -> str:
+        return template.text(chat.with_messages([*chat.messages[:turn], other, *chat.messages[turn + 1 :]]))
+
+    with suppress(Refused):  # a template that objects to the change reads what was changed
+        if NO_TEXT in message:
+            bare = {key: value for key, value in message.items() if key not in own_fields(message) or key == "name"}
+            if text_with(bare) == text_with(message):
+                raise BadRow(
+                    f"{message[NO_TEXT]}, and the chat template writes none of its fields "
+                    f"({', '.join(own_fields(message)):.200}). Give it a content or tool_calls, or set "
+                    "data.chat_template to a template that reads them."
+                )
+        elif message["role"] not in ROLES and MARKER not in text_with(message | {"content": MARKER}):
+            raise BadRow(
+                f"message {turn + 1} has the role {message['role']!r:.60}, which the chat template leaves out; use "
+                "system, user, assistant or tool, or set data.chat_template to a template that has this role."
+            )
 
 
 def refuse_omitted_tools(template: ChatTemplate, tools: list[dict[str, Any]]) -> None:
@@ -90,7 +130,8 @@ def _marked(chat: Chat) -> tuple[Chat, list[_Part]]:
     def marked(turn: int, message: Message) -> Message:
         changed = {key: value for key, value in message.items() if key != MASKED}
         if message["content"].strip():
-            changed["content"] = marker(turn, "the content")
+            is_reasoning = INLINED in message and message["content"].endswith(END_THINK)
+            changed["content"] = marker(turn, _INLINE_REASONING if is_reasoning else "the content")
         if REASONING in message and is_trained(message) and turn:
             changed[REASONING] = marker(turn, "the reasoning (reasoning_content, reasoning or thinking)")
         calls = message.get("tool_calls")

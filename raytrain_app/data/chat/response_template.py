@@ -10,9 +10,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from raytrain_app.data.chat.messages import REASONING, Chat, Message
-from raytrain_app.data.chat.renderer import Renderer
+from raytrain_app.data.chat.renderer import ChatSettings, Renderer
 from raytrain_app.data.chat.reply_format import Tags, common_length
+from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.rows import BadRow, UnfitJob
+from raytrain_app.data.tokenize.vocabulary import Vocabulary
 
 ResponseTemplate = dict[str, Any]
 
@@ -40,9 +42,10 @@ class _Turn(NamedTuple):
 class SampleReplies:
     """Replies of each kind that a template can write."""
 
-    def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
-        self._tokenizer = renderer.template.tokenizer
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+        # Reasoning that training writes inline stays in the content, so that the next prompt has it, as in training.
+        self._renderer = Renderer(template, vocabulary, ChatSettings(targets="last"))
+        self._tokenizer = template.tokenizer
         self._tags = Tags(self._tokenizer.get_added_vocab())
         self._answer = self._turn(_ANSWER)
         self._thoughtful = self._turn(_THOUGHTFUL)
@@ -90,7 +93,7 @@ class SampleReplies:
         messages = [*earlier, message] if earlier and earlier[-1] is _RESULT else [*earlier, _QUESTION, message]
         tools = _TOOLS if any("tool_calls" in each for each in messages) else None
         try:
-            transcript = self._renderer.render(Chat(messages, tools), last_only=True).transcripts[-1]
+            transcript = self._renderer.render(Chat(messages, tools)).transcripts[-1]
         except (BadRow, UnfitJob):
             return None
         reply = transcript.replies[-1]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 
-from raytrain_app.data.chat.messages import IMAGES, REASONING, Chat, Message, with_arguments
+from raytrain_app.data.chat.messages import GIVEN_ROLE, IMAGES, NO_TEXT, NOTES, REASONING, Chat, Message, with_arguments
 from raytrain_app.data.chat.serving import without_default_system
 from raytrain_app.data.images.placeholders import content_parts, expand_placeholders, shown_images
 from raytrain_app.data.rows import BadRow
@@ -43,18 +43,30 @@ class _CallStyle(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: "PreTrainedTokenizerBase", today: date) -> None:
+    def __init__(
+        self, source: str, tokenizer: "PreTrainedTokenizerBase", today: date, keeps_own_roles: bool = True
+    ) -> None:
         self.tokenizer = tokenizer
         # Some templates print the date. Using the run's start date keeps the tokens the same on a later day.
         self.whole_source = _TODAY.sub(lambda call: repr(today.strftime(call[2])), source)
         # An export's default system prompt is the user's text, so it says nothing of what the template can do.
         self.source = without_default_system(self.whole_source)
-        self._has_developer_role = bool(re.search(r"""["']developer["']""", self.source))
+        self._quoted = set(re.findall(r"""(?<=["'])[\w-]+(?=["'])""", self.source))
+        # Some templates have another word for a tool's role, such as `observation`.
+        self._keeps_given_role = keeps_own_roles and not self.has_role("tool")
 
     def text(self, chat: Chat, *, as_prompt: bool = False) -> str:
         if "tool_calls" in set().union(*chat.messages):
             chat = chat.with_messages(_with_call_style(chat.messages, self._call_style))
         return self._render(chat, self.wants_parts, as_prompt)
+
+    def has_role(self, role: str) -> bool:
+        """Tells whether the template names the role. It may also print any role as it is."""
+        return role in self._quoted
+
+    def names(self, key: str) -> bool:
+        """Tells whether the template could look up a field with this key."""
+        return key in self._all_words or key in self._quoted or key == REASONING  # which it gets under each name
 
     def has_variable(self, name: str) -> bool:
         """Tells whether a row may set `name`: the template reads it, and it is no option of the rendering itself."""
@@ -63,7 +75,11 @@ class ChatTemplate:
     @cached_property
     def _words(self) -> set[str]:
         options = set(inspect.signature(self.tokenizer.apply_chat_template).parameters) - {"documents"}
-        return set(re.findall(r"\w+", self.source)) - options - {"messages", "conversations", "self"}
+        return self._all_words - options - {"messages", "conversations", "self"}
+
+    @cached_property
+    def _all_words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.source))
 
     @cached_property
     def wants_parts(self) -> bool:
@@ -99,7 +115,7 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise JobError(f"data.chat_template: line {error.lineno} is not Jinja: {error.message}") from None
         except Exception as error:  # whatever an expression in the template raises
-            keys = ", ".join(dict.fromkeys(key for message in chat.messages for key in message))
+            keys = ", ".join(dict.fromkeys(key for message in chat.messages for key in message if key not in NOTES))
             raise Refused(
                 f"the chat template refuses this row ({first_line(error)}); its messages have the keys {keys}. "
                 "Mend them, or set data.chat_template."
@@ -107,12 +123,16 @@ class ChatTemplate:
         return expand_placeholders(text, images) if images else text
 
     def _styled(self, message: Message, as_parts: bool) -> Message:
-        if not (as_parts or REASONING in message or IMAGES in message or message["role"] == "developer"):
+        if not (as_parts or len(message) > 2 or message["role"] == "developer"):
             return message
-        styled = dict(message)
+        styled = {key: value for key, value in message.items() if key not in NOTES}
+        if GIVEN_ROLE in message and self._keeps_given_role and self.has_role(message[GIVEN_ROLE]):
+            styled["role"] = message[GIVEN_ROLE]
+        if NO_TEXT in message and message["role"] == "assistant" and not message["content"]:
+            styled["content"] = self._call_style.no_content
         if REASONING in message:  # each family has its own name for it
             styled["reasoning"] = styled["thinking"] = message[REASONING]
-        if message["role"] == "developer" and not self._has_developer_role:
+        if message["role"] == "developer" and not self.has_role("developer"):
             styled["role"] = "system"
         if styled.pop(IMAGES, None):
             styled["content"] = content_parts(message["content"])

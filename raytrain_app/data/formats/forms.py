@@ -8,7 +8,7 @@ from itertools import cycle, product
 from typing import Any, Self
 
 from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
-from raytrain_app.data.chat.messages import Chat
+from raytrain_app.data.chat.messages import IN_PROMPT, Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
 from raytrain_app.data.formats.meanings import INPUTS, MASKS, PAIRS, SYSTEMS, TOOLS
 from raytrain_app.data.formats.misfits import is_marked_bad, refuse_preferences
@@ -328,7 +328,7 @@ def column_names(cells: Cells) -> str:
 
 def as_context(turns: list[Any]) -> list[Any]:
     """Marks a prompt's messages, so that none of them is trained on."""
-    return [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in turns]
+    return [{**turn, IN_PROMPT: True} if isinstance(turn, dict) else turn for turn in turns]
 
 
 def _segments(cells: Cells) -> Segments:

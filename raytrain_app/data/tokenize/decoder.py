@@ -13,6 +13,7 @@ from raytrain_app.data.examples import IGNORED, Example, Tokens
 from raytrain_app.data.formats.forms import ALPACA, PromptCompletion, Segments, TokenisedRow
 from raytrain_app.data.rows import BadRow
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder, checked_masks
+from raytrain_app.data.tokenize.vocabulary import unmarked
 
 
 class DecoderRows(RowEncoder):
@@ -49,7 +50,7 @@ class DecoderRows(RowEncoder):
 
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
         text = prompt + completion  # tokenised together, since tokens may merge across the join
-        tokens, _, ends = self.vocabulary.located_tokens(text, add_special_tokens=True)
+        tokens, _, ends = self.vocabulary.completion_tokens(text)
         repeated = self.vocabulary.repeats_bos(tokens, text)
         in_reply = np.flatnonzero(ends[repeated:] > len(prompt))
         tokens, stop_string = self._ended(tokens[repeated:], text)
@@ -57,8 +58,20 @@ class DecoderRows(RowEncoder):
         first_target = 0 if self.data.targets == "all" else reply_start
         is_target = np.arange(len(tokens)) >= first_target
         labels = np.where(is_target, tokens, np.int32(IGNORED))
-        example = Example(tokens, labels, [completion], reply_start)
+        example = Example(tokens, labels, [unmarked(completion)], reply_start)
         return Encoded([example], {stop_string})
+
+    def _from_templated(self, prompt: str, completion: str) -> Encoded:
+        """Tokenises the prompt alone, as a server does. The reply ends at its stop token."""
+        assert self.renderer
+        reply, stop_string = self.renderer.markup.through_stop(completion)
+        context = self.vocabulary.chat_tokens(prompt).ids
+        tokens = np.append(context, self.vocabulary.continued_tokens(reply).ids)
+        labels = tokens.copy()
+        if self.data.targets != "all":
+            labels[: len(context)] = IGNORED
+        _, answer = self.reply_format.split(reply, prompt)
+        return Encoded([Example(tokens, labels, [answer.removesuffix(stop_string)], len(context))], {stop_string})
 
     def _from_text(self, text: str | Segments) -> Encoded:
         if isinstance(text, Segments):  # these spell out every token that they want

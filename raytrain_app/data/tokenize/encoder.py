@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, ClassVar, Self
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
+from raytrain_app.data.chat.fields.unused import Unused, refuse_objections
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.reading import read_arguments
-from raytrain_app.data.chat.renderer import Rendered, Renderer
+from raytrain_app.data.chat.reading import read_arguments, unread_arguments
+from raytrain_app.data.chat.renderer import ChatSettings, Rendered, Renderer
 from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
+from raytrain_app.data.chat.special_tokens import TypedTokens, typed_token_error
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with
 from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion, Segments, TokenisedReply, TokenisedRow
@@ -23,6 +25,7 @@ from raytrain_app.data.images.text_alone import without_images
 from raytrain_app.data.readers import Data
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
+from raytrain_app.run.migrations import rules
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Encoded:
     warnings: set[str] = field(default_factory=set)  # what the user should know; each completes "rows have ..."
     is_chat: bool = False
     form: str = ""
+    unused_fields: frozenset[str] = frozenset()  # what is left out of its messages, such as message.name or call.id
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,18 @@ class Lengths:
     why: str = ""  # the reason, if the limit is the model's
 
 
+class _Templated(PromptCompletion):
+    """A prompt and a completion that the chat template has already written."""
+
+
 class RowEncoder(ABC):
     example_class: ClassVar[type[Example]]
     length_keys: ClassVar[tuple[str, ...]]  # the `data.*` limits that apply
     uses_own_template: ClassVar[bool]  # whether the tokenizer's chat template applies unless the job names another
     image_columns: ClassVar[tuple[str, ...]] = ()  # where a row's images usually are, if the model reads any
+    can_spell_tokens: ClassVar[bool] = True  # whether `data.special_tokens: text` works
+    masks_parts: ClassVar[bool] = True  # whether part of a reply can be left out of the loss
+    writes_replies: ClassVar[bool] = True  # a model that only scores them does not stop at a token
 
     def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
         self.data = data
@@ -62,8 +73,22 @@ class RowEncoder(ABC):
         if is_asked_for or (vocabulary.tokenizer is not None and self.uses_own_template):
             source = choose_template(data, vocabulary.needed_tokenizer)
             if source:
-                template = ChatTemplate(source, vocabulary.tokenizer, today)
-                self.renderer = Renderer(template, vocabulary, data.special_tokens == "text")
+                keeps_own_roles = rules.reads_every_field_of_a_chat(vocabulary.tokenisation)
+                template = ChatTemplate(source, vocabulary.tokenizer, today, keeps_own_roles)
+                self.renderer = Renderer(template, vocabulary, self._chat_settings())
+
+    def _chat_settings(self) -> ChatSettings:
+        data = self.data
+        tokenisation = self.vocabulary.tokenisation
+        is_lenient = data.special_tokens == "error" and not rules.accounts_for_columns(tokenisation)
+        is_refused = data.reasoning == "auto" and not rules.writes_reasoning_inline(tokenisation)
+        return ChatSettings(
+            special_tokens="keep" if is_lenient else data.special_tokens,
+            reasoning=None if is_refused else data.reasoning,
+            targets=data.targets,
+            can_spell_tokens=self.can_spell_tokens,
+            masks_parts=self.masks_parts,
+        )
 
     @property
     def reply_format(self) -> ReplyFormat:
@@ -136,6 +161,8 @@ class RowEncoder(ABC):
             if isinstance(content, PromptCompletion):  # the completion is not part of the question
                 chat = chat.until(-1)
             return self._prompt_tokens(self._needed_renderer().prompt(chat), is_chat=True)
+        if isinstance(chat, _Templated):
+            return self._prompt_tokens(chat.prompt, is_chat=True)
         if isinstance(content, TokenisedRow):
             if content.labels is None:
                 return self._checked_tokens("input_ids", content.input_ids).tolist()
@@ -167,31 +194,79 @@ class RowEncoder(ABC):
     def _from_completion(self, prompt: str, completion: str) -> Encoded: ...
 
     @abstractmethod
+    def _from_templated(self, prompt: str, completion: str) -> Encoded:
+        """Encodes a prompt and a completion that the chat template has already written."""
+
+    @abstractmethod
     def _from_text(self, text: str | Segments) -> Encoded: ...
 
     @abstractmethod
     def _prompt_tokens(self, prompt: str, is_chat: bool) -> list[int]: ...
 
     def _templated(self, content: Content) -> Content:
-        """Makes a prompt and its completion a chat, if there is a chat template."""
+        """Makes a prompt and its completion a chat, if there is a chat template that has not written them already."""
         if not (isinstance(content, PromptCompletion) and self.renderer) or content.is_verbatim:
             return content
+        markup = self.renderer.markup
+        is_recognised = rules.recognises_templated_prompts(self.vocabulary.tokenisation)
+        if is_recognised and markup.has_written(content.prompt, content.completion):
+            prompt, completion = markup.completed(content.prompt, content.completion)
+            return _Templated(prompt, completion, content.system, content.arguments, is_verbatim=True)
         turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.completion}]
         return Chat(turns, None, read_arguments(content.arguments)).with_system(content.system)
 
     def _from_content(self, form: str, content: Content) -> Encoded:
         content = self._templated(content)
         if isinstance(content, Chat):
-            rendered = self._needed_renderer().render(content, last_only=self.data.targets == "last")
-            return self._from_chat(rendered)
+            rendered = self._needed_renderer().render(content)
+            return self._with_unused(self._from_chat(rendered), rendered.unused)
         if isinstance(content, TokenisedRow):
             return Encoded([self._from_tokens(content)])
         if isinstance(content, TokenisedReply):
             prompt, reply = (self._checked_tokens(*part) for part in content.columns)
             return Encoded([self.example_class.from_reply(prompt, reply)])
+        if isinstance(content, _Templated):
+            return self._left_as_it_is(content)
         if isinstance(content, PromptCompletion):
-            return self._from_completion(self._plain_prompt(form, content), content.completion)
+            completion = content.completion if content.is_verbatim else self._checked_completion(content.completion)
+            encoded = self._from_completion(self._plain_prompt(form, content), completion)
+            return self._with_unused(encoded, unread_arguments(content.arguments))
         return self._from_text(content)
+
+    def _with_unused(self, encoded: Encoded, unused: Collection[Unused]) -> Encoded:
+        if not unused:
+            return encoded
+        if rules.reads_every_field_of_a_chat(self.vocabulary.tokenisation):
+            refuse_objections(unused, self.forms.data.ignore or ())
+        return replace(encoded, unused_fields=frozenset(field.name for field in unused))
+
+    def _left_as_it_is(self, row: _Templated) -> Encoded:
+        encoded = self._from_templated(row.prompt, row.completion)
+        unused = unread_arguments(row.arguments)
+        if row.system and row.system not in row.prompt:
+            if row.system == self.forms.system:
+                encoded.warnings.add("a prompt that is already templated, to which data.system is not added")
+            else:
+                unused.add(Unused("system", "has no place in a prompt that is already templated; write it in there"))
+        return self._with_unused(encoded, unused)
+
+    def _checked_completion(self, completion: str) -> str:
+        """Applies `data.special_tokens` to a stop token before the end of a completion that no template writes."""
+        way = self.data.special_tokens
+        if way == "keep" or not self.writes_replies:
+            return completion
+        if not rules.checks_the_tokens_of_targets(self.vocabulary.tokenisation):
+            return completion
+        stops = self.vocabulary.stop_tokens
+        text = completion.rstrip()
+        body = next((text.removesuffix(stop) for stop in stops if text.endswith(stop)), text)
+        typed = next((stop for stop in sorted(stops) if stop in body), None)
+        if typed is None:
+            return completion
+        if way == "error":
+            raise typed_token_error("the completion", typed, self.can_spell_tokens)
+        unsplit = stops - set(special_tokens_of(self.vocabulary.tokenizer))
+        return TypedTokens(stops, unsplit).made_plain(body) + completion[len(body) :]
 
     def _plain_prompt(self, form: str, row: PromptCompletion) -> str:
         """Returns the prompt for a model without a chat template."""

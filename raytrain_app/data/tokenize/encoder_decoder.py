@@ -1,5 +1,6 @@
 """Encodes rows for an encoder-decoder: the prompt is the source, and each reply is a target sequence of its own."""
 
+import json
 from dataclasses import replace
 from datetime import date
 from typing import ClassVar, Self
@@ -14,6 +15,9 @@ from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder, checked_masks
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
+from raytrain_app.run.migrations.rules import checks_the_tokens_of_targets
+
+_MOST_NAMED = 40  # characters
 
 
 class EncoderDecoderExample(Example):
@@ -53,6 +57,8 @@ class EncoderDecoderRows(RowEncoder):
     example_class = EncoderDecoderExample
     length_keys: ClassVar[tuple[str, ...]] = ("max_length", "max_target_length")
     uses_own_template = False
+    can_spell_tokens = False
+    masks_parts = False
 
     def __init__(self, data: DataSection, vocabulary: Vocabulary, today: date) -> None:
         if data.targets == "all":
@@ -94,6 +100,11 @@ class EncoderDecoderRows(RowEncoder):
     def _from_completion(self, prompt: str, completion: str) -> Encoded:
         return Encoded([self._example(prompt, completion, completion)], {self.vocabulary.needed_tokenizer.eos_token})
 
+    def _from_templated(self, prompt: str, completion: str) -> Encoded:
+        assert self.renderer
+        reply, stop_string = self.renderer.markup.through_stop(completion)
+        return self._from_completion(prompt, reply.removesuffix(stop_string))  # the tokenizer adds its own end token
+
     def _from_text(self, text: str | Segments) -> Encoded:
         raise UnfitJob("an encoder-decoder can't learn from text alone; set data.prompt and data.completion.")
 
@@ -102,4 +113,23 @@ class EncoderDecoderRows(RowEncoder):
 
     def _example(self, source: str, target: str, reference: str) -> Example:
         labels = self.vocabulary.ended(self.vocabulary.tokens(target, is_target=True))
+        if checks_the_tokens_of_targets(self.vocabulary.tokenisation):
+            self._refuse_unknown_tokens(target, labels)
         return EncoderDecoderExample(self.vocabulary.tokens(source), labels, [reference])
+
+    def _refuse_unknown_tokens(self, target: str, labels: Tokens) -> None:
+        """Raises if the model would be taught to write the unknown token where the text has something else."""
+        tokenizer = self.vocabulary.needed_tokenizer
+        unknown = tokenizer.unk_token_id
+        if unknown in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+            return
+        count = np.count_nonzero(labels == unknown)
+        if not count or count <= target.count(tokenizer.unk_token):
+            return
+        pieces = self.vocabulary.unknown_pieces(target)
+        named = json.dumps(pieces[:_MOST_NAMED], ensure_ascii=False)
+        more = f" and {len(pieces) - _MOST_NAMED:,} more" if len(pieces) > _MOST_NAMED else ""
+        raise BadRow(
+            f"the tokenizer has no token for {named}{more} in the target, so the model would learn to write "
+            f"{tokenizer.unk_token} there; list them in model.add_tokens, or use a model whose tokenizer has them."
+        )

@@ -69,6 +69,8 @@ class ScoredEncoderDecoderExample(EncoderDecoderExample):
 
 class _ScoredRows(RowEncoder):
     length_keys: ClassVar[tuple[str, ...]] = ("max_length",)
+    masks_parts = False
+    writes_replies = False
 
     def encode_content(self, form: str, content: Content) -> Encoded:
         encoded = super().encode_content(form, content)
@@ -94,6 +96,9 @@ class _ScoredRows(RowEncoder):
     def _from_chat(self, rendered: Rendered) -> Encoded:
         text = self._needed_renderer().template.text(rendered.chat)
         return Encoded([self._scored(self.vocabulary.chat_tokens(text).ids)], warnings=rendered.warnings)
+
+    def _from_templated(self, prompt: str, completion: str) -> Encoded:
+        return Encoded([self._scored(self.vocabulary.chat_tokens(prompt + completion).ids)])
 
     def _from_text(self, text: str | Segments) -> Encoded:
         if isinstance(text, Segments):

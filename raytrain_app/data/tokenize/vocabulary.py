@@ -129,6 +129,25 @@ class Vocabulary:
             tokens = tokens.then(self.continued_tokens(after), token.end())
         return tokens
 
+    def completion_tokens(self, text: str) -> Located:
+        """Tokenises a prompt and its completion, between the tokens that the tokenizer puts around any text."""
+        if not _PLAIN.search(text):
+            return self.located_tokens(text, add_special_tokens=True)
+        around = self.located_tokens("a", add_special_tokens=True)
+        own = np.flatnonzero(around.ends)  # an added token has no characters
+        after = Located(*(values[own[-1] + 1 :] for values in around))
+        return around.first(own[0]).then(self.chat_tokens(text), 0).then(after, 0)
+
+    def unknown_pieces(self, target: str) -> list[str]:
+        """Returns the characters of a target that have no token, or its words if the tokenizer takes whole words."""
+        unknown = self.needed_tokenizer.unk_token_id
+        text = target.replace(self.needed_tokenizer.unk_token, " ")
+        for pieces in (text, text.split()):
+            found = [piece for piece in dict.fromkeys(pieces) if unknown in self.tokens(piece, False, is_target=True)]
+            if found:
+                return found
+        return []
+
     def tail_tokens(self, text: str) -> Located:
         """Returns `continued_tokens` of the end of a prompt, which is remembered."""
         if text not in self._tails:

@@ -38,6 +38,26 @@ def applies_every_processor_key(tokenisation: int) -> bool:
     return tokenisation >= 4
 
 
+def reads_every_field_of_a_chat(tokenisation: int) -> bool:
+    """Tells whether a chat may have a template's own roles and fields, and one that is left out can refuse the row."""
+    return tokenisation >= 4
+
+
+def writes_reasoning_inline(tokenisation: int) -> bool:
+    """Tells whether reasoning that a template has no place for goes into the content, and is not refused or lost."""
+    return tokenisation >= 4
+
+
+def recognises_templated_prompts(tokenisation: int) -> bool:
+    """Tells whether a prompt that the chat template has already written is left as it is."""
+    return tokenisation >= 4
+
+
+def checks_the_tokens_of_targets(tokenisation: int) -> bool:
+    """Tells whether an unknown token in an encoder-decoder's target, or a stop inside a completion, is noticed."""
+    return tokenisation >= 4
+
+
 def inherits_from_the_earlier_stage(first_format: int) -> bool:
     """Tells whether `model.init_from` passes on its settings, and its adapter's own base."""
     return first_format >= 2

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
+from raytrain_app.data.chat.messages import GENERATED, IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.formats.forms import PromptCompletion
 from raytrain_app.data.images.chats import ImageChatRows
@@ -129,7 +129,7 @@ def _after_reply(
 
 def _as_message(reply: Parsed) -> Message:
     """Returns a reply as a server would hand it to its client."""
-    message: Message = {"role": "assistant", "content": reply.content}
+    message: Message = {"role": "assistant", "content": reply.content, GENERATED: True}
     if reply.reasoning:
         message[REASONING] = reply.reasoning
     if reply.content != reply.answer:  # otherwise any calls are still in the text

@@ -68,19 +68,38 @@ def rendered(tokenizer, source, messages, tools, **options):
     return max(texts, key=lambda text: sum(part in text for part in wanted), default=None)
 
 
+def written_inline(message):
+    if "reasoning_content" not in message:
+        return message
+    content = f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}".rstrip()
+    return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": content}
+
+
+def as_served(tokenizer, source, messages):
+    """A server knows nothing of reasoning under a template that doesn't, so it stays in the replies' content."""
+    views = (
+        rendered(tokenizer, source, CHATS[kind][:2], TOOLS) or "" for kind in ("reasoning", "reasoning and a call")
+    )
+    has_a_place = "think>" in source or any("Andes coast" in view or "Need the tool" in view for view in views)
+    return messages if has_a_place else list(map(written_inline, messages))
+
+
 def verdict(encoder, source, stops, messages, exact):
     tokenizer = encoder.vocabulary.tokenizer
+    history = (
+        as_served(tokenizer, source, messages) if any("reasoning_content" in each for each in messages) else messages
+    )
     tools = TOOLS if any("tool_calls" in message for message in messages) else None
     turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
     try:
         encoded = encoder.encode({"messages": messages, "tools": tools})
     except BadRow as error:
         if "refuses this row" in str(error):
-            renders = rendered(tokenizer, source, messages, tools) is not None
+            renders = rendered(tokenizer, source, history, tools) is not None
             return f"wrong: {error}" if renders else "the template raises"
         # The refusal is true if something is in no rendering, even as the last message or in the next prompt.
-        views = [rendered(tokenizer, source, messages[: turn + 1], tools) for turn in turns]
-        views += [rendered(tokenizer, source, messages[:turn], tools, add_generation_prompt=True) for turn in turns]
+        views = [rendered(tokenizer, source, history[: turn + 1], tools) for turn in turns]
+        views += [rendered(tokenizer, source, history[:turn], tools, add_generation_prompt=True) for turn in turns]
         wanted = [text for message in messages for text in texts_of(message)] + ["Sounds a bay."] * bool(tools)
         is_lost = any(not any(text in view for view in views if view) for text in wanted)
         return "the template drops a part" if is_lost and "leaves out" in str(error) else f"wrong: {error}"
@@ -90,7 +109,7 @@ def verdict(encoder, source, stops, messages, exact):
     if len(found) != len(turns):
         return f"wrong: {len(found)} replies"
     for turn in turns:
-        prompt = rendered(tokenizer, source, messages[:turn], tools, add_generation_prompt=True)
+        prompt = rendered(tokenizer, source, history[:turn], tools, add_generation_prompt=True)
         tokens = tokenizer(prompt, add_special_tokens=False).input_ids
         after = [each for each in found if (each[0] == tokens if exact else tokenizer.decode(each[0]) == prompt)]
         if len(after) != 1:

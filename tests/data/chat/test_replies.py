@@ -236,7 +236,8 @@ def test_typed_special_tokens_are_named_and_can_be_plain_text():
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert [each.examples[0].input_ids.tolist().count(end) for each in (kept, plain)] == [6, 4]
     assert (kept.special_ids_inside_replies, plain.special_ids_inside_replies) == ({end}, set())
-    assert encode(row, special_tokens="text") == encode(row) and plain.examples[0].references == ["Lima."]
+    assert encode(row, special_tokens="text") == encode(row, special_tokens="keep")
+    assert plain.examples[0].references == ["Lima."]
 
 
 @pytest.mark.parametrize("name", ["gemma3", "llama3_2", "qwen2_5"])

@@ -19,16 +19,21 @@ def call(name, **arguments):
 
 
 @cache
-def renderer_for(name):
+def derived(encoder):
+    return SampleReplies(encoder.renderer.template, encoder.vocabulary).response_template()
+
+
+def encoder_named(name):
     if name == "chatml":
-        return encoder_for(stops=["<|im_end|>"], chat_template="chatml").renderer
+        return encoder_for(stops=["<|im_end|>"], chat_template="chatml")
     tokenizer = templates.add_tokens(tiny_tokenizer(templates.template(name)), name)
-    return encoder_for(tokenizer, stops=templates.stops_of(name)).renderer
+    return encoder_for(tokenizer, stops=templates.stops_of(name))
 
 
 def parsed(name, reply):
-    renderer = renderer_for(name)
-    tokenizer, settings = renderer.template.tokenizer, SampleReplies(renderer).response_template()
+    encoder = encoder_named(name)
+    renderer = encoder.renderer
+    tokenizer, settings = renderer.template.tokenizer, derived(encoder)
     options = {"chat_template": renderer.template.source, "add_generation_prompt": True}
     prompt = tokenizer.apply_chat_template([user("Deep?")], TOOLS, **options).input_ids
     message = tokenizer.parse_response(tokenizer.encode(reply), settings, prefix=prompt)
@@ -68,9 +73,9 @@ def test_a_call_that_is_cut_short_does_not_fail_the_request(length):
 
 
 def test_a_template_of_plain_text_needs_none():
-    assert SampleReplies(encoder_for(tiny_tokenizer(CHATML)).renderer).response_template() is None
+    assert derived(encoder_for(tiny_tokenizer(CHATML))) is None
 
 
 @pytest.mark.parametrize("name", templates.names())
 def test_no_template_fails_the_export(name):
-    SampleReplies(renderer_for(name)).response_template()
+    derived(encoder_named(name))

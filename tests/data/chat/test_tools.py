@@ -124,7 +124,6 @@ THINKING = {"messages": [chat()["messages"][0], {"role": "assistant", "content":
         (template(AS_JSON).replace("{{ tools | tojson }}", ""), chat(), "sky in tools"),
         (template(AS_JSON).replace("in m.tool_calls", "in m.tool_calls[:1]"), chat(call({}), call({})), "tool call 2"),
         (template(AS_JSON).replace("in messages", "in messages if m.role != 'tool'"), chat(), r"message 3 \(tool\)"),
-        (template(AS_JSON), chat(reasoning_content="hm"), r"the reasoning \(reasoning_content, .*\) of message 2"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), THINKING | {"system": "x"}, "system"),
         (CHATML.replace("m.content", "m.content.split('night')[-1]"), THINKING, "part of the content of message 2"),
     ],

@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerBase
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.renderer import Renderer
 from raytrain_app.data.chat.response_template import SampleReplies
 from raytrain_app.data.chat.serving import default_system, with_default_system, without_default_system
 from raytrain_app.data.chat.template import QUESTION, ChatTemplate, Refused
@@ -54,7 +53,7 @@ def write_response_template(folder: Path, data: DataSection, vocabulary: Vocabul
     own = settings.get("response_template")
     if template is None or (own and not data.chat_template):
         return
-    samples = SampleReplies(Renderer(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary, False))
+    samples = SampleReplies(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary)
     if own and samples.are_read_by(own):
         return
     if data.chat_template:  # `response_schema` is the same setting in earlier releases of transformers
