@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from raytrain_app.data.chat.messages import GENERATED, REASONING, ROLES, Chat, Message, own_fields
+from raytrain_app.data.chat.messages import GENERATED, MASKED, REASONING, ROLES, Chat, Message, own_fields
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.rows import BadRow
 from raytrain_app.data.tokenize.vocabulary import as_plain_text
@@ -77,6 +77,10 @@ class TypedInChats:
         messages = [message | {key: plain(message[key]) for key in self._keys(message)} for message in chat.messages]
         if not self.is_everywhere:
             return chat.with_messages(messages)
+        for given, message in zip(chat.messages, messages, strict=True):
+            if MASKED in given:  # the marks move the characters after them
+                text = given["content"]
+                message[MASKED] = [tuple(len(plain(text[:end])) for end in ends) for ends in given[MASKED]]
         arguments = chat.arguments | {name: plain(chat.arguments[name]) for name in _with_text(chat.arguments)}
         return replace(chat, messages=messages, tools=plain(chat.tools), arguments=arguments)
 

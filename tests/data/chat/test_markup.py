@@ -48,6 +48,12 @@ def test_a_question_is_held_to_the_same_rule():
     assert [asked(special_tokens=way).count(4) for way in ("keep", "text")] == [2, 1]
 
 
+def test_a_token_as_text_does_not_move_the_untrained_part_of_its_reply():
+    parts = [{"type": "text", "text": f"Say {END} now,"}, {"type": "text", "text": " or not", "weight": 0}]
+    _, targets = encode({"messages": [TALK[0], assistant(parts)]}, special_tokens="text")
+    assert targets == [f"Say {END} now,", END]
+
+
 def test_tokens_that_end_no_turn_may_be_typed():
     tokenizer = templates.add_tokens(tiny_tokenizer(templates.template("qwen3")), "qwen3")
     tokenizer.add_tokens(["<metres>", AddedToken("<extra_id_0>", special=True)])
