@@ -38,7 +38,7 @@ class ImageChatRows(ImageRows, DecoderRows):
         if not isinstance(chat, Chat):
             raise UnfitJob(
                 "the row has an image, which needs a chat and a chat template; give messages, or a prompt and a "
-                "completion. To train on the text alone, set model.vision: none."
+                "completion that are not templated yet. To train on the text alone, set model.vision: none."
             )
         chat = self._with_plain_replies(self._with_marks(chat, len(listed)))
         if self._repeats_the_parts(listed, chat):

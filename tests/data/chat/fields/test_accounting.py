@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from raytrain_app.data.chat.reading import read_chat
 from raytrain_app.data.rows import BadRow, UnfitJob
 from tests.support import templates
 from tests.support.encoding import encode, encoder_for, encoder_under, under_earlier_rules
@@ -152,6 +153,21 @@ def test_video_and_audio_parts_are_refused_with_the_cause():
     for part in (VIDEO, {"type": "input_audio", "input_audio": {"data": "AAAA"}}):
         with pytest.raises(BadRow, match=f"message 1 has a part of type '{part['type']}', and raytrain reads only"):
             encode({"messages": question_with(content=[part, CACHED])})
+
+
+@pytest.mark.parametrize(
+    ("part", "names"),
+    [
+        ({"type": "image_url", "image_url": {"url": "red.png", "detail": "low"}}, {"part.detail"}),
+        ({"type": "image_url", "value": "red.png"}, set()),
+        ({"type": "image", "index": 0, "text": None}, {"part.index"}),
+    ],
+)
+def test_the_other_fields_of_an_image_part_are_named(part, names):
+    assert {field.name for field in read_chat("messages", question_with(content=[part, CACHED])).unused} == {
+        *names,
+        "part.cache_control",
+    }
 
 
 def test_the_weights_of_a_prompts_messages_are_named():
