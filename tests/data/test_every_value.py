@@ -143,4 +143,4 @@ def test_no_value_is_silently_unused(objective, has_template):
                     if read(with_another_value(row, path, value))[0] == examples:
                         silent.append((form, path))
     assert changes > 5
-    assert not set(silent)
+    assert not silent, sorted(set(silent), key=str)

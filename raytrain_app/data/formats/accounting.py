@@ -54,7 +54,7 @@ class Accounting:
             found = [(each, self._why_it_matters(each, row)) for each in unread]
             stopping = [(each.name, meaning) for each, meaning in found if meaning]
             if stopping:
-                raise UnreadColumn(self._message(stopping, forms))
+                raise UnreadColumn(self._message(stopping, row))
         return [each.name for each in unread]
 
     def _why_it_matters(self, unread: Unread, row: "_ReadRow") -> Meaning | None:
@@ -82,13 +82,14 @@ class Accounting:
         is_only_a_name = meaning is meanings.IMAGE and row.holds_its_image
         return None if is_only_a_name else meaning
 
-    def _message(self, stopping: list[tuple[str, Meaning]], forms: Forms) -> str:
+    def _message(self, stopping: list[tuple[str, Meaning]], row: "_ReadRow") -> str:
+        forms = row.forms
         name, meaning = stopping[0]
         names = [*(forms.data.ignore or ()), *(each for each, _ in stopping)]
         listed = ", ".join(each if each.isidentifier() else json.dumps(each, ensure_ascii=False) for each in names)
         message = f"the column {name} holds {meaning.holds}, and this job would not read it."
         advice = meaning.classifier_advice if self.classifies else meaning.advice
-        if advice:
+        if advice and not (self.classifies and row.holds_its_image):  # an image classifier reads nothing else
             message += f" To use it, {advice.replace('COLUMN', name)}."
         others = "" if len(stopping) == 1 else " and the other columns like it"
         return f"{message} To go on without it{others}, set {forms.key_of('ignore')}: [{listed}]."

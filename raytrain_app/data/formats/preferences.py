@@ -68,6 +68,7 @@ def encode_replies(
             stop_strings=joined.stop_strings | encoded.stop_strings,
             special_ids_inside_replies=joined.special_ids_inside_replies | encoded.special_ids_inside_replies,
             warnings=joined.warnings | encoded.warnings,
+            unused_fields=joined.unused_fields | encoded.unused_fields,
         )
     return joined
 

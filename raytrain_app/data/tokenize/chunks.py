@@ -119,7 +119,8 @@ class ChunkEncoder:
             encoded = self.encode_row(encoder, columns)
             if self.accounting and encoded.examples:
                 unused = self.accounting.unused(columns, encoder.forms, encoded.form)
-                stats.note_unused([*unused, *(name for name in row.columns if name not in columns)])
+                ignored = (name for name in row.columns if name not in columns)
+                stats.note_unused([*unused, *ignored, *sorted(encoded.unused_fields)])
             return encoded
         except UnreadColumn as error:
             raise JobError(f"{row.place}: {error}") from None

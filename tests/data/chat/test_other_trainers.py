@@ -116,8 +116,8 @@ def test_an_answer_that_is_marked_bad_is_left_out_and_counted(tmp_path):
 
 
 def test_other_kinds_of_data_are_named(tmp_path):
-    _, notes = from_file(tmp_path, "text,label\nlost card,card\nno pin,pin\n", "rows.csv")
-    assert "2 rows have a label, as in classification data" in notes and 'data.completion: "{label}"' in notes
+    with pytest.raises(JobError, match=r"line 2: the column label holds a label.*set objective to classify"):
+        from_file(tmp_path, "text,label\nlost card,card\nno pin,pin\n", "rows.csv")
     pairs = [
         {"prompt": "Peru?", "chosen": "Lima.", "rejected": "Quito."},
         {"chosen": TALK[:2], "rejected": [TALK[0], assistant("Quito.")]},
@@ -130,7 +130,8 @@ def test_other_kinds_of_data_are_named(tmp_path):
         with pytest.raises(JobError, match="line 1: this is preference data") as refusal:
             prepared(tmp_path / "rows.jsonl", tiny_tokenizer())
         assert "bad_rows" not in str(refusal.value) and all(f"data.{key}" in str(refusal.value) for key in settings)
-        assert from_file(tmp_path, json.dumps(row), **settings) == ([["Lima."]], "")
+        references, notes = from_file(tmp_path, json.dumps(row), **settings)
+        assert references == [["Lima."]] and notes.startswith("unused columns: ")
 
 
 def test_skipping_gets_past_a_row_that_the_template_would_show_only_in_part(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
+from raytrain_app.run.record import TOKENISATION
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.faults import StopAfter
@@ -79,5 +80,9 @@ def test_a_run_that_sampled_each_reply_of_a_chat_alone_goes_on_doing_so(job_for)
     assert spec.train.rows_by_source() == (3,)
     spec.folder.store(spec.job, spec.record)
     for file in Path(spec.folder.path).glob("*job.yaml"):
-        file.write_text(file.read_text().replace("  tokenisation: 3\n", ""))
+        file.write_text(
+            file.read_text()
+            .replace(f"  tokenisation: {TOKENISATION}\n", "")
+            .replace("special_tokens: error", "special_tokens: keep")
+        )
     assert spec_of(job, "train.steps=2").train.rows_by_source() == (6,)
