@@ -164,7 +164,8 @@ def _normalize(value: Any, path: KeyPath) -> Any:
         # An empty section, such as a bare `parallel:`, is dropped.
         return {key: item for key, item in plain.items() if item is not None or not fields_at((key,))}
     if isinstance(value, list | tuple):
-        return [_normalize(item, (*path, index)) for index, item in enumerate(value)]
+        items = _as_spelled(value) if types_at((*path, 0)) in ([str], [str, int]) else value
+        return [_normalize(item, (*path, index)) for index, item in enumerate(items)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):
@@ -177,6 +178,19 @@ def _normalize(value: Any, path: KeyPath) -> Any:
             return value.text
         return int(value) if isinstance(value, int) else float(value)
     return value
+
+
+def _as_spelled(names: list[Any] | tuple[Any, ...]) -> list[Any]:
+    """Returns a list of names, in which `no`, `007` and `2.50` are text again, whatever YAML made of them."""
+    items = list(names)
+    for index, item in enumerate(items):
+        if isinstance(names, yaml_text.SpelledList) and index in names.texts:
+            items[index] = names.texts[index]
+        elif isinstance(item, yaml_text.SpelledFloat):
+            items[index] = item.text
+        elif isinstance(item, yaml_text.SpelledInt):
+            items[index] = item if item.text == str(item) else item.text
+    return items
 
 
 def _coerce(text: str, kinds: list[Any]) -> Any:

@@ -31,6 +31,12 @@ class SpelledFloat(float):
     text: str
 
 
+class SpelledList(list[Any]):
+    """A list that keeps the spelling of its booleans, for keys that take text (`labels: [no, yes]`)."""
+
+    texts: dict[int, str]  # by position
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -70,6 +76,16 @@ def _construct_number(loader: _Loader, node: yaml.ScalarNode) -> float:
     return value
 
 
+def _construct_list(loader: _Loader, node: yaml.SequenceNode) -> list[Any]:
+    items = loader.construct_sequence(node, deep=True)
+    texts = {index: item.value for index, item in enumerate(node.value) if isinstance(items[index], bool)}
+    if not texts:
+        return items
+    spelled = SpelledList(items)
+    spelled.texts = texts
+    return spelled
+
+
 _REPLACED = {_TAG + name for name in ("int", "float", "timestamp", "value")}
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag not in _REPLACED]
@@ -79,6 +95,8 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
     _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 _Dumper.add_representer(str, _represent_str)
+_Dumper.add_representer(SpelledList, _Dumper.represent_list)
+_Loader.add_constructor(_TAG + "seq", _construct_list)
 _Loader.add_constructor(_TAG + "int", _construct_number)
 _Loader.add_constructor(_TAG + "float", _construct_number)
 
