@@ -93,11 +93,8 @@ def _class_names(description: bytes) -> dict[str, list[str]]:
     """Returns the names of each `ClassLabel` column's classes, from the description that `datasets` adds to a file."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         features = json.loads(description)["info"]["features"].items()
-        return {
-            name: list(feature["names"])
-            for name, feature in features
-            if isinstance(feature, dict) and "names" in feature
-        }
+        items = {name: each.get("feature", each) for name, each in features if isinstance(each, dict)}  # of lists
+        return {name: list(item["names"]) for name, item in items.items() if "names" in item}
     return {}
 
 
@@ -107,10 +104,16 @@ def _class_index(names: list[str], value: int) -> ClassIndex:
     return index
 
 
+def _class_indices(names: list[str], values: list[int | None]) -> list[ClassIndex | None]:
+    return [_apply(partial(_class_index, names), value) for value in values]
+
+
 def _values(column: pa.Array, class_names: list[str] | None) -> list[Any]:
     convert: Convert | None
     if class_names and types.is_integer(column.type):
         convert = partial(_class_index, class_names)
+    elif class_names and isinstance(column.type, expansion.LISTS) and types.is_integer(column.type.value_type):
+        convert = partial(_class_indices, class_names)
     else:
         convert = _converter(column.type)
     values = column.to_pylist()

@@ -130,7 +130,8 @@ def _find_by_shape(file: DataFile, lines: list[str], non_blank: list[int], delim
             raise JobError(
                 f"{file.place(index + 1)}: this does not look like a header; {fix}, and set delimiter if it is unusual."
             )
-        file.note(f"line {index + 1} is taken for the header; {fix}.", "guessed header")
+        if not all(map(_LOOKS_LIKE_A_NAME.fullmatch, names)):
+            file.note(f"line {index + 1} is taken for the header; {fix}.", "guessed header")
     return index, delimiter
 
 
