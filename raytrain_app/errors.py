@@ -19,6 +19,10 @@ class JobError(RaytrainError):
     """The job or its data is wrong (exit 2)."""
 
 
+class AmbiguousDataError(JobError):
+    """The data could be meant in several ways. The message names the key that says which."""
+
+
 class RunError(RaytrainError):
     """The run failed (exit 1)."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -31,12 +31,18 @@ SCHEMA = pa.schema(
         ("calls", pa.large_string()),
         ("role", pa.int8()),
         ("images", pa.large_list(pa.large_binary())),  # each as the bytes of its file
+        ("token_type_ids", pa.large_list(pa.int32())),
+        ("class_set", pa.large_list(pa.int32())),
+        ("scores", pa.large_list(pa.float32())),
         ("targets", pa.int32()),
         ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
         ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
         ("source", pa.int32()),
     ]
 )
+
+
+_CLASSIFIER_COLUMNS = ("token_type_ids", "class_set", "scores")  # these are null for any other example
 
 
 class Role(IntEnum):
@@ -70,6 +76,9 @@ class Example:
     role: int = Role.PLAIN
     images: tuple[ImageFile, ...] = field(default=(), repr=False)
     draw: tuple[int, ...] = ()  # in a training step, the seed, the epoch and the row, on which augmentation depends
+    token_type_ids: Tokens | None = None  # which text of a classifier's pair each token is from
+    class_set: NDArray[np.int32] | None = None  # the indices of a multi-label row's classes
+    scores: NDArray[np.float32] | None = None  # a regression's targets
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -115,7 +124,8 @@ class Example:
     def content(self) -> bytes:
         """Returns bytes that are equal only for examples with the same tokens, targets and images."""
         tokens = len(self.input_ids).to_bytes(8, "little") + self.input_ids.tobytes() + self.labels.tobytes()
-        return tokens + self.image_digest
+        optional = (getattr(self, name) for name in _CLASSIFIER_COLUMNS)
+        return tokens + self.image_digest + b"".join(values.tobytes() for values in optional if values is not None)
 
     def model_inputs(self) -> dict[str, Tokens]:
         """Returns the keyword arguments of the model's own forward pass."""
@@ -214,12 +224,24 @@ def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
     roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
     token_columns = (batch["input_ids"], batch["labels"])
     columns = [(column.offsets.to_pylist(), column.values.to_numpy()) for column in token_columns]
+    optional = _filled_classifier_columns(batch)
     for index, role in enumerate(roles):
+        for name, cell in _arrays_at(optional, index).items():
+            digest.update(name.encode() + len(cell).to_bytes(8, "little") + cell.tobytes())
         if role != Role.PLAIN:
             digest.update(bytes([role]))
         for offsets, values in columns:
             tokens = values[offsets[index] : offsets[index + 1]]
             digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
+
+
+def _filled_classifier_columns(table: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:
+    present = (name for name in _CLASSIFIER_COLUMNS if name in table.schema.names)
+    return {name: table[name] for name in present if table[name].null_count < table.num_rows}
+
+
+def _arrays_at(columns: dict[str, pa.Array], index: int) -> dict[str, Any]:
+    return {name: column[index].values.to_numpy() for name, column in columns.items() if column[index].is_valid}
 
 
 def fingerprint_of(examples: int, digest: "hashlib._Hash") -> str:
@@ -249,6 +271,7 @@ class Examples:
         input_ids, labels, references, reply_starts, calls, roles, images = self._table.columns[:7]
         if self.has_images:  # or the resident memory would grow to the size of all the images
             release_pages()
+        optional = _filled_classifier_columns(self._table)
         return [
             self.example_class(
                 input_ids[at].values.to_numpy(),
@@ -258,6 +281,7 @@ class Examples:
                 calls[at].as_py(),
                 roles[at].as_py(),
                 tuple(image.as_buffer() for image in images[at]) if self.has_images else (),
+                **_arrays_at(optional, at),
             )
             for at in (int(self._indices[number]) for number in numbers)
         ]
@@ -285,8 +309,13 @@ class Examples:
         return self._table["role"].to_numpy()[self._indices]
 
     def classes(self) -> NDArray[np.int32]:
-        """Returns each example's label. Every example must have exactly one."""
+        """Returns each of a classifier's examples' class. It is 0 for all that have a `class_set` or `scores`."""
         return pc.list_flatten(self._table["labels"]).to_numpy()[self._indices]
+
+    def flattened(self, column: str) -> tuple[NDArray[np.intp], NDArray[Any]]:
+        """Returns the items of all the examples' lists in a column, after the example that each item belongs to."""
+        lists = self._table[column].take(self._indices)
+        return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists).to_numpy()
 
     def has_calls(self) -> bool:
         return bool(self._table["calls"].is_valid().to_numpy()[self._indices].any())

@@ -76,6 +76,7 @@ def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
 def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
     """Returns the miniature job's `RunSpec`, or the check that failed while preparing it."""
     from raytrain_app.model.verify.packing import why_not_packable
+    from raytrain_app.prepare.plan import with_settings_from_first_rows
     from raytrain_app.prepare.run import prepare_run
     from raytrain_app.tools.check import miniature
     from raytrain_app.tools.check.hardware import STORAGE_ADVICE
@@ -85,6 +86,8 @@ def _prepare(job: Job, cleanup: ExitStack) -> "RunSpec | Check":
     obstacle = why_not_packable(miniature.default_config(), trust_remote_code=False)
     if obstacle:
         return Check("attention", False, f"a Llama can't be packed here: {obstacle}", VERSIONS_ADVICE)
+    if job.objective_settings.head == "classes":  # its labels decide its loss
+        job = with_settings_from_first_rows(job)
     config = miniature.default_config() if job.model.path == _NO_MODEL else miniature.narrow_config(job)
     scratch = Location.of(job.storage) / f".raytrain-check-{secrets.token_hex(4)}"
     workers = job.parallel.workers

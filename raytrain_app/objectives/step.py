@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from raytrain_app.data.examples import Example
 
 References = Mapping[int, float]  # the reference model's log-probability of each example, by `key_of`
-Confusion = Counter[tuple[int, int]]  # the number of rows, by label and prediction
+Outcome = tuple[Any, Any]  # a row's label and its prediction, in a hashable form that the objective chooses
+Confusion = Counter[Outcome]  # the number of rows that have each
 
 
 def key_of(example: Example) -> int:
@@ -30,7 +32,8 @@ class Tally:
     sums: dict[str, torch.Tensor] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     device_totals: dict[str, torch.Tensor] = field(default_factory=dict)  # sums that are no metrics
-    predictions: list[tuple[np.ndarray, torch.Tensor]] = field(default_factory=list)  # labels, and predictions
+    # Each reads one micro-batch's outcomes from the device, which is put off so that no micro-batch waits for it.
+    outcomes: list[Callable[[], list[Outcome]]] = field(default_factory=list)
 
     def record(self, values: Mapping[str, torch.Tensor]) -> None:
         """Records a vector of values for each metric."""

@@ -7,7 +7,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.model.kinds.choice import has_a_tower
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.run.migrations.job_file import with_first_defaults
+from raytrain_app.run.migrations.job_file import with_first_classes, with_first_defaults
 from raytrain_app.run.record import Record
 from raytrain_app.training.preflight import with_choices_of_workers
 
@@ -25,6 +25,7 @@ def with_stored_choices(job: Job, earlier: Job, record: Record) -> Job:
         job = job.derived(model={"vision": "none"})
     job = with_choices_of_workers(job, earlier)
     job = with_first_defaults(job, record.first_format, record.tokenisation)
+    job = with_first_classes(job, earlier, record.tokenisation)
     for key in ("train", "eval"):
         sources = list(listed(getattr(job.data, key)))
         earlier_sources = listed(getattr(earlier.data, key))

@@ -7,13 +7,23 @@ from raytrain_app.backends import backend_for
 from raytrain_app.backends.planning import JobToPlan
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import UnsupportedError
-from raytrain_app.errors import JobError
+from raytrain_app.errors import AmbiguousDataError, JobError
 from raytrain_app.planning.devices import named_device
 from raytrain_app.planning.plan import Plan
 from raytrain_app.prepare.model import can_pack_with, method_notes
 from raytrain_app.prepare.pipeline import open_model, with_settings_from_rows
 from raytrain_app.prepare.sampling import first_rows, sampled_workload
 from raytrain_app.prepare.stages import with_earlier_stage
+
+
+def with_settings_from_first_rows(job: Job) -> Job:
+    """Fills in what follows from the start of the training data, or returns the job if that can't be read here."""
+    try:
+        return with_settings_from_rows(job, first_rows(job))
+    except (UnsupportedError, AmbiguousDataError):
+        raise
+    except JobError:
+        return job
 
 
 def make_plan(job: Job, device_name: str | None) -> Plan:
@@ -23,12 +33,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
     job = planner.job
     with suppress(JobError):  # a plan may be made before the earlier stage has run
         job = with_earlier_stage(job, lambda _: None)
-    try:
-        job = with_settings_from_rows(job, first_rows(job))
-    except UnsupportedError:
-        raise
-    except JobError:
-        pass  # `sampled_workload` says why the data was not read
+    job = with_settings_from_first_rows(job)  # if they can't be read, `sampled_workload` says why
     model = open_model(job, None, weights=False)
 
     job = model.job

@@ -8,6 +8,7 @@ from typing import Any
 from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.schema.model import describe_method
+from raytrain_app.config.schema.objective import SINGLE_LABEL
 from raytrain_app.errors import counted
 from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.export_scores import ExportScores
@@ -56,11 +57,14 @@ def _loading_example(job: Job, subject: Subject, library: str, export: ExportSco
     loader = "AutoPeftModel" if subject.is_adapter else "AutoModel"
     if subject.task:
         loader += f"For{subject.task}"
-    outputs = len(job.objective_settings.class_names) or 1
+    objective = job.objective_settings
+    outputs = len(objective.class_names) or 1
     arguments = ['"THIS_FOLDER"']
-    if subject.is_adapter and not job.objective_settings.generates:
+    if subject.is_adapter and not objective.generates:
         arguments.append(f"num_labels={outputs}")
-    if subject.is_adapter and outputs > 1:
+    if subject.is_adapter and objective.head_problem_type != SINGLE_LABEL:
+        arguments.append(f'problem_type="{objective.head_problem_type}"')
+    if subject.is_adapter and objective.class_names:
         arguments.append("ignore_mismatched_sizes=True")
     if export and export.widened_from:
         arguments.append('dtype="float32"')

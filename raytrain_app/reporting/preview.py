@@ -140,13 +140,28 @@ def _described(
         "samples": [_sample(each, at, tokenizer, classes) for at, group in enumerate(groups, 1) for each in group],
     }
     if classes:
-        description["classes"] = _rows_by_class(examples, times, classes)
+        description |= _described_labels(examples, times, classes)
     return description
 
 
-def _rows_by_class(examples: Examples, times: NDArray[np.int64], classes: list[str]) -> dict[str, int]:
-    counts = np.bincount(examples.classes(), times, len(classes)).astype(int).tolist()
-    return dict(zip(classes, counts, strict=True))
+def _described_labels(examples: Examples, times: NDArray[np.int64], classes: list[str]) -> dict[str, Any]:
+    """Returns the number of rows of each class, or the range of a regression's scores."""
+    (first,) = examples.take([0])
+    if first.scores is not None:
+        owners, scores = examples.flattened("scores")
+        drawn = np.repeat(scores, times[owners]).astype(np.float64)
+        figures = {"min": drawn.min(), "mean": drawn.mean(), "max": drawn.max()} if len(drawn) else {}
+        return {"scores": {name: float(f"{value:.7g}") for name, value in figures.items()}}
+    owners, indices = examples.flattened("labels" if first.class_set is None else "class_set")
+    counts = np.bincount(indices, times[owners], len(classes)).astype(int).tolist()
+    return {"classes": dict(zip(classes, counts, strict=True))}
+
+
+def _label_text(example: Example, classes: list[str]) -> str:
+    if example.scores is not None:
+        return ", ".join(f"{score:.7g}" for score in example.scores.tolist())
+    indices = example.labels if example.class_set is None else example.class_set
+    return ", ".join(classes[index] for index in indices.tolist())
 
 
 def _sample(
@@ -166,7 +181,7 @@ def _sample(
         parts.append({"text": _abridged_images(text, example), "target": is_target})
     target_text = decoded([token for token, is_target in marked if is_target])
     if classes:
-        target_text = classes[labels[0]]
+        target_text = _label_text(example, classes)
         if example.images:
             parts.append({"text": "(an image)", "target": False})
         parts += [{"text": " ", "target": False}, {"text": target_text, "target": True}]
@@ -179,6 +194,12 @@ def _sample(
         "target_text": target_text,
         "parts": parts,
     }
+    if example.token_type_ids is not None:
+        sample["token_type_ids"] = example.token_type_ids.tolist()
+    if example.class_set is not None:
+        sample["labels"] = example.class_set.tolist()
+    if example.scores is not None:
+        sample["labels"] = example.scores.tolist()
     if example.images:
         sample["images"] = len(example.images)
     return sample
@@ -203,6 +224,9 @@ def show(console: Console, name: str, described: dict[str, Any], samples: int = 
     _show_histogram(console, name, described["histogram"])
     if described.get("classes"):
         _show_classes(console, name, described["classes"])
+    if described.get("scores"):
+        console.print(Text(f"── {name} scores", "bold"))
+        console.print(Text("  ".join(f"{key} {value:g}" for key, value in described["scores"].items())))
     if len(sources) > 1:
         for label, source in zip(labels, sources, strict=True):
             console.print(Text(f"{label}: rows {source['rows']:,}  repeat {source['repeat']:g}  {_counts(source)}"))

@@ -12,7 +12,7 @@ from raytrain_app.config.loading import MAX_JOB_BYTES, RECORD_KEY, load_job, par
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import without_cluster_secrets
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.run.migrations.job_file import from_format_1
+from raytrain_app.run.migrations.job_file import from_format_1, with_problem_type
 from raytrain_app.storage.location import Location
 
 FILE = "job.yaml"
@@ -70,7 +70,7 @@ def decoded(content: bytes, place: Location) -> tuple[Job, Record]:
         date.fromisoformat(record.started)
         if fields["format"] == 1:
             raw = from_format_1(raw)
-        return load_job(raw), record
+        return load_job(with_problem_type(raw)), record
     except AttributeError:
         raise Unreadable("a section is not a mapping") from None
     except ValueError:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrain_app.data.examples import IGNORED, Example
+from raytrain_app.data.examples import Example
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.objectives.step import Confusion, Step, Tally, Totals, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
@@ -58,15 +58,14 @@ def training_metrics(worker: Worker, tally: Tally) -> dict[str, float]:
 
 def _confusion(worker: Worker, tallies: Sequence[Tally]) -> Confusion:
     """Counts all ranks' predictions. The ranks of a context group have made the same ones."""
-    if not tallies[0].predictions:
+    if not tallies[0].outcomes:
         return Counter()
     local: Confusion = Counter()
     for tally in tallies:
-        for labels, predictions in tally.predictions:
-            predicted = predictions.tolist()  # on every rank, since reading an engine's tensor may be a collective
+        for read_outcomes in tally.outcomes:
+            outcomes = read_outcomes()  # on every rank, since reading an engine's tensor may be a collective
             if worker.mesh.context_rank == 0:
-                rows = zip(labels.tolist(), predicted, strict=True)
-                local.update((label, prediction) for label, prediction in rows if label != IGNORED)
+                local.update(outcomes)
     return sum(all_gather_objects(local, worker.mesh.host_group), Counter())
 
 

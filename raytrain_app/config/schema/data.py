@@ -9,7 +9,7 @@ from raytrain_app.config.schema.fields import COUNT, FLAG, Auto, Count, Names, S
 _TEMPLATE = 'a template in quotes, such as "{question}"'
 FORM_KEYS = ("prompt", "completion", "text", "messages")
 MOST_REPEATS = 1000
-LABELLING_KEYS = ("chosen", "rejected", "label")
+LABELLING_KEYS = ("chosen", "rejected", "label", "text_pair")
 
 
 class RowReading(Section):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal
 
 from pydantic import Field, model_validator
 
@@ -25,6 +25,11 @@ HeadKind = Literal["tokens", "score", "classes"]
 MODEL_NAMES: dict[HeadKind, str] = {"tokens": "a language model", "score": "a reward model", "classes": "a classifier"}
 # What a row holds: one right reply, a better and a worse reply, a reply that is good or bad, or a class.
 RowKind = Literal["replies", "pairs", "unpaired_preferences", "classes"]
+# What a head of classes is trained for, as `transformers` names it.
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+SINGLE_LABEL: Final = "single_label_classification"
+MULTI_LABEL: Final = "multi_label_classification"
+REGRESSION: Final = "regression"
 
 
 class ObjectiveSettings(Section):
@@ -35,7 +40,7 @@ class ObjectiveSettings(Section):
 
     kind: ObjectiveName = field("sft", either(OBJECTIVES))
 
-    implementation: ClassVar[str]  # the import path of its `Objective`
+    implementation: ClassVar[str]  # the import path of what makes its `Objective` from a job
     title: ClassVar[str]
     head: ClassVar[HeadKind] = "tokens"
     rows: ClassVar[RowKind] = "replies"
@@ -73,6 +78,11 @@ class ObjectiveSettings(Section):
         return variant.model_validate(_own_keys(given, variant))
 
     @property
+    def specific_title(self) -> str:
+        """The title, unless these settings choose a loss that has a name of its own."""
+        return self.title
+
+    @property
     def model_name(self) -> str:
         return MODEL_NAMES[self.head]
 
@@ -88,6 +98,11 @@ class ObjectiveSettings(Section):
     def class_names(self) -> list[str]:
         """The names of the head's classes, if it has classes and they are known."""
         return []
+
+    @property
+    def head_problem_type(self) -> ProblemType:
+        """What the head's classes are trained for, if it has classes."""
+        return SINGLE_LABEL
 
     @property
     def other_model(self) -> tuple[str, str] | None:

@@ -100,6 +100,7 @@ class Forms:
         self.prompt = self._template("prompt")
         self._completion = self._template("completion")
         self.text = self._template("text")
+        self.text_pair = self._template("text_pair")
         self.chosen = self._template("chosen")
         self.rejected = self._template("rejected")
         self.label = self._template("label")

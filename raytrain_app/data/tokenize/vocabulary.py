@@ -33,6 +33,15 @@ def unmarked(text: str) -> str:
     return _PLAIN.sub(r"\1", text)
 
 
+def _check_text(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise BadRow(f"an example may have {MAX_TEXT_CHARACTERS >> 20} MiB of text at most; split the row.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text holds half of a \\uXXXX surrogate pair; complete or remove it.") from None
+
+
 class Located(NamedTuple):
     """Tokens, with the character offsets at which each starts and ends."""
 
@@ -68,6 +77,7 @@ class Vocabulary:
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
     pad_id: int | None = None  # as in the model's config
     labels: tuple[str, ...] = ()  # the names of the head's classes, if it has any
+    token_types: int = field(default=0, kw_only=True)  # how many a classifier tells apart, or 0 if it takes none
     images: ImageProcessor | None = None
     tokenisation: int = TOKENISATION  # the rules that the run began under
     leaves_out_images: bool = False  # whether the job has chosen the text alone, with `model.vision: none`
@@ -93,6 +103,15 @@ class Vocabulary:
     def tokens(self, text: str, add_special_tokens: bool = True, is_target: bool = False) -> Tokens:
         encoded = self._encode(text, is_target, add_special_tokens=add_special_tokens)
         return np.array(encoded["input_ids"], np.int32)
+
+    def typed_tokens(self, *texts: str, max_length: int | None = None) -> tuple[Tokens, Tokens | None]:
+        """Tokenises a text or a pair as a pipeline does. Returns the token types too, if the tokenizer gives them."""
+        for text in texts:
+            _check_text(text)
+        options = {"truncation": True, "max_length": max_length} if max_length else {}
+        encoded = self.needed_tokenizer(*texts, verbose=False, return_attention_mask=False, **options)
+        types = encoded.get("token_type_ids")
+        return np.array(encoded["input_ids"], np.int32), None if types is None else np.array(types, np.int32)
 
     def document_tokens(self, text: str) -> Tokens:
         """Tokenises a document. A very long text is cut at line ends, with no special tokens between the pieces."""
@@ -193,6 +212,8 @@ class Vocabulary:
         ids.append(self.tokenisation)
         if self.leaves_out_images:
             ids.append("without images")
+        if self.token_types:
+            ids.append(self.token_types)
         tokenizer = self.tokenizer
         if tokenizer is None:
             return ids
@@ -205,11 +226,6 @@ class Vocabulary:
         return [*ids, type(tokenizer).__name__, rules, tokenizer.special_tokens_map, options]
 
     def _encode(self, text: str, is_target: bool = False, **options: Any) -> "BatchEncoding":
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise BadRow(f"an example may have {MAX_TEXT_CHARACTERS >> 20} MiB of text at most; split the row.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRow("the text holds half of a \\uXXXX surrogate pair; complete or remove it.") from None
+        _check_text(text)
         given = {"text_target" if is_target else "text": text}
         return self.needed_tokenizer(**given, verbose=False, return_attention_mask=False, **options)

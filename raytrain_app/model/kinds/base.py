@@ -78,6 +78,10 @@ class ModelKind(ABC):
     def class_names(self, config: PretrainedConfig) -> list[str]:
         return []
 
+    def token_types(self, config: PretrainedConfig) -> int:
+        """Returns how many token types the model tells apart in a pair of texts, or 0 if it is given none."""
+        return 0
+
     def reserved_positions(self, config: PretrainedConfig) -> int:
         """Returns how many of the model's learned positions no token can have."""
         return 0

@@ -88,8 +88,10 @@ def _with_head(job: Job, source: ModelSource, pad_id: int | None) -> ModelSource
     if objective.head == "score":
         return replace(source, settings=as_reward_model(source.settings, source.config(), pad_id), seed=job.seed)
     if objective.head == "classes":
-        settings = as_classifier(source.settings, source.config(), pad_id, objective.class_names)
-        has_new_classes = not are_the_same_classes(objective.class_names, source.known_classes)
+        names = objective.class_names
+        settings = as_classifier(source.settings, source.config(), pad_id, names, objective.head_problem_type)
+        continues_a_score = len(names) == 1 and (len(source.known_classes) == 1 or source.kind.head == "score")
+        has_new_classes = not (continues_a_score or are_the_same_classes(names, source.known_classes))
         return replace(source, settings=settings, seed=job.seed, has_new_classes=has_new_classes)
     return source
 

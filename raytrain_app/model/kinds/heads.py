@@ -42,10 +42,10 @@ def as_reward_model(settings: Mapping[str, Any], config: PretrainedConfig, pad_i
 
 
 def as_classifier(
-    settings: Mapping[str, Any], config: PretrainedConfig, pad_id: int | None, names: Sequence[str]
+    settings: Mapping[str, Any], config: PretrainedConfig, pad_id: int | None, names: Sequence[str], problem_type: str
 ) -> dict[str, Any]:
     """Returns the config.json of a classifier on this model, of images if the model reads no text."""
-    labels = _with_labels(names) | {"problem_type": "single_label_classification"}
+    labels = _with_labels(names) | {"problem_type": problem_type}
     if backbone_of(config) != IMAGE_MODEL:
         return _as_sequence_classifier(settings, config, pad_id, "classifier") | labels
     if type(config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
@@ -74,7 +74,7 @@ def _as_sequence_classifier(
 
 
 def _built_as(settings: Mapping[str, Any], model_class: type) -> dict[str, Any]:
-    kept = {key: value for key, value in settings.items() if key not in ("num_labels", "_num_labels")}
+    kept = {key: value for key, value in settings.items() if key not in ("num_labels", "_num_labels", "problem_type")}
     return kept | {"architectures": [model_class.__name__]}
 
 

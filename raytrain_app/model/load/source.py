@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import ModelSection
+from raytrain_app.config.schema.objective import REGRESSION
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, first_line, suggest
 from raytrain_app.model.images.processor import Processor
@@ -98,6 +99,13 @@ class ModelSource:
             return list(self.adapter.read_json(LABELS)["id2label"].values())
         return self.kind.class_names(self.config())
 
+    @property
+    def known_problem_type(self) -> str | None:
+        """What the head that the job starts from was trained for, if that is recorded. One output is a score."""
+        if self.adapter and LABELS in self.adapter.small:
+            return self.adapter.read_json(LABELS).get("problem_type")
+        return REGRESSION if self.kind.head == "score" else self.settings.get("problem_type")
+
     def base_config(self) -> PretrainedConfig:
         """Returns the config that the checkpoint was saved with, without the job's changes."""
         settings, _ = without_quantization(self.files.read_json(MODEL.config))
@@ -138,7 +146,7 @@ class ModelSource:
         vocabulary = Vocabulary(
             tokenizer, text.vocab_size, tuple(self.stop_ids(None)), pad_id, labels, self.processor, self.tokenisation
         )
-        return replace(vocabulary, leaves_out_images=self.leaves_out_images)
+        return replace(vocabulary, leaves_out_images=self.leaves_out_images, token_types=self.kind.token_types(config))
 
 
 @lru_cache

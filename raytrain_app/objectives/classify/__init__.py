@@ -1,1 +1,1 @@
-"""Classification."""
+"""Classification with one class or several for each row, and regression."""

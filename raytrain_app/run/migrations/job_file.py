@@ -3,8 +3,13 @@
 from typing import Any
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.objective import SINGLE_LABEL
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
-from raytrain_app.run.migrations.rules import accounts_for_columns, reads_images_under_every_objective
+from raytrain_app.run.migrations.rules import (
+    accounts_for_columns,
+    reads_every_kind_of_label,
+    reads_images_under_every_objective,
+)
 
 _SIMPO_BETA = 0.1
 
@@ -28,6 +33,23 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     if objective.get("kind") == "simpo":
         migrated["objective"] = objective | {"beta": objective.get("beta") or _SIMPO_BETA}
     return migrated
+
+
+def with_problem_type(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of a job.yaml, in which a classifier from before `objective.problem_type` has one label."""
+    objective = stored.get("objective")
+    if not isinstance(objective, dict) or objective.get("kind") != "classify" or objective.get("problem_type"):
+        return stored
+    return stored | {"objective": objective | {"problem_type": SINGLE_LABEL}}
+
+
+def with_first_classes(job: Job, earlier: Job, tokenisation: int) -> Job:
+    """Keeps a classifier on the classes that it began with, if its labels would now be read in another way."""
+    objective = job.objective_settings
+    names = objective.class_names or earlier.objective_settings.class_names
+    if reads_every_kind_of_label(tokenisation) or objective.head != "classes" or not names:
+        return job
+    return job.derived(objective={"labels": names, "problem_type": objective.head_problem_type})
 
 
 def compared_vision(job: Job) -> str:

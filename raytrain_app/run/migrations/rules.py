@@ -58,6 +58,11 @@ def checks_the_tokens_of_targets(tokenisation: int) -> bool:
     return tokenisation >= 4
 
 
+def reads_every_kind_of_label(tokenisation: int) -> bool:
+    """Tells whether a classifier reads pairs, token types and masks, and knows a label in any of its spellings."""
+    return tokenisation >= 4
+
+
 def inherits_from_the_earlier_stage(first_format: int) -> bool:
     """Tells whether `model.init_from` passes on its settings, and its adapter's own base."""
     return first_format >= 2

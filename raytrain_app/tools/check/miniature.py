@@ -12,7 +12,7 @@ from transformers import LlamaConfig, PretrainedConfig, PreTrainedModel
 
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job, ModelSection
-from raytrain_app.config.schema.objective import RowKind
+from raytrain_app.config.schema.objective import MULTI_LABEL, REGRESSION, SINGLE_LABEL, RowKind
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError
 from raytrain_app.model.images.processor import Processor
@@ -32,6 +32,11 @@ _PREFIX = 10  # tokens that the longer prompts have in common
 _PACK_TOKENS = 128  # so that a step has several micro-batches
 _ROWS_FOR_EACH_WORKER = 2
 _CLASSES = ["a", "b", "c"]
+_LABELS: dict[str, list[Any]] = {  # of a classifier's rows, in turn
+    SINGLE_LABEL: _CLASSES,
+    MULTI_LABEL: [["a", "c"], ["b"], []],
+    REGRESSION: [2.5, -0.5, 1.25],
+}
 _RANDOMNESS = re.compile(r"dropout|pdrop|jitter|drop_path|drop_connect")
 
 DISTINCT_ROWS = len(_LENGTHS)
@@ -80,7 +85,7 @@ def _without_randomness(config: PretrainedConfig) -> PretrainedConfig:
 def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
     _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
-    objective = job.objective_settings.model_dump(exclude={"reference", "revision", "labels"})
+    objective = job.objective_settings.model_dump(exclude={"reference", "revision"})
     if objective.get("teacher"):
         teacher = ModelSection(
             path=objective["teacher"],
@@ -93,6 +98,9 @@ def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, worke
     # Repeating the rows gives every worker some, and leaves the mean loss that of the distinct ones.
     repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS)
     rows = _rows(kind_of(config).rows.example_class, job.objective_settings.rows) * repeats
+    if job.objective_settings.head == "classes":
+        objective |= _classifier_settings(job)
+        rows = _classified(rows, _LABELS[objective["problem_type"]], kind_of(config).token_types(config))
     if not kind_of(config).reads_tokens:
         rows = _with_images(rows, Processor.of(config), scratch)
     data = scratch / "rows.jsonl"
@@ -155,10 +163,27 @@ def _batch_norm(job: Job) -> str:
 
 
 def _source(job: Job) -> ModelSource:
-    """Returns the job's model, with a head for `_CLASSES` if the job has classes."""
+    """Returns the job's model, with a head for the miniature's labels if the job has classes."""
     if job.objective_settings.head == "classes":
-        return source_of(job.derived(objective={"labels": _CLASSES}), weights=False)[0]
+        return source_of(job.derived(objective=_classifier_settings(job)), weights=False)[0]
     return resolve_source(job.model, weights=False)[0]
+
+
+def _classifier_settings(job: Job) -> dict[str, Any]:
+    problem_type = job.objective_settings.head_problem_type
+    return {"problem_type": problem_type, "labels": ["score"] if problem_type == REGRESSION else _CLASSES}
+
+
+def _classified(rows: list[dict[str, Any]], labels: list[Any], token_types: int) -> list[dict[str, Any]]:
+    """Gives each row a label, and makes it a pair if the model has token types."""
+    classified = []
+    for number, row in enumerate(rows):
+        added = {"label": labels[number % DISTINCT_ROWS % len(labels)]}
+        if token_types > 1:
+            length = len(row["input_ids"])
+            added["token_type_ids"] = [int(position >= length // 2) for position in range(length)]
+        classified.append(row | added)
+    return classified
 
 
 def _with_images(rows: list[dict[str, Any]], processor: Processor, scratch: Location) -> list[dict[str, Any]]:
@@ -209,7 +234,7 @@ def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
             "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
             "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
             "unpaired_preferences": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
-            "classes": {"input_ids": [*prompt.tolist(), *reply.tolist()], "label": _CLASSES[number % 3]},
+            "classes": {"input_ids": [*prompt.tolist(), *reply.tolist()]},
         }
         rows.append(by_kind[kind])
     return rows

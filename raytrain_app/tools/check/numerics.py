@@ -97,7 +97,7 @@ def _features_used(worker: Worker) -> Iterator[str]:
     """Returns the names of the features that the checked step has covered."""
     job = worker.job
     ran = {
-        job.objective_settings.title: job.objective_settings.kind != "sft",
+        job.objective_settings.specific_title: job.objective_settings.kind != "sft",
         "batch statistics": job.model.batch_norm == "batch",
         "packed" if worker.spec.packed else "unpacked": backend_for(job.parallel.device).WORKER_IS_ONE_DEVICE,
         f"context {job.parallel.context}": job.parallel.context > 1,

@@ -177,5 +177,6 @@ def _identity(spec: RunSpec, prepared: Prepared) -> str:
     source = spec.source
     model = [source.files.fingerprint, source.adapter and source.adapter.fingerprint, source.settings, spec.stop_ids]
     settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
+    settings.append(job.objective_settings.model_dump())
     everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]

@@ -19,6 +19,7 @@ from raytrain_app.parallel import compat
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.check import transport
 from raytrain_app.training.export import files as export_files
+from tests.support.classifiers import MULTI, REGRESSION, labelled_job
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA
 from tests.support.models import save_model
@@ -128,6 +129,16 @@ def test_it_covers_classifiers(tiny_base, tmp_path, family, settings):
     checks = checked(tmp_path, f"model.path={tiny_base(family)}", "objective=classify", *settings)
     assert "export" in checks and not failures(checks) and "(Classification" in checks["fp32"].detail
     assert ("batch statistics" in checks["fp32"].detail) == bool(settings)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("family", "problem"), [("bert", REGRESSION), ("bert", MULTI), ("vit", MULTI)])
+def test_it_covers_the_loss_that_the_labels_choose(tiny_base, tmp_path, family, problem):
+    data = labelled_job(tmp_path, tiny_base(family), problem)["data"]["train"]
+    settings = [f"model.path={tiny_base(family)}", "objective=classify", f"data.train={data}", "parallel.context=1"]
+    checks = checked(tmp_path, *settings)
+    assert "export" in checks and not failures(checks)
+    assert {REGRESSION: "(Regression", MULTI: "(Multi-label"}[problem] in checks["fp32"].detail
 
 
 def a_collective_that_drops_a_term():

@@ -9,7 +9,7 @@ from raytrain_app.backends.xla.engines.micro_batches import PooledOutputs, XlaMi
 from raytrain_app.backends.xla.engines.padded import XlaEngine
 from raytrain_app.backends.xla.engines.shapes import Arrays, pad_rows
 from raytrain_app.data.batching.packing import Pack
-from raytrain_app.data.tokenize.class_rows import ClassExample
+from raytrain_app.data.tokenize.class_rows import ClassExample, token_types_of
 from raytrain_app.model.images.pixels import Pixels
 from raytrain_app.model.images.processor import Processor
 from raytrain_app.model.kinds import kind_of
@@ -36,7 +36,10 @@ class ClassifierEngine(XlaEngine):
         tokens = [example.input_ids for example in examples]
         input_ids = pad_rows(tokens, rows, length, config.get_text_config().pad_token_id)
         mask = pad_rows(list(map(np.ones_like, tokens)), rows, length, 0)
-        return {"input_ids": input_ids, "attention_mask": mask}
+        inputs = {"input_ids": input_ids, "attention_mask": mask}
+        if any(example.token_type_ids is not None for example in examples):
+            inputs["token_type_ids"] = pad_rows(list(map(token_types_of, examples)), rows, length, 0)
+        return inputs
 
     def _pooled_logits(self, examples: Pack, arrays: Arrays | Pixels) -> torch.Tensor:
         model = self.loaded.running

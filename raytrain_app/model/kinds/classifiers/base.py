@@ -5,15 +5,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.objective import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
+from raytrain_app.errors import counted
 from raytrain_app.model.kinds.backbones import is_an_encoder
-from raytrain_app.model.kinds.classifiers.root import ClassifierWithLoss
+from raytrain_app.model.kinds.classifiers.root import ClassifierWithLoss, trial_loss
 from raytrain_app.model.kinds.pooling import PoolingKind
 from raytrain_app.model.load.files.folder import LABELS
 from raytrain_app.model.load.source import ModelSource
@@ -69,7 +70,13 @@ class Classifier(PoolingKind):
     def notes(self, job: Job, source: ModelSource) -> list[str]:
         is_new = source.has_new_classes or job.model.weights == "random"
         head = "a new head" if is_new else "the checkpoint's own head"
-        return [f"Classifying into {len(job.objective_settings.class_names):,} classes, with {head}"]
+        count = len(job.objective_settings.class_names)
+        tasks = {
+            SINGLE_LABEL: f"Classifying into {count:,} classes",
+            MULTI_LABEL: f"Giving each row any number of {count:,} classes",
+            REGRESSION: f"Predicting {counted(count, 'score')} by regression",
+        }
+        return [f"{tasks[job.objective_settings.head_problem_type]}, with {head}"]
 
     def class_names(self, config: PretrainedConfig) -> list[str]:
         return [str(config.id2label[index]) for index in sorted(config.id2label)]
@@ -88,11 +95,12 @@ class Classifier(PoolingKind):
         return model(**self.own_inputs(model.config, example)).logits[0]
 
     def own_loss(self, model: PreTrainedModel, example: Example) -> Tensor:
-        return F.cross_entropy(self.own_logits(model, example), torch.tensor(example.labels[0]).long())
+        return trial_loss(self.own_logits(model, example)[None], torch.tensor(example.labels).long())
 
     def own_pooled_logits(self, model: PreTrainedModel, examples: Sequence[Example]) -> Tensor:
         return torch.stack([self.own_logits(model, example) for example in examples]).float()
 
     def extra_files(self, source: ModelSource, is_adapter: bool) -> dict[str, Any]:
-        labels = {LABELS: {"id2label": source.settings["id2label"]}} if is_adapter else {}
+        recorded = {key: source.settings[key] for key in ("id2label", "problem_type")}
+        labels = {LABELS: recorded} if is_adapter else {}
         return super().extra_files(source, is_adapter) | labels

@@ -65,6 +65,8 @@ class ImageClassifier(Classifier):
     def check(self, job: Job, source: ModelSource, model: PreTrainedModel) -> None:
         if job.model.batch_norm == "batch" and not batch_norm_layers(model):
             raise JobError(NO_BATCH_NORM)
+        if job.data.is_set_anywhere("text_pair"):
+            raise JobError("data.text_pair: an image model reads no text; remove it, or give a text model.")
         blank = Processor.of(model.config).blank_inputs()
         inputs = {name: value[None].to("meta") for name, value in blank.items()}
         try:
