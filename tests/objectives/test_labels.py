@@ -13,7 +13,7 @@ import pytest
 
 from raytrain_app import JobError, load_job, plan
 from raytrain_app.prepare.data import prepare_inputs
-from raytrain_app.prepare.pipeline import open_vocabulary
+from raytrain_app.prepare.pipeline import open_without_weights
 from raytrain_app.reporting.preview import describe_data
 from raytrain_app.run.migrations.job_file import with_first_classes
 from tests.support.classifiers import MULTI, REGRESSION, SINGLE
@@ -64,7 +64,7 @@ def job_of(tiny_base, tmp_path):
 
 def described(job, tokenisation=None):
     """Returns the resolved objective, and what `raytrain data` shows."""
-    model = open_vocabulary(job)
+    model = open_without_weights(job)
     vocabulary = replace(model.vocabulary, tokenisation=tokenisation) if tokenisation else model.vocabulary
     inputs = prepare_inputs(model.job, model.source.config(), vocabulary, date.today(), lambda _: None)
     shown = describe_data(inputs.job, inputs.examples, inputs.prepared, model.tokenizer)
@@ -163,6 +163,12 @@ def test_a_header_of_other_names_is_not_doubted(job_of, tiny):
         read(job_of([{"review": "so good", "stars": 3}], *settings))
 
 
+def test_a_second_text_that_the_job_leaves_out_stops_it(job_of):
+    rows = [{"text_a": "red", "text_b": "blue", "label": label} for label in "xy"]
+    with pytest.raises(JobError, match=r"the column text_b holds one text of a pair.* data\.text_pair"):
+        read(job_of(rows, "data.text={text_a}"))
+
+
 def test_a_plan_asks_too(job_of):
     with pytest.raises(JobError, match=ASKS):
         plan(job_of(labelled("a,b", "c")))
@@ -209,7 +215,7 @@ def test_a_column_for_each_class_makes_a_multi_hot_vector(job_of):
 def test_the_usual_columns_are_found(job_of, columns, settings, text):
     rows = [dict(zip(columns, ("red", "blue"), strict=False)) | {"labels": label} for label in "xy"]
     job = job_of(rows, *settings)
-    expected = open_vocabulary(job).tokenizer(*text.split("|")).input_ids
+    expected = open_without_weights(job).tokenizer(*text.split("|")).input_ids
     assert described(job)[1]["samples"][0]["input_ids"] == expected
 
 

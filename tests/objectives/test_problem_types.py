@@ -200,7 +200,7 @@ def test_tokenised_pairs_keep_their_types_and_lose_their_padding(job_of, tmp_pat
     job = job_of("bert", SINGLE)
     tokenizer = tf.AutoTokenizer.from_pretrained(job["model"]["path"])
     padded = [
-        {**tokenizer(row["sentence1"], row["sentence2"], padding="max_length", max_length=60), "label": row["label"]}
+        {**tokenizer(row["sentence1"], row["sentence2"], padding="max_length", max_length=60), **row}
         for row in read_lines(job["data"]["train"])
     ]
     tokenised = preview(job, [f"data.train={write_rows(tmp_path / 'padded.jsonl', padded)}"])

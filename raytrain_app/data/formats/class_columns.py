@@ -6,39 +6,23 @@ from typing import Any
 from raytrain_app.config.schema.data import DataSection, listed
 from raytrain_app.data.formats.class_labels import list_in
 from raytrain_app.data.formats.forms import Forms, column_names
+from raytrain_app.data.formats.meanings import CLASS_LABELS, CLASSIFIED_IMAGES, CLASSIFIED_TEXTS
 from raytrain_app.data.formats.templates import MissingColumn, Template
-from raytrain_app.data.images.references import CLASSIFIER_COLUMNS
-from raytrain_app.data.rows import Cells, folded
+from raytrain_app.data.rows import Cells, folded, peek
 
-# The first match wins.
-TEXT_COLUMNS = (
-    ("text", "text_pair"),
-    ("text",),
-    ("sentence1", "sentence2"),
-    ("sentence_a", "sentence_b"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("question", "passage"),
-    ("query", "passage"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("sentence",),
-)
-_LABEL_COLUMNS = ("label", "labels")
 _TOKEN_COLUMNS = ("tokens", "words", "input_ids")
 
 
 class RowsToClassify(Forms):
     """The rows that `predict` is given, which should have as many texts as the training rows had."""
 
-    def __init__(self, data: DataSection, is_trained_on_pairs: bool) -> None:
+    def __init__(self, data: DataSection, trained_form: str) -> None:
         super().__init__(data, listed(data.train)[0])
-        self.is_trained_on_pairs = is_trained_on_pairs
+        self.trained_form = trained_form
 
     @property
     def settings(self) -> list[Any]:
-        return [self.is_trained_on_pairs, *super().settings]
+        return [self.trained_form, *super().settings]
 
 
 def label_cell(forms: Forms, columns: Mapping[str, Any]) -> Any:
@@ -46,10 +30,9 @@ def label_cell(forms: Forms, columns: Mapping[str, Any]) -> Any:
     if forms.data.label:
         return forms.label.value(columns)
     cells = Cells(columns)
-    if cells.names.isdisjoint(_LABEL_COLUMNS):
+    if cells.names.isdisjoint(CLASS_LABELS):
         raise _missing_columns(forms, columns, "label")
-    label = cells["label"]
-    return cells["labels"] if label is None else label
+    return cells.first(CLASS_LABELS)
 
 
 def texts_of(forms: Forms, columns: Mapping[str, Any]) -> list[str]:
@@ -70,14 +53,12 @@ def texts_of(forms: Forms, columns: Mapping[str, Any]) -> list[str]:
 
 def _text_columns(forms: Forms, columns: Mapping[str, Any]) -> tuple[str, ...]:
     cells = Cells(columns)
-    usable = cells.names - set(map(folded, forms.data.ignore or ()))
-    present = [names for names in TEXT_COLUMNS if usable.issuperset(names)]
+    present = [names for names in CLASSIFIED_TEXTS if cells.names.issuperset(names)]
     if not present:  # `data.ignore` or `data.text_pair` may have taken the second column's place
-        unused = cells.names - usable
-        halves = (names for names in TEXT_COLUMNS if names[0] in usable)
-        return next((names[:1] for names in halves if forms.data.text_pair or names[-1] in unused), ())
+        halves = (names for names in CLASSIFIED_TEXTS if names[0] in cells.names)
+        return next((names[:1] for names in halves if forms.data.text_pair or forms.ignores(names[-1])), ())
     # A table that mixes sources leaves the other sources' cells empty.
-    return next((names for names in present if cells[names[0]] is not None), present[0])
+    return next((names for names in present if cells.has(names[0])), present[0])
 
 
 def _missing_columns(forms: Forms, columns: Mapping[str, Any], missing: str) -> MissingColumn:
@@ -87,17 +68,17 @@ def _missing_columns(forms: Forms, columns: Mapping[str, Any], missing: str) -> 
         return MissingColumn(tagging)
     data = forms.data
     cells = Cells(columns)
-    has_image = bool(data.image) or not cells.names.isdisjoint(CLASSIFIER_COLUMNS)
+    has_image = bool(data.image) or not cells.names.isdisjoint(CLASSIFIED_IMAGES)
     text_columns = _text_columns(forms, columns)
     has_input = bool(data.text or text_columns) or has_image or "input_ids" in cells.names
-    taken = {*_LABEL_COLUMNS, *CLASSIFIER_COLUMNS, *text_columns}
-    taken.update(folded(name) for template in (forms.text, forms.text_pair, forms.label) for name in template.fields)
+    taken = {*CLASS_LABELS, *CLASSIFIED_IMAGES, *text_columns}
+    taken.update(folded(name) for template in (forms.text, forms.text_pair, forms.label) for name in template.columns)
     others = [name for name in columns if folded(name) not in taken]
     keys = {}
     if missing == "label":
         keys["label"] = others.pop() if others else "category"
     if missing == "text" or not has_input:
-        keys = {"text": max(others, key=lambda name: len(str(columns[name])), default="message")} | keys
+        keys = {"text": max(others, key=lambda name: len(str(peek(columns, name))), default="message")} | keys
     settings = " and ".join(f'data.{key}: "{{{name}}}"' for key, name in keys.items())
     advice = f"name {'their columns' if len(keys) > 1 else 'its column'}, as in {settings}"
     if has_image:

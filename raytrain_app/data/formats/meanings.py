@@ -24,6 +24,21 @@ REJECTED_AFTER_CHAT = ("rejected_response", "rejected_messages")  # ms-swift's c
 GOOD_OR_BAD = ("label", "kto_tag")
 IMAGES = ("images", "image")
 CLASSIFIED_IMAGES = ("image", "img", "image_path", "file_name", "images")
+CLASSIFIED_TEXTS = (  # a text or a pair, in order of precedence
+    ("text", "text_pair"),
+    ("text",),
+    ("sentence1", "sentence2"),
+    ("sentence_a", "sentence_b"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence",),
+)
+CLASS_LABELS = ("label", "labels")
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 OPTIONAL_COLUMNS = ("labels", "history", *TOOLS, *SYSTEMS, *INPUTS, *MASKS)  # of the forms that are detected
 
@@ -78,7 +93,9 @@ CONTEXT = Meaning(
     is_wording=True,
 )
 HALF_OF_A_PAIR = Meaning(
-    ("text_pair", "sentence", "sentence1", "sentence2", "premise", "hypothesis", "question1", "question2"),
+    tuple(
+        sorted({name for names in CLASSIFIED_TEXTS for name in names} - {*PROMPT.names, *TEXT.names, *CONTEXT.names})
+    ),
     "one text of a pair",
     _IN_THE_PROMPT,
     _IN_THE_TEXT,

@@ -12,14 +12,14 @@ from raytrain_app.data.examples import IGNORED, Example, Tokens
 from raytrain_app.data.formats import class_labels
 from raytrain_app.data.formats.class_columns import RowsToClassify, label_cell, texts_of
 from raytrain_app.data.formats.class_names import Classes
-from raytrain_app.data.formats.forms import TokenisedRow
+from raytrain_app.data.formats.forms import TOKENISED, TokenisedRow
 from raytrain_app.data.rows import BadRow, Cells, UnfitJob
 from raytrain_app.data.tokenize.decoder import DecoderRows
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder, checked_masks
 from raytrain_app.errors import counted, suggest
 from raytrain_app.run.migrations.rules import reads_every_kind_of_label
 
-TEXT_PAIR = "text pair"  # how the name of that form of row begins
+_TEXT_PAIR = "text pair"  # how the name of that form of row begins
 _LARGE_SCORE = 100
 
 
@@ -89,8 +89,8 @@ class ClassRows(DecoderRows):
 
     def encode_input(self, columns: Mapping[str, Any]) -> Encoded:
         """Returns the row's example, without its label."""
-        if not self.forms.data.text and Cells(columns)["input_ids"] is not None:
-            return Encoded([self._from_token_columns(Cells(columns))], form="text")
+        if not self.forms.data.text and Cells(columns).has("input_ids"):
+            return Encoded([self._from_token_columns(Cells(columns))], form=TOKENISED)
         texts = texts_of(self.forms, columns) if self._reads_every_kind else [self.forms.text.fill(columns)]
         example = self._example(*self.vocabulary.typed_tokens(*texts))
         if len(texts) == 1:
@@ -98,7 +98,7 @@ class ClassRows(DecoderRows):
         warnings = set()
         if example.token_type_ids is None and not self._separates_pairs:
             warnings.add("two texts that this tokenizer joins with nothing between; start data.text_pair with a mark")
-        return EncodedTexts([example], warnings=warnings, form=TEXT_PAIR, texts=tuple(texts))
+        return EncodedTexts([example], warnings=warnings, form=_TEXT_PAIR, texts=tuple(texts))
 
     def truncate(self, example: Example, encoded: Encoded, lengths: Lengths) -> Example | None:
         """Cuts as the tokenizer does: the longer text of a pair first, and never an end token that it adds."""
@@ -186,7 +186,8 @@ class DecoderClassRows(ClassRows):
 def _labelled(encoded: Encoded, what: str, warning: str = "", **label: Any) -> Encoded:
     (example,) = encoded.examples
     warnings = encoded.warnings | {warning} if warning else encoded.warnings
-    return replace(encoded, examples=[replace(example, **label)], warnings=warnings, form=f"{encoded.form} and {what}")
+    form = TOKENISED if encoded.form == TOKENISED else f"{encoded.form} and {what}"
+    return replace(encoded, examples=[replace(example, **label)], warnings=warnings, form=form)
 
 
 def encode_multi_label(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
@@ -227,8 +228,9 @@ def encode_unlabelled(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encode
     forms = encoder.forms
     assert isinstance(forms, RowsToClassify)
     encoded = encoder.encode_input(columns)
-    is_pair = encoded.form == TEXT_PAIR
-    if is_pair == forms.is_trained_on_pairs or forms.data.text or "input_ids" in Cells(columns).names:
+    is_pair = encoded.form == _TEXT_PAIR
+    is_as_trained = is_pair == forms.trained_form.startswith(_TEXT_PAIR)
+    if is_as_trained or forms.data.text or TOKENISED in (encoded.form, forms.trained_form):
         return encoded
     if is_pair:
         return replace(encoded, warnings=encoded.warnings | {"two texts, though most training rows had one"})

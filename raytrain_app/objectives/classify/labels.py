@@ -31,7 +31,7 @@ def distinct_labels(rows: Iterable[tuple[Row, Forms]]) -> Iterator[Label]:
     first_problem = None
     for row, forms in rows:
         try:
-            value = label_cell(forms, row.columns)
+            value = label_cell(forms, forms.to_read(row.columns))
             key = tuple(map(_key, value)) if isinstance(value, list) else _key(value)
         except BadRow as error:
             first_problem = first_problem or f"{row.place}: {row.problem or error}"

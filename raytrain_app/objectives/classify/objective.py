@@ -19,7 +19,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.data.formats.class_columns import RowsToClassify
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.rows import Row
-from raytrain_app.data.tokenize.class_rows import TEXT_PAIR, encode_unlabelled
+from raytrain_app.data.tokenize.class_rows import encode_unlabelled
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.objectives.base import PREDICTION, Columns, Objective
 from raytrain_app.objectives.classify.labels import class_names, distinct_labels, score_names
@@ -101,7 +101,7 @@ class Classify(Objective[ClassifySettings]):
         return [self.outcome(example, prediction) for example, prediction in rows if example.targets]
 
     def input_forms(self, trained_form: str) -> Forms:
-        return RowsToClassify(self.job.data, is_trained_on_pairs=trained_form.startswith(TEXT_PAIR))
+        return RowsToClassify(self.job.data, trained_form)
 
     @cached_property
     def written_names(self) -> Sequence[str | int]:

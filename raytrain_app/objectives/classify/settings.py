@@ -7,9 +7,8 @@ from pydantic import Field, model_validator
 from raytrain_app.config.schema.data import DataSection, listed
 from raytrain_app.config.schema.fields import COUNT, Count, Text, field, where
 from raytrain_app.config.schema.objective import MULTI_LABEL, REGRESSION, SINGLE_LABEL, ObjectiveSettings, ProblemType
-from raytrain_app.data.formats.class_columns import TEXT_COLUMNS
+from raytrain_app.data.formats.meanings import CLASS_LABELS, CLASSIFIED_IMAGES, CLASSIFIED_TEXTS
 from raytrain_app.data.formats.templates import Template
-from raytrain_app.data.images.references import CLASSIFIER_COLUMNS
 
 MOST_CLASSES = 25_000
 _Names = Annotated[list[Text | int], Field(min_length=1, max_length=MOST_CLASSES)]
@@ -80,8 +79,8 @@ class ClassifySettings(ObjectiveSettings):
         return f"{self.specific_title} ({outputs} {count})" if count > 1 else self.specific_title
 
     def wanted_columns(self, data: DataSection) -> list[tuple[str, ...]]:
-        inputs: list[tuple[str, ...]] = [*TEXT_COLUMNS, *((name,) for name in CLASSIFIER_COLUMNS)]
-        labels: list[tuple[str, ...]] = [("label",), ("labels",)]
+        inputs: list[tuple[str, ...]] = [*CLASSIFIED_TEXTS, *((name,) for name in CLASSIFIED_IMAGES)]
+        labels: list[tuple[str, ...]] = [(name,) for name in CLASS_LABELS]
         for reading in (data, *listed(data.train), *listed(data.eval)):
             if reading.image:
                 inputs.append((reading.image.strip("{ }"),))
