@@ -1,37 +1,59 @@
-"""Sampling that gives each row the same reply in any batch, on any worker."""
-
-from collections.abc import Sequence
+"""Chooses tokens so that a reply is the same in any batch, on any worker."""
 
 import numpy as np
 import torch
-from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from raytrain_app.config.schema.evaluation import SamplingSection
+from raytrain_app.generation import Decoding
 
-
-class TokenSampler(LogitsProcessor):
-    """Draws each row's next token from a random stream of its own, and leaves greedy decoding only that choice."""
-
-    def __init__(self, settings: SamplingSection, seed: int, rows: Sequence[int]) -> None:
-        self._temperature = settings.temperature
-        self._filters: list[LogitsProcessor] = []
-        if settings.top_k:
-            self._filters.append(TopKLogitsWarper(settings.top_k))
-        if settings.top_p < 1:
-            self._filters.append(TopPLogitsWarper(settings.top_p))
-        self._streams = [np.random.default_rng([seed, row]) for row in rows]
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Returns 1 for each row's drawn token, and 0 for the others. scores: [rows, vocabulary]."""
-        scores = (scores - scores.amax(-1, keepdim=True)).double() / self._temperature
-        for keep_likeliest in self._filters:
-            scores = keep_likeliest(input_ids, scores)
-        cumulative = scores.softmax(-1).cumsum(-1)
-        draws = torch.tensor([[1 - stream.random()] for stream in self._streams], dtype=torch.float64)
-        chosen = torch.searchsorted(cumulative, draws.to(scores.device) * cumulative[:, -1:])
-        return torch.zeros_like(scores, dtype=torch.float32).scatter_(-1, chosen, 1.0)
+_BUCKET = 256  # tokens; a draw first finds its bucket, so that no whole vocabulary is summed in float64
 
 
-def token_sampler_for(settings: SamplingSection, seed: int, rows: Sequence[int]) -> TokenSampler | None:
-    """Returns the sampler of these rows, or None for greedy decoding."""
-    return TokenSampler(settings, seed, rows) if settings.temperature else None
+class RandomStream:
+    """One reply's random numbers, one for each token."""
+
+    def __init__(self, key: tuple[int, ...]) -> None:
+        self._generator = np.random.default_rng(list(key))
+
+    def draws(self, count: int) -> np.ndarray:
+        """Returns numbers above 0, up to 1."""
+        return 1 - self._generator.random(count)
+
+
+def choose_tokens(logits: Tensor, decoding: Decoding, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's token and its log-probability. logits: fp32 [rows, vocabulary]; draws: float64 [rows].
+
+    The logits are overwritten.
+    """
+    if not decoding.temperature:
+        highest, tokens = logits.max(-1)
+        return tokens, -logits.sub_(highest[:, None]).exp_().sum(-1).log()
+    scores = logits.sub_(logits.amax(-1, keepdim=True))
+    if decoding.temperature != 1:
+        scores /= max(decoding.temperature, torch.finfo(scores.dtype).tiny)
+    if decoding.top_k:
+        scores = TopKLogitsWarper(decoding.top_k)(None, scores)  # type: ignore[arg-type]
+    if decoding.top_p < 1:
+        scores = TopPLogitsWarper(decoding.top_p)(None, scores)  # type: ignore[arg-type]
+    weights = scores.exp_()
+    if weights.shape[1] % _BUCKET:
+        weights = F.pad(weights, (0, -weights.shape[1] % _BUCKET))
+    buckets = weights.unflatten(1, (-1, _BUCKET))
+    rows = torch.arange(len(weights), device=weights.device)
+    bucket, within, total = _draw(buckets.sum(-1), draws)
+    offset, _, _ = _draw(buckets[rows, bucket], within)
+    tokens = bucket * _BUCKET + offset
+    return tokens.clamp_(max=logits.shape[1] - 1), (weights[rows, tokens] / total).log().float()
+
+
+def _draw(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the item that each draw falls in, where in that item it falls, and the sum of the weights."""
+    ends = weights.double().cumsum(-1)
+    total = ends[:, -1]
+    points = (draws * total)[:, None]
+    items = torch.searchsorted(ends, points).clamp_(max=ends.shape[1] - 1)  # NaN would fall past the end
+    sizes = weights.gather(1, items)
+    within = 1 - (ends.gather(1, items) - points) / sizes
+    return items[:, 0], within[:, 0].clamp_(1e-30, 1), total

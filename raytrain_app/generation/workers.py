@@ -1,64 +1,104 @@
-"""The generator that runs on the training workers."""
+"""The generator that runs on the FSDP workers. Each rank takes a share of the prompts."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from transformers import PretrainedConfig
+import torch
 
-from raytrain_app.config.schema.evaluation import SamplingSection
-from raytrain_app.generation import GREEDY, Prompt
-from raytrain_app.generation.batched import room_to_reply
-from raytrain_app.generation.sampling import TokenSampler, token_sampler_for
+from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, Prompt, ReplyRequest
+from raytrain_app.generation.padded import OwnGenerate, PaddedGenerator, padded_batch_size
+from raytrain_app.generation.paged.passes import Passes
+from raytrain_app.generation.paged.scheduler import Scheduler
+from raytrain_app.generation.paged.trial import why_not_paged
+from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.micro_batch import Collator
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects
+from raytrain_app.parallel.sharding import bytes_to_gather, kept_gathered, reshard_all
+from raytrain_app.planning.devices import unused_memory
 
-# Takes a batch of prompts, the limit on new tokens, the stop tokens and any sampler. This is a collective.
-GenerateBatch = Callable[[Sequence[Prompt], int, list[int], TokenSampler | None], list[list[int]]]
+# Of the unused memory. The rest is for a prefill's activations, and for the pools as they grow.
+SHARE_FOR_WEIGHTS = 0.8
+SHARE_FOR_CACHE = 0.6
 
 
-@dataclass(frozen=True)
 class WorkersGenerator:
-    """Generates in batches, which are made before they are assigned to ranks, so the layout can't change them.
+    """Gathers the weights once if they fit, after which no rank waits for another. Otherwise ranks run in step."""
 
-    Prompts of similar length pad least, so each run of `window` numbers is sorted by length.
-    """
+    def __init__(
+        self,
+        root: ModelWithLoss,
+        collator: Collator,
+        mesh: Mesh,
+        settings: GeneratorSettings,
+        dtype: torch.dtype,
+        reshards: bool,
+    ) -> None:
+        self.fallback = why_not_paged(root.model, settings)
+        self._root = root
+        self._mesh = mesh
+        self._settings = settings
+        self._dtype = dtype
+        self._reshards = reshards
+        self._passes = Passes(root, collator)
 
-    generate_batch: GenerateBatch
-    config: PretrainedConfig
-    mesh: Mesh
-    stop_ids: list[int]
-    seed: int
-    batch_size: int
-    window: int = sys.maxsize
+    @torch.no_grad()
+    def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
+        with self._weights() as in_step:
+            if self.fallback:
+                return self._padded(in_step).generate(requests, decoding)
+            numbers = shares_of(requests, self._mesh.workers)[self._mesh.rank]
+            with self._scheduler(in_step) as scheduler:
+                replies = scheduler.generate([requests[number] for number in numbers], decoding)
+        by_rank = all_gather_objects(dict(zip(numbers, replies, strict=True)))
+        done = {number: reply for own in by_rank for number, reply in own.items()}
+        return [done[number] for number in range(len(requests))]
 
-    def generate(
-        self, prompts: Mapping[int, Prompt], max_new_tokens: int, sampling: SamplingSection = GREEDY
-    ) -> dict[int, list[int]]:
-        """Returns all replies on every rank. This is a collective."""
-        local: dict[int, list[int]] = {}
-        for limit, batches in self._batches_by_limit(prompts, max_new_tokens).items():
-            for start in range(0, len(batches), self.mesh.workers):
-                # Every rank takes part in each gather of parameters, so a rank with no batch left repeats another's.
-                batch = batches[min(start + self.mesh.rank, len(batches) - 1)]
-                sampler = token_sampler_for(sampling, self.seed, batch)
-                replies = self.generate_batch([prompts[number] for number in batch], limit, self.stop_ids, sampler)
-                local |= zip(batch, replies, strict=True)
-        return {number: reply for replies in all_gather_objects(local) for number, reply in replies.items()}
+    @contextmanager
+    def _weights(self) -> Iterator[bool]:
+        """Yields whether every forward pass is a collective."""
+        root = self._root
+        was_training = root.training
+        root.eval()
+        fits = bytes_to_gather(root, self._dtype) <= SHARE_FOR_WEIGHTS * self._unused_memory()
+        if self._mesh.gather(fits).all():
+            with kept_gathered(root, self._reshards):
+                yield self._mesh.layout.experts > 1  # tokens still travel to their experts
+        else:
+            yield self._mesh.workers > 1
+        reshard_all(root)
+        root.train(was_training)
 
-    def _batches_by_limit(self, prompts: Mapping[int, Prompt], max_new_tokens: int) -> dict[int, list[list[int]]]:
-        """Groups the batches by their limit on new tokens.
+    @contextmanager
+    def _scheduler(self, in_step: bool) -> Iterator[Scheduler]:
+        passes = self._passes
+        passes.before_each = (lambda: self._mesh.gather(True)) if in_step else None
+        memory = int(SHARE_FOR_CACHE * self._unused_memory())
+        yield Scheduler(passes, self._settings.stop_ids, memory, self._settings.batch_size)
+        passes.clear()
+        while in_step and self._mesh.gather(False).any():
+            passes.idle()
 
-        A rank that has finished keeps stepping until all have, so concurrent batches need the same limit.
-        """
+    def _padded(self, in_step: bool) -> PaddedGenerator:
+        root = self._root
+        generate = OwnGenerate(root, root.model.config, self._mesh.device, self._settings.stop_ids, in_step)
+        return PaddedGenerator(
+            generate, root.model.config, padded_batch_size(root.model, self._settings), in_step=in_step
+        )
 
-        def window_and_limit(number: int) -> tuple[int, int]:
-            return number // self.window, room_to_reply(self.config, len(prompts[number]), max_new_tokens)
+    def _unused_memory(self) -> float:
+        return unused_memory(self._mesh.device) / self._settings.workers_sharing_memory
 
-        by_length = sorted(prompts, key=lambda number: (number // self.window, len(prompts[number])))
-        by_limit: dict[int, list[list[int]]] = {}
-        for (_, limit), group in groupby(by_length, window_and_limit):
-            numbers = list(group)
-            starts = range(0, len(numbers), self.batch_size)
-            by_limit.setdefault(limit, []).extend(numbers[start : start + self.batch_size] for start in starts)
-        return by_limit
+
+def shares_of(requests: Sequence[ReplyRequest], ranks: int) -> list[list[int]]:
+    """Returns the numbers of each rank's requests. A prompt's samples stay together, unless a rank would be idle."""
+    by_prompt: dict[Prompt, list[int]] = defaultdict(list)
+    for number, request in enumerate(requests):
+        by_prompt[request.prompt].append(number)
+    most = max(1, math.ceil(len(requests) / ranks))
+    groups = [numbers[at : at + most] for numbers in by_prompt.values() for at in range(0, len(numbers), most)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for group in sorted(groups, key=lambda numbers: (len(numbers), len(requests[numbers[0]].prompt)), reverse=True):
+        min(shares, key=len).extend(group)
+    return shares

@@ -1,7 +1,8 @@
 """FSDP2 over the mesh, and the parts of a sharded parameter that one rank holds."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -80,6 +81,24 @@ def reshard_all(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def bytes_to_gather(root: nn.Module, compute: torch.dtype) -> int:
+    """Returns the memory that gathering all sharded parameters would add."""
+    sharded = (parameter for parameter in root.parameters() if isinstance(parameter, DTensor))
+    return sum(each.numel() * (compute.itemsize if each.is_floating_point() else each.itemsize) for each in sharded)
+
+
+@contextmanager
+def kept_gathered(root: nn.Module, reshards: bool) -> Iterator[None]:
+    """Gathers every unit once, so that forward passes need no collective. `reshards` is the setting to go back to."""
+    units = [module for module in root.modules() if isinstance(module, FSDPModule)]
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()
+    yield
+    for unit in units:
+        unit.set_reshard_after_forward(reshards and unit is not root, recurse=False)
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import Example
-from raytrain_app.generation.sampling import TokenSampler
+from raytrain_app.generation import Generator, GeneratorSettings
 from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.stopwatch import Stopwatch
@@ -79,19 +79,13 @@ class Engine(Protocol[PreparedT]):
         """Makes the optimizer. Call it once, before the first step."""
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Puts the model in eval mode, for `forward` and `generate`."""
+        """Puts the model in eval mode, for `forward`."""
 
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
         """Returns a loss, or any other function of the model's outputs for the pack."""
 
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        stop_ids: list[int],
-        sampler: TokenSampler | None = None,
-    ) -> list[list[int]]:
-        """Returns each prompt's reply, without its stop token. A `sampler` chooses the tokens in place of the model."""
+    def generator(self, settings: GeneratorSettings) -> Generator:
+        """Returns a generator that always has the current weights."""
 
     def weights(self) -> ReadTensor:
         """Returns a function that gathers a trained parameter or a buffer."""

@@ -1,22 +1,20 @@
 """A worker, which is one rank with its model loaded, and the host that launched it."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
 from raytrain_app.config.resolved import Execution, ResolvedJob
-from raytrain_app.generation import Generator
-from raytrain_app.generation.workers import WorkersGenerator
+from raytrain_app.generation import Generator, GeneratorSettings, fallback_note
 from raytrain_app.model.kinds import kind_of
-from raytrain_app.model.packed.hooks import is_sensitive_to_left_padding
 from raytrain_app.objectives.step import References
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.planning.estimates.footprint import Footprint
-from raytrain_app.reporting.events import Event
+from raytrain_app.reporting.events import Event, Notice
 from raytrain_app.storage.location import Location
 from raytrain_app.training.engine import Engine
 from raytrain_app.training.spec import RunSpec
@@ -87,16 +85,21 @@ class Worker:
         model = self.engine.model
         return watched(kind_of(model.config).entry_module(model))
 
-    def generator(self, window: int = sys.maxsize) -> Generator:
-        """Returns a generator that has the current weights. `window` is that of `WorkersGenerator`."""
-        spec = self.spec
-        model = self.engine.model
-        can_pad = spec.packed and not is_sensitive_to_left_padding(model)
-        batch_size = self.job.eval.batch_size if can_pad else 1
-        stop_ids = spec.source.stop_ids(spec.stop_ids)
-        return WorkersGenerator(
-            self.engine.generate, model.config, self.mesh, stop_ids, self.job.seed, batch_size, window
+    @cached_property
+    def generator(self) -> Generator:
+        source = self.spec.source
+        batch_size = self.job.eval.batch_size
+        settings = GeneratorSettings(
+            source.stop_ids(self.spec.stop_ids),
+            self.spec.packed,
+            None if batch_size == "auto" else batch_size,
+            self.nodes.count(self.host.node) if self.mesh.device.type == "cpu" else 1,
+            source.trust_remote_code,
         )
+        generator = self.engine.generator(settings)
+        if generator.fallback:
+            self.report(Notice(fallback_note(generator.fallback)))
+        return generator
 
     def sum_losses(self, losses: Sequence[torch.Tensor]) -> torch.Tensor:
         """Sums this rank's losses in float64. Call it after all micro-batches, since it may wait for the device."""

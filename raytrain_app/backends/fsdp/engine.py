@@ -16,8 +16,8 @@ from raytrain_app.config.resolved import Execution
 from raytrain_app.data.batching.packing import Cost, Pack, assign_to_ranks
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import counted
-from raytrain_app.generation.batched import generate_batch
-from raytrain_app.generation.sampling import TokenSampler
+from raytrain_app.generation import GeneratorSettings
+from raytrain_app.generation.workers import WorkersGenerator
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.loss.root import ModelWithLoss
@@ -111,23 +111,9 @@ class FsdpEngine:
     def forward(self, pack: Pack, value_of: OfOutputs) -> torch.Tensor:
         return value_of(self._outputs(self._micro_batch(pack)))
 
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        stop_ids: list[int],
-        sampler: TokenSampler | None = None,
-    ) -> list[list[int]]:
-        return generate_batch(
-            self.root,
-            self.model.config,
-            self.mesh.device,
-            prompts,
-            max_new_tokens,
-            stop_ids,
-            sampler,
-            synced=self.mesh.workers > 1,
-        )
+    def generator(self, settings: GeneratorSettings) -> WorkersGenerator:
+        dtype = DTYPES[self.execution.precision]
+        return WorkersGenerator(self.root, self.collator, self.mesh, settings, dtype, self.execution.reshard is True)
 
     def weights(self) -> ReadTensor:
         state = self.model.state_dict()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from raytrain_app.config.schema.fields import COUNT, INTERVAL, Amount, Count, Interval, Section, Text, field
+from raytrain_app.config.schema.fields import COUNT, INTERVAL, Amount, Auto, Count, Interval, Section, Text, field
 
 MetricName = Literal["exact_match", "rouge", "bleu", "tool_calls"]
 FunctionName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+(\.\w+)*$")]
@@ -20,7 +20,7 @@ class EvalSection(Section):
         [], "a list out of [exact_match, rouge, bleu, tool_calls], or of your own functions as module:function"
     )
     max_new_tokens: Count = field(128, COUNT)
-    batch_size: Count = field(16, COUNT)
+    batch_size: Auto | Count = field("auto", f"auto or {COUNT}")
     best: Literal["auto", "loss", "exact_match", "bleu", "rouge1", "rouge2", "rougeL", "tool_calls"] | Text = field(
         "auto", "the name of a metric, such as loss or exact_match"
     )

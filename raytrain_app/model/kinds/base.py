@@ -136,6 +136,10 @@ class ModelKind(ABC):
         """Returns how many of the decoder's positions a prompt takes up."""
         return prompt_tokens
 
+    def inseparable_tokens(self, config: PretrainedConfig, prompt: Sequence[int]) -> int:
+        """Returns how many of a prompt's first tokens the collator must be given together, or else not at all."""
+        return 0
+
     def prompt_inputs(self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: Tensor) -> Tensors:
         """Returns what `generate` takes beside the tokens. input_ids: [prompts, length], on the CPU."""
         return {}

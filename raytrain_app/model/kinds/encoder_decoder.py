@@ -1,5 +1,6 @@
 """Encoder-decoder models, such as T5."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -61,6 +62,9 @@ class EncoderDecoder(ModelKind):
 
     def prompt_positions(self, prompt_tokens: int) -> int:
         return 0
+
+    def inseparable_tokens(self, config: PretrainedConfig, prompt: Sequence[int]) -> int:
+        return len(prompt)
 
     def new_tokens(self, generated: torch.Tensor, prompt_tokens: int) -> torch.Tensor:
         return generated[:, 1:]  # after the decoder's start token

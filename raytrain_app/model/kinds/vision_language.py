@@ -204,6 +204,12 @@ class VisionLanguage(KindWithTower, Causal):
     def auto_class(self, config: PretrainedConfig) -> type:
         return AutoModelForImageTextToText
 
+    def inseparable_tokens(self, config: PretrainedConfig, prompt: Sequence[int]) -> int:
+        """Counts through the token after the last image, since the later positions follow from that token's."""
+        if not getattr(prompt, "images", ()):
+            return 0
+        return int(np.flatnonzero(np.array(prompt) == config.image_token_id)[-1]) + 2
+
     def prompt_inputs(
         self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: torch.Tensor
     ) -> Tensors:

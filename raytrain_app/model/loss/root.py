@@ -24,7 +24,7 @@ from raytrain_app.model.loss.chunked import (
     head_loss,
 )
 from raytrain_app.model.packed.hooks import Packing
-from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.packed.micro_batch import CachedPass, MicroBatch
 from raytrain_app.model.products import linear
 from raytrain_app.model.transforms.experts import fused_experts
 from raytrain_app.model.transforms.experts.forward import take_over
@@ -45,7 +45,7 @@ class ModelWithLoss(nn.Module):
             take_over(experts)
         self.train(model.training)  # so that this module's mode is always that of all its parts
 
-    def forward(self, batch: MicroBatch, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
+    def forward(self, batch: MicroBatch | CachedPass, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
         """Calls one of this module's methods, by default `summed_loss`, so that FSDP's hooks surround it."""
         return (output or self.summed_loss)(batch, *arguments)
 
@@ -75,6 +75,12 @@ class ModelWithLoss(nn.Module):
         weight, bias = Head.of(self.model)
         return lambda rows: self._rule.apply(linear(hidden[rows].to(weight.dtype), weight, bias))
 
+    def next_logits(self, step: CachedPass) -> Tensor:
+        """Returns the logits that follow each token of a decoding step: fp32 [sequences, vocabulary]."""
+        hidden = self.hidden_states(step)
+        weight, bias = Head.of(self.model)
+        return self._rule.apply(linear(hidden.to(weight.dtype), weight, bias))
+
     def chunked_loss(self, batch: MicroBatch, factor: float, loss_of_chunk: ChunkLoss) -> Tensor:
         """Returns `factor` times a summed loss. `loss_of_chunk` is given the targets' indices in place of their ids."""
         rows = torch.arange(len(batch.targets), device=batch.targets.device)
@@ -87,7 +93,7 @@ class ModelWithLoss(nn.Module):
         loss, gradient = loss_of_chunk(copy, rows[:, None], factors[:, None], LogitRule(), logits.requires_grad)
         return loss if gradient is None else loss + ((logits - logits.detach()) * gradient).sum()
 
-    def hidden_states(self, batch: MicroBatch) -> Tensor:
+    def hidden_states(self, batch: MicroBatch | CachedPass) -> Tensor:
         """Returns what the model's own forward pass would give its head: [slice tokens, hidden]."""
         if self._packing:
             self._packing.begin(batch)
@@ -110,11 +116,12 @@ class ModelWithLoss(nn.Module):
     def generate(self, **inputs: Any) -> Tensor:
         return (self._packing or self.model).generate(**inputs)
 
-    def inputs_of(self, batch: MicroBatch) -> dict[str, Any]:
+    def inputs_of(self, batch: MicroBatch | CachedPass) -> dict[str, Any]:
         """Returns the model's keyword arguments, with any pending ones in the precision that the model computes in."""
         if batch.pending is None:
             return batch.inputs
-        return batch.inputs | batch.pending.on(batch.targets.device, output_layer(self.model).weight.dtype)
+        head = output_layer(self.model).weight
+        return batch.inputs | batch.pending.on(head.device, head.dtype)
 
     def skip_unread_tokens(self) -> None:
         """Makes eager code skip work that the head does not depend on, if there is much."""
@@ -126,7 +133,7 @@ class ModelWithLoss(nn.Module):
         else:
             self._run(self.model, batch)
 
-    def _run(self, module: nn.Module, batch: MicroBatch) -> ModelOutput:
+    def _run(self, module: nn.Module, batch: MicroBatch | CachedPass) -> ModelOutput:
         if not (self.records_routers and torch.is_grad_enabled()):
             return module(**self.inputs_of(batch), use_cache=False)
         output = module(**self.inputs_of(batch), use_cache=False, output_router_logits=True)

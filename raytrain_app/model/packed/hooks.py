@@ -12,7 +12,8 @@ from raytrain_app.model.packed.attention import SPAN_ATTENTION
 from raytrain_app.model.packed.attention.relative_bias import bias_by_offset
 from raytrain_app.model.packed.attention.routing import EncoderDecoderSpans, route_spans
 from raytrain_app.model.packed.attention.windows import mark_windows
-from raytrain_app.model.packed.micro_batch import MicroBatch
+from raytrain_app.model.packed.cache.states import StatefulBatches
+from raytrain_app.model.packed.micro_batch import CachedPass, MicroBatch
 from raytrain_app.model.packed.mixers import MixerForward
 from raytrain_app.model.packed.mixers.sequences import Sequences
 from raytrain_app.model.packed.positions import (
@@ -34,7 +35,7 @@ class Packing:
         self._model = model
         self._own_attention = attention_of(model)
         self._has_attention = bool(attention_layers(model))
-        self._sequences: Sequences | None = None
+        self._sequences: Sequences | StatefulBatches | None = None
         self._positions: dict[str, Tensor | None] = {}
         self._spans: Callable[[], Any] = lambda: None
         self._use_attention(SPAN_ATTENTION)
@@ -52,7 +53,7 @@ class Packing:
         for embeddings in self_counting_embeddings(model):
             embeddings.forward = MixerForward(embeddings, lambda: self._sequences, without="position_ids")
 
-    def begin(self, batch: MicroBatch) -> None:
+    def begin(self, batch: MicroBatch | CachedPass) -> None:
         spans = batch.inputs["spans"]
         stacks = vars(spans) if isinstance(spans, EncoderDecoderSpans) else {"target": spans}
         self._positions = {name: each.positions for name, each in stacks.items()}

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels, Spans
+from raytrain_app.model.packed.cache.states import StatefulBatches
 from raytrain_app.model.packed.mixers.sequences import Sequences
 from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.slices import Slices
@@ -72,6 +73,15 @@ class MicroBatch:
     def fewest_tokens(self) -> int:
         """Returns the length of this rank's shortest input sequence."""
         return min(self.inputs[name].shape[1] for name in ("input_ids", "decoder_input_ids") if name in self.inputs)
+
+
+@dataclass(frozen=True)
+class CachedPass:
+    """A generator's input to one forward pass, whose spans and mixers read and write its cache."""
+
+    inputs: dict[str, Any]
+    sequences: StatefulBatches
+    pending: PendingInputs | None = None
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.data.chat.messages import GENERATED, IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
-from raytrain_app.data.formats.forms import PromptCompletion
+from raytrain_app.data.formats.forms import Content, PromptCompletion
 from raytrain_app.data.images.chats import ImageChatRows
 from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow, UnfitJob
@@ -26,22 +25,22 @@ _IMAGE_HELP = "/image PATH adds an image to your next message."
 
 
 class _Streamer:
-    """Prints a reply as `generate` makes it. The first call passes the prompt."""
+    """Prints a reply as it is generated."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self._tokens: list[int] | None = None
+        self._tokens: list[int] = []
         self._printed = 0
 
-    def put(self, tokens: Tensor) -> None:
-        self._tokens = [] if self._tokens is None else [*self._tokens, *tokens.flatten().tolist()]
+    def put(self, tokens: list[int]) -> None:
+        self._tokens += tokens
         self._print(self._text().rstrip("\ufffd"))  # a character's bytes may take several tokens
 
     def end(self) -> None:
         self._print(self._text() + "\n")
 
     def _text(self) -> str:
-        return self._tokenizer.decode(self._tokens or [], skip_special_tokens=True).lstrip()
+        return self._tokenizer.decode(self._tokens, skip_special_tokens=True).lstrip()
 
     def _print(self, text: str) -> None:
         print(printable(text[self._printed :]), end="", flush=True)
@@ -115,7 +114,7 @@ def _after_reply(
     """Streams the reply to a line, and returns the conversation with both."""
     form, content = model.questions.read_message(line)
     if not isinstance(content, PromptCompletion) or model.encoder.renderer is None:
-        model.reply(form, content, max_new_tokens, _Streamer(model.tokenizer))
+        _streamed_reply(model, form, content, max_new_tokens)
         return []
     message: Message = {"role": "user", "content": content.prompt}
     if images:
@@ -123,8 +122,15 @@ def _after_reply(
     if line.startswith("/tool "):
         message = {"role": "tool", "content": line.removeprefix("/tool ")}
     conversation = Chat([*history, message], tools).with_system(content.system)
-    reply = model.reply(form, conversation, max_new_tokens, _Streamer(model.tokenizer))
+    reply = _streamed_reply(model, form, conversation, max_new_tokens)
     return [*history, message, _as_message(reply)]
+
+
+def _streamed_reply(model: LocalModel, form: str, content: Content, max_new_tokens: int) -> Parsed:
+    streamer = _Streamer(model.tokenizer)
+    reply = model.reply(form, content, max_new_tokens, streamer.put)
+    streamer.end()
+    return reply
 
 
 def _as_message(reply: Parsed) -> Message:

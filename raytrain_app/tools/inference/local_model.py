@@ -1,9 +1,9 @@
 """Generation from a finished run, in one process with plain `transformers`. Prompts are built as in training."""
 
 import json
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +14,18 @@ from raytrain_app.data.formats.questions import Questions
 from raytrain_app.data.readers.json.values import is_bare_chat
 from raytrain_app.data.rows import BadRow, Number
 from raytrain_app.errors import JobError
-from raytrain_app.generation.batched import room_to_reply
+from raytrain_app.generation import Decoding, GeneratorSettings, OnTokens, ReplyRequest, fallback_note
 from raytrain_app.generation.local import LocalGenerator
+from raytrain_app.generation.padded import room_to_reply
 from raytrain_app.generation.parsing import Parsed, ReplyParser
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.load.whole import load_for_inference
+from raytrain_app.model.transforms.fast_layers import patch_layers
 from raytrain_app.model.transforms.tuning import tuning_method_for, with_train_tokens
+from raytrain_app.model.verify.packing import why_not_packable
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
 from raytrain_app.prepare.finished import FinishedRun
@@ -54,7 +57,13 @@ class LocalModel:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = DTYPES[self._precision()]
         model = load_for_inference(source, tuning_method_for(job, source), dtype, self._device)
-        self._generator = LocalGenerator(model, self._config, self._device, stop_ids, self.job.seed)
+        packed = why_not_packable(self._config, source.trust_remote_code, first_layers_only=True) is None
+        root = source.kind.root(model, packed)
+        patch_layers(model, self._device)
+        settings = GeneratorSettings(stop_ids, packed, trust_remote_code=source.trust_remote_code)
+        self._generator = LocalGenerator(root, self._device, settings)
+        if self._generator.fallback:
+            print(fallback_note(self._generator.fallback), file=sys.stderr)
         self._replies = 0
 
     def _precision(self) -> str:
@@ -79,14 +88,14 @@ class LocalModel:
             raise JobError(f"PROMPT: {error}") from None
         return row or {"prompt": text}, reply
 
-    def reply(self, form: str, content: Content, max_new_tokens: int, streamer: Any = None) -> Parsed:
+    def reply(self, form: str, content: Content, max_new_tokens: int, on_tokens: OnTokens | None = None) -> Parsed:
         prompt = self.encoder.prompt(form, content)
         if room_to_reply(self._config, len(prompt), max_new_tokens) < 1:
             raise BadRow(f"its {len(prompt)} tokens leave the model no room to reply; shorten it.")
         self._replies += 1
-        generator = replace(self._generator, streamer=streamer)
-        replies = generator.generate({self._replies: prompt}, max_new_tokens, self.job.sampling)
-        return self._parser.parse(prompt, replies[self._replies])
+        request = ReplyRequest(prompt, max_new_tokens, (self.job.seed, self._replies), conversation="the user's")
+        (reply,) = self._generator.generate([request], Decoding.of(self.job.sampling), on_tokens)
+        return self._parser.parse(prompt, reply.tokens)
 
     def _row_in(self, text: str) -> dict[str, Any] | None:
         with suppress(ValueError, RecursionError):

@@ -118,7 +118,9 @@ def prepare_prediction(
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
     record = Record(run.started.isoformat(), {}, library_versions())
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
-    parts = Parts(storage / FOLDER / _identity(spec, prepared), rows, job.eval.batch_size)
+    parts = Parts(
+        storage / FOLDER / _identity(spec, prepared), rows, 64 if job.eval.batch_size == "auto" else job.eval.batch_size
+    )
     with storage_errors(storage):
         done = parts.prompts - sum(map(len, parts.missing()))
         if done:

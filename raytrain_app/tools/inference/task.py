@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.data.examples import Example
+from raytrain_app.generation import Decoding, ReplyRequest
 from raytrain_app.generation.parsing import Parsed, ReplyParser
 from raytrain_app.objectives.base import PREDICTION, Columns
 from raytrain_app.objectives.outputs import OfOutputs
@@ -72,7 +73,7 @@ class PredictionTask:
         examples = spec.eval
         assert examples is not None
         worker.report(Notice(worker.engine.describe()))
-        model = _ModelOnWorkers(worker, parts.size)
+        model = _ModelOnWorkers(worker)
         rows = np.unique(examples.row_numbers())
         with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
@@ -95,7 +96,6 @@ class _ModelOnWorkers:
     """The `TrainedModel` that an objective predicts with."""
 
     worker: Worker
-    part_size: int
 
     def measure(self, examples: Sequence[Example], values_of: OfOutputs) -> NDArray[np.float64]:
         return measure_examples(self.worker, examples, values_of)
@@ -103,8 +103,14 @@ class _ModelOnWorkers:
     def reply_to(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
         job = self.worker.job
         prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, example in examples.items()}
-        replies = self.worker.generator(self.part_size).generate(prompts, job.eval.max_new_tokens, job.sampling)
-        return {number: columns_of(self._parser.parse(prompts[number], replies[number])) for number in prompts}
+        requests = [
+            ReplyRequest(prompt, job.eval.max_new_tokens, (job.seed, number)) for number, prompt in prompts.items()
+        ]
+        replies = self.worker.generator.generate(requests, Decoding.of(job.sampling))
+        return {
+            number: columns_of(self._parser.parse(prompt, reply.tokens))
+            for (number, prompt), reply in zip(prompts.items(), replies, strict=True)
+        }
 
     @cached_property
     def _parser(self) -> ReplyParser:

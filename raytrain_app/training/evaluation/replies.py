@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.generation import Prompt
+from raytrain_app.generation import Prompt, ReplyRequest
 from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls
 from raytrain_app.training.evaluation.scores import Generation, score
 from raytrain_app.training.worker import Worker
@@ -30,8 +30,10 @@ class EvalReplies:
                 self._calling[number] = _turns_with_calls(example)
         turns = [*self._asked.values(), *(turn for turns in self._calling.values() for turn in turns)]
         prompts = list(dict.fromkeys(prompt for prompt, _ in turns))
-        replies = worker.generator().generate(dict(enumerate(prompts)), worker.job.eval.max_new_tokens)
-        self._replied = {prompt: replies[number] for number, prompt in enumerate(prompts)}
+        replies = worker.generator.generate(
+            [ReplyRequest(prompt, worker.job.eval.max_new_tokens) for prompt in prompts]
+        )
+        self._replied = dict(zip(prompts, replies, strict=True))
 
     def to(self, numbers: Iterable[int]) -> list[Generation]:
         """Returns a reply to each distinct prompt of these examples, in order, with its rows' references."""
@@ -59,7 +61,7 @@ class EvalReplies:
         return scores
 
     def _parsed(self, prompt: Prompt) -> Parsed:
-        return self._parser.parse(prompt, self._replied[prompt])
+        return self._parser.parse(prompt, self._replied[prompt].tokens)
 
 
 def _turns_with_calls(example: Example) -> list[tuple[Prompt, dict[str, Any]]]:

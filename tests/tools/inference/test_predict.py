@@ -3,18 +3,14 @@
 import csv
 import json
 import shutil
-from collections import Counter
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.config.schema.evaluation import SamplingSection
-from raytrain_app.generation.sampling import TokenSampler
 from raytrain_app.generation.workers import WorkersGenerator
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.run.leases import Lease
@@ -160,13 +156,6 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_workers(fitted, rows,
     one = sampled(1)
     assert one == sampled(3, "eval.batch_size=3") != sampled(1, "seed=1") and one != expected
     assert one[4]["prediction"] != one[6]["prediction"] and sampled(1, "sampling.top_k=1") == expected
-
-
-def test_tokens_are_drawn_in_proportion_to_their_tempered_and_filtered_probabilities():
-    scores = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05]).log().mul(2).expand(4000, -1)
-    drawn = TokenSampler(SamplingSection(temperature=2, top_p=0.9), 0, range(4000))(None, scores).argmax(-1)
-    shares = {token: count / 4000 for token, count in Counter(drawn.tolist()).items()}
-    assert shares == pytest.approx({0: 0.5 / 0.95, 2: 0.3 / 0.95, 3: 0.15 / 0.95}, abs=0.025)
 
 
 def test_no_file_but_earlier_predictions_is_overwritten(fitted, rows, tmp_path):

@@ -21,7 +21,8 @@ from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.errors import JobError, counted
-from raytrain_app.generation.sampling import TokenSampler
+from raytrain_app.generation import Completion, Decoding, Generator, GeneratorSettings, ReplyRequest
+from raytrain_app.generation.padded import PaddedGenerator, padded_batch_size
 from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
@@ -97,35 +98,40 @@ class XlaEngine:
         torch_xla.sync()
         return loss
 
-    def generate(
+    def generator(self, settings: GeneratorSettings) -> Generator:
+        batch_size = padded_batch_size(self.model, settings)
+        generate = partial(self._generate_batch, settings.stop_ids, batch_size)
+        return PaddedGenerator(generate, self.model.config, batch_size)
+
+    def _generate_batch(
         self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
         stop_ids: list[int],
-        sampler: TokenSampler | None = None,
-    ) -> list[list[int]]:
+        batch_size: int,
+        requests: Sequence[ReplyRequest],
+        max_new_tokens: int,
+        decoding: Decoding,
+    ) -> list[Completion]:
         """Generates all hosts' replies together, since they run one graph, and returns this host's."""
-        if sampler:
+        if decoding.temperature:
             raise JobError("sampling.temperature: the XLA back end decodes only greedily; use 0, or another device.")
         share = self._devices.share
-        by_host = all_gather_objects(prompts)
+        by_host = all_gather_objects([request.prompt for request in requests])
         prompts = list(chain(*by_host))
-        batch_size = self._job.eval.batch_size * share.hosts
+        batch_size *= share.hosts
         inputs, growing, last = self._shapes.for_generation(self.model.config, prompts, batch_size, max_new_tokens)
         replies: list[list[int]] = [[] for _ in prompts]
         active = list(range(len(prompts)))
         next_tokens = self._decoder(inputs, last)
         while active:
             chosen = next_tokens()
-            active = [row for row in active if chosen[row] not in stop_ids]
             for row in active:
                 replies[row].append(chosen[row])
-            active = [row for row in active if len(replies[row]) < max_new_tokens]
+            active = [row for row in active if chosen[row] not in stop_ids and len(replies[row]) < max_new_tokens]
             for row in active:
                 last[row] += 1
                 growing[row, last[row]] = chosen[row]
         first = sum(map(len, by_host[: share.host]))
-        return replies[first : first + len(by_host[share.host])]
+        return [Completion.of(reply, [], stop_ids) for reply in replies[first : first + len(requests)]]
 
     def weights(self) -> ReadTensor:
         # A tied weight is trained under the first of its names.

@@ -7,6 +7,7 @@ from transformers import AttentionInterface
 
 from raytrain_app.model.packed.attention import bucketed, fused, portable
 from raytrain_app.model.packed.attention.spans import Scoring, Spans
+from raytrain_app.model.packed.cache.attention import CachedSpans
 
 SPAN_ATTENTION = "raytrain_spans"
 
@@ -18,7 +19,7 @@ def span_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    spans: Spans | None = None,
+    spans: Spans | CachedSpans | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -58,8 +59,10 @@ def span_attention(
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, scoring: Scoring
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans | CachedSpans, scoring: Scoring
 ) -> torch.Tensor:
+    if isinstance(spans, CachedSpans):
+        return spans.attend(query, key, value, scoring)
     if spans.kernels.flash and fused.serves(query, value, spans, scoring):
         kernel = fused.attend
     else:

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from raytrain_app.model.packed.attention.spans import Spans
+from raytrain_app.model.packed.cache.attention import CachedSpans
 from raytrain_app.model.parts import attention_layers
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -16,7 +17,7 @@ _SOURCE_ARGUMENTS = ("key_value_states", "encoder_hidden_states")
 class EncoderDecoderSpans:
     """An encoder-decoder's three kinds of attention."""
 
-    def __init__(self, source: Spans, target: Spans, cross: Spans) -> None:
+    def __init__(self, source: Spans, target: Spans | CachedSpans, cross: Spans | CachedSpans) -> None:
         self.source = source
         self.target = target
         self.cross = cross
@@ -32,6 +33,7 @@ def _choose_spans(is_in_encoder: bool, layer: nn.Module, args: tuple[Any, ...], 
     spans = kwargs.get("spans")
     if not isinstance(spans, EncoderDecoderSpans):  # generation uses the model's own attention
         return args, kwargs
+    chosen: Spans | CachedSpans
     if is_in_encoder:
         chosen = spans.source
     elif any(kwargs.get(name) is not None for name in _SOURCE_ARGUMENTS):

@@ -1,6 +1,6 @@
 """Spans, which every attention kernel takes: a span of queries attends to key ranges, causally or fully."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
@@ -124,6 +124,7 @@ class Spans:
         self.kernels = kernels
         self.positions = positions
         self.full: tuple[torch.Tensor, Spans] | None = None  # some queries, and the spans that they use instead
+        self.remember: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
         members = []
         pieces = [piece for rank in context.local_ranks for piece in queries.pieces[rank]]
         for piece in pieces:
@@ -158,6 +159,8 @@ class Spans:
 
     def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """All-gathers keys and values in one collective: [slice tokens, key heads, head_dim] to [pack tokens, ...]."""
+        if self.remember:  # in a generator's prefill, which no rank shares
+            return self.remember(key, value)
         if self._pack_order is None:
             return key, value
         both = self._context.gather(torch.cat([key, value], dim=-1), self._pack_order)

@@ -1,0 +1,164 @@
+"""Puts prompts into the cache. Only the tokens that no other sequence has there are computed."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from raytrain_app.data.batching.prefixes import common_prefix_length
+from raytrain_app.generation import Prompt
+from raytrain_app.generation.paged.blocks import BlockTable, BlockTree
+from raytrain_app.generation.paged.passes import CachedSequence, Passes, Prefill, PromptPart
+from raytrain_app.model.packed.cache.states import MixerState, stacked
+from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
+
+# A prefill takes prompts until it has this many tokens. A longer prompt is a pass of its own.
+PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+_KEYS_PER_TOKEN = 16  # limits the stored keys that a prefill gathers
+_COMMON_PREFIX = "the beginning of all prompts"  # kept as if it were a conversation
+
+
+class PromptCache:
+    """Owns the blocks of the running sequences, and of the conversations that are kept for their next turn."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.computed_tokens = 0  # of prompts
+        self._passes = passes
+        passes.first  # noqa: B018 (the stores need their shapes before they can grow)
+        self._own = BlockTree()
+        self._sources = BlockTree()
+        self._kept: dict[Hashable, CachedSequence] = {}  # the oldest first
+        self._plan = Prefill()
+        self._last: tuple[Prompt, CachedSequence] | None = None  # the plan's last prompt
+        self._copied_states: list[tuple[CachedSequence, CachedSequence]] = []  # after the pass, from and to
+        self._released: list[CachedSequence] = []  # after the pass, which may copy from them
+        self._most_tokens = PREFILL_TOKENS["cuda" if passes.device.type == "cuda" else "cpu"]
+
+    @property
+    def bytes(self) -> int:
+        passes = self._passes
+        blocks = self._own.used * passes.own.bytes_per_block + self._sources.used * passes.sources.bytes_per_block
+        return blocks + len(self._kept) * passes.bytes_per_state
+
+    def expect(self, prompts: Sequence[Prompt]) -> None:
+        """Computes and keeps the beginning that these sorted prompts share. A mixer's state can't be cut back to it."""
+        passes = self._passes
+        if len(prompts) < 2 or any(passes.kind.inseparable_tokens(passes.config, prompt) for prompt in prompts):
+            return
+        shared = common_prefix_length(np.array(prompts[0]), np.array(prompts[-1]))
+        shared = min(shared, *(len(prompt) - 1 for prompt in prompts))
+        if passes.has_mixers and shared >= BLOCK_TOKENS and prompts[0] != prompts[-1]:
+            sequence = self.start(prompts[0][: shared + 1], _COMMON_PREFIX)
+            self.prefill()
+            self.finish(sequence, _COMMON_PREFIX)
+
+    def start(self, prompt: Prompt, conversation: Hashable = None) -> CachedSequence:
+        """Plans to compute what the cache lacks of the prompt. The sequence is ready after `prefill`."""
+        passes = self._passes
+        inseparable = passes.kind.inseparable_tokens(passes.config, prompt)
+        context = (getattr(prompt, "digest", None), tuple(prompt[:inseparable])) if inseparable else None
+        is_repeated = self._last is not None and self._last[0] == prompt
+        plan = self._plan
+        if not is_repeated and (plan.tokens >= self._most_tokens or plan.keys >= _KEYS_PER_TOKEN * self._most_tokens):
+            self.prefill()
+        if passes.has_encoder:
+            sequence = CachedSequence([passes.start_token], BlockTable(object()))
+            sequence.source = self._planned(self._sources, sequence, prompt, len(prompt), context, len(prompt))
+        else:
+            sequence = CachedSequence(list(prompt), BlockTable(None))
+            reusable = self._with_state(sequence, context, is_repeated) if passes.has_mixers else len(prompt) - 1
+            sequence.table = self._planned(self._own, sequence, prompt, len(prompt) - 1, context, reusable)
+        self._last = (prompt, sequence)
+        if conversation in self._kept:
+            self._released.append(self._kept.pop(conversation))
+        return sequence
+
+    def prefill(self) -> None:
+        self._reserve()
+        self._passes.prefill(self._plan)
+        self.computed_tokens += self._plan.tokens
+        for source, target in self._copied_states:
+            target.state = source.state
+        for sequence in self._released:
+            self._release(sequence)
+        self._plan = Prefill()
+        self._last = None
+        self._copied_states = []
+        self._released = []
+
+    def steps(self, sequences: Sequence[CachedSequence], count: int) -> Callable[[Tensor], Tensor]:
+        """Returns `Passes.steps`, with room for `count` of them."""
+        for sequence in sequences:
+            self._own.make_room(sequence.table, count)
+        self._reserve()
+        return self._passes.steps(sequences)
+
+    def extend(self, sequence: CachedSequence, new: list[int]) -> None:
+        """Records the tokens that some steps chose. Each step stored the token before its own."""
+        sequence.tokens += new
+        self._own.append(sequence.table, sequence.tokens[sequence.table.length : -1])
+
+    def finish(self, sequence: CachedSequence, conversation: Hashable) -> None:
+        if conversation is None:
+            self._release(sequence)
+            return
+        if sequence.state:  # or it would hold on to the whole batch's
+            sequence.state = MixerState(stacked([sequence.state]))
+        self.forget(conversation)
+        self._kept[conversation] = sequence
+
+    def forget(self, conversation: Hashable) -> None:
+        if conversation in self._kept:
+            self._release(self._kept.pop(conversation))
+
+    def evict(self) -> bool:
+        """Forgets the oldest kept conversation. Returns False if there is none."""
+        if not self._kept:
+            return False
+        self.prefill()  # which may copy from it
+        self.forget(next(iter(self._kept)))
+        return True
+
+    def _with_state(self, sequence: CachedSequence, context: Hashable, is_repeated: bool) -> int:
+        """Gives the sequence the latest state of the mixers that fits it. Returns the tokens that the state covers."""
+        if is_repeated and self._last:
+            self._copied_states.append((self._last[1], sequence))
+            return len(sequence.tokens) - 1
+        before_last = sequence.tokens[:-1]
+        fitting = (
+            kept
+            for kept in self._kept.values()
+            if kept.table.context == context and before_last[: kept.table.length] == kept.tokens[:-1]
+        )
+        longest = max(fitting, key=lambda kept: kept.table.length, default=None)
+        if longest is None:
+            return 0
+        sequence.state = longest.state
+        return longest.table.length
+
+    def _planned(
+        self, tree: BlockTree, sequence: CachedSequence, prompt: Prompt, length: int, context: Hashable, reusable: int
+    ) -> BlockTable:
+        """Returns a table of the prompt's first `length` tokens, of which the first `reusable` may be another's."""
+        table, copies = tree.table_for(prompt[:reusable], context)
+        for source, target in copies:
+            self._plan.copy(source, target)
+        start = table.length
+        if start == length:
+            return table
+        is_whole = context is not None and not start
+        if self._plan.parts and self._plan.is_whole != is_whole:
+            self.prefill()
+        self._plan.is_whole = is_whole
+        tree.append(table, prompt[start:length])
+        self._plan.add(PromptPart(prompt, table, start, sequence))
+        return table
+
+    def _release(self, sequence: CachedSequence) -> None:
+        self._own.release(sequence.table)
+        if sequence.source:
+            self._sources.release(sequence.source)
+
+    def _reserve(self) -> None:
+        self._passes.own.reserve(self._own.size)
+        self._passes.sources.reserve(self._sources.size)
