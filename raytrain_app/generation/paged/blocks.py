@@ -9,6 +9,8 @@ from itertools import takewhile
 
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 
+Copies = list[tuple[int, int]]  # slots whose keys and values are to be copied, from and to
+
 
 def blocks_for(tokens: int) -> int:
     return math.ceil(tokens / BLOCK_TOKENS)
@@ -52,24 +54,29 @@ class BlockTree:
     def used(self) -> int:
         return self.size - len(self._free)
 
-    def table_for(self, tokens: Sequence[int], context: Hashable) -> tuple[BlockTable, list[tuple[int, int]]]:
-        """Returns a table with as many of the first tokens as are cached, and the slots to copy, from and to."""
-        table = BlockTable(context)
-        while table.length < len(tokens):
-            wanted = tokens[table.length : table.length + BLOCK_TOKENS]
-            matches = ((_common_length(block.tokens, wanted), block) for block in self._next_blocks(table))
+    def table_for(self, tokens: Sequence[int], context: Hashable) -> tuple[BlockTable, Copies]:
+        """Returns a table with as many of the first tokens as are cached."""
+        found = BlockTable(context)
+        while found.length < len(tokens) and not found.length % BLOCK_TOKENS:
+            wanted = tokens[found.length : found.length + BLOCK_TOKENS]
+            matches = ((_common_length(block.tokens, wanted), block) for block in self._next_blocks(found))
             count, block = max(matches, key=operator.itemgetter(0), default=(0, None))
             if block is None or not count:
                 break
-            if count < BLOCK_TOKENS:
-                start = table.length
-                self.append(table, wanted[:count])
-                sources = range(block.number * BLOCK_TOKENS, block.number * BLOCK_TOKENS + count)
-                return table, list(zip(sources, table.slots(start, table.length), strict=True))
+            found.blocks.append(block)
+            found.length += count
+        return self.fork(found)
+
+    def fork(self, other: BlockTable) -> tuple[BlockTable, Copies]:
+        """Returns a table with the same tokens, which shares the whole blocks and copies the rest."""
+        whole, rest = divmod(other.length, BLOCK_TOKENS)
+        table = BlockTable(other.context, other.blocks[:whole], other.length - rest)
+        for block in table.blocks:
             block.users += 1
-            table.blocks.append(block)
-            table.length += count
-        return table, []
+        if rest:
+            self.append(table, other.blocks[whole].tokens[:rest])
+        sources, targets = (each.slots(other.length - rest, other.length) for each in (other, table))
+        return table, list(zip(sources, targets, strict=True))
 
     def make_room(self, table: BlockTable, tokens: int) -> None:
         """Gives the table blocks for this many more tokens."""

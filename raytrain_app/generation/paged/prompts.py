@@ -7,7 +7,7 @@ from torch import Tensor
 
 from raytrain_app.data.batching.prefixes import common_prefix_length
 from raytrain_app.generation import Prompt
-from raytrain_app.generation.paged.blocks import BlockTable, BlockTree
+from raytrain_app.generation.paged.blocks import BlockTable, BlockTree, Copies
 from raytrain_app.generation.paged.passes import CachedSequence, Passes, Prefill, PromptPart
 from raytrain_app.model.packed.cache.states import MixerState, stacked
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
@@ -22,7 +22,6 @@ class PromptCache:
     """Owns the blocks of the running sequences, and of the conversations that are kept for their next turn."""
 
     def __init__(self, passes: Passes) -> None:
-        self.computed_tokens = 0  # of prompts
         self._passes = passes
         passes.first  # noqa: B018 (the stores need their shapes before they can grow)
         self._own = BlockTree()
@@ -63,11 +62,17 @@ class PromptCache:
             self.prefill()
         if passes.has_encoder:
             sequence = CachedSequence([passes.start_token], BlockTable(object()))
-            sequence.source = self._planned(self._sources, sequence, prompt, len(prompt), context, len(prompt))
+            sequence.source, copies = self._sources.table_for(prompt, context)
+            self._plan_rest(
+                self._sources, PromptPart(prompt, sequence.source, sequence.source.length, sequence), copies
+            )
         else:
             sequence = CachedSequence(list(prompt), BlockTable(None))
-            reusable = self._with_state(sequence, context, is_repeated) if passes.has_mixers else len(prompt) - 1
-            sequence.table = self._planned(self._own, sequence, prompt, len(prompt) - 1, context, reusable)
+            if passes.has_mixers:
+                sequence.table, copies = self._own.fork(self._take_state(sequence, context, is_repeated))
+            else:
+                sequence.table, copies = self._own.table_for(prompt[:-1], context)
+            self._plan_rest(self._own, PromptPart(prompt, sequence.table, sequence.table.length, sequence), copies)
         self._last = (prompt, sequence)
         if conversation in self._kept:
             self._released.append(self._kept.pop(conversation))
@@ -76,7 +81,6 @@ class PromptCache:
     def prefill(self) -> None:
         self._reserve()
         self._passes.prefill(self._plan)
-        self.computed_tokens += self._plan.tokens
         for source, target in self._copied_states:
             target.state = source.state
         for sequence in self._released:
@@ -119,11 +123,11 @@ class PromptCache:
         self.forget(next(iter(self._kept)))
         return True
 
-    def _with_state(self, sequence: CachedSequence, context: Hashable, is_repeated: bool) -> int:
-        """Gives the sequence the latest state of the mixers that fits it. Returns the tokens that the state covers."""
+    def _take_state(self, sequence: CachedSequence, context: Hashable, is_repeated: bool) -> BlockTable:
+        """Gives the sequence the latest state of the mixers that fits it. Returns the table that goes with it."""
         if is_repeated and self._last:
             self._copied_states.append((self._last[1], sequence))
-            return len(sequence.tokens) - 1
+            return self._last[1].table
         before_last = sequence.tokens[:-1]
         fitting = (
             kept
@@ -132,27 +136,23 @@ class PromptCache:
         )
         longest = max(fitting, key=lambda kept: kept.table.length, default=None)
         if longest is None:
-            return 0
+            return BlockTable(context)
         sequence.state = longest.state
-        return longest.table.length
+        return longest.table
 
-    def _planned(
-        self, tree: BlockTree, sequence: CachedSequence, prompt: Prompt, length: int, context: Hashable, reusable: int
-    ) -> BlockTable:
-        """Returns a table of the prompt's first `length` tokens, of which the first `reusable` may be another's."""
-        table, copies = tree.table_for(prompt[:reusable], context)
+    def _plan_rest(self, tree: BlockTree, part: PromptPart, copies: Copies) -> None:
+        """Plans to fill the part's table: with an encoder's whole prompt, or else all but its last token."""
         for source, target in copies:
             self._plan.copy(source, target)
-        start = table.length
-        if start == length:
-            return table
-        is_whole = context is not None and not start
+        missing = part.prompt[part.start :] if self._passes.has_encoder else part.prompt[part.start : -1]
+        if not missing:
+            return
+        is_whole = part.table.context is not None and not part.start
         if self._plan.parts and self._plan.is_whole != is_whole:
             self.prefill()
         self._plan.is_whole = is_whole
-        tree.append(table, prompt[start:length])
-        self._plan.add(PromptPart(prompt, table, start, sequence))
-        return table
+        tree.append(part.table, missing)
+        self._plan.add(part)
 
     def _release(self, sequence: CachedSequence) -> None:
         self._own.release(sequence.table)
