@@ -86,7 +86,7 @@ class _Chooser(LogitsProcessor):
         self._decoding = decoding
         self._on_tokens = on_tokens
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         draws = to_device(np.concatenate([stream.draws(1) for stream in self._streams]), scores.device, torch.float64)
         tokens, log_probabilities = choose_tokens(scores.to(torch.float32, copy=True), self._decoding, draws)
         self.log_probabilities.append(log_probabilities)

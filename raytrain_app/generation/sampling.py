@@ -34,9 +34,9 @@ def choose_tokens(logits: Tensor, decoding: Decoding, draws: Tensor) -> tuple[Te
     if decoding.temperature != 1:
         scores /= max(decoding.temperature, torch.finfo(scores.dtype).tiny)
     if decoding.top_k:
-        scores = TopKLogitsWarper(decoding.top_k)(None, scores)  # type: ignore[arg-type]
+        scores = TopKLogitsWarper(decoding.top_k)(None, scores)
     if decoding.top_p < 1:
-        scores = TopPLogitsWarper(decoding.top_p)(None, scores)  # type: ignore[arg-type]
+        scores = TopPLogitsWarper(decoding.top_p)(None, scores)
     weights = scores.exp_()
     if weights.shape[1] % _BUCKET:
         weights = F.pad(weights, (0, -weights.shape[1] % _BUCKET))

@@ -53,6 +53,8 @@ def job_of(tmp_path, tiny_base, tiny_with_eyes):
         job = job_dict(tmp_path, model, rows)
         if combination.input == support.IMAGES and not has_tower:  # a model with a tower finds the column itself
             job["data"]["image"] = "image"
+        if combination.model == support.IMAGE_MODEL and combination.input == support.IMAGES:
+            job["data"]["ignore"] = ["text"]
         teacher = {"teacher": model} if combination.objective == "distill" else {}
         job["train"] |= {"steps": 1, "batch_size": 4}
         return job | {

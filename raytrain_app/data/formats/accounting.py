@@ -165,7 +165,7 @@ def _unread_in(columns: Columns) -> Iterator[Unread]:
             elif is_list:
                 yield Unread(f"{name}[...]", "", value)
             else:
-                yield Unread(own_name, folded(step), value)
+                yield Unread(own_name, folded(str(step)), value)
 
     yield from {each.name: each for each in below(columns, (), "")}.values()
 

@@ -131,7 +131,7 @@ class Forms:
 
     def _named_columns(self) -> dict[str, str]:
         """Returns the columns that the job's keys name, in lower case, each with such a key."""
-        named = {}
+        named: dict[str, str] = {}
         for name in ("prompt", "completion", "text", "text_pair", "chosen", "rejected", "label"):
             if getattr(self.data, name):
                 named |= dict.fromkeys(map(folded, self._template(name).columns), self._keys[name])

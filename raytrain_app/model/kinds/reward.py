@@ -20,7 +20,7 @@ from raytrain_app.model.kinds.pooling import PoolingKind
 from raytrain_app.model.kinds.vision_language import KindWithTower, VisionLanguageWithLoss
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.loss.root import ModelWithLoss
-from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
+from raytrain_app.model.packed.micro_batch import CachedPass, Collator, MicroBatch
 from raytrain_app.model.parts import arguments_of
 
 
@@ -30,7 +30,7 @@ class RewardRoot(ModelWithLoss):
         scores = head(self._scored(batch)).squeeze(1).float()
         return batch.by_example(scores).sum_by_example()[:, None]
 
-    def hidden_states(self, batch: MicroBatch) -> Tensor:
+    def hidden_states(self, batch: MicroBatch | CachedPass) -> Tensor:
         if self._packing:
             self._packing.begin(batch)
         return self._run(self.model.base_model, batch).last_hidden_state.flatten(0, 1)

@@ -47,7 +47,8 @@ class ModelWithLoss(nn.Module):
 
     def forward(self, batch: MicroBatch | CachedPass, *arguments: Any, output: Callable[..., Any] | None = None) -> Any:
         """Calls one of this module's methods, by default `summed_loss`, so that FSDP's hooks surround it."""
-        return (output or self.summed_loss)(batch, *arguments)
+        method: Callable[..., Any] = output or self.summed_loss
+        return method(batch, *arguments)
 
     def summed_loss(self, batch: MicroBatch, factor: float = 1.0) -> Tensor:
         """Returns `factor` times the summed loss of the batch's targets: a differentiable zero if it has none."""

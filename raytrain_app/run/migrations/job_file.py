@@ -20,6 +20,7 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     model = migrated.setdefault("model", {})
     evaluation = migrated.setdefault("eval", {})
     export = migrated.setdefault("export", {})
+    migrated.setdefault("data", {}).setdefault("special_tokens", "keep")
     model.setdefault("batch_norm", "frozen")
     if isinstance(model.get("lora"), dict):
         model["lora"] = {"train_tokens": [], **model["lora"]}
