@@ -70,6 +70,7 @@ class GeneratorSettings:
     batch_size: int | None = None  # the most replies that a worker generates at once; None fits them to its memory
     workers_sharing_memory: int = 1  # CPU workers share their node's
     trust_remote_code: bool = False
+    on_idle: Callable[[], None] = lambda: None  # is called when a rank has finished, and waits for the others
 
 
 class Generator(Protocol):

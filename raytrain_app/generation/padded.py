@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, OnTokens, ReplyRequest
-from raytrain_app.generation.sampling import RandomStream, choose_tokens
+from raytrain_app.generation.sampling import RandomStream, choose_tokens, refuse_nan
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit
 from raytrain_app.model.loss.root import ModelWithLoss
@@ -34,6 +34,12 @@ def room_to_reply(config: PretrainedConfig, prompt_tokens: int, wanted: int) -> 
     if limit.kind == "usual":
         return wanted
     return min(wanted, limit.tokens - kind_of(config).prompt_positions(prompt_tokens))
+
+
+def from_all_ranks(own: dict[int, Completion], requests: int) -> list[Completion]:
+    """Returns the replies in order. One that no rank has made had no room for a token. This is a collective."""
+    done = {number: reply for replies in all_gather_objects(own) for number, reply in replies.items()}
+    return [done.get(number, Completion([], None, [])) for number in range(requests)]
 
 
 def padded_batch_size(model: PreTrainedModel, settings: GeneratorSettings) -> int:
@@ -53,6 +59,10 @@ class PaddedGenerator:
     in_step: bool = True  # whether `generate_batch` is a collective
 
     def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
+        return from_all_ranks(self.own_replies(requests, decoding), len(requests))
+
+    def own_replies(self, requests: Sequence[ReplyRequest], decoding: Decoding) -> dict[int, Completion]:
+        """Returns the replies to this rank's share of the requests, by number."""
         local: dict[int, Completion] = {}
         for limit, batches in self._batches_by_limit(requests):
             for start in range(0, len(batches), dist.get_world_size()):
@@ -61,8 +71,7 @@ class PaddedGenerator:
                     batch = batches[min(index, len(batches) - 1)]
                     replies = self.generate_batch([requests[number] for number in batch], limit, decoding)
                     local |= zip(batch, replies, strict=True)
-        done = {number: reply for replies in all_gather_objects(local) for number, reply in replies.items()}
-        return [done.get(number, Completion([], None, [])) for number in range(len(requests))]
+        return local
 
     def _batches_by_limit(self, requests: Sequence[ReplyRequest]) -> list[tuple[int, list[list[int]]]]:
         """Sorts the prompts by length, since they pad least so. Ranks that run in step need the same limit."""
@@ -126,7 +135,9 @@ class OwnGenerate:
         )
         generated = kind.new_tokens(output, input_ids.shape[1]).tolist()
         values = torch.stack(chooser.log_probabilities, dim=1).tolist()
-        return [Completion.of(*row, self.stop_ids) for row in zip(generated, values, strict=True)]
+        replies = [Completion.of(*row, self.stop_ids) for row in zip(generated, values, strict=True)]
+        refuse_nan(value for reply in replies for value in reply.log_probabilities)
+        return replies
 
     def _settings(self, limit: int) -> GenerationConfig:
         start_tokens = GenerationConfig.from_model_config(self.config)

@@ -1,11 +1,15 @@
 """Chooses tokens so that a reply is the same in any batch, on any worker."""
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from raytrain_app.errors import RunError
 from raytrain_app.generation import Decoding
 
 _BUCKET = 256  # tokens; a draw first finds its bucket, so that no whole vocabulary is summed in float64
@@ -57,3 +61,11 @@ def _draw(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     sizes = weights.gather(1, items)
     within = 1 - (ends.gather(1, items) - points) / sizes
     return items[:, 0], within[:, 0].clamp_(1e-30, 1), total
+
+
+def refuse_nan(log_probabilities: Iterable[float]) -> None:
+    if any(map(math.isnan, log_probabilities)):
+        raise RunError(
+            "The model's logits are not finite, so it can't reply. If it computes in fp16, set train.precision to bf16 "
+            "or fp32; otherwise its weights have diverged."
+        )

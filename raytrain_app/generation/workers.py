@@ -8,13 +8,13 @@ from contextlib import contextmanager
 import torch
 
 from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, Prompt, ReplyRequest
-from raytrain_app.generation.padded import OwnGenerate, PaddedGenerator, padded_batch_size
+from raytrain_app.generation.padded import OwnGenerate, PaddedGenerator, from_all_ranks, padded_batch_size
 from raytrain_app.generation.paged.passes import Passes
 from raytrain_app.generation.paged.scheduler import Scheduler
 from raytrain_app.generation.paged.trial import why_not_paged
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import Collator
-from raytrain_app.parallel.mesh import Mesh, all_gather_objects
+from raytrain_app.parallel.mesh import Mesh, waiting_for_all
 from raytrain_app.parallel.sharding import bytes_to_gather, kept_gathered, reshard_all
 from raytrain_app.planning.devices import unused_memory
 
@@ -45,15 +45,21 @@ class WorkersGenerator:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
-        with self._weights() as in_step:
-            if self.fallback:
-                return self._padded(in_step).generate(requests, decoding)
-            numbers = shares_of(requests, self._mesh.workers)[self._mesh.rank]
-            with self._scheduler(in_step) as scheduler:
-                replies = scheduler.generate([requests[number] for number in numbers], decoding)
-        by_rank = all_gather_objects(dict(zip(numbers, replies, strict=True)))
-        done = {number: reply for own in by_rank for number, reply in own.items()}
-        return [done[number] for number in range(len(requests))]
+        # One long reply may keep a rank busy for longer than a collective would wait.
+        with self._weights() as in_step, waiting_for_all():
+            own = self._own_replies(requests, decoding, in_step)
+            self._settings.on_idle()
+        return from_all_ranks(own, len(requests))
+
+    def _own_replies(
+        self, requests: Sequence[ReplyRequest], decoding: Decoding, in_step: bool
+    ) -> dict[int, Completion]:
+        if self.fallback:
+            return self._padded(in_step).own_replies(requests, decoding)
+        numbers = shares_of(requests, self._mesh.workers)[self._mesh.rank]
+        with self._scheduler(in_step) as scheduler:
+            replies = scheduler.generate([requests[number] for number in numbers], decoding)
+        return dict(zip(numbers, replies, strict=True))
 
     @contextmanager
     def _weights(self) -> Iterator[bool]:

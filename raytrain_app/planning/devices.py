@@ -114,12 +114,12 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-@cache
 def unused_memory(device: torch.device) -> int:
     """Returns the bytes that this process could still allocate."""
     return free_memory(device) - (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
 
 
+@cache
 def peak_flops(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     """Returns the maker's figure for a known GPU, or else measures it. `threads` is only a key of the cache."""
     return rated_flops(device, dtype) or measured_flops(device, dtype)

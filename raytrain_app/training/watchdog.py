@@ -57,6 +57,13 @@ class Watchdog:
             self._slowest = max(self._slowest, time.monotonic() - self._since)
 
 
+def pause_watchdog() -> None:
+    """Stops the clock until the next forward pass, while this rank waits for others that are watched themselves."""
+    watchdog = _current.get()
+    if watchdog:
+        watchdog.stop()
+
+
 @contextmanager
 def watched(model: nn.Module) -> Iterator[None]:
     """Tells the launcher's watchdog, if there is one, that the model should keep starting forward passes.

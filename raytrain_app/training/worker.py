@@ -18,7 +18,7 @@ from raytrain_app.reporting.events import Event, Notice
 from raytrain_app.storage.location import Location
 from raytrain_app.training.engine import Engine
 from raytrain_app.training.spec import RunSpec
-from raytrain_app.training.watchdog import watched
+from raytrain_app.training.watchdog import pause_watchdog, watched
 
 
 class Host(Protocol):
@@ -95,6 +95,7 @@ class Worker:
             None if batch_size == "auto" else batch_size,
             self.nodes.count(self.host.node) if self.mesh.device.type == "cpu" else 1,
             source.trust_remote_code,
+            on_idle=pause_watchdog,
         )
         generator = self.engine.generator(settings)
         if generator.fallback:

@@ -76,6 +76,25 @@ STOPPING = {
         {"prompt": "{ask}", "completion": "{cases[0].output}"},
         "put {cases[0].input} in",
     ),
+    "an input that the reply quotes": (
+        {"ask": "Mend it.", "say": "Mended: the cat sat.", "input": "the cat sat"},
+        "sft",
+        TEMPLATES,
+        "input holds",
+    ),
+    "a context beside a chat": (
+        {"messages": [ASK, NINE], "context": "Tides."},
+        "sft",
+        {},
+        "move it into the row's messages",
+    ),
+    "a second chosen reply": (
+        {"messages": [ASK, NINE], "chosen_response": "Soon.", "rejected_response": "No."},
+        "dpo",
+        {},
+        "chosen_response holds",
+    ),
+    "functions in plain words": (PLAIN | {"functions": "sum, max"}, "sft", {}, "functions holds tools"),
     "a class": ({"text": "Late again.", "label": "complaint"}, "sft", {}, "set objective to classify"),
     "a rejected reply": ({"messages": [ASK, NINE], "rejected_response": "No."}, "sft", {}, "preference pair"),
     "a label beside a pair": (PAIR | {"label": False}, "dpo", {}, "label holds a label"),
@@ -99,6 +118,7 @@ def test_an_unread_column_that_matters_stops_the_job_and_the_advised_key_lets_it
 
 PASSING = {
     "metadata": (PLAIN | {"id": "7.jpg", "source": "scan.png", "topic": "ferries", "score": 4}, "sft", {}),
+    "names that end like files": (PLAIN | {"site": "abc.net.au", "page_title": "File:Cat.jpg"}, "sft", {}),
     "empty columns": (PLAIN | {"images": [], "input": " ", "tools": "[]", "reasoning": None}, "sft", {}),
     "a copy of the prompt": ({"messages": [ASK, NINE], "prompt": "When?"}, "sft", {}),
     "the row, formatted": ({"instruction": "When?", "output": "Nine.", "text": "Q: When?\nA: Nine."}, "sft", {}),

@@ -63,6 +63,7 @@ FORMS = {
         {"input": {"messages": [ASK], "parallel": True}, "preferred_output": [NINE], "non_preferred_output": [TEN]},
         {},
     ),
+    "two sentences": ({"premise": "It is nine.", "hypothesis": "It is late."}, {}),
     "pair of tokens": ({"prompt_ids": [5, 6], "chosen_ids": [7], "rejected_ids": [8]}, {}),
 }
 VALUES = {

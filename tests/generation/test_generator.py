@@ -5,11 +5,14 @@ import random
 import pytest
 import torch
 
+from raytrain_app.errors import RunError
 from raytrain_app.generation import Decoding, GeneratorSettings, ReplyRequest
 from raytrain_app.generation.local import LocalGenerator
 from raytrain_app.generation.paged import prompts as prompt_cache
 from raytrain_app.generation.paged import scheduler
 from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.packed.attention.cached import BlockReading
+from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from tests.support import reference
 from tests.support.models import FAMILIES
 
@@ -134,3 +137,26 @@ def test_the_batch_fits_the_memory_and_takes_the_next_request_as_soon_as_one_end
     assert 1 < batch < 12
     assert lengths[2:6] == [batch, batch, 1, batch]
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+
+
+def test_a_stream_of_tokens_ends_at_the_stop_token(tiny, monkeypatch):
+    (whole,) = local(tiny("llama")).generate([ReplyRequest((5, 6), 8, (0,))], Decoding(2))
+    monkeypatch.setitem(scheduler.STEPS_BETWEEN_READS, "cpu", 8)
+    streamed = []
+    local(tiny("llama"), [whole.tokens[3]]).generate([ReplyRequest((5, 6), 8, (0,))], Decoding(2), streamed.extend)
+    assert streamed == whole.tokens[:3]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_logits_that_are_not_finite_are_an_error_and_no_reply(tiny, packed):
+    generator = local(tiny("llama"), packed=packed)
+    generator._root.model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(RunError, match="not finite"):
+        generator.generate([ReplyRequest((5, 6), 3)])
+
+
+def test_large_scores_keep_their_differences_in_16_bits():
+    keys = (30 + torch.randn(1, 1, BLOCK_TOKENS, 8)).bfloat16()
+    query = torch.full((1, 1, 8), 4.0).bfloat16()
+    scores = BlockReading([[0]], CPU).scores(query, keys)
+    assert torch.allclose(scores[0, 0], keys[0, 0].float() @ query[0, 0].float(), rtol=0, atol=1e-2)

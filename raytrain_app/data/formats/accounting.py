@@ -10,19 +10,20 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from raytrain_app.data.chat.reading import unpacked
+from raytrain_app.data.chat.reading import unpacked, without_last_reply
 from raytrain_app.data.formats import meanings
-from raytrain_app.data.formats.forms import TOKENISED, Forms
+from raytrain_app.data.formats.forms import PROMPT_COMPLETION, TOKENISED, Forms, are_messages
 from raytrain_app.data.formats.meanings import Meaning
 from raytrain_app.data.rows import BadRow, Cells, Columns, FieldPath, folded, is_null
 
-_METADATA = re.compile(r"(.*[_ ])?(id|ids|uid|uuid|hash|source|origin)|url|link|name|title")
+_METADATA = re.compile(r"(.*[_ ])?(id|ids|uid|uuid|hash|source|origin|title|domain|author|email)|url|link|name")
 _LONGEST_PATH = 2048
 _SHORTEST_FILE = 65  # bytes; anything shorter may be an id or a hash
 _MEDIA = {"image": meanings.IMAGE, "video": meanings.VIDEO_OR_SOUND, "audio": meanings.VIDEO_OR_SOUND}
 _FILE_TYPES = mimetypes.MimeTypes()  # Python's own table, which does not depend on the machine
 _FILE_TYPES.add_type("image/webp", ".webp")
 _FILE_TYPES.add_type("audio/flac", ".flac")
+_NOT_MEDIA = (".au", ".svg")  # a domain's ending, and a text file
 _STRUCTURE = ("role", "from", "type")  # the fields of a message that are not its words
 
 
@@ -79,6 +80,8 @@ class Accounting:
         if not isinstance(first, str):
             return None
         meaning = _MEDIA.get(_media_type(first).partition("/")[0])
+        if unread.key in ("image_url", "image_path"):
+            meaning = meanings.IMAGE
         is_only_a_name = meaning is meanings.IMAGE and row.holds_its_image
         return None if is_only_a_name else meaning
 
@@ -88,11 +91,24 @@ class Accounting:
         names = [*(forms.data.ignore or ()), *(each for each, _ in stopping)]
         listed = ", ".join(each if each.isidentifier() else json.dumps(each, ensure_ascii=False) for each in names)
         message = f"the column {name} holds {meaning.holds}, and this job would not read it."
-        advice = meaning.classifier_advice if self.classifies else meaning.advice
-        if advice and not (self.classifies and row.holds_its_image):  # an image classifier reads nothing else
+        advice = self._advice(meaning, row)
+        if advice:
             message += f" To use it, {advice.replace('COLUMN', name)}."
         others = "" if len(stopping) == 1 else " and the other columns like it"
         return f"{message} To go on without it{others}, set {forms.key_of('ignore')}: [{listed}]."
+
+    def _advice(self, meaning: Meaning, row: "_ReadRow") -> str | None:
+        """Returns how to have the column read, in a way that suits the row's form."""
+        if self.classifies:
+            return None if row.holds_its_image else meaning.classifier_advice  # an image classifier reads nothing else
+        if not meaning.advice or "{COLUMN}" not in meaning.advice:
+            return meaning.advice
+        if row.has_messages:
+            return meaning.chat_advice
+        data = row.forms.data
+        if row.form == PROMPT_COMPLETION or data.prompt:
+            return meaning.advice
+        return f"{meaning.advice}, and name the row's other columns in data.prompt and data.completion too"
 
 
 @dataclass(frozen=True)
@@ -106,8 +122,7 @@ class _ReadRow:
     def has_no_use_for(self, value: Any, meaning: Meaning) -> bool:
         if any(getattr(self.forms.data, key) for key in meaning.chosen_by):
             return True
-        with suppress(BadRow):
-            value = unpacked("", value)
+        value = _parsed(value)
         if meaning.is_neutral(_as_number(value)):
             return True
         if meaning in (meanings.REPLY, meanings.CHAT, meanings.SIDE_OF_A_PAIR) and self._serves_two_objectives:
@@ -117,7 +132,9 @@ class _ReadRow:
         if not meaning.is_wording:
             return False
         words = list(_texts_in(value))
-        if words and all(any(each in text for text in self._texts_read) for each in words):
+        is_for_the_prompt = meaning in (meanings.PROMPT, meanings.CONTEXT, meanings.SYSTEM)
+        read = self._prompt_texts if is_for_the_prompt else self._texts_read
+        if words and all(any(each in text for text in read) for each in words):
             return True
         # Many data sets have a `text` that is the row's other columns, formatted.
         return meaning is meanings.TEXT and all(any(text in each for each in words) for text in self._texts_read)
@@ -132,20 +149,35 @@ class _ReadRow:
     def _serves_two_objectives(self) -> bool:
         """Whether the row has a whole pair and a reply of its own besides, so that the objective chooses."""
         cells = Cells(self.columns)
-        pair = next((pair for pair in meanings.PAIRS if all(map(cells.has, pair))), None)
+        pairs = (pair for pair in meanings.PAIRS if all(map(cells.has, pair)))
+        read = {folded(str(path[0])) for path in self.columns.read}
+        pair = next((pair for pair in pairs if len(read.intersection(pair)) != 1), None)  # not one side alone
         return pair is not None and any(
             cells.has(name) and name not in pair for name in (*meanings.REPLY.names, *meanings.CHATS)
         )
 
     @cached_property
+    def has_messages(self) -> bool:
+        return any(map(are_messages, self._values_read.values()))
+
+    @cached_property
+    def _values_read(self) -> dict[FieldPath, Any]:
+        return {path: _parsed(self.columns.at(path)) for path in self.columns.read}
+
+    @cached_property
     def _texts_read(self) -> list[str]:
-        texts: list[str] = []
-        for path in self.columns.read:
-            value = self.columns.at(path)
-            with suppress(BadRow):
-                value = unpacked("", value)
-            texts += _texts_in(value)
-        return texts
+        return list(_texts_in(list(self._values_read.values())))
+
+    @cached_property
+    def _prompt_texts(self) -> list[str]:
+        """The texts that were read, without the last reply, which may quote what the prompt lacks."""
+        values = []
+        for path, value in self._values_read.items():
+            if are_messages(value):
+                values.append(without_last_reply(value))
+            elif not self.forms.is_for_the_reply(path):
+                values.append(value)
+        return list(_texts_in(values))
 
 
 def _unread_in(columns: Columns) -> Iterator[Unread]:
@@ -168,6 +200,13 @@ def _unread_in(columns: Columns) -> Iterator[Unread]:
                 yield Unread(own_name, folded(str(step)), value)
 
     yield from {each.name: each for each in below(columns, (), "")}.values()
+
+
+def _parsed(value: Any) -> Any:
+    """Returns the list or object that a table holds as JSON, or else the value as it is."""
+    with suppress(BadRow):
+        return unpacked("", value)
+    return value
 
 
 def _is_empty(value: Any) -> bool:
@@ -207,6 +246,7 @@ def _media_type(text: str) -> str:
         return ""
     name = text.removeprefix('["').partition('"')[0].partition("?")[0]
     file = PurePosixPath(name)
-    if file.name.count(" ") > 3:  # a sentence that ends in a file's name
+    is_a_sentence = file.name.count(" ") > 3
+    if is_a_sentence or file.suffix.lower() in _NOT_MEDIA:
         return ""
     return _FILE_TYPES.types_map[True].get(file.suffix.lower(), "")

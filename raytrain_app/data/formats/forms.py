@@ -10,10 +10,10 @@ from typing import Any, Self
 from raytrain_app.config.schema.data import FORM_KEYS, DataSection, RowReading, Sources, SourceSection, listed
 from raytrain_app.data.chat.messages import IN_PROMPT, Chat
 from raytrain_app.data.chat.reading import read_chat, unpacked
-from raytrain_app.data.formats.meanings import INPUTS, MASKS, PAIRS, SYSTEMS, TOOLS
+from raytrain_app.data.formats.meanings import INPUTS, MASKS, PAIRS, REPLY, SIDE_OF_A_PAIR, SYSTEMS, TOOLS, meaning_of
 from raytrain_app.data.formats.misfits import is_marked_bad, refuse_preferences
 from raytrain_app.data.formats.templates import MissingColumn, Template, as_text, field_of
-from raytrain_app.data.rows import BadRow, Cells, Columns, find_column, folded, record_read
+from raytrain_app.data.rows import BadRow, Cells, Columns, FieldPath, find_column, folded, record_read
 from raytrain_app.errors import JobError
 from raytrain_app.run.migrations.rules import reads_context_beside_any_prompt
 
@@ -124,6 +124,15 @@ class Forms:
 
     def ignores(self, name: str) -> bool:
         return folded(name) in self._ignored
+
+    def is_for_the_reply(self, path: FieldPath) -> bool:
+        """Tells whether a value that was read went into a reply, and not into the prompt."""
+        keys = [name for name in ("completion", "chosen", "rejected") if getattr(self.data, name)]
+        if not keys:
+            return meaning_of(folded(str(path[0]))) in (REPLY, SIDE_OF_A_PAIR)
+        last = folded(next(step for step in reversed(path) if isinstance(step, str)))
+        named = (folded(field) for key in keys for field in self._template(key).fields)
+        return any(re.sub(r"\[.*?\]", "", field).endswith(last) for field in named)
 
     def to_read(self, columns: Mapping[str, Any]) -> Columns:
         """Returns the row without its ignored columns, ready to record what is read."""
@@ -284,13 +293,14 @@ class Forms:
         return chat.with_system(self.system_of(cells))
 
     def tools_of(self, cells: Cells, is_chat: bool = False) -> Any:
-        """Returns the row's tools, or None. Beside templates, a column of other text is not taken for tools."""
+        """Returns the row's tools, or None. Plain text is left unread in a column that may mean something else."""
         if not self.reads_all_context:
-            return cells.first(TOOLS) if is_chat else unpacked("tools", cells["tools"])
+            return (cells["tools"] or cells["functions"]) if is_chat else unpacked("tools", cells["tools"])
         for name in self._not_named(TOOLS):
             value = cells.peek(name)
             is_other_text = isinstance(value, str) and value.lstrip()[:1] not in ("[", "{")
-            if value and not (is_other_text and self.data.prompt):
+            may_be_other = bool(self.data.prompt) or name != TOOLS[0]
+            if value and not (is_other_text and may_be_other):
                 return unpacked(name, cells[name])
         return None
 

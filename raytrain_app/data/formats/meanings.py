@@ -53,6 +53,7 @@ class Meaning:
     holds: str
     advice: str | None = None  # how to have it read, if a key can
     classifier_advice: str | None = None
+    chat_advice: str = "move it into the row's messages"  # in place of advice about templates
     chosen_by: tuple[str, ...] = ()  # a job that sets one of these `data` keys has chosen another column on purpose
     is_wording: bool = False  # it adds nothing to tokens, or to a row that has the same words in another column
     is_neutral: Callable[[Any], bool] = lambda value: False  # whether reading the value would change nothing
@@ -106,6 +107,7 @@ REPLY = Meaning(
     "a reply",
     "put {COLUMN} in the template data.completion, or in data.chosen for a pair",
     "put {COLUMN} in the template data.label or data.text_pair",
+    "move it into the row's messages, or choose those on purpose with data.messages",
     chosen_by=(*_REPLY_KEYS, "label"),
     is_wording=True,
 )
@@ -120,8 +122,10 @@ LABEL = Meaning(
     "a label",
     "set objective to classify for a class or to kto for a good or bad reply, or put {COLUMN} in data.completion",
     "put {COLUMN} in the template data.label",
+    "make it true for a good reply and false for a bad one",
     chosen_by=("label",),
 )
+SYSTEM = Meaning(SYSTEMS, "a system prompt", "move it into the row's prompt or messages", _IN_THE_TEXT, is_wording=True)
 IMAGE = Meaning(
     IMAGES,
     "an image",
@@ -139,15 +143,16 @@ MEANINGS = (
     SIDE_OF_A_PAIR,
     LABEL,
     IMAGE,
-    Meaning(SYSTEMS, "a system prompt", "move it into the row's prompt or messages", _IN_THE_TEXT, is_wording=True),
+    SYSTEM,
     Meaning(("history",), "earlier turns", "move them into the row's messages, or " + _IN_THE_PROMPT, _IN_THE_TEXT),
     Meaning(TOOLS, "tools", "write them as a JSON list beside a chat or a prompt, or " + _IN_THE_PROMPT, _IN_THE_TEXT),
     Meaning(
-        ("reasoning", "reasoning_content", "thinking", "reflection"),
+        ("reasoning", "reasoning_content", "thinking", "reflection", "cot", "complex_cot", "chain_of_thought"),
         "the reply's reasoning",
         'begin the template data.completion with "<think>\\n{COLUMN}\\n</think>\\n\\n", or move it into the '
         "reply's message as reasoning_content",
         _IN_THE_TEXT,
+        "move it into the reply's message as reasoning_content",
         is_wording=True,
     ),
     Meaning(("chat_template_kwargs",), "arguments for a chat template", "set data.chat_template"),

@@ -9,14 +9,15 @@ from typing import Any
 from raytrain_app.config.schema.data import SourceSection
 from raytrain_app.data.chat.messages import image_in_part, is_image_part
 from raytrain_app.data.chat.reading import unpacked
+from raytrain_app.data.formats import meanings
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.formats.templates import field_of
 from raytrain_app.data.rows import BadRow, Cells, is_null
 
 Reference = str | bytes  # a path or a URI, or the file's own bytes
 
-COLUMNS = ("images", "image")
-CLASSIFIER_COLUMNS = ("image", "img", "image_path", "file_name", "images")
+COLUMNS = meanings.IMAGES
+CLASSIFIER_COLUMNS = meanings.CLASSIFIED_IMAGES
 
 
 def with_images_of(forms: Forms, source: SourceSection) -> Forms:

@@ -16,10 +16,10 @@ from raytrain_app.generation import Prompt
 from raytrain_app.generation.paged.blocks import BlockTable
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.packed.attention.cached import BlockReading, CachedSpans
 from raytrain_app.model.packed.attention.routing import EncoderDecoderSpans
 from raytrain_app.model.packed.attention.spans import Spans
 from raytrain_app.model.packed.attention.windows import chunk_size
-from raytrain_app.model.packed.cache.attention import BlockReading, CachedSpans
 from raytrain_app.model.packed.cache.states import MixerState, StatefulBatches, stacked, tensors_of
 from raytrain_app.model.packed.cache.store import KeyValueStore, Remembering, Slots
 from raytrain_app.model.packed.micro_batch import CachedPass, Collator

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from raytrain_app.generation.padded import room_to_reply
 from raytrain_app.generation.paged.blocks import blocks_for
 from raytrain_app.generation.paged.passes import CachedSequence, Passes
 from raytrain_app.generation.paged.prompts import PromptCache
-from raytrain_app.generation.sampling import RandomStream, choose_tokens
+from raytrain_app.generation.sampling import RandomStream, choose_tokens, refuse_nan
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from raytrain_app.parallel.transfer import to_device
 
@@ -128,12 +129,13 @@ class Scheduler:
             tokens, log_probabilities = choose_tokens(logits_after(tokens), decoding, step_draws)
             results.append(torch.stack([tokens.double(), log_probabilities.double()]))
         for reply, (chosen, values) in zip(running, torch.stack(results).permute(2, 1, 0).tolist(), strict=True):
+            refuse_nan(values)
             new = list(map(int, chosen))
             reply.generated += new
             reply.log_probabilities += values
             self.cache.extend(reply.sequence, new)
             if on_tokens:
-                on_tokens(new)
+                on_tokens(list(takewhile(lambda token: token not in self._stop_ids, new)))
 
     def _has_ended(self, reply: RunningReply) -> bool:
         recent = reply.generated[-STEPS_BETWEEN_READS[self._device] :]

@@ -6,8 +6,8 @@ import torch
 from transformers import AttentionInterface
 
 from raytrain_app.model.packed.attention import bucketed, fused, portable
+from raytrain_app.model.packed.attention.cached import CachedSpans
 from raytrain_app.model.packed.attention.spans import Scoring, Spans
-from raytrain_app.model.packed.cache.attention import CachedSpans
 
 SPAN_ATTENTION = "raytrain_spans"
 

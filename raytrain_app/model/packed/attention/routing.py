@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from raytrain_app.model.packed.attention.cached import CachedSpans
 from raytrain_app.model.packed.attention.spans import Spans
-from raytrain_app.model.packed.cache.attention import CachedSpans
 from raytrain_app.model.parts import attention_layers
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

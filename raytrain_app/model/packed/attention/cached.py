@@ -5,7 +5,7 @@ many sequences share is read once for all of them. Only the scores are laid out 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
@@ -75,18 +75,18 @@ class BlockReading:
 
     def scores(self, query: Tensor, keys: Tensor) -> Tensor:
         """Multiplies [sequences, heads, head_dim] with a pool. Returns [sequences, heads, width * BLOCK_TOKENS]."""
-        by_entry = self._multiply(query.index_select(0, self.row_of_entry), keys, is_transposed=True)
+        by_entry = self._multiply(query.index_select(0, self.row_of_entry), keys, _scores)
         by_cell = by_entry.index_select(0, self.entry_of_cell).unflatten(0, (-1, self.width))
         return by_cell.transpose(1, 2).flatten(2)
 
     def weighted_sum(self, weights: Tensor, values: Tensor) -> Tensor:
         """Takes weights in the shape of `scores`. Returns [sequences, heads, head_dim]."""
         by_cell = weights.unflatten(2, (self.width, BLOCK_TOKENS)).transpose(1, 2).flatten(0, 1)
-        by_entry = self._multiply(by_cell.index_select(0, self.cell_of_entry), values, is_transposed=False)
+        by_entry = self._multiply(by_cell.index_select(0, self.cell_of_entry), values, torch.bmm)
         summed = F.embedding_bag(self.entries_by_row, by_entry.flatten(1), self.row_starts, mode="sum")
         return summed.unflatten(1, by_entry.shape[1:])
 
-    def _multiply(self, by_entry: Tensor, pool: Tensor, is_transposed: bool) -> Tensor:
+    def _multiply(self, by_entry: Tensor, pool: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Multiplies each entry's [heads, in] with its block. Returns [entries, heads, out]."""
         _, heads, size = by_entry.shape
         key_heads = pool.shape[1]
@@ -95,10 +95,17 @@ class BlockReading:
             blocks = tier.of(pool)
             grouped = by_entry[tier.entries].view(len(blocks), tier.readers, key_heads, -1, size).transpose(1, 2)
             matrices = blocks.flatten(0, 1)
-            product = torch.bmm(grouped.reshape(len(matrices), -1, size), matrices.mT if is_transposed else matrices)
+            product = multiply(grouped.reshape(len(matrices), -1, size), matrices)
             by_reader = product.view(len(blocks), key_heads, tier.readers, -1).transpose(1, 2)
             products.append(by_reader.reshape(len(blocks) * tier.readers, heads, -1))
         return products[0] if len(products) == 1 else torch.cat(products)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Multiplies into fp32, as fused attention does. In 16 bits, large scores would lose their differences."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), keys.float().mT)
 
 
 class CachedSpans:
@@ -138,7 +145,7 @@ class CachedSpans:
         return keys, values
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        scores = self._reading.scores(query * scoring.scale, keys).float()
+        scores = self._reading.scores(query, keys).mul_(scoring.scale)
         if scoring.cap is not None:
             scores = torch.tanh(scores / scoring.cap) * scoring.cap
         if scoring.bias is not None:
