@@ -59,6 +59,12 @@ class Row:
     columns: dict[str, Any]
     size: int  # about how many characters it holds
     problem: str | None = None  # why it could not be read, and the fix; then it has no columns
+    cells: dict[str, Any] | None = None  # set if `keeps_cells` asks for them, and `columns` lacks or changes some
+
+    @property
+    def as_in_file(self) -> dict[str, Any]:
+        """The values to write when the row is copied to another file."""
+        return self.columns if self.cells is None else self.cells
 
 
 def folded(name: str) -> str:

@@ -142,7 +142,12 @@ class Data:
 
 
 def open_sources(
-    key: str, sources: Sources, *wanted: Wanted, keeps_blank_rows: bool = False, tokenisation: int = TOKENISATION
+    key: str,
+    sources: Sources,
+    *wanted: Wanted,
+    keeps_blank_rows: bool = False,
+    keeps_cells: bool = False,
+    tokenisation: int = TOKENISATION,
 ) -> Data:
     """Finds the sources' files.
 
@@ -156,7 +161,9 @@ def open_sources(
         source = SourceSection(path=item) if isinstance(item, str) else item
         split, selection = split_and_selection(key, source)
         unsliced = source.model_copy(update={"split": split})
-        files, pins = _open(SourceRequest(key, unsliced, column_sets, notes, keeps_blank_rows, tokenisation))
+        files, pins = _open(
+            SourceRequest(key, unsliced, column_sets, notes, keeps_blank_rows, keeps_cells, tokenisation)
+        )
         opened.append(_Source(files, selection))
         if isinstance(item, str) and "path" in pins:
             pinned.append(pins["path"])

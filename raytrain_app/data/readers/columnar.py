@@ -11,6 +11,7 @@ import pyarrow as pa
 from pyarrow import parquet, types
 
 from raytrain_app.data.readers import expansion
+from raytrain_app.data.readers.cells import ArrowCell
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.rows import ClassIndex, Number, Row, Struct
 from raytrain_app.errors import JobError, first_line
@@ -24,14 +25,17 @@ def read_columnar(file: DataFile) -> Iterator[Row]:
     limit = expansion.ExpansionLimit(file)
     batches = _parquet_batches(file) if file.format == "parquet" else _arrow_batches(file)
     try:
+        schema = parquet.read_schema(file.path) if file.format == "parquet" and file.request.keeps_cells else None
         for batch in batches:
             _refuse_repeated_names(file, batch.schema.names)
             sizes = sum(map(expansion.decoded_sizes, batch.columns), np.zeros(len(batch), np.int64))
             limit.check(sizes, number)
             rows_at_once = len(batch) if sizes.sum() <= expansion.BATCH_BYTES else 1
+            stored = _stored_rows(batch, schema or batch.schema, rows_at_once)
             for columns, size in zip(_converted_rows(batch, rows_at_once), sizes.tolist(), strict=True):
                 number += 1
-                yield Row(f"{file.name}, row {number}", columns, size)
+                cells = _cells(columns, *next(stored)) if file.request.keeps_cells else None
+                yield Row(f"{file.name}, row {number}", columns, size, cells=cells)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise JobError(
             f"{file.name}, row {number + 1}: cut short, damaged or not {file.format.title()} "
@@ -55,6 +59,28 @@ def _converted_rows(batch: pa.RecordBatch, rows_at_once: int) -> Iterator[dict[s
         columns = {name: _values(piece[name], class_names.get(name)) for name in names}
         for index in range(len(piece)):
             yield {name: values[index] for name, values in columns.items()}
+
+
+def _stored_rows(
+    batch: pa.RecordBatch, schema: pa.Schema, rows_at_once: int
+) -> Iterator[tuple[list[pa.Array], dict[bytes, bytes] | None]]:
+    """Yields each row's cells in the types of the file's `schema`, with its metadata.
+
+    The batch's own types may differ, since a column of long repeated texts is read as a dictionary.
+    """
+    metadata = schema.metadata
+    for start in range(0, len(batch), rows_at_once):
+        piece = batch.slice(start, rows_at_once)
+        columns = [column.cast(kind) for column, kind in zip(piece.columns, schema.types, strict=True)]
+        for index in range(len(piece)):
+            yield [column.slice(index, 1) for column in columns], metadata
+
+
+def _cells(
+    columns: dict[str, Any], arrays: list[pa.Array], metadata: dict[bytes, bytes] | None
+) -> dict[str, ArrowCell]:
+    values = zip(columns.items(), arrays, strict=True)
+    return {name: ArrowCell(value, array, metadata) for (name, value), array in values}
 
 
 def _parquet_batches(file: DataFile) -> Iterator[pa.RecordBatch]:

@@ -56,6 +56,7 @@ class SourceRequest:
     column_sets: Sequence[Collection[str]]
     notes: Notes = field(default_factory=Notes)
     keeps_blank_rows: bool = False  # whether `""` in a table of one column is a row
+    keeps_cells: bool = False  # whether rows get their `cells`, to be written out again
     tokenisation: int = TOKENISATION  # the rules that the run began under
 
     def note(self, sentence: str) -> None:

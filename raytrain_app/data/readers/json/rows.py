@@ -6,8 +6,10 @@ Values are parsed by `json`, which unlike ijson reports positions, keeps a numbe
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, count, islice
 
+from raytrain_app.data.readers.cells import UNREADABLE
 from raytrain_app.data.readers.decoding import NOT_UTF8, TextStream
 from raytrain_app.data.readers.file import DataFile, check_size
 from raytrain_app.data.readers.json.values import BracketScanner, RowParser, is_bare_chat, refuse_too_many_values
@@ -65,7 +67,7 @@ def _read_jsonl(file: DataFile, text: TextStream, blocks: Iterator[str]) -> Iter
     for number, line in enumerate(text.lines(_ADVICE, blocks), 1):
         place = file.place(number)
         if text.is_damaged(line):
-            yield Row(place, {}, len(line), NOT_UTF8)
+            yield _with_text_if_bad(file, Row(place, {}, len(line), NOT_UTF8), line)
             continue
         refuse_too_many_values(line, place, _ADVICE)
         rows = []
@@ -81,7 +83,12 @@ def _read_jsonl(file: DataFile, text: TextStream, blocks: Iterator[str]) -> Iter
         except ValueError as error:
             problem = f"not JSON ({_describe_error(error, line)}); put one JSON object on each line."
             rows = [Row(place, {}, len(line), problem)]
-        yield from rows
+        for row in rows:
+            yield _with_text_if_bad(file, row, line)
+
+
+def _with_text_if_bad(file: DataFile, row: Row, text: str) -> Row:
+    return replace(row, cells={UNREADABLE: text}) if row.problem and file.request.keeps_cells else row
 
 
 def _describe_error(error: ValueError, text: str) -> str:
@@ -146,7 +153,10 @@ def _read_multiline(file: DataFile, text: TextStream, blocks: Iterator[str]) -> 
                 cause = _describe_error(error, buffer)
                 raise JobError(f"{place}: not JSON ({cause}); mend it, or {_ADVICE}.") from None
         check_size(row.size, place, _ADVICE)
-        yield Row(place, {}, row.size, NOT_UTF8) if text.is_damaged(buffer[start:end]) else row
+        written = buffer[start:end]
+        if text.is_damaged(written):
+            row = Row(place, {}, row.size, NOT_UTF8)
+        yield _with_text_if_bad(file, row, written)
         previous_line = line
     if in_array and advance(start + 1):
         raise JobError(f"{file.place(line)}: more follows the end of the JSON array; keep one array, or {_ADVICE}.")

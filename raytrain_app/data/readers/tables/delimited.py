@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raytrain_app.data.formats.meanings import OPTIONAL_COLUMNS
+from raytrain_app.data.readers.cells import UNREADABLE, distinct_names
 from raytrain_app.data.readers.file import DataFile
 from raytrain_app.data.readers.tables.header import find_header
 from raytrain_app.data.readers.tables.records import QUOTE_FIX, CsvRecord, detect_tsv_quoting, records
@@ -26,6 +27,15 @@ def read_table(file: DataFile) -> Iterator[Row]:
     if dialect.delimiter == "\t":
         dialect = detect_tsv_quoting(file, dialect, header.skip, width)
 
+    unnamed = [] if file.request.keeps_blank_rows else [index for index, name in enumerate(names) if not name.strip()]
+    distinct = distinct_names(names)
+
+    def kept(record: CsvRecord, is_bad: bool = False) -> dict[str, str] | None:
+        if not file.request.keeps_cells:
+            return None
+        cells = dict(zip(distinct, record.cells, strict=False))
+        return cells | {UNREADABLE: "\n".join(record.lines)} if is_bad else cells
+
     for record in records(file, dialect, header.skip):
         place = file.place(record.line)
         cells = record.cells
@@ -34,7 +44,7 @@ def read_table(file: DataFile) -> Iterator[Row]:
         if len(record.lines) > 1 or record.problem:
             _check_quotes(file, record, dialect.delimiter, width, fits)
         if record.problem:
-            yield Row(place, {}, size, record.problem)
+            yield Row(place, {}, size, record.problem, kept(record, is_bad=True))
         elif not any(map(str.strip, cells)) and not (file.request.keeps_blank_rows and record.lines == ['""']):
             continue
         elif _repeats_header(cells, sorted_names):
@@ -42,13 +52,17 @@ def read_table(file: DataFile) -> Iterator[Row]:
             if _folded_names(cells) != _folded_names(names):  # a concatenated file reorders columns
                 spelling = {folded(name): name for name in names}
                 names = [spelling[name] for name in _folded_names(cells)]
+                distinct = distinct_names(names)
         elif record.lines == ["```"]:
-            yield Row(place, {}, size, "a code fence, not a row; take it out.")
+            yield Row(place, {}, size, "a code fence, not a row; take it out.", kept(record, is_bad=True))
         elif not fits:
-            yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter))
+            yield Row(place, {}, size, _wrong_width(cells, width, dialect.delimiter), kept(record, is_bad=True))
         else:
             columns = {name: cell for name, cell in zip(names, cells, strict=False) if name not in unused}
-            yield Row(place, columns, size)
+            for index in unnamed:
+                if cells[index].strip():
+                    file.note(f"column {index + 1} has no header, so it is unused; name it to read it.", "unnamed")
+            yield Row(place, columns, size, cells=kept(record))
 
 
 def _repeats_header(cells: list[str], sorted_names: list[str]) -> bool:
