@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,8 @@ class ChunkEncoder:
     lengths: Lengths
     encode_row: Callable[[RowEncoder, Mapping[str, Any]], Encoded] = RowEncoder.encode  # set by the objective
     accounting: Accounting | None = field(default_factory=Accounting)  # none where every column is passed on
+    # A `text` past the limit becomes windows to train on, is continued from its end, or is overlong like any other row.
+    long_texts: Literal["windows", "end", "overlong"] = "windows"
 
     def __call__(self, chunk: Chunk) -> Batch:
         stats = DataStats(len(chunk.rows))
@@ -139,7 +141,13 @@ class ChunkEncoder:
         excess = next(filter(None, map(self._excess, encoded.examples)), None)
         if not excess:
             return encoded.examples
-        if encoded.form == TEXT and limit > 1:
+        if encoded.form == TEXT and limit > 1 and self.long_texts == "end":
+            (example,) = encoded.examples
+            kept_tokens = limit - max(1, limit // 4)  # the rest is for the reply
+            stats.note_warning(f"a text past the limit, of which the last {kept_tokens} tokens are read", row.place)
+            end = slice(-kept_tokens - 1, None)  # with the placeholder for the reply
+            return [replace(example, input_ids=example.input_ids[end], labels=example.labels[end])]
+        if encoded.form == TEXT and limit > 1 and self.long_texts == "windows":
             stats.windowed += 1
             # A window's first token is not scored, so each window starts with the previous window's last token.
             tokens = encoded.examples[0].input_ids
