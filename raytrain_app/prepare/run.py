@@ -75,6 +75,7 @@ def prepare_run(
     _check_against_data(model, inputs, is_new)
 
     record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
+    record = replace(record, threads=None if job.parallel.threads == "auto" else job.parallel.threads)
     earlier = stored[0] if stored and training else None
     return make_spec(model, inputs, folder, record, report, earlier, _own_metrics(metrics, inputs))
 

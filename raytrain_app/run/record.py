@@ -36,6 +36,7 @@ class Record:
     tokenisation: int = 1  # the rules that the run began under, and keeps
     first_format: int = 1  # the format that the run began in, whose defaults it keeps
     id: str = ""  # tells this run's checkpoints from those of an earlier run with the same name
+    threads: int | None = None  # `parallel.threads` if the user set it, since the job also has what `auto` chose
 
 
 class Unreadable(Exception):
