@@ -25,6 +25,7 @@ from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.callbacks import Callback, Callbacks
 from raytrain_app.run.folder import Result, RunFolder
 from raytrain_app.storage.location import Location
+from raytrain_app.tools.inference.overrides import job_for_command
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
@@ -81,13 +82,14 @@ def predict(
     """Writes each row again with a finished run's `prediction`, in order, and returns the number of rows.
 
     `rows` is a file, folder, glob, URI or hub data set, a mapping of a source's options, a `datasets.Dataset` or a list
-    of rows. The suffix of `output` chooses JSONL, CSV or Parquet. If this is cut short, the same call continues.
+    of rows. The suffix of `output` chooses JSONL, CSV, Parquet or Excel. If cut short, the same call continues.
     """
     from raytrain_app.prepare.finished import FinishedRun
 
     finished = FinishedRun.open(run.folder if isinstance(run, Result) else os.fspath(run))
     job = finished.job_for_questions(overrides)
     storage = finished.folder.path.parent
+    job = job_for_command("predict", job, overrides, finished.record.threads, storage)
     sources = _sources_of(rows, storage)
     refuse_secrets("--output", os.fspath(output))
     target = Location.of(output)
@@ -132,6 +134,7 @@ def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) ->
 
     finished = FinishedRun.open(run)
     job = finished.job_of_export(overrides)
+    job = job_for_command("evaluate", job, overrides, finished.record.threads)
     if not (job.data.eval or job.data.eval_fraction):
         raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
     with command_context("evaluate", job, finished.folder.path.parent) as context:

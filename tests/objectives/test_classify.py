@@ -17,7 +17,6 @@ from raytrain_app.backends.tasks import run_evaluation, run_training
 from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.events import StepDone
-from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import images, reference
 from tests.support.images import CLASSES, class_logits, class_loss, image_rows, load_classifier
@@ -189,8 +188,6 @@ def test_labels_keep_the_checkpoints_order_if_it_knows_them_all(job_of, tmp_path
     metrics = on_ranks(1, run_evaluation, prepare_run(job, finished.folder, print, training=False))[0].metrics
     expected = class_loss(load_classifier(first.folder / "model"), TEXTS, files=first.folder / "model")
     assert metrics["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
-    with pytest.raises(JobError, match="a classifier generates nothing; use raytrain predict"):
-        LocalModel(finished)
 
 
 def test_columns_are_named_by_the_job_and_a_long_text_keeps_its_end_token(job_of, tmp_path):

@@ -96,8 +96,8 @@ def test_it_starts_from_a_supervised_run_is_exported_again_and_trains_on(job_for
     assert on_ranks(1, run_evaluation, spec)[0].metrics["eval_margin"] == trained
     more = train_on(1, job, *settings, "name=more", f"model.init_from={run.folder}")
     assert more.metrics["initial_eval_margin"] == trained
-    with pytest.raises(JobError, match="a reward model generates nothing; use raytrain predict"):
-        LocalModel(finished)
+    with pytest.raises(JobError, match="a reward model can't chat; use raytrain generate or predict"):
+        LocalModel(finished, command="chat")
     with pytest.raises(JobError, match=r"model\.init_from: this is a reward model"):
         spec_of(job, "name=other", f"model.init_from={run.folder}", *method)
 

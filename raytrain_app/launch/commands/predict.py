@@ -23,7 +23,7 @@ def predict_rows(
         return prepared
 
     def finish() -> int:
-        count = prediction.write_predictions(prepared, output)
+        count = prediction.write_predictions(prepared, output, context.show)
         context.lease.release()
         prediction.delete_unneeded_files(prepared)
         return count

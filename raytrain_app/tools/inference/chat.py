@@ -130,7 +130,9 @@ def _streamed_reply(model: LocalModel, form: str, content: Content, max_new_toke
     streamer = _Streamer(model.tokenizer)
     reply = model.reply(form, content, max_new_tokens, streamer.put)
     streamer.end()
-    return reply
+    if reply.cut:
+        print(reply.cut, file=sys.stderr)
+    return reply.parsed
 
 
 def _as_message(reply: Parsed) -> Message:

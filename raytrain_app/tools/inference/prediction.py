@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from raytrain_app.config.schema.data import Sources, listed
+from raytrain_app.config.schema.data import RowReading, Sources, SourceSection, listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.images.references import with_images_of
@@ -31,6 +31,7 @@ from raytrain_app.run.leases import holder_of
 from raytrain_app.storage.location import Location, cause_of, storage_errors
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.tools.inference.output import WRITERS
+from raytrain_app.tools.inference.output.workbook import TooLargeForExcel
 from raytrain_app.tools.inference.task import Parts
 from raytrain_app.training.spec import RunSpec, library_versions
 
@@ -46,9 +47,9 @@ class PredictionInput:
     forms: list[Forms]  # for each source
     more: Wanted = ()  # the sets of columns that the objective reads, besides those of the forms
 
-    def open(self, *_: object) -> tuple[Data, list[Forms]]:
+    def open(self, *_: object, keeps_cells: bool = False) -> tuple[Data, list[Forms]]:
         wanted = ([*each.wanted_columns(), *self.more] for each in self.forms)
-        return open_sources(_KEY, self.sources, *wanted, keeps_blank_rows=True), self.forms
+        return open_sources(_KEY, self.sources, *wanted, keeps_blank_rows=True, keeps_cells=keeps_cells), self.forms
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,24 @@ def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
     check_output_file(output, run.folder.path, inputs)
 
 
+def _refuse_unused_options(source: SourceSection) -> None:
+    """Raises `JobError` for an option of a source that only training and evaluation use."""
+    given = source.model_dump(exclude_defaults=True)
+    if "repeat" in given:
+        raise JobError(f"{_KEY}.repeat: each row is predicted once; remove it, and use limit to take fewer rows.")
+    if "name" in given:
+        raise JobError(f"{_KEY}.name: it names a source's metrics, and predict has none; remove it.")
+    for key in RowReading.model_fields:
+        if key in given and key not in ("image", "image_root"):
+            raise JobError(f"{_KEY}.{key}: predict reads all sources alike; give it as an override, data.{key}=...")
+
+
 def prepare_prediction(
     run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
     """Tokenises the rows' prompts, and finds the parts that an earlier command has predicted."""
+    for section in listed(sources):
+        _refuse_unused_options(section)
     check_backend(job)
     objective = objective_for(job)
     forms = objective.input_forms(run.form)
@@ -84,9 +99,9 @@ def prepare_prediction(
         [with_images_of(forms, each) for each in listed(sources)],
         job.objective_settings.wanted_columns(job.data),
     )
-    data, _ = given.open()
+    data, _ = given.open(keeps_cells=True)
     for row in data.rows():
-        taken = [name for name in objective.prediction_columns if name in row.columns]
+        taken = [name for name in objective.prediction_columns if name in row.as_in_file]
         if taken:
             raise JobError(f"{row.place}: there is a column {taken[0]} already, which would be lost; rename it.")
 
@@ -103,6 +118,7 @@ def prepare_prediction(
     storage = run.folder.path.parent
     chunks = chunk_encoder(job, source.config(), model.vocabulary, run.started)
     chunks = replace(chunks, encode_row=objective.encode_input, accounting=None)
+    chunks = replace(chunks, long_texts="end" if objective.settings.generates else "overlong")
     preparer = Preparer(chunks, storage, parallel_map, progress_reporter(report), given.open)
     prepared = preparer.prepare(_KEY, sources)
     rows = sum(prepared.examples.rows_by_source())
@@ -128,10 +144,10 @@ def prepare_prediction(
     return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint)
 
 
-def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
+def write_predictions(prepared: PreparedPrediction, output: Location, report: Report = lambda _: None) -> int:
     """Writes each input row with its prediction. Returns the number of rows."""
     parts = prepared.parts
-    data, _ = prepared.input.open()
+    data, _ = prepared.input.open(keeps_cells=True)
     if data.fingerprint != prepared.content:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
     with storage_errors(parts.folder):
@@ -145,21 +161,24 @@ def write_predictions(prepared: PreparedPrediction, output: Location) -> int:
         waiting, columns = next(predictions)
         for count, row in enumerate(data.rows(), 1):
             if count - 1 == waiting:
-                yield row.columns | empty | columns
+                yield row.as_in_file | empty | columns
                 waiting, columns = next(predictions, (-1, {}))
             else:  # the row was skipped or dropped
-                yield row.columns | empty
+                yield row.as_in_file | empty
 
     write = WRITERS[PurePath(output.name.lower()).suffix]
+    notes: list[str] = []
     try:
-        write_output(output, lambda stream: write(rows, stream))
-    except NotOursError as error:
+        write_output(output, lambda stream: notes.extend(write(rows, stream)))
+    except (NotOursError, TooLargeForExcel) as error:
         raise JobError(f"{error} The predictions are kept, so the same command then only writes them.") from None
     except OSError as error:
         raise RunError(
             f"--output: can't write {output} ({cause_of(error)}). The predictions are kept, so the same command with "
             "another --output only writes them."
         ) from None
+    for note in notes:
+        report(Notice(note))
     return count
 
 

@@ -4,8 +4,10 @@ import csv
 import json
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from unittest.mock import patch
 
+import openpyxl
 import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
@@ -24,7 +26,7 @@ from raytrain_app.tools.inference.prediction import (
 from raytrain_app.tools.inference.task import PredictionTask
 from tests.support import reference
 from tests.support.commands import raytrain
-from tests.support.jobs import read_lines, write_rows
+from tests.support.jobs import job_dict, read_lines, train_on, write_rows
 from tests.support.ranks import on_ranks
 from tests.tools.inference.conftest import PAIRS
 
@@ -34,7 +36,8 @@ ROWS = [{"id": number, "q": question} for number, question in enumerate(QUESTION
 
 def prepared_for(run, source, *overrides):
     finished = FinishedRun.open(str(run))
-    return prepare_prediction(finished, finished.job_for_questions(overrides), str(source), print, map)
+    source = str(source) if isinstance(source, Path) else source
+    return prepare_prediction(finished, finished.job_for_questions(overrides), source, print, map)
 
 
 def predicted(run, source, output, *overrides, workers=1):
@@ -206,3 +209,26 @@ def test_a_reviewed_file_is_kept_and_a_column_is_never_lost(fitted, tmp_path):
 
     with pytest.raises(JobError, match="line 101: there is a column prediction"):
         prepared_for(fitted, write_rows(tmp_path / "long.jsonl", [*ROWS[:1] * 100, reviewed[0]]))
+
+
+def test_a_text_past_the_limit_is_continued_from_its_end(tiny, tmp_path):
+    texts = ["the user asks what colour the sky is at night, " * 12 + "blue or red", "blue sky"]
+    job = job_dict(tmp_path, tiny("llama"), [{"text": text} for text in texts])
+    run = train_on(1, job, "train.steps=1", "train.learning_rate=0", "eval.max_new_tokens=4").folder
+    found = predicted(run, job["data"]["train"], tmp_path / "out.jsonl", "data.max_length=16")
+    model, tokenizer = reference.load(run / "model"), AutoTokenizer.from_pretrained(run / "model")
+    for row, text in zip(found, texts, strict=True):
+        prompt = tokenizer(text, return_tensors="pt").input_ids[:, -12:]
+        reply = model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
+        assert (row["text"], row["prediction"]) == (text, tokenizer.decode(reply, skip_special_tokens=True).strip())
+    prepared = prepared_for(run, job["data"]["train"], "data.max_length=16")
+    (example,) = prepared.spec.eval.take_rows([0])
+    assert example.last_turn()[0].tolist() == tokenizer(texts[0]).input_ids[-12:]
+
+
+def test_a_workbook_has_the_inputs_cells_and_a_skipped_row(fitted, tmp_path):
+    (tmp_path / "rows.csv").write_text(',q\n+44 20,"the sea\nat night?"\n@bob,sky?,extra\n007,sky?\n')
+    output = predicted(fitted, tmp_path / "rows.csv", tmp_path / "out.xlsx", "data.bad_rows=skip")
+    columns = {column[0]: column[1:] for column in zip(*openpyxl.load_workbook(output).active.values, strict=True)}
+    assert columns[None] == ("+44 20", "@bob", "007") and columns["prediction"] == ("=red", None, "blue")
+    assert columns["unreadable_row"] == (None, "@bob,sky?,extra", None)
