@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from raytrain_app.data.readers.cells import distinct_names
 from raytrain_app.data.readers.expansion import LONG_ROW_BYTES, ExpansionLimit
 from raytrain_app.data.readers.file import DataFile, check_size
 from raytrain_app.data.readers.tables.cell_formats import format_cell
@@ -167,6 +168,7 @@ def _rows(file: DataFile, title: str, sheet_rows: Iterator[SheetRow], layout: Sh
         head = head[index + 1 :]
     unused = columns_to_drop(file, names, f"{place}, row {max(header_number, 1)}")
     _note_what_is_hidden(file, layout, names, header_number)
+    distinct = distinct_names(names)
     usable = file.request.usable_columns()
     usable_names = [name for name in names if folded(name) in usable]
     expansion = ExpansionLimit(file)  # many rows may share one long merged cell
@@ -181,10 +183,11 @@ def _rows(file: DataFile, title: str, sheet_rows: Iterator[SheetRow], layout: Sh
         bad = [cell for cell in map(columns.get, usable_names) if isinstance(cell, BadCell)]
         if not is_as_shown:
             columns = {name: str(text) for name, text in columns.items()}
+        cells = dict(zip(distinct, map(str, texts), strict=False)) if file.request.keeps_cells else None
         if bad:
-            yield Row(here, {}, size, bad[0].problem)
+            yield Row(here, {}, size, bad[0].problem, cells)
         elif any(map(str.strip, columns.values())):
-            yield Row(here, {name: text for name, text in columns.items() if name not in unused}, size)
+            yield Row(here, {name: text for name, text in columns.items() if name not in unused}, size, cells=cells)
 
 
 def _note_what_is_hidden(file: DataFile, layout: SheetLayout, names: list[str], header_number: int) -> None:
