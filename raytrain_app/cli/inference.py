@@ -19,7 +19,6 @@ from raytrain_app.storage.text import decode
 from raytrain_app.tools.inference.overrides import REPLY_LIMITS, is_an_override, overridden_keys
 
 Base = Annotated[bool, typer.Option("--base", help="Use the model that the run started from.")]
-_CHAT_MAX_NEW_TOKENS = 1024
 
 
 def predict(
@@ -28,7 +27,7 @@ def predict(
         str, typer.Argument(metavar="INPUT", help="A data file, or a source such as '{path: owner/set, split: test}'.")
     ],
     output: Annotated[str, typer.Option(metavar="FILE", help="The .jsonl, .csv, .xlsx or .parquet file or URI.")],
-    overrides: Annotated[list[str] | None, overrides_argument("eval.max_new_tokens=512")] = None,
+    overrides: Annotated[list[str] | None, overrides_argument("sampling.max_new_tokens=512")] = None,
 ) -> None:
     """Add a run's prediction to each row of a file.
 
@@ -57,7 +56,7 @@ def generate(
     base: Base = False,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="The most tokens in a reply. Default: the job's eval.max_new_tokens."),
+        typer.Option(metavar="N", min=1, help="The most tokens in a reply. Default: it follows the run's data."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -96,7 +95,9 @@ def chat(
     base: Base = False,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help=f"The most tokens in a reply. Default: {_CHAT_MAX_NEW_TOKENS}."),
+        typer.Option(
+            metavar="N", min=1, help="The most tokens in a reply. Default: 1024, or more if the data needs it."
+        ),
     ] = None,
     tools: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A JSON list of the functions that the model may call.")
@@ -119,7 +120,7 @@ def chat(
     from raytrain_app.tools.inference.local_model import LocalModel
 
     model = LocalModel(FinishedRun.open(run), base, overrides or (), "chat")
-    limit = model.max_new_tokens if has_limit else max_new_tokens or _CHAT_MAX_NEW_TOKENS
+    limit = model.max_new_tokens if has_limit else max_new_tokens or model.max_new_tokens_in_chat
     chat(model, limit, functions)
 
 

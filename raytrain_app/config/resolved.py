@@ -44,7 +44,8 @@ class ResolvedJob(Job):
     """The settings of one run, as its job.yaml records them.
 
     Read the keys of `Execution` from there, and `model.lora.train_tokens` from the `ModelSource`. Otherwise `auto`
-    remains only where it is itself the choice: `export.dtype`, and a key for a tower or a length that the model lacks.
+    remains only where it is itself the choice: `export.dtype`, a key for a tower or a length that the model lacks,
+    and the keys of generation, which follow the data and the other keys of each later command.
     """
 
     model: ResolvedModel

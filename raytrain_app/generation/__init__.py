@@ -19,8 +19,8 @@ class Decoding:
     top_k: int | None = None
 
     @classmethod
-    def of(cls, sampling: SamplingSection) -> "Decoding":
-        return cls(sampling.temperature, sampling.top_p, sampling.top_k)
+    def of(cls, sampling: SamplingSection, must_vary: bool = False) -> "Decoding":
+        return cls(sampling.resolved_temperature(must_vary), sampling.top_p, sampling.top_k)
 
 
 GREEDY = Decoding()

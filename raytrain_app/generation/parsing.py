@@ -3,10 +3,13 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from raytrain_app.data.chat.reply_format import ReplyFormat
+from raytrain_app.data.chat.messages import REASONING
+from raytrain_app.data.chat.reply_format import ReplyFormat, Thinking
+from raytrain_app.generation import Completion
+from raytrain_app.rewards import Message, SampledReply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,6 +23,16 @@ class Parsed:
     content: str  # the answer without its calls, if `transformers` can take them out
     reasoning: str
     calls: list[Call]
+    finish: str = "stop"  # or "length"; only `ReplyParser.read` knows
+
+    def as_turn(self) -> Message:
+        """Returns the reply as a server would hand it to its client."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message[REASONING] = self.reasoning
+        if self.content != self.answer:  # otherwise any calls are still in the text
+            message["tool_calls"] = [{"type": "function", "function": call} for call in self.calls]
+        return message
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,37 @@ class ReplyParser:
                 if calls and all(isinstance(call["arguments"], dict) for call in calls):
                     return Parsed(answer, (parsed.get("content") or "").strip(), reasoning, calls)
         return Parsed(answer, answer, reasoning, calls_in(answer))
+
+    def read(self, prompt: Sequence[int], reply: Completion) -> Parsed:
+        return replace(self.parse(prompt, reply.tokens), finish=reply.finish)
+
+    def sampled_reply(self, prompt: Sequence[int], reply: Completion) -> SampledReply:
+        """Returns the reply as rewards take it."""
+        parsed = self.read(prompt, reply)
+        text = self._text(reply.tokens)
+        has_parser = getattr(self.tokenizer, "response_template", None)
+        return SampledReply(
+            ids=reply.sampled,
+            finish=reply.finish,
+            text=text,
+            message=parsed.as_turn() if has_parser else {"role": "assistant", "content": text},
+            answer=parsed.answer,
+            as_completion=self._as_completion(prompt, reply.tokens, parsed),
+            as_turn=parsed.as_turn(),
+            reasoning=parsed.reasoning,
+            calls=parsed.calls,
+        )
+
+    def _as_completion(self, prompt: Sequence[int], tokens: list[int], parsed: Parsed) -> str:
+        if parsed.reasoning:
+            return Thinking.opener + parsed.reasoning + Thinking.closer + parsed.answer
+        # Decoded alone, a first token may lose its space.
+        end_of_prompt = list(prompt[-8:])
+        continuation = self._text(end_of_prompt + tokens).removeprefix(self._text(end_of_prompt))
+        return continuation if continuation.strip() == parsed.answer else parsed.answer
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 def calls_in(text: str) -> list[Call]:

@@ -24,6 +24,7 @@ from raytrain_app.objectives.step import Step, Totals
 SettingsT = TypeVar("SettingsT", bound=ObjectiveSettings)
 Columns = dict[str, Any]  # what `predict` adds to a row
 PREDICTION = "prediction"
+FINISH = "prediction_finish"
 
 
 class TrainedModel(Protocol):
@@ -33,13 +34,18 @@ class TrainedModel(Protocol):
         """Returns the value, or the row of values, that `values_of` gives each example."""
 
     def reply_to(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
-        """Generates a reply to each numbered example's last prompt, and returns the columns of the reply."""
+        """Generates `sampling.n` replies to each numbered example's last prompt, and returns what holds them."""
 
 
 class Objective(ABC, Generic[SettingsT]):
     """A step's loss is the sum of its micro-batches' losses over all ranks, divided by `denominator`."""
 
-    prediction_columns: ClassVar[tuple[str, ...]] = (PREDICTION, "prediction_reasoning", "prediction_tool_calls")
+    prediction_columns: ClassVar[tuple[str, ...]] = (
+        PREDICTION,
+        "prediction_reasoning",
+        "prediction_tool_calls",
+        FINISH,
+    )
 
     def __init__(self, job: Job) -> None:
         self.job = job

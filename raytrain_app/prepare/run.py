@@ -12,6 +12,7 @@ from raytrain_app.config.schema.job import Job, profiled_steps
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.errors import JobError, counted
+from raytrain_app.generation.limits import longest_reply
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.transforms.quantization.requantizing import refuse_changed_4bit_base
 from raytrain_app.model.transforms.tuning import tuning_method_for
@@ -29,15 +30,16 @@ from raytrain_app.prepare.pipeline import (
     open_without_weights,
     rows_of,
 )
+from raytrain_app.prepare.rewards import eval_rewards
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.trackers import require_trackers
+from raytrain_app.rewards.text_metrics import require_libraries
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.run.migrations.rules import inherits_from_the_earlier_stage
 from raytrain_app.run.migrations.tokens import preparing_for
 from raytrain_app.run.record import FORMAT, ID_BYTES, TOKENISATION
 from raytrain_app.training.evaluation.own_metrics import Metric, OwnMetrics, imported, pickled
-from raytrain_app.training.evaluation.scores import require_libraries
 from raytrain_app.training.spec import RunSpec, library_versions
 
 
@@ -76,8 +78,12 @@ def prepare_run(
 
     record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
     record = replace(record, threads=None if job.parallel.threads == "auto" else job.parallel.threads)
+    if job.objective_settings.generates:
+        longest = max(longest_reply(inputs.examples.values()), record.longest_reply or 0)
+        record = replace(record, longest_reply=longest)
     earlier = stored[0] if stored and training else None
-    return make_spec(model, inputs, folder, record, report, earlier, _own_metrics(metrics, inputs))
+    spec = make_spec(model, inputs, folder, record, report, earlier, _own_metrics(metrics, inputs))
+    return replace(spec, rewards=eval_rewards(model, inputs, started))
 
 
 def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[OpenedModel, Inputs]:
@@ -91,6 +97,7 @@ def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[
     inputs = prepare_inputs(model.job, model.source.config(), model.vocabulary, date.today(), report, parallel_map)
     _check_against_data(model, inputs, is_new=True)
     make_spec(model, inputs, folder, _new_record(None), report, own_metrics=_own_metrics(metrics, inputs))
+    eval_rewards(model, inputs, date.today())
     return model, inputs
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
+from raytrain_app.data.chat.messages import GENERATED
 from raytrain_app.data.chat.reading import read_chat
 from raytrain_app.data.formats.forms import ALPACA, PROMPT_COMPLETION, TEXT, TOKENISED, Content, PromptCompletion
 from raytrain_app.data.rows import Cells
@@ -43,7 +44,7 @@ class RewardModelFunction:
 
     def _tokens(self, task: Task, reply: SampledReply) -> tuple[int, ...]:
         encoder = self.reader.encoder
-        encoded = encoder.encode_content(*self._content(task, reply))
+        encoded = encoder.encode_with_images(*self._content(task, reply), {})
         example = encoder.truncate(encoded.examples[0], encoded, Lengths(self.max_length, self.max_length))
         assert example
         return tuple(example.input_ids.tolist())
@@ -55,7 +56,8 @@ class RewardModelFunction:
         forms = own or self.reader.encoder.forms
         if not isinstance(task.prompt, str):
             chat = read_chat("the prompt", task.prompt, task.tools, task.template_arguments, may_be_blank=True)
-            return "messages", forms.with_system(cells, chat.until(len(chat.messages), reply.as_turn))
+            chat = chat.until(len(chat.messages), reply.as_turn | {GENERATED: True})
+            return "messages", forms.with_system(cells, chat)
         prompt = own.prompt.fill(task.columns, may_be_blank=True) if own else task.prompt
         system = forms.system_of(cells) or (None if own else task.system)
         is_verbatim = not own and task.form in (TEXT, TOKENISED)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_app.config.schema.data import FORM_KEYS
-from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, MASKED, Chat
+from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, IN_PROMPT, MASKED, NOTES, WEIGHT_KEYS, Chat
 from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion, forms_by_source
 from raytrain_app.data.formats.meanings import REPLY
 from raytrain_app.data.formats.preferences import is_a_pair, read_pair
@@ -15,6 +15,7 @@ from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.rewards import Call, Message, Task
 
 _ANSWER_COLUMNS = ("answer", "answers", "solution", "ground_truth", *REPLY.names)
+_NOT_WRITTEN = NOTES | {IMAGES, MASKED, IN_PROMPT, *WEIGHT_KEYS}
 
 
 class TaskReader:
@@ -88,7 +89,7 @@ def _in_answer_column(cells: Cells) -> list[str]:
 
 def _as_written(message: Message) -> Message:
     """Returns a message as a data set holds it, with its images among the parts of its content."""
-    written = {key: value for key, value in message.items() if key not in (IMAGES, MASKED, "weight")}
+    written = {key: value for key, value in message.items() if key not in _NOT_WRITTEN}
     if IMAGES not in message:
         return written
     first, *later = message["content"].split(IMAGE_MARK)

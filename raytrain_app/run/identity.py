@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.job import Job, meanings_of_best
 from raytrain_app.config.schema.train import optimizer_settings
 from raytrain_app.run.migrations.job_file import compared_vision
 
@@ -49,7 +49,18 @@ def _settings(job: Job) -> dict[str, Any]:
         if job.eval.best != "loss":
             deciding.add("max_new_tokens")
         settings["eval"] = job.eval.model_dump(include=deciding)
+        settings["sampling"] = job.sampling.model_dump(include=_deciding_sampling_keys(job))
     return dict(flat(settings))
+
+
+def _deciding_sampling_keys(job: Job) -> set[str]:
+    """Returns the keys of `sampling` on which the metric `eval.best` depends."""
+    keys = set()
+    if job.eval.best != "loss" and job.eval.max_new_tokens == "auto":
+        keys.add("max_new_tokens")
+    if not set(meanings_of_best(job)).isdisjoint(job.eval.pass_at):
+        keys |= {"n", "temperature", "top_p", "top_k"}
+    return keys
 
 
 def flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -73,7 +73,7 @@ def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) 
     save = partial(checkpointer.save_unevaluated, history)
     is_last = history.trained_steps == history.steps
     try:
-        return evaluate(worker, before_own_metrics=save if is_last else None)
+        return evaluate(worker, before_own_metrics=save if is_last else None, step=history.trained_steps)
     except MetricError as error:  # which every rank raises
         save()
         raise MetricError(

@@ -17,6 +17,7 @@ from raytrain_app.objectives.base import Objective
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
+from raytrain_app.training.evaluation.rewards import EvalRewards
 from raytrain_app.training.optim import Optimizer
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
@@ -39,6 +40,7 @@ class RunSpec:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     own_metrics: OwnMetrics | None = None
     frozen: FrozenModel | None = None  # a teacher, or a reference that is not the model that this job loads
+    rewards: EvalRewards | None = None  # if a metric of the evaluation needs them
 
     def executed_as(self, execution: Execution) -> "RunSpec":
         return replace(self, job=self.job.derived(**execution.by_section()))

@@ -148,4 +148,4 @@ def test_replies_replace_only_earlier_replies(job_for, tmp_path):
         write_replies_file(replies, Evaluation({}, [Generation("sky?", text, ["blue"])]))
     with pytest.raises(RunError, match="there are no replies"):
         write_replies_file(replies, Evaluation({}, []))
-    assert read_lines(replies) == [{"prompt": "sky?", "text": "second", "references": ["blue"]}]
+    assert read_lines(replies) == [{"prompt": "sky?", "text": "second", "references": ["blue"], "finish": "stop"}]

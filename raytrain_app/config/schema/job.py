@@ -13,6 +13,7 @@ from raytrain_app.config.schema.model import ModelSection
 from raytrain_app.config.schema.objective import ObjectiveName, ObjectiveSettings, default_settings
 from raytrain_app.config.schema.outputs import CheckpointSection, ExportSection, ReportSection
 from raytrain_app.config.schema.parallel import ParallelSection
+from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
 from raytrain_app.errors import either
@@ -55,10 +56,11 @@ class Job(Section):
     @model_validator(mode="after")
     def _best_is_measured(self) -> "Job":
         metrics = meanings_of_best(self)
-        own = self.objective_settings.eval_metrics
+        own = [*self.objective_settings.eval_metrics, *self.eval.reward_metrics]
         if self.eval.best == "auto" or not set(own).isdisjoint(metrics):
             return self
         needed = next(filter(None, map(BUILT_IN_SCORES.get, metrics)), None)
+        needed = needed or next((name for name in metrics if name.startswith("pass@")), None)
         if needed in ("loss", *self.eval.metrics):
             return self
         has_functions = any(":" in metric for metric in self.eval.metrics)
@@ -66,6 +68,27 @@ class Job(Section):
             return self
         fix = f"add {needed} to eval.metrics" if needed else f"use {either([*BUILT_IN_SCORES, *own])}"
         raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
+
+    @model_validator(mode="after")
+    def _can_score_samples(self) -> "Job":
+        sampling = self.sampling
+        objective = self.objective_settings
+        for key in ("n", "rewards"):
+            if not objective.generates and getattr(sampling, key) != getattr(SamplingSection(), key):
+                raise ValueError(f"sampling.{key}: {objective.model_name} generates nothing; remove it.")
+        if "reward" in self.eval.metrics and not sampling.rewards:
+            raise ValueError("sampling.rewards: the metric reward needs some; give one, such as [exact_match].")
+        if not self.eval.pass_at:
+            return self
+        if sampling.temperature == 0 or sampling.top_k == 1:
+            key = "top_k" if sampling.top_k == 1 else "temperature"
+            raise ValueError(f"sampling.{key}: pass@k needs replies that differ; set a higher number.")
+        if sampling.rewards and reward_entries(sampling.rewards)[0].model:
+            raise ValueError(
+                "sampling.rewards: under pass@k the first reward says whether a reply is right, which a reward model "
+                "can't; put one such as exact_match first."
+            )
+        return self
 
     @model_validator(mode="after")
     def _suits_the_objective(self) -> "Job":
@@ -116,7 +139,7 @@ def meanings_of_best(job: Job) -> list[str]:
 def built_in_metrics(job: Job) -> list[str]:
     """Returns the names of raytrain's own metrics that the job's evaluations report."""
     scores = [name for name, needed in BUILT_IN_SCORES.items() if needed in ("loss", *job.eval.metrics)]
-    return [*scores, *job.objective_settings.eval_metrics]
+    return [*scores, *job.eval.reward_metrics, *job.objective_settings.eval_metrics]
 
 
 def model_locations(job: Job) -> dict[str, str]:

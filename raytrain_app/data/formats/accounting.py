@@ -136,6 +136,8 @@ class _ReadRow:
         read = self._prompt_texts if is_for_the_prompt else self._texts_read
         if words and all(any(each in text for text in read) for each in words):
             return True
+        if meaning is meanings.PROMPT and self.forms.data.prompt and value == self._filled_prompt:
+            return True  # as in the rows that `predict` keeps
         # Many data sets have a `text` that is the row's other columns, formatted.
         return meaning is meanings.TEXT and all(any(text in each for each in words) for text in self._texts_read)
 
@@ -163,6 +165,12 @@ class _ReadRow:
     @cached_property
     def _values_read(self) -> dict[FieldPath, Any]:
         return {path: _parsed(self.columns.at(path)) for path in self.columns.read}
+
+    @cached_property
+    def _filled_prompt(self) -> str | None:
+        with suppress(BadRow):
+            return self.forms.prompt.fill(Columns.unread(self.columns), may_be_blank=True)
+        return None
 
     @cached_property
     def _texts_read(self) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.data import SourceSection, listed
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.readers import check_first_rows, open_sources
 from raytrain_app.data.readers.finding import paths
@@ -63,9 +64,10 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
 
 
 def _metric_modules(job: Job) -> dict[str, Path]:
-    """Returns the Python files in the working folder that define the job's own metrics."""
+    """Returns the Python files in the working folder that define the job's own metrics and rewards."""
     files = {}
-    for metric in job.eval.metrics:
+    rewards = [entry.function or "" for entry in reward_entries(job.sampling.rewards)]
+    for metric in [*job.eval.metrics, *rewards]:
         if ":" not in metric:
             continue
         module = metric.partition(":")[0]

@@ -103,7 +103,11 @@ class MLflow(Tracker):
         now = int(time.time() * 1000)
         for start in range(0, len(steps), self._STEPS_AT_ONCE):
             batch = steps[start : start + self._STEPS_AT_ONCE]
-            metrics = [Metric(name, value, now, step) for step, values in batch for name, value in values.items()]
+            metrics = [
+                Metric(name.replace("@", "_at_"), value, now, step)  # MLflow refuses a name such as pass@4
+                for step, values in batch
+                for name, value in values.items()
+            ]
             self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
     def close(self, is_finished: bool) -> None:

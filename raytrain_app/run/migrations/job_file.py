@@ -7,11 +7,13 @@ from raytrain_app.config.schema.objective import SINGLE_LABEL
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
 from raytrain_app.run.migrations.rules import (
     accounts_for_columns,
+    limits_replies_by_the_data,
     reads_every_kind_of_label,
     reads_images_under_every_objective,
 )
 
 _SIMPO_BETA = 0.1
+_MAX_NEW_TOKENS = 128
 
 
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +64,8 @@ def with_first_defaults(job: Job, first_format: int, tokenisation: int) -> Job:
     """Returns the job that continues a run, given the job file that began it and the rules that it began under."""
     if not accounts_for_columns(tokenisation) and job.data.special_tokens == "error":
         job = job.derived(data={"special_tokens": "keep"})
+    if not limits_replies_by_the_data(tokenisation) and job.eval.max_new_tokens == "auto":
+        job = job.derived(eval={"max_new_tokens": _MAX_NEW_TOKENS})
     if first_format > 1:
         return job
     if job.export.checkpoint == "auto":

@@ -73,6 +73,11 @@ def accounts_for_columns(tokenisation: int) -> bool:
     return tokenisation >= 4
 
 
+def limits_replies_by_the_data(tokenisation: int) -> bool:
+    """Tells whether `eval.max_new_tokens` follows the data by default. It used to be 128."""
+    return tokenisation >= 4
+
+
 def reads_context_beside_any_prompt(tokenisation: int) -> bool:
     """Tells whether a row's system prompt, tools and history are read whichever columns hold its prompt."""
     return tokenisation >= 4

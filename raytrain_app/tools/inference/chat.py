@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from raytrain_app.data.chat.messages import GENERATED, IMAGE_MARK, IMAGES, REASONING, Chat, ChatImage, Message
+from raytrain_app.data.chat.messages import GENERATED, IMAGE_MARK, IMAGES, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.formats.forms import Content, PromptCompletion
 from raytrain_app.data.images.chats import ImageChatRows
@@ -123,7 +123,7 @@ def _after_reply(
         message = {"role": "tool", "content": line.removeprefix("/tool ")}
     conversation = Chat([*history, message], tools).with_system(content.system)
     reply = _streamed_reply(model, form, conversation, max_new_tokens)
-    return [*history, message, _as_message(reply)]
+    return [*history, message, reply.as_turn() | {GENERATED: True}]
 
 
 def _streamed_reply(model: LocalModel, form: str, content: Content, max_new_tokens: int) -> Parsed:
@@ -133,16 +133,6 @@ def _streamed_reply(model: LocalModel, form: str, content: Content, max_new_toke
     if reply.cut:
         print(reply.cut, file=sys.stderr)
     return reply.parsed
-
-
-def _as_message(reply: Parsed) -> Message:
-    """Returns a reply as a server would hand it to its client."""
-    message: Message = {"role": "assistant", "content": reply.content, GENERATED: True}
-    if reply.reasoning:
-        message[REASONING] = reply.reasoning
-    if reply.content != reply.answer:  # otherwise any calls are still in the text
-        message["tool_calls"] = [{"type": "function", "function": call} for call in reply.calls]
-    return message
 
 
 def _lines() -> Iterator[str]:

@@ -26,6 +26,7 @@ from raytrain_app.generation import (
     ReplyRequest,
     fallback_note,
 )
+from raytrain_app.generation.limits import chat_limit, sampling_limit
 from raytrain_app.generation.local import LocalGenerator
 from raytrain_app.generation.padded import room_to_reply
 from raytrain_app.generation.parsing import Parsed, ReplyParser
@@ -95,7 +96,11 @@ class LocalModel:
     @property
     def max_new_tokens(self) -> int:
         """The job's limit on a reply."""
-        return self.job.eval.max_new_tokens
+        return sampling_limit(self.job, self._run.record.longest_reply)
+
+    @property
+    def max_new_tokens_in_chat(self) -> int:
+        return chat_limit(self.job, self._run.record.longest_reply)
 
     @cached_property
     def _generator(self) -> LocalGenerator:
@@ -155,7 +160,7 @@ class LocalModel:
         parser = ReplyParser(self.tokenizer, self.encoder.reply_format)
         completions = self._generator.generate(requests, Decoding.of(self.job.sampling), on_tokens)
         return [
-            LocalReply(parser.parse(request.prompt, completion.tokens), completion, _why_cut(request, completion))
+            LocalReply(parser.read(request.prompt, completion), completion, _why_cut(request, completion))
             for request, completion in zip(requests, completions, strict=True)
         ]
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +16,8 @@ from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.readers.finding.paths import files_named_by
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, RunError, counted, either
+from raytrain_app.generation import Decoding
+from raytrain_app.generation.limits import sampling_limit
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
@@ -25,6 +27,7 @@ from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
+from raytrain_app.rewards.tasks import TaskReader
 from raytrain_app.run import ownership
 from raytrain_app.run.folder import Record
 from raytrain_app.run.leases import holder_of
@@ -32,6 +35,7 @@ from raytrain_app.storage.location import Location, cause_of, storage_errors
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.tools.inference.output import WRITERS
 from raytrain_app.tools.inference.output.workbook import TooLargeForExcel
+from raytrain_app.tools.inference.results import Results, Scoring, results_of, sampling_columns
 from raytrain_app.tools.inference.task import Parts
 from raytrain_app.training.spec import RunSpec, library_versions
 
@@ -58,6 +62,7 @@ class PreparedPrediction:
     parts: Parts
     input: PredictionInput
     content: str  # the fingerprint of the input's files
+    scoring: Scoring | None = None
 
     @property
     def working_files(self) -> list[Location]:
@@ -100,8 +105,9 @@ def prepare_prediction(
         job.objective_settings.wanted_columns(job.data),
     )
     data, _ = given.open(keeps_cells=True)
+    added = [*objective.prediction_columns, *sampling_columns(job.sampling)]
     for row in data.rows():
-        taken = [name for name in objective.prediction_columns if name in row.as_in_file]
+        taken = [name for name in added if name in row.as_in_file]
         if taken:
             raise JobError(f"{row.place}: there is a column {taken[0]} already, which would be lost; rename it.")
 
@@ -132,39 +138,36 @@ def prepare_prediction(
     stop_ids = tuple(source.stop_ids(learned))
     reply_format = chunks.encoder.reply_format
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
-    record = Record(run.started.isoformat(), {}, library_versions())
+    record = Record(run.started.isoformat(), {}, library_versions(), longest_reply=run.record.longest_reply)
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
-    parts = Parts(
-        storage / FOLDER / _identity(spec, prepared), rows, 64 if job.eval.batch_size == "auto" else job.eval.batch_size
-    )
+    scoring = Scoring.open(spec, data, (TaskReader(chunks.encoder.reading(each)) for each in given.forms))
+    parts = Parts.of(job, storage / FOLDER / _identity(spec, prepared), rows)
     with storage_errors(storage):
         done = parts.prompts - sum(map(len, parts.missing()))
         if done:
             report(Notice(f"Continuing after the {counted(done, 'row')} that an earlier command predicted"))
-    return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint)
+    return PreparedPrediction(spec, parts, replace(given, sources=prepared.sources), data.fingerprint, scoring)
 
 
 def write_predictions(prepared: PreparedPrediction, output: Location, report: Report = lambda _: None) -> int:
-    """Writes each input row with its prediction. Returns the number of rows."""
-    parts = prepared.parts
+    """Writes each input row with each of its predictions, or the rows that are kept. Returns the number written."""
     data, _ = prepared.input.open(keeps_cells=True)
     if data.fingerprint != prepared.content:
         raise JobError(f"{_KEY}: it changed while its rows were predicted; run the command again.")
-    with storage_errors(parts.folder):
-        found = {name for _, columns in parts.read() for name in columns}
-    empty = {name: None for name in prepared.spec.objective.prediction_columns if name in found}
+    with results_of(prepared.spec, prepared.parts, prepared.scoring, data, report) as results:
+        return _write_results(results, data, output, report)
+
+
+def _write_results(results: Results, data: Data, output: Location, report: Report) -> int:
     count = 0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal count
-        predictions = parts.read()
-        waiting, columns = next(predictions)
-        for count, row in enumerate(data.rows(), 1):
-            if count - 1 == waiting:
-                yield row.as_in_file | empty | columns
-                waiting, columns = next(predictions, (-1, {}))
-            else:  # the row was skipped or dropped
-                yield row.as_in_file | empty
+        count = 0
+        for row, added in zip(data.rows(), results.by_row(), strict=False):
+            for columns in added:
+                count += 1
+                yield columns if results.stands_alone else row.as_in_file | columns
 
     write = WRITERS[PurePath(output.name.lower()).suffix]
     notes: list[str] = []
@@ -197,7 +200,9 @@ def _identity(spec: RunSpec, prepared: Prepared) -> str:
     job = spec.job
     source = spec.source
     model = [source.files.fingerprint, source.adapter and source.adapter.fingerprint, source.settings, spec.stop_ids]
-    settings = [job.sampling.model_dump(), job.seed, job.eval.max_new_tokens, job.eval.batch_size, job.train.precision]
+    limit = sampling_limit(job, spec.record.longest_reply)
+    sampling = [job.sampling.n, astuple(Decoding.of(job.sampling)), limit]  # not the rewards, which come afterwards
+    settings = [sampling, job.seed, job.eval.batch_size, job.train.precision]
     settings.append(job.objective_settings.model_dump())
     everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]

@@ -1,9 +1,11 @@
 """Batch prediction on the training workers. Finished parts are kept in the run's storage, so a kill loses little."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,13 @@ import torch
 from numpy.typing import NDArray
 
 from raytrain_app.backends.tasks import start_worker
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.examples import Example
 from raytrain_app.generation import Decoding, ReplyRequest
+from raytrain_app.generation.limits import sampling_limit
+from raytrain_app.generation.paged.scheduler import MOST_RUNNING
 from raytrain_app.generation.parsing import Parsed, ReplyParser
-from raytrain_app.objectives.base import PREDICTION, Columns
+from raytrain_app.objectives.base import FINISH, PREDICTION, Columns
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
@@ -26,7 +31,10 @@ from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
 
-_BATCHES_IN_A_PART = 4  # a part's prompts are sorted by length, so that its batches pad little
+REPLIES = "prediction_replies"  # in a part, the key of a row's list of generated replies
+TOKENS = "prediction_tokens"  # and of a reply's own tokens, which rewards need
+_BATCHES_AT_ONCE = 4  # for each worker, so that its batch is full for most of the time
+_BATCH_OF_A_PART = 64  # unless the job sets a batch size; it must not depend on the hardware
 _BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
 
 
@@ -36,11 +44,12 @@ class Parts:
 
     folder: Location
     prompts: int
-    batch_size: int
+    size: int  # in prompts
 
-    @property
-    def size(self) -> int:
-        return _BATCHES_IN_A_PART * self.batch_size
+    @classmethod
+    def of(cls, job: Job, folder: Location, prompts: int) -> "Parts":
+        batch_size = _BATCH_OF_A_PART if job.eval.batch_size == "auto" else job.eval.batch_size
+        return cls(folder, prompts, math.ceil(_BATCHES_AT_ONCE * batch_size / job.sampling.n))
 
     def missing(self) -> list[range]:
         """Returns the numbers of the prompts in each part that is still to be made."""
@@ -78,8 +87,9 @@ class PredictionTask:
         with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
             missing = on_rank_zero(parts.missing)
             done = parts.prompts - sum(map(len, missing))
-            for start in range(0, len(missing), worker.mesh.workers):
-                group = missing[start : start + worker.mesh.workers]
+            at_once = worker.mesh.workers * _parts_for_a_worker(spec.job, host.device)
+            for start in range(0, len(missing), at_once):
+                group = missing[start : start + at_once]
                 numbers = [number for part in group for number in part]
                 with worker.watched():
                     by_number = {number: examples.take_rows([number]) for number in numbers}
@@ -89,6 +99,13 @@ class PredictionTask:
                         parts.write(part, [(int(rows[number]), finite(columns[number])) for number in part])
                 done += len(numbers)
                 worker.report(Predicted(done, parts.prompts))
+
+
+def _parts_for_a_worker(job: Job, device: torch.device) -> int:
+    """Returns how many parts a worker takes at once. A GPU's batch is larger than the one that a part is made for."""
+    if job.eval.batch_size != "auto":
+        return 1
+    return math.ceil(MOST_RUNNING.get(device.type, _BATCH_OF_A_PART) / _BATCH_OF_A_PART)
 
 
 @dataclass(frozen=True)
@@ -103,14 +120,15 @@ class _ModelOnWorkers:
     def reply_to(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
         job = self.worker.job
         prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, example in examples.items()}
-        requests = [
-            ReplyRequest(prompt, job.eval.max_new_tokens, (job.seed, number)) for number, prompt in prompts.items()
-        ]
+        limit = sampling_limit(job, self.worker.spec.record.longest_reply)
+        streams = list(product(prompts, range(job.sampling.n)))
+        requests = [ReplyRequest(prompts[number], limit, (job.seed, number, sample)) for number, sample in streams]
         replies = self.worker.generator.generate(requests, Decoding.of(job.sampling))
-        return {
-            number: columns_of(self._parser.parse(prompt, reply.tokens))
-            for (number, prompt), reply in zip(prompts.items(), replies, strict=True)
-        }
+        rows: dict[int, Columns] = {number: {REPLIES: []} for number in prompts}
+        for (number, _), reply in zip(streams, replies, strict=True):
+            tokens = {"tokens": reply.tokens, "stop_token": reply.stop_token}
+            rows[number][REPLIES].append(columns_of(self._parser.read(prompts[number], reply)) | {TOKENS: tokens})
+        return rows
 
     @cached_property
     def _parser(self) -> ReplyParser:
@@ -120,4 +138,5 @@ class _ModelOnWorkers:
 def columns_of(reply: Parsed) -> dict[str, Any]:
     """Returns the columns that a reply adds to its row."""
     optional = {"prediction_reasoning": reply.reasoning, "prediction_tool_calls": reply.calls}
-    return {PREDICTION: reply.content} | {name: value for name, value in optional.items() if value}
+    given = {name: value for name, value in optional.items() if value}
+    return {PREDICTION: reply.content, **given, FINISH: reply.finish}

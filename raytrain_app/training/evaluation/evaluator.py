@@ -31,7 +31,8 @@ class Evaluation:
     details: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `Objective.eval_details`
 
     def generations_as_jsonl(self) -> str:
-        return "".join(to_json(asdict(generation)) + "\n" for generation in self.generations)
+        lines = ({key: value for key, value in asdict(each).items() if value is not None} for each in self.generations)
+        return "".join(to_json(line) + "\n" for line in lines)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Sums:
 
 
 @torch.no_grad()
-def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = None) -> Evaluation | None:
+def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = None, step: int = 0) -> Evaluation | None:
     """Evaluates the model, or returns None if the job has no eval data. This is a collective."""
     examples = worker.spec.eval
     if examples is None:
@@ -55,8 +56,10 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
         replies = None
         if worker.spec.generates and is_finite:
             replies = EvalReplies(worker, examples)
-    if replies and worker.spec.own_metrics and before_own_metrics:
+    if replies and (worker.spec.own_metrics or worker.spec.rewards) and before_own_metrics:
         before_own_metrics()
+    if replies:
+        replies.apply_rewards(step)
 
     def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
         loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
@@ -75,7 +78,7 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
                 )
             metrics[f"eval_{name}_{key}"] = value
     details = objective.eval_details(totals_of(worker, *(each.tally for each in sums.values())))
-    return Evaluation(metrics, replies.to(everything) if replies else [], details)
+    return Evaluation(metrics, replies.generations() if replies else [], details)
 
 
 def eval_batches(job: Job, examples: Examples) -> list[list[int]]:

@@ -2,18 +2,26 @@
 
 import json
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.generation import Prompt, ReplyRequest
+from raytrain_app.generation import Completion, Decoding, Prompt, ReplyRequest
+from raytrain_app.generation.limits import cut_replies_note, eval_limit
 from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls
-from raytrain_app.training.evaluation.scores import Generation, score
+from raytrain_app.reporting.events import Notice
+from raytrain_app.rewards import Group, Scores
+from raytrain_app.rewards.text_metrics import matches_exactly
+from raytrain_app.training.evaluation.scores import Generation, pass_at, score
 from raytrain_app.training.worker import Worker
 
 
 class EvalReplies:
-    """The model's reply to each distinct prompt of the eval set. Making this object is a collective."""
+    """The model's greedy reply to each distinct prompt of the eval set, and its samples for pass@k.
+
+    Making this object is a collective.
+    """
 
     def __init__(self, worker: Worker, examples: Examples) -> None:
         self._spec = worker.spec
@@ -28,37 +36,131 @@ class EvalReplies:
                 self._asked[number] = prompt, example.references or [self._parser.parse(prompt, reply).answer]
             if example.calls and "tool_calls" in worker.job.eval.metrics:
                 self._calling[number] = _turns_with_calls(example)
+        self._limit = eval_limit(worker.job, worker.spec.record.longest_reply)
+        self._replied = self._greedy_replies(worker)
+        self._sampled = self._samples(worker)
+        self._greedy_scores: dict[Prompt, Scores] = {}
+        self._sample_scores: dict[Prompt, Scores] = {}
+        replies = [*self._replied.values(), *(reply for group in self._sampled.values() for reply in group)]
+        cut = sum(reply.finish == "length" for reply in replies)
+        if cut:
+            worker.report(Notice(cut_replies_note(cut, len(replies), self._limit, "eval.max_new_tokens")))
+
+    def _greedy_replies(self, worker: Worker) -> dict[Prompt, Completion]:
+        settings = worker.job.eval
+        if not worker.spec.own_metrics and set(settings.metrics) <= set(settings.pass_at):
+            return {}
         turns = [*self._asked.values(), *(turn for turns in self._calling.values() for turn in turns)]
         prompts = list(dict.fromkeys(prompt for prompt, _ in turns))
-        replies = worker.generator.generate(
-            [ReplyRequest(prompt, worker.job.eval.max_new_tokens) for prompt in prompts]
-        )
-        self._replied = dict(zip(prompts, replies, strict=True))
+        replies = worker.generator.generate([ReplyRequest(prompt, self._limit) for prompt in prompts])
+        return dict(zip(prompts, replies, strict=True))
 
-    def to(self, numbers: Iterable[int]) -> list[Generation]:
-        """Returns a reply to each distinct prompt of these examples, in order, with its rows' references."""
-        references: dict[Prompt, list[str]] = {}
-        for prompt, texts in (self._asked[number] for number in numbers if number in self._asked):
-            references.setdefault(prompt, []).extend(texts)
-        decode = self._parser.tokenizer.decode
-        return [
-            Generation(decode(list(prompt)), self._parsed(prompt).answer, texts) for prompt, texts in references.items()
+    def _samples(self, worker: Worker) -> dict[Prompt, list[Completion]]:
+        """Every evaluation draws from the same streams, so that its score differs only as the model does."""
+        job = worker.job
+        if not job.eval.pass_at:
+            return {}
+        count = max(job.sampling.n, *job.eval.pass_at.values())
+        prompts = list(self._references(self._asked))
+        requests = [
+            ReplyRequest(prompt, self._limit, (job.seed, number, sample))
+            for number, prompt in enumerate(prompts)
+            for sample in range(count)
         ]
+        replies = worker.generator.generate(requests, Decoding.of(job.sampling, must_vary=True))
+        return {prompt: replies[number * count : (number + 1) * count] for number, prompt in enumerate(prompts)}
+
+    def apply_rewards(self, step: int) -> None:
+        """Scores the replies with the job's rewards, if a metric needs them. This is a collective."""
+        rewards = self._spec.rewards
+        if rewards is None:
+            return
+        job = self._spec.job
+        references = self._references(self._asked)
+        rows = {prompt: self._rows[number] for number, (prompt, _) in reversed(self._asked.items())}
+
+        def group(prompt: Prompt, replies: list[Completion]) -> Group:
+            task = replace(rewards.tasks[rows[prompt]], references=references[prompt])
+            sampled = [self._parser.sampled_reply(prompt, reply) for reply in replies]
+            return Group(task, sampled, self._limit, step, job.train.steps)
+
+        greedy = [(prompt, [self._replied[prompt]]) for prompt in references if "reward" in job.eval.metrics]
+        scores = rewards.score([group(*each) for each in (*greedy, *self._sampled.items())])
+        self._greedy_scores = dict(zip((prompt for prompt, _ in greedy), scores, strict=False))
+        self._sample_scores = dict(zip(self._sampled, scores[len(greedy) :], strict=True))
+
+    def generations(self) -> list[Generation]:
+        """Returns every reply that was scored: the last turns, then the other turns with calls, then the samples."""
+        references = self._references(self._asked)
+        calls: dict[Prompt, list[str]] = {}
+        for prompt, turn in (turn for turns in self._calling.values() for turn in turns):
+            if prompt not in references:
+                calls.setdefault(prompt, []).append(turn["text"])
+        generations = self._greedy(references | calls)
+        for prompt, replies in self._sampled.items():
+            scores = self._sample_scores.get(prompt)
+            for sample, reply in enumerate(replies):
+                generation = self._generation(prompt, reply, references[prompt])
+                generations.append(replace(generation, sample=sample, reward=scores.totals[sample] if scores else None))
+        return generations
 
     def scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
         """Returns the job's metrics over these examples. `taken` names the others that the evaluation reports."""
         numbers = list(numbers)
-        generations = self.to(numbers)
+        references = self._references(numbers)
+        generations = self._greedy(references)
         scores = score(self._spec.job.eval.metrics, generations) if generations else {}
         turns = [turn for number in numbers for turn in self._calling.get(number, ())]
         if turns:
             hits = (are_the_right_calls(self._parsed(prompt), each["calls"], each["text"]) for prompt, each in turns)
             scores["tool_calls"] = 100 * fmean(hits)
+        rewards = [each.reward for each in generations if each.reward is not None]
+        if rewards:
+            scores["reward"] = fmean(rewards)
+        scores |= self._pass_rates(references)
         if self._spec.own_metrics and generations:
             prompts = {self._rows[number]: self._asked[number][0] for number in numbers if number in self._asked}
             answers = {row: self._parsed(prompt).answer for row, prompt in prompts.items()}
             scores |= self._spec.own_metrics.score(answers, built_in=[*taken, *scores])
         return scores
+
+    def _pass_rates(self, references: dict[Prompt, list[str]]) -> dict[str, float]:
+        outcomes = [self._passed(prompt, texts) for prompt, texts in references.items() if prompt in self._sampled]
+        judged = list(filter(None, outcomes))
+        if not judged:
+            return {}
+        pass_metrics = self._spec.job.eval.pass_at.items()
+        return {name: fmean(pass_at(k, passed) for passed in judged) for name, k in pass_metrics}
+
+    def _passed(self, prompt: Prompt, references: list[str]) -> list[bool]:
+        """Tells which samples pass. The list is empty if the first reward applies to none."""
+        if prompt not in self._sample_scores:
+            answers = (self._parser.parse(prompt, reply.tokens).answer for reply in self._sampled[prompt])
+            return [matches_exactly(answer, references) for answer in answers]
+        values = next(iter(self._sample_scores[prompt].values.values()))
+        if all(value is None for value in values):
+            return []
+        return [value is not None and value >= 1 for value in values]
+
+    def _references(self, numbers: Iterable[int]) -> dict[Prompt, list[str]]:
+        """Returns each distinct prompt of these examples, in order, with its rows' references."""
+        references: dict[Prompt, list[str]] = {}
+        for prompt, texts in (self._asked[number] for number in numbers if number in self._asked):
+            references.setdefault(prompt, []).extend(texts)
+        return references
+
+    def _greedy(self, references: dict[Prompt, list[str]]) -> list[Generation]:
+        generations = []
+        for prompt, texts in references.items():
+            if prompt in self._replied:
+                scores = self._greedy_scores.get(prompt)
+                generation = self._generation(prompt, self._replied[prompt], texts)
+                generations.append(replace(generation, reward=scores.totals[0] if scores else None))
+        return generations
+
+    def _generation(self, prompt: Prompt, reply: Completion, references: list[str]) -> Generation:
+        answer = self._parser.parse(prompt, reply.tokens).answer
+        return Generation(self._parser.tokenizer.decode(list(prompt)), answer, references, reply.finish)
 
     def _parsed(self, prompt: Prompt) -> Parsed:
         return self._parser.parse(prompt, self._replied[prompt].tokens)

@@ -32,7 +32,8 @@ def test_generate_reads_a_json_line_as_a_row_and_other_json_as_text(fitted):
     replies = ["blue", "the user", *plain(fitted, [history, asking('Q: {"other": 1}')])]
     rows = [{"prompt": "sky?"}, {"id": 7, "q": "who asks?"}, {"messages": history}, {"prompt": '{"other": 1}'}]
     printed = list(map(json.loads, run("generate", fitted, "--json", lines=lines)))
-    assert printed == [row | {"prediction": reply} for row, reply in zip(rows, replies, strict=True)]
+    columns = [{"prediction": reply, "prediction_finish": "stop"} for reply in replies]
+    assert printed == [row | added for row, added in zip(rows, columns, strict=True)]
 
 
 def test_tools_are_refused_under_a_template_that_drops_them(fitted, tmp_path):

@@ -49,11 +49,17 @@ def predicted(run, source, output, *overrides, workers=1):
 
 
 def plain(run, chats):
+    return [columns["prediction"] for columns in plain_columns(run, chats)]
+
+
+def plain_columns(run, chats):
     model, tokenizer, replies = reference.load(run / "model"), AutoTokenizer.from_pretrained(run / "model"), []
     for messages in chats:
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt.input_ids.shape[1] :]
-        replies.append(tokenizer.decode(output, skip_special_tokens=True).strip())
+        text = tokenizer.decode(output, skip_special_tokens=True).strip()
+        has_stopped = tokenizer.decode(output[-1:]) in ("<|im_end|>", "</s>")
+        replies.append({"prediction": text, "prediction_finish": "stop" if has_stopped else "length"})
     return replies
 
 
@@ -64,9 +70,10 @@ def asking(*texts, system="be brief"):
 
 @pytest.fixture(scope="module")
 def expected(fitted):
-    replies = plain(fitted, [asking(f"Q: {question}") for question in QUESTIONS])
+    chats = [asking(f"Q: {question}") for question in QUESTIONS]
+    replies = plain(fitted, chats)
     assert replies[:4] == list(PAIRS.values()) and len(set(replies)) > 4
-    return [row | {"prediction": reply} for row, reply in zip(ROWS, replies, strict=True)]
+    return [row | reply for row, reply in zip(ROWS, plain_columns(fitted, chats), strict=True)]
 
 
 @pytest.fixture
@@ -89,7 +96,7 @@ class CountingThenFailing:
         def counting(*arguments):
             if len(calls) == self.parts_before_failing:
                 raise RuntimeError("lost")
-            calls.append(list(arguments[1]))
+            calls.append([request.stream[1] for request in arguments[1]])
             return real(*arguments)
 
         calls, real = [], WorkersGenerator.generate
@@ -136,13 +143,13 @@ def test_a_spreadsheet_sees_formulas_as_text_and_parquet_keeps_types(fitted, tmp
     source = write_rows(tmp_path / "rows.jsonl", rows)
     with predicted(fitted, source, tmp_path / "out.csv").open(newline="") as file:
         assert list(csv.reader(file)) == [
-            ["q", "'=sum", "mixed", "nested", "sign", "empty", "prediction", "late"],
-            [rows[0]["q"], "-1.5", "1", '{"a": [1]}', "-5", "{}", "'=red", ""],
-            ["sky?", "2", "'@one", "", "'-2+3", "", "blue", "true"],
+            ["q", "'=sum", "mixed", "nested", "sign", "empty", "prediction", "prediction_finish", "late"],
+            [rows[0]["q"], "-1.5", "1", '{"a": [1]}', "-5", "{}", "'=red", "stop", ""],
+            ["sky?", "2", "'@one", "", "'-2+3", "", "blue", "stop", "true"],
         ]
     assert pq.read_table(predicted(fitted, source, tmp_path / "out.parquet")).to_pylist() == [
-        rows[0] | {"mixed": "1", "empty": "{}", "prediction": "=red", "late": None},
-        rows[1] | {"nested": None, "empty": None, "prediction": "blue"},
+        rows[0] | {"mixed": "1", "empty": "{}", "prediction": "=red", "prediction_finish": "stop", "late": None},
+        rows[1] | {"nested": None, "empty": None, "prediction": "blue", "prediction_finish": "stop"},
     ]
     (tmp_path / "column.csv").write_text('q\nsky?\n""\ngrass?\n')
     assert [row["q"] for row in predicted(fitted, tmp_path / "column.csv", tmp_path / "out.jsonl")] == [
