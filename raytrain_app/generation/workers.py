@@ -17,10 +17,7 @@ from raytrain_app.model.packed.micro_batch import Collator
 from raytrain_app.parallel.mesh import Mesh, waiting_for_all
 from raytrain_app.parallel.sharding import bytes_to_gather, kept_gathered, reshard_all
 from raytrain_app.planning.devices import unused_memory
-
-# Of the unused memory. The rest is for a prefill's activations, and for the pools as they grow.
-SHARE_FOR_WEIGHTS = 0.8
-SHARE_FOR_CACHE = 0.6
+from raytrain_app.planning.estimates.generation import SHARE_FOR_CACHE, SHARE_FOR_WEIGHTS
 
 
 class WorkersGenerator:

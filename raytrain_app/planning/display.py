@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_app.config.tpus import shard_size
 from raytrain_app.errors import counted, printable
 from raytrain_app.parallel.layout import group_by_rank
-from raytrain_app.planning.plan import Plan
+from raytrain_app.planning.plan import InferenceNeeds, Plan
 from raytrain_app.reporting.amounts import duration, size
 
 _BAR = 30  # characters, for the peak memory
@@ -20,6 +20,8 @@ def format_plan(plan: Plan) -> str:
         _overview(plan),
         _layout(plan),
         _memory(plan),
+        _inference("Generating in an evaluation", plan.generation),
+        _inference("Predicting with the export", plan.prediction),
         _pod(plan),
         _traffic(plan),
         _time(plan),
@@ -94,6 +96,18 @@ def _memory(plan: Plan) -> Iterator[str]:
             yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()
     if plan.host_memory_bytes:
         yield f"  {'in CPU memory':18}{size(plan.host_memory_bytes):>10}"
+
+
+def _inference(title: str, needs: InferenceNeeds | None) -> Iterator[str]:
+    if needs is None:
+        return
+    verdict = {None: "", True: ", which fits", False: ", which does not fit"}[needs.fits]
+    yield f"{title} takes {size(needs.peak_memory_bytes)} per worker on {counted(needs.workers, 'worker')}{verdict}"
+    yield f"  {itemised(needs.memory_bytes)}"
+    if needs.replies:
+        yield f"  {needs.replies:,} of the longest replies at once"
+    if not needs.gathers_once:
+        yield "  There is no room to keep the weights gathered, so it is much slower."
 
 
 def _pod(plan: Plan) -> Iterator[str]:

@@ -32,6 +32,18 @@ class PodNeeds:
 
 
 @dataclass(frozen=True)
+class InferenceNeeds:
+    """What each worker needs to generate or to score. Memory is in bytes, by part."""
+
+    workers: int
+    memory_bytes: dict[str, int]
+    peak_memory_bytes: int
+    replies: int  # that a worker generates at once, if each is as long as the longest; 0 if the model only scores
+    gathers_once: bool  # otherwise every layer is gathered again for every token
+    fits: bool | None
+
+
+@dataclass(frozen=True)
 class Plan:
     """A job as it would run. Sizes are in bytes, and per worker unless noted. See docs/planning.md."""
 
@@ -58,6 +70,8 @@ class Plan:
     seconds_basis: str = ""  # what that estimate rests on, or why there is none
     expert_groups: list[list[int]] = field(default_factory=list)  # empty unless the experts are divided
     chips_per_worker: int | None = None  # on TPUs, where a worker is a host, and the memory is that of one chip
+    generation: InferenceNeeds | None = None  # in the run's evaluations, if they generate
+    prediction: InferenceNeeds | None = None  # of `predict` and `evaluate`, on the fewest workers that it fits
 
     def layout(self) -> Layout:
         return Layout(self.context_groups, self.shard_groups, self.settings["parallel.experts"])

@@ -20,6 +20,7 @@ from raytrain_app.planning.choices import (
 )
 from raytrain_app.planning.devices import Device, free_memory, has_fast_bf16
 from raytrain_app.planning.estimates.duration import estimate_seconds
+from raytrain_app.planning.estimates.generation import InferenceEstimate
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
 from raytrain_app.planning.estimates.pod import estimate_pod
 from raytrain_app.planning.estimates.traffic import estimate_traffic
@@ -57,12 +58,14 @@ class FsdpPlanner:
         fitting = tuner.best(untuned, open_keys(job), math.inf if room is None else room)
         estimate = tuner.with_speed_settings(fitting, room or 0)
         execution = estimate.execution
-        fits = None if room is None else estimate.memory.peak <= room
         changes = []
-        if room is not None and not fits:
+        if room is not None and estimate.memory.peak > room:
             changes = changes_that_fit(execution, tuner, room, per_node, partial(subject.footprint, execution))
 
         layout = Layout.of_job(nodes, execution)
+        inference = InferenceEstimate(job, execution, model, workload, room)
+        generation = inference.during_training(layout, estimate.memory) if job.eval.metrics else None
+        peak = max(estimate.memory.peak, generation.peak_memory_bytes if generation else 0)
         notes = notes_on_sharding(model, layout)
         seconds, basis = estimate_seconds(job, execution, model, workload, device, workers)
         return Plan(
@@ -73,14 +76,14 @@ class FsdpPlanner:
             micro_batches=estimate.packs.micro_batches,
             nodes=[list(range(first, min(workers, first + per_node))) for first in range(0, workers, per_node)],
             **rank_groups(layout),
-            peak_memory_bytes=estimate.memory.peak,
+            peak_memory_bytes=peak,
             memory_bytes=estimate.memory.parts,
             host_memory_bytes=estimate.memory.host,
             sent_bytes=estimate_traffic(execution, model, layout, nodes, estimate.packs),
             checkpoint_bytes=model.checkpoint_bytes(),
             device=device.name if device else None,
             device_room_bytes=room,
-            fits=fits,
+            fits=None if room is None else peak <= room,
             changes=changes,
             notes=notes,
             pod=estimate_pod(
@@ -88,6 +91,8 @@ class FsdpPlanner:
             ),
             seconds=seconds,
             seconds_basis=basis,
+            generation=generation,
+            prediction=inference.of_export(),
         )
 
 

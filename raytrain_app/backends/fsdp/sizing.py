@@ -14,6 +14,7 @@ from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pas
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.display import describe_change
 from raytrain_app.planning.estimates.footprint import Footprint, trace
+from raytrain_app.planning.estimates.generation import UNSIZED_MICRO_TOKENS
 from raytrain_app.planning.tuning import Estimate, Tuner
 from raytrain_app.planning.workload import Workload
 from raytrain_app.reporting.amounts import size
@@ -21,7 +22,6 @@ from raytrain_app.reporting.events import MemoryEstimated, Notice, Report
 from raytrain_app.training.optim import state_bytes
 from raytrain_app.training.spec import RunSpec
 
-_UNSIZED_MICRO_TOKENS = {"cpu": 2048, "cuda": 4096}
 _MARGIN_AFTER_OOM = 0.8  # advice aims for this share of an estimate that seemed to fit, but ran out of memory
 
 
@@ -60,7 +60,7 @@ def choose_memory_settings(
 def _without_an_estimate(spec: RunSpec, untuned: Execution, kept: Set[str]) -> Execution:
     job = spec.job
     keys = open_keys(job) - kept
-    micro_tokens = _UNSIZED_MICRO_TOKENS[untuned.device] if "micro_tokens" in keys else untuned.micro_tokens
+    micro_tokens = UNSIZED_MICRO_TOKENS[untuned.device] if "micro_tokens" in keys else untuned.micro_tokens
     if spec.train is not None and job.model.batch_norm == "batch":
         asked: Auto | int = "auto" if "micro_tokens" in keys else untuned.micro_tokens
         example_tokens = int(spec.train.lengths()[0])

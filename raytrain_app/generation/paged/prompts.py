@@ -11,9 +11,8 @@ from raytrain_app.generation.paged.blocks import BlockTable, BlockTree, Copies
 from raytrain_app.generation.paged.passes import CachedSequence, Passes, Prefill, PromptPart
 from raytrain_app.model.packed.cache.states import MixerState, stacked
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
+from raytrain_app.planning.estimates.generation import PREFILL_TOKENS
 
-# A prefill takes prompts until it has this many tokens. A longer prompt is a pass of its own.
-PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 _KEYS_PER_TOKEN = 16  # limits the stored keys that a prefill gathers
 _COMMON_PREFIX = "the beginning of all prompts"  # kept as if it were a conversation
 

@@ -16,13 +16,10 @@ from raytrain_app.generation.paged.prompts import PromptCache
 from raytrain_app.generation.sampling import RandomStream, choose_tokens, refuse_nan
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from raytrain_app.parallel.transfer import to_device
+from raytrain_app.planning.estimates.generation import MOST_RUNNING, step_bytes
 
-# Beyond these, a larger batch is hardly faster.
-MOST_RUNNING = {"cpu": 64, "cuda": 512}
 # The host waits for a GPU only after this many steps. A reply that has ended runs on until then, and is then cut.
 STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 8}
-_COPIES_OF_LOGITS = 4
-_COPIES_OF_SCORES = 5
 
 
 @dataclass(eq=False)
@@ -114,8 +111,9 @@ class Scheduler:
     def _working_bytes(self, longest: int) -> int:
         """Returns what a step needs for each reply, besides its blocks."""
         config = self._passes.config.get_text_config()
-        scores = _COPIES_OF_SCORES * getattr(config, "num_attention_heads", 0) * blocks_for(longest) * BLOCK_TOKENS
-        return 4 * (_COPIES_OF_LOGITS * config.vocab_size + scores) + 2 * self._passes.bytes_per_state
+        heads = getattr(config, "num_attention_heads", 0)
+        keys = blocks_for(longest) * BLOCK_TOKENS
+        return step_bytes(config.vocab_size, heads, keys) + 2 * self._passes.bytes_per_state
 
     def _step(self, decoding: Decoding, on_tokens: OnTokens | None) -> None:
         running = self.running

@@ -9,7 +9,7 @@ from torch import Tensor
 from raytrain_app.parallel.transfer import to_device
 
 BLOCK_TOKENS = 32
-_GROWTH = 1.25
+POOL_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class KeyValueStore:
         for pools in self._pools:
             for index, pool in enumerate(pools):
                 if len(pool) < blocks:
-                    pools[index] = pool.new_zeros(int(blocks * _GROWTH), *pool.shape[1:])
+                    pools[index] = pool.new_zeros(int(blocks * POOL_GROWTH), *pool.shape[1:])
                     pools[index][: len(pool)] = pool
 
     def copy(self, sources: Slots, targets: Slots) -> None:

@@ -1,0 +1,129 @@
+"""How the generator divides its memory, and what a worker therefore needs to generate or to score."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from raytrain_app.config.resolved import Execution
+from raytrain_app.config.schema.job import Job
+from raytrain_app.model.packed.cache.store import BLOCK_TOKENS, POOL_GROWTH
+from raytrain_app.parallel.layout import Layout
+from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, Shapes
+from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES, Memory
+from raytrain_app.planning.estimates.parameters import gathered_units, local_share, temporary_weight_bytes
+from raytrain_app.planning.plan import InferenceNeeds
+from raytrain_app.planning.workload import Workload
+
+# Of the unused memory. The rest is for a prefill's activations, and for the pools as they grow.
+SHARE_FOR_WEIGHTS = 0.8
+SHARE_FOR_CACHE = 0.6
+# Beyond these, a larger batch is hardly faster.
+MOST_RUNNING = {"cpu": 64, "cuda": 512}
+# A prefill takes prompts until it has this many tokens. A longer prompt is a pass of its own.
+PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+# The `micro_tokens` of a model that is not trained, or whose memory can't be estimated.
+UNSIZED_MICRO_TOKENS = {"cpu": 2048, "cuda": 4096}
+_COPIES_OF_LOGITS = 4
+_COPIES_OF_SCORES = 5
+_WORKER_COUNTS = {"cpu": (1,), "cuda": (1, 2, 4, 8, 16, 32, 64)}  # more CPU workers would share the same memory
+
+
+def step_bytes(vocabulary: int, heads: int, keys: int) -> int:
+    """Returns the bytes of one reply's logits and attention scores in a decoding step."""
+    return 4 * (_COPIES_OF_LOGITS * vocabulary + _COPIES_OF_SCORES * heads * keys)
+
+
+@dataclass(frozen=True)
+class InferenceEstimate:
+    """Estimates memory as if every prompt were as long as the longest example, and every reply reached its limit."""
+
+    job: Job
+    execution: Execution
+    model: Footprint  # as it trains
+    workload: Workload
+    room: int | None
+
+    def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
+        """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
+        held = {name: size for name, size in training.parts.items() if name in ("parameters", "optimizer", "teacher")}
+        return self._needs(self.model, layout, self.execution.offload, held)
+
+    def of_export(self) -> InferenceNeeds:
+        """Returns what `predict` needs on the fewest workers that it fits, or else on one."""
+        model = _frozen(self.model)
+        tried = []
+        for workers in _WORKER_COUNTS[self.execution.device]:
+            ranks = list(range(workers))
+            layout = Layout([[rank] for rank in ranks], [ranks])
+            tried.append(self._needs(model, layout, False, {"parameters": local_share(model, layout).frozen_bytes}))
+            if tried[-1].fits is not False:
+                return tried[-1]
+        return tried[0]
+
+    def _needs(self, model: Footprint, layout: Layout, offload: bool, held: dict[str, int]) -> InferenceNeeds:
+        room = math.inf if self.room is None else self.room
+        device = self.execution.device
+        parts: dict[str, float] = {**held, "process": CPU_PROCESS_BYTES if device == "cpu" else 0}
+        root, *units = (unit.gathered_bytes(model.itemsize) for unit in gathered_units(model, layout, offload))
+        whole = root + sum(units)
+        gathers_once = whole <= SHARE_FOR_WEIGHTS * max(0, room - sum(parts.values()))
+        parts["gathered_weights"] = whole if gathers_once else root + 2 * max(units, default=0)
+        unused = room - sum(parts.values())
+
+        longest = max(
+            example.tokens for step in (*self.workload.first_steps, self.workload.heaviest) for example in step
+        )
+        temporary = temporary_weight_bytes(model, layout)
+        replies = 0
+        if self.job.objective_settings.generates:
+            replies = self._replies_at_once(longest, unused, temporary)
+            parts |= self._generating(replies, longest)
+        else:
+            parts["activations"] = self._activations(max(longest, UNSIZED_MICRO_TOKENS[device]))
+        parts["activations"] += temporary
+        sizes = {name: int(size) for name, size in parts.items()}
+        peak = sum(sizes.values())
+        fits = None if self.room is None else peak <= self.room
+        return InferenceNeeds(layout.data * layout.context, sizes, peak, replies, gathers_once, fits)
+
+    def _replies_at_once(self, prompt: int, unused: float, temporary: float) -> int:
+        """Returns the most replies that the generator admits and that fit. It always admits one."""
+        batch_size = self.job.eval.batch_size
+        most = MOST_RUNNING[self.execution.device] if batch_size == "auto" else batch_size
+        share = SHARE_FOR_CACHE * unused / sum(self._per_reply(prompt))
+        counts = range(int(max(0, min(most, share))), 1, -1)
+        fitting = (count for count in counts if sum(self._generating(count, prompt).values()) + temporary <= unused)
+        return next(fitting, 1)
+
+    def _generating(self, replies: int, prompt: int) -> dict[str, float]:
+        blocks, step = self._per_reply(prompt)
+        prompts_in_a_prefill = min(replies, math.ceil(PREFILL_TOKENS[self.execution.device] / prompt))
+        prefill = self._activations(prompts_in_a_prefill * prompt)
+        return {"cache": POOL_GROWTH * replies * blocks, "activations": max(prefill, replies * step)}
+
+    def _per_reply(self, prompt: int) -> tuple[float, int]:
+        """Returns the bytes of one reply's keys and values, and those that it needs in a decoding step."""
+        model = self.model
+        limit = self.job.eval.max_new_tokens
+        new_tokens = limit if isinstance(limit, int) else prompt
+        keys = BLOCK_TOKENS * math.ceil((prompt + new_tokens) / BLOCK_TOKENS)
+        per_token = float(model.kv[:, [TOKENS, DECODER_TOKENS]].max(1).sum())
+        if not model.packed:  # the dry run sees only the keys of packed attention
+            per_token = 2 * len(model.kv) * model.hidden * model.kv_heads / model.heads * model.itemsize
+        return keys * per_token, step_bytes(model.vocabulary, model.heads, keys)
+
+    def _activations(self, tokens: int) -> float:
+        """Without gradients, a pass holds no more than one block would save for its backward pass."""
+        model = self.model
+        return tokens * float((model.saved[:, TOKENS] + model.mixed).max(initial=0))
+
+
+def _frozen(model: Footprint) -> Footprint:
+    def freeze(shapes: Shapes) -> Shapes:
+        frozen: Shapes = Counter()
+        for (rows, row, kind), count in shapes.items():
+            frozen[rows, row, "frozen" if kind == "trained" else kind] += count
+        return frozen
+
+    units = list(map(freeze, model.units))
+    return replace(model, root=freeze(model.root), units=units, experts=list(map(freeze, model.experts)))
