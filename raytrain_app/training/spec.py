@@ -12,6 +12,7 @@ from raytrain_app.data.examples import Examples
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.tuning.inference import ForInference
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.objectives.base import Objective
 from raytrain_app.run.folder import Record, RunFolder
@@ -32,7 +33,7 @@ class RunSpec:
     objective: Objective[Any]
     optimizer: Optimizer
     packed: bool
-    train: Examples | None  # None when a finished run is only evaluated
+    train: Examples | None  # None when the model only predicts or is evaluated
     eval: Examples | None
     stop_ids: tuple[int, ...]  # the tokens that end the data's replies
     added_ids: tuple[int, ...]  # the tokenizer's added tokens that the training data uses
@@ -67,7 +68,8 @@ class RunSpec:
 
     @property
     def tuning_method(self) -> TuningMethod:
-        return tuning_method_for(self.job, self.source)
+        method = tuning_method_for(self.job, self.source)
+        return ForInference(method) if self.train is None else method
 
 
 def library_versions() -> dict[str, str]:

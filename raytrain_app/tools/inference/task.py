@@ -23,7 +23,7 @@ from raytrain_app.objectives.base import FINISH, PREDICTION, Columns
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
-from raytrain_app.planning.room import fits_every_worker
+from raytrain_app.planning.room import can_stay_gathered
 from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.run.folder import finite
 from raytrain_app.storage.location import Location, storage_errors
@@ -35,7 +35,6 @@ REPLIES = "prediction_replies"  # in a part, the key of a row's list of generate
 TOKENS = "prediction_tokens"  # and of a reply's own tokens, which rewards need
 _BATCHES_AT_ONCE = 4  # for each worker, so that its batch is full for most of the time
 _BATCH_OF_A_PART = 64  # unless the job sets a batch size; it must not depend on the hardware
-_BYTES_TO_STAY_GATHERED = 12  # for each parameter: its shard, its gathered copy, and as much again for the batch
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,8 @@ class PredictionTask:
 
     @torch.no_grad()
     def __call__(self, spec: RunSpec, host: Host) -> None:
-        if self.chooses_resharding and fits_every_worker(spec.source, _BYTES_TO_STAY_GATHERED, host.device, host.node):
+        only_scores = not spec.job.objective_settings.generates  # the generator gathers the weights itself
+        if self.chooses_resharding and only_scores and can_stay_gathered(spec.job, spec.source, host.device, host.node):
             spec = replace(spec, job=spec.job.derived(parallel={"reshard": False}))
         worker = start_worker(spec, host)
         parts = self.parts
