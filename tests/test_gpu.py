@@ -14,6 +14,7 @@ import torch
 from raytrain_app.backends.fsdp.cuda import local_faults
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.parallel.sharding import local_shard
+from raytrain_app.tools.check.generation import check_generator
 from raytrain_app.training import loop
 from tests.model.quantization import test_qlora
 from tests.support import reference
@@ -155,6 +156,33 @@ def test_a_compiled_run_with_dropout_has_eagers_losses(job_for):
     assert compiled.losses == pytest.approx(
         eager.losses, rel=1e-4 if DEVICE == "cuda" else 0.02
     )  # a CPU's masks differ
+
+
+def checked_generator(spec, host):
+    worker = start_worker(spec, host)
+    return check_generator(worker), worker.generator.fallback
+
+
+@pytest.mark.cases(ci=2)
+@on_gpus
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", []),
+        ("llama", [LORA, "model.quantize=nf4"]),
+        ("llama", ["parallel.offload=true"]),
+        ("gemma3", []),
+        ("gpt-oss-8", []),
+        ("t5", []),
+        ("qwen3.5", []),
+    ],
+    ids=str,
+)
+def test_the_generator_agrees_with_plain_generate(job_for, family, settings, precision):
+    settings = [f"train.precision={precision}", *settings]
+    check, fallback = step_on(min(GPUS, 2), job_for(family), *settings, device=DEVICE, task=checked_generator)[0]
+    assert check.ok and fallback is None, check
 
 
 def steps_that_may_not_wait(spec, host):

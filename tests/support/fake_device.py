@@ -34,6 +34,7 @@ class FakeDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         _setup_privateuseone_for_python_backend(KIND, _Module())
+        FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()  # one read, as on a GPU, and not one for each element
         torch.autograd.set_multithreading_enabled(False)
         self.device, self.reads, self.operations = torch.device(KIND, 0), 0, 0
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)

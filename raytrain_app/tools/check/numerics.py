@@ -20,7 +20,7 @@ from raytrain_app.training.worker import Worker
 Tensors = Mapping[str, torch.Tensor]
 
 VERSIONS_ADVICE = "Install the versions in raytrain's constraints.txt on every node, and check again."
-_TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error grows more slowly with depth
+TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error grows more slowly with depth
 
 
 def check_kernels(worker: Worker) -> Iterator[Check]:
@@ -36,7 +36,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     examples = worker.spec.train
     assert examples is not None
     trained = [name for name, each in worker.engine.model.named_parameters() if each.requires_grad]
-    adapters = _nonzero_adapters(worker, trained) if worker.job.model.lora else {}
+    adapters = nonzero_adapters(worker, trained) if worker.job.model.lora else {}
     updater = Updater.of(worker)
     scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
     gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
@@ -66,10 +66,10 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
         else:
             autocast_loss, autocast_gradients = reference.loss_and_gradients(spec, model, distinct, DTYPES[precision])
             autocast = _relative_error(autocast_gradients, expected)
-            bound = _TIMES_AUTOCAST * autocast
+            bound = TIMES_AUTOCAST * autocast
             loss_bound = torch.finfo(DTYPES[precision]).eps
             if not spec.job.objective_settings.is_cross_entropy:  # a difference of two sums loses more digits
-                loss_bound = _TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
+                loss_bound = TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
             ok = error <= bound and norm_error <= bound and loss_error <= loss_bound
             detail += f", where autocast's is {autocast:.1e}"
         detail += f" ({', '.join(_features_used(worker))})"
@@ -80,7 +80,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     return on_rank_zero(compare, mesh.host_group)
 
 
-def _nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
+def nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
     """Randomises LoRA's B, whose initial zeros would make A's gradients zero, and returns the unsharded adapters."""
 
     def whole(name: str) -> torch.Tensor:

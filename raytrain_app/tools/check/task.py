@@ -12,7 +12,7 @@ from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.errors import counted
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import Notice
-from raytrain_app.tools.check import hardware, numerics, whole_run
+from raytrain_app.tools.check import generation, hardware, numerics, whole_run
 from raytrain_app.tools.check.results import Check, Checking
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, QuietHost, Worker
@@ -54,10 +54,16 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
     advice = f"Don't train here: the result would be wrong. {numerics.VERSIONS_ADVICE}"
     yield from numerics.check_kernels(worker)
     yield numerics.check_step(precision, worker, advice)
+    workers = [worker]
     if precision != "fp32":
         yield "fp32"
         exact = _start(_with_train(spec, precision="fp32", compile=False), QuietHost(host))
         yield numerics.check_step("fp32", exact, advice)
+        workers.append(exact)
+    # XLA's generator neither samples nor gives log-probabilities.
+    if spec.job.objective_settings.generates and backend_for(worker.execution.device).WORKER_IS_ONE_DEVICE:
+        yield "generation"
+        yield from map(generation.check_generator, workers)
     if _may_compile(spec, host):
         yield "compile"
         yield _check_compiled(_with_train(spec, precision=precision, compile=True), host)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from raytrain_app import RunError
 from raytrain_app.backends import backend_for
 from raytrain_app.backends.fsdp.optimizer import FsdpOptimizer
+from raytrain_app.generation.paged.passes import Prefill
 from raytrain_app.launch import check as launching
 from raytrain_app.model.packed.attention import portable
 from raytrain_app.parallel import compat
@@ -25,7 +26,8 @@ from tests.support.jobs import LORA
 from tests.support.models import save_model
 from tests.support.ranks import on_ranks
 
-ALL = ["storage", "workers", "matmul", "shard group", "context group", "transport", "fp32", "resume", "export"]
+ALL = ["storage", "workers", "matmul", "shard group", "context group", "transport", "fp32"]
+ALL += ["generate fp32", "resume", "export"]
 
 
 def breaking(broken, task, spec, host):
@@ -67,7 +69,7 @@ def test_a_jobs_own_model_method_and_precision_pass_with_no_weights_or_data(tiny
     (config_only / "config.json").write_text(json.dumps(config))
     job = write_job(tmp_path / "a=b.yaml", {"model": {"path": str(config_only)}, "data": {"train": "missing.jsonl"}})
     checks = checked(tmp_path / "runs", job, LORA, "train.precision=bf16")
-    assert list(checks) == [*ALL[:6], "bf16", *ALL[6:]] and not failures(checks)
+    assert list(checks) == [*ALL[:6], "bf16", "fp32", "generate bf16", *ALL[7:]] and not failures(checks)
     assert "(packed, context 2, recomputation, LoRA)" in checks["bf16"].detail
     assert checks["bf16"].figures["gradient_error"] > 100 * checks["fp32"].figures["gradient_error"]
     assert not list((tmp_path / "runs").iterdir())
@@ -150,6 +152,10 @@ def a_mask_that_shows_the_next_token():
     return patch.object(portable, "is_hidden", lambda offsets, causal, window: offsets > 1)
 
 
+def a_cache_that_loses_the_end_of_a_shared_prefix():
+    return patch.object(Prefill, "copy", lambda *_: None)
+
+
 def storage_that_is_full_on_one_node():
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return patch.object(Location, "write_bytes", side_effect=full) if dist.get_rank() == 1 else nullcontext()
@@ -177,6 +183,7 @@ def an_export_of_the_wrong_weights():
         (a_mask_that_shows_the_next_token, "fp32", "Don't train here"),
         (storage_that_is_full_on_one_node, "storage", "No space left on device"),
         (storage_that_loses_a_byte, "storage", "came back changed"),
+        (a_cache_that_loses_the_end_of_a_shared_prefix, "generate fp32", "Don't predict or generate here"),
         pytest.param(an_optimizer_that_is_not_restored, "resume", "from an unbroken run", marks=pytest.mark.slow),
         pytest.param(an_export_of_the_wrong_weights, "export", "plain transformers", marks=pytest.mark.slow),
     ],
