@@ -29,6 +29,7 @@ from raytrain_app.tools.inference.overrides import job_for_command
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
+    from raytrain_app.prepare.finished import UsedModel
     from raytrain_app.training.evaluation.evaluator import Evaluation
 
 
@@ -78,26 +79,36 @@ def predict(
     rows: str | os.PathLike[str] | Rows,
     output: str | os.PathLike[str],
     overrides: Overrides = (),
+    *,
+    base: bool = False,
 ) -> int:
-    """Writes each row again with a finished run's `prediction`, in order, and returns the number of rows.
+    """Writes each row again with a model's `prediction`, in order, and returns the number of rows.
+
+    `run` is a finished run, or the folder, URI or hub name of any model or adapter. With `base`, the model is the one
+    that the run started from.
 
     `rows` is a file, folder, glob, URI or hub data set, a mapping of a source's options, a `datasets.Dataset` or a list
     of rows. The suffix of `output` chooses JSONL, CSV, Parquet or Excel. If cut short, the same call continues.
     """
-    from raytrain_app.prepare.finished import FinishedRun
-
-    finished = FinishedRun.open(run.folder if isinstance(run, Result) else os.fspath(run))
+    overrides = as_list(overrides)
+    finished = _used_model(run, base, overrides)
     job = finished.job_for_questions(overrides)
     storage = finished.folder.path.parent
     job = job_for_command("predict", job, overrides, finished.record.threads, storage)
     sources = _sources_of(rows, storage)
     refuse_secrets("--output", os.fspath(output))
     target = Location.of(output)
-    sets_resharding = any(key_of(each) in ("parallel", "parallel.reshard") for each in as_list(overrides))
-    with command_context("predict", job, storage) as context:
+    sets_resharding = any(key_of(each) in ("parallel", "parallel.reshard") for each in overrides)
+    with command_context("predict", job, storage, trains=False) as context:
         from raytrain_app.launch.commands.predict import predict_rows
 
         return predict_rows(context, finished, job, sources, target, chooses_resharding=not sets_resharding)
+
+
+def _used_model(run: str | os.PathLike[str] | Result, base: bool, overrides: Overrides) -> "UsedModel":
+    from raytrain_app.prepare.named_model import open_used_model
+
+    return open_used_model(run.folder if isinstance(run, Result) else os.fspath(run), base, overrides)
 
 
 def _sources_of(rows: str | os.PathLike[str] | Rows, storage: Location) -> Sources:
@@ -128,19 +139,24 @@ def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:
     return preview_data(job)
 
 
-def evaluate(run: str, overrides: Overrides = (), output: Path | None = None) -> "Evaluation":
-    """Evaluates a run's export, changing only the log in its folder. Generated replies are saved to `output`."""
-    from raytrain_app.prepare.finished import FinishedRun
-
-    finished = FinishedRun.open(run)
+def evaluate(
+    run: str | os.PathLike[str] | Result,
+    overrides: Overrides = (),
+    output: str | os.PathLike[str] | None = None,
+    *,
+    base: bool = False,
+) -> "Evaluation":
+    """Scores a model on eval data. `run` and `base` are as in `predict`. Generated replies are saved to `output`."""
+    overrides = as_list(overrides)
+    finished = _used_model(run, base, overrides)
     job = finished.job_of_export(overrides)
     job = job_for_command("evaluate", job, overrides, finished.record.threads)
     if not (job.data.eval or job.data.eval_fraction):
-        raise JobError("data.eval: the run has no eval data; give some, such as data.eval=test.jsonl.")
-    with command_context("evaluate", job, finished.folder.path.parent) as context:
+        raise JobError("data.eval: there is no eval data; give some, such as data.eval=test.jsonl.")
+    with command_context("evaluate", job, finished.folder.path.parent, trains=False) as context:
         from raytrain_app.launch.commands.evaluate import evaluate_export
 
-        return evaluate_export(context, finished, job, output)
+        return evaluate_export(context, finished, job, Path(output) if output else None)
 
 
 def _check_sources(job: Job) -> None:

@@ -13,4 +13,7 @@ def overrides_argument(example: str) -> ArgumentInfo:
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI, or its name in ~/ray_results.")]
+RunOrModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, or the folder, URI or hub name of any model or adapter.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

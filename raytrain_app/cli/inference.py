@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain_app import api
-from raytrain_app.cli.arguments import AsJson, Run, overrides_argument
+from raytrain_app.cli.arguments import AsJson, Run, RunOrModel, overrides_argument
 from raytrain_app.config import yaml_text
 from raytrain_app.data.chat.reading import read_tools
 from raytrain_app.data.readers.standard_input import piped_batches
@@ -22,14 +22,15 @@ Base = Annotated[bool, typer.Option("--base", help="Use the model that the run s
 
 
 def predict(
-    run: Run,
+    run: RunOrModel,
     rows: Annotated[
         str, typer.Argument(metavar="INPUT", help="A data file, or a source such as '{path: owner/set, split: test}'.")
     ],
     output: Annotated[str, typer.Option(metavar="FILE", help="The .jsonl, .csv, .xlsx or .parquet file or URI.")],
     overrides: Annotated[list[str] | None, overrides_argument("sampling.max_new_tokens=512")] = None,
+    base: Base = False,
 ) -> None:
-    """Add a run's prediction to each row of a file.
+    """Add a model's prediction to each row of a file.
 
     If the command is interrupted, run it again to continue.
 
@@ -37,9 +38,10 @@ def predict(
     Examples:
       raytrain predict runs/notes new.csv --output predicted.csv
       raytrain predict runs/notes new.csv parallel.workers=8 --output out.jsonl
+      raytrain predict Qwen/Qwen3-0.6B new.csv --output out.jsonl
     """
     source = yaml_text.parse(rows, "INPUT") if rows.startswith("{") else rows
-    count = api.predict(run, source, output, overrides or ())
+    count = api.predict(run, source, output, overrides or (), base=base)
     if not torchrun_rank():
         print(json.dumps({"output": output, "rows": count}))
 

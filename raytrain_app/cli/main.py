@@ -18,7 +18,7 @@ from rich.console import Console
 
 from raytrain_app import api
 from raytrain_app.cli import inference, operating
-from raytrain_app.cli.arguments import AsJson, JobFile, Run, overrides_argument
+from raytrain_app.cli.arguments import AsJson, JobFile, Run, RunOrModel, overrides_argument
 from raytrain_app.cli.help import PlainHelpCommand
 from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError, RunError
@@ -268,23 +268,25 @@ def export(
 
 @app.command(cls=PlainHelpCommand)
 def evaluate(
-    run: Run,
+    run: RunOrModel,
     overrides: Annotated[list[str] | None, overrides_argument("data.eval=test.jsonl")] = None,
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", dir_okay=False, help="Save the generated replies as JSONL. Needs eval.metrics."),
     ] = None,
+    base: inference.Base = False,
 ) -> None:
-    """Score a finished run's model on eval data.
+    """Score a run's model, or any model, on eval data.
 
     The metrics are printed as JSON.
 
     \b
     Examples:
       raytrain evaluate runs/notes data.eval=test.jsonl
+      raytrain evaluate runs/notes data.eval=test.jsonl --base
       raytrain evaluate runs/notes 'eval.metrics=[bleu]' --output replies.jsonl
     """
-    evaluation = api.evaluate(run, overrides or (), output)
+    evaluation = api.evaluate(run, overrides or (), output, base=base)
     if not torchrun_rank():
         print(to_json(evaluation.metrics, indent=2))
 

@@ -1,4 +1,4 @@
-"""The choice of launcher: Ray Train, or torchrun if torchrun started this process."""
+"""The choice of launcher: Ray Train, torchrun if torchrun started this process, or this process alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.launch import torchrun
 from raytrain_app.launch.connection import torchrun_rank
+from raytrain_app.launch.in_process import InProcessLauncher
 from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.launch.ray.cluster import RayLauncher
 from raytrain_app.launch.ray.local.session import LocalRay
@@ -32,9 +33,13 @@ class Launcher(Protocol):
 
 
 @contextmanager
-def launcher_for(parallel: ParallelSection, local_ray: LocalRay, stop: StopRequest | None = None) -> Iterator[Launcher]:
+def launcher_for(
+    parallel: ParallelSection, local_ray: LocalRay, stop: StopRequest | None = None, trains: bool = True
+) -> Iterator[Launcher]:
+    """Unless the command `trains`, a lone local worker runs in this process."""
     if torchrun_rank() is None:
-        yield RayLauncher(local_ray, stop or StopRequest())
+        on_ray = RayLauncher(local_ray, stop or StopRequest())
+        yield on_ray if trains else InProcessLauncher(on_ray)
     else:
         with torchrun.joined(parallel, stop) as launcher:
             yield launcher

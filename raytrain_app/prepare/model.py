@@ -13,6 +13,7 @@ from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms import transforms
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.verify.packing import why_not_packable
+from raytrain_app.reporting.events import Notice, Report
 
 _COST_OF_UNPACKED = (
     "The result is the same, but each pass takes one example and holds all of its logits, and there is no context "
@@ -54,6 +55,16 @@ def method_notes(job: Job, source: ModelSource) -> list[str]:
     """Returns what the user should know of how the model is loaded and trained."""
     of_transforms = [note for transform in transforms() for note in transform.notes(job, source)]
     return [*source.kind.notes(job, source), *of_transforms]
+
+
+def warn_of_an_untrained_head(source: ModelSource, report: Report) -> None:
+    """Says so if a model that is only used has a head that no training has made, as the base of a classifier does."""
+    head = source.kind.head
+    is_new = source.has_new_classes
+    if head == "score":
+        is_new = not source.has_a_scoring_adapter and kind_of(source.base_config()).head != head
+    if is_new:
+        report(Notice("Warning: this model's head is new and random, so its results are only a baseline of chance."))
 
 
 def can_pack(

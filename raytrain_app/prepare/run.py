@@ -52,8 +52,12 @@ def prepare_run(
     training: bool = True,
     fresh: bool = False,
     metrics: Sequence[Metric] = (),
+    recorded: Recorded | None = None,
 ) -> RunSpec:
-    """Returns the spec that trains the job, or without `training` one that only evaluates its model."""
+    """Returns the spec that trains the job, or without `training` one that only evaluates its model.
+
+    `recorded` says which model an evaluation must find, if that is not the run's export.
+    """
     check_backend(job)
     metrics = _checked_metrics(job, metrics, training)
 
@@ -66,7 +70,7 @@ def prepare_run(
         if not stored:
             refuse_changed_4bit_base(model.source, tuning_method_for(model.job, model.source))
     else:
-        model = _open_to_evaluate(job, record, stored)
+        model = open_model(job, rows_of(job), recorded=recorded or Recorded(record.tokenisation), finished=stored)
     is_new = training and not stored
     _check_opened(job, model, metrics, report, is_new)
 
@@ -153,10 +157,6 @@ def _open_to_train(job: Job, record: Record, stored: tuple[Job, Record] | None, 
     elif stored and "model.init_from" in stored[1].content:
         recorded = Recorded.start_of(stored[1], stored[0].model)  # its base may not be the one that its adapter had
     return open_model(job, rows_of(job), recorded=recorded)
-
-
-def _open_to_evaluate(job: Job, record: Record, finished: tuple[Job, Record] | None) -> OpenedModel:
-    return open_model(job, rows_of(job), recorded=Recorded(record.tokenisation), finished=finished)
 
 
 def _check_against_data(model: OpenedModel, inputs: Inputs, is_new: bool) -> None:

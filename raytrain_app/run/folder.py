@@ -91,6 +91,14 @@ class RunFolder:
     @classmethod
     def find(cls, run: str) -> tuple["RunFolder", Job, Record]:
         """Finds a stored run by its folder or URI, or by its name in the default storage."""
+        found = cls.search(run)
+        if found is None:
+            raise JobError(f"{run}: there is no run here; give the folder that holds job.yaml.")
+        return found
+
+    @classmethod
+    def search(cls, run: str) -> tuple["RunFolder", Job, Record] | None:
+        """Returns what `find` does, or None if there is no such run."""
         refuse_secrets("RUN", run)
         places = [Location.of(run)]
         if places[0].is_local:
@@ -99,7 +107,7 @@ class RunFolder:
             stored = folder.stored()
             if stored:
                 return folder, *stored
-        raise JobError(f"{run}: there is no run here; give the folder that holds job.yaml.")
+        return None
 
     def stored(self) -> tuple[Job, Record] | None:
         """Returns the run stored here, or None. Raises `JobError` if there is a run but its job can't be read."""

@@ -32,11 +32,11 @@ class CommandContext:
 
 @contextmanager
 def command_context(
-    name: str, job: Job, storage: Location, stop: StopRequest | None = None
+    name: str, job: Job, storage: Location, stop: StopRequest | None = None, trains: bool = True
 ) -> Iterator[CommandContext]:
     """Starts the services of the command `name`. Import the command's own module inside this context."""
     stop = stop or StopRequest()
-    with LocalRay(job) as local_ray:
+    with LocalRay(job, likely=trains or job.parallel.workers not in ("auto", 1)) as local_ray:
         # The local Ray's process loads its libraries while this process loads its own.
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors
@@ -44,7 +44,7 @@ def command_context(
         with (
             ProgressView() as view,
             ResourceErrors() as resource_errors,
-            launcher_for(job.parallel, local_ray, stop) as launcher,
+            launcher_for(job.parallel, local_ray, stop, trains) as launcher,
             Lease(storage, name) as lease,
         ):
             yield CommandContext(storage, view.show, resource_errors, launcher, lease, stop)

@@ -19,7 +19,7 @@ from raytrain_app.model.images.settings import with_effective_changes
 from raytrain_app.model.kinds.backbones import backbone_of, has_vision_tower
 from raytrain_app.model.kinds.heads import as_classifier, as_reward_model, pad_id_for_head
 from raytrain_app.model.load.random_weights import with_random_weights
-from raytrain_app.model.load.source import ModelSource, resolve_source, starting_source
+from raytrain_app.model.load.source import ModelSource, resolve_source, starting_shape
 from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
 from raytrain_app.run.migrations.rules import applies_every_processor_key, leaves_out_image_marks
 
@@ -47,7 +47,7 @@ def as_kind_of_job(
 
 
 def has_a_tower(job: Job) -> bool:
-    return can_see(starting_source(job.model)[0])
+    return can_see(starting_shape(job.model))
 
 
 def can_see(source: ModelSource) -> bool:

@@ -175,8 +175,17 @@ def starting_source(model: ModelSection) -> tuple[ModelSource, PreTrainedTokeniz
     return _resolved(model, *starting_files(model, MODEL_CONFIG))
 
 
+def starting_shape(model: ModelSection) -> ModelSource:
+    """Returns the source of `starting_source`, and saves the time of loading a tokenizer where it can."""
+    return _resolved(model, *starting_files(model, MODEL_CONFIG), needs_tokenizer=bool(model.add_tokens))[0]
+
+
 def _resolved(
-    model: ModelSection, files: Files, adapter: Files | None, tokenisation: int = TOKENISATION
+    model: ModelSection,
+    files: Files,
+    adapter: Files | None,
+    tokenisation: int = TOKENISATION,
+    needs_tokenizer: bool = True,
 ) -> tuple[ModelSource, PreTrainedTokenizerBase | None]:
     settings, quantization = without_quantization(files.read_json(MODEL.config))
     if quantization:
@@ -192,7 +201,7 @@ def _resolved(
     )
     try:
         config = source.config()
-        tokenizer = source.tokenizer()
+        tokenizer = source.tokenizer() if needs_tokenizer else None
     except Exception as error:  # transformers has no one type for a model that it can't read
         if "trust_remote_code" in str(error):
             raise JobError(

@@ -18,12 +18,11 @@ from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, RunError, counted, either
 from raytrain_app.generation import Decoding
 from raytrain_app.generation.limits import sampling_limit
-from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.finished import UsedModel
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
@@ -70,7 +69,7 @@ class PreparedPrediction:
         return [self.parts.folder, self.spec.eval.file]
 
 
-def check_output(output: Location, sources: Sources, run: FinishedRun) -> None:
+def check_output(output: Location, sources: Sources, run: UsedModel) -> None:
     """Raises `JobError` unless the predictions can be saved there, and saving them loses nothing."""
     if PurePath(output.name.lower()).suffix not in WRITERS:
         raise JobError(f"--output: the name {output.name} tells no format; end it in {either(WRITERS)}.")
@@ -91,7 +90,7 @@ def _refuse_unused_options(source: SourceSection) -> None:
 
 
 def prepare_prediction(
-    run: FinishedRun, job: Job, sources: Sources, report: Report, parallel_map: Map
+    run: UsedModel, job: Job, sources: Sources, report: Report, parallel_map: Map
 ) -> PreparedPrediction:
     """Tokenises the rows' prompts, and finds the parts that an earlier command has predicted."""
     for section in listed(sources):
@@ -115,7 +114,7 @@ def prepare_prediction(
         if key == "data.train":
             yield from ((row, given.forms[0]) for row in data.rows())
 
-    model = open_model(job, input_rows, recorded=Recorded(run.record.tokenisation), needs_frozen_model=False)
+    model = open_model(job, input_rows, recorded=run.recorded, needs_frozen_model=False)
     job = model.job
     source = model.source
     if model.tokenizer is None and source.kind.reads_tokens:
@@ -134,7 +133,7 @@ def prepare_prediction(
 
     learned = None
     if objective.settings.generates:
-        learned = run.exported("generation_config.json").get("eos_token_id")
+        learned = run.learned_stop_ids()
     stop_ids = tuple(source.stop_ids(learned))
     reply_format = chunks.encoder.reply_format
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)

@@ -156,7 +156,7 @@ def test_evaluate_and_generate(job_for, tmp_path):
     run = train_on(1, job, *settings).folder
     assert raytrain("generate", run, input="grass?\n\nsky?\n").stdout == "green\nblue\n"
 
-    assert "the run has no eval data" in raytrain("evaluate", run).stderr
+    assert "there is no eval data" in raytrain("evaluate", run).stderr
     settings = [f"data.eval={job['data']['train']}", "eval.metrics=[exact_match]", "parallel.workers=2"]
     done = raytrain("evaluate", run, *settings, "--output", tmp_path / "replies.jsonl")
     assert json.loads(done.stdout)["eval_exact_match"] == 100, done.stderr

@@ -35,14 +35,18 @@ _DIED = TransientFailure("Ray ended without a word", IF_KILLED)
 
 
 class LocalRay:
-    """Starts the child process on entry, unless there is a cluster or torchrun. Ray itself starts only in `run`."""
+    """Starts the child process on entry, unless there is a cluster or torchrun. Ray itself starts only in `run`.
 
-    def __init__(self, job: Job) -> None:
+    If Ray is not `likely` to be needed, the child too waits until `run`.
+    """
+
+    def __init__(self, job: Job, likely: bool = True) -> None:
+        self._likely = likely
         self._libraries = ["peft"] if "adapter" in exported_folders(job) else []
         self._idle_child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> "LocalRay":
-        if torchrun_rank() is None and not has_cluster():
+        if self._likely and torchrun_rank() is None and not has_cluster():
             self._idle_child = self._start_child()
         return self
 
@@ -129,7 +133,6 @@ def _run_once(
 
 def private_environment() -> dict[str, str]:
     """Returns the environment variables of a local Ray, which must be set before Ray is imported."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds Ray to loopback, on Linux too
@@ -140,9 +143,14 @@ def private_environment() -> dict[str, str]:
         "RAY_COLOR_PREFIX": "0",
         "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # repeats with no dashboard
         "HF_HUB_DISABLE_TELEMETRY": "1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **loopback_environment(),
     }
+
+
+def loopback_environment() -> dict[str, str]:
+    """Returns the environment variables that keep local workers' collectives off the network."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def start_ray(scratch: Path, cpus: int, python: str = sys.executable) -> None:
