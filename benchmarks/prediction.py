@@ -1,9 +1,14 @@
 """`raytrain predict` on GSM8K's questions: its speed against a plain loop, and its memory at ten times the rows.
 
+`startup` times whole commands on a few rows against `plain_inference.py`, from the start of Python to its exit.
+
 Both sides use one thread, because on a shared host two threads generate more slowly than one.
 """
 
 import json
+import math
+import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -74,6 +79,51 @@ def speed(rows: list[dict], folder: Path, repeats: int, new_tokens: int) -> None
     print(f"median {statistics.median(ratios):.2f}x")
 
 
+def timed(*command: object) -> tuple[float, float, dict]:
+    """Returns a Python command's seconds, the CPU seconds of all its processes, and the JSON that it prints."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled, and a checkout must be too
+    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
+    done = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, text=True)
+    seconds, after = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert done.returncode == 0, done.stderr
+    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, json.loads(done.stdout)
+
+
+def startup(rows: list[dict], folder: Path, repeats: int, new_tokens: int, of_a_run: bool) -> None:
+    """Every command gets rows that it has not seen, so that none finds its tokens in the cache."""
+    model = trained(SMOL, rows, folder) if of_a_run else SMOL
+    plain = [Path(__file__).with_name("plain_inference.py"), f"{model}/model" if of_a_run else model]
+    settings = ["data.prompt={question}", "data.completion={answer}", "train.precision=fp32", "parallel.threads=1"]
+    settings += [f"eval.max_new_tokens={new_tokens}", *([] if of_a_run else [f"storage={folder}"])]
+    file, output = folder / "rows.jsonl", folder / "predicted.jsonl"
+    evaluate, generate = ["evaluate", model, f"data.eval={file}"], f"--new-tokens={new_tokens}"
+    cases = {
+        "predict, 8 rows": (8, ["predict", model, file, "--output", output], [generate]),
+        "evaluate, 4 rows": (4, [*evaluate, "eval.metrics=[exact_match]"], ["--loss", generate]),
+        "evaluate, 4 rows, only the loss": (4, evaluate, ["--loss"]),
+    }
+    timed("-m", "raytrain_app", "evaluate", model, f"data.eval={write_rows(file, rows, 1)}", *settings)  # a warm-up
+    first_row = 1
+    for name, (count, command, flags) in cases.items():
+        ours, theirs = [], []
+        for _ in range(repeats):
+            write_rows(file, rows[first_row:], count)
+            first_row += count
+            *times, expected = timed(*plain, file, *flags)
+            theirs.append(times)
+            *times, printed = timed("-m", "raytrain_app", *command, *settings)
+            ours.append(times)
+            if "loss" in expected:
+                assert math.isclose(printed["eval_loss"], expected["loss"], rel_tol=1e-4), (printed, expected)
+            else:
+                predictions = [json.loads(line)["prediction"] for line in output.read_text().splitlines()]
+                assert predictions == expected["replies"]
+        for at, clock in enumerate(("elapsed", "CPU")):
+            own, other = (statistics.median(times[at] for times in side) for side in (ours, theirs))
+            print(f"{name}, {clock}: {own:.1f} s against {other:.1f} s, {own / other:.2f}x", flush=True)
+
+
 def memory(rows: list[dict], folder: Path) -> None:
     """Uses a tiny model, so that any growth with the rows is visible."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -89,7 +139,8 @@ def memory(rows: list[dict], folder: Path) -> None:
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("part", choices=["speed", "memory"])
+    options.add_argument("part", choices=["speed", "memory", "startup"])
+    options.add_argument("--run", action="store_true", help="for startup: use a run's export, and not the hub model")
     options.add_argument("--repeats", type=int, default=3)
     options.add_argument("--new-tokens", type=int, default=128, help="the most in a reply; the default is the job's")
     arguments = options.parse_args()
@@ -98,5 +149,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.part == "speed":
             speed(gsm8k, Path(scratch), arguments.repeats, arguments.new_tokens)
+        elif arguments.part == "startup":
+            startup(gsm8k, Path(scratch), arguments.repeats, arguments.new_tokens, arguments.run)
         else:
             memory(gsm8k, Path(scratch))
