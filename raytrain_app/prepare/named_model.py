@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from raytrain_app.config.loading import Overrides, as_list, key_of, load_job
 from raytrain_app.config.schema.job import Job, ModelSection, model_locations
-from raytrain_app.config.schema.objective import MODEL_NAMES
+from raytrain_app.config.schema.objective import MODEL_NAMES, REGRESSION, SINGLE_LABEL
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.load.files import ADAPTER, MODEL, find_files
@@ -163,10 +163,8 @@ def _objective_of(model: ModelSection) -> str | dict[str, Any]:
     name = model.init_from or model.path
     classes = source.known_classes
     if classes:
-        problem = source.settings.get("problem_type")
-        if problem not in (None, "single_label_classification"):
-            raise JobError(f"{name}: its problem_type is {problem}; give a classifier that picks one class.")
-        return {"kind": "classify", "labels": classes}
+        usual = REGRESSION if len(classes) == 1 else SINGLE_LABEL
+        return {"kind": "classify", "labels": classes, "problem_type": source.known_problem_type or usual}
     if source.has_a_scoring_adapter:
         outputs = _outputs_of_head(find_files(_KEY, name, ADAPTER))
         if outputs > 1:

@@ -27,6 +27,7 @@ from tests.support.jobs import LORA, read_lines, token_rows, train_on, write_row
 from tests.support.ranks import on_ranks
 
 QUESTIONS = ["sky?", "the grass at night?", "who asks?"]
+SHORT = "eval.max_new_tokens=6"
 TEXTS = [{"text": text} for text in QUESTIONS]
 
 
@@ -39,7 +40,9 @@ def _no_ray():
 @pytest.fixture
 def predicted(tmp_path):
     def run(model, rows, *overrides, **options):
-        settings = [f"storage={tmp_path}/storage", "train.precision=fp32", "eval.max_new_tokens=6", *overrides]
+        settings = ["train.precision=fp32", *overrides]
+        if not Path(model, "job.yaml").exists():
+            settings.append(f"storage={tmp_path}/storage")
         assert predict(model, rows, tmp_path / "out.jsonl", settings, **options) == len(rows)
         return read_lines(tmp_path / "out.jsonl")
 
@@ -80,14 +83,14 @@ def test_a_folder_a_uri_and_another_trainers_adapter_give_their_own_replies_and_
     settings = {"data.eval": write_rows(tmp_path / "eval.jsonl", rows), "storage": tmp_path, "train.precision": "fp32"}
     model = reference.load(base).eval()
     before = (torch.get_num_threads(), torch.get_rng_state().tolist(), dict(os.environ))
-    own = predictions(predicted(base, asked, "parallel.threads=2"))
+    own = predictions(predicted(base, asked, SHORT, "parallel.threads=2"))
     assert before == (torch.get_num_threads(), torch.get_rng_state().tolist(), dict(os.environ))
     assert own == plain_replies(model, base) and not dist.is_initialized()
     loss = evaluate(f"file://{base}", settings | {"parallel.offload": True}).metrics["eval_loss"]
     assert loss == pytest.approx(reference.loss(model, rows).item(), rel=1e-5)
 
     adapted = with_adapter(model, tmp_path / "adapter", task_type="CAUSAL_LM", modules_to_save=["norm"], use_dora=True)
-    assert predictions(predicted(tmp_path / "adapter", asked)) == plain_replies(adapted, base) != own
+    assert predictions(predicted(tmp_path / "adapter", asked, SHORT)) == plain_replies(adapted, base) != own
     loss = evaluate(tmp_path / "adapter", settings | {"parallel.offload": True}).metrics["eval_loss"]
     assert loss == pytest.approx(reference.loss(adapted, rows).item(), rel=1e-5)
 
@@ -96,9 +99,9 @@ def test_the_base_is_asked_as_the_run_was_and_an_export_keeps_its_system_prompt(
     system = [{"role": "system", "content": "be brief"}]
     asked = [{"q": question} for question in QUESTIONS]
     of_base = plain_replies(reference.load(tiny("llama")), tiny("llama"), "Q: {}", system)
-    assert predictions(predicted(fitted, asked, base=True)) == of_base
+    assert predictions(predicted(fitted, asked, SHORT, base=True)) == of_base
     trained = plain_replies(reference.load(fitted / "model"), fitted / "model", "Q: {}", system)
-    assert predictions(predicted(fitted / "model", asked, "data.prompt=Q: {q}")) == trained != of_base
+    assert predictions(predicted(fitted / "model", asked, SHORT, "data.prompt=Q: {q}")) == trained != of_base
 
 
 def held_by(spec, host):
@@ -143,6 +146,10 @@ def test_a_classifier_and_a_reward_model_are_known_by_their_heads(tiny, tiny_bas
     assert [row["prediction_probability"] for row in rows] == pytest.approx(probabilities.tolist(), abs=1e-5)
     with pytest.raises(JobError, match="is a classifier, and this would give it another head"):
         predicted(tmp_path / "classifier", TEXTS, "objective.labels=[a, b]")
+
+    model = saved(tiny_base("bert"), "regression", num_labels=1, problem_type="regression")
+    expected = images.class_logits(model, TEXTS, tmp_path / "regression")[:, 0].tolist()
+    assert predictions(predicted(tmp_path / "regression", TEXTS)) == pytest.approx(expected, abs=1e-5)
 
     model = saved(tiny("llama"), "reward", num_labels=1)
     pair = {"prompt_ids": [5, 6, 7], "chosen_ids": [8, 9], "rejected_ids": [10]}
