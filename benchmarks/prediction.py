@@ -95,12 +95,13 @@ def startup(rows: list[dict], folder: Path, repeats: int, new_tokens: int, of_a_
     model = trained(SMOL, rows, folder) if of_a_run else SMOL
     plain = [Path(__file__).with_name("plain_inference.py"), f"{model}/model" if of_a_run else model]
     settings = ["data.prompt={question}", "data.completion={answer}", "train.precision=fp32", "parallel.threads=1"]
-    settings += [f"eval.max_new_tokens={new_tokens}", *([] if of_a_run else [f"storage={folder}"])]
+    settings += [] if of_a_run else [f"storage={folder}"]
+    limit = f"eval.max_new_tokens={new_tokens}"
     file, output = folder / "rows.jsonl", folder / "predicted.jsonl"
     evaluate, generate = ["evaluate", model, f"data.eval={file}"], f"--new-tokens={new_tokens}"
     cases = {
-        "predict, 8 rows": (8, ["predict", model, file, "--output", output], [generate]),
-        "evaluate, 4 rows": (4, [*evaluate, "eval.metrics=[exact_match]"], ["--loss", generate]),
+        "predict, 8 rows": (8, ["predict", model, file, "--output", output, limit], [generate]),
+        "evaluate, 4 rows": (4, [*evaluate, "eval.metrics=[exact_match]", limit], ["--loss", generate]),
         "evaluate, 4 rows, only the loss": (4, evaluate, ["--loss"]),
     }
     timed("-m", "raytrain_app", "evaluate", model, f"data.eval={write_rows(file, rows, 1)}", *settings)  # a warm-up

@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +21,7 @@ from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.prepare.named_model import open_used_model
 from raytrain_app.prepare.run import prepare_run
 from tests.support import images, reference
+from tests.support.commands import raytrain
 from tests.support.jobs import LORA, read_lines, token_rows, train_on, write_rows
 from tests.support.ranks import on_ranks
 
@@ -202,16 +201,31 @@ def test_a_lone_worker_fails_retries_and_is_interrupted_as_rays_is(tiny, predict
 @pytest.mark.release
 def test_the_commands_import_no_ray_and_take_a_hub_name(fitted, tmp_path):
     def without_ray(*arguments):
-        program = "import sys; sys.modules['ray'] = None; from raytrain_app.cli.main import main; main()"
-        done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
-        assert done.returncode == 0 and "Ray" not in done.stderr, done.stderr
+        done = raytrain(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert done.returncode == 0 and "torch" in imported and "ray" not in imported, done.stderr[-2000:]
         return json.loads(done.stdout), done.stderr
 
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "translate English to German: Thank you."}])
+    name, prompt = "google-t5/t5-small", "translate English to German: Thank you."
+    tokenizer = tf.AutoTokenizer.from_pretrained(name)
+    reply = tf.AutoModelForSeq2SeqLM.from_pretrained(name).generate(**tokenizer(prompt, return_tensors="pt"))[0]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt}])
     output = tmp_path / "out.jsonl"
-    _, said = without_ray("predict", "google-t5/t5-small", rows, "--output", output, f"storage={tmp_path}")
-    assert predictions(read_lines(output)) == ["Danke."] and "predicted 1/1" in said
+    _, said = without_ray("predict", name, rows, "--output", output, f"storage={tmp_path}")
+    assert (
+        predictions(read_lines(output)) == [tokenizer.decode(reply, skip_special_tokens=True)]
+        and "predicted 1/1" in said
+    )
     run = shutil.copytree(fitted, tmp_path / "run")
     scored = write_rows(tmp_path / "scored.jsonl", [{"q": "sky?", "a": "blue"}])
     trained, base = (without_ray("evaluate", run, f"data.eval={scored}", *flags)[0] for flags in ([], ["--base"]))
     assert trained["eval_loss"] < 0.2 * base["eval_loss"]
+
+
+@pytest.mark.release
+def test_several_workers_score_a_model_without_a_run_on_ray(tiny, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", token_rows())
+    settings = [f"data.eval={rows}", f"storage={tmp_path}/runs", "train.precision=fp32", "parallel.workers=2"]
+    done = raytrain("evaluate", tiny("llama"), *settings)
+    expected = reference.loss(reference.load(tiny("llama")), token_rows()).item()
+    assert "2 cpu workers" in done.stderr and json.loads(done.stdout)["eval_loss"] == pytest.approx(expected, rel=1e-5)
