@@ -9,6 +9,7 @@ from raytrain_app.backends.planning import JobToPlan
 from raytrain_app.config.resolved import Execution, open_keys
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
+from raytrain_app.generation.limits import eval_limit, sampling_limit
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.advice import changes_that_fit, nodes_of, notes_on_sharding
 from raytrain_app.planning.choices import (
@@ -26,6 +27,7 @@ from raytrain_app.planning.estimates.pod import estimate_pod
 from raytrain_app.planning.estimates.traffic import estimate_traffic
 from raytrain_app.planning.plan import Plan, rank_groups, shown_settings
 from raytrain_app.planning.tuning import Tuner
+from raytrain_app.planning.workload import Workload
 
 MOST_WORKERS = 1 << 16
 
@@ -63,7 +65,7 @@ class FsdpPlanner:
             changes = changes_that_fit(execution, tuner, room, per_node, partial(subject.footprint, execution))
 
         layout = Layout.of_job(nodes, execution)
-        inference = InferenceEstimate(job, execution, model, workload, room)
+        inference = InferenceEstimate(job, execution, model, workload, room, _reply_limit(job, workload))
         generation = inference.during_training(layout, estimate.memory) if job.eval.metrics else None
         peak = max(estimate.memory.peak, generation.peak_memory_bytes if generation else 0)
         notes = notes_on_sharding(model, layout)
@@ -94,6 +96,13 @@ class FsdpPlanner:
             generation=generation,
             prediction=inference.of_export(),
         )
+
+
+def _reply_limit(job: Job, workload: Workload) -> int:
+    """Returns the higher of the limits in an evaluation and in `predict`. A chat's replies count as one."""
+    targets = (example.targets for step in (*workload.first_steps, workload.heaviest) for example in step)
+    longest = None if workload.is_made_up else max(targets)
+    return max(eval_limit(job, longest), sampling_limit(job, longest))
 
 
 def _place_workers(job: Job, device: Device | None) -> tuple[Job, int, list[str]]:

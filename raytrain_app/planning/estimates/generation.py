@@ -42,6 +42,7 @@ class InferenceEstimate:
     model: Footprint  # as it trains
     workload: Workload
     room: int | None
+    new_tokens: int  # the limit on a reply
 
     def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
         """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
@@ -104,9 +105,7 @@ class InferenceEstimate:
     def _per_reply(self, prompt: int) -> tuple[float, int]:
         """Returns the bytes of one reply's keys and values, and those that it needs in a decoding step."""
         model = self.model
-        limit = self.job.eval.max_new_tokens
-        new_tokens = limit if isinstance(limit, int) else prompt
-        keys = BLOCK_TOKENS * math.ceil((prompt + new_tokens) / BLOCK_TOKENS)
+        keys = BLOCK_TOKENS * math.ceil((prompt + self.new_tokens) / BLOCK_TOKENS)
         per_token = float(model.kv[:, [TOKENS, DECODER_TOKENS]].max(1).sum())
         if not model.packed:  # the dry run sees only the keys of packed attention
             per_token = 2 * len(model.kv) * model.hidden * model.kv_heads / model.heads * model.itemsize
