@@ -1,5 +1,4 @@
 """Continuous batching over a paged cache, on span attention.
 
-`transformers`' own continuous batching has one random stream for all replies, so a reply would depend on its batch. It
-also computes a prompt again for each sample, and needs the model in one piece.
+`transformers`' own continuous batching has one random stream for all replies, so a reply would depend on its batch.
 """

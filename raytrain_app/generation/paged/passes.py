@@ -134,6 +134,10 @@ class Passes:
         state = self.first.empty_state
         return sum(tensor.nbytes for tensor in tensors_of(state.cache)) if state else 0
 
+    def give_stores_their_shapes(self) -> None:
+        """Runs the first pass, unless it has run. The stores can't be sized before it."""
+        _ = self.first
+
     def idle(self) -> None:
         """Runs a pass only so that the other ranks' collectives complete."""
         self._root(self._collator([]), output=self._root.hidden_states)

@@ -22,7 +22,7 @@ class PromptCache:
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
-        passes.first  # noqa: B018 (the stores need their shapes before they can grow)
+        passes.give_stores_their_shapes()
         self._own = BlockTree()
         self._sources = BlockTree()
         self._kept: dict[Hashable, CachedSequence] = {}  # the oldest first
@@ -56,9 +56,6 @@ class PromptCache:
         inseparable = passes.kind.inseparable_tokens(passes.config, prompt)
         context = (getattr(prompt, "digest", None), tuple(prompt[:inseparable])) if inseparable else None
         is_repeated = self._last is not None and self._last[0] == prompt
-        plan = self._plan
-        if not is_repeated and (plan.tokens >= self._most_tokens or plan.keys >= _KEYS_PER_TOKEN * self._most_tokens):
-            self.prefill()
         if passes.has_encoder:
             sequence = CachedSequence([passes.start_token], BlockTable(object()))
             sequence.source, copies = self._sources.table_for(prompt, context)
@@ -147,7 +144,9 @@ class PromptCache:
         if not missing:
             return
         is_whole = part.table.context is not None and not part.start
-        if self._plan.parts and self._plan.is_whole != is_whole:
+        plan = self._plan
+        is_full = plan.tokens + len(missing) > self._most_tokens or plan.keys >= _KEYS_PER_TOKEN * self._most_tokens
+        if plan.parts and (is_full or plan.is_whole != is_whole):
             self.prefill()
         self._plan.is_whole = is_whole
         tree.append(part.table, missing)

@@ -118,7 +118,7 @@ class Scheduler:
     def _step(self, decoding: Decoding, on_tokens: OnTokens | None) -> None:
         running = self.running
         device = self._passes.device
-        count = min(STEPS_BETWEEN_READS[self._device], *(reply.limit - len(reply.generated) for reply in running))
+        count = self._steps_until_a_read()
         logits_after = self.cache.steps([reply.sequence for reply in running], count)
         draws = to_device(np.stack([reply.stream.draws(count) for reply in running], axis=1), device, torch.float64)
         tokens = to_device(np.array([reply.sequence.tokens[-1] for reply in running]), device)
@@ -128,12 +128,24 @@ class Scheduler:
             results.append(torch.stack([tokens.double(), log_probabilities.double()]))
         for reply, (chosen, values) in zip(running, torch.stack(results).permute(2, 1, 0).tolist(), strict=True):
             refuse_nan(values)
-            new = list(map(int, chosen))
+            self.cache.extend(reply.sequence, list(map(int, chosen)))
+            new = reply.sequence.tokens[-count:][: reply.limit - len(reply.generated)]
             reply.generated += new
-            reply.log_probabilities += values
-            self.cache.extend(reply.sequence, new)
+            reply.log_probabilities += values[: len(new)]
             if on_tokens:
                 on_tokens(list(takewhile(lambda token: token not in self._stop_ids, new)))
+
+    def _steps_until_a_read(self) -> int:
+        """A reply may run past its limit, and is then cut, but never past the model's last position."""
+        wanted = max(reply.limit - len(reply.generated) for reply in self.running)
+        config = self._passes.config
+        most = min(STEPS_BETWEEN_READS[self._device], wanted)
+        if most == 1:
+            return most
+        for reply in self.running:
+            done = len(reply.generated)
+            most = min(most, room_to_reply(config, len(reply.request.prompt), done + most) - done)
+        return most
 
     def _has_ended(self, reply: RunningReply) -> bool:
         recent = reply.generated[-STEPS_BETWEEN_READS[self._device] :]
