@@ -48,7 +48,7 @@ def own_log_probabilities(model, prompt, reply, temperature=1.0):
 
 def own_reply(model, prompt, limit):
     model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
-    output = model.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)[0]
+    output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)[0]
     return output[1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 

@@ -8,10 +8,11 @@ import torch
 
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.generation import GREEDY, Decoding, ReplyRequest
-from tests.generation.test_generator import assert_as_the_model_says, local, some_prompts
+from tests.generation.test_generator import assert_as_the_model_says, local, own_reply, some_prompts
 from tests.support import reference
 from tests.support.images import VISION_LANGUAGE, image_rows, load_vision_language, served_inputs
-from tests.support.jobs import job_dict, step_on, wake_adapters
+from tests.support.jobs import LORA, job_dict, step_on, wake_adapters
+from tests.support.methods import QLORA, dequantized
 from tests.training.test_image_chats import CHATS
 
 SAMPLING = Decoding(1.5)
@@ -79,6 +80,26 @@ def test_samples_are_the_same_in_every_layout(job_for, family, workers, override
     stop_ids = [reference.load(job["model"]["path"]).config.eos_token_id]
     expected = local(job["model"]["path"], stop_ids).generate(requests_of(4), SAMPLING)
     assert [tokens_of(replies) for ((replies, _),) in by_rank] == [tokens_of(expected)] * workers
+
+
+def generating_with_its_adapter(spec, host):
+    worker = start_worker(spec, host)
+    wake_adapters(worker)
+    read = worker.engine.weights()
+    adapter = {name: read(name, torch.float32) for name, _ in worker.engine.model.named_parameters() if "lora_" in name}
+    return worker.generator.generate(requests_of(5)), adapter
+
+
+def test_replies_in_4_bits_are_those_of_the_dequantised_model_with_its_adapter(job_for):
+    job = job_for("llama")
+    replies, adapter = step_on(3, job, LORA, QLORA, task=generating_with_its_adapter)[0]
+    model = reference.with_lora(dequantized(job["model"]["path"], torch.bfloat16), 3, 5, adapter).eval()
+    requests = requests_of(5)
+    expected = [
+        own_reply(model, each.prompt, len(reply.sampled)) for each, reply in zip(requests, replies, strict=True)
+    ]
+    assert tokens_of(replies) == expected
+    assert_as_the_model_says(model, requests, replies)
 
 
 def replying_to_images(spec, host):

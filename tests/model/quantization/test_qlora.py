@@ -116,7 +116,7 @@ def test_generation_stays_in_4_bits_and_equals_the_merged_model(tiny, tmp_path):
 
     def replies_and_layers():
         generator = LocalModel(FinishedRun.open(str(run.folder)))
-        layers = sum(isinstance(module, Nf4Linear) for module in generator._generator.model.modules())
+        layers = sum(isinstance(module, Nf4Linear) for module in generator._generator._root.modules())
         return [generator.answer(row["prompt"], 6) for row in rows], layers
 
     replies, layers = replies_and_layers()

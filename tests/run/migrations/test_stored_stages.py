@@ -1,4 +1,4 @@
-"""The same jobs as commit 4ac57b5 ran them, and in format 2. All were run in /runs.
+"""The same jobs as commit 4ac57b5 ran them, and in each later format. All were run in /runs.
 
 Each `-stopped` run is its finished twin, stopped after step 2 of 4.
 """
@@ -27,7 +27,7 @@ STORED = Path(__file__).parents[2] / "stored"
 RUNS = ["second", "dpo", "classifier"]
 
 
-@pytest.fixture(params=["format-1-tokenisation-2", "format-2"])
+@pytest.fixture(params=["format-1-tokenisation-2", "format-2", "format-2-tokenisation-4"])
 def runs(request, tmp_path):
     """The runs, with the paths in their job files moved. An adapter's config is fingerprinted, so it stays as it is."""
     folder = shutil.copytree(STORED / request.param, tmp_path / "runs")
