@@ -41,7 +41,7 @@ def work_of(case: str, data: Path, questions: int | None) -> Work:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     if case == "natural":
-        return Work([prompt(row, []) for row in test[: questions or 64]], 256, tokenizer.eos_token_id, False)
+        return Work([prompt(row, []) for row in test[: questions or 128]], 256, tokenizer.eos_token_id, False)
     return Work([prompt(row, system) for row in test[: questions or 2] for _ in range(8)], 32, None, True)
 
 
@@ -123,7 +123,7 @@ def main() -> None:
     options.add_argument("case", choices=["natural", "shared"])
     options.add_argument("--questions", type=int)
     options.add_argument("--repeats", type=int, default=3)
-    options.add_argument("--generate", type=int, nargs="*", default=[8, 16, 32, 64], help="its batch sizes")
+    options.add_argument("--generate", type=int, nargs="*", default=[16, 32, 64], help="its batch sizes")
     options.add_argument("--generate-batch", type=int, nargs="*", default=[16], help="its batch sizes")
     args = options.parse_args()
     work = work_of(args.case, args.data, args.questions)

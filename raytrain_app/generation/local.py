@@ -13,6 +13,7 @@ from raytrain_app.generation.paged.trial import why_not_paged
 from raytrain_app.generation.workers import SHARE_FOR_CACHE
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import unused_memory
 
 
@@ -36,7 +37,8 @@ class LocalGenerator:
             return [self._by_own_generate(request, decoding, on_tokens) for request in requests]
         scheduler = self._scheduler or self._new_scheduler()
         self._scheduler = None  # an interrupt would leave its cache in the middle of a step
-        replies = scheduler.generate(requests, decoding, on_tokens)
+        with keeping_freed_memory(self._device.type):
+            replies = scheduler.generate(requests, decoding, on_tokens)
         self._scheduler = scheduler
         return replies
 

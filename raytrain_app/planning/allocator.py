@@ -7,6 +7,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 # One heap, in huge pages. A fixed threshold keeps large blocks out of it until steps begin: each hole
 # that they left would pin a huge page.
@@ -19,6 +20,7 @@ _TRIM_THRESHOLD = -1
 _MMAP_MAX = -4
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 _USUAL = {_TRIM_THRESHOLD: 128 << 10, _MMAP_MAX: 65536}
+_is_keeping = ContextVar("is_keeping", default=False)
 
 
 @contextmanager
@@ -30,8 +32,13 @@ def keeping_freed_memory(device: str) -> Iterator[None]:
             for parameter, value in settings.items():
                 ctypes.CDLL(None).mallopt(parameter, value)
 
+    if _is_keeping.get():
+        yield
+        return
+    token = _is_keeping.set(True)
     apply(_KEEP)
     try:
         yield
     finally:
         apply(_USUAL)
+        _is_keeping.reset(token)

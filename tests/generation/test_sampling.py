@@ -4,6 +4,7 @@ import torch
 
 from raytrain_app.generation import Decoding
 from raytrain_app.generation.sampling import RandomStream, choose_tokens
+from raytrain_app.model import products
 
 TOKENS = [3, 255, 256, 700, 999]  # in several buckets, and at their edges
 SHARES = [0.5, 0.0, 0.3, 0.15, 0.05]
@@ -30,3 +31,10 @@ def test_a_draw_picks_the_token_that_a_sum_over_the_whole_vocabulary_would():
     draws = torch.from_numpy(RandomStream((1,)).draws(500))
     expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), draws[:, None])[:, 0]
     assert torch.equal(choose_tokens(logits, Decoding(1), draws)[0], expected)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 40), (3, 40), (20, 40), (20, 8200)])
+def test_the_products_of_a_decoding_step_are_those_of_a_linear_layer(rows, outputs, monkeypatch):
+    monkeypatch.setattr(products, "_IS_AMD", True)
+    inputs, weight, bias = torch.randn(rows, 16), torch.randn(outputs, 16), torch.randn(outputs)
+    assert torch.allclose(products.decoding_linear(inputs, weight, bias), inputs @ weight.T + bias, atol=1e-5)

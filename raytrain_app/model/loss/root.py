@@ -25,7 +25,7 @@ from raytrain_app.model.loss.chunked import (
 )
 from raytrain_app.model.packed.hooks import Packing
 from raytrain_app.model.packed.micro_batch import CachedPass, MicroBatch
-from raytrain_app.model.products import linear
+from raytrain_app.model.products import decoding_linear, linear
 from raytrain_app.model.transforms.experts import fused_experts
 from raytrain_app.model.transforms.experts.forward import take_over
 from raytrain_app.model.transforms.experts.routing import balancing_losses
@@ -80,7 +80,7 @@ class ModelWithLoss(nn.Module):
         """Returns the logits that follow each token of a decoding step: fp32 [sequences, vocabulary]."""
         hidden = self.hidden_states(step)
         weight, bias = Head.of(self.model)
-        return self._rule.apply(linear(hidden.to(weight.dtype), weight, bias))
+        return self._rule.apply(decoding_linear(hidden.to(weight.dtype), weight, bias))
 
     def chunked_loss(self, batch: MicroBatch, factor: float, loss_of_chunk: ChunkLoss) -> Tensor:
         """Returns `factor` times a summed loss. `loss_of_chunk` is given the targets' indices in place of their ids."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from raytrain_app.model.products import linear
+from raytrain_app.model.products import decoding_linear, linear
 
 
 def patch_layers(model: PreTrainedModel, device: torch.device) -> None:
@@ -29,6 +29,8 @@ def _has_fast_lora(base: nn.Module) -> bool:
 
 
 def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _without_gradients(inputs, layer.weight, layer.bias)
     return _Linear.apply(inputs, layer.weight, layer.bias, None, None)
 
 
@@ -41,7 +43,15 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     if hasattr(base, "forward_with_lora"):
         output = base.forward_with_lora(_rows(inputs), _rows(low_rank), b)
         return output.view(*inputs.shape[:-1], len(b))
+    if not torch.is_grad_enabled():
+        output = _without_gradients(inputs, base.weight, base.bias)
+        _rows(output).addmm_(_rows(low_rank), b.T)
+        return output
     return _Linear.apply(inputs, base.weight, base.bias, low_rank, b)
+
+
+def _without_gradients(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return decoding_linear(_rows(inputs), weight, bias).view(*inputs.shape[:-1], len(weight))
 
 
 class _Linear(torch.autograd.Function):

@@ -130,11 +130,11 @@ class CachedSpans:
         self._indices = torch.arange(reading.width * BLOCK_TOKENS, device=last.device)
         self._offsets = self._indices - last[:, None]  # key position - query position
         self._first_seen: Tensor | None = None
-        self._hidden: dict[int | None, Tensor] = {}
+        self._masks: dict[int | None, Tensor] = {}
         if chunk:
             self.in_chunks = copy(self)
             self.in_chunks._first_seen = last // chunk * chunk
-            self.in_chunks._hidden = {}
+            self.in_chunks._masks = {}
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores the new tokens' keys and values, and returns the pools."""
@@ -151,15 +151,15 @@ class CachedSpans:
         if scoring.bias is not None:
             reach = len(scoring.bias) // 2
             scores += F.embedding(self._offsets.clamp(-reach, reach) + reach, scoring.bias).transpose(1, 2)
-        scores.masked_fill_(self._hidden_keys(scoring.window), -torch.inf)
+        scores += self._mask(scoring.window)
         weights = softmax(scores[:, :, None], scoring.sinks)[:, :, 0]
         return self._reading.weighted_sum(weights.to(values.dtype), values)
 
-    def _hidden_keys(self, window: int | None) -> Tensor:
-        """Returns [sequences, 1, keys]."""
-        if window not in self._hidden:
+    def _mask(self, window: int | None) -> Tensor:
+        """Returns what is added to the scores: [sequences, 1, keys]."""
+        if window not in self._masks:
             hidden = is_hidden(self._offsets, True, window)
             if self._first_seen is not None:
                 hidden |= self._indices < self._first_seen[:, None]
-            self._hidden[window] = hidden[:, None]
-        return self._hidden[window]
+            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None]
+        return self._masks[window]
