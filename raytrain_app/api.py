@@ -29,7 +29,7 @@ from raytrain_app.tools.inference.overrides import job_for_command
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
-    from raytrain_app.prepare.finished import UsedModel
+    from raytrain_app.prepare.used_model.finished import UsedModel
     from raytrain_app.training.evaluation.evaluator import Evaluation
 
 
@@ -106,7 +106,7 @@ def predict(
 
 
 def _used_model(run: str | os.PathLike[str] | Result, base: bool, overrides: Overrides) -> "UsedModel":
-    from raytrain_app.prepare.named_model import open_used_model
+    from raytrain_app.prepare.used_model.named import open_used_model
 
     return open_used_model(run.folder if isinstance(run, Result) else os.fspath(run), base, overrides)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from raytrain_app import Callback, JobError, load_job, plan, train
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting import callbacks
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference import prediction

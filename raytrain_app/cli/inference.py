@@ -75,7 +75,7 @@ def generate(
     batches = [prompts] if prompts else piped_batches()
     _overrides_the_limit(overrides, max_new_tokens)
 
-    from raytrain_app.prepare.finished import FinishedRun
+    from raytrain_app.prepare.used_model.finished import FinishedRun
     from raytrain_app.tools.inference.local_model import LocalModel
     from raytrain_app.tools.inference.local_scores import LocalScorer
     from raytrain_app.tools.inference.prompts import print_predictions, print_replies
@@ -117,7 +117,7 @@ def chat(
     functions = _tools_in(tools) if tools else None
     has_limit = _overrides_the_limit(overrides or [], max_new_tokens)
 
-    from raytrain_app.prepare.finished import FinishedRun
+    from raytrain_app.prepare.used_model.finished import FinishedRun
     from raytrain_app.tools.inference.chat import chat
     from raytrain_app.tools.inference.local_model import LocalModel
 

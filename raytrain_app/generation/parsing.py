@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raytrain_app.data.chat.messages import REASONING
-from raytrain_app.data.chat.reply_format import ReplyFormat, Thinking
+from raytrain_app.data.chat.replies.reply_format import ReplyFormat, Thinking
 from raytrain_app.generation import Completion
 from raytrain_app.rewards import Message, SampledReply
 

@@ -13,7 +13,7 @@ from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.chat.choice import read_template
-from raytrain_app.data.chat.reply_format import ReplyFormat
+from raytrain_app.data.chat.replies.reply_format import ReplyFormat
 from raytrain_app.data.eval_split import split_off_eval
 from raytrain_app.data.examples import Examples
 from raytrain_app.data.formats.accounting import Accounting

@@ -15,7 +15,7 @@ from raytrain_app.model.load.files import Expected, WrongModelError
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource, resolve_source
 from raytrain_app.model.load.starting_files import Recorded
-from raytrain_app.prepare.frozen_images import check_same_images, with_own_processor
+from raytrain_app.prepare.images.frozen_model import check_same_images, shown_images, with_own_processor
 from raytrain_app.prepare.model import can_pack, check_against_model
 from raytrain_app.run.record import Record
 
@@ -51,7 +51,7 @@ def frozen_model(
     try:
         other, other_tokenizer = resolve_source(model, weights, recorded)
         if source.processor:
-            model = _shown_images(model, job, finished)
+            model = shown_images(model, job, finished)
             other = with_own_processor(model, other)
         check_against_model(FrozenModel(key, model, other, False).job_like(job), other, is_trained=False)
     except WrongModelError:
@@ -68,13 +68,6 @@ def frozen_model(
     parallel = job.parallel.model_copy(update={"wrap": "block"})
     packed = can_pack(parallel, other, lambda _: None, first_layers_only=not weights)
     return replace(frozen, packed=packed)
-
-
-def _shown_images(model: ModelSection, job: Job, finished: tuple[Job, Record] | None) -> ModelSection:
-    """Returns the frozen model's section with the job's changes to the processor, and any that its export holds."""
-    changes = (finished[0].model.processor if finished else {}) | job.model.processor
-    vision = "train" if model.vision == "train" else "frozen"  # a starting adapter may reach into the tower
-    return model.model_copy(update={"vision": vision, "processor": changes})
 
 
 def _names_the_same_model(objective: ObjectiveSettings, other: ObjectiveSettings) -> bool:

@@ -6,7 +6,6 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.kinds import kind_of
-from raytrain_app.model.kinds.towers import patterns_of_towers
 from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
@@ -38,17 +37,6 @@ def check_against_model(job: Job, source: ModelSource, is_trained: bool = True) 
     for transform in transforms():
         transform.check(job, source, model)
     tuning_method_for(job, source).check(model)  # last, since it changes the model
-
-
-def refuse_settings_for_images(job: Job, source: ModelSource) -> None:
-    """Raises `JobError` if a job that shows its model no images has a setting that only images would use."""
-    fix = "remove it, or check data.image and model.vision"
-    if job.model.processor:
-        raise JobError(f"model.processor: this job trains on no images, so it would have no effect; {fix}.")
-    if job.model.lora and not source.adapter:  # an adapter that is continued keeps its modules
-        unreached = patterns_of_towers(source, job.model.lora.also_train)
-        if unreached:
-            raise JobError(f"model.lora.also_train: text never reaches {unreached[0]}, so it would not learn; {fix}.")
 
 
 def method_notes(job: Job, source: ModelSource) -> list[str]:

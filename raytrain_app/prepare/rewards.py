@@ -15,8 +15,8 @@ from raytrain_app.model.limits import position_limit
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.transforms.tuning import tuning_method_for, with_train_tokens
 from raytrain_app.prepare.data import Inputs
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.pipeline import OpenedModel
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.rewards import GroupFunction, Reward, RewardError, Task
 from raytrain_app.rewards.loading import TaskSummary, load_rewards
 from raytrain_app.rewards.model import RewardModelFunction

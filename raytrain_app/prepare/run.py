@@ -20,7 +20,8 @@ from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.prepare.data import Inputs, prepare_inputs, refuse_endless_replies
 from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.frozen_model import check_lengths
-from raytrain_app.prepare.model import method_notes, refuse_settings_for_images
+from raytrain_app.prepare.images.settings import refuse_settings_for_images
+from raytrain_app.prepare.model import method_notes
 from raytrain_app.prepare.pinning import with_stored_choices
 from raytrain_app.prepare.pipeline import (
     OpenedModel,

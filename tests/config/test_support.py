@@ -10,7 +10,7 @@ from raytrain_app import JobError, plan
 from raytrain_app.config import support
 from raytrain_app.config.registry import OBJECTIVES
 from raytrain_app.config.support import Combination
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from tests.support.images import image_rows
 from tests.support.jobs import job_dict, spec_of, train_on
 

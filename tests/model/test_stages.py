@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError, api, load_job
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.tools.inference.prediction import prepare_prediction
 from raytrain_app.training.export.from_checkpoint import export_checkpoint

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from raytrain_app import JobError
 from raytrain_app.model.transforms.tuning import lora_config
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import reference

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from raytrain_app import JobError, plan
 from raytrain_app.api import preview
 from raytrain_app.backends.tasks import run_evaluation, run_training
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.events import StepDone
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support import images, reference

@@ -16,8 +16,8 @@ from raytrain_app.backends.tasks import run_evaluation, start_worker
 from raytrain_app.model.loss import chunked as head
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.parallel.sharding import local_shard
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.events import INTERRUPTED, Predicted, Stopped
 from raytrain_app.training import references
 from raytrain_app.training.loop import accumulate_gradients

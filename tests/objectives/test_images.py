@@ -13,8 +13,8 @@ from transformers import AutoModelForSequenceClassification
 from raytrain_app import JobError, plan
 from raytrain_app.api import preview
 from raytrain_app.backends.tasks import run_evaluation, start_with_references, start_worker
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.training.loop import accumulate_gradients
 from tests.objectives.test_classify import stop_after_two_steps
 from tests.support import preferences, reference

@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.backends.tasks import run_evaluation
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from tests.support.jobs import LORA, job_dict, spec_of, train_on, write_rows

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raytrain_app import JobError, train
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location

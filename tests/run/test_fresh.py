@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from raytrain_app import JobError
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.run.leases import Lease
 from raytrain_app.run.status import CommandFiles, Status

@@ -8,8 +8,8 @@ import torch
 
 from raytrain_app import JobError, RunError, api, train
 from raytrain_app.prepare.files.replies import check_replies_file, write_replies_file
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.evaluation.scores import Generation

@@ -10,8 +10,8 @@ from peft import PeftModel
 
 from raytrain_app import JobError
 from raytrain_app.backends.tasks import run_evaluation
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from tests.support import reference
 from tests.support.jobs import LORA, job_dict, read_lines, train_on, write_rows

@@ -10,7 +10,7 @@ import torch
 
 from raytrain_app import JobError, load_job, plan
 from raytrain_app.api import preview
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.check.miniature import narrow_config, write_miniature
 from raytrain_app.tools.inference.chat import chat

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from raytrain_app.data.chat.messages import Chat, Message
-from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Tags
+from raytrain_app.data.chat.replies.reply_format import END_THINK, THINK, ReplyFormat, Tags
 from raytrain_app.data.chat.template import CALLING, MARKER, RESULT, TOOLS, ChatTemplate, Refused
 
 _SYSTEM: Message = {"role": "system", "content": "zzq7system7qzz"}

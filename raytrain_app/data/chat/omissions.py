@@ -18,8 +18,8 @@ from raytrain_app.data.chat.messages import (
     shape_of,
     with_arguments,
 )
-from raytrain_app.data.chat.replies import ReplyWriter, Transcript
-from raytrain_app.data.chat.reply_format import END_THINK, THINK
+from raytrain_app.data.chat.replies.reply_format import END_THINK, THINK
+from raytrain_app.data.chat.replies.writing import ReplyWriter, Transcript
 from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
 from raytrain_app.data.rows import BadRow, UnfitJob
 

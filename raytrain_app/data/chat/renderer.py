@@ -13,8 +13,15 @@ from raytrain_app.data.chat.fields.weights import unused_weights
 from raytrain_app.data.chat.markup import Markup
 from raytrain_app.data.chat.messages import FUNCTION_KEYS, NO_TEXT, REASONING, REFUSAL, ROLES, Chat, shape_of
 from raytrain_app.data.chat.omissions import refuse_omissions, refuse_shortened, refuse_unwritten_message
-from raytrain_app.data.chat.replies import Reply, ReplyWriter, Transcript, with_reasoning_fields
-from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Tags, learn_format, special_tokens_of
+from raytrain_app.data.chat.replies.reply_format import (
+    END_THINK,
+    THINK,
+    ReplyFormat,
+    Tags,
+    learn_format,
+    special_tokens_of,
+)
+from raytrain_app.data.chat.replies.writing import Reply, ReplyWriter, Transcript, with_reasoning_fields
 from raytrain_app.data.chat.special_tokens import TypedInChats, TypedTokens, typed_token_error
 from raytrain_app.data.chat.template import MARKER, QUESTION, ChatTemplate, Refused
 from raytrain_app.data.rows import BadRow

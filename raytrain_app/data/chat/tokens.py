@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raytrain_app.data.chat.renderer import Rendered
-from raytrain_app.data.chat.replies import Reply, Transcript
-from raytrain_app.data.chat.reply_format import common_length
+from raytrain_app.data.chat.replies.reply_format import common_length
+from raytrain_app.data.chat.replies.writing import Reply, Transcript
 from raytrain_app.data.examples import IGNORED, Example, Tokens
 from raytrain_app.data.tokenize.vocabulary import Located, Vocabulary
 

@@ -16,7 +16,7 @@ from raytrain_app.data.chat.fields.unused import Unused, refuse_objections
 from raytrain_app.data.chat.messages import Chat
 from raytrain_app.data.chat.reading import read_arguments, unread_arguments
 from raytrain_app.data.chat.renderer import ChatSettings, Rendered, Renderer
-from raytrain_app.data.chat.reply_format import ReplyFormat, special_tokens_of
+from raytrain_app.data.chat.replies.reply_format import ReplyFormat, special_tokens_of
 from raytrain_app.data.chat.special_tokens import TypedTokens, typed_token_error
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.examples import IGNORED, Example, Tokens, prompt_with

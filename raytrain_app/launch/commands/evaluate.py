@@ -7,9 +7,9 @@ from raytrain_app.backends.tasks import run_evaluation
 from raytrain_app.config.schema.job import Job
 from raytrain_app.launch.commands.context import CommandContext, token_cache
 from raytrain_app.prepare.files.replies import check_replies_file, write_replies_file
-from raytrain_app.prepare.finished import UsedModel
 from raytrain_app.prepare.model import warn_of_an_untrained_head
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.training.evaluation.evaluator import Evaluation
 
 

@@ -3,8 +3,8 @@
 from raytrain_app.config.schema.data import Sources
 from raytrain_app.config.schema.job import Job
 from raytrain_app.launch.commands.context import CommandContext, token_cache
-from raytrain_app.prepare.finished import UsedModel
 from raytrain_app.prepare.model import warn_of_an_untrained_head
+from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference import prediction
 from raytrain_app.tools.inference.task import PredictionTask

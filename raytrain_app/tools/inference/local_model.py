@@ -41,7 +41,7 @@ from raytrain_app.model.transforms.tuning import tuning_method_for, with_train_t
 from raytrain_app.model.verify.packing import why_not_packable
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.overrides import Command, job_for_command
 
 _LOCATIONS = ("model.path", "model.init_from")

@@ -20,7 +20,7 @@ from raytrain_app.model.packed.micro_batch import Collator, MicroBatch
 from raytrain_app.objectives.base import Columns, TrainedModel, objective_for
 from raytrain_app.objectives.outputs import OfOutputs, Outputs
 from raytrain_app.prepare.data import chunk_encoder
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel, row_in
 
 _MICRO_TOKENS = 2048  # unless the job sets them

@@ -22,8 +22,8 @@ from raytrain_app.objectives.base import objective_for
 from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
-from raytrain_app.prepare.finished import UsedModel
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
+from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
 from raytrain_app.rewards.tasks import TaskReader

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raytrain_app import JobError
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from tests.data.chat.test_tools import AS_JSON, chat, template
 from tests.support.encoding import encode

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from raytrain_app.data.chat import replies
+from raytrain_app.data.chat.replies import writing
 from raytrain_app.data.rows import BadRow
 from tests.support import templates
 from tests.support.encoding import encode, encoder_for, served
@@ -66,7 +66,7 @@ def test_with_thinking_off_every_prompt_has_the_empty_block_and_reasoning_after_
     assert [reply for _, reply in found] == ["Lima.<|im_end|>", "Ndjamena.<|im_end|>"]
     assert all(prompt.endswith("assistant\n<think>\n\n</think>\n\n") for prompt, _ in found)
     encoder = encoder_for(templates.tokenizer_for_all(), chat_template=templates.template("gemma4_v10"))
-    assert encoder.encode({"messages": THOUGHTFUL}).warnings == {replies.THINKS_ANYWAY}
+    assert encoder.encode({"messages": THOUGHTFUL}).warnings == {writing.THINKS_ANYWAY}
     assert not encoder.encode({"messages": THOUGHTFUL, "chat_template_kwargs": {"enable_thinking": True}}).warnings
 
 
@@ -151,7 +151,7 @@ def test_late_replies_of_a_long_chat_are_as_exact_as_early_ones(name):
 
 
 def test_the_copies_of_a_split_chat_are_limited(monkeypatch):
-    monkeypatch.setattr(replies, "MAX_SPLIT_CHARACTERS", 1000)
+    monkeypatch.setattr(writing, "MAX_SPLIT_CHARACTERS", 1000)
     assert len(under("qwen2_5", PLAIN * 8)) == 16
     with pytest.raises(BadRow, match=r"needs its own copy .* split the chat"):
         under("qwen3", PLAIN * 8)

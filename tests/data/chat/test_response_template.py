@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from raytrain_app.data.chat.response_template import SampleReplies
+from raytrain_app.data.chat.replies.response_template import SampleReplies
 from tests.support import templates
 from tests.support.encoding import encoder_for
 from tests.support.models import CHATML, tiny_tokenizer

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from raytrain_app import JobError, load_job
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.model.transforms.quantization.nf4 import Nf4Linear
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.export.from_checkpoint import export_checkpoint
 from raytrain_app.training.loop import accumulate_gradients

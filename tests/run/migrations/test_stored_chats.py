@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from raytrain_app import JobError, load_job
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.run.record import TOKENISATION
 from raytrain_app.tools.inference.local_model import LocalModel

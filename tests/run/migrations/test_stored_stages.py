@@ -12,8 +12,8 @@ import torch
 
 from raytrain_app import JobError, load_job
 from raytrain_app.backends.tasks import run_evaluation
-from raytrain_app.prepare.finished import FinishedRun
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.reporting.page.writing import write_report
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.tools.inference.local_model import LocalModel

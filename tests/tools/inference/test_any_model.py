@@ -18,8 +18,8 @@ from raytrain_app.backends.tasks import start_worker
 from raytrain_app.generation.workers import WorkersGenerator
 from raytrain_app.launch.ray.local.session import LocalRay
 from raytrain_app.parallel.sharding import local_shard
-from raytrain_app.prepare.named_model import open_used_model
 from raytrain_app.prepare.run import prepare_run
+from raytrain_app.prepare.used_model.named import open_used_model
 from tests.support import images, reference
 from tests.support.commands import raytrain
 from tests.support.jobs import LORA, read_lines, token_rows, train_on, write_rows

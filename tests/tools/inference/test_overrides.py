@@ -4,7 +4,7 @@ import pytest
 
 from raytrain_app import JobError, api
 from raytrain_app.config.loading import load_job
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference import overrides
 from raytrain_app.tools.inference.overrides import is_an_override, job_for_command
 from tests.support.jobs import job_dict, train_on, write_rows

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.generation.workers import WorkersGenerator
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.run.leases import Lease
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference.prediction import (

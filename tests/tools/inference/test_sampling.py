@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from raytrain_app import JobError
 from raytrain_app.generation.limits import chat_limit, eval_limit, sampling_limit
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.run.migrations.job_file import with_first_defaults
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference.local_model import LocalModel

@@ -9,7 +9,7 @@ import pytest
 
 from raytrain_app import JobError
 from raytrain_app.data.cache.files import FOLDER as TOKENS
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.run.leases import Lease
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.operating import cleaning, listing

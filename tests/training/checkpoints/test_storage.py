@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 from raytrain_app import RunError, load_job
 from raytrain_app.model.load.source import resolve_source
-from raytrain_app.prepare.finished import FinishedRun
+from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference.local_model import LocalModel
 from raytrain_app.training.checkpoints import tensors

@@ -21,7 +21,7 @@ from raytrain_app.data.chat.messages import (
     holds_nothing,
     own_fields,
 )
-from raytrain_app.data.chat.replies import ReplyWriter, Transcript
+from raytrain_app.data.chat.replies.writing import ReplyWriter, Transcript
 from raytrain_app.data.chat.template import MARKER, ChatTemplate
 from raytrain_app.data.rows import BadRow
 

@@ -13,7 +13,7 @@ from raytrain_app.data.chat.messages import (
     is_trained,
     without_reasoning,
 )
-from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Thinking
+from raytrain_app.data.chat.replies.reply_format import END_THINK, THINK, ReplyFormat, Thinking
 from raytrain_app.data.rows import BadRow
 
 WRITTEN_INLINE = (

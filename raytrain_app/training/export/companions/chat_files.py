@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.data.chat.choice import choose_template
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.chat.response_template import SampleReplies
+from raytrain_app.data.chat.replies.response_template import SampleReplies
 from raytrain_app.data.chat.serving import default_system, with_default_system, without_default_system
 from raytrain_app.data.chat.template import QUESTION, ChatTemplate, Refused
 from raytrain_app.data.tokenize.vocabulary import Vocabulary

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from raytrain_app.data.chat.messages import MASKED, REASONING, Chat, Message, shape_of, without_reasoning
-from raytrain_app.data.chat.reply_format import END_THINK, THINK, ReplyFormat, Tags, Thinking
+from raytrain_app.data.chat.replies.reply_format import END_THINK, THINK, ReplyFormat, Tags, Thinking
 from raytrain_app.data.chat.template import MARKER, ChatTemplate, Refused
 from raytrain_app.data.rows import BadRow
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from raytrain_app.config.schema.job import ModelSection
+from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.data.examples import Example
 from raytrain_app.data.images.decoding import decode
 from raytrain_app.errors import JobError
@@ -11,9 +11,17 @@ from raytrain_app.model.images.trial import noise_png, with_an_image
 from raytrain_app.model.kinds.choice import can_see, with_processor
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
+from raytrain_app.run.record import Record
 
 _TRIAL_SIZE = (224, 84)
 _OTHER_FIX = "use a model of the same family and image size, or set model.vision: none to train on the text alone"
+
+
+def shown_images(model: ModelSection, job: Job, finished: tuple[Job, Record] | None) -> ModelSection:
+    """Returns the frozen model's section with the job's changes to the processor, and any that its export holds."""
+    changes = (finished[0].model.processor if finished else {}) | job.model.processor
+    vision = "train" if model.vision == "train" else "frozen"  # a starting adapter may reach into the tower
+    return model.model_copy(update={"vision": vision, "processor": changes})
 
 
 def with_own_processor(model: ModelSection, source: ModelSource) -> ModelSource:

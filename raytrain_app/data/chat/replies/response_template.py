@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from raytrain_app.data.chat.messages import REASONING, Chat, Message
 from raytrain_app.data.chat.renderer import ChatSettings, Renderer
-from raytrain_app.data.chat.reply_format import Tags, common_length
+from raytrain_app.data.chat.replies.reply_format import Tags, common_length
 from raytrain_app.data.chat.template import ChatTemplate
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.vocabulary import Vocabulary

@@ -15,7 +15,7 @@ from raytrain_app.errors import JobError, first_line
 from raytrain_app.model.load.files import ADAPTER, MODEL, find_files
 from raytrain_app.model.load.files.folder import LABELS, FileKind, Files, names_in
 from raytrain_app.model.load.stage import STAGE_FILE, Stage, stage_of
-from raytrain_app.prepare.finished import FinishedRun, RunStart, UsedModel
+from raytrain_app.prepare.used_model.finished import FinishedRun, RunStart, UsedModel
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.run.leases import Lease
 from raytrain_app.run.record import FORMAT, TOKENISATION, Record

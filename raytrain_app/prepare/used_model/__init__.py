@@ -1,0 +1,1 @@
+"""Opens a model that is used and not trained, as by `evaluate`, `predict`, `chat` and a reward."""
