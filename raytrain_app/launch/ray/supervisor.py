@@ -7,7 +7,7 @@ from raytrain_app.errors import RaytrainError
 from raytrain_app.launch.failures import diagnose, giving_up
 from raytrain_app.launch.ray.capacity import Capacity
 from raytrain_app.launch.ray.trainer import TrainerRun
-from raytrain_app.launch.ray.worker import Returned
+from raytrain_app.launch.ray.worker import TaskResult
 from raytrain_app.launch.request import Request
 from raytrain_app.reporting.events import GROWING, INTERRUPTED, Notice, Report, Saved, StepDone, Stopped
 from raytrain_app.reporting.streams import open_log
@@ -30,7 +30,7 @@ class Supervisor:
                     return returned.value
         return None
 
-    def _attempt(self, workers: int, capacity: Capacity) -> Returned | None:
+    def _attempt(self, workers: int, capacity: Capacity) -> TaskResult | None:
         """Returns rank 0's result, or None if the attempt stopped or may be retried."""
         returned = None
         stop_reason = None
@@ -46,7 +46,7 @@ class Supervisor:
                     has_stopped |= isinstance(message, Stopped)
                     if isinstance(message, Saved):
                         self.failures = 0
-                    if isinstance(message, Returned):
+                    if isinstance(message, TaskResult):
                         returned = message
                     else:
                         self.report(message)

@@ -23,7 +23,7 @@ from raytrain_app.launch.failures import Stalled
 from raytrain_app.launch.ray import worker
 from raytrain_app.launch.ray.compat import BOOKKEEPING_FILES, TorchConfigWithSetUp, opened_for_ray, train_deadlines
 from raytrain_app.launch.ray.mailbox import Mailbox
-from raytrain_app.launch.ray.worker import Returned, Started, WorkerHeartbeat
+from raytrain_app.launch.ray.worker import Started, TaskResult, WorkerHeartbeat
 from raytrain_app.launch.request import START_SECONDS, Request, process_group_backend
 from raytrain_app.storage.location import storage_errors
 
@@ -102,7 +102,7 @@ class TrainerRun:
         for item in messages:
             if isinstance(item, Started):
                 self._rank_zero = item.actor
-            elif isinstance(item, Returned):
+            elif isinstance(item, TaskResult):
                 self._rank_zero = None
         if messages:
             self._last_message_at = time.monotonic()

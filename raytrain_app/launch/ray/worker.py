@@ -38,7 +38,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Returned:
+class TaskResult:
     value: bytes
 
 
@@ -90,7 +90,7 @@ class _RayHost:
     def report(self, event: Event) -> None:
         self.post(event)
 
-    def post(self, item: Event | Started | WorkerHeartbeat | Returned) -> ray.ObjectRef:
+    def post(self, item: Event | Started | WorkerHeartbeat | TaskResult) -> ray.ObjectRef:
         pickled = pickle.dumps(item)
         return self.mailbox.post.remote(next(self.sequence_numbers), pickled)
 
@@ -146,4 +146,4 @@ def on_worker(config: dict[str, Any]) -> None:
             result = task(spec, host)
     finally:
         if rank == 0:  # waiting for the last message also flushes the earlier reports
-            ray.get(host.post(Returned(pickle.dumps(result))))
+            ray.get(host.post(TaskResult(pickle.dumps(result))))

@@ -16,7 +16,7 @@ from raytrain_app.objectives.step import Step
 _CHOSEN, _REJECTED = "prediction_chosen", "prediction_rejected"
 
 
-class Reward(PairwiseObjective[RewardSettings]):
+class RewardModelling(PairwiseObjective[RewardSettings]):
     prediction_columns = (PREDICTION, _CHOSEN, _REJECTED)
     encode_input = staticmethod(encode_for_scoring)
 

@@ -4,7 +4,7 @@ from raytrain_app.objectives.preference.settings import PreferenceSettings
 
 
 class RewardSettings(PreferenceSettings):
-    implementation = "raytrain_app.objectives.reward.objective:Reward"
+    implementation = "raytrain_app.objectives.reward.objective:RewardModelling"
     title = "Reward modelling"
     head = "score"
     metrics = ("accuracy", "margin", "mean_reward")

@@ -20,7 +20,7 @@ from raytrain_app.storage.location import Location, storage_errors
 
 
 @dataclass(frozen=True)
-class StoredRows:
+class EarlierPreparation:
     """Prepares the data of a run that began under an earlier `tokenisation`."""
 
     record: Record

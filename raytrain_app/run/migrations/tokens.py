@@ -11,7 +11,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.run.migrations.rules import trains_replies_as_served
-from raytrain_app.run.migrations.skipped_rows import StoredRows
+from raytrain_app.run.migrations.skipped_rows import EarlierPreparation
 from raytrain_app.run.migrations.token_files import EarlierCache
 from raytrain_app.run.record import TOKENISATION
 
@@ -89,5 +89,5 @@ def preparing_for(folder: RunFolder, record: Record, report: Report) -> Callable
     if record.tokenisation == TOKENISATION:
         return Preparer.prepare
     if trains_replies_as_served(record.tokenisation):
-        return StoredRows(record).prepare
+        return EarlierPreparation(record).prepare
     return StoredTokens(folder, record, report).prepare

@@ -34,7 +34,7 @@ from raytrain_app.storage.location import Location, cause_of, storage_errors
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.tools.inference.output import WRITERS
 from raytrain_app.tools.inference.output.workbook import TooLargeForExcel
-from raytrain_app.tools.inference.results import Results, Scoring, results_of, sampling_columns
+from raytrain_app.tools.inference.results import PredictionRewards, Results, results_of, sampling_columns
 from raytrain_app.tools.inference.task import Parts
 from raytrain_app.training.spec import RunSpec, library_versions
 
@@ -61,7 +61,7 @@ class PreparedPrediction:
     parts: Parts
     input: PredictionInput
     content: str  # the fingerprint of the input's files
-    scoring: Scoring | None = None
+    scoring: PredictionRewards | None = None
 
     @property
     def working_files(self) -> list[Location]:
@@ -139,7 +139,7 @@ def prepare_prediction(
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
     record = Record(run.started.isoformat(), {}, library_versions(), longest_reply=run.record.longest_reply)
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
-    scoring = Scoring.open(spec, data, (TaskReader(chunks.encoder.reading(each)) for each in given.forms))
+    scoring = PredictionRewards.open(spec, data, (TaskReader(chunks.encoder.reading(each)) for each in given.forms))
     parts = Parts.of(job, storage / FOLDER / _identity(spec, prepared), rows)
     with storage_errors(storage):
         done = parts.prompts - sum(map(len, parts.missing()))

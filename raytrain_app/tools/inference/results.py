@@ -33,7 +33,7 @@ _KEPT = "The replies are kept, so the same command then scores them without gene
 
 
 @dataclass(frozen=True)
-class Scoring:
+class PredictionRewards:
     """A prediction's checked rewards, and how its rows are read for them."""
 
     rewards: tuple[Reward, ...]
@@ -41,7 +41,7 @@ class Scoring:
     rows: TaskSummary
 
     @classmethod
-    def open(cls, spec: RunSpec, data: Data, readers: Iterable[TaskReader]) -> "Scoring | None":
+    def open(cls, spec: RunSpec, data: Data, readers: Iterable[TaskReader]) -> "PredictionRewards | None":
         """Returns None if the job has no rewards. Raises `JobError` if one can't score these rows."""
         if not spec.job.sampling.rewards:
             return None
@@ -96,7 +96,9 @@ class Results:
 
 
 @contextmanager
-def results_of(spec: RunSpec, parts: Parts, scoring: Scoring | None, data: Data, report: Report) -> Iterator[Results]:
+def results_of(
+    spec: RunSpec, parts: Parts, scoring: PredictionRewards | None, data: Data, report: Report
+) -> Iterator[Results]:
     sampling = spec.job.sampling
     tally = _Tally()
     with tempfile.TemporaryFile() as file:
@@ -144,7 +146,7 @@ def _replies_in(parts: Parts, sampling: SamplingSection, tally: _Tally) -> Itera
 
 def _scored(
     spec: RunSpec,
-    scoring: Scoring,
+    scoring: PredictionRewards,
     data: Data,
     replies: Iterator[tuple[int, list[Columns]]],
     tally: _Tally,
@@ -175,7 +177,7 @@ class _SampledRow:
 
 
 def _groups(
-    spec: RunSpec, scoring: Scoring, data: Data, replies: Iterator[tuple[int, list[Columns]]]
+    spec: RunSpec, scoring: PredictionRewards, data: Data, replies: Iterator[tuple[int, list[Columns]]]
 ) -> Iterator[_SampledRow]:
     assert spec.eval
     parser = ReplyParser(spec.source.tokenizer(), spec.reply_format)

@@ -46,7 +46,7 @@ class Sample:
         assert examples is not None
         return examples.take_rows(self.rows)
 
-    def gain(self, history: History, trained: "Scores") -> float:
+    def gain(self, history: History, trained: "SampleScores") -> float:
         """Returns how far the loss has moved in training. `history` ends at the exported step."""
         if self.data == "eval":
             first = history.initial.get("eval_loss")
@@ -58,14 +58,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Scores:
+class SampleScores:
     metrics: dict[str, float]
     losses: NDArray[np.float64]  # [parts]: each part's summed loss
     denominators: NDArray[np.float64]  # [parts]
 
 
 @torch.no_grad()
-def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Scores:
+def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> SampleScores:
     """Returns the objective's loss and metrics. Nothing is generated, so the cost is bounded. This is a collective."""
     objective = worker.spec.objective
     engine = worker.engine
@@ -85,10 +85,10 @@ def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Sco
     loss = float(losses.sum() / denominators.sum())
     totals = totals_of(worker, tally)
     metrics = {"loss": loss, **objective.metrics(totals), **objective.eval_metrics(totals, loss)}
-    return Scores(metrics, losses, denominators)
+    return SampleScores(metrics, losses, denominators)
 
 
-def falls_short(exported: Scores, trained: Scores, gain: float) -> bool:
+def falls_short(exported: SampleScores, trained: SampleScores, gain: float) -> bool:
     """Tells whether the export's loss is higher than is allowed, by more than two standard errors."""
     lost = exported.metrics["loss"] - trained.metrics["loss"]
     if not math.isfinite(lost):

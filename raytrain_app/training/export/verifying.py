@@ -23,7 +23,7 @@ from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.export.files import Export, Written
 from raytrain_app.training.export.from_checkpoint import write_from_checkpoint
 from raytrain_app.training.export.from_workers import export
-from raytrain_app.training.export.scoring import Sample, Scores, falls_short, score
+from raytrain_app.training.export.scoring import Sample, SampleScores, falls_short, score
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.starts import Starts
 from raytrain_app.training.preflight import Attempt
@@ -44,7 +44,7 @@ class Exported:
     history: History  # up to the exported step
     written: Written
     sample: Sample
-    trained: Scores
+    trained: SampleScores
     references: References
     scored: str  # model or adapter
 
@@ -104,7 +104,7 @@ def _merged_model_fits(worker: Worker) -> bool:
     return fits_every_worker(worker.spec.source, bytes_per_parameter, device, worker.host.node, worker.mesh.host_group)
 
 
-def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> Scores:
+def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> SampleScores:
     gc.collect()  # the trained model refers to itself, and there may be no room for two
     files = None
     with waiting_for_all():  # fingerprinting reads all the weights

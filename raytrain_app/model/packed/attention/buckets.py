@@ -37,7 +37,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _QueryBlock:
     queries: range  # in the slice
     keys: np.ndarray  # in the pack
     lead: int  # the first query's position minus the first key's
@@ -58,20 +58,20 @@ def buckets_of(spans: Spans, query: torch.Tensor, window: int | None) -> tuple[l
     return spans.cache[cache_key]
 
 
-def _blocks(spans: Spans, window: int | None) -> Iterator[_Block]:
+def _blocks(spans: Spans, window: int | None) -> Iterator[_QueryBlock]:
     offset = 0
     for span in spans.members:
         keys = span.key_index()
         for first in span.positions[::QUERY_BLOCK]:
             count = min(QUERY_BLOCK, span.positions.stop - first)
             seen = keys_seen(range(first, first + count), len(keys), spans.causal, window)
-            yield _Block(range(offset, offset + count), keys[seen.start : seen.stop], first - seen.start)
+            yield _QueryBlock(range(offset, offset + count), keys[seen.start : seen.stop], first - seen.start)
             offset += count
 
 
-def _grouped(blocks: list[_Block], most_scores_per_head: int) -> list[list[_Block]]:
+def _grouped(blocks: list[_QueryBlock], most_scores_per_head: int) -> list[list[_QueryBlock]]:
     """Groups blocks into buckets. The blocks come with the most keys first, so a group's first sets its width."""
-    groups: list[list[_Block]] = []
+    groups: list[list[_QueryBlock]] = []
     height = 0
     for block in blocks:
         block_height = max(len(block.queries), _SCORES_PER_KEY_COPY)
@@ -83,7 +83,9 @@ def _grouped(blocks: list[_Block], most_scores_per_head: int) -> list[list[_Bloc
     return groups
 
 
-def _bucket(blocks: list[_Block], causal: bool, window: int | None, query: torch.Tensor) -> tuple[Bucket, np.ndarray]:
+def _bucket(
+    blocks: list[_QueryBlock], causal: bool, window: int | None, query: torch.Tensor
+) -> tuple[Bucket, np.ndarray]:
     """Pads the blocks into a bucket. Returns the bucket, and a copy of its `queries` on the host."""
     height = max(len(block.queries) for block in blocks)
     # A row's queries are padded at their front, so all rows end on the same diagonal.
