@@ -1,7 +1,6 @@
 """The launcher of commands that only use a model. A lone local worker runs in the command's own process."""
 
 import gc
-import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from raytrain_app.config.environment import environment
 from raytrain_app.errors import RaytrainError
 from raytrain_app.launch.connection import has_cluster
 from raytrain_app.launch.failures import diagnose, giving_up
@@ -104,7 +104,7 @@ def _as_a_worker(device: torch.device) -> Iterator[None]:
     with (
         on_interrupt(lambda: None, is_stepping=lambda: False),
         stdout_to_stderr(),
-        _environment(loopback_environment()),
+        environment(loopback_environment()),
         torch.random.fork_rng(devices),
         _freeing_the_model(),
     ):
@@ -130,18 +130,6 @@ def _freeing_the_model() -> Iterator[None]:
             gc.unfreeze()
         with suppress(RuntimeError):  # a GPU that has failed raises again, which would hide the first error
             torch.cuda.empty_cache()
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _log_traceback(log: Path) -> None:
