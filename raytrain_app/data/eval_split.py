@@ -1,17 +1,13 @@
 """Splits off `data.eval_fraction`, as a pure function of the examples. The driver does it once for all workers."""
 
-import hashlib
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from raytrain_app.data.batching.sampler import eval_order, held_out, held_out_count
 from raytrain_app.data.cache.checksummed import release_pages
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.examples import Examples, example_digests
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
 from raytrain_app.run.migrations.rules import keeps_copies_together
@@ -83,30 +79,8 @@ def _row_digests(examples: Examples, row_starts: Numbers, row_of_example: Number
     """Returns a hash of each row's examples, in their order. A collision only keeps two more rows together."""
     by_batch = []
     for batch in examples.record_batches():
-        by_batch.append(np.frombuffer(b"".join(_example_digests(batch)), "<u8"))
+        by_batch.append(np.frombuffer(b"".join(example_digests(batch)), "<u8"))
         release_pages()
     positions = np.arange(len(row_of_example)) - row_starts[row_of_example]
     odd_weights = (2 * positions + 1).astype(np.uint64)
     return np.add.reduceat(np.concatenate(by_batch) * odd_weights, row_starts)
-
-
-def _example_digests(batch: pa.RecordBatch) -> Iterator[bytes]:
-    """Yields 8 bytes for each example, which depend on its tokens, its labels and its images."""
-    images = batch["images"].values
-    columns = (_token_lists(batch["input_ids"]), _token_lists(batch["labels"]), _bounds(batch["images"]))
-    for input_ids, labels, (first_image, end) in zip(*columns, strict=True):
-        digest = hashlib.sha256(len(input_ids).to_bytes(8, "little"))
-        digest.update(input_ids)
-        digest.update(labels)
-        for index in range(first_image, end):
-            digest.update(images[index].as_buffer())
-        yield digest.digest()[:8]
-
-
-def _token_lists(column: pa.LargeListArray) -> Iterator[memoryview]:
-    tokens = memoryview(column.values.to_numpy())
-    return (tokens[start:end] for start, end in _bounds(column))
-
-
-def _bounds(column: pa.LargeListArray) -> Iterator[tuple[int, int]]:
-    return pairwise(column.offsets.to_numpy().tolist())

@@ -1,10 +1,11 @@
 """Examples: rows as tokens, in a memory-mapped Arrow file."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -233,6 +234,28 @@ def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
         for offsets, values in columns:
             tokens = values[offsets[index] : offsets[index + 1]]
             digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
+
+
+def example_digests(batch: pa.RecordBatch) -> Iterator[bytes]:
+    """Yields 8 bytes for each example, which depend on its tokens, its labels and its images."""
+    images = batch["images"].values
+    columns = (_token_lists(batch["input_ids"]), _token_lists(batch["labels"]), _bounds(batch["images"]))
+    for input_ids, labels, (first_image, end) in zip(*columns, strict=True):
+        digest = hashlib.sha256(len(input_ids).to_bytes(8, "little"))
+        digest.update(input_ids)
+        digest.update(labels)
+        for index in range(first_image, end):
+            digest.update(images[index].as_buffer())
+        yield digest.digest()[:8]
+
+
+def _token_lists(column: pa.LargeListArray) -> Iterator[memoryview]:
+    tokens = memoryview(column.values.to_numpy())
+    return (tokens[start:end] for start, end in _bounds(column))
+
+
+def _bounds(column: pa.LargeListArray) -> Iterator[tuple[int, int]]:
+    return pairwise(column.offsets.to_numpy().tolist())
 
 
 def _filled_classifier_columns(table: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:

@@ -30,7 +30,6 @@ from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_steps
 from raytrain_app.reporting.events import Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
-from raytrain_app.run.migrations.rules import accounts_for_columns
 from raytrain_app.storage.location import Location
 from raytrain_app.training.optim.schedule import warmup_note
 
@@ -172,11 +171,7 @@ def _stop_ids(stats: DataStats, vocabulary: Vocabulary, report: Report) -> Itera
 def chunk_encoder(job: Job, config: PretrainedConfig, vocabulary: Vocabulary, today: date) -> ChunkEncoder:
     lengths = length_limits(job.data, config)
     encoder = kind_of(config).rows(job.data, vocabulary, today)
-    accounting = Accounting(
-        stops=accounts_for_columns(vocabulary.tokenisation),
-        classifies=job.objective_settings.rows == "classes",
-        leaves_out_images=job.model.vision == "none",
-    )
+    accounting = Accounting.of(job, vocabulary.tokenisation)
     return ChunkEncoder(encoder, lengths, objective_for(job).encode_row, accounting)
 
 

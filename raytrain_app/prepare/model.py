@@ -46,7 +46,7 @@ def method_notes(job: Job, source: ModelSource) -> list[str]:
 
 
 def warn_of_an_untrained_head(source: ModelSource, report: Report) -> None:
-    """Says so if a model that is only used has a head that no training has made, as the base of a classifier does."""
+    """Says so if a model that is only used has a head that no training has made."""
     head = source.kind.head
     is_new = source.has_new_classes
     if head == "score":

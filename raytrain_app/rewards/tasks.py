@@ -5,17 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain_app.config.schema.data import FORM_KEYS
-from raytrain_app.data.chat.messages import IMAGE_MARK, IMAGES, IN_PROMPT, MASKED, NOTES, WEIGHT_KEYS, Chat
+from raytrain_app.data.chat.messages import Chat, as_written
 from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion, forms_by_source
 from raytrain_app.data.formats.meanings import REPLY
 from raytrain_app.data.formats.preferences import is_a_pair, read_pair
 from raytrain_app.data.formats.templates import as_text
 from raytrain_app.data.rows import BadRow, Cells, Row
 from raytrain_app.data.tokenize.encoder import RowEncoder
-from raytrain_app.rewards import Call, Message, Task
+from raytrain_app.rewards import Call, Task
 
 _ANSWER_COLUMNS = ("answer", "answers", "solution", "ground_truth", *REPLY.names)
-_NOT_WRITTEN = NOTES | {IMAGES, MASKED, IN_PROMPT, *WEIGHT_KEYS}
 
 
 class TaskReader:
@@ -34,7 +33,7 @@ class TaskReader:
         references, calls = self._right_reply(row.columns)
         common: dict[str, Any] = {"form": form, "references": references, "calls": calls}
         if isinstance(content, Chat):
-            messages = list(map(_as_written, content.messages))
+            messages = list(map(as_written, content.messages))
             return Task(row.place, row.columns, messages, None, content.tools, content.arguments, **common)
         if isinstance(content, PromptCompletion):
             return Task(row.place, row.columns, content.prompt, content.system, None, content.arguments, **common)
@@ -85,16 +84,3 @@ def _in_answer_column(cells: Cells) -> list[str]:
         texts = [as_text("answer", item) for item in (value if isinstance(value, list) else [value])]
         return list(filter(str.strip, texts))
     return []
-
-
-def _as_written(message: Message) -> Message:
-    """Returns a message as a data set holds it, with its images among the parts of its content."""
-    written = {key: value for key, value in message.items() if key not in _NOT_WRITTEN}
-    if IMAGES not in message:
-        return written
-    first, *later = message["content"].split(IMAGE_MARK)
-    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
-    for image, text in zip(message[IMAGES], later, strict=True):
-        parts.append({"type": "image"} if image is None else {"type": "image", "image": image})
-        parts.append({"type": "text", "text": text})
-    return written | {"content": [part for part in parts if part.get("text") != ""]}

@@ -1,7 +1,6 @@
 """The reference model's log-probabilities. They are computed once, before training, and kept in the run's folder.
 
-Each value is keyed by a hash of its example's tokens and images, so the file is the same in every layout, and may be
-incomplete.
+Each value is keyed by a hash of its example's content, so the file is the same in every layout, and may be incomplete.
 
 A row that is repeated, or also evaluated, is scored once. The pass runs before a checkpoint is restored: the workers
 then hold the run's first weights, so a lost file can be made again with no second model.

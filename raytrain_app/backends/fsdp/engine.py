@@ -128,7 +128,7 @@ class FsdpEngine:
 
     def gradient(self, name: str) -> torch.Tensor:
         parameter = self.model.get_parameter(name)
-        if parameter.grad is None:  # as a tower's is, after a step without images
+        if parameter.grad is None:  # none of the step's examples reached the parameter
             return torch.zeros_like(full_tensor(parameter, self.mesh), device="cpu")
         return full_tensor(parameter.grad, self.mesh).cpu()
 

@@ -33,6 +33,7 @@ IMAGES = "image_parts"  # a message's images, in the order of the marks in its c
 IMAGE_MARK = "\ufdd2"  # Unicode reserves this character for a program's internal use
 
 _USUAL_KEYS = NOTES | {"role", "content", "tool_calls", "weight", REASONING, MASKED, IMAGES}
+_NOT_WRITTEN = NOTES | {IMAGES, MASKED, IN_PROMPT, *WEIGHT_KEYS}
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "image_path", "bytes")
 
@@ -128,3 +129,16 @@ def without_reasoning(message: Message) -> Message:
 
 def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def as_written(message: Message) -> Message:
+    """Returns a message as a data set holds it, with its images among the parts of its content."""
+    written = {key: value for key, value in message.items() if key not in _NOT_WRITTEN}
+    if IMAGES not in message:
+        return written
+    first, *later = message["content"].split(IMAGE_MARK)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
+    for image, text in zip(message[IMAGES], later, strict=True):
+        parts.append({"type": "image"} if image is None else {"type": "image", "image": image})
+        parts.append({"type": "text", "text": text})
+    return written | {"content": [part for part in parts if part.get("text") != ""]}

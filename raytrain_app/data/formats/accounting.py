@@ -10,11 +10,13 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.reading import unpacked, without_last_reply
 from raytrain_app.data.formats import meanings
 from raytrain_app.data.formats.forms import PROMPT_COMPLETION, TOKENISED, Forms, are_messages
 from raytrain_app.data.formats.meanings import Meaning
 from raytrain_app.data.rows import BadRow, Cells, Columns, FieldPath, folded, is_null
+from raytrain_app.run.migrations.rules import accounts_for_columns
 
 _METADATA = re.compile(r"(.*[_ ])?(id|ids|uid|uuid|hash|source|origin|title|domain|author|email)|url|link|name")
 _LONGEST_PATH = 2048
@@ -46,6 +48,14 @@ class Accounting:
     stops: bool = True  # false for a stored run that began when none did
     classifies: bool = False
     leaves_out_images: bool = False  # as `model.vision: none` does
+
+    @classmethod
+    def of(cls, job: Job, tokenisation: int) -> "Accounting":
+        return cls(
+            stops=accounts_for_columns(tokenisation),
+            classifies=job.objective_settings.rows == "classes",
+            leaves_out_images=job.model.vision == "none",
+        )
 
     def unused(self, columns: Columns, forms: Forms, form: str) -> list[str]:
         """Returns the names of the row's unread values. Raises `UnreadColumn` if any of them matters."""

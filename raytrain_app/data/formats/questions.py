@@ -129,9 +129,7 @@ class Questions(Forms):
 def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt, for the model to reply to."""
     form, content = encoder.forms.read(columns)
-    example = encoder.question_example(form, content, columns)
-    warnings = encoder.image_warnings(content)
-    return Encoded([example], warnings=warnings, is_chat=not isinstance(content, PromptCompletion), form=form)
+    return encoder.encode_for_reply(form, content, columns)
 
 
 def _columns_of(forms: Forms) -> tuple[str, ...]:

@@ -12,7 +12,6 @@ from raytrain_app.data.examples import Example, Origin, Role, by_reply, record_b
 from raytrain_app.data.formats.accounting import Accounting, UnreadColumn
 from raytrain_app.data.formats.forms import TEXT, Forms
 from raytrain_app.data.formats.templates import MissingColumn
-from raytrain_app.data.images.visibility import warnings_of
 from raytrain_app.data.rows import BadRow, Row, UnfitJob
 from raytrain_app.data.tokenize.encoder import Encoded, Lengths, RowEncoder
 from raytrain_app.data.tokenize.stats import DataStats
@@ -99,7 +98,7 @@ class ChunkEncoder:
             forms[encoded.form] += 1
             stop_strings.update(sorted(encoded.stop_strings))
             special_ids |= encoded.special_ids_inside_replies
-            for warning in sorted({*encoded.warnings, *warnings_of(encoded.examples)}):
+            for warning in sorted({*encoded.warnings, *encoder.warnings_of_named_files(encoded.examples)}):
                 stats.note_warning(warning, row.place)
             kept = self._fitted(row, encoded, stats)
             if _is_a_pair_of_equals(kept):

@@ -110,6 +110,14 @@ class RowEncoder(ABC):
         """Returns hashes for the token cache's key, which change whenever a file that a row names does."""
         return []
 
+    def columns_of_named_files(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the columns that a row which is made from this one needs, in order to name the same files."""
+        return {}
+
+    def warnings_of_named_files(self, examples: Sequence[Example]) -> set[str]:
+        """Returns what was done to the files that these examples hold."""
+        return set()
+
     def encode(self, columns: Mapping[str, Any]) -> Encoded:
         form, content = self.forms.read(columns)
         if self.forms.is_marked_bad(columns):
@@ -147,12 +155,14 @@ class RowEncoder(ABC):
         images = content.images if isinstance(content, Chat) else []
         return prompt_with(tokens, [image.content for image in images])
 
-    def question_example(self, form: str, content: Content, columns: Mapping[str, Any]) -> Example:
-        """Returns a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
+    def encode_for_reply(self, form: str, content: Content, columns: Mapping[str, Any]) -> Encoded:
+        """Encodes a row's prompt as an example. Its one target is a placeholder, which reserves room for a reply."""
         prompt = self.prompt(form, self.with_images(content, columns))
         tokens = np.array(prompt, np.int32)
         example = self.example_class.from_reply(tokens, tokens[-1:])
-        return replace(example, references=[], images=getattr(prompt, "images", ()))
+        example = replace(example, references=[], images=getattr(prompt, "images", ()))
+        warnings = self.image_warnings(content)
+        return Encoded([example], warnings=warnings, is_chat=not isinstance(content, PromptCompletion), form=form)
 
     def encode_question(self, form: str, content: Content) -> list[int]:
         """Returns the tokens that training would have put before a reply to this content."""

@@ -77,7 +77,7 @@ class Vocabulary:
     stop_ids: tuple[int, ...] = ()  # as in the base's generation_config.json
     pad_id: int | None = None  # as in the model's config
     labels: tuple[str, ...] = ()  # the names of the head's classes, if it has any
-    token_types: int = field(default=0, kw_only=True)  # how many a classifier tells apart, or 0 if it takes none
+    token_types: int = field(default=0, kw_only=True)  # how many the model tells apart, or 0 if it takes none
     images: ImageProcessor | None = None
     tokenisation: int = TOKENISATION  # the rules that the run began under
     leaves_out_images: bool = False  # whether the job has chosen the text alone, with `model.vision: none`

@@ -67,7 +67,7 @@ def training_row(
     else:
         row = _as_chat(task, replies, reader.encoder.forms)
     row |= {"chat_template_kwargs": task.template_arguments} if task.template_arguments else {}
-    row |= _image_columns(task.columns, reader)
+    row |= reader.encoder.columns_of_named_files(task.columns)
     origin = {name: value for name, value in task.columns.items() if value is not None}
     rewards = _named("reward", [totals[sample] for sample in samples], "reward_")
     return row | rewards | {"origin": origin}
@@ -146,15 +146,3 @@ def _column_of_completion(text: str, template: Template) -> Columns:
     if not (before or after):
         inner = text
     return {template.fields[0]: inner} if f"{before}{inner}{after}".strip() == text.strip() else {}
-
-
-def _image_columns(columns: Mapping[str, Any], reader: TaskReader) -> Columns:
-    """Returns the row's column of images, if the model reads any, also under the name that is read by default."""
-    encoder = reader.encoder
-    if not encoder.image_columns:
-        return {}
-    names = [encoder.forms.image_column] if encoder.forms.image_column else encoder.image_columns
-    for name in filter(None, (find_column(columns, each) for each in names)):
-        if columns[name] is not None:
-            return {name if folded(name) in meanings.IMAGES else "images": columns[name], name: columns[name]}
-    return {}

@@ -1,4 +1,4 @@
-"""Predictions of a model that generates nothing, such as a classifier or a reward model, in one process."""
+"""Predictions of a model that generates nothing, in one process."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
