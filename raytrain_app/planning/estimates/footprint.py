@@ -6,7 +6,7 @@ Both are linear in the pack's `terms`, so dry runs with placeholder weights on a
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -103,6 +103,18 @@ class Footprint:
     def largest_parameter(self) -> int:
         """Returns the number of elements in the largest parameter."""
         return max(rows * row for rows, row, _ in self._all_shapes())
+
+    def frozen(self) -> "Footprint":
+        """Returns the footprint of the same model when none of its parameters is trained."""
+
+        def freeze(shapes: Shapes) -> Shapes:
+            frozen: Shapes = Counter()
+            for (rows, row, kind), count in shapes.items():
+                frozen[rows, row, "frozen" if kind == "trained" else kind] += count
+            return frozen
+
+        units = list(map(freeze, self.units))
+        return replace(self, root=freeze(self.root), units=units, experts=list(map(freeze, self.experts)))
 
     def _all_shapes(self) -> Shapes:
         return sum((self.root, *self.units, *self.experts), Counter())

@@ -1,14 +1,13 @@
 """How the generator divides its memory, and what a worker therefore needs to generate or to score."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS, POOL_GROWTH
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, Shapes
+from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES, Memory
 from raytrain_app.planning.estimates.parameters import gathered_units, local_share, temporary_weight_bytes
 from raytrain_app.planning.plan import InferenceNeeds
@@ -51,7 +50,7 @@ class InferenceEstimate:
 
     def of_export(self) -> InferenceNeeds:
         """Returns what `predict` needs on the fewest workers that it fits, or else on one."""
-        model = _frozen(self.model)
+        model = self.model.frozen()
         tried = []
         for workers in _WORKER_COUNTS[self.execution.device]:
             ranks = list(range(workers))
@@ -115,14 +114,3 @@ class InferenceEstimate:
         """Without gradients, a pass holds no more than one block would save for its backward pass."""
         model = self.model
         return tokens * float((model.saved[:, TOKENS] + model.mixed).max(initial=0))
-
-
-def _frozen(model: Footprint) -> Footprint:
-    def freeze(shapes: Shapes) -> Shapes:
-        frozen: Shapes = Counter()
-        for (rows, row, kind), count in shapes.items():
-            frozen[rows, row, "frozen" if kind == "trained" else kind] += count
-        return frozen
-
-    units = list(map(freeze, model.units))
-    return replace(model, root=freeze(model.root), units=units, experts=list(map(freeze, model.experts)))

@@ -10,7 +10,6 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 from raytrain_app.generation import GREEDY, Completion, Decoding, Prompt, ReplyRequest
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
-from raytrain_app.model.transforms.experts.adapters import in_peft_layout
 from raytrain_app.model.verify.narrowing import VOCABULARY
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.tools.check import reference
@@ -31,7 +30,7 @@ def check_generator(worker: Worker) -> Check:
     model = worker.engine.model
     lora = worker.job.model.lora
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
-    adapters = in_peft_layout(model, nonzero_adapters(worker, trained)) if lora else {}
+    adapters = nonzero_adapters(worker, trained) if lora else {}
     prompts = _prompts()
     greedy = [ReplyRequest(prompt, _NEW_TOKENS - number) for number, prompt in enumerate(prompts)]
     samples = [ReplyRequest(prompts[0], _NEW_TOKENS - sample, (0, sample)) for sample in range(_SAMPLES)]

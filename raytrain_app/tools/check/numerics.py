@@ -40,7 +40,6 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     updater = Updater.of(worker)
     scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
     gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
-    adapters = in_peft_layout(worker.engine.model, adapters)
     gradients = in_peft_layout(worker.engine.model, gradients)
     update = updater.step(scaled_loss, learning_rate=0.0)
 
@@ -81,7 +80,10 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
 
 
 def nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
-    """Randomises LoRA's B, whose initial zeros would make A's gradients zero, and returns the unsharded adapters."""
+    """Randomises LoRA's B, whose initial zeros would make A's gradients zero.
+
+    Returns the unsharded adapters in `peft`'s layout, as the reference takes them.
+    """
 
     def whole(name: str) -> torch.Tensor:
         return worker.engine.weights()(name, torch.float32).cpu().clone()
@@ -90,7 +92,7 @@ def nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
         if "lora_B" in name:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             worker.engine.assign(name, 0.02 * torch.randn(whole(name).shape, generator=generator))
-    return {name: whole(name) for name in trained}
+    return in_peft_layout(worker.engine.model, {name: whole(name) for name in trained})
 
 
 def _features_used(worker: Worker) -> Iterator[str]:
