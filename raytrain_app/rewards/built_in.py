@@ -8,6 +8,7 @@ from typing import Any
 from raytrain_app.rewards import Group, GroupFunction, Returned, SampledReply
 from raytrain_app.rewards.text_metrics import matches_exactly, rouge_scores
 
+_ARITHMETIC = re.compile(r"[\d)}]\s*([-+*/^\u00d7\u00f7]|\\times|\\cdot|\\div)\s*[\d({]")
 _LATEX_DELIMITERS = re.compile(r"\$.+\$|\\boxed|\\[(\[]", re.DOTALL)
 
 
@@ -36,6 +37,9 @@ def number(group: Group, reply: SampledReply) -> float | None:
     if not expected:
         return None
     given = parse(_after_mark(reply.answer))
+    # Math-Verify would work out `19 + 1`, and so reward a reply that only repeats its question.
+    if given and _ARITHMETIC.search(str(given[-1]).rpartition("=")[2]):
+        expected = [each for each in expected if not getattr(each[0], "is_Integer", False)]
     return float(any(verify(each, given) for each in expected))
 
 

@@ -123,6 +123,7 @@ def is_named(path, unused):
     return any(re.sub(r"\[.*?\]", "", name).rpartition(".")[2] in steps for name in unused)
 
 
+@pytest.mark.cases(fast=2, ci=5)
 @pytest.mark.parametrize("has_template", [True, False])
 @pytest.mark.parametrize("objective", ["sft", "dpo", "kto", "reward", "classify"])
 def test_no_value_is_silently_unused(objective, has_template):

@@ -196,6 +196,9 @@ def test_the_built_in_rewards():
     ("reference", "answer", "expected"),
     [
         ("7", "3 + 4 = 7.", 1),
+        ("20", "19 + 1.", 0),
+        ("20", r"\boxed{4 \times 5}", 0),
+        ("0.5", "It is 1/2", 1),
         ("7", "7 is wrong, so it is 8", 0),
         ("She has 3 * 400 = 1200 of 5.\n#### 1,200", "#### Step 1\nThat makes $1200.", 1),
         (r"\frac{1}{2}", r"So \boxed{0.5}, as 3 shows", 1),

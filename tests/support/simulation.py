@@ -85,7 +85,7 @@ def simulate(job, examples):
         with patch.object(dist.ProcessGroup, "set_timeout"):  # a fake group has none
             mesh = Mesh.of(layout, torch.device("cpu"))
         model = empty_model(source.config(), False)
-        spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, None, None, (), ())
+        spec = RunSpec(job, None, None, source, Supervised(job), AdamW(), True, examples, None, (), ())
         execution = Execution.of(job, workers=workers, device="cpu", precision=job.train.precision)
         root = shard_model(model, spec, execution, mesh).root
         context = ContextParallelGroup(layout.context, (0,), mesh.context_group)

@@ -27,7 +27,9 @@ STORED = Path(__file__).parents[2] / "stored"
 RUNS = ["second", "dpo", "classifier"]
 
 
-@pytest.fixture(params=["format-1-tokenisation-2", "format-2", "format-2-tokenisation-4"])
+@pytest.fixture(
+    params=["format-1-tokenisation-2", pytest.param("format-2", marks=pytest.mark.release), "format-2-tokenisation-4"]
+)
 def runs(request, tmp_path):
     """The runs, with the paths in their job files moved. An adapter's config is fingerprinted, so it stays as it is."""
     folder = shutil.copytree(STORED / request.param, tmp_path / "runs")
