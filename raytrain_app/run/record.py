@@ -36,8 +36,9 @@ class Record:
     tokenisation: int = 1  # the rules that the run began under, and keeps
     first_format: int = 1  # the format that the run began in, whose defaults it keeps
     longest_reply: int | None = None  # the tokens of the data's, from which the limit on a generated reply follows
-    id: str = ""  # tells this run's checkpoints from those of an earlier run with the same name
     threads: int | None = None  # `parallel.threads` if the user set it, since the job also has what `auto` chose
+    # Tells this run's checkpoints from those of an earlier run with the same name. It stays last, for `is_cut_short`.
+    id: str = ""
 
 
 class Unreadable(Exception):
