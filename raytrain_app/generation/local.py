@@ -10,11 +10,11 @@ from raytrain_app.generation.padded import OwnGenerate, room_to_reply
 from raytrain_app.generation.paged.passes import Passes
 from raytrain_app.generation.paged.scheduler import Scheduler
 from raytrain_app.generation.paged.trial import why_not_paged
-from raytrain_app.generation.workers import SHARE_FOR_CACHE
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import unused_memory
+from raytrain_app.planning.estimates.generation import SHARE_FOR_CACHE
 
 
 class LocalGenerator:

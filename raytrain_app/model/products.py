@@ -18,16 +18,14 @@ _MOST_ROWS_IF_WIDE = 64
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Multiplies [rows, in] by [out, in], giving [rows, out]. It is not differentiable."""
-    is_cpu_fp32 = type(inputs) is torch.Tensor and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    if USE_ONEDNN and is_cpu_fp32 and min(*inputs.shape, *weight.shape) >= LEAST_FOR_ONEDNN:
+    if USE_ONEDNN and _is_cpu_fp32(inputs, weight) and min(*inputs.shape, *weight.shape) >= LEAST_FOR_ONEDNN:
         return onednn_linear(inputs, weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)
 
 
 def decoding_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Returns `linear`, by the product that is fastest when reading the weight takes most of the time."""
-    is_cpu_fp32 = type(inputs) is torch.Tensor and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    if not (_IS_AMD and is_cpu_fp32 and len(inputs) > 1):
+    if not (_IS_AMD and _is_cpu_fp32(inputs, weight) and len(inputs) > 1):
         return linear(inputs, weight, bias)
     if onednn_linear is not None and len(weight) >= _WIDE and len(inputs) <= _MOST_ROWS_IF_WIDE:
         transposed = onednn_linear(weight, inputs.contiguous(), None, "none", [], "")
@@ -37,3 +35,7 @@ def decoding_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tens
         return linear(inputs, weight, bias)
     output = transposed.T.contiguous()
     return output if bias is None else output.add_(bias)
+
+
+def _is_cpu_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    return type(inputs) is torch.Tensor and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32

@@ -154,16 +154,16 @@ class _ReadRow:
     @cached_property
     def holds_its_image(self) -> bool:
         """Whether an image was read, so that a file name beside it only says where it came from."""
-        read = {folded(str(path[0])) for path in self.columns.read}
-        return bool(self.forms.image_column) or not read.isdisjoint(meanings.CLASSIFIED_IMAGES)
+        return bool(self.forms.image_column) or not self._names_read.isdisjoint(meanings.CLASSIFIED_IMAGES)
 
     @cached_property
     def _serves_two_objectives(self) -> bool:
         """Whether the row has a whole pair and a reply of its own besides, so that the objective chooses."""
         cells = Cells(self.columns)
         pairs = (pair for pair in meanings.PAIRS if all(map(cells.has, pair)))
-        read = {folded(str(path[0])) for path in self.columns.read}
-        pair = next((pair for pair in pairs if len(read.intersection(pair)) != 1), None)  # not one side alone
+        pair = next(
+            (pair for pair in pairs if len(self._names_read.intersection(pair)) != 1), None
+        )  # not one side alone
         return pair is not None and any(
             cells.has(name) and name not in pair for name in (*meanings.REPLY.names, *meanings.CHATS)
         )
@@ -171,6 +171,10 @@ class _ReadRow:
     @cached_property
     def has_messages(self) -> bool:
         return any(map(are_messages, self._values_read.values()))
+
+    @cached_property
+    def _names_read(self) -> set[str]:
+        return {folded(str(path[0])) for path in self.columns.read}
 
     @cached_property
     def _values_read(self) -> dict[FieldPath, Any]:

@@ -41,10 +41,6 @@ class KeyValueStore:
     def bytes_per_block(self) -> int:
         return sum(pool.shape[1:].numel() * pool.itemsize for pools in self._pools for pool in pools)
 
-    @property
-    def key_heads(self) -> int:
-        return max((keys.shape[1] for keys, _ in self._pools), default=0)
-
     def begin_pass(self) -> None:
         self._calls = 0
 
