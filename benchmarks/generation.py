@@ -46,9 +46,10 @@ def work_of(case: str, data: Path, questions: int | None) -> Work:
 
 
 def ours(model: torch.nn.Module, batch_size: int | None) -> Generate:
-    from raytrain_app.generation import Decoding, GeneratorSettings, ReplyRequest
+    from raytrain_app.generation import GeneratorSettings, ReplyRequest
     from raytrain_app.generation.local import LocalGenerator
     from raytrain_app.model.kinds import kind_of
+    from raytrain_app.model.loss.distribution import Decoding
     from raytrain_app.model.transforms.fast_layers import patch_layers
 
     root = kind_of(model.config).root(model, packed=True)

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Self
 
 # A terminal obeys control characters, and the marks that reverse the direction of the text after them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -21,6 +22,18 @@ class JobError(RaytrainError):
 
 class AmbiguousDataError(JobError):
     """The data could be meant in several ways. The message names the key that says which."""
+
+
+class UsersCodeError(JobError):
+    """A function of the user's failed: a metric, a reward or an environment. A run is saved before it ends."""
+
+    what = "the function"
+
+    def after_saving(self, step: int) -> Self:
+        if not step:
+            return self
+        advice = f"mend {self.what}, and the same command (without --fresh) continues from there"
+        return type(self)(f"{self} Step {step} is saved: {advice}.")
 
 
 class RunError(RaytrainError):

@@ -28,11 +28,12 @@ def run_training(spec: RunSpec, host: Host) -> None:
         worker = start_with_references(with_chat_tokens(spec, host), host, attempt)
         if worker is None:
             return
-        ending = loop.train(worker, attempt)
-        if ending is None:
-            return
-        history, exported_step = ending
-        exported = Exported.by(worker, history.until(exported_step), attempt)
+        with worker.resources:
+            ending = loop.train(worker, attempt)
+            if ending is None:
+                return
+            history, exported_step = ending
+            exported = Exported.by(worker, history.until(exported_step), attempt)
         del worker  # the export is loaded in its place
         scores = verify(exported, host, attempt, start_worker)
         if dist.get_rank() == 0:
@@ -43,7 +44,7 @@ def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
     worker = start_with_references(spec, host)
     assert worker
     worker.report(Notice(worker.engine.describe()))
-    with keeping_freed_memory(worker.execution.device):
+    with worker.resources, keeping_freed_memory(worker.execution.device):
         return evaluate(worker)
 
 

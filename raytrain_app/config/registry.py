@@ -11,6 +11,7 @@ OBJECTIVES = {
     "kto": "raytrain_app.objectives.preference.settings:KtoSettings",
     "reward": "raytrain_app.objectives.reward.settings:RewardSettings",
     "distill": "raytrain_app.objectives.distill.settings:DistillSettings",
+    "grpo": "raytrain_app.objectives.grpo.settings:GrpoSettings",
     "classify": "raytrain_app.objectives.classify.settings:ClassifySettings",
 }
 

@@ -14,7 +14,7 @@ TEXT = "text"
 IMAGES = "images"
 
 _LANGUAGE_MODELS = (DECODER, ENCODER_DECODER, VISION_LANGUAGE)
-_OTHER_TUNING = ("dpo", "simpo", "orpo", "kto", "reward", "distill")
+_OTHER_TUNING = ("dpo", "simpo", "orpo", "kto", "reward", "distill", "grpo")
 _FSDP = ("cpu", "cuda")
 _ANY_DEVICE = (*_FSDP, "xla")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from raytrain_app.data.cache.checksummed import open_sealed, release_pages
 from raytrain_app.errors import RunError
 from raytrain_app.storage.location import Location, storage_errors
+
+if TYPE_CHECKING:
+    import torch
 
 IGNORED = -100
 
@@ -35,6 +38,8 @@ SCHEMA = pa.schema(
         ("token_type_ids", pa.large_list(pa.int32())),
         ("class_set", pa.large_list(pa.int32())),
         ("scores", pa.large_list(pa.float32())),
+        ("task", pa.large_string()),
+        ("place", pa.large_string()),
         ("targets", pa.int32()),
         ("row", pa.int64()),  # a document's windows share a row number, as do the examples of a split chat
         ("joins_previous", pa.bool_()),  # whether it is sampled together with the example before it
@@ -60,6 +65,17 @@ class Role(IntEnum):
 JOINING_ROLES = (Role.REJECTED, Role.CONTINUED)  # such an example belongs with the one before it
 
 
+@dataclass(eq=False)
+class Sampled:
+    """What an online objective knows of an example's targets. Each tensor covers those in this rank's slice."""
+
+    advantage: float
+    never_drawn: tuple[int, ...] = ()  # the tokens that sampling left out
+    by_sampler: NDArray[np.float64] | None = None  # all targets' log-probabilities, if another model drew them
+    at_start: "torch.Tensor | None" = None  # the log-probabilities under the model as the run began
+    before_updates: "torch.Tensor | None" = None  # and as this step began
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     """A decoder's example. As in `transformers`, `labels` is as long as `input_ids` and is not shifted.
@@ -80,6 +96,9 @@ class Example:
     token_type_ids: Tokens | None = None  # which text of a classifier's pair each token is from
     class_set: NDArray[np.int32] | None = None  # the indices of a multi-label row's classes
     scores: NDArray[np.float32] | None = None  # a regression's targets
+    task: str | None = field(default=None, repr=False)  # for a prompt that rewards will judge, its row as JSON
+    place: str | None = None  # of that row
+    sampled: Sampled | None = field(default=None, repr=False)  # if the targets were sampled in this step
 
     @classmethod
     def from_reply(cls, prompt: Tokens, reply: Tokens) -> Self:
@@ -226,7 +245,9 @@ def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
     token_columns = (batch["input_ids"], batch["labels"])
     columns = [(column.offsets.to_pylist(), column.values.to_numpy()) for column in token_columns]
     optional = _filled_classifier_columns(batch)
+    tasks = batch["task"].to_pylist() if "task" in batch.schema.names else [None] * batch.num_rows
     for index, role in enumerate(roles):
+        digest.update((tasks[index] or "").encode())
         for name, cell in _arrays_at(optional, index).items():
             digest.update(name.encode() + len(cell).to_bytes(8, "little") + cell.tobytes())
         if role != Role.PLAIN:
@@ -295,6 +316,7 @@ class Examples:
         if self.has_images:  # or the resident memory would grow to the size of all the images
             release_pages()
         optional = _filled_classifier_columns(self._table)
+        of_tasks = {name: self._table[name] for name in ("task", "place") if self.has_tasks}
         return [
             self.example_class(
                 input_ids[at].values.to_numpy(),
@@ -305,6 +327,7 @@ class Examples:
                 roles[at].as_py(),
                 tuple(image.as_buffer() for image in images[at]) if self.has_images else (),
                 **_arrays_at(optional, at),
+                **{name: column[at].as_py() for name, column in of_tasks.items()},
             )
             for at in (int(self._indices[number]) for number in numbers)
         ]
@@ -354,6 +377,15 @@ class Examples:
 
     def target_counts(self) -> NDArray[np.int64]:
         return self._table["targets"].to_numpy()[self._indices].astype(np.int64)
+
+    @cached_property
+    def has_tasks(self) -> bool:
+        """Whether the examples are prompts, whose one target only reserves room for a reply."""
+        return "task" in self._table.schema.names and self._table["task"].null_count < self._table.num_rows
+
+    def tasks(self) -> Iterator[str]:
+        column = self._table["task"]
+        return (column[at].as_py() for at in self._indices.tolist())
 
     @cached_property
     def has_images(self) -> bool:

@@ -66,6 +66,8 @@ class Preparer:
         data, forms = self.open(encoder.data, key, sources)
         content = [data.fingerprint, *(each.settings for each in forms)]
         content += encoder.stamps_of_named_files(data, forms)
+        if self.chunks.keeps_places:
+            content.append(data.names)
         file = cache.cache_file(self.storage, content, self.chunks)
         try:
             with storage_errors(file.parent):

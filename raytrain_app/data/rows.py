@@ -93,6 +93,7 @@ class Columns(dict[str, Any]):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         super().__init__(columns)
         self.read: set[FieldPath] = set()
+        self.ignored: dict[str, Any] = {}  # the columns that `unread` has left out
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
@@ -111,8 +112,7 @@ class Columns(dict[str, Any]):
         """Returns a copy of which nothing is read yet. It keeps whatever a subclass has attached to the row."""
         fresh = copy.copy(columns) if isinstance(columns, Columns) else Columns(columns)
         fresh.read = set()
-        for name in without:
-            del fresh[name]
+        fresh.ignored = fresh.ignored | {name: fresh.pop(name) for name in list(without)}
         return fresh
 
 

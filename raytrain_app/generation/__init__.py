@@ -1,29 +1,14 @@
 """Generates replies from a model, and reads them as messages."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from raytrain_app.config.schema.evaluation import SamplingSection
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 
 Prompt = tuple[int, ...]
 OnTokens = Callable[[list[int]], None]  # is given the tokens of a reply as they are chosen
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How each token is chosen. At temperature 0 it is the likeliest."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int | None = None
-
-    @classmethod
-    def of(cls, sampling: SamplingSection, must_vary: bool = False) -> "Decoding":
-        return cls(sampling.resolved_temperature(must_vary), sampling.top_p, sampling.top_k)
-
-
-GREEDY = Decoding()
 
 
 @dataclass(frozen=True)
@@ -73,6 +58,21 @@ class GeneratorSettings:
     on_idle: Callable[[], None] = lambda: None  # is called when a rank has finished, and waits for the others
 
 
+class Session(Protocol):
+    """One rank's replies to requests that come a few at a time, as the turns of episodes do."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def add(self, numbered: Iterable[tuple[int, ReplyRequest]]) -> None: ...
+
+    def advance(self) -> dict[int, Completion]:
+        """Works briefly, and returns the replies that have ended. Call it while waiting too, as other ranks may."""
+
+    def forget(self, conversation: Hashable) -> None:
+        """Frees what is kept for a conversation's next request."""
+
+
 class Generator(Protocol):
     """Replies to prompts with the model's current weights."""
 
@@ -82,6 +82,9 @@ class Generator(Protocol):
 
     def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
         """Returns a reply for each request. On the workers, this is a collective, and every rank gets them all."""
+
+    def session(self, decoding: Decoding) -> AbstractContextManager[Session]:
+        """Every rank enters and leaves a session together, and makes its own requests in between."""
 
 
 def fallback_note(reason: str) -> str:

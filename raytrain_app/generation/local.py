@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from transformers import PretrainedConfig
 
-from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, OnTokens, ReplyRequest
+from raytrain_app.generation import Completion, GeneratorSettings, OnTokens, ReplyRequest
 from raytrain_app.generation.padded import OwnGenerate, room_to_reply
 from raytrain_app.generation.paged.passes import Passes
 from raytrain_app.generation.paged.scheduler import Scheduler
 from raytrain_app.generation.paged.trial import why_not_paged
 from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.devices import unused_memory

@@ -1,7 +1,9 @@
 """The fallback generator, which runs padded batches through `transformers`' own `generate`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -16,10 +18,12 @@ from transformers import (
     PreTrainedModel,
 )
 
-from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, OnTokens, ReplyRequest
+from raytrain_app.generation import Completion, GeneratorSettings, OnTokens, ReplyRequest, Session
+from raytrain_app.generation.rounds import RoundSession
 from raytrain_app.generation.sampling import RandomStream, choose_tokens, refuse_nan
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.hooks import is_sensitive_to_left_padding
 from raytrain_app.parallel.mesh import all_gather_objects
@@ -60,6 +64,9 @@ class PaddedGenerator:
 
     def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
         return from_all_ranks(self.own_replies(requests, decoding), len(requests))
+
+    def session(self, decoding: Decoding) -> AbstractContextManager[Session]:
+        return RoundSession.open(partial(self.generate, decoding=decoding))
 
     def own_replies(self, requests: Sequence[ReplyRequest], decoding: Decoding) -> dict[int, Completion]:
         """Returns the replies to this rank's share of the requests, by number."""

@@ -39,17 +39,22 @@ class Parsed:
 class ReplyParser:
     tokenizer: "PreTrainedTokenizerBase"
     format: ReplyFormat
+    response_template: dict[str, Any] | None = None  # in place of the tokenizer's own
+
+    @property
+    def _template(self) -> dict[str, Any] | None:
+        return self.response_template or getattr(self.tokenizer, "response_template", None)
 
     def parse(self, prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
         text = self.tokenizer.decode(list(reply))
         end_of_prompt = self.tokenizer.decode(list(prompt[-64:]))
         reasoning, answer = self.format.split(text, end_of_prompt)
-        if not getattr(self.tokenizer, "response_template", None):
+        if not self._template:
             return Parsed(answer, answer, reasoning, calls_in(answer))
         # The reply lacks its stop token, which some parsers need to close a call.
         for ending in ("", self.format.stop_string):
             with suppress(Exception):  # a model may write anything, and the parser has no one type for its errors
-                parsed = self.tokenizer.parse_response(text + ending, prefix=end_of_prompt)
+                parsed = self.tokenizer.parse_response(text + ending, self._template, prefix=end_of_prompt)
                 calls = [_call(each.get("function", each)) for each in parsed.get("tool_calls") or ()]
                 if calls and all(isinstance(call["arguments"], dict) for call in calls):
                     return Parsed(answer, (parsed.get("content") or "").strip(), reasoning, calls)
@@ -62,18 +67,22 @@ class ReplyParser:
         """Returns the reply as rewards take it."""
         parsed = self.read(prompt, reply)
         text = self._text(reply.tokens)
-        has_parser = getattr(self.tokenizer, "response_template", None)
         return SampledReply(
             ids=reply.sampled,
             finish=reply.finish,
             text=text,
-            message=parsed.as_turn() if has_parser else {"role": "assistant", "content": text},
+            message=parsed.as_turn() if self._template else {"role": "assistant", "content": text},
             answer=parsed.answer,
             as_completion=self._as_completion(prompt, reply.tokens, parsed),
             as_turn=parsed.as_turn(),
             reasoning=parsed.reasoning,
             calls=parsed.calls,
         )
+
+    def after_reasoning(self, reply: Sequence[int]) -> str:
+        """Returns what follows a reply's reasoning, with the template's markup."""
+        closing_tag = (self.format.thinking or Thinking()).closing_tag
+        return self.tokenizer.decode(list(reply)).rpartition(closing_tag)[2]
 
     def _as_completion(self, prompt: Sequence[int], tokens: list[int], parsed: Parsed) -> str:
         if parsed.reasoning:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from raytrain_app.errors import RunError
-from raytrain_app.generation import Decoding
+from raytrain_app.model.loss.distribution import Decoding
 
 _BUCKET = 256  # tokens; a draw first finds its bucket, so that no whole vocabulary is summed in float64
 
@@ -34,14 +33,12 @@ def choose_tokens(logits: Tensor, decoding: Decoding, draws: Tensor) -> tuple[Te
     if not decoding.temperature:
         highest, tokens = logits.max(-1)
         return tokens, -logits.sub_(highest[:, None]).exp_().sum(-1).log()
+    for token in decoding.suppressed:  # before the shift, or a likely one would make all others underflow
+        logits[:, token] = -torch.inf
     scores = logits.sub_(logits.amax(-1, keepdim=True))
     if decoding.temperature != 1:
         scores /= max(decoding.temperature, torch.finfo(scores.dtype).tiny)
-    if decoding.top_k:
-        scores = TopKLogitsWarper(decoding.top_k)(None, scores)
-    if decoding.top_p < 1:
-        scores = TopPLogitsWarper(decoding.top_p)(None, scores)
-    weights = scores.exp_()
+    weights = decoding.restricted(scores).exp_()
     if weights.shape[1] % _BUCKET:
         weights = F.pad(weights, (0, -weights.shape[1] % _BUCKET))
     buckets = weights.unflatten(1, (-1, _BUCKET))

@@ -4,17 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
-from raytrain_app.generation import GREEDY, Completion, Decoding, GeneratorSettings, Prompt, ReplyRequest
+from raytrain_app.generation import Completion, GeneratorSettings, Prompt, ReplyRequest, Session
 from raytrain_app.generation.padded import OwnGenerate, PaddedGenerator, from_all_ranks, padded_batch_size
 from raytrain_app.generation.paged.passes import Passes
 from raytrain_app.generation.paged.scheduler import Scheduler
+from raytrain_app.generation.paged.session import PagedSession
 from raytrain_app.generation.paged.trial import why_not_paged
+from raytrain_app.generation.rounds import RoundSession
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import Collator
-from raytrain_app.parallel.mesh import Mesh, waiting_for_all
+from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import bytes_to_gather, kept_gathered, reshard_all
 from raytrain_app.planning.devices import unused_memory
 from raytrain_app.planning.estimates.generation import SHARE_FOR_CACHE, SHARE_FOR_WEIGHTS
@@ -42,21 +46,34 @@ class WorkersGenerator:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[ReplyRequest], decoding: Decoding = GREEDY) -> list[Completion]:
-        # One long reply may keep a rank busy for longer than a collective would wait.
-        with self._weights() as in_step, waiting_for_all():
-            own = self._own_replies(requests, decoding, in_step)
-            self._settings.on_idle()
+        if self.fallback:
+            with self._weights() as in_step, self._mesh.waiting_for_all():
+                own = self._padded(in_step).own_replies(requests, decoding)
+                self._settings.on_idle()
+            return from_all_ranks(own, len(requests))
+        own = {}
+        with self.session(decoding) as session:
+            numbers = shares_of(requests, self._mesh.workers)[self._mesh.rank]
+            session.add((number, requests[number]) for number in numbers)
+            while len(own) < len(numbers):
+                own |= session.advance()
         return from_all_ranks(own, len(requests))
 
-    def _own_replies(
-        self, requests: Sequence[ReplyRequest], decoding: Decoding, in_step: bool
-    ) -> dict[int, Completion]:
+    @contextmanager
+    def session(self, decoding: Decoding) -> Iterator[Session]:
         if self.fallback:
-            return self._padded(in_step).own_replies(requests, decoding)
-        numbers = shares_of(requests, self._mesh.workers)[self._mesh.rank]
-        with self._scheduler(in_step) as scheduler:
-            replies = scheduler.generate([requests[number] for number in numbers], decoding)
-        return dict(zip(numbers, replies, strict=True))
+            with RoundSession.open(partial(self.generate, decoding=decoding)) as rounds:
+                yield rounds
+            return
+        # One long reply may keep a rank busy for longer than a collective would wait.
+        with torch.no_grad(), self._weights() as in_step, self._mesh.waiting_for_all():
+            passes = self._passes
+            passes.before_each = partial(PagedSession.announce_a_pass, self._mesh) if in_step else None
+            memory = int(SHARE_FOR_CACHE * self._unused_memory())
+            scheduler = Scheduler(passes, self._settings.stop_ids, memory, self._settings.batch_size)
+            session = PagedSession(scheduler, passes, decoding, self._mesh if in_step else None, self._settings.on_idle)
+            yield session
+            session.leave()
 
     @contextmanager
     def _weights(self) -> Iterator[bool]:
@@ -72,16 +89,6 @@ class WorkersGenerator:
             yield self._mesh.workers > 1
         reshard_all(root)
         root.train(was_training)
-
-    @contextmanager
-    def _scheduler(self, in_step: bool) -> Iterator[Scheduler]:
-        passes = self._passes
-        passes.before_each = (lambda: self._mesh.gather(True)) if in_step else None
-        memory = int(SHARE_FOR_CACHE * self._unused_memory())
-        yield Scheduler(passes, self._settings.stop_ids, memory, self._settings.batch_size)
-        passes.clear()
-        while in_step and self._mesh.gather(False).any():
-            passes.idle()
 
     def _padded(self, in_step: bool) -> PaddedGenerator:
         root = self._root

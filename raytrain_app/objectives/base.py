@@ -25,6 +25,7 @@ SettingsT = TypeVar("SettingsT", bound=ObjectiveSettings)
 Columns = dict[str, Any]  # what `predict` adds to a row
 PREDICTION = "prediction"
 FINISH = "prediction_finish"
+MESSAGES = "prediction_messages"  # all that follows the prompt in an episode
 
 
 class TrainedModel(Protocol):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.loss.chunked import LogitRule, LogitsOfTargets
+from raytrain_app.model.loss.distribution import UNCHANGED, Decoding
 from raytrain_app.model.packed.micro_batch import Targets, TokenValues
 
 
@@ -40,8 +41,8 @@ class Outputs(Protocol):
     def targets(self) -> Targets:
         """This rank's targets. Examples that share a prefix share its targets too."""
 
-    def token_log_probabilities(self) -> TokenValues:
-        """Returns the log-probability of each target."""
+    def token_log_probabilities(self, decoding: Decoding = UNCHANGED) -> TokenValues:
+        """Returns the log-probability of each target, in the distribution that `decoding` draws from."""
 
     def token_loss(self, scale: float, loss: TokenLoss | None = None) -> Tensor:
         """Returns `scale` times a loss summed over this rank's targets, without ever holding all their logits."""

@@ -31,6 +31,7 @@ class Tally:
 
     sums: dict[str, torch.Tensor] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
+    summed: set[str] = field(default_factory=set)  # the metrics that are not divided by a count
     device_totals: dict[str, torch.Tensor] = field(default_factory=dict)  # sums that are no metrics
     # Each reads one micro-batch's outcomes from the device, which is put off so that no micro-batch waits for it.
     outcomes: list[Callable[[], list[Outcome]]] = field(default_factory=list)
@@ -44,6 +45,11 @@ class Tally:
         self.sums[name] = self.sums.get(name, 0) + total
         self.counts[name] = self.counts.get(name, 0) + count
 
+    def add_share(self, name: str, share: torch.Tensor) -> None:
+        """Adds to a metric that is a plain sum over all ranks and micro-batches."""
+        self.add(name, share, 0)
+        self.summed.add(name)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -51,6 +57,8 @@ class Step:
     references: References
     kl_log_ratios: NDArray[np.float64]  # for each of `Objective.kl_examples`: log p - log p of the reference
     tally: Tally
+    replies: int = 0  # in the whole step
+    targets: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A layout as process groups, seen from one rank."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -73,6 +73,14 @@ class Mesh:
         local = torch.stack([scalar.to(self.device, torch.float64) for scalar in scalars])
         return self._all_gather(local, None).cpu()
 
+    def waiting_for_all(self) -> AbstractContextManager[None]:
+        """Returns `waiting_for_all` on a group that is kept, for what happens in every step."""
+        return waiting_for_all(self._patient_group)
+
+    @cached_property
+    def _patient_group(self) -> dist.ProcessGroup:
+        return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
     def _all_gather(self, local: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         if self.workers == 1:
             return local[None]
@@ -87,6 +95,15 @@ def all_gather_objects(local: T, group: dist.ProcessGroup | None = None) -> list
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, local, group)
     return gathered
+
+
+def joined_from_ranks(own: dict[int, T], problem: Exception | None, group: dist.ProcessGroup | None) -> list[T]:
+    """Returns all ranks' numbered results in order, or raises the first rank's problem on every rank."""
+    results, problems = zip(*all_gather_objects((own, problem), group), strict=True)
+    for each in filter(None, problems):
+        raise each
+    joined = {number: result for of_rank in results for number, result in of_rank.items()}
+    return [joined[number] for number in range(len(joined))]
 
 
 def on_rank_zero(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
@@ -104,12 +121,12 @@ def on_rank_zero(function: Callable[[], T], group: dist.ProcessGroup | None = No
 
 
 @contextmanager
-def waiting_for_all() -> Iterator[None]:
+def waiting_for_all(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """Lets ranks spend very different times in the block, as when one writes a model. Every rank must enter it.
 
     They meet at its end in a group of their own, since any other collective would time out. A rank that dies is still
     noticed, by its closed connection.
     """
-    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    group = group or dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     yield
     dist.all_reduce(torch.zeros(1), group=group)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.online import OnlineSettings
 from raytrain_app.data.batching.packing import Pack, assign_to_ranks
 from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.batching.sampler import Sampler, sampler_for
@@ -18,6 +19,7 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, terms
 
 _SAMPLED_EXAMPLES = 2048
+_STEPS_OF_REPLIES = 2  # their made-up replies are all alike
 
 Take = Callable[[list[int]], list[Pack]]  # returns the examples of each row
 
@@ -30,12 +32,25 @@ class Workload:
     is_made_up: bool = False  # the examples are synthetic, so their common prefixes mean nothing
 
     @classmethod
-    def of(cls, sampler: Sampler, steps: int, first: list[Pack], lengths: NDArray[np.int64], take: Take) -> "Workload":
+    def of(
+        cls, job: Job, sampler: Sampler, steps: int, first: list[Pack], lengths: NDArray[np.int64], take: Take
+    ) -> "Workload":
         """Makes a workload from `first`, the examples of each of `sampled_rows`. `lengths` has every row's size."""
         size = sampler.batch_size
         first_steps = [list(chain(*first[at : at + size])) for at in range(0, len(first), size)][:steps]
         heaviest = take(_heaviest_rows(sampler, lengths, steps)) if steps > len(first_steps) else []
-        return cls(first_steps, steps, list(chain(*heaviest[:size])))
+        return cls(first_steps, steps, list(chain(*heaviest[:size]))).as_trained(job)
+
+    def as_trained(self, job: Job) -> "Workload":
+        """Turns an online objective's prompts into groups of replies, each of which reaches its limit."""
+        if not job.online:
+            return self
+        steps = [_with_replies(job, job.online, step) for step in self.first_steps[:_STEPS_OF_REPLIES]]
+        has_later_steps = self.steps is None or self.steps > len(steps)
+        heaviest = self.heaviest or max(self.first_steps, key=lambda step: sum(each.tokens for each in step))
+        return replace(
+            self, first_steps=steps, heaviest=_with_replies(job, job.online, heaviest) if has_later_steps else []
+        )
 
     @classmethod
     def of_examples(cls, job: Job, examples: Examples) -> "Workload":
@@ -45,7 +60,21 @@ class Workload:
         sampler = sampler_for(job, examples.rows_by_source())
         steps = job.train.steps or sampler.steps_per_epoch
         first = take(sampled_rows(sampler)[: steps * sampler.batch_size])
-        return cls.of(sampler, steps, first, examples.sum_by_row(examples.token_counts()), take)
+        return cls.of(job, sampler, steps, first, examples.sum_by_row(examples.token_counts()), take)
+
+
+def _with_replies(job: Job, settings: OnlineSettings, prompts: Pack) -> Pack:
+    turns = settings.max_turns if settings.has_episodes else 1
+    length = turns * settings.reply_limit(job.sampling)
+    examples = []
+    for prompt in prompts:
+        tokens = prompt.input_ids if prompt.decoder_tokens else prompt.input_ids[:-1]  # without the placeholder
+        if settings.has_episodes and job.data.max_length != "auto":
+            length = max(1, min(length, job.data.max_length - len(tokens)))
+        for sample in range(settings.group_size):
+            example = prompt.from_reply(tokens, np.full(length, sample, np.int32))
+            examples.append(replace(example, reply_start=len(tokens), images=prompt.images))
+    return examples
 
 
 def sampled_rows(sampler: Sampler) -> list[int]:

@@ -15,7 +15,7 @@ _TRIAL_ROWS = 32  # on which a metric's direction is found
 
 
 def best_metric(job: Job) -> str:
-    return "loss" if job.eval.best == "auto" else job.eval.best
+    return job.objective_settings.main_metric if job.eval.best == "auto" else job.eval.best
 
 
 def exported_checkpoint(job: Job) -> str:
@@ -38,11 +38,11 @@ def direction_of_best(
     if earlier and earlier.eval.best == best_metric(job):
         return earlier.eval.direction
     if job.eval.best == "auto":
-        return "min"
+        return "min" if best_metric(job) == "loss" else "max"
     meanings = meanings_of_best(job)
     built_in = built_in_metrics(job)
     for name in meanings:
-        if name in built_in:
+        if name in built_in or (job.online and name.startswith("rewards/")):
             return "min" if name in ("loss", *job.objective_settings.lower_is_better) else "max"
     assert own_metrics
     directions = _directions(own_metrics, replies())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from typing import Any
@@ -172,7 +172,8 @@ def chunk_encoder(job: Job, config: PretrainedConfig, vocabulary: Vocabulary, to
     lengths = length_limits(job.data, config)
     encoder = kind_of(config).rows(job.data, vocabulary, today)
     accounting = Accounting.of(job, vocabulary.tokenisation)
-    return ChunkEncoder(encoder, lengths, objective_for(job).encode_row, accounting)
+    chunks = ChunkEncoder(encoder, lengths, objective_for(job).encode_row, accounting)
+    return replace(chunks, long_texts="overlong", keeps_places=True) if job.online else chunks
 
 
 def length_limits(data: DataSection, config: PretrainedConfig) -> Lengths:

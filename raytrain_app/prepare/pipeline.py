@@ -164,6 +164,8 @@ def make_spec(
         eval={"every": in_steps(job.eval.every), "best": best_metric(job), "direction": direction},
         export={"checkpoint": exported_checkpoint(job)},
     )
+    if job.online:
+        resolved = resolved.derived(sampling={"max_new_tokens": job.online.reply_limit(job.sampling)})
     if model.frozen and inputs.train:
         resolved = resolved.derived(objective=pinned_frozen_model(model.frozen))
     return RunSpec(

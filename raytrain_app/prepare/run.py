@@ -22,6 +22,8 @@ from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.frozen_model import check_lengths
 from raytrain_app.prepare.images.settings import refuse_settings_for_images
 from raytrain_app.prepare.model import method_notes
+from raytrain_app.prepare.online import with_online_parts
+from raytrain_app.prepare.online.trial import try_rewards
 from raytrain_app.prepare.pinning import with_stored_choices
 from raytrain_app.prepare.pipeline import (
     OpenedModel,
@@ -83,15 +85,18 @@ def prepare_run(
 
     record = replace(record, content=_content(model, inputs), form=inputs.stats.form)
     record = replace(record, threads=None if job.parallel.threads == "auto" else job.parallel.threads)
-    if job.objective_settings.generates:
+    if job.objective_settings.generates and not job.online:
         longest = max(longest_reply(inputs.examples.values()), record.longest_reply or 0)
         record = replace(record, longest_reply=longest)
     earlier = stored[0] if stored and training else None
     spec = make_spec(model, inputs, folder, record, report, earlier, _own_metrics(metrics, inputs))
+    spec = with_online_parts(spec, model, inputs, started)
+    if is_new:
+        try_rewards(spec)
     return replace(spec, rewards=eval_rewards(model, inputs, started))
 
 
-def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[OpenedModel, Inputs]:
+def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[OpenedModel, Inputs, RunSpec]:
     """Tokenises the data of a new run, with each check of `prepare_run` that needs neither weights nor devices."""
     backend_for(job.parallel.device).check(job)
     metrics = _checked_metrics(job, (), training=True)
@@ -101,9 +106,9 @@ def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[
     _check_opened(job, model, metrics, report, is_new=True)
     inputs = prepare_inputs(model.job, model.source.config(), model.vocabulary, date.today(), report, parallel_map)
     _check_against_data(model, inputs, is_new=True)
-    make_spec(model, inputs, folder, _new_record(None), report, own_metrics=_own_metrics(metrics, inputs))
+    spec = make_spec(model, inputs, folder, _new_record(None), report, own_metrics=_own_metrics(metrics, inputs))
     eval_rewards(model, inputs, date.today())
-    return model, inputs
+    return model, inputs, with_online_parts(spec, model, inputs, date.today())
 
 
 def _checked_metrics(job: Job, given: Sequence[Metric], training: bool) -> list[Metric]:

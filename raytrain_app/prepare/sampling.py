@@ -77,7 +77,7 @@ def _guessed_workload(job: Job, config: PretrainedConfig, limits: Lengths) -> tu
     roles = (Role.CHOSEN, Role.REJECTED) if job.objective_settings.rows == "pairs" else (Role.PLAIN,)
     example = kind.rows.example_class.synthetic(source, target)
     step = [replace(example, role=role) for role in roles] * job.train.batch_size
-    return Workload([step], job.train.steps, [], is_made_up=True), notes
+    return Workload([step], job.train.steps, [], is_made_up=True).as_trained(job), notes
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     is_repeated = not is_whole and len(first) < sampler.batch_size
     if is_repeated:
         first = (first * sampler.batch_size)[: sampler.batch_size]
-    workload = Workload.of(sampler, steps, first, np.array([row.size for row, _ in rows]), take)
+    workload = Workload.of(job, sampler, steps, first, np.array([row.size for row, _ in rows]), take)
     return replace(workload, is_made_up=is_repeated), notes
 
 

@@ -73,11 +73,11 @@ class ProgressView(AbstractContextManager["ProgressView"]):
 
     def _show_step(self, event: events.StepDone) -> None:
         step = event.metrics["step"]
-        loss = event.metrics["loss"]
         self._recent.append((event.metrics["tokens"], event.metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = duration((event.steps - step) * seconds / len(self._recent))
-        status = f"loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        name = "reward" if "reward" in event.metrics else "loss"  # an online loss is near 0 whatever is learned
+        status = f"{name} {event.metrics[name]:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
         self._advance(f"step {step}/{event.steps}", step / event.steps, status)
 
     def _advance(self, count: str, share: float, status: str) -> None:

@@ -98,7 +98,8 @@ class StoredRun:
         """The evaluation of the exported weights, or an unfinished run's latest one. It includes its `step`."""
         if self.result:
             return self.result | {"step": self.exported_step}
-        return next((line for line in reversed(self.lines) if "eval_loss" in line), {})
+        name = f"eval_{self.job.objective_settings.main_metric}"
+        return next((line for line in reversed(self.lines) if name in line), {})
 
 
 def initial_evaluation(starts: list[Line]) -> Line:

@@ -7,15 +7,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raytrain_app.errors import JobError
+from raytrain_app.errors import UsersCodeError
 
 Message = dict[str, Any]
 Call = dict[str, Any]  # a function's `name` and `arguments`
 Values = list[float | None]  # one for each reply of a group; None where the reward does not apply
 
 
-class RewardError(JobError):
+class RewardError(UsersCodeError):
     """A reward can't be loaded, or it failed on a row."""
+
+    what = "the reward"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,29 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Dialogue:
+    """What happened in an episode with tools or an environment."""
+
+    prompt: list[Message]  # with the text that `reset` added
+    messages: list[Message]  # all that followed it
+    tools: list[dict[str, Any]] | None
+    calls: int = 0
+    failures: int = 0  # the calls that were malformed, named no tool, raised or took too long
+    broken_by: str | None = None  # why the episode could not go on, such as a crash of its environment
+    reward: float | None = None  # the environment's own
+    environment: bytes | None = None  # the pickled environment as it ended, if a reward function may want it
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def through_last_reply(self) -> list[Message]:
+        last = max(index for index, message in enumerate(self.messages) if message["role"] == "assistant")
+        return self.messages[: last + 1]
+
+
+@dataclass(frozen=True)
 class SampledReply:
     """A reply, in each form that a reward may want. `ReplyParser.sampled_reply` makes one from tokens."""
 
@@ -53,6 +78,7 @@ class SampledReply:
     as_turn: Message  # the message that training takes for this reply, in a chat
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
+    dialogue: Dialogue | None = None  # then `ids` and `calls` are those of all turns, and the texts those of the last
 
     def after(self, prompt: str) -> str:
         """Returns the completion of this prompt. A space that ends the prompt was part of the reply's first token."""
@@ -93,6 +119,7 @@ class Reward:
     timeout: float | None = None  # seconds for a group, in a process of its own; None runs it in the caller's
     is_async: bool = False
     timeout_scores_zero: bool = False  # each reply is then scored alone, and one that takes too long is wrong
+    fingerprint: str | None = None  # of a reward model's weights
 
 
 @dataclass(frozen=True)

@@ -99,3 +99,8 @@ class BuiltInFunction:
 
     def _call(self, group: Group) -> Returned:
         return Returned([BUILT_IN[self.name](group, reply, **self.arguments) for reply in group.replies])
+
+
+def load_environment_reward() -> GroupFunction:
+    """Returns the reward that each episode's environment has given it."""
+    return lambda group: Returned([reply.dialogue.reward if reply.dialogue else None for reply in group.replies])

@@ -2,21 +2,18 @@
 
 import inspect
 import math
+import pickle
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.abc import MetaPathFinder, SourceLoader
-from importlib.machinery import ModuleSpec
-from importlib.util import spec_from_file_location
-from pathlib import Path
-from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 
 from raytrain_app.rewards import Group, GroupFunction, Returned, Values
 from raytrain_app.rewards.processes import Failed
+from raytrain_app.rewards.users_modules import ModuleSources, imported_object, make_importable, users_sources
 
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 HIDDEN_COLUMNS = ("prompt",)  # it is among the prompts
@@ -30,7 +27,7 @@ class Signature:
     required: list[str]
     accepted: list[str] | None  # None if it takes any keyword
     is_async: bool
-    sources: dict[str, tuple[str, bytes]]  # the file and the code of each module of the user's that it imports
+    sources: ModuleSources  # the modules of the user's that it imports
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class UsersFunction:
     folder: str  # the working folder of the command
     arguments: dict[str, Any] = field(default_factory=dict)
     wants_messages: bool = False
-    sources: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # for a node that lacks the folder
+    sources: ModuleSources = field(default_factory=dict)  # for a node that lacks the folder
 
     def load(self) -> GroupFunction:
         function = self._imported()
@@ -49,19 +46,12 @@ class UsersFunction:
         before = set(sys.modules)
         function = self._imported()
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        signature = Signature(*_parameters(function), is_async, _users_sources(set(sys.modules) - before))
+        signature = Signature(*_parameters(function), is_async, users_sources(set(sys.modules) - before))
         return lambda _: signature
 
     def _imported(self) -> Callable[..., Any]:
-        sys.path.insert(0, self.folder)
-        sys.meta_path.insert(0, _SentModules(self.sources))
-        module = self.name.partition(":")[0]
-        try:
-            function = resolve_name(self.name)
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):
-                raise
-            raise Failed(f"was not found; put the module {module} in the working folder, or install it") from None
+        make_importable(self.folder, self.sources)
+        function = imported_object(self.name)
         if not callable(function) or inspect.isclass(function):
             raise Failed("turned out not to be a function; name one such as def correct(completions, **kwargs)")
         return function
@@ -96,12 +86,18 @@ class UsersFunction:
         replies = group.replies
         is_chat = self.wants_messages or not isinstance(task.prompt, str)
         columns = {name: [value] * len(replies) for name, value in task.columns.items() if name not in HIDDEN_COLUMNS}
-        return columns | {
+        keywords = columns | {
             "prompts": [deepcopy(task.messages) if is_chat else task.prompt for _ in replies],
             "completions": [[reply.message] if is_chat else reply.text for reply in replies],
             "completion_ids": [reply.ids for reply in replies],
             "trainer_state": SimpleNamespace(global_step=group.step, max_steps=group.steps),
         }
+        dialogues = [reply.dialogue for reply in replies if reply.dialogue]
+        if dialogues:
+            keywords["prompts"] = [dialogue.prompt for dialogue in dialogues]
+            keywords["completions"] = [dialogue.messages for dialogue in dialogues]
+        environments = [pickle.loads(dialogue.environment) for dialogue in dialogues if dialogue.environment]
+        return keywords | {"environments": environments} if environments else keywords
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str] | None]:
@@ -132,36 +128,3 @@ def _checked_value(value: Any) -> float | None:
     if isinstance(value, str) or not hasattr(value, "__float__") or math.isinf(value):
         raise Failed(f"returned {value!r:.40} for a reply; {_SHAPE}")
     return None if math.isnan(value) else float(value)  # NaN is how TRL holds None
-
-
-def _users_sources(modules: set[str]) -> dict[str, tuple[str, bytes]]:
-    """Returns the modules that are not installed, and that the workers may therefore lack."""
-    installed = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
-    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in modules}
-    return {
-        name: (file, Path(file).read_bytes())
-        for name, file in files.items()
-        if file.endswith(".py") and "site-packages" not in file and not file.startswith(installed)
-        if Path(file).is_file()
-    }
-
-
-class _SentModules(MetaPathFinder, SourceLoader):  # type: ignore[misc]
-    """Imports the user's modules as they were when the command began, whether or not this node has their files."""
-
-    def __init__(self, sources: Mapping[str, tuple[str, bytes]]) -> None:
-        self._sources = sources
-
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if fullname in self._sources:
-            return spec_from_file_location(fullname, self.get_filename(fullname), loader=self)
-        files = [file for name, (file, _) in self._sources.items() if name.startswith(f"{fullname}.")]
-        if files and not Path(files[0]).exists():  # a package with no __init__.py
-            return ModuleSpec(fullname, None, is_package=True)
-        return None
-
-    def get_filename(self, fullname: str) -> str:
-        return self._sources[fullname][0]
-
-    def get_data(self, path: str) -> bytes:
-        return dict(self._sources.values())[path]

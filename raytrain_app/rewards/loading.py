@@ -16,8 +16,10 @@ from raytrain_app.rewards.functions import GIVEN, HIDDEN_COLUMNS, Signature, Use
 from raytrain_app.rewards.processes import Failed, FunctionProcess
 from raytrain_app.rewards.scoring import reward_error
 from raytrain_app.rewards.text_metrics import require_libraries
+from raytrain_app.rewards.users_modules import ModuleSources
 
-OpenModel = Callable[[str], Callable[[], GroupFunction]]  # checks a reward model's run, and returns what loads it
+# Checks a reward model's run. Returns the function that loads the model, and the fingerprint of its weights.
+OpenModel = Callable[[str], tuple[Callable[[], GroupFunction], str]]
 _SECONDS_FOR_A_NUMBER = 20  # math-verify's own limits can't interrupt arithmetic such as a tower of powers
 
 
@@ -28,6 +30,7 @@ class TaskSummary:
     columns: dict[str, None] = field(default_factory=dict)  # of any row, in order
     has_references: bool = False
     has_calls: bool = False
+    environment: ModuleSources | None = None  # the modules that define the episodes' environment, if they have one
 
     @classmethod
     def of(cls, tasks: Iterable[Task]) -> "TaskSummary":
@@ -52,7 +55,8 @@ def load_rewards(
     for entry in reward_entries(given):
         if entry.model:
             name = re.sub(r"\W", "_", PurePath(entry.model).name) or "model"
-            reward = Reward(name, f"{key}: the reward model {entry.model}", entry.weight, open_model(entry.model))
+            load, fingerprint = open_model(entry.model)
+            reward = Reward(name, f"{key}: the reward model {entry.model}", entry.weight, load, fingerprint=fingerprint)
         elif entry.is_users:
             reward = _users(key, entry, rows)
         else:
@@ -75,11 +79,14 @@ def _users(key: str, entry: RewardEntry, rows: TaskSummary) -> Reward:
     except Failed as failure:
         raise reward_error(reward, failure, None) from None
     _check_signature(reward.title, signature, entry, rows)
-    return replace(reward, load=replace(function, sources=signature.sources).load, is_async=signature.is_async)
+    sources = (rows.environment or {}) | signature.sources
+    return replace(reward, load=replace(function, sources=sources).load, is_async=signature.is_async)
 
 
 def _check_signature(title: str, signature: Signature, entry: RewardEntry, rows: TaskSummary) -> None:
     columns = [name for name in rows.columns if name not in HIDDEN_COLUMNS]
+    if rows.environment is not None:
+        columns.append("environments")
     missing = [name for name in signature.required if name not in (*GIVEN, *columns, *entry.arguments)]
     if missing:
         offered = either(["prompts", "completions", "completion_ids", *columns[:20]])

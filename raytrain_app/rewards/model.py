@@ -1,6 +1,6 @@
 """A reward model that raytrain trained, which scores a reply with the tokens that training would have given it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -51,6 +51,9 @@ class RewardModelFunction:
 
     def _content(self, task: Task, reply: SampledReply) -> tuple[str, Content]:
         """Builds the prompt from the reward model's own template and system prompt, where it has them."""
+        if reply.dialogue:
+            messages = [*reply.dialogue.prompt, *reply.dialogue.through_last_reply[:-1]]
+            task = replace(task, prompt=messages, tools=reply.dialogue.tools)
         cells = Cells(task.columns)
         own = self.reader.prompt_forms(task.columns)
         forms = own or self.reader.encoder.forms

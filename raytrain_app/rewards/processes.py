@@ -16,7 +16,7 @@ from typing import Any
 
 from raytrain_app.errors import first_line
 
-_SECONDS_TO_LOAD = 600  # a module may import torch, or download a model
+SECONDS_TO_LOAD = 600  # a module may import torch, or download a model
 _LIBRARIES = ("site-packages", "<frozen", str(Path(__file__).parents[1]), str(Path(os.__file__).parent))
 
 
@@ -33,28 +33,37 @@ class TimedOut(Failed):
     """No result came within the time limit."""
 
 
-class FunctionProcess:
-    """Calls `load` once in a new process, and then the function that it returned on any items."""
-
-    def __init__(self, load: Callable[[], Callable[[Any], Any]]) -> None:
-        self._connection, theirs = Pipe()
-        # Not `multiprocessing`, which would run the user's main script again.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.PIPE,
+def python_process(
+    main: Callable[[int], None], stdin: int, **variables: str
+) -> tuple["subprocess.Popen[bytes]", Connection]:
+    """Starts a process in a session of its own, whose main function is given its end of the returned connection."""
+    ours, theirs = Pipe()
+    # Not `multiprocessing`, which would run the user's main script again.
+    command = f"from {main.__module__} import {main.__name__} as main; main({theirs.fileno()})"
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", command],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **variables},
+            stdin=stdin,
             stdout=2,  # the command's own stdout is for its result
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-        theirs.close()
+    return process, ours
+
+
+class FunctionProcess:
+    """Calls `load` once in a new process, and then the function that it returned on any items."""
+
+    def __init__(self, load: Callable[[], Callable[[Any], Any]]) -> None:
+        self._process, self._connection = python_process(serve, subprocess.PIPE)
         self._load: Callable[[], Callable[[Any], Any]] | None = load
 
     def map(self, items: Sequence[Any], timeout: float) -> Iterator[tuple[int, Any]]:
         """Yields each item's index and result. An async function has all the items at once."""
         if self._load:
             self._send(self._load)
-            self._receive(max(timeout, _SECONDS_TO_LOAD), None)
+            self._receive(max(timeout, SECONDS_TO_LOAD), None)
             self._load = None
         self._send(items)
         waiting = set(range(len(items)))

@@ -81,6 +81,10 @@ class RunFolder:
         return self.home / "profiles"
 
     @property
+    def rollouts(self) -> Location:
+        return self.home / "rollouts"
+
+    @property
     def result_file(self) -> Location:
         return self.home / "result.json"
 

@@ -44,12 +44,14 @@ def _settings(job: Job) -> dict[str, Any]:
     objective = job.objective_settings
     settings["objective"] = objective.kind
     settings |= {f"objective.{key}": value for key, value in objective.hyperparameters.items()}
+    sampling_keys = set(objective.sampling_keys)
     if job.eval.patience or job.export.checkpoint == "best":  # then evaluation decides which weights are exported
         deciding = {"every", "best", "direction", "patience"}
         if job.eval.best != "loss":
             deciding.add("max_new_tokens")
         settings["eval"] = job.eval.model_dump(include=deciding)
-        settings["sampling"] = job.sampling.model_dump(include=_deciding_sampling_keys(job))
+        sampling_keys |= _deciding_sampling_keys(job)
+    settings["sampling"] = job.sampling.model_dump(include=sampling_keys)
     return dict(flat(settings))
 
 

@@ -30,6 +30,7 @@ _LITTER = re.compile(r"\..+\.[0-9a-f]{8}\.partial|\.DS_Store|\.nfs[0-9a-f]+")
 _IN_A_CHECKPOINT = re.compile(r"checkpoint\.json|metrics\.jsonl|\.metadata|__[\d_]+\.distcp")
 _IN_A_FOLDER = {
     "profiles": re.compile(r"step-\d+\.json\.gz"),
+    "rollouts": re.compile(r"step-\d+\.jsonl"),
     "tensorboard": re.compile(r"events\.out\.tfevents\.[^/]+"),
 }
 OUTPUTS = (*FILES, *EXPORTS, "checkpoints", *_IN_A_FOLDER)  # what training writes in a run's folder
@@ -162,7 +163,7 @@ def delete_checkpoint(checkpoint: Location) -> None:
 
 
 def delete_from(folder: Location) -> None:
-    """Deletes raytrain's files from a run's `profiles` or `tensorboard`."""
+    """Deletes raytrain's files from a run's `profiles`, `rollouts` or `tensorboard`."""
     if not folder.is_link():
         _delete_matching(folder, _IN_A_FOLDER[folder.name].fullmatch)
 

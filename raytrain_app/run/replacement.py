@@ -110,5 +110,6 @@ def _delete_logs(run: Location, job: Job) -> None:
         if name != ownership.OFFLINE_STEP or "wandb" not in job.report.trackers:
             ownership.delete_file(run / name)
     ownership.delete_from(run / "profiles")
+    ownership.delete_from(run / "rollouts")
     if "tensorboard" not in job.report.trackers:
         ownership.delete_from(run / "tensorboard")

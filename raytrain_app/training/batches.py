@@ -1,23 +1,42 @@
 """Batch sources, which give each step its examples. An objective's settings name the one that it uses."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example
+from raytrain_app.reporting.stored_run import Line
 from raytrain_app.training.engine import PreparedPack
 from raytrain_app.training.worker import Worker
 
-Batch = tuple[list[Example], list[PreparedPack]]  # the whole step's examples, and this rank's micro-batches
+BATCH_SOURCES = {
+    "rows": "raytrain_app.training.batches:StoredRows",
+    "sampled": "raytrain_app.training.online.batches:SampledReplies",
+}
 
-BATCH_SOURCES = {"rows": "raytrain_app.training.batches:StoredRows"}
+
+@dataclass(frozen=True)
+class Batch:
+    examples: list[Example]  # the whole step's, from which the loss's denominator comes
+    trained: list[Example]  # those that are run: all but any whose loss is known to be zero
+    micro_batches: list[PreparedPack]  # this rank's part of those
+    metrics: Line = field(default_factory=dict)
+
+
+class Paused(Exception):
+    """A batch source was asked to stop while it waited. It has saved the run, and the message is the reason."""
 
 
 class BatchSource(Protocol):
-    """Each rank makes its own from its `Worker`. All ranks must get the same examples, in any layout."""
+    """Each rank makes its own from its `Worker`, which then has the run's first weights.
 
-    def take(self, step: int) -> Batch: ...
+    All ranks must get the same examples, in any layout.
+    """
+
+    def take(self, step: int, save: Callable[[], None]) -> Batch:
+        """Returns a step's batch. If that fails or must wait, all ranks first call `save`, which saves the run."""
 
     def prefetch(self, step: int) -> None:
         """Prepares what it can of a step while the device is busy with the one before."""
@@ -50,7 +69,7 @@ class StoredRows:
         self._is_augmented = bool(worker.job.data.augment)
         self._ready: dict[int, Batch] = {}
 
-    def take(self, step: int) -> Batch:
+    def take(self, step: int, save: Callable[[], None]) -> Batch:
         batch = self._ready.pop(step, None) or self._load(step)
         if self._examples.has_images:
             self.prefetch(step + 1)
@@ -75,4 +94,4 @@ class StoredRows:
                 examples = [
                     replace(example, draw=(self._seed, epoch, row)) for example, row in zip(examples, rows, strict=True)
                 ]
-        return examples, self._engine.micro_batches(examples)
+        return Batch(examples, examples, self._engine.micro_batches(examples))

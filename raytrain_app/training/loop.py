@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from raytrain_app.data.examples import Example
+from raytrain_app.errors import UsersCodeError
 from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
+from raytrain_app.reporting.events import Stopped
 from raytrain_app.reporting.stored_run import Line
-from raytrain_app.training.batches import BatchSource, batch_source_for
+from raytrain_app.training.batches import Batch, BatchSource, Paused, batch_source_for
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.engine import PreparedPack
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
-from raytrain_app.training.evaluation.own_metrics import MetricError
 from raytrain_app.training.measuring import training_loss, training_metrics
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter
@@ -30,6 +31,7 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     job = worker.job
     batches = batch_source_for(worker)
     updater = Updater.of(worker)
+    updates = job.objective_settings.updates_per_step
     meter = Meter(worker)
     checkpointer = Checkpointer(worker, updater, batches, attempt)
     history = checkpointer.restore()
@@ -42,9 +44,15 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
             if step > history.trained_steps:  # a restored step may lack only its evaluation
                 with meter.profiling(step), worker.watched():
                     meter.start_step()
-                    examples, update, metrics = train_step(worker, batches, updater, step)
-                    cost = meter.end_step(examples)
-                log.step(step, update, metrics | meter.with_mfu(cost, examples))
+                    try:
+                        batch = batches.take(step, partial(checkpointer.save_and_wait, history))
+                    except Paused as pause:
+                        worker.report(Stopped(history.step, str(pause)))
+                        log.pause(str(pause))
+                        return None
+                    update, metrics = train_step(worker, batches, batch, updater, step)
+                    cost = meter.end_step(batch.examples)
+                log.step(step, update, batch.metrics | metrics | meter.with_mfu(cost, batch.trained * updates))
             evaluation = evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None
             log.end_step(evaluation)
             with meter.saving():
@@ -59,27 +67,26 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     return history, exported_step
 
 
-def train_step(worker: Worker, batches: BatchSource, updater: Updater, step: int) -> tuple[list[Example], Update, Line]:
-    examples, micro_batches = batches.take(step)
+def train_step(worker: Worker, batches: BatchSource, batch: Batch, updater: Updater, step: int) -> tuple[Update, Line]:
     tally = Tally()
-    loss = accumulate_gradients(worker, examples, step, updater.scale, micro_batches, tally)
-    batches.prefetch(step + 1)  # while the device is still busy with the backward pass
-    update = updater.step(loss, learning_rate(worker.job.train, step))
-    return examples, update, training_metrics(worker, tally)
+    updates = []
+    for _ in range(worker.job.objective_settings.updates_per_step):
+        micro_batches = batch.micro_batches or worker.engine.micro_batches(batch.trained)  # an update empties the list
+        loss = accumulate_gradients(worker, batch.examples, step, updater.scale, micro_batches, tally)
+        batches.prefetch(step + 1)  # while the device is still busy with the backward pass
+        updates.append(updater.step(loss, learning_rate(worker.job.train, step)))
+    return Update.mean_of(updates), training_metrics(worker, tally)
 
 
 def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) -> Evaluation | None:
-    """Evaluates the step just trained, and saves it if a user's metric fails. The last step is saved beforehand."""
+    """Evaluates the step just trained, and saves it if the user's code fails. The last step is saved beforehand."""
     save = partial(checkpointer.save_unevaluated, history)
     is_last = history.trained_steps == history.steps
     try:
         return evaluate(worker, before_own_metrics=save if is_last else None, step=history.trained_steps)
-    except MetricError as error:  # which every rank raises
+    except UsersCodeError as error:  # which every rank raises
         save()
-        raise MetricError(
-            f"{error} Step {history.trained_steps} is saved: mend the metric, and the same command "
-            "(without --fresh) continues from there."
-        ) from error
+        raise error.after_saving(history.trained_steps) from error
 
 
 def accumulate_gradients(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrain_app.data.examples import Example
+from raytrain_app.data.examples import Example, by_reply
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.objectives.step import Confusion, Step, Tally, Totals, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
@@ -41,7 +41,8 @@ def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally:
     log_ratios = np.zeros(0)
     if kl_examples:
         log_ratios = log_probabilities(worker, kl_examples) - reference_values(worker.references, kl_examples)
-    return Step(scale, worker.references, log_ratios, tally)
+    targets = sum(example.targets for example in examples)
+    return Step(scale, worker.references, log_ratios, tally, len(by_reply(examples)), targets)
 
 
 def training_loss(worker: Worker, examples: Sequence[Example], scale: float, tally: Tally) -> OfOutputs:
@@ -82,4 +83,5 @@ def _means(worker: Worker, tallies: Sequence[Tally]) -> dict[str, float]:
     totals = worker.mesh.gather_from_device(*sums).sum(0).tolist()
     local_counts = [sum(tally.counts[name] for tally in tallies) for name in names]
     counts = worker.mesh.gather(*local_counts).sum(0).tolist()
+    counts = [1 if name in tallies[0].summed else count for name, count in zip(names, counts, strict=True)]
     return {name: total / count for name, total, count in zip(names, totals, counts, strict=True) if count}

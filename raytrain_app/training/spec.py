@@ -9,6 +9,7 @@ from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.replies.reply_format import ReplyFormat
 from raytrain_app.data.examples import Examples
+from raytrain_app.episodes.agent import Agent
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms.tuning import tuning_method_for
@@ -18,8 +19,8 @@ from raytrain_app.objectives.base import Objective
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
-from raytrain_app.training.evaluation.rewards import EvalRewards
 from raytrain_app.training.optim import Optimizer
+from raytrain_app.training.rewards import EvalRewards, OnlineRewards
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "peft", "ray")
 
@@ -42,6 +43,8 @@ class RunSpec:
     own_metrics: OwnMetrics | None = None
     frozen: FrozenModel | None = None  # a teacher, or a reference that is not the model that this job loads
     rewards: EvalRewards | None = None  # if a metric of the evaluation needs them
+    online_rewards: OnlineRewards | None = None
+    agent: Agent | None = None  # if replies are episodes with tools or an environment
 
     def executed_as(self, execution: Execution) -> "RunSpec":
         return replace(self, job=self.job.derived(**execution.by_section()))
@@ -64,7 +67,7 @@ class RunSpec:
     @property
     def generates(self) -> bool:
         """Tells whether an evaluation generates replies."""
-        return bool(self.job.eval.metrics or self.own_metrics)
+        return bool(self.job.evaluates_replies or self.own_metrics)
 
     @property
     def tuning_method(self) -> TuningMethod:

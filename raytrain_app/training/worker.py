@@ -1,7 +1,7 @@
 """A worker, which is one rank with its model loaded, and the host that launched it."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from raytrain_app.config.resolved import Execution, ResolvedJob
+from raytrain_app.episodes.environments.pool import OPEN_POOL, Pool
 from raytrain_app.generation import Generator, GeneratorSettings, fallback_note
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.objectives.step import References
@@ -17,6 +18,7 @@ from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.reporting.events import Event, Notice
 from raytrain_app.storage.location import Location
 from raytrain_app.training.engine import Engine
+from raytrain_app.training.rewards import SharedScorer
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.watchdog import pause_watchdog, watched
 
@@ -67,6 +69,7 @@ class Worker:
     nodes: list[str]  # the node of each rank
     footprint: Footprint | None
     references: References = field(default_factory=dict)
+    resources: ExitStack = field(default_factory=ExitStack)  # the task that started the worker closes these
 
     @property
     def job(self) -> ResolvedJob:
@@ -101,6 +104,15 @@ class Worker:
         if generator.fallback:
             self.report(Notice(fallback_note(generator.fallback)))
         return generator
+
+    @cached_property
+    def scorer(self) -> SharedScorer:
+        return self.resources.enter_context(closing(SharedScorer(self.mesh, self.nodes)))
+
+    @cached_property
+    def environments(self) -> Pool:
+        assert self.spec.agent
+        return self.resources.enter_context(closing(OPEN_POOL.get()(self.spec.agent.code)))
 
     def sum_losses(self, losses: Sequence[torch.Tensor]) -> torch.Tensor:
         """Sums this rank's losses in float64. Call it after all micro-batches, since it may wait for the device."""

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from raytrain_app.errors import RunError
-from raytrain_app.generation import Decoding, GeneratorSettings, ReplyRequest
+from raytrain_app.generation import GeneratorSettings, ReplyRequest
 from raytrain_app.generation.local import LocalGenerator
 from raytrain_app.generation.paged import prompts as prompt_cache
 from raytrain_app.generation.paged import scheduler
 from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.model.packed.attention.cached import BlockReading
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from tests.support import reference

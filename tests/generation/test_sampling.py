@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_app.generation import Decoding
 from raytrain_app.generation.sampling import RandomStream, choose_tokens
 from raytrain_app.model import products
+from raytrain_app.model.loss.distribution import Decoding
 
 TOKENS = [3, 255, 256, 700, 999]  # in several buckets, and at their edges
 SHARES = [0.5, 0.0, 0.3, 0.15, 0.05]

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from raytrain_app.backends.tasks import start_worker
-from raytrain_app.generation import GREEDY, Decoding, ReplyRequest
+from raytrain_app.generation import ReplyRequest
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 from tests.generation.test_generator import assert_as_the_model_says, local, own_reply, some_prompts
 from tests.support import reference
 from tests.support.images import VISION_LANGUAGE, image_rows, load_vision_language, served_inputs

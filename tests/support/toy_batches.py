@@ -9,10 +9,10 @@ class Growing:
     def __init__(self, worker):
         self._worker, self._rows = worker, 0
 
-    def take(self, step):
+    def take(self, step, save):
         self._rows += 1
         examples = self._worker.spec.train.take_rows(range(self._rows))
-        return examples, self._worker.engine.micro_batches(examples)
+        return batches.Batch(examples, examples, self._worker.engine.micro_batches(examples))
 
     def prefetch(self, step):
         pass

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from raytrain_app.data.examples import Example
 from raytrain_app.model.loss.chunked import LogitsOfTargets
+from raytrain_app.model.loss.distribution import UNCHANGED, Decoding
 from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.packed.micro_batch import MicroBatch, Targets, TokenValues
 from raytrain_app.model.transforms.experts import routed_layers
@@ -33,8 +34,8 @@ class FsdpOutputs:
     def targets(self) -> Targets:
         return Targets(self.batch.targets, self.batch.counts)
 
-    def token_log_probabilities(self) -> TokenValues:
-        return self.batch.by_example(self.root(self.batch, output=self.root.log_probabilities))
+    def token_log_probabilities(self, decoding: Decoding = UNCHANGED) -> TokenValues:
+        return self.batch.by_example(self.root(self.batch, decoding, output=self.root.log_probabilities))
 
     def token_loss(self, scale: float, loss: TokenLoss | None = None) -> Tensor:
         if loss is None:

@@ -66,7 +66,7 @@ class FsdpPlanner:
 
         layout = Layout.of_job(nodes, execution)
         inference = InferenceEstimate(job, execution, model, workload, room, _reply_limit(job, workload))
-        generation = inference.during_training(layout, estimate.memory) if job.eval.metrics else None
+        generation = inference.during_training(layout, estimate.memory) if job.evaluates_replies else None
         peak = max(estimate.memory.peak, generation.peak_memory_bytes if generation else 0)
         notes = notes_on_sharding(model, layout)
         seconds, basis = estimate_seconds(job, execution, model, workload, device, workers)

@@ -56,6 +56,9 @@ class SamplingSection(Section):
     rewards: RewardList = field([], REWARDS)
     keep: Literal["all", "best", "pair"] = field("all", "all, best or pair")
     min_reward: float | None = field(None, "a number, or null")
+    server: Annotated[str, Field(pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$")] | None = field(
+        None, "the URL of a vLLM server, such as http://vllm:8000, or null"
+    )
 
     @model_validator(mode="after")
     def _has_a_temperature(self) -> "SamplingSection":
@@ -69,8 +72,6 @@ class SamplingSection(Section):
 
     @model_validator(mode="after")
     def _can_choose(self) -> "SamplingSection":
-        if self.keep != "all" and not self.rewards:
-            raise ValueError(f"sampling.rewards: keep: {self.keep} chooses by reward; give one, such as [exact_match].")
         if self.keep == "all" and self.min_reward is not None:
             raise ValueError(
                 "sampling.min_reward: keep: all keeps every reply; set keep to best or pair, or remove it."

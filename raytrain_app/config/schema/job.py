@@ -11,9 +11,10 @@ from raytrain_app.config.schema.evaluation import BUILT_IN_SCORES, EvalSection, 
 from raytrain_app.config.schema.fields import Count, Section, Text, field
 from raytrain_app.config.schema.model import ModelSection
 from raytrain_app.config.schema.objective import ObjectiveName, ObjectiveSettings, default_settings
+from raytrain_app.config.schema.online import OnlineSettings
 from raytrain_app.config.schema.outputs import CheckpointSection, ExportSection, ReportSection
 from raytrain_app.config.schema.parallel import ParallelSection
-from raytrain_app.config.schema.rewards import reward_entries
+from raytrain_app.config.schema.rewards import RewardList, reward_entries
 from raytrain_app.config.schema.train import TrainSection
 from raytrain_app.config.support import IMAGES, VISION_LANGUAGE, Combination
 from raytrain_app.errors import either
@@ -56,17 +57,23 @@ class Job(Section):
     @model_validator(mode="after")
     def _best_is_measured(self) -> "Job":
         metrics = meanings_of_best(self)
-        own = [*self.objective_settings.eval_metrics, *self.eval.reward_metrics]
+        main = self.objective_settings.main_metric
+        own = [main, *self.objective_settings.eval_metrics, *self.eval.reward_metrics]
         if self.eval.best == "auto" or not set(own).isdisjoint(metrics):
             return self
         needed = next(filter(None, map(BUILT_IN_SCORES.get, metrics)), None)
         needed = needed or next((name for name in metrics if name.startswith("pass@")), None)
-        if needed in ("loss", *self.eval.metrics):
+        if needed in self.eval.metrics:
+            return self
+        if self.online and any(name.startswith("rewards/") for name in metrics):  # checked with the rewards
             return self
         has_functions = any(":" in metric for metric in self.eval.metrics)
         if has_functions and not needed:  # a user's function may report a score of any name
             return self
-        fix = f"add {needed} to eval.metrics" if needed else f"use {either([*BUILT_IN_SCORES, *own])}"
+        fix = f"add {needed} to eval.metrics"
+        if needed in (None, "loss"):
+            scores = [name for name in BUILT_IN_SCORES if name != "loss"]
+            fix = f"use {either([main, *scores, *own[1:]])}"
         raise ValueError(f"eval.best: {self.eval.best} is not measured; {fix}.")
 
     @model_validator(mode="after")
@@ -76,16 +83,21 @@ class Job(Section):
         for key in ("n", "rewards"):
             if not objective.generates and getattr(sampling, key) != getattr(SamplingSection(), key):
                 raise ValueError(f"sampling.{key}: {objective.model_name} generates nothing; remove it.")
-        if "reward" in self.eval.metrics and not sampling.rewards:
+        if sampling.keep != "all" and not (sampling.rewards or self.online):
+            raise ValueError(
+                f"sampling.rewards: keep: {sampling.keep} chooses by reward; give one, such as [exact_match]."
+            )
+        if "reward" in self.eval.metrics and not (sampling.rewards or self.online):
             raise ValueError("sampling.rewards: the metric reward needs some; give one, such as [exact_match].")
         if not self.eval.pass_at:
             return self
         if sampling.temperature == 0 or sampling.top_k == 1:
             key = "top_k" if sampling.top_k == 1 else "temperature"
             raise ValueError(f"sampling.{key}: pass@k needs replies that differ; set a higher number.")
-        if sampling.rewards and reward_entries(sampling.rewards)[0].model:
+        key, rewards = self.eval_rewards
+        if rewards and reward_entries(rewards)[0].model:
             raise ValueError(
-                "sampling.rewards: under pass@k the first reward says whether a reply is right, which a reward model "
+                f"{key}: under pass@k the first reward says whether a reply is right, which a reward model "
                 "can't; put one such as exact_match first."
             )
         return self
@@ -103,6 +115,30 @@ class Job(Section):
     def objective_settings(self) -> ObjectiveSettings:
         """The objective's typed settings, whether the job gives a mapping or only a name."""
         return default_settings(self.objective) if isinstance(self.objective, str) else self.objective
+
+    @property
+    def online(self) -> OnlineSettings | None:
+        """The objective's settings, if it samples its own replies."""
+        settings = self.objective_settings
+        return settings if isinstance(settings, OnlineSettings) else None
+
+    @property
+    def eval_rewards(self) -> tuple[str, RewardList]:
+        """The rewards that score an evaluation's replies, after the key that lists them."""
+        if self.online and not self.sampling.rewards:
+            return "objective.rewards", self.online.rewards
+        return "sampling.rewards", self.sampling.rewards
+
+    @property
+    def scores_predictions(self) -> bool:
+        """Whether `predict` scores its replies, which it does with `eval_rewards`."""
+        has_environment = bool(self.online and self.online.environment)
+        return bool(self.sampling.rewards) or self.sampling.keep != "all" or has_environment
+
+    @property
+    def evaluates_replies(self) -> bool:
+        """Whether an evaluation generates replies, unless only a metric that Python passes asks for them."""
+        return bool(self.eval.metrics or self.online)
 
     def derived(self, **changes: Any) -> Self:
         """Returns another job, validated like any other: `job.derived(train={"steps": 3}, name="short")`.
@@ -138,8 +174,8 @@ def meanings_of_best(job: Job) -> list[str]:
 
 def built_in_metrics(job: Job) -> list[str]:
     """Returns the names of raytrain's own metrics that the job's evaluations report."""
-    scores = [name for name, needed in BUILT_IN_SCORES.items() if needed in ("loss", *job.eval.metrics)]
-    return [*scores, *job.eval.reward_metrics, *job.objective_settings.eval_metrics]
+    scores = [name for name, needed in BUILT_IN_SCORES.items() if needed in job.eval.metrics]
+    return [job.objective_settings.main_metric, *scores, *job.eval.reward_metrics, *job.objective_settings.eval_metrics]
 
 
 def model_locations(job: Job) -> dict[str, str]:

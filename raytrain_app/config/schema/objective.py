@@ -23,8 +23,8 @@ OTHER_MODELS = ("reference", "teacher")  # the keys that name a frozen model
 # What the model's head gives: the next token's logits, one score for a text, or a logit for each class.
 HeadKind = Literal["tokens", "score", "classes"]
 MODEL_NAMES: dict[HeadKind, str] = {"tokens": "a language model", "score": "a reward model", "classes": "a classifier"}
-# What a row holds: one right reply, a better and a worse reply, a reply that is good or bad, or a class.
-RowKind = Literal["replies", "pairs", "unpaired_preferences", "classes"]
+# What a row holds: one right reply, a better and a worse reply, a reply that is good or bad, a class, or only a prompt.
+RowKind = Literal["replies", "pairs", "unpaired_preferences", "classes", "prompts"]
 # What a head of classes is trained for, as `transformers` names it.
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 SINGLE_LABEL: Final = "single_label_classification"
@@ -49,6 +49,8 @@ class ObjectiveSettings(Section):
     labelling_keys: ClassVar[tuple[str, ...]] = ()  # those of `LABELLING_KEYS` that it reads
     unread_keys: ClassVar[tuple[str, ...]] = ()  # the other keys of `data` that it refuses
     keys_to_use: ClassVar[str] = ""  # what to use in their place
+    sampling_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `sampling` on which training depends
+    main_metric: ClassVar[str] = "loss"  # what every evaluation reports, and what an export must keep
     metrics: ClassVar[tuple[str, ...]] = ()  # what each step and evaluation reports beside the loss
     eval_only_metrics: ClassVar[tuple[str, ...]] = ()
     lower_is_better: ClassVar[tuple[str, ...]] = ()  # for its other metrics, higher is better
@@ -93,6 +95,10 @@ class ObjectiveSettings(Section):
     @property
     def eval_metrics(self) -> tuple[str, ...]:
         return (*self.metrics, *self.eval_only_metrics)
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1
 
     @property
     def class_names(self) -> list[str]:

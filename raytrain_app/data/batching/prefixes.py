@@ -79,12 +79,13 @@ def places(suffixes: Sequence[Suffix]) -> list[tuple[range, ...]]:
 def shared_sources(examples: Sequence[Example]) -> list[int]:
     """Returns, for each example of an encoder-decoder, the index of the example whose source it can read.
 
-    Each example reads its own source, except that a rejected reply reads the source of the chosen reply before it.
+    Each example reads its own source, except that a rejected or a sampled reply shares that of the reply before it.
     """
     sources = list(range(len(examples)))
     for index, (earlier, example) in enumerate(pairwise(examples), 1):
-        if example.role == Role.REJECTED and np.array_equal(earlier.input_ids, example.input_ids):
-            sources[index] = index - 1
+        may_share = example.role == Role.REJECTED or example.sampled
+        if may_share and np.array_equal(earlier.input_ids, example.input_ids):
+            sources[index] = sources[index - 1]
     return sources
 
 

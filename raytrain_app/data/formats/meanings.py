@@ -126,6 +126,15 @@ LABEL = Meaning(
     chosen_by=("label",),
 )
 SYSTEM = Meaning(SYSTEMS, "a system prompt", "move it into the row's prompt or messages", _IN_THE_TEXT, is_wording=True)
+REASONING = Meaning(
+    ("reasoning", "reasoning_content", "thinking", "reflection", "cot", "complex_cot", "chain_of_thought"),
+    "the reply's reasoning",
+    'begin the template data.completion with "<think>\\n{COLUMN}\\n</think>\\n\\n", or move it into the '
+    "reply's message as reasoning_content",
+    _IN_THE_TEXT,
+    "move it into the reply's message as reasoning_content",
+    is_wording=True,
+)
 IMAGE = Meaning(
     IMAGES,
     "an image",
@@ -146,15 +155,7 @@ MEANINGS = (
     SYSTEM,
     Meaning(("history",), "earlier turns", "move them into the row's messages, or " + _IN_THE_PROMPT, _IN_THE_TEXT),
     Meaning(TOOLS, "tools", "write them as a JSON list beside a chat or a prompt, or " + _IN_THE_PROMPT, _IN_THE_TEXT),
-    Meaning(
-        ("reasoning", "reasoning_content", "thinking", "reflection", "cot", "complex_cot", "chain_of_thought"),
-        "the reply's reasoning",
-        'begin the template data.completion with "<think>\\n{COLUMN}\\n</think>\\n\\n", or move it into the '
-        "reply's message as reasoning_content",
-        _IN_THE_TEXT,
-        "move it into the reply's message as reasoning_content",
-        is_wording=True,
-    ),
+    REASONING,
     Meaning(("chat_template_kwargs",), "arguments for a chat template", "set data.chat_template"),
     Meaning(("segments",), "the segments of a text", "remove the templates and the other columns", is_wording=True),
     Meaning(("input_ids", "prompt_ids", "completion_ids"), "token ids", chosen_by=(*_REPLY_KEYS, "prompt")),

@@ -24,7 +24,7 @@ from raytrain_app.data.formats.forms import (
 from raytrain_app.data.formats.meanings import CHATS
 from raytrain_app.data.formats.preferences import is_a_pair, read_pair
 from raytrain_app.data.formats.templates import as_text, field_of, has_fields
-from raytrain_app.data.rows import BadRow, Cells
+from raytrain_app.data.rows import BadRow, Cells, Columns
 from raytrain_app.data.tokenize.encoder import Encoded, RowEncoder
 
 _ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text", "question")
@@ -33,8 +33,9 @@ _ASKING = ("input_ids", *CHATS, "prompt", "instruction", "query", "text", "quest
 class Questions(Forms):
     """Reads a row by the first of a run's templates that its columns fit, or else as one of the known forms."""
 
-    def __init__(self, data: DataSection, usual_form: str) -> None:
+    def __init__(self, data: DataSection, usual_form: str, needs_a_prompt: bool = True) -> None:
         super().__init__(data)
+        self._needs_a_prompt = needs_a_prompt
         train = forms_by_source(data, "data.train", data.train)
         evaluation = forms_by_source(data, "data.eval", data.eval)
         own = [forms for _, forms in train + evaluation]
@@ -47,7 +48,7 @@ class Questions(Forms):
     @property
     def settings(self) -> list[Any]:
         templates = [forms.settings for forms in self._with_templates]
-        return ["questions", self._usual_form, self.system, super().settings, *templates]
+        return ["questions", self._usual_form, self._needs_a_prompt, self.system, super().settings, *templates]
 
     def under(self, tokenisation: int) -> Self:
         questions = super().under(tokenisation)
@@ -65,12 +66,14 @@ class Questions(Forms):
     def read(self, columns: Mapping[str, Any]) -> tuple[str, Content]:
         for forms in self._with_templates:
             if has_fields(columns, _columns_of(forms)):
-                return self._read_with_templates(forms, Cells(forms.to_read(columns)))
-        cells = Cells(self._first.to_read(columns))
+                return self._read_with_templates(forms, _cells(forms, columns))
+        cells = _cells(self._first, columns)
         if is_a_pair(self, cells) and (cells.names.isdisjoint(_ASKING) or are_messages(cells["chosen"])):
             form, (chosen, _) = read_pair(self, cells)
             return form, chosen.until(chosen.trained_turns[0]) if isinstance(chosen, Chat) else chosen
         present = [name for name in _ASKING if name in cells.names]
+        if not present and not self._needs_a_prompt:
+            return PROMPT_COMPLETION, PromptCompletion("", "", self.system_of(cells), cells["chat_template_kwargs"])
         if not present:
             wanted = " or ".join(dict.fromkeys(", ".join(names) for names in self.wanted_columns()[:3]))
             raise BadRow(
@@ -130,6 +133,14 @@ def encode_question(encoder: RowEncoder, columns: Mapping[str, Any]) -> Encoded:
     """Encodes a row's prompt, for the model to reply to."""
     form, content = encoder.forms.read(columns)
     return encoder.encode_for_reply(form, content, columns)
+
+
+def _cells(forms: Forms, columns: Mapping[str, Any]) -> Cells:
+    """Returns the cells that the forms do not ignore. What is read of them is recorded in `columns` too."""
+    readable = forms.to_read(columns)
+    if isinstance(columns, Columns):
+        readable.read = columns.read
+    return Cells(readable)
 
 
 def _columns_of(forms: Forms) -> tuple[str, ...]:

@@ -8,12 +8,13 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from raytrain_app.generation import Completion, Decoding, OnTokens, Prompt, ReplyRequest
+from raytrain_app.generation import Completion, OnTokens, Prompt, ReplyRequest
 from raytrain_app.generation.padded import room_to_reply
 from raytrain_app.generation.paged.blocks import blocks_for
 from raytrain_app.generation.paged.passes import CachedSequence, Passes
 from raytrain_app.generation.paged.prompts import PromptCache
 from raytrain_app.generation.sampling import RandomStream, choose_tokens, refuse_nan
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from raytrain_app.parallel.transfer import to_device
 from raytrain_app.planning.estimates.generation import MOST_RUNNING, step_bytes

@@ -8,10 +8,11 @@ from transformers import PreTrainedModel
 
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import first_line
-from raytrain_app.generation import GREEDY, GeneratorSettings, ReplyRequest
+from raytrain_app.generation import GeneratorSettings, ReplyRequest
 from raytrain_app.generation.paged.passes import Passes
 from raytrain_app.generation.paged.scheduler import Scheduler
 from raytrain_app.model.kinds import kind_of
+from raytrain_app.model.loss.distribution import GREEDY
 from raytrain_app.model.packed.positions import self_counting_embeddings
 from raytrain_app.model.parts import mixers
 from raytrain_app.model.verify.packing import seeded_on_one_thread, small_copy

@@ -5,6 +5,7 @@ from typing import Any
 from raytrain_app.config.schema.job import Job
 from raytrain_app.launch.commands.context import token_cache
 from raytrain_app.launch.parallel_map import parallel_map
+from raytrain_app.prepare.online.trial import try_rewards
 from raytrain_app.prepare.run import prepare_preview
 from raytrain_app.reporting.preview import describe_data
 from raytrain_app.reporting.progress import ProgressView
@@ -19,5 +20,7 @@ def preview_data(job: Job) -> dict[str, Any]:
     storage = Location.of(job.storage)
     with ProgressView() as view, Lease(storage, "data") as lease:
         lease.hold([token_cache(storage)])
-        model, inputs = prepare_preview(job, view.show, parallel_map)
-        return describe_data(inputs.job, inputs.examples, inputs.prepared, model.tokenizer)
+        model, inputs, spec = prepare_preview(job, view.show, parallel_map)
+        described = describe_data(inputs.job, inputs.examples, inputs.prepared, model.tokenizer)
+        rewards = try_rewards(spec)
+        return described | {"rewards": rewards} if rewards else described

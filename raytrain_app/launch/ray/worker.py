@@ -18,7 +18,9 @@ import torch.distributed as dist
 from ray.actor import ActorHandle
 from ray.train.torch import get_device
 
+from raytrain_app.episodes.environments.pool import OPEN_POOL
 from raytrain_app.launch.ray.compat import opened_for_ray
+from raytrain_app.launch.ray.environments import ActorPool
 from raytrain_app.launch.request import START_SECONDS, Request, process_group_backend
 from raytrain_app.parallel.network import choose_gloo_interface, is_loopback
 from raytrain_app.planning.choices import usable_cores
@@ -128,6 +130,7 @@ def on_worker(config: dict[str, Any]) -> None:
     )
     if rank == 0:
         threading.Thread(target=host.listen, daemon=True).start()
+    OPEN_POOL.set(ActorPool)
     task, spec = pickle.loads(request.task)
     rendezvous = config["rendezvous"]
     if rendezvous:

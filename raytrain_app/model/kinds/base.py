@@ -140,6 +140,10 @@ class ModelKind(ABC):
         """Returns how many of a prompt's first tokens the collator must be given together, or else not at all."""
         return 0
 
+    def input_only_tokens(self, config: PretrainedConfig) -> tuple[int, ...]:
+        """Returns the tokens that stand for another input, so that a reply which held one could not be trained on."""
+        return ()
+
     def prompt_inputs(self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: Tensor) -> Tensors:
         """Returns what `generate` takes beside the tokens. input_ids: [prompts, length], on the CPU."""
         return {}

@@ -210,6 +210,9 @@ class VisionLanguage(KindWithTower, Causal):
             return 0
         return int(np.flatnonzero(np.array(prompt) == config.image_token_id)[-1]) + 2
 
+    def input_only_tokens(self, config: PretrainedConfig) -> tuple[int, ...]:
+        return (config.image_token_id,)
+
     def prompt_inputs(
         self, config: PretrainedConfig, prompts: Sequence[Sequence[int]], input_ids: torch.Tensor
     ) -> Tensors:

@@ -5,11 +5,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from raytrain_app.model.loss.distribution import UNCHANGED, Decoding
 from raytrain_app.model.products import linear
 
 if TYPE_CHECKING:
@@ -61,7 +63,7 @@ LogitsOfTargets = Callable[[Tensor], Tensor]  # from [rows] indices of targets t
 
 
 def chunk_loss(
-    logits: Tensor, targets: Tensor, factors: Tensor, rule: LogitRule, with_grad: bool
+    logits: Tensor, targets: Tensor, factors: Tensor, rule: LogitRule, with_grad: bool, decoding: Decoding | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Returns a chunk's loss and, if asked, its gradient. logits: [rows, vocabulary]; targets, factors: [rows, 1].
 
@@ -70,7 +72,7 @@ def chunk_loss(
     dtype = logits.dtype
     is_compiling = torch.compiler.is_compiling()
     logits = rule.apply(logits, copy=is_compiling)
-    log_probabilities = logits.log_softmax(-1)
+    log_probabilities = decoding.log_softmax(logits, targets) if decoding else logits.log_softmax(-1)
     loss = -(log_probabilities.gather(1, targets) * factors).sum()
     if not with_grad:
         return loss, None
@@ -79,6 +81,8 @@ def chunk_loss(
         gradient -= (torch.arange(logits.shape[1], device=logits.device) == targets).float()
     else:
         gradient.scatter_add_(1, targets, logits.new_full(targets.shape, -1))
+    if decoding:
+        factors = factors / decoding.temperature
     return loss, rule.backward(gradient, logits, factors).to(dtype)
 
 
@@ -97,11 +101,18 @@ def head_loss(
 
 
 def head_log_probabilities(
-    hidden: Tensor, head: "Head", targets: Tensor, rule: LogitRule, loss_of_chunk: ChunkLoss = chunk_loss
+    hidden: Tensor,
+    head: "Head",
+    targets: Tensor,
+    rule: LogitRule,
+    loss_of_chunk: ChunkLoss = chunk_loss,
+    decoding: Decoding = UNCHANGED,
 ) -> Tensor:
     """Returns each target's log-probability in fp32. hidden: [targets, hidden]; the targets and result: [targets]."""
     weight, bias = head.weight, head.bias
-    return _LogProbabilities.apply(hidden.to(weight.dtype), weight, bias, targets, rule, loss_of_chunk)
+    if decoding != UNCHANGED:
+        loss_of_chunk = partial(chunk_loss, decoding=decoding)
+    return _LogProbabilities.apply(hidden.to(weight.dtype), weight, bias, targets, rule, loss_of_chunk, decoding)
 
 
 class Head(NamedTuple):
@@ -198,6 +209,7 @@ class _LogProbabilities(torch.autograd.Function):
         targets: Tensor,
         rule: LogitRule,
         loss_of_chunk: ChunkLoss,
+        decoding: Decoding,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.rule = rule
@@ -205,7 +217,8 @@ class _LogProbabilities(torch.autograd.Function):
         found = hidden.new_empty(len(targets), dtype=torch.float32)
         for part in _chunks(hidden, weight):
             logits = rule.apply(linear(hidden[part], weight, bias))
-            found[part] = logits.log_softmax(-1).gather(1, targets[part, None]).squeeze(1)
+            drawn = targets[part, None]
+            found[part] = decoding.log_softmax(logits, drawn).gather(1, drawn).squeeze(1)
         return found
 
     @staticmethod
@@ -214,4 +227,4 @@ class _LogProbabilities(torch.autograd.Function):
         inputs = (hidden, weight, bias)
         needed = ctx.needs_input_grad[:3]
         _, gradients = _loss_and_gradients(inputs, needed, targets, ctx.rule, -upstream, ctx.loss_of_chunk)
-        return (*gradients, None, None, None)
+        return (*gradients, None, None, None, None)

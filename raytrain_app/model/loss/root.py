@@ -23,6 +23,7 @@ from raytrain_app.model.loss.chunked import (
     head_log_probabilities,
     head_loss,
 )
+from raytrain_app.model.loss.distribution import UNCHANGED, Decoding
 from raytrain_app.model.packed.hooks import Packing
 from raytrain_app.model.packed.micro_batch import CachedPass, MicroBatch
 from raytrain_app.model.products import decoding_linear, linear
@@ -57,12 +58,13 @@ class ModelWithLoss(nn.Module):
         head = Head.of(self.model)
         return head_loss(self._scored(batch), head, batch.targets, self._rule, batch.counts * factor, self.chunk_loss)
 
-    def log_probabilities(self, batch: MicroBatch) -> Tensor:
+    def log_probabilities(self, batch: MicroBatch, decoding: Decoding = UNCHANGED) -> Tensor:
         """Returns the log-probability of each of the batch's targets: [targets]."""
         if not self.packed:
-            return -F.cross_entropy(self._own_logits(batch), batch.targets, reduction="none")
+            drawn = batch.targets[:, None]
+            return decoding.log_softmax(self._own_logits(batch), drawn).gather(1, drawn).squeeze(1)
         head = Head.of(self.model)
-        return head_log_probabilities(self._scored(batch), head, batch.targets, self._rule, self.chunk_loss)
+        return head_log_probabilities(self._scored(batch), head, batch.targets, self._rule, self.chunk_loss, decoding)
 
     def pooled_logits(self, batch: MicroBatch) -> Tensor:
         """Returns [examples, outputs]. Every context-parallel rank gets all of the pack's examples."""

@@ -40,6 +40,9 @@ class TokenValues:
         owners = to_device(self.owners, values.device)
         return self.context.sum(values.new_zeros(self.examples).index_add(0, owners, values))
 
+    def split_by_example(self) -> tuple[torch.Tensor, ...]:
+        return self.values.detach().split(np.bincount(self.owners, minlength=self.examples).tolist())
+
 
 class PendingInputs(Protocol):
     """Inputs of the model that background threads may still be making."""

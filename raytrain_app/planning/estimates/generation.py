@@ -45,7 +45,11 @@ class InferenceEstimate:
 
     def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
         """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
-        held = {name: size for name, size in training.parts.items() if name in ("parameters", "optimizer", "teacher")}
+        held = {
+            name: size
+            for name, size in training.parts.items()
+            if name in ("parameters", "optimizer", "teacher", "reference")
+        }
         return self._needs(self.model, layout, self.execution.offload, held)
 
     def of_export(self) -> InferenceNeeds:

@@ -100,6 +100,11 @@ def estimate_memory(
         "activations": saved + temporary,
         "logits": logits,
     }
+    if job.online and job.online.keeps_starting_weights:
+        on_host = 4 * trained if execution.offload and not on_cpu else 0
+        parts["reference"] = 4 * trained - on_host
+        peak += parts["reference"]
+        host += on_host
     if model.teacher:
         parts["teacher"], teacher_on_host = _teacher(execution, model.teacher, layout, packs)
         peak += parts["teacher"]

@@ -14,7 +14,7 @@ from raytrain_app.training.spec import RunSpec
 def check_replies_file(path: Path, spec: RunSpec) -> None:
     """Raises `JobError` unless the evaluation has replies to save, and saving them at `path` loses nothing."""
     job = spec.job
-    if not job.eval.metrics:
+    if not job.evaluates_replies:
         raise JobError("--output: there are no replies without eval.metrics; add 'eval.metrics=[exact_match]'.")
     if not _is_stream(path):
         output = Location.of(path)

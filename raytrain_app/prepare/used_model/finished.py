@@ -56,7 +56,7 @@ class UsedModel(ABC):
     def job_of_export(self, overrides: Overrides = ()) -> Job:
         """Returns the job, changed to load this model and to choose its layout anew."""
         model = self.model_section()
-        evaluate_once = {"every": None, "patience": None, "best": "loss", "direction": "min"}
+        evaluate_once = {"every": None, "patience": None, "best": "auto", "direction": "min"}
         job = self.job.derived(train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
         overrides = as_list(overrides)
         if any(f"{key_of(override)}.".startswith("data.eval.") for override in overrides):

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from raytrain_app.generation import GREEDY, Completion, Decoding, Prompt, ReplyRequest
+from raytrain_app.generation import Completion, Prompt, ReplyRequest
 from raytrain_app.model.load.base import DTYPES
+from raytrain_app.model.loss.distribution import GREEDY, Decoding
 from raytrain_app.model.packed.cache.store import BLOCK_TOKENS
 from raytrain_app.model.verify.narrowing import VOCABULARY
 from raytrain_app.parallel.mesh import on_rank_zero

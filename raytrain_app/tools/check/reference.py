@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from transformers import PretrainedConfig, PreTrainedModel, logging
 from transformers.pytorch_utils import Conv1D
 
@@ -18,6 +17,7 @@ from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.load.building import auto_class
 from raytrain_app.model.load.files import Files
 from raytrain_app.model.loss.chunked import LogitsOfTargets
+from raytrain_app.model.loss.distribution import UNCHANGED, Decoding
 from raytrain_app.model.packed.micro_batch import Targets, TokenValues
 from raytrain_app.model.transforms.experts import matrix_names
 from raytrain_app.model.transforms.experts.adapters import adapted_matrices
@@ -93,8 +93,9 @@ class PlainOutputs:
         scored = torch.from_numpy(ids[ids != IGNORED]).long()
         return Targets(scored, torch.ones_like(scored))
 
-    def token_log_probabilities(self) -> TokenValues:
-        values = -F.cross_entropy(self._target_logits(self.model), self.targets.ids, reduction="none")
+    def token_log_probabilities(self, decoding: Decoding = UNCHANGED) -> TokenValues:
+        drawn = self.targets.ids[:, None]
+        values = decoding.log_softmax(self._target_logits(self.model), drawn).gather(1, drawn).squeeze(1)
         positions = [np.flatnonzero(example.next_tokens() != IGNORED) for example in self.examples]
         owners = np.repeat(np.arange(len(positions)), list(map(len, positions)))
         return TokenValues(values.double(), owners, np.concatenate(positions), len(positions), ContextParallelGroup())

@@ -11,7 +11,7 @@ from raytrain_app.data.formats import meanings
 from raytrain_app.data.formats.forms import ALPACA, TEXT, TOKENISED, Forms
 from raytrain_app.data.formats.templates import Template
 from raytrain_app.data.rows import find_column, folded
-from raytrain_app.rewards import Group, SampledReply, Task, Values
+from raytrain_app.rewards import Dialogue, Group, Message, SampledReply, Task, Values
 from raytrain_app.rewards.tasks import TaskReader
 
 Columns = dict[str, Any]
@@ -42,11 +42,15 @@ def choose(replies: Sequence[SampledReply], totals: Values, sampling: SamplingSe
     best = max(rewards, key=rewards.__getitem__)
     if sampling.min_reward is not None and rewards[best] < sampling.min_reward:
         return LeftOut.TOO_LOW
-    worse = [at for at in rewards if rewards[at] < rewards[best] and replies[at].as_turn != replies[best].as_turn]
+    worse = [at for at in rewards if rewards[at] < rewards[best] and _said(replies[at]) != _said(replies[best])]
     if sampling.keep == "pair":
         return [best, min(worse, key=rewards.__getitem__)] if worse else LeftOut.NO_SIGNAL
     is_good = worse or rewards[best] > 0 or sampling.min_reward is not None
     return [best] if is_good else LeftOut.NO_SIGNAL
+
+
+def _said(reply: SampledReply) -> list[Message]:
+    return reply.dialogue.through_last_reply if reply.dialogue else [reply.as_turn]
 
 
 def training_row(
@@ -58,7 +62,9 @@ def training_row(
     """
     task = group.task
     replies = [group.replies[sample] for sample in samples]
-    if task.form == TOKENISED:
+    if replies[0].dialogue:
+        row = _as_episodes([reply.dialogue for reply in replies if reply.dialogue])
+    elif task.form == TOKENISED:
         row = _as_tokens(prompt, replies, reader)
     elif task.form == TEXT:
         row = _named("text", [f"{task.prompt}{reply.after(str(task.prompt))}" for reply in replies])
@@ -87,8 +93,21 @@ def _as_tokens(prompt: Sequence[int], replies: list[SampledReply], reader: TaskR
     return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
 
+def _as_episodes(dialogues: list[Dialogue]) -> Columns:
+    first = dialogues[0]
+    history = _as_history(first.prompt)
+    row: Columns = {"messages": [*history, *first.through_last_reply]}
+    if len(dialogues) == 2:
+        row = {"messages": history, **_named("", [dialogue.through_last_reply for dialogue in dialogues])}
+    return row | ({"tools": first.tools} if first.tools else {})
+
+
+def _as_history(messages: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
 def _as_chat(task: Task, replies: list[SampledReply], forms: Forms) -> Columns:
-    history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in task.messages]
+    history = _as_history(task.messages)
     row: Columns = {"messages": [*history, replies[0].as_turn]}
     if len(replies) == 2:
         row = {"messages": history, **_named("", [[reply.as_turn] for reply in replies])}

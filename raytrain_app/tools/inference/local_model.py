@@ -16,16 +16,9 @@ from raytrain_app.data.formats.forms import Content
 from raytrain_app.data.formats.questions import Questions
 from raytrain_app.data.readers.json.values import is_bare_chat
 from raytrain_app.data.rows import BadRow, Number
+from raytrain_app.episodes.agent import Agent
 from raytrain_app.errors import JobError, counted
-from raytrain_app.generation import (
-    Completion,
-    Decoding,
-    GeneratorSettings,
-    OnTokens,
-    Prompt,
-    ReplyRequest,
-    fallback_note,
-)
+from raytrain_app.generation import Completion, GeneratorSettings, OnTokens, Prompt, ReplyRequest, fallback_note
 from raytrain_app.generation.limits import chat_limit, sampling_limit
 from raytrain_app.generation.local import LocalGenerator
 from raytrain_app.generation.padded import room_to_reply
@@ -36,11 +29,13 @@ from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.load.source import ModelSource, starting_source
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.load.whole import load_for_inference
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.model.transforms.fast_layers import patch_layers
 from raytrain_app.model.transforms.tuning import tuning_method_for, with_train_tokens
 from raytrain_app.model.verify.packing import why_not_packable
 from raytrain_app.planning.choices import Hardware, choose_precision, refuse_overflowing_precision
 from raytrain_app.planning.devices import has_fast_bf16
+from raytrain_app.prepare.online.agent import open_agent
 from raytrain_app.prepare.used_model.finished import FinishedRun
 from raytrain_app.tools.inference.overrides import Command, job_for_command
 
@@ -143,8 +138,14 @@ class LocalModel:
 
     def reply(self, form: str, content: Content, max_new_tokens: int, on_tokens: OnTokens | None = None) -> LocalReply:
         """Replies to a turn of the conversation, whose cache is kept for the next."""
-        request = self._request(self._prompt(form, content), max_new_tokens, "the user's")
+        return self.complete(self._request(self._prompt(form, content), max_new_tokens, "the user's"), on_tokens)
+
+    def complete(self, request: ReplyRequest, on_tokens: OnTokens | None = None) -> LocalReply:
         return self._generate([request], on_tokens)[0]
+
+    def open_agent(self) -> Agent | None:
+        """Returns the job's tools and environment, if it has any."""
+        return open_agent(self.job, self._config, self.encoder)
 
     def _prompt(self, form: str, content: Content) -> Prompt:
         prompt = self.encoder.prompt(form, content)

@@ -19,6 +19,7 @@ _ALL: tuple[Command, ...] = ("predict", "evaluate", "generate", "chat")
 _ON_WORKERS: tuple[Command, ...] = ("predict", "evaluate")
 _IN_BATCHES: tuple[Command, ...] = ("predict", "evaluate", "generate")
 _SAMPLING: tuple[Command, ...] = ("predict", "generate", "chat")
+_WITH_EPISODES: tuple[Command, ...] = ("predict", "evaluate", "chat")
 _EVALUATE: tuple[Command, ...] = ("evaluate",)
 
 # The commands that use each key. A key that is not listed follows its section, and only training uses the rest.
@@ -26,7 +27,11 @@ _USED_BY: dict[str, tuple[Command, ...]] = {
     "seed": _ALL,
     "storage": _EVALUATE,  # for the token cache
     "objective": _EVALUATE,
-    "objective.kind": _ON_WORKERS,
+    "objective.kind": _WITH_EPISODES,
+    "objective.rewards": _ON_WORKERS,
+    **dict.fromkeys(("objective.tools", "objective.environment", "objective.max_turns"), _WITH_EPISODES),
+    **dict.fromkeys(("objective.tool_timeout", "objective.max_tool_output"), _WITH_EPISODES),
+    **dict.fromkeys(("objective.group_size", "objective.updates", "objective.scale_rewards", "objective.clip"), ()),
     "model": _ALL,
     "model.freeze": (),
     "model.batch_norm": (),
@@ -117,11 +122,17 @@ def _refuse_if_unused(command: Command, job: Job, key: str) -> None:
         used_by = used_by | {"data.train": _EVALUATE}
     section = key.partition(".")[0]
     has_sampled_metric = any(name == "reward" or name.startswith("pass@") for name in job.eval.metrics)
-    if command == "evaluate" and section == "sampling" and has_sampled_metric:
+    is_for_held_out_rewards = job.online and key in ("sampling.rewards", "sampling.max_new_tokens")
+    if (
+        command == "evaluate"
+        and section == "sampling"
+        and key != "sampling.server"
+        and (has_sampled_metric or is_for_held_out_rewards)
+    ):
         return
     commands = used_by.get(key, used_by.get(section, ()))
     if command == "evaluate" and key in (*REPLY_LIMITS, "eval.batch_size") and command in commands:
-        if not job.eval.metrics:
+        if not job.evaluates_replies:
             raise JobError(f"{key}: without eval.metrics, no reply is generated; remove it, or add a metric.")
     elif command in commands:
         return

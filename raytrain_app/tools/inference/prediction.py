@@ -16,12 +16,13 @@ from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.readers.finding.paths import files_named_by
 from raytrain_app.data.rows import Row
 from raytrain_app.errors import JobError, RunError, counted, either
-from raytrain_app.generation import Decoding
 from raytrain_app.generation.limits import sampling_limit
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
+from raytrain_app.prepare.online.agent import open_agent
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.reporting.events import Notice, Report
@@ -104,7 +105,7 @@ def prepare_prediction(
         job.objective_settings.wanted_columns(job.data),
     )
     data, _ = given.open(keeps_cells=True)
-    added = [*objective.prediction_columns, *sampling_columns(job.sampling)]
+    added = [*objective.prediction_columns, *sampling_columns(job)]
     for row in data.rows():
         taken = [name for name in added if name in row.as_in_file]
         if taken:
@@ -139,6 +140,7 @@ def prepare_prediction(
     inputs = Inputs(job, {"eval": prepared}, {"eval": prepared.examples}, stop_ids, reply_format, is_for_training=False)
     record = Record(run.started.isoformat(), {}, library_versions(), longest_reply=run.record.longest_reply)
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
+    spec = replace(spec, agent=open_agent(job, source.config(), chunks.encoder, [prepared.examples]))
     scoring = PredictionRewards.open(spec, data, (TaskReader(chunks.encoder.reading(each)) for each in given.forms))
     parts = Parts.of(job, storage / FOLDER / _identity(spec, prepared), rows)
     with storage_errors(storage):
@@ -203,5 +205,9 @@ def _identity(spec: RunSpec, prepared: Prepared) -> str:
     sampling = [job.sampling.n, astuple(Decoding.of(job.sampling)), limit]  # not the rewards, which come afterwards
     settings = [sampling, job.seed, job.eval.batch_size, job.train.precision]
     settings.append(job.objective_settings.model_dump())
+    if spec.agent:
+        settings.append(
+            {name: hashlib.sha256(code).hexdigest() for name, (_, code) in sorted(spec.agent.code.sources.items())}
+        )
     everything = [model, settings, prepared.fingerprint, prepared.examples.file.name]
     return hashlib.sha256(json.dumps(everything).encode()).hexdigest()[:32]

@@ -10,22 +10,24 @@ from itertools import islice, repeat
 from typing import IO
 
 from raytrain_app.config.schema.evaluation import SamplingSection
+from raytrain_app.config.schema.job import Job
 from raytrain_app.data.readers import Data
 from raytrain_app.errors import JobError, counted
 from raytrain_app.generation import Completion
 from raytrain_app.generation.limits import cut_replies_note, sampling_limit
 from raytrain_app.generation.parsing import ReplyParser
 from raytrain_app.objectives.base import FINISH, Columns
-from raytrain_app.prepare.rewards import sampling_rewards, tasks_in
+from raytrain_app.prepare.rewards import opened_rewards, tasks_in
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.rewards import Group, Reward, RewardError, Scores
+from raytrain_app.rewards import Group, Reward, RewardError, SampledReply, Scores
 from raytrain_app.rewards.loading import TaskSummary
 from raytrain_app.rewards.scoring import Scorer
+from raytrain_app.rewards.stored_tasks import reply_from_json
 from raytrain_app.rewards.tasks import TaskReader
 from raytrain_app.run.folder import finite
 from raytrain_app.storage.location import storage_errors
 from raytrain_app.tools.inference.keeping import LeftOut, choose, training_row
-from raytrain_app.tools.inference.task import REPLIES, TOKENS, Parts
+from raytrain_app.tools.inference.task import EPISODE, REPLIES, TOKENS, Parts
 from raytrain_app.training.spec import RunSpec
 
 _GROUPS_AT_ONCE = 256
@@ -43,11 +45,15 @@ class PredictionRewards:
     @classmethod
     def open(cls, spec: RunSpec, data: Data, readers: Iterable[TaskReader]) -> "PredictionRewards | None":
         """Returns None if the job has no rewards. Raises `JobError` if one can't score these rows."""
-        if not spec.job.sampling.rewards:
+        if not spec.job.scores_predictions:
             return None
         readers = list(readers)
         rows = TaskSummary.of(task for _, task, _ in tasks_in(data, readers, _predicted_rows(spec)))
-        rewards = sampling_rewards(spec.job, rows)
+        rewards = opened_rewards(*spec.job.eval_rewards, rows, spec.agent)
+        if not rewards and spec.job.sampling.keep != "all":
+            raise JobError("sampling.rewards: sampling.keep chooses by reward; give one, such as [exact_match].")
+        if not rewards:
+            return None
         if spec.job.sampling.keep == "all" and len(rewards) > 1:
             _refuse_taken([f"reward_{reward.name}" for reward in rewards], rows.columns)
         return cls(rewards, readers, rows)
@@ -59,12 +65,13 @@ def _refuse_taken(added: Iterable[str], columns: Collection[str]) -> None:
         raise JobError(f"INPUT: there is a column {taken[0]} already, which would be lost; rename it.")
 
 
-def sampling_columns(sampling: SamplingSection) -> list[str]:
+def sampling_columns(job: Job) -> list[str]:
     """Returns the columns that `sampling` adds to an input row, besides those of each reward."""
+    sampling = job.sampling
     if sampling.keep != "all":
         return []
     columns = ["sample"] if sampling.n > 1 else []
-    return [*columns, "reward"] if sampling.rewards else columns
+    return [*columns, "reward"] if job.scores_predictions else columns
 
 
 class Results:
@@ -186,9 +193,14 @@ def _groups(
     for position, ((number, task, reader), (_, columns)) in enumerate(zip(tasks, replies, strict=True)):
         (example,) = spec.eval.take_rows([position])
         prompt = example.last_turn()[0].tolist()
-        completions = (Completion(each[TOKENS]["tokens"], each[TOKENS]["stop_token"], []) for each in columns)
-        sampled = [parser.sampled_reply(prompt, completion) for completion in completions]
+        sampled = [_stored_reply(each[TOKENS], prompt, parser) for each in columns]
         yield _SampledRow(number, Group(scoring.rows.with_all_columns(task), sampled, limit), columns, prompt, reader)
+
+
+def _stored_reply(stored: Columns, prompt: list[int], parser: ReplyParser) -> SampledReply:
+    if EPISODE in stored:
+        return reply_from_json(stored[EPISODE])
+    return parser.sampled_reply(prompt, Completion(stored["tokens"], stored["stop_token"], []))
 
 
 def _kept(row: _SampledRow, scores: Scores, sampling: SamplingSection, tally: _Tally) -> list[Columns]:

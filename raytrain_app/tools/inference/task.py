@@ -15,24 +15,28 @@ from numpy.typing import NDArray
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.examples import Example
-from raytrain_app.generation import Decoding, ReplyRequest
+from raytrain_app.generation import ReplyRequest
 from raytrain_app.generation.limits import sampling_limit
 from raytrain_app.generation.paged.scheduler import MOST_RUNNING
 from raytrain_app.generation.parsing import Parsed, ReplyParser
-from raytrain_app.objectives.base import FINISH, PREDICTION, Columns
+from raytrain_app.model.loss.distribution import Decoding
+from raytrain_app.objectives.base import FINISH, MESSAGES, PREDICTION, Columns
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.planning.room import can_stay_gathered
 from raytrain_app.reporting.events import Notice, Predicted
+from raytrain_app.rewards.stored_tasks import reply_as_json
 from raytrain_app.run.folder import finite
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.training.measuring import measure_examples
+from raytrain_app.training.online.rollouts import Rollouts
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
 
 REPLIES = "prediction_replies"  # in a part, the key of a row's list of generated replies
 TOKENS = "prediction_tokens"  # and of a reply's own tokens, which rewards need
+EPISODE = "episode"  # in their place, a whole episode as rewards take it
 _BATCHES_AT_ONCE = 4  # for each worker, so that its batch is full for most of the time
 _BATCH_OF_A_PART = 64  # unless the job sets a batch size; it must not depend on the hardware
 
@@ -84,7 +88,12 @@ class PredictionTask:
         worker.report(Notice(worker.engine.describe()))
         model = _ModelOnWorkers(worker)
         rows = np.unique(examples.row_numbers())
-        with storage_errors(parts.folder), worker.engine.evaluating(), keeping_freed_memory(host.device.type):
+        with (
+            worker.resources,
+            storage_errors(parts.folder),
+            worker.engine.evaluating(),
+            keeping_freed_memory(host.device.type),
+        ):
             missing = on_rank_zero(parts.missing)
             done = parts.prompts - sum(map(len, missing))
             at_once = worker.mesh.workers * _parts_for_a_worker(spec.job, host.device)
@@ -119,6 +128,8 @@ class _ModelOnWorkers:
 
     def reply_to(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
         job = self.worker.job
+        if self.worker.spec.agent:
+            return self._play(examples)
         prompts = {number: example.prompt(example.last_turn()[0].tolist()) for number, example in examples.items()}
         limit = sampling_limit(job, self.worker.spec.record.longest_reply)
         streams = list(product(prompts, range(job.sampling.n)))
@@ -128,6 +139,22 @@ class _ModelOnWorkers:
         for (number, _), reply in zip(streams, replies, strict=True):
             tokens = {"tokens": reply.tokens, "stop_token": reply.stop_token}
             rows[number][REPLIES].append(columns_of(self._parser.read(prompts[number], reply)) | {TOKENS: tokens})
+        return rows
+
+    def _play(self, examples: Mapping[int, Example]) -> dict[int, Columns]:
+        job = self.worker.job
+        rollouts = Rollouts(self.worker, self.worker.generator, sampling_limit(job, None))
+        streams = [[(job.seed, number, sample, 0) for sample in range(job.sampling.n)] for number in examples]
+        groups = rollouts.sample(list(examples.values()), streams, Decoding.of(job.sampling))
+        rows: dict[int, Columns] = {number: {REPLIES: []} for number in examples}
+        for number, episodes in zip(examples, groups, strict=True):
+            for episode in episodes:
+                reply = episode.reply
+                assert reply.dialogue
+                last = rollouts.parser.parse(episode.turns[-1].prompt, episode.turns[-1].completion.tokens)
+                columns = columns_of(replace(last, calls=reply.calls, finish=reply.finish))
+                whole = {MESSAGES: reply.dialogue.messages, TOKENS: {EPISODE: reply_as_json(reply)}}
+                rows[number][REPLIES].append(columns | whole)
         return rows
 
     @cached_property

@@ -19,6 +19,7 @@ from raytrain_app.training.evaluation.own_metrics import MetricError
 from raytrain_app.training.evaluation.replies import EvalReplies
 from raytrain_app.training.evaluation.scores import Generation
 from raytrain_app.training.measuring import begin_step, totals_of
+from raytrain_app.training.online.evaluation import EvalRollouts
 from raytrain_app.training.worker import Worker
 
 _ROWS_AT_ONCE = 4096
@@ -48,37 +49,54 @@ def evaluate(worker: Worker, before_own_metrics: Callable[[], None] | None = Non
     examples = worker.spec.eval
     if examples is None:
         return None
-    objective = worker.spec.objective
     parts = _parts_by_name(worker.job, examples)
-    with worker.engine.evaluating(), worker.watched():
-        sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
-        is_finite = all(math.isfinite(each.loss) for each in sums.values())
-        replies = None
-        if worker.spec.generates and is_finite:
-            replies = EvalReplies(worker, examples)
-    if replies and (worker.spec.own_metrics or worker.spec.rewards) and before_own_metrics:
-        before_own_metrics()
-    if replies:
-        replies.apply_rewards(step)
+    before_users_code = before_own_metrics or (lambda: None)
+    replies: EvalReplies | EvalRollouts | None
+    sums: dict[str | None, _Sums] = {}
+    if worker.job.online:  # its rows have no replies, and so no loss
+        before_users_code()
+        with worker.watched():
+            replies = EvalRollouts(worker, examples, step)
+    else:
+        sums, replies = _sums_and_replies(worker, examples, parts)
+        if replies and (worker.spec.own_metrics or worker.spec.rewards):
+            before_users_code()
+        if replies:
+            replies.apply_rewards(step)
 
-    def measured(summed: Collection[_Sums], numbers: Iterable[int]) -> dict[str, float]:
-        loss = sum(each.loss for each in summed) / sum(each.denominator for each in summed)
-        totals = totals_of(worker, *(each.tally for each in summed))
-        own = objective.metrics(totals) | objective.eval_metrics(totals, loss)
-        scores = on_rank_zero(lambda: replies.scores(numbers, taken={"loss", *own})) if replies else {}
-        return {"loss": loss, **own, **scores}
+    def measured(names: Collection[str | None], numbers: Iterable[int]) -> dict[str, float]:
+        own = _loss_metrics(worker, [sums[name] for name in names]) if sums else {}
+        scores = on_rank_zero(lambda: replies.scores(numbers, taken=own)) if replies else {}
+        return own | scores
 
-    everything = range(len(examples))
-    metrics = {f"eval_{key}": value for key, value in measured(sums.values(), everything).items()}
+    metrics = {f"eval_{key}": value for key, value in measured(parts, range(len(examples))).items()}
     for name in filter(None, parts):
-        for key, value in measured([sums[name]], parts[name]).items():
+        for key, value in measured([name], parts[name]).items():
             if f"eval_{name}_{key}" in metrics:
                 raise MetricError(
                     f"eval.metrics: {name}_{key} names both a metric and the {key} of the source {name}; rename one."
                 )
             metrics[f"eval_{name}_{key}"] = value
-    details = objective.eval_details(totals_of(worker, *(each.tally for each in sums.values())))
+    details = {}
+    if sums:
+        details = worker.spec.objective.eval_details(totals_of(worker, *(each.tally for each in sums.values())))
     return Evaluation(metrics, replies.generations() if replies else [], details)
+
+
+def _sums_and_replies(
+    worker: Worker, examples: Examples, parts: dict[str | None, list[int]]
+) -> tuple[dict[str | None, _Sums], EvalReplies | None]:
+    with worker.engine.evaluating(), worker.watched():
+        sums = {name: _sums(worker, examples, numbers) for name, numbers in parts.items()}
+        is_finite = all(math.isfinite(each.loss) for each in sums.values())
+        return sums, EvalReplies(worker, examples) if worker.spec.generates and is_finite else None
+
+
+def _loss_metrics(worker: Worker, sums: Collection[_Sums]) -> dict[str, float]:
+    objective = worker.spec.objective
+    loss = sum(each.loss for each in sums) / sum(each.denominator for each in sums)
+    totals = totals_of(worker, *(each.tally for each in sums))
+    return {"loss": loss, **objective.metrics(totals), **objective.eval_metrics(totals, loss)}
 
 
 def eval_batches(job: Job, examples: Examples) -> list[list[int]]:

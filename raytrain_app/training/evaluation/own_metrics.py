@@ -11,14 +11,16 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, cast
 
-from raytrain_app.errors import JobError, first_line
+from raytrain_app.errors import JobError, UsersCodeError, first_line
 
 Metric = Callable[[list[str], list[dict[str, Any]]], float | Mapping[str, float]]
 """Scores the replies to the eval set, given those replies and their rows. It returns one number, or several by name."""
 
 
-class MetricError(JobError):
+class MetricError(UsersCodeError):
     """A user's metric failed, or returned something that can't be reported."""
+
+    what = "the metric"
 
 
 @dataclass(frozen=True)

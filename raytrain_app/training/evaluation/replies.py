@@ -7,13 +7,14 @@ from statistics import fmean
 from typing import Any
 
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.generation import Completion, Decoding, Prompt, ReplyRequest
+from raytrain_app.generation import Completion, Prompt, ReplyRequest
 from raytrain_app.generation.limits import cut_replies_note, eval_limit
 from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.reporting.events import Notice
 from raytrain_app.rewards import Group, Scores
 from raytrain_app.rewards.text_metrics import matches_exactly
-from raytrain_app.training.evaluation.scores import Generation, pass_at, score
+from raytrain_app.training.evaluation.scores import Generation, pass_rates, passed_by_first_reward, score
 from raytrain_app.training.worker import Worker
 
 
@@ -25,6 +26,7 @@ class EvalReplies:
 
     def __init__(self, worker: Worker, examples: Examples) -> None:
         self._spec = worker.spec
+        self._scorer = worker.scorer
         self._rows = examples.row_numbers().tolist()
         self._parser = ReplyParser(worker.spec.source.tokenizer(), worker.spec.reply_format)
         self._asked: dict[int, tuple[Prompt, list[str]]] = {}  # each scored example's prompt and references
@@ -85,7 +87,7 @@ class EvalReplies:
             return Group(task, sampled, self._limit, step, job.train.steps)
 
         greedy = [(prompt, [self._replied[prompt]]) for prompt in references if "reward" in job.eval.metrics]
-        scores = rewards.score([group(*each) for each in (*greedy, *self._sampled.items())])
+        scores = self._scorer.score(rewards.rewards, [group(*each) for each in (*greedy, *self._sampled.items())])
         self._greedy_scores = dict(zip((prompt for prompt, _ in greedy), scores, strict=False))
         self._sample_scores = dict(zip(self._sampled, scores[len(greedy) :], strict=True))
 
@@ -126,21 +128,14 @@ class EvalReplies:
 
     def _pass_rates(self, references: dict[Prompt, list[str]]) -> dict[str, float]:
         outcomes = [self._passed(prompt, texts) for prompt, texts in references.items() if prompt in self._sampled]
-        judged = list(filter(None, outcomes))
-        if not judged:
-            return {}
-        pass_metrics = self._spec.job.eval.pass_at.items()
-        return {name: fmean(pass_at(k, passed) for passed in judged) for name, k in pass_metrics}
+        return pass_rates(self._spec.job.eval.pass_at, outcomes)
 
     def _passed(self, prompt: Prompt, references: list[str]) -> list[bool]:
         """Tells which samples pass. The list is empty if the first reward applies to none."""
         if prompt not in self._sample_scores:
             answers = (self._parser.parse(prompt, reply.tokens).answer for reply in self._sampled[prompt])
             return [matches_exactly(answer, references) for answer in answers]
-        values = next(iter(self._sample_scores[prompt].values.values()))
-        if all(value is None for value in values):
-            return []
-        return [value is not None and value >= 1 for value in values]
+        return passed_by_first_reward(self._sample_scores[prompt])
 
     def _references(self, numbers: Iterable[int]) -> dict[Prompt, list[str]]:
         """Returns each distinct prompt of these examples, in order, with its rows' references."""

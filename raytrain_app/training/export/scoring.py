@@ -14,6 +14,8 @@ from raytrain_app.objectives.step import Tally
 from raytrain_app.training.evaluation.evaluator import eval_batches
 from raytrain_app.training.measuring import begin_step, totals_of
 from raytrain_app.training.metrics.history import History
+from raytrain_app.training.online.evaluation import evaluated_groups
+from raytrain_app.training.online.metrics import of_evaluation
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Worker
 
@@ -47,13 +49,13 @@ class Sample:
         return examples.take_rows(self.rows)
 
     def gain(self, history: History, trained: "SampleScores") -> float:
-        """Returns how far the loss has moved in training. `history` ends at the exported step."""
+        """Returns how far the main metric has moved in training. `history` ends at the exported step."""
         if self.data == "eval":
-            first = history.initial.get("eval_loss")
-            last = history.lines[-1].get("eval_loss")
+            first = history.initial.get(f"eval_{trained.main}")
+            last = history.lines[-1].get(f"eval_{trained.main}")
         else:
-            first = history.lines[0]["loss"]
-            last = trained.metrics["loss"]
+            first = history.lines[0][trained.main]
+            last = trained.metrics[trained.main]
         return 0.0 if first is None or last is None else abs(first - last)
 
 
@@ -62,11 +64,18 @@ class SampleScores:
     metrics: dict[str, float]
     losses: NDArray[np.float64]  # [parts]: each part's summed loss
     denominators: NDArray[np.float64]  # [parts]
+    main: str = "loss"  # the metric that the parts add up to; they hold a reward negated
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.sum() / self.denominators.sum())
 
 
 @torch.no_grad()
 def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> SampleScores:
-    """Returns the objective's loss and metrics. Nothing is generated, so the cost is bounded. This is a collective."""
+    """Returns the objective's loss and metrics, or an online objective's rewards. This is a collective."""
+    if worker.job.online:
+        return _rewards(worker, examples)
     objective = worker.spec.objective
     engine = worker.engine
     tally = Tally()
@@ -88,12 +97,19 @@ def score(worker: Worker, examples: list[Example], in_parts: bool = True) -> Sam
     return SampleScores(metrics, losses, denominators)
 
 
+def _rewards(worker: Worker, prompts: list[Example]) -> SampleScores:
+    with worker.watched():
+        groups = evaluated_groups(worker, prompts, worker.job.train.steps)
+    losses = np.array([-(group.scores.totals[0] or 0.0) for group in groups])
+    return SampleScores(of_evaluation(groups), losses, np.ones_like(losses), "reward")
+
+
 def falls_short(exported: SampleScores, trained: SampleScores, gain: float) -> bool:
     """Tells whether the export's loss is higher than is allowed, by more than two standard errors."""
-    lost = exported.metrics["loss"] - trained.metrics["loss"]
+    lost = exported.loss - trained.loss
     if not math.isfinite(lost):
-        return math.isfinite(trained.metrics["loss"])
-    allowed = max(_SHARE_OF_GAIN * gain, _SHARE_OF_LOSS * abs(trained.metrics["loss"]))
+        return math.isfinite(trained.loss)
+    allowed = max(_SHARE_OF_GAIN * gain, _SHARE_OF_LOSS * abs(trained.loss))
     residuals = exported.losses - trained.losses - lost * trained.denominators
     parts = len(residuals)
     standard_error = math.sqrt((residuals**2).sum() * parts / max(1, parts - 1)) / trained.denominators.sum()

@@ -73,8 +73,9 @@ def verify(exported: Exported, host: Host, attempt: Attempt, start_worker: Start
             return ExportScores(exact.dtype)
         loaded = _score_files(exported, host, start_worker)
         scores = replace(exact, exported=loaded.metrics)
-        losses = f"{figure(loaded.metrics['loss'])}, and the trained model's is {figure(trained['loss'])}"
-        _say(host, f"On {scores.sample}, the {scores.dtype} export's loss is {losses}.")
+        main = loaded.main
+        values = f"{figure(loaded.metrics[main])}, and the trained model's is {figure(trained[main])}"
+        _say(host, f"On {scores.sample}, the {scores.dtype} export's {main} is {values}.")
         if falls_short(loaded, exported.trained, sample.gain(exported.history, exported.trained)):
             if exported.spec.job.export.dtype == "auto":
                 return _widen(exported, replace(exact, dtype="fp32", widened_from=exact.dtype), host, attempt)
@@ -115,7 +116,8 @@ def _score_files(exported: Exported, host: Host, start_worker: StartWorker) -> S
     assert files
     worker = start_worker(_spec_of_export(exported, files), QuietHost(host))
     worker = replace(worker, references=exported.references)
-    scores = score(worker, exported.sample.examples(exported.spec))
+    with worker.resources:
+        scores = score(worker, exported.sample.examples(exported.spec))
     files.delete_copy()
     return scores
 

@@ -36,7 +36,11 @@ class History:
         """Returns a checkpoint's history. The last line stays open if the step was saved before its evaluation."""
         history = cls.of(job, initial, lines[:-1])
         has_eval_data = bool(job.data.eval or job.data.eval_fraction)
-        if has_eval_data and history.is_eval_due(len(lines)) and "eval_loss" not in lines[-1]:
+        if (
+            has_eval_data
+            and history.is_eval_due(len(lines))
+            and f"eval_{job.objective_settings.main_metric}" not in lines[-1]
+        ):
             history.open_line = lines[-1]
         else:
             history.add(lines[-1])

@@ -1,6 +1,7 @@
 """The optimizer step: the global gradient norm, clipping, and fp16's loss scale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,15 @@ class Update:
     grad_norm: float  # before clipping
     learning_rate: float
     overflowed: bool  # the step was skipped because fp16 overflowed, which a lower loss scale may cure
+
+    @classmethod
+    def mean_of(cls, updates: Sequence["Update"]) -> "Update":
+        """Sums up a step's updates. The step counts as skipped if any of them was."""
+        loss = sum(each.loss for each in updates) / len(updates)
+        grad_norm = sum(each.grad_norm for each in updates) / len(updates)
+        skipped = [each for each in updates if each.skipped]
+        overflowed = bool(skipped) and all(each.overflowed for each in skipped)
+        return cls(loss, grad_norm, updates[0].learning_rate, overflowed)
 
     @property
     def skipped(self) -> bool:

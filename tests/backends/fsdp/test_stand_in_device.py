@@ -11,8 +11,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from raytrain_app.backends.fsdp import sizing, starting
 from raytrain_app.backends.tasks import run_training, start_worker
-from raytrain_app.generation import Decoding, ReplyRequest
+from raytrain_app.generation import ReplyRequest
 from raytrain_app.generation.paged import scheduler
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.reporting.events import StepDone
 from raytrain_app.training.metrics import meter
 from tests.support import fake_device

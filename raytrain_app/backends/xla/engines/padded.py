@@ -21,8 +21,9 @@ from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.examples import IGNORED, Example
 from raytrain_app.errors import JobError, counted
-from raytrain_app.generation import Completion, Decoding, Generator, GeneratorSettings, ReplyRequest
+from raytrain_app.generation import Completion, Generator, GeneratorSettings, ReplyRequest
 from raytrain_app.generation.padded import PaddedGenerator, padded_batch_size
+from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.model.transforms.tuning.method import ReadTensor
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero

@@ -70,6 +70,12 @@ class SampleReplies:
         except Exception:  # the parser has no one type for its errors
             return False
 
+    def served_template(self, own: ResponseTemplate | None, has_other_template: bool) -> ResponseTemplate | None:
+        """Returns the tokenizer's `own` settings if they fit the chat template, and otherwise derives new ones."""
+        if own and (not has_other_template or self.are_read_by(own)):
+            return own
+        return self.response_template()
+
     def response_template(self) -> ResponseTemplate | None:
         """Returns settings that read every reply. Returns None if there are none, or if replies are only text."""
         if not (self._answer and (self._thoughtful or self._one_call)):
@@ -87,6 +93,21 @@ class SampleReplies:
             fields["tool_calls"] = self._calls_field(self._one_call, ends)
         derived = {"defaults": {"role": "assistant"}, "start_anchor": self._header(self._answer), "fields": fields}
         return derived if all(fields.values()) and self.are_read_by(derived) else None
+
+    @property
+    def call_opener(self) -> str | None:
+        """What a reply has at the start of each tool call, or None if the template writes no calls."""
+        if not self._one_call:
+            return None
+        before = self._before_the_name(self._one_call).strip()
+        tag = self._tags.tag.match(before)
+        is_only_in_calls = tag and not (self._answer and tag[0] in self._answer.generated)
+        return tag[0] if tag and is_only_in_calls else before
+
+    def _before_the_name(self, one_call: _Turn) -> str:
+        before = one_call.generated.partition(_NAME)[0]
+        thinking = self._renderer.format.thinking
+        return before.rpartition(thinking.closing_tag)[2] if thinking else before
 
     def _turn(self, message: Message, *earlier: Message) -> _Turn | None:
         """Returns the reply as training writes it, or None if the template has no place for some part of it."""
@@ -121,14 +142,11 @@ class SampleReplies:
     def _calls_field(self, one_call: _Turn, ends: Collection[str]) -> dict[str, Any] | None:
         """Returns the field that reads calls, or None if their arguments are not JSON that follows their name."""
         arguments = json.dumps(_ARGUMENTS)
-        before, _, rest = one_call.generated.partition(_NAME)
+        rest = one_call.generated.partition(_NAME)[2]
         middle, found, after = rest.partition(arguments)
         if not found:
             return None
-        thinking = self._renderer.format.thinking
-        if thinking:
-            before = before.rpartition(thinking.closing_tag)[2]
-        opening = self._pieces(before)
+        opening = self._pieces(self._before_the_name(one_call))
         closing = self._pieces(after)
         if self._two_calls:
             # What lies between two calls belongs to each call. The rest encloses the whole list.

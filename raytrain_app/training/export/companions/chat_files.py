@@ -54,13 +54,13 @@ def write_response_template(folder: Path, data: DataSection, vocabulary: Vocabul
     if template is None or (own and not data.chat_template):
         return
     samples = SampleReplies(ChatTemplate(template, tokenizer, _ANY_DAY), vocabulary)
-    if own and samples.are_read_by(own):
+    served = samples.served_template(own, has_other_template=True)
+    if own and served is own:
         return
     if data.chat_template:  # `response_schema` is the same setting in earlier releases of transformers
         update_json(folder / SETTINGS_FILE, {}, removed=("response_template", "response_schema"))
-    derived = samples.response_template()
-    if derived:
-        update_json(folder / SETTINGS_FILE, {"response_template": derived})
+    if served:
+        update_json(folder / SETTINGS_FILE, {"response_template": served})
 
 
 def _as_served(template: str, data: DataSection, tokenizer: PreTrainedTokenizerBase) -> str:

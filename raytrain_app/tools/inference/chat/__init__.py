@@ -2,53 +2,32 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
-
-from transformers import PreTrainedTokenizerBase
 
 from raytrain_app.data.chat.messages import GENERATED, IMAGE_MARK, IMAGES, Chat, ChatImage, Message
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.formats.forms import Content, PromptCompletion
 from raytrain_app.data.images.chats import ImageChatRows
-from raytrain_app.data.readers.standard_input import piped_lines
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.errors import JobError, printable
 from raytrain_app.generation.parsing import Parsed
+from raytrain_app.tools.inference.chat.terminal import Streamer, typed_lines
+from raytrain_app.tools.inference.chat.with_tools import chat_with_tools
 from raytrain_app.tools.inference.local_model import LocalModel
 
 _HELP = "/clear forgets the conversation, /tool TEXT gives a tool's result, and /exit or Ctrl-D ends it."
 _IMAGE_HELP = "/image PATH adds an image to your next message."
 
 
-class _Streamer:
-    """Prints a reply as it is generated."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._tokens: list[int] = []
-        self._printed = 0
-
-    def put(self, tokens: list[int]) -> None:
-        self._tokens += tokens
-        self._print(self._text().rstrip("\ufffd"))  # a character's bytes may take several tokens
-
-    def end(self) -> None:
-        self._print(self._text() + "\n")
-
-    def _text(self) -> str:
-        return self._tokenizer.decode(self._tokens, skip_special_tokens=True).lstrip()
-
-    def _print(self, text: str) -> None:
-        print(printable(text[self._printed :]), end="", flush=True)
-        self._printed = max(self._printed, len(text))
-
-
 def chat(model: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]] | None) -> None:
     """Replies to each line of stdin, until it ends or the user types /exit."""
+    agent = model.open_agent()
+    if agent and tools:
+        raise JobError("--tools: this run calls its own objective.tools or environment; leave the file out.")
+    if agent:
+        chat_with_tools(model, agent, max_new_tokens)
+        return
     if tools:
         _refuse_unseen_tools(model, tools)
     has_history = model.encoder.renderer is not None
@@ -57,7 +36,7 @@ def chat(model: LocalModel, max_new_tokens: int, tools: list[dict[str, Any]] | N
         print(_IMAGE_HELP, file=sys.stderr)
     history: list[Message] = []
     images: list[ChatImage] = []
-    for line in _lines():
+    for line in typed_lines():
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
@@ -127,22 +106,9 @@ def _after_reply(
 
 
 def _streamed_reply(model: LocalModel, form: str, content: Content, max_new_tokens: int) -> Parsed:
-    streamer = _Streamer(model.tokenizer)
+    streamer = Streamer(model.tokenizer)
     reply = model.reply(form, content, max_new_tokens, streamer.put)
     streamer.end()
     if reply.cut:
         print(reply.cut, file=sys.stderr)
     return reply.parsed
-
-
-def _lines() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from piped_lines()
-        return
-    with suppress(ImportError):
-        import_module("readline")  # gives `input` line editing and a history
-    with suppress(EOFError):
-        while True:
-            line = input("> ").strip()
-            if line:
-                yield line
