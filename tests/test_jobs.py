@@ -38,7 +38,7 @@ def with_stand_in(stand_ins, tiny_base, tiny_with_eyes, tmp_path, monkeypatch):
         others["SmolVLM"] = partial(tiny_with_eyes, "smolvlm")
         model = next((make() for name, make in others.items() if name in job.model.path), stand_ins[family])
         settings = [f"model.path={model}", f"storage={tmp_path}", "train.steps=2", "train.batch_size=4"]
-        settings += ["eval.max_new_tokens=3", "parallel.device=cpu"]
+        settings += ["eval.max_new_tokens=3", "sampling.max_new_tokens=3", "parallel.device=cpu"]
         if job.model.init_from:
             earlier = load_job(ROOT / f"jobs/{Path(job.model.init_from).name}.yaml", ["data.eval=null"])
             settings.append(f"model.init_from={train_on(1, earlier, *settings).folder}")

@@ -36,7 +36,7 @@ def served_prompts(tokenizer, dialogue):
 @pytest.mark.parametrize(("template", "loss"), [("qwen3", "gspo"), ("gptoss", "dapo"), ("llama3_2", "grpo")])
 def test_episodes_follow_servings_prompts_and_equal_the_reference(agent_model, tmp_path, template, loss):
     job = agent_job(tmp_path, agent_model(template), loss=loss)
-    step = step_on(1, job, task=ONE_STEP)[0]
+    step = step_on(1, job, "train.micro_tokens=8192", task=ONE_STEP)[0]
     tokenizer = AutoTokenizer.from_pretrained(job["model"]["path"])
     episodes = [episode for group in step.groups for episode in group]
     dialogues = [dialogue for group in step.dialogues for dialogue in group]

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import os
 import pickle
 import random
 import sys
@@ -66,7 +67,8 @@ class AgentCode:
             sources = users_sources(set(sys.modules) - before)
             interface = Interface(runner.schemas(), runner.has("get_reward"), runner.has("respond"), sources)
         finally:
-            runner.close()
+            with suppress(Exception):  # it may expect a reset to have come first
+                runner.close()
         return lambda _: interface
 
 
@@ -98,6 +100,9 @@ class Runner:
         return callable(getattr(self._environment, method, None))
 
     def schemas(self) -> list[dict[str, Any]]:
+        """Describes the tools. Only a process that inspects may call this, since it hides torch."""
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or the next import would take seconds more
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         from transformers.utils import get_json_schema
 
         schemas = []
