@@ -1,5 +1,6 @@
 """Formats sizes, durations and metrics for display."""
 
+import math
 from datetime import timedelta
 
 
@@ -21,3 +22,10 @@ def figure(value: float | None) -> str:
     if value is None:
         return "not finite"
     return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+
+
+def metric_figure(name: str, value: float | None) -> str:
+    """Formats a metric by its name. A mean reward is null or NaN if that reward applied to no reply."""
+    is_mean_reward = name.endswith(("reward", "/mean"))
+    is_missing = value is None or math.isnan(value)
+    return "none" if is_mean_reward and is_missing else figure(value)

@@ -10,8 +10,9 @@ from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.schema.model import describe_method
 from raytrain_app.config.schema.objective import SINGLE_LABEL
 from raytrain_app.errors import counted
-from raytrain_app.reporting.amounts import figure
+from raytrain_app.reporting.amounts import figure, metric_figure
 from raytrain_app.reporting.export_scores import ExportScores
+from raytrain_app.reporting.online.learning import reward_trend
 from raytrain_app.reporting.stored_run import Line
 
 
@@ -90,8 +91,11 @@ def _training_section(job: Job, subject: Subject, base: str | None, lines: Seque
         "Learning rate": f"{train.learning_rate:g}, {train.schedule}",
         "Precision": train.precision,
         "Seed": job.seed,
-        "Last loss": figure(lines[-1]["loss"]),
     }
+    if job.online:
+        training["Training reward"] = reward_trend(lines)
+    else:
+        training["Last loss"] = figure(lines[-1]["loss"])
     return ["## Training", _table(["", ""], {name: [value] for name, value in training.items()})]
 
 
@@ -99,8 +103,8 @@ def _evaluation_section(initial: Line, last: Line) -> list[str]:
     scores = {}
     for name, value in last.items():
         if name.startswith("eval_"):
-            before = figure(initial[name]) if name in initial else ""
-            scores[name.removeprefix("eval_")] = [before, figure(value)]
+            before = metric_figure(name, initial[name]) if name in initial else ""
+            scores[name.removeprefix("eval_")] = [before, metric_figure(name, value)]
     if not scores:
         return []
     return ["## Evaluation", _table(["", "Before", "After"], scores)]
@@ -130,7 +134,8 @@ def _export_section(export: ExportScores) -> list[str]:
         text += (
             f" In {export.widened_from} the weights lost too much of what was learned, so load and serve them in fp32."
         )
-    rows = {name: [figure(value), figure(export.exported[name])] for name, value in export.trained.items()}
+    columns = (export.trained, export.exported)
+    rows = {name: [metric_figure(name, column[name]) for column in columns] for name in export.trained}
     return ["## Export", text, _table(["", "Trained", "Exported"], rows)]
 
 

@@ -1,10 +1,11 @@
 """Reads a run's metrics and results from its folder, finished or not, whichever release wrote them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.reporting.online.samples import StepSamples, read_samples
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.run.status import State
@@ -12,6 +13,7 @@ from raytrain_app.storage.location import Location, storage_errors
 
 SAMPLES = 8  # of the generated replies, in the report
 SHARES = ("compute", "communication", "data", "checkpoint")
+STAGES = ("sampling", "rewards", "training")  # of an online step
 
 Line = dict[str, Any]  # one line of a JSONL file
 
@@ -43,9 +45,20 @@ def speed(lines: list[Line]) -> dict[str, float]:
         wall_times = [line["seconds"] / max(1e-6, 1 - line["checkpoint_share"]) for line in timed]
         for key in (f"{name}_share" for name in SHARES):
             figures[key] = sum(line[key] * wall for line, wall in zip(timed, wall_times, strict=True)) / sum(wall_times)
+    figures |= _stage_shares([line for line in lines if "sampling_seconds" in line])
     if lines:
         figures["peak_memory_bytes"] = max(line["peak_memory_bytes"] for line in lines)
     return figures
+
+
+def _stage_shares(lines: list[Line]) -> dict[str, float]:
+    """Divides the time of online steps among `STAGES`. Training is all that follows the rewards."""
+    seconds = sum(line["seconds"] for line in lines)
+    if not seconds:
+        return {}
+    sampling = sum(line["sampling_seconds"] for line in lines) / seconds
+    rewards = sum(line["rewards_seconds"] for line in lines) / seconds
+    return {"sampling_share": sampling, "rewards_share": rewards, "training_share": max(0, 1 - sampling - rewards)}
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,7 @@ class StoredRun:
     generations: list[Line]  # the first few
     result: dict[str, Any] | None
     state: State = "finished"
+    samples: list[StepSamples] = field(default_factory=list)  # of a few of an online run's steps
 
     @classmethod
     def read(cls, folder: RunFolder, job: Job, record: Record, result: dict[str, Any] | None = None) -> "StoredRun":
@@ -70,7 +84,8 @@ class StoredRun:
             starts = read_lines(folder.starts)
             state = "finished" if result else RunState.read(folder.path).state
             generations = read_lines(folder.generations, most=SAMPLES)
-            return cls(job, record, lines, starts, generations, result, state)
+            samples = read_samples(folder.rollouts, len(lines)) if job.online else []
+            return cls(job, record, lines, starts, generations, result, state, samples)
 
     @property
     def initial_replies(self) -> list[str]:
@@ -85,7 +100,8 @@ class StoredRun:
     @property
     def initial(self) -> Line:
         """The evaluation before training."""
-        named = {key.removeprefix("initial_"): value for key, value in (self.result or {}).items() if "initial_" in key}
+        result = self.result or {}
+        named = {key.removeprefix("initial_"): value for key, value in result.items() if key.startswith("initial_")}
         return named or initial_evaluation(self.starts)
 
     @property

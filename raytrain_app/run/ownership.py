@@ -22,6 +22,7 @@ DOCUMENTS = ("generations.jsonl", "report.html")  # and these whenever they are 
 FILES = (*STATE_FILES, *DOCUMENTS, REFERENCE, OFFLINE_STEP)
 EXPORTS = ("model", "adapter")
 CHECKPOINT = re.compile(rf"step-(\d+)-({attempts.NAME.pattern})")
+ROLLOUT = re.compile(r"step-(\d+)\.jsonl")
 CARD = "README.md"
 PENDING = ".fresh"  # holds the small files of a run that is about to replace this one
 
@@ -30,7 +31,7 @@ _LITTER = re.compile(r"\..+\.[0-9a-f]{8}\.partial|\.DS_Store|\.nfs[0-9a-f]+")
 _IN_A_CHECKPOINT = re.compile(r"checkpoint\.json|metrics\.jsonl|\.metadata|__[\d_]+\.distcp")
 _IN_A_FOLDER = {
     "profiles": re.compile(r"step-\d+\.json\.gz"),
-    "rollouts": re.compile(r"step-\d+\.jsonl"),
+    "rollouts": ROLLOUT,
     "tensorboard": re.compile(r"events\.out\.tfevents\.[^/]+"),
 }
 OUTPUTS = (*FILES, *EXPORTS, "checkpoints", *_IN_A_FOLDER)  # what training writes in a run's folder

@@ -1,6 +1,5 @@
 import re
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 from huggingface_hub import ModelCard
@@ -12,29 +11,7 @@ from raytrain_app.reporting.page.writing import write_report
 from tests.support.commands import raytrain
 from tests.support.faults import StopAfter
 from tests.support.jobs import LORA, read_lines, train_on
-
-MARKUP = '</td><script>x</script><img src="http://127.0.0.1:9/a">{{ 7 * 7 }}&amp;'
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text())
-        self.text = "|".join(self.texts)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, text):
-        self.texts += [text.strip()] * bool(text.strip())
-
-    def curves(self):
-        return [
-            [tuple(map(float, xy.split(","))) for xy in each["points"].split()]
-            for tag, each in self.tags
-            if tag == "polyline"
-        ]
+from tests.support.pages import MARKUP, Page
 
 
 def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_for, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Renders report.html, a single file with no scripts and nothing to fetch."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -10,32 +10,25 @@ import jinja2
 from raytrain_app.config.schema.model import describe_method
 from raytrain_app.errors import counted
 from raytrain_app.parallel.layout import group_by_rank
-from raytrain_app.reporting.amounts import duration, figure, size
+from raytrain_app.reporting.amounts import duration, figure, metric_figure, size
+from raytrain_app.reporting.online.chats import turns_of
+from raytrain_app.reporting.online.learning import lack_of_learning, reward_trend
+from raytrain_app.reporting.online.samples import eval_episodes
 from raytrain_app.reporting.page import charts
-from raytrain_app.reporting.stored_run import SHARES, Line, StoredRun, speed
+from raytrain_app.reporting.page.curves import charts_of, title_of
+from raytrain_app.reporting.stored_run import SHARES, STAGES, Line, StoredRun, speed
 from raytrain_app.run.identity import flat
 
-# The charts whose y axis starts at zero. Each metric has a title, and a factor that converts it to the unit shown.
-_CHARTS = {
-    "grad_norm": ("Gradient norm", 1),
-    "learning_rate": ("Learning rate", 1),
-    "balancing_loss": ("Load-balancing loss", 1),
-    "expert_load": ("Busiest expert's load over the mean load, averaged over layers", 1),
-    "expert_load_worst_layer": ("Busiest expert's load over the mean load, in the worst layer", 1),
-    "idle_experts": ("Experts without a token, %", 100),
-    "tokens_per_second": ("Tokens per second", 1),
-    "mfu": ("Model FLOPs utilisation, %", 100),
-    "peak_memory_bytes": ("Peak memory of a worker, GiB", 2**-30),
-}
 _MOST_RANKS = 64
 _LONGEST_TEXT = 2000
 
 
 def report_html(stored_runs: Sequence[StoredRun]) -> bytes:
     """Renders the report of one run, or the comparison of several."""
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["cut"] = _cut
-    template = environment.from_string(resources.files(__name__).joinpath("report.html.jinja").read_text("utf-8"))
+    loader = jinja2.FunctionLoader(lambda name: resources.files(__name__).joinpath(name).read_text("utf-8"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"cut": _cut, "figure": figure, "turns": turns_of, "counted": counted}
+    template = environment.get_template("report.html.jinja")
     names = [stored_run.job.name for stored_run in stored_runs]
     speeds = [speed(stored_run.lines) for stored_run in stored_runs]
     settings = _table([dict(flat(stored_run.job.model_dump(exclude={"cluster"}))) for stored_run in stored_runs])
@@ -43,9 +36,11 @@ def report_html(stored_runs: Sequence[StoredRun]) -> bytes:
         names=[name if names.count(name) == 1 else f"{name} ({at + 1})" for at, name in enumerate(names)],
         stored_runs=stored_runs,
         summary=_table([_summary(*each) for each in zip(stored_runs, speeds, strict=True)], str),
-        charts=list(filter(None, _charts(stored_runs))),
+        charts=charts_of(stored_runs),
         frame=charts,
-        shares=[{name: run[f"{name}_share"] for name in SHARES if f"{name}_share" in run} for run in speeds],
+        warnings=list(map(_warning, stored_runs)),
+        shares=list(map(_shares, speeds)),
+        episodes=[eval_episodes(each.generations, each.initial_replies) for each in stored_runs],
         layouts=[_layout(stored_run) for stored_run in stored_runs],
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1 and key != "name"},
@@ -66,7 +61,8 @@ def _as_text(value: Any) -> str:
 
 def _table(columns: list[dict[str, Any]], show: Callable[[Any], str] = _as_text) -> dict[str, list[str]]:
     """Returns a row of texts for each key that has a value in some column."""
-    keys = dict.fromkeys(key for column in columns for key, value in column.items() if value not in (None, [], ""))
+    every_key = dict.fromkeys(key for column in columns for key in column)
+    keys = [key for key in every_key if any(column.get(key) not in (None, [], "") for column in columns)]
     return {key: ["" if column.get(key) is None else show(column[key]) for column in columns] for key in keys}
 
 
@@ -82,9 +78,10 @@ def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]
         "Model": job.model.path,
         "Objective": job.objective_settings.describe(),
         "Method": f"{describe_method(job.model)}, {job.train.precision}",
-        "Last loss": figure(lines[-1]["loss"]) if lines else None,
+        "Last loss": figure(lines[-1]["loss"]) if lines and not job.online else None,
+        "Training reward": reward_trend(lines) if lines and job.online else None,
         **{
-            _title(name): _before_and_after(name, stored_run.initial, latest)
+            title_of(name): _before_and_after(name, stored_run.initial, latest)
             for name in {**stored_run.initial, **latest}
             if name.startswith("eval_")
         },
@@ -100,35 +97,20 @@ def _summary(stored_run: StoredRun, figures: dict[str, float]) -> dict[str, Any]
 def _before_and_after(metric: str, initial: Line, latest: Line) -> str:
     """Returns a metric before training and at its latest, each with its step, since runs differ in that."""
     evaluations = ({"step": 0} | initial, latest)
-    return " → ".join(f"{figure(each[metric])} (step {each['step']:,})" for each in evaluations if metric in each)
+    measured = [each for each in evaluations if metric in each]
+    return " → ".join(f"{metric_figure(metric, each[metric])} (step {each['step']:,})" for each in measured)
 
 
-def _title(metric: str) -> str:
-    return f"Eval {_words(metric.removeprefix('eval_'))}"
+def _shares(figures: dict[str, float]) -> list[dict[str, float]]:
+    """Returns each way in which the run's time is divided."""
+    ways = ({name: figures[f"{name}_share"] for name in way if f"{name}_share" in figures} for way in (STAGES, SHARES))
+    return list(filter(None, ways))
 
 
-def _words(metric: str) -> str:
-    return metric.replace("_", " ").replace("/", ": ")
-
-
-def _charts(stored_runs: Sequence[StoredRun]) -> Iterator[charts.Chart | None]:
-    runs = [_lines_to_chart(each) for each in stored_runs]
-    evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
-    own = {name: (_words(name).capitalize(), 1) for each in stored_runs for name in each.job.objective_settings.metrics}
-    wanted = {"loss": ("Loss", 1)} | own | {name: (_title(name), 1) for name in evaluated} | _CHARTS
-    wanted = {name: chart for name, chart in wanted.items() if not name.endswith("_perplexity")}  # the loss again
-    restarts = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]
-    for name, (title, factor) in wanted.items():
-        series = [[(line["step"], line[name] * factor) for line in run if line.get(name) is not None] for run in runs]
-        yield charts.chart(title, series, restarts, from_zero=name in _CHARTS)
-
-
-def _lines_to_chart(stored_run: StoredRun) -> list[Line]:
-    """Returns the evaluation before training as step 0, and then each step with its throughput."""
-    lines = [{"step": 0, **stored_run.initial}]
-    for line in stored_run.lines:
-        lines.append({"tokens_per_second": line["tokens"] / line["seconds"]} | line)
-    return lines
+def _warning(stored_run: StoredRun) -> str | None:
+    if not stored_run.job.online:
+        return None
+    return lack_of_learning(stored_run.lines, stored_run.initial, stored_run.evaluation)
 
 
 def _layout(stored_run: StoredRun) -> dict[str, Any] | None:

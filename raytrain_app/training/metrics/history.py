@@ -118,7 +118,7 @@ class History:
             "tokens": sum(line["tokens"] for line in self.lines),
             "seconds": sum(line["seconds"] for line in self.lines),
             **speed(self.lines),
-            "loss": self.lines[-1]["loss"],
+            **{name: self.lines[-1][name] for name in ("loss", "reward") if name in self.lines[-1]},
             **{f"initial_{name}": value for name, value in self.initial.items()},
             **{name: value for name, value in self.lines[exported_step - 1].items() if name.startswith("eval_")},
         }
