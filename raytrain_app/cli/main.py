@@ -227,12 +227,9 @@ def data(
     if as_json:
         print(json.dumps(preview))
         return
-    from raytrain_app.reporting.preview import show
+    from raytrain_app.reporting.preview.terminal import show_preview
 
-    console = Console(soft_wrap=True)
-    show(console, "train", preview)
-    if preview["eval"]:
-        show(console, "eval", preview["eval"], samples=1)
+    show_preview(Console(soft_wrap=True), preview)
 
 
 @app.command(cls=PlainHelpCommand)

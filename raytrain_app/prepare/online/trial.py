@@ -7,10 +7,11 @@ from typing import Any
 
 from raytrain_app.episodes.agent import Agent
 from raytrain_app.episodes.environments.pool import ProcessPool
+from raytrain_app.episodes.episode import Episode
 from raytrain_app.episodes.playing import Player, run_alone
 from raytrain_app.generation import Completion
 from raytrain_app.generation.parsing import ReplyParser
-from raytrain_app.rewards import Group, SampledReply, Task, Values
+from raytrain_app.rewards import Group, Task, Values
 from raytrain_app.rewards.scoring import Scorer
 from raytrain_app.rewards.stored_tasks import task_from_json
 from raytrain_app.training.spec import RunSpec
@@ -30,10 +31,14 @@ def try_rewards(spec: RunSpec) -> dict[str, Any] | None:
     stop_token = next(iter(spec.source.stop_ids(spec.stop_ids)), None)
     texts = [*task.references[:1], _WRONG_REPLY]
     replies = []
+    first_prompt: dict[str, Any] = {}
     for text in texts:
         completion = Completion(parser.tokenizer.encode(text, add_special_tokens=False), stop_token, [])
         if spec.agent:
-            replies.append(_played(spec.agent, task, completion))
+            episode = _played(spec.agent, task, completion)
+            prompt = list(episode.turns[0].prompt)
+            first_prompt = {"prompt": parser.tokenizer.decode(prompt), "prompt_tokens": len(prompt)}
+            replies.append(episode.reply)
         else:
             replies.append(parser.sampled_reply(example.last_turn()[0].tolist(), completion))
     whole_group = list(islice(cycle(replies), job.online.group_size))
@@ -50,10 +55,12 @@ def try_rewards(spec: RunSpec) -> dict[str, Any] | None:
         "place": task.place,
         "replies": texts,
         "values": {name: each[: len(texts)] for name, each in values.items()},
+        "not_tried": sorted({reward.name for reward in (*rewards.training, *rewards.evaluation) if reward.fingerprint}),
+        **first_prompt,
     }
 
 
-def _played(agent: Agent, task: Task, completion: Completion) -> SampledReply:
+def _played(agent: Agent, task: Task, completion: Completion) -> Episode:
     with closing(ProcessPool(agent.code)) as pool:
         player = Player(replace(agent, max_turns=1), pool, task, (0,), len(completion.sampled))
-        return run_alone(player.play(), lambda _: completion).reply
+        return run_alone(player.play(), lambda _: completion)

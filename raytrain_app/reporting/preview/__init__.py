@@ -1,6 +1,5 @@
-"""A preview of the tokenised data: totals, lengths and the first examples, as JSON and for the terminal."""
+"""A preview of the tokenised data: totals, lengths and the first examples, as JSON."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.text import Text
 
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
@@ -18,7 +15,7 @@ from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example, Examples, Role, micro_batch_groups
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.tokenize.stats import DataStats
-from raytrain_app.errors import counted, printable
+from raytrain_app.errors import counted
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,17 +24,16 @@ SAMPLES = 5
 _COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "equal", "split", "windowed", "unknown_tokens")
 _MOST_IN_A_GROUP = 16  # examples of one pair that are shown
 _BINS = 10
-_BAR = 40
-_SHOWN = 1200  # characters shown of each target or non-target span
 
 
 def totals(examples: Examples, prepared: Prepared | None) -> str:
     """Returns one line that counts the examples, tokens and targets, and says where they came from."""
-    tokens = int(examples.token_counts().sum())
-    targets = int(examples.target_counts().sum())
+    tokens, targets = (int(counts.sum()) for counts in _token_and_target_counts(examples))
     counts = [(len(examples), "example"), (tokens, "token"), (targets, "target")]
     roles = np.bincount(examples.roles(), minlength=len(Role)).tolist()
-    if roles[Role.CHOSEN]:
+    if examples.has_tasks:
+        counts = [(len(examples), "prompt"), (tokens, "token")]
+    elif roles[Role.CHOSEN]:
         counts[0] = (roles[Role.CHOSEN], "pair")
     elif roles[Role.DESIRABLE] or roles[Role.UNDESIRABLE]:
         counts[:1] = [(roles[role], f"{role.name.lower()} example") for role in (Role.DESIRABLE, Role.UNDESIRABLE)]
@@ -47,6 +43,13 @@ def totals(examples: Examples, prepared: Prepared | None) -> str:
         if prepared.was_cached:
             origin += "; cached"
     return f"{', '.join(counted(*each) for each in counts)} ({origin})"
+
+
+def _token_and_target_counts(examples: Examples) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Counts each example's tokens and targets. A prompt's placeholder is neither."""
+    tokens = examples.token_counts()
+    targets = examples.target_counts()
+    return (tokens - targets, np.zeros_like(targets)) if examples.has_tasks else (tokens, targets)
 
 
 def data_warnings(stats: DataStats) -> Iterator[str]:
@@ -120,7 +123,8 @@ def _described(
 ) -> dict[str, Any]:
     """Describes the examples, each of which counts as often as `times` says."""
     included = np.flatnonzero(times)
-    lengths = examples.lengths()[included]
+    tokens, targets = _token_and_target_counts(examples)
+    lengths = (tokens if examples.has_tasks else examples.lengths())[included]
     shortest = int(lengths.min()) if len(lengths) else 0
     longest = int(lengths.max()) if len(lengths) else 0
     width = (longest - shortest) // _BINS + 1
@@ -129,8 +133,8 @@ def _described(
     groups = micro_batch_groups(examples.take(included[: SAMPLES * _MOST_IN_A_GROUP]))[:SAMPLES]
     description = {
         "examples": int(times.sum()),
-        "tokens": int(examples.token_counts() @ times),
-        "target_tokens": int(examples.target_counts() @ times),
+        "tokens": int(tokens @ times),
+        "target_tokens": int(targets @ times),
         **{name: getattr(stats, name) for name in _COUNTS},
         "forms": stats.forms,
         "findings": stats.warnings,
@@ -175,6 +179,10 @@ def _sample(
     input_ids = example.input_ids.tolist()
     labels = example.labels.tolist()
     marked = example.marked_tokens()
+    if example.task:  # its one target is a placeholder
+        input_ids = example.last_turn()[0].tolist()
+        labels = []
+        marked = [(token, False) for token in input_ids]
     parts = []
     for is_target, run in groupby(marked, lambda marked_token: marked_token[1]):
         text = decoded([token for token, _ in run])
@@ -194,6 +202,8 @@ def _sample(
         "target_text": target_text,
         "parts": parts,
     }
+    if example.task:
+        sample["references"] = example.references or []
     if example.token_type_ids is not None:
         sample["token_type_ids"] = example.token_type_ids.tolist()
     if example.class_set is not None:
@@ -210,67 +220,3 @@ def _abridged_images(text: str, example: Example) -> str:
     if not example.images:
         return text
     return re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
-
-
-def show(console: Console, name: str, described: dict[str, Any], samples: int = SAMPLES) -> None:
-    """Prints a part of `describe_data`. Targets are between ⟦ and ⟧, and also green on a terminal."""
-    sources = described["sources"]
-    labels = [printable(source["name"] or source["path"]) for source in sources]
-    for label, source in zip(labels, sources, strict=True):
-        if len(sources) > 1:
-            _show_samples(console, name, f" of {label}", source["samples"], min(samples, 2))
-        else:
-            _show_samples(console, name, "", source["samples"], samples)
-    _show_histogram(console, name, described["histogram"])
-    if described.get("classes"):
-        _show_classes(console, name, described["classes"])
-    if described.get("scores"):
-        console.print(Text(f"── {name} scores", "bold"))
-        console.print(Text("  ".join(f"{key} {value:g}" for key, value in described["scores"].items())))
-    if len(sources) > 1:
-        for label, source in zip(labels, sources, strict=True):
-            console.print(Text(f"{label}: rows {source['rows']:,}  repeat {source['repeat']:g}  {_counts(source)}"))
-    console.print(Text(f"{name}: {_counts(described)}\n"))
-
-
-def _show_samples(console: Console, name: str, whose: str, samples: list[dict[str, Any]], count: int) -> None:
-    for sample in samples:
-        if sample["number"] > count:
-            continue
-        role = f", {sample['role']}" if sample["role"] else ""
-        console.print(Text(f"── {name} example {sample['number']}{whose}{role} (targets are ⟦marked⟧)", "bold"))
-        spans: list[str | tuple[str, str]] = []
-        for part in sample["parts"]:
-            text = _shortened(part["text"])
-            spans.append((f"⟦{text}⟧", "bold green") if part["target"] else text)
-        console.print(Text.assemble(*spans))
-
-
-def _show_histogram(console: Console, name: str, bins: list[dict[str, int]]) -> None:
-    console.print(Text(f"── {name} lengths, in tokens", "bold"))
-    most = max(each["examples"] for each in bins)
-    for each in bins:
-        bar = "█" * math.ceil(_BAR * each["examples"] / most)
-        console.print(Text(f"{each['from']:>7,} - {each['to']:<7,} {each['examples']:>9,} {bar}".rstrip()))
-
-
-def _show_classes(console: Console, name: str, rows_by_class: dict[str, int]) -> None:
-    by_size = sorted(rows_by_class.items(), key=lambda item: -item[1])
-    console.print(Text(f"── {name} rows by class, of {len(by_size):,}", "bold"))
-    lines = [f"{count:>9,} {printable(label)}" for label, count in by_size]
-    if len(lines) > 12:
-        lines = [*lines[:6], f"{'...':>9}", *lines[-5:]]
-    console.print(Text("\n".join(lines)))
-
-
-def _counts(described: dict[str, Any]) -> str:
-    names = ["examples", "tokens", "target_tokens", "dropped", "truncated", "skipped"]
-    if described["equal"]:
-        names.append("equal")
-    return "  ".join(f"{key} {described[key]:,}" for key in names)
-
-
-def _shortened(text: str) -> str:
-    if len(text) > _SHOWN + 100:
-        text = f"{text[: _SHOWN // 2]} … {len(text) - _SHOWN:,} more characters … {text[-_SHOWN // 2 :]}"
-    return printable(text)
