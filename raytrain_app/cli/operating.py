@@ -69,7 +69,7 @@ def clean(
     place: Annotated[str, typer.Argument(metavar="STORAGE | RUN", help=_PLACE_HELP)],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
 ) -> None:
-    """Delete checkpoints and cached tokens that no run needs.
+    """Delete checkpoints, samples and cached tokens that no run needs.
 
     The command lists them, and asks before it deletes anything.
 

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from raytrain_app.reporting import events
 from raytrain_app.reporting.amounts import duration, size
+from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.reporting.streams import best_effort
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -76,7 +77,7 @@ class ProgressView(AbstractContextManager["ProgressView"]):
         self._recent.append((event.metrics["tokens"], event.metrics["seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = duration((event.steps - step) * seconds / len(self._recent))
-        name = "reward" if "reward" in event.metrics else "loss"  # an online loss is near 0 whatever is learned
+        name = main_metric_of(event.metrics)
         status = f"{name} {event.metrics[name]:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
         self._advance(f"step {step}/{event.steps}", step / event.steps, status)
 

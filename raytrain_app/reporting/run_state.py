@@ -5,12 +5,13 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pyarrow import NativeFile
 from pyarrow.fs import FileInfo
 
 from raytrain_app.errors import JobError
+from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.run import attempts
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.run.ownership import PENDING
@@ -30,7 +31,9 @@ class RunState:
     reason: str | None  # why it stopped or failed
     step: int
     steps: int | None
+    main_metric: Literal["loss", "reward"]  # which of the two shows its progress
     loss: float | None
+    reward: float | None
     tokens_per_second: float | None  # over the last steps
     seconds_left: float | None
     size_bytes: int
@@ -45,7 +48,8 @@ class RunState:
         is_running = status is not None and status.state == "running" and status.is_alive
         home = f"{PENDING}/" if is_running and f"{PENDING}/job.yaml" in files else ""
         lines = list(filter(_is_a_step, _last_lines(run, f"{home}metrics.jsonl", files)))
-        step = lines[-1]["step"] if lines else 0
+        last = lines[-1] if lines else {}
+        step = last.get("step", 0)
         state: State
         if f"{home}result.json" in files:
             state = "finished"
@@ -74,7 +78,9 @@ class RunState:
             reason=reason,
             step=step,
             steps=steps,
-            loss=lines[-1].get("loss") if lines else None,
+            main_metric=main_metric_of(last),
+            loss=last.get("loss"),
+            reward=last.get("reward"),
             tokens_per_second=sum(line.get("tokens", 0) for line in lines) / seconds if seconds else None,
             seconds_left=seconds_left,
             size_bytes=sum(info.size for info in files.values()),
@@ -84,8 +90,8 @@ class RunState:
 
 def _is_a_step(line: Mapping[str, Any]) -> bool:
     """Tells whether a line of metrics.jsonl has the numbers that are shown. An edited line must not hide other runs."""
-    loss = line.get("loss")
-    numbers: tuple[Any, ...] = (line.get("seconds"), line.get("tokens", 0), 0 if loss is None else loss)
+    scores = [line[name] for name in ("loss", "reward") if line.get(name) is not None]
+    numbers: tuple[Any, ...] = (line.get("seconds"), line.get("tokens", 0), *scores)
     if type(line.get("step")) is not int:
         return False
     return all(type(each) in (int, float) and abs(each) < 1e300 for each in numbers)

@@ -107,4 +107,6 @@ class TrainCommand:
             return result
         reached = RunState.read(self._folder.path)
         metrics = {"steps": reached.step, "loss": reached.loss}
+        if self._job.online:
+            metrics["reward"] = reached.reward
         return Result(str(self._folder.path), None, None, metrics, "stopped")

@@ -1,4 +1,4 @@
-"""`raytrain clean`: deletes the checkpoints and cached tokens that no run needs.
+"""`raytrain clean`: deletes the checkpoints, samples and cached tokens that no run needs.
 
 Exports, metrics and the files of a running run are never deleted.
 """
@@ -12,9 +12,11 @@ import pyarrow as pa
 
 from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.data.cache import files
-from raytrain_app.errors import JobError, first_line
+from raytrain_app.errors import JobError, counted, first_line
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.reporting.online.samples import rollout_files, steps_to_show
 from raytrain_app.run import leases, ownership
+from raytrain_app.run.dependents import dependents_of
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.manifests import Manifest
@@ -31,7 +33,7 @@ FileStats = dict[str, tuple[int, int | None]]  # each file's size and time of la
 
 @dataclass(frozen=True)
 class Leftover:
-    """Describes a checkpoint or a token cache file that can be deleted."""
+    """Describes a checkpoint, a run's samples or a token cache file that can be deleted."""
 
     location: Location
     size: int
@@ -49,6 +51,7 @@ def find_leftovers(place: str, report: Report) -> list[Leftover]:
         with storage_errors(run):
             try:
                 found += list(_unneeded_checkpoints(RunFolder(run), report))
+                found += list(_unneeded_samples(RunFolder(run), report))
             except JobError as error:
                 report(Notice(f"Leaving {run.name} as it is. {first_line(error)}."))
     if storage:
@@ -112,6 +115,38 @@ def _unneeded_checkpoints(folder: RunFolder, report: Report) -> Iterator[Leftove
         yield Leftover(checkpoint.location, size, why, checkpoint.delete, folder.path.parent, why_to_keep)
 
 
+def _unneeded_samples(folder: RunFolder, report: Report) -> Iterator[Leftover]:
+    """Yields a finished run's samples, except those that its report shows and any that have been edited since."""
+    rollouts = folder.rollouts
+    if not rollouts.is_dir() or rollouts.is_link() or read_state(folder.path).state != "finished":
+        return
+    result = folder.result()
+    stats = _file_stats(folder)
+    listing = {name: info for name, info in rollouts.listing().items() if info.is_file and info.size}
+    names = rollout_files(listing)
+    shown = steps_to_show(names, result.metrics.get("steps", 0) if result else 0)
+    finished_at = folder.result_file.info().mtime_ns or 0
+    unneeded = [name for step, name in names.items() if step not in shown and listing[name].mtime_ns <= finished_at]
+    if not unneeded:
+        return
+
+    def why_to_keep() -> str | None:
+        readers = dependents_of(folder.path, [rollouts])
+        return f"the job of {readers[0]} reads it" if readers else _change_since(folder, stats)
+
+    def delete_files() -> None:
+        for name in unneeded:
+            (rollouts / name).delete()
+
+    reason = why_to_keep()
+    if reason:
+        report(Notice(f"Leaving {rollouts}, since {reason}."))
+        return
+    size = sum(listing[name].size for name in unneeded)
+    why = f"the samples of {counted(len(unneeded), 'step')} of a finished run; those that its report shows are kept"
+    yield Leftover(rollouts, size, why, delete_files, folder.path.parent, why_to_keep)
+
+
 def _best_step(job: Job, latest: Checkpoint) -> int | None:
     """Returns the step with the best evaluation, or None if there is none.
 
@@ -151,9 +186,9 @@ def _is_verified(folder: RunFolder, job: Job, step: int, report: Report) -> bool
 
 
 def _file_stats(folder: RunFolder) -> FileStats:
-    """Returns the size and modification time of the files that decide which checkpoints are needed."""
+    """Returns the size and modification time of the files that decide which checkpoints and samples are needed."""
     listing = folder.path.listing(recursive=True)
-    prefixes = ("job.yaml", "result.json", "model/", "adapter/", "exports/")
+    prefixes = ("job.yaml", "result.json", "model/", "adapter/", "exports/", "rollouts/")
     return {
         name: (info.size, info.mtime_ns) for name, info in listing.items() if info.is_file and name.startswith(prefixes)
     }

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 
 from raytrain_app.errors import printable
-from raytrain_app.reporting.amounts import figure
+from raytrain_app.reporting.amounts import metric_figure
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.reporting.stored_run import read_lines
 from raytrain_app.run import attempts, status
@@ -24,9 +25,10 @@ def log_of(run: str, follow: bool) -> Iterator[str]:
     with storage_errors(folder.path):
         state = _state_after_log_flush(folder) if follow else RunState.read(folder.path)
         yield from _new_text(folder, shown)
-        if not shown:  # a run from an earlier release has metrics, but no log
+        if not shown:  # a run from an earlier release, or a copy without its hidden files, has no log
             for line in read_lines(folder.metrics):
-                yield f"step {line['step']}  loss {figure(line['loss'])}\n"
+                name = main_metric_of(line)
+                yield f"step {line['step']}  {name} {metric_figure(name, line[name])}\n"
         while follow and state.state == "running":
             time.sleep(_POLL_SECONDS)
             state = _state_after_log_flush(folder)

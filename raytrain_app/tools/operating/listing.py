@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, printable
-from raytrain_app.reporting.amounts import duration, figure, size
+from raytrain_app.reporting.amounts import duration, metric_figure, size
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.run import attempts, record
 from raytrain_app.storage.location import Location, storage_errors
@@ -64,9 +64,10 @@ def _is_a_run(folder: Location) -> bool:
 
 
 def as_table(runs: Sequence[RunState]) -> str:
-    """Formats the runs as a table with aligned columns."""
-    header = ("NAME", "STATE", "STEP", "LOSS", "TOKENS/S", "TIME LEFT", "SIZE", "")
-    rows = [header, *map(_cells, runs)]
+    """Formats the runs as a table with aligned columns. An online run has a reward in place of a loss."""
+    metrics: list[str] = sorted({run.main_metric for run in runs if run.step}) or ["loss"]
+    header = ("NAME", "STATE", "STEP", *map(str.upper, metrics), "TOKENS/S", "TIME LEFT", "SIZE", "")
+    rows = [header, *(_cells(run, metrics) for run in runs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
@@ -75,7 +76,8 @@ def as_table(runs: Sequence[RunState]) -> str:
     return "\n".join(lines)
 
 
-def _cells(run: RunState) -> tuple[str, ...]:
+def _cells(run: RunState, metrics: Sequence[str]) -> tuple[str, ...]:
+    score = metric_figure(run.main_metric, getattr(run, run.main_metric)) if run.step else ""
     failure = ""
     if run.state == "failed" and run.reason:
         first_line = run.reason.partition("\n")[0]
@@ -84,7 +86,7 @@ def _cells(run: RunState) -> tuple[str, ...]:
         printable(run.name).replace("\n", "\\n"),
         run.state,
         f"{run.step:,}/{run.steps:,}" if run.steps else f"{run.step:,}",
-        figure(run.loss) if run.step else "",
+        *(score if name == run.main_metric else "" for name in metrics),
         f"{run.tokens_per_second:,.0f}" if run.tokens_per_second else "",
         duration(run.seconds_left) if run.seconds_left else "",
         size(run.size_bytes),
