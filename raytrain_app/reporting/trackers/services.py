@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,9 @@ from raytrain_app.run.identity import flat
 from raytrain_app.storage.location import Location, node_cache
 
 Steps = list[tuple[int, dict[str, float]]]
+
+_VALUES_IN_AN_MLFLOW_BATCH = 1000
+_LONGEST_MLFLOW_NAME = 240
 
 
 class Tracker(Protocol):
@@ -28,7 +32,10 @@ class Tracker(Protocol):
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    return dict(flat(job.model_dump(exclude={"cluster", "report", "profile", "sampling"})))
+    left_out = {"cluster", "report", "profile"}
+    if not job.online:  # only an online objective samples as it trains
+        left_out.add("sampling")
+    return dict(flat(job.model_dump(exclude=left_out)))
 
 
 class TensorBoard(Tracker):
@@ -72,9 +79,21 @@ def _default_store_warning() -> str | None:
     )
 
 
+def _mlflow_name(name: str) -> str:
+    """Returns a name that MLflow takes: a short, plain relative path. A reward may log a metric under any name."""
+    plain = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))[:_LONGEST_MLFLOW_NAME]
+    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in plain.split("/"))
+
+
+def _mlflow_batches(steps: Steps) -> Iterator[Steps]:
+    """Yields whole steps in batches that MLflow stores whole or not at all, so that no step is left half sent."""
+    size = max(1, _VALUES_IN_AN_MLFLOW_BATCH // max(len(values) for _, values in steps))
+    for start in range(0, len(steps), size):
+        yield steps[start : start + size]
+
+
 class MLflow(Tracker):
     _TAG = "raytrain.run"
-    _STEPS_AT_ONCE = 40  # a batch is stored whole or not at all, and takes at most 1,000 values
 
     def __init__(self, job: Job, record: Record, folder: RunFolder) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -94,19 +113,16 @@ class MLflow(Tracker):
         else:
             self._id = client.create_run(experiment, tags={self._TAG: record.id}, run_name=job.name).info.run_id
             settings = [(name, str(value)[:500]) for name, value in _settings(job).items() if name.count(".") < 3]
-            client.log_batch(self._id, params=[Param(*setting) for setting in settings[:100]])
+            client.log_batch(self._id, params=[Param(*setting) for setting in settings])
         self.last_step = max((each.step for each in client.get_metric_history(self._id, "seconds")), default=0)
 
     def send(self, steps: Steps) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        for start in range(0, len(steps), self._STEPS_AT_ONCE):
-            batch = steps[start : start + self._STEPS_AT_ONCE]
+        for batch in _mlflow_batches(steps):
             metrics = [
-                Metric(name.replace("@", "_at_"), value, now, step)  # MLflow refuses a name such as pass@4
-                for step, values in batch
-                for name, value in values.items()
+                Metric(_mlflow_name(name), value, now, step) for step, values in batch for name, value in values.items()
             ]
             self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
