@@ -85,6 +85,12 @@ class Counting:
             self.mark.write_text("closed")
 
 
+class Fragile(Counting):
+    def crash(self) -> str:
+        """Ends the process."""
+        os._exit(1)
+
+
 def by_total(completions, environments, **kwargs):
     assert all(isinstance(each, Counting) for each in environments)
     return [each.total + len(messages) / 100 for each, messages in zip(environments, completions, strict=True)]

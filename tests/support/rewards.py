@@ -19,6 +19,10 @@ def constant(completions, **kwargs):
     return [0.1] * len(completions)
 
 
+def inapplicable(completions, **kwargs):
+    return [None] * len(completions)
+
+
 def failing(completion_ids, level, trainer_state, how, mended, **kwargs):
     """Fails in the third step, for the row of level 3, until the file `mended` exists."""
     if trainer_state.global_step == 2 and level[0] == 3 and not Path(mended).exists():
