@@ -1,5 +1,6 @@
 """Splits off `data.eval_fraction`, as a pure function of the examples. The driver does it once for all workers."""
 
+import hashlib
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,13 @@ from raytrain_app.run.migrations.rules import keeps_copies_together
 Numbers = NDArray[np.intp]
 
 
-def split_off_eval(examples: Examples, fraction: float, vocabulary: Vocabulary) -> dict[str, Examples]:
-    """Returns the `train` and `eval` sides. All the examples of a row are on one side."""
+def split_off_eval(
+    examples: Examples, fraction: float, vocabulary: Vocabulary, by_task: bool = False
+) -> dict[str, Examples]:
+    """Returns the `train` and `eval` sides. All the examples of a row are on one side.
+
+    With `by_task`, rows are copies only if all their columns are equal, since an environment writes the prompts.
+    """
     _, row_starts, row_of_example = np.unique(examples.row_numbers(), return_index=True, return_inverse=True)
     rows = len(row_starts)
     count = held_out_count(rows, fraction)
@@ -26,7 +32,8 @@ def split_off_eval(examples: Examples, fraction: float, vocabulary: Vocabulary) 
         categories = [examples.sources()[row_starts]]
         if len(vocabulary.labels) > 1 and (examples.lengths("labels") == 1).all():
             categories.append(examples.classes()[row_starts])
-        is_held_out = _held_out_rows(_row_digests(examples, row_starts, row_of_example), categories, count)
+        digests = _task_digests(examples) if by_task else _row_digests(examples, row_starts, row_of_example)
+        is_held_out = _held_out_rows(digests, categories, count)
     else:
         is_held_out = held_out(rows, fraction)
     in_eval = is_held_out[row_of_example]
@@ -73,6 +80,10 @@ def _first_that_fit(candidates: Numbers, sizes: Numbers, count: int) -> NDArray[
         is_taken[candidates[:taken]] = True
         room -= totals[taken - 1]
         candidates = candidates[taken:]
+
+
+def _task_digests(examples: Examples) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join(hashlib.sha256(task.encode()).digest()[:8] for task in examples.tasks()), "<u8")
 
 
 def _row_digests(examples: Examples, row_starts: Numbers, row_of_example: Numbers) -> NDArray[np.uint64]:

@@ -44,12 +44,14 @@ class Agent:
         return _broken(self._markup, text)
 
     def without_special_tokens(self, value: Any) -> Any:
-        """Breaks the special tokens in a parsed reply, which would otherwise act as markup in the next prompt."""
+        """Breaks the special tokens in a text or a message, which would otherwise act as markup in the next prompt."""
         if isinstance(value, dict):
             return {self.without_special_tokens(key): self.without_special_tokens(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.without_special_tokens, value))
-        return _broken(self._special_tokens, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return _broken(self._special_tokens, value.encode(errors="replace").decode())  # JSON can spell a lone surrogate
 
     @cached_property
     def _special_tokens(self) -> re.Pattern[str]:

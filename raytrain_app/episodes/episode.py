@@ -30,7 +30,7 @@ class Episode:
         """
         branches: list[list[SampledTurn]] = []
         tokens: Prompt = ()
-        for turn in self.turns:
+        for turn in (turn for turn in self.turns if turn.completion.sampled):
             if branches and turn.prompt[: len(tokens)] == tokens:
                 branches[-1].append(turn)
             else:

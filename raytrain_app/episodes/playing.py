@@ -118,7 +118,7 @@ class Player:
         self.pool.end(self.key)
 
     def _next_prompt(self) -> Prompt | None:
-        """Returns None if the episode can't go on. Only a fault in its first prompt is the job's."""
+        """Returns None if the episode can't go on. Only a first prompt that the template refuses is an error."""
         try:
             prompt = self.agent.prompt(self.messages, self.tools, self.task.template_arguments)
         except BadRow as error:
@@ -128,11 +128,10 @@ class Player:
             return None
         if len(prompt) < self.agent.max_length:
             return prompt
-        if not self._turns:
-            raise EpisodeError(
-                f"{self.task.place}: with the tools and the environment's text, the prompt has {len(prompt):,} tokens, "
-                f"and data.max_length is {self.agent.max_length:,}; shorten them, or raise the limit."
-            )
+        if not self._turns:  # the rewards still get a whole group, in which this reply is empty
+            self.broken_by = "the environment's text made the prompt longer than data.max_length"
+            self._turns.append(SampledTurn(prompt, Completion([], None, [])))
+            self.messages.append({"role": "assistant", "content": ""})
         return None
 
     def _read(self, prompt: Prompt, completion: Completion) -> tuple[list[Call], bool]:
@@ -148,7 +147,7 @@ class Player:
             calls = []
             message = replace(parsed, content=parsed.answer).as_turn()
         self.messages.append(agent.without_special_tokens(message))
-        return calls, is_malformed
+        return agent.without_special_tokens(calls), is_malformed
 
     def _refuse_call(self) -> None:
         """The message is the user's, since many templates refuse a tool's result that follows no call."""
@@ -200,7 +199,9 @@ class Player:
     def _ask(self, method: str, *arguments: Any) -> Steps[Outcome]:
         outcome: Outcome = yield partial(self.pool.request, self.key, method, arguments, self.agent.timeout)
         self._environment = outcome.environment
-        return replace(outcome, text=outcome.text and self.agent.as_plain_text(outcome.text))
+        # The environment's own words may well mention a tag, such as <think>.
+        defused = self.agent.as_plain_text if method == "call" else self.agent.without_special_tokens
+        return replace(outcome, text=outcome.text and defused(outcome.text))
 
     def _note(self, crash: Crashed) -> None:
         self._has_crashed = True

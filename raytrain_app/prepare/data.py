@@ -92,7 +92,8 @@ def prepare_inputs(
     if limit.kind == "rescaled":
         _refuse_longer_than(limit, examples)
     if data.eval_fraction:
-        examples = split_off_eval(examples["train"], data.eval_fraction, vocabulary)
+        has_environment = bool(job.online and job.online.environment)
+        examples = split_off_eval(examples["train"], data.eval_fraction, vocabulary, by_task=has_environment)
 
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))

@@ -94,6 +94,8 @@ class Group:
     max_new_tokens: int
     step: int = 0  # the steps trained so far
     steps: int = 0  # of the whole run
+    steps_per_epoch: int = 1
+    max_turns: int = 1
 
 
 @dataclass(frozen=True)

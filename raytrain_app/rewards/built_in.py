@@ -71,8 +71,9 @@ def has_format(group: Group, reply: SampledReply, *, pattern: str = "") -> float
 
 
 def length(group: Group, reply: SampledReply, *, free: int = 0) -> float:
-    """Is 0 up to `free` tokens, and falls in a straight line to -1 at the limit on a reply."""
-    return min(0, free - len(reply.ids)) / max(1, group.max_new_tokens - free)
+    """Is 0 up to `free` tokens, and falls in a straight line to -1 at the limit on a reply, or on all of its turns."""
+    limit = group.max_new_tokens * group.max_turns
+    return min(0, free - len(reply.ids)) / max(1, limit - free)
 
 
 BUILT_IN: Mapping[str, Callable[..., float | None]] = {
@@ -101,6 +102,12 @@ class BuiltInFunction:
         return Returned([BUILT_IN[self.name](group, reply, **self.arguments) for reply in group.replies])
 
 
+def environment_reward(group: Group) -> Returned:
+    """Returns what each episode's environment gave it. One that was lost gives the group's lowest, and at most 0."""
+    dialogues = [reply.dialogue for reply in group.replies if reply.dialogue]
+    lowest = min([0.0, *(dialogue.reward for dialogue in dialogues if dialogue.reward is not None)])
+    return Returned([lowest if each.broken_by and each.reward is None else each.reward for each in dialogues])
+
+
 def load_environment_reward() -> GroupFunction:
-    """Returns the reward that each episode's environment has given it."""
-    return lambda group: Returned([reply.dialogue.reward if reply.dialogue else None for reply in group.replies])
+    return environment_reward

@@ -90,7 +90,12 @@ class UsersFunction:
             "prompts": [deepcopy(task.messages) if is_chat else task.prompt for _ in replies],
             "completions": [[reply.message] if is_chat else reply.text for reply in replies],
             "completion_ids": [reply.ids for reply in replies],
-            "trainer_state": SimpleNamespace(global_step=group.step, max_steps=group.steps),
+            "trainer_state": SimpleNamespace(
+                global_step=group.step,
+                max_steps=group.steps,
+                epoch=group.step / group.steps_per_epoch,
+                num_train_epochs=math.ceil(group.steps / group.steps_per_epoch),
+            ),
         }
         dialogues = [reply.dialogue for reply in replies if reply.dialogue]
         if dialogues:

@@ -1,5 +1,6 @@
 """The rules of an episode, with real processes for its tools and no model."""
 
+import json
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -9,12 +10,14 @@ import psutil
 import pytest
 
 from raytrain_app import JobError
+from raytrain_app.data.examples import Example
 from raytrain_app.episodes.environments import pool as pools
 from raytrain_app.episodes.environments.pool import ProcessPool
 from raytrain_app.episodes.playing import MALFORMED, Player
 from raytrain_app.episodes.together import play_together
 from raytrain_app.generation import Completion
-from raytrain_app.rewards import Task
+from raytrain_app.rewards import Group, Task
+from raytrain_app.rewards.built_in import environment_reward
 from tests.support.agents import ENVIRONMENTS, ScriptedSession, agent_job, calling
 from tests.support.commands import wait_until
 from tests.support.jobs import spec_of
@@ -123,6 +126,18 @@ def test_an_episode_ends_at_its_limits(play):
     assert (len(cramped.turns), cramped.reply.finish) == (2, "length")
 
 
+def test_an_episode_whose_first_prompt_is_too_long_is_empty_and_gets_no_reward(play):
+    (episode,) = play([], environment=f"{ENVIRONMENTS}:Counting", columns={"level": 1}, max_length=10)
+    assert "longer than data.max_length" in episode.reply.dialogue.broken_by
+    assert episode.examples(Example.without_targets(), 1.0) == []
+
+
+def test_half_a_surrogate_pair_in_a_call_can_be_written_to_a_file(play):
+    (episode,) = play(['<tool_call>\n{"name": "echo", "arguments": {"text": "a\\ud83d"}}\n</tool_call>'])
+    assert json.dumps([episode.reply.dialogue.messages, episode.reply.calls], ensure_ascii=False).encode()
+    assert answers_in(episode) == ["a?"]
+
+
 def test_a_tool_that_crashes_hangs_or_leaks_harms_only_its_own_call(play, monkeypatch):
     monkeypatch.setattr(pools, "MOST_GROWTH", 200 << 20)
     scripts = [[calling("misbehave", how=how), calling("add", a=1, b=2)] for how in ("exit", "hang", "leak", "spawn")]
@@ -147,6 +162,7 @@ def test_an_environment_that_hangs_ends_its_episode_and_is_still_closed(play, tm
     assert answers_in(whole) == ["2", "Sure?"]
     target = int(whole.reply.dialogue.prompt[0]["content"].removeprefix("go Reach ").rstrip("."))
     assert whole.reply.dialogue.reward == (2 + target) % 5
+    assert environment_reward(Group(None, [hung.reply, whole.reply], 9)).values == [0, (2 + target) % 5]
     assert [mark.read_text() for mark in tmp_path.iterdir()] == ["closed"] * 2
 
 
@@ -165,3 +181,16 @@ def test_tools_that_the_model_could_not_use_are_refused(tiny, tmp_path, family, 
         spec_of(
             agent_job(tmp_path, tiny(family), environment=None, tools=[f"{ENVIRONMENTS}:{tool}"], rewards=["length"])
         )
+
+
+def test_a_row_that_only_the_tools_make_too_long_is_refused_before_training(agent_model, tmp_path):
+    rows = [{"prompt": "a", "level": 1}, {"prompt": "a" * 300, "level": 1}]
+    with pytest.raises(JobError, match=r"line 2: with the tools, its prompt has \d+ tokens"):
+        spec_of(agent_job(tmp_path, agent_model("qwen3"), rows), "data.max_length=700")
+
+
+def test_rows_without_prompts_can_be_held_out_from_an_environment(agent_model, tmp_path):
+    rows = [{"level": level // 2} for level in range(20)]
+    spec = spec_of(agent_job(tmp_path, agent_model("qwen3"), rows), "data.eval_fraction=0.2")
+    assert len(spec.eval) == 4
+    assert set(spec.eval.tasks()).isdisjoint(spec.train.tasks())

@@ -36,7 +36,7 @@ def serve_forks(descriptor: int) -> None:
         new_runner = connection.recv()()
     except (Exception, SystemExit) as error:
         connection.send(Failed(described(error)))
-        return
+        os.killpg(0, signal.SIGKILL)
     connection.send(None)
     children = _Children()
     with suppress(EOFError, ConnectionError):  # the pool has closed, or its process has died
@@ -49,7 +49,7 @@ def serve_forks(descriptor: int) -> None:
     while children.ending:
         time.sleep(_SECONDS_BETWEEN_CHECKS)
         children.reap()
-    os._exit(0)  # without waiting for any thread that the user's module has started
+    os.killpg(0, signal.SIGKILL)  # with any thread or process that the user's module started on import
 
 
 class _Children:

@@ -1,5 +1,7 @@
 """A worker's episodes' processes. The pool runs none of the user's code itself."""
 
+import os
+import signal
 import subprocess
 import threading
 import time
@@ -115,10 +117,11 @@ class ProcessPool:
         self._parent = None
         self._children = {}
         connection.close()
-        with suppress(subprocess.TimeoutExpired):
+        try:
             process.wait(2 * SECONDS_TO_CLOSE)
-        process.kill()
-        process.wait()
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 # A launcher that has a better place for a pool than the worker's own process sets this.

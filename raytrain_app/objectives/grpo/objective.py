@@ -31,7 +31,7 @@ class Grpo(OnlineObjective[GrpoSettings]):
         return np.ma.filled(advantages * differ, 0.0)
 
     def denominator(self, examples: Sequence[Example]) -> float:
-        replies = len(by_reply(examples))
+        replies = max(1, len(by_reply(examples)))
         if self.settings.loss in _MEANS_BY_REPLY:
             return replies
         if self.settings.loss == "dr_grpo":

@@ -1,6 +1,6 @@
 """Opens a job's tools and environment, and checks that its model and template can play episodes with them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.chat.replies.response_template import SampleReplies
 from raytrain_app.data.examples import Example, Examples
-from raytrain_app.data.rows import UnfitJob
+from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.episodes import EpisodeError
 from raytrain_app.episodes.agent import Agent
@@ -20,10 +20,11 @@ from raytrain_app.episodes.environments.runner import AgentCode
 from raytrain_app.errors import JobError
 from raytrain_app.prepare.data import length_limits
 from raytrain_app.rewards.processes import Failed, FunctionProcess
+from raytrain_app.rewards.stored_tasks import task_from_json
 
 
 def open_agent(
-    job: Job, config: PretrainedConfig, encoder: RowEncoder, datasets: Iterable[Examples] = ()
+    job: Job, config: PretrainedConfig, encoder: RowEncoder, datasets: Collection[Examples] = ()
 ) -> Agent | None:
     """Returns None unless the job has tools or an environment."""
     settings = job.online
@@ -50,7 +51,9 @@ def open_agent(
 
     samples = SampleReplies(renderer.template, encoder.vocabulary)
     own_template = getattr(encoder.vocabulary.tokenizer, "response_template", None)
-    response_template = samples.served_template(own_template, bool(job.data.chat_template))
+    response_template = (
+        samples.served_template(own_template, bool(job.data.chat_template)) or samples.channel_template()
+    )
     if interface.schemas:
         try:
             refuse_omitted_tools(renderer.template, interface.schemas)
@@ -61,7 +64,7 @@ def open_agent(
                 f"{key}: the tool calls of this chat template can't be parsed; add a response_template to the "
                 "model's tokenizer_config.json, or set data.chat_template: chatml."
             )
-    return Agent(
+    agent = Agent(
         code=replace(code, sources=interface.sources),
         title=title,
         schemas=interface.schemas,
@@ -74,3 +77,22 @@ def open_agent(
         max_length=length_limits(job.data, config).max_length,
         timeout=settings.tool_timeout,
     )
+    for examples in datasets:
+        _check_longest_prompt(agent, examples)
+    return agent
+
+
+def _check_longest_prompt(agent: Agent, examples: Examples) -> None:
+    """The token cache has each prompt without the tools."""
+    (example,) = examples.take([int(examples.lengths().argmax())])
+    assert example.task
+    task = task_from_json(example.task, example.place or "the longest row")
+    try:
+        tokens = len(agent.prompt(task.messages, agent.schemas or None, task.template_arguments))
+    except BadRow as error:
+        raise JobError(f"{task.place}: {error}") from None
+    if tokens >= agent.max_length:
+        raise JobError(
+            f"{task.place}: with the tools, its prompt has {tokens:,} tokens, which leaves no room to reply within "
+            f"data.max_length of {agent.max_length:,}; shorten or remove the row, or raise the limit."
+        )

@@ -27,6 +27,8 @@ from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.preview import data_warnings
+from raytrain_app.rewards.loading import TaskSummary
+from raytrain_app.rewards.stored_tasks import task_from_json
 from raytrain_app.rewards.tasks import TaskReader
 from raytrain_app.run import ownership
 from raytrain_app.run.folder import Record
@@ -37,6 +39,7 @@ from raytrain_app.tools.inference.output import WRITERS
 from raytrain_app.tools.inference.output.workbook import TooLargeForExcel
 from raytrain_app.tools.inference.results import PredictionRewards, Results, results_of, sampling_columns
 from raytrain_app.tools.inference.task import Parts
+from raytrain_app.training.rewards import OnlineRewards
 from raytrain_app.training.spec import RunSpec, library_versions
 
 FOLDER = ".raytrain-predictions"
@@ -141,6 +144,9 @@ def prepare_prediction(
     record = Record(run.started.isoformat(), {}, library_versions(), longest_reply=run.record.longest_reply)
     spec = make_spec(model, inputs, run.folder, record, lambda _: None)
     spec = replace(spec, agent=open_agent(job, source.config(), chunks.encoder, [prepared.examples]))
+    if spec.agent:  # an environment gets None for a column that only other rows have
+        summary = TaskSummary.of(map(task_from_json, prepared.examples.tasks()))
+        spec = replace(spec, online_rewards=OnlineRewards((), (), summary))
     scoring = PredictionRewards.open(spec, data, (TaskReader(chunks.encoder.reading(each)) for each in given.forms))
     parts = Parts.of(job, storage / FOLDER / _identity(spec, prepared), rows)
     with storage_errors(storage):

@@ -189,12 +189,14 @@ def _groups(
     assert spec.eval
     parser = ReplyParser(spec.source.tokenizer(), spec.reply_format)
     limit = sampling_limit(spec.job, spec.record.longest_reply)
+    max_turns = spec.agent.max_turns if spec.agent else 1
     tasks = tasks_in(data, scoring.readers, _predicted_rows(spec))
     for position, ((number, task, reader), (_, columns)) in enumerate(zip(tasks, replies, strict=True)):
         (example,) = spec.eval.take_rows([position])
         prompt = example.last_turn()[0].tolist()
         sampled = [_stored_reply(each[TOKENS], prompt, parser) for each in columns]
-        yield _SampledRow(number, Group(scoring.rows.with_all_columns(task), sampled, limit), columns, prompt, reader)
+        group = Group(scoring.rows.with_all_columns(task), sampled, limit, max_turns=max_turns)
+        yield _SampledRow(number, group, columns, prompt, reader)
 
 
 def _stored_reply(stored: Columns, prompt: list[int], parser: ReplyParser) -> SampledReply:

@@ -92,8 +92,7 @@ class SampledReplies:
 
     def _worth_running(self, examples: list[Example]) -> list[Example]:
         """Leaves out the replies without an advantage, unless another term of the loss applies to them too."""
-        if self._start or self._worker.job.train.balancing_loss:
-            return examples
-        with_advantage = [example for example in examples if example.sampled and example.sampled.advantage]
-        # The optimizer still steps, on gradients of zero, as it would if those replies were run.
-        return with_advantage or [examples[0].without_targets()]
+        if not (self._start or self._worker.job.train.balancing_loss):
+            examples = [example for example in examples if example.sampled and example.sampled.advantage]
+        # With none left, the optimizer still steps, on gradients of zero, as it would if those replies were run.
+        return examples or [self._prompts.example_class.without_targets()]

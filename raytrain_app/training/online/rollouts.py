@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.examples import Example
 from raytrain_app.episodes import EpisodeError
 from raytrain_app.episodes.episode import Episode, SampledTurn
@@ -55,9 +56,11 @@ class Rollouts:
     ) -> list[ScoredGroup]:
         """Scores each prompt's group. `step` counts the steps that have been trained."""
         tasks = list(map(self._task_of, prompts))
-        steps = self.worker.job.train.steps
+        spec = self.worker.spec
+        per_epoch = sampler_for(spec.job, spec.train.rows_by_source()).steps_per_epoch if spec.train else 1
+        run = (step, spec.job.train.steps, per_epoch, spec.agent.max_turns if spec.agent else 1)
         to_score = [
-            Group(task, [episode.reply for episode in episodes], self.max_new_tokens, step, steps)
+            Group(task, [episode.reply for episode in episodes], self.max_new_tokens, *run)
             for task, episodes in zip(tasks, groups, strict=True)
         ]
         return list(map(ScoredGroup, tasks, groups, self.worker.scorer.score(rewards, to_score)))

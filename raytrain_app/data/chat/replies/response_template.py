@@ -31,6 +31,12 @@ _ANSWER: Message = {"role": "assistant", "content": "It is so."}
 _THOUGHTFUL: Message = _ANSWER | {REASONING: "Let me see."}
 _ONE_CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _TWO_CALLS: Message = _ONE_CALL | {"tool_calls": [_CALL, _CALL]}
+_JSON_CALLS = {
+    "repeats": True,
+    "content": "json",
+    "content_args": {"allow_non_json": True},  # or the server fails on a call that is cut short
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+}
 
 
 class _Turn(NamedTuple):
@@ -65,8 +71,11 @@ class SampleReplies:
 
     def are_read_by(self, response_template: ResponseTemplate) -> bool:
         """Tells whether `transformers` gets each reply's message back from its tokens."""
+        return self._are_read(self._turns, response_template)
+
+    def _are_read(self, turns: list[_Turn], response_template: ResponseTemplate) -> bool:
         try:
-            return all(self._is_read(turn, response_template) for turn in self._turns)
+            return all(self._is_read(turn, response_template) for turn in turns)
         except Exception:  # the parser has no one type for its errors
             return False
 
@@ -93,6 +102,28 @@ class SampleReplies:
             fields["tool_calls"] = self._calls_field(self._one_call, ends)
         derived = {"defaults": {"role": "assistant"}, "start_anchor": self._header(self._answer), "fields": fields}
         return derived if all(fields.values()) and self.are_read_by(derived) else None
+
+    def channel_template(self) -> ResponseTemplate | None:
+        """Returns settings for a template that gives each part of a reply a header, as gpt-oss's does.
+
+        Text outside the known headers would be dropped, so these are for episodes, and not for an export.
+        """
+        reply_format = self._renderer.format
+        thinking = reply_format.thinking
+        if not (self._answer and self._one_call and thinking and reply_format.opening.strip()):
+            return None
+        ends = _any_of(sorted(self._renderer.end_tokens))
+        # A trained model may put other words between a call's name and its arguments than the template does.
+        call = rf"{re.escape(self.call_opener or '')}(?P<name>[^\s<>]+)[^{{]*?{self._pattern(thinking.opener)}"
+        fields = {
+            REASONING: {"open": thinking.header, "close": thinking.closer, "content": "text"},
+            "content": {"open": reply_format.opening, "close_pattern": ends, "content": "text"},
+            "tool_calls": {"open_pattern": call, "close_pattern": ends, **_JSON_CALLS},
+        }
+        derived = {"defaults": {"role": "assistant"}, "start_anchor": self._header(self._answer), "fields": fields}
+        # Such a template writes the text before a call as reasoning.
+        readable = [turn for turn in self._turns if not (turn.message["content"] and "tool_calls" in turn.message)]
+        return derived if self._are_read(readable, derived) else None
 
     @property
     def call_opener(self) -> str | None:
@@ -162,10 +193,7 @@ class SampleReplies:
         return {
             "open_pattern": rf"{opener}\s*(?P<name>[^\s\"<>]+){_spaced(self._pieces(middle))}\s*",
             "close_pattern": closer,
-            "repeats": True,
-            "content": "json",
-            "content_args": {"allow_non_json": True},  # or the server fails on a call that is cut short
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+            **_JSON_CALLS,
         }
 
     def _pattern(self, text: str) -> str:
