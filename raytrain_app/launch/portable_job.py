@@ -5,7 +5,8 @@ from typing import Any
 
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.config.schema.evaluation import EvalSection
-from raytrain_app.config.schema.job import Job, model_locations
+from raytrain_app.config.schema.job import Job, model_locations, reward_models
+from raytrain_app.config.schema.online import USERS_CODE_KEYS
 from raytrain_app.data.chat.choice import names_a_file, read_template
 
 
@@ -17,10 +18,19 @@ def portable_settings(job: Job) -> dict[str, Any]:
 
 
 def without_data(job: Job) -> Job:
-    """Returns the job for `raytrain check`. Its data looks like a hub data set, so it is neither sent nor mounted."""
+    """Returns the job for `raytrain check`. Its data looks like a hub data set, so it is neither sent nor mounted.
+
+    It names none of the user's rewards, metrics or tools either.
+    """
     if job.objective_settings.uses_reference and job.objective_settings.other_model:
         job = job.derived(objective={"reference": None, "revision": None})
-    return job.derived(model={"init_from": None}, data=DataSection(train="unused/rows"), eval=EvalSection())
+    job = job.derived(
+        model={"init_from": None},
+        data=DataSection(train="unused/rows"),
+        eval=EvalSection(),
+        sampling={"rewards": [], "keep": "all", "min_reward": None},
+    )
+    return job.derived(objective=dict.fromkeys(USERS_CODE_KEYS)) if job.online else job
 
 
 def template_file(job: Job) -> str | None:
@@ -36,7 +46,7 @@ def model_folders(job: Job) -> dict[str, str]:
     """Returns the keys that name a model's folder, rather than a hub model or object storage."""
 
     def is_folder(key: str, path: str) -> bool:
-        if key == "model.init_from":
+        if key == "model.init_from" or key in reward_models(job):
             return True
         return path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists()
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from raytrain_app.config.schema.data import listed
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.job import Job, reward_models, with_model_locations
 from raytrain_app.model.kinds.choice import has_a_tower
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
+from raytrain_app.run.folder import RunFolder
 from raytrain_app.run.migrations.job_file import with_first_classes, with_first_defaults
 from raytrain_app.run.record import Record
 from raytrain_app.training.preflight import with_choices_of_workers
@@ -52,6 +53,12 @@ def pinned_frozen_model(frozen: FrozenModel) -> dict[str, str | None]:
     """Returns the keys of `objective` that name the frozen model's files, pinned as in `pinned_model`."""
     revision = frozen.source.files.revision or frozen.model.revision
     return {frozen.key.removeprefix("objective."): _pinned_path(frozen.model.path), "revision": revision}
+
+
+def with_pinned_reward_models(job: Job) -> Job:
+    """Names each reward model's run by its absolute path. One that is not found is reported when it is opened."""
+    local = {key: RunFolder.search(run) for key, run in reward_models(job).items() if "://" not in run}
+    return with_model_locations(job, {key: _absolute(str(found[0].path)) for key, found in local.items() if found})
 
 
 def _pinned_path(path: str) -> str:

@@ -24,7 +24,7 @@ from raytrain_app.prepare.images.settings import refuse_settings_for_images
 from raytrain_app.prepare.model import method_notes
 from raytrain_app.prepare.online import with_online_parts
 from raytrain_app.prepare.online.trial import try_rewards
-from raytrain_app.prepare.pinning import with_stored_choices
+from raytrain_app.prepare.pinning import with_pinned_reward_models, with_stored_choices
 from raytrain_app.prepare.pipeline import (
     OpenedModel,
     check_backend,
@@ -64,7 +64,7 @@ def prepare_run(
     check_backend(job)
     metrics = _checked_metrics(job, metrics, training)
 
-    job = job.derived(storage=str(folder.path.parent))
+    job = with_pinned_reward_models(job.derived(storage=str(folder.path.parent)))
     stored = None if fresh else folder.stored()
     record = _new_record(stored[1] if stored else None)
     if training:

@@ -30,6 +30,11 @@ class _AnyScript:
         return [token for word in words for token in (self._english.tokenize(word) if word.isascii() else [word])]
 
 
+def needs_libraries(names: Collection[str | None]) -> bool:
+    """Tells whether any of these metrics or rewards needs the `metrics` extra."""
+    return any(name in _LIBRARIES for name in names)
+
+
 def require_libraries(names: Collection[str], key: str = "eval.metrics") -> None:
     for name, (module, package) in _LIBRARIES.items():
         if name in names and find_spec(module) is None:

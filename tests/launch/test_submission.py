@@ -107,6 +107,9 @@ def test_install_asks_ray_for_the_dependencies_and_the_extras_that_the_job_uses(
     extras = declared["optional-dependencies"]
     for overrides, more in (
         ([], []),
+        (["objective={kind: grpo, rewards: [length, 'mine:reward']}"], []),
+        (["objective={kind: grpo, rewards: [{function: number}]}"], extras["metrics"]),
+        (["sampling.rewards=[rouge]"], extras["metrics"]),
         (["report.trackers=[mlflow]", "eval.metrics=[bleu]"], extras["mlflow"] + extras["metrics"]),
     ):
         runtime = RuntimeEnv(**installing_dependencies(load_job(job_for("llama"), overrides)))

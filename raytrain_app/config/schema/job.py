@@ -1,5 +1,6 @@
 """The whole job file, and the rules that span its sections."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, PlainSerializer, ValidationError, model_validator
@@ -181,7 +182,37 @@ def built_in_metrics(job: Job) -> list[str]:
 def model_locations(job: Job) -> dict[str, str]:
     """Returns every model that the job names, by its key."""
     named = [("model.path", job.model.path), ("model.init_from", job.model.init_from)]
-    return {key: path for key, path in filter(None, [*named, job.objective_settings.other_model]) if path}
+    found = {key: path for key, path in filter(None, [*named, job.objective_settings.other_model]) if path}
+    return found | reward_models(job)
+
+
+def reward_lists(job: Job) -> dict[str, RewardList]:
+    """Returns each of the job's lists of rewards, by its key."""
+    of_objective = {"objective.rewards": job.online.rewards} if job.online else {}
+    return of_objective | {"sampling.rewards": job.sampling.rewards}
+
+
+def reward_models(job: Job) -> dict[str, str]:
+    """Returns the run of each reward model, by a key such as `objective.rewards[0].model`."""
+    return {
+        f"{key}[{index}].model": entry.model
+        for key, rewards in reward_lists(job).items()
+        for index, entry in enumerate(reward_entries(rewards))
+        if entry.model
+    }
+
+
+def with_model_locations(job: JobT, locations: Mapping[str, str]) -> JobT:
+    """Returns the job with these models in other places. The keys are among those of `model_locations`."""
+    for key, location in locations.items():
+        list_key, is_reward, index = key.removesuffix("].model").partition("[")
+        section, _, name = list_key.partition(".")
+        value: str | RewardList = location
+        if is_reward:
+            value = list(reward_lists(job)[list_key])
+            value[int(index)] = reward_entries(value)[int(index)].model_copy(update={"model": location})
+        job = job.derived(**{section: {name: value}})
+    return job
 
 
 def profiled_steps(job: Job) -> list[int]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT_NEW_TOKENS = 512  # TRL's
 _EPISODE_KEYS = ("max_turns", "tool_timeout", "max_tool_output")
+USERS_CODE_KEYS = ("rewards", "tools", "environment", *_EPISODE_KEYS)  # they name the user's code, or limit it
 
 
 class OnlineSettings(ObjectiveSettings):

@@ -46,6 +46,8 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
     deployment = Deployment.of(job, in_one_pod=trainer == "in_place", planned=planned)
     if check:
         deployment = deployment.for_check()
+    if kind != "raycluster":  # to which `submit` sends them
+        deployment = deployment.with_users_modules(report)
     objects: list[Object] = []  # the last one runs the job; a pipeline that trains in place has none
     if trainer != "in_place":
         objects = _BUILDERS[trainer](deployment)

@@ -1,5 +1,6 @@
 """The parts that all kinds of manifest share: the job's name in Kubernetes, its nodes and its ConfigMap."""
 
+import base64
 import math
 import re
 import zlib
@@ -14,11 +15,17 @@ from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.kubernetes.devices import DEFAULTS, tpu_slice_of
 from raytrain_app.launch.kubernetes.sizes import PodSizes
 from raytrain_app.launch.portable_job import portable_settings, without_data
+from raytrain_app.launch.submit.modules import INSTALL_INSTEAD, users_modules, zipped
 from raytrain_app.planning.choices import choose_workers_per_node
+from raytrain_app.reporting.events import Report
 
 Object = dict[str, Any]
 
 JOB_FOLDER = "/etc/raytrain"
+MODULES_FILE = "modules.zip"
+MODULES_VARIABLE = "RAYTRAIN_MODULES"  # holds that file for a pipeline's steps, which have no ConfigMap
+# A pipeline passes the file in base64 as one argument or variable, and Linux allows those 128 KiB.
+MAX_ZIPPED_MODULE_BYTES = 64 << 10
 
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
 
@@ -36,6 +43,7 @@ class Deployment:
     sizes: PodSizes
     command: str = "train"
     tpus: Slice | None = None  # with a worker on each host
+    modules: str = ""  # the user's, as a zip file in base64
 
     @classmethod
     def of(cls, job: Job, in_one_pod: bool = False, planned: bool = True) -> "Deployment":
@@ -80,6 +88,20 @@ class Deployment:
         job = without_data(self.job).derived(parallel={"retries": 0})
         return replace(self, job=job, name=_object_name(f"{job.name}-check"), command="check")
 
+    def with_users_modules(self, report: Report) -> "Deployment":
+        """Returns a deployment that brings along the modules of the job's metrics, rewards, tools and environment."""
+        modules = users_modules(self.job, report)
+        if not modules:
+            return self
+        archive = zipped(modules)
+        if len(archive) > MAX_ZIPPED_MODULE_BYTES:
+            largest = max(modules, key=lambda name: len(modules[name]))
+            raise JobError(
+                f"{largest}: your modules take {math.ceil(len(archive) / 1024):,} KiB zipped, and a manifest holds "
+                f"{MAX_ZIPPED_MODULE_BYTES >> 10} KiB; {INSTALL_INSTEAD}."
+            )
+        return replace(self, modules=base64.b64encode(archive).decode())
+
     @property
     def arguments(self) -> tuple[str, ...]:
         """Returns the arguments of `python` or `torchrun`. They hold no user text, since a shell may read them."""
@@ -111,9 +133,11 @@ class Deployment:
 
     def config_map(self) -> Object:
         text = yaml_text.dump(portable_settings(self.job))
-        if len(text.encode()) > MAX_JOB_BYTES - 1024:
+        if len(text.encode()) + len(self.modules) > MAX_JOB_BYTES - 1024:
             raise JobError("data: the job is too long for a ConfigMap's 1 MiB; shorten its templates or its lists.")
         config_map = self.object("v1", "ConfigMap", data={"job.yaml": text})
+        if self.modules:
+            config_map["binaryData"] = {MODULES_FILE: self.modules}
         config_map["metadata"]["name"] = self.config_map_name
         return config_map
 

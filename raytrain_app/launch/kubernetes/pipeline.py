@@ -10,7 +10,7 @@ from typing import Any
 from kfp import compiler, dsl, kubernetes
 
 from raytrain_app.errors import JobError
-from raytrain_app.launch.kubernetes.deployment import Deployment, Object
+from raytrain_app.launch.kubernetes.deployment import MODULES_VARIABLE, Deployment, Object
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.kuberay import HEAD_CPUS, HEAD_MEMORY
 from raytrain_app.launch.kubernetes.patches import patched
@@ -79,6 +79,9 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
         evaluated = step(evaluate, is_worker=has_eval, workers=deployment.per_node)
         evaluated.after(trained)
         published.after(evaluated)
+        if deployment.modules:
+            for task in [checked, evaluated] if objects else [checked, trained, evaluated]:
+                task.set_env_variable(MODULES_VARIABLE, deployment.modules)
 
     with tempfile.TemporaryDirectory() as scratch:
         path = f"{scratch}/pipeline.yaml"

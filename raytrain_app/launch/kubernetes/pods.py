@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from raytrain_app.config.schema.job import ClusterSection
 from raytrain_app.config.tpus import CHIPS
 from raytrain_app.errors import JobError
-from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, Deployment, Object, present
+from raytrain_app.launch.kubernetes.deployment import JOB_FOLDER, MODULES_FILE, Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.sizes import refuse_too_small
 
@@ -48,7 +48,10 @@ def job_pod(
         volumes[cluster.volume_path] = {"name": "volume", "persistentVolumeClaim": {"claimName": cluster.volume_claim}}
     if shared_memory:
         volumes["/dev/shm"] = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
-    variables: Object = {name: {"value": literal(value)} for name, value in (defaults | cluster.env).items()}
+    values = defaults | cluster.env
+    if deployment.modules:
+        values["PYTHONPATH"] = ":".join(filter(None, (f"{JOB_FOLDER}/{MODULES_FILE}", values.get("PYTHONPATH"))))
+    variables: Object = {name: {"value": literal(value)} for name, value in values.items()}
     for name, (secret, key) in secret_keys(cluster).items():
         variables[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
     whole_secrets = cluster.secrets if isinstance(cluster.secrets, list) else []

@@ -4,25 +4,51 @@ They run the raytrain in the image, so they can be tested without a pipeline ser
 start.
 """
 
+import base64
 import json
+import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from raytrain_app import api
 from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError
+from raytrain_app.launch.kubernetes.deployment import MODULES_FILE, MODULES_VARIABLE
 from raytrain_app.launch.kubernetes.workloads import run_to_completion
 from raytrain_app.run.folder import RunFolder, finite
 from raytrain_app.run.ownership import export_files, replacing_export
 from raytrain_app.storage.location import Location, storage_errors
 
 
+@contextmanager
+def _importing_users_modules() -> Iterator[None]:
+    """Makes the modules that came with the pipeline importable, by this process and those that raytrain starts."""
+    encoded = os.environ.get(MODULES_VARIABLE)
+    if not encoded:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, MODULES_FILE)
+        archive.write_bytes(base64.b64decode(encoded))
+        sys.path.insert(0, str(archive))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(archive))
+
+
+@_importing_users_modules()
 def check_data(job: str, totals: Any) -> None:
     described = api.preview(json.loads(job))
     for name in ("examples", "tokens", "target_tokens", "dropped", "truncated"):
         totals.log_metric(name, described[name])
 
 
+@_importing_users_modules()
 def train(job: str, objects: str) -> None:
     to_create = json.loads(objects)
     if to_create:
@@ -31,6 +57,7 @@ def train(job: str, objects: str) -> None:
         api.train(json.loads(job))
 
 
+@_importing_users_modules()
 def evaluate(job: str, workers: int, scores: Any) -> None:
     """Evaluates the export, loaded afresh, rather than the weights that the workers held."""
     loaded = load_job(json.loads(job))

@@ -1,4 +1,4 @@
-"""The bundle that `raytrain submit` sends: this package, the job, and the local data that the job reads.
+"""The bundle that `raytrain submit` sends: this package, the job, its local data and the user's modules.
 
 raytrain writes the zip file itself, so no ignore file can leave anything out, and nothing else is included.
 
@@ -12,8 +12,7 @@ from pathlib import Path
 
 from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.data import SourceSection, listed
-from raytrain_app.config.schema.job import Job
-from raytrain_app.config.schema.rewards import reward_entries
+from raytrain_app.config.schema.job import Job, reward_models, with_model_locations
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.readers import check_first_rows, open_sources
 from raytrain_app.data.readers.finding import paths
@@ -21,6 +20,7 @@ from raytrain_app.data.readers.selection import split_and_selection
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.portable_job import model_folders, portable_settings
 from raytrain_app.launch.submit.images import add_image_folder, add_images_of_rows, is_image_folder
+from raytrain_app.launch.submit.modules import users_modules
 from raytrain_app.reporting.events import Notice, Report
 
 JOB_FILE = "job.yaml"
@@ -38,18 +38,17 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
             "use object storage, or the absolute path of a folder that every node mounts."
         )
     for key, folder in model_folders(job).items():
-        if not folder.startswith(("~", "file://")):
+        is_name_of_run = key in reward_models(job) and "/" not in folder and not Path(folder).exists()
+        if not is_name_of_run and not folder.startswith(("~", "file://")):
             folder = str(Path(folder).absolute())
-        section, _, name = key.partition(".")
-        job = job.derived(**{section: {name: folder}})
+        job = with_model_locations(job, {key: folder})
         report(Notice(f"{key}: models are not sent, so every node needs {folder}."))
     files: dict[str, Path] = {}
     for key in ("train", "eval"):
         sources = [_add_source(job, key, source, files, report) for source in listed(getattr(job.data, key))]
         job = job.derived(data={key: sources or None})
 
-    files |= _metric_modules(job)
-
+    modules = users_modules(job, report)
     size = _checked_size(files)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle:
         bundle.writestr(JOB_FILE, yaml_text.dump(portable_settings(job)))
@@ -57,25 +56,12 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
             bundle.write(path, path.relative_to(_PACKAGE.parent))
         for name, path in files.items():
             bundle.write(path, name)
+        for name, code in modules.items():
+            bundle.writestr(name, code)
     zipped = target.stat().st_size
     if zipped >= MAX_ZIPPED_BYTES:
         raise _too_big(size)
     report(Notice(f"Sending raytrain, the job and {counted(len(files), 'data file')} ({zipped / 1e6:.1f} MB)."))
-
-
-def _metric_modules(job: Job) -> dict[str, Path]:
-    """Returns the Python files in the working folder that define the job's own metrics and rewards."""
-    files = {}
-    rewards = [entry.function or "" for entry in reward_entries(job.sampling.rewards)]
-    for metric in [*job.eval.metrics, *rewards]:
-        if ":" not in metric:
-            continue
-        module = metric.partition(":")[0]
-        package = module.partition(".")[0]
-        for path in (Path(f"{package}.py"), *Path(package).rglob("*.py")):
-            if path.is_file():
-                files[str(path)] = path
-    return files
 
 
 def _is_only_on_cluster(path: str) -> bool:

@@ -6,8 +6,10 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from raytrain_app.backends import backend_for
-from raytrain_app.config.schema.job import Job
+from raytrain_app.config.schema.job import Job, reward_lists
+from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.errors import JobError
+from raytrain_app.rewards.text_metrics import needs_libraries
 
 _SECONDS_TO_INSTALL = 1800  # torch's CUDA wheels are several GB
 
@@ -15,7 +17,8 @@ _SECONDS_TO_INSTALL = 1800  # torch's CUDA wheels are several GB
 def installing_dependencies(job: Job) -> dict[str, Any]:
     """Asks for raytrain's version ranges, with the extras that the job uses. pip keeps installed versions that fit."""
     extras = ["", "images", *job.report.trackers]  # only the data tells whether there are images, and Pillow is small
-    if job.eval.metrics:
+    rewards = [entry.function for each in reward_lists(job).values() for entry in reward_entries(each)]
+    if job.eval.metrics or needs_libraries(rewards):
         extras.append("metrics")
     extras += backend_for(job.parallel.device).EXTRAS
     try:
