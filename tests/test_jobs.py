@@ -42,6 +42,11 @@ def with_stand_in(stand_ins, tiny_base, tiny_with_eyes, tmp_path, monkeypatch):
         if job.model.init_from:
             earlier = load_job(ROOT / f"jobs/{Path(job.model.init_from).name}.yaml", ["data.eval=null"])
             settings.append(f"model.init_from={train_on(1, earlier, *settings).folder}")
+        if job.online and getattr(job.data.train, "path", "") == "openai/gsm8k":
+            sums = [{"question": f"What is {n} + 2?", "answer": f"{n} + 2 = {n + 2}\n#### {n + 2}"} for n in range(4)]
+            rows = write_rows(tmp_path / "sums.jsonl", sums)
+            settings += ["sampling.max_new_tokens=4", "data.chat_template_args={}"]
+            job = job.derived(data={"train": rows, "eval": rows})
         if job.profile:
             settings.append("profile=2")
         if job.data.eval and Path(job.data.eval).is_file():

@@ -7,7 +7,7 @@ from typing import Any
 from raytrain_app.config.tpus import shard_size
 from raytrain_app.errors import counted, printable
 from raytrain_app.parallel.layout import group_by_rank
-from raytrain_app.planning.plan import InferenceNeeds, Plan
+from raytrain_app.planning.plan import InferenceNeeds, OnlineStep, Plan
 from raytrain_app.reporting.amounts import duration, size
 
 _BAR = 30  # characters, for the peak memory
@@ -20,6 +20,7 @@ def format_plan(plan: Plan) -> str:
         _overview(plan),
         _layout(plan),
         _memory(plan),
+        _inference("Sampling beside the training state", plan.online.sampling if plan.online else None),
         _inference("Generating in an evaluation", plan.generation),
         _inference("Predicting with the export", plan.prediction),
         _pod(plan),
@@ -54,9 +55,20 @@ def _overview(plan: Plan) -> Iterator[str]:
         f"{steps}, of {plan.micro_batches:.3g} {noun} "
         f"(micro_tokens {settings['train.micro_tokens']}, recompute {settings['train.recompute']})"
     )
+    if plan.online:
+        yield _online_step(plan.online)
     if settings["train.share_prefixes"]:
         yield "Prefixes that examples share are computed once"
     yield f"A checkpoint takes {size(plan.checkpoint_bytes)}"
+
+
+def _online_step(step: OnlineStep) -> str:
+    where = "" if step.sampling else " on the server"
+    reference = ", scores them with the reference" if step.has_reference else ""
+    return (
+        f"Each step samples {counted(step.prompts, 'prompt')} x {step.group_size} replies of up to "
+        f"{counted(step.reply_tokens, 'token')}{where}{reference}, and makes {counted(step.updates, 'update')}"
+    )
 
 
 def _layout(plan: Plan) -> Iterator[str]:
@@ -90,7 +102,7 @@ def _memory(plan: Plan) -> Iterator[str]:
     for name, amount in (plan.memory_bytes | {"peak": plan.peak_memory_bytes}).items():
         if amount:
             bar = "#" * round(_BAR * amount / plan.peak_memory_bytes)
-            note = ""
+            note = "  (only on each node's first worker)" if name == "reward_model" else ""
             if name == "peak" and not plan.chips_per_worker:
                 note = "  (the parts don't all peak at once)"
             yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()

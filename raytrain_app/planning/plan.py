@@ -1,5 +1,6 @@
 """The result of `raytrain plan`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -44,6 +45,26 @@ class InferenceNeeds:
 
 
 @dataclass(frozen=True)
+class OnlineStep:
+    """What each step of an online objective does."""
+
+    prompts: int
+    group_size: int
+    reply_tokens: int  # the most in a reply, or in all the turns of an episode
+    updates: int
+    has_reference: bool  # which scores the replies once
+    sampling: InferenceNeeds | None  # beside the training state; None if a server samples
+
+    @property
+    def decoding_passes(self) -> int:
+        """The forward passes in which a worker samples its share of the replies."""
+        if self.sampling is None:
+            return 0
+        own_replies = math.ceil(self.prompts * self.group_size / self.sampling.workers)
+        return math.ceil(own_replies / self.sampling.replies) * self.reply_tokens
+
+
+@dataclass(frozen=True)
 class Plan:
     """A job as it would run. Sizes are in bytes, and per worker unless noted. See docs/planning.md."""
 
@@ -72,6 +93,7 @@ class Plan:
     chips_per_worker: int | None = None  # on TPUs, where a worker is a host, and the memory is that of one chip
     generation: InferenceNeeds | None = None  # in the run's evaluations, if they generate
     prediction: InferenceNeeds | None = None  # of `predict` and `evaluate`, on the fewest workers that it fits
+    online: OnlineStep | None = None
 
     def layout(self) -> Layout:
         return Layout(self.context_groups, self.shard_groups, self.settings["parallel.experts"])

@@ -59,7 +59,8 @@ class Tuner:
         execution = estimate.execution
         on_cuda = execution.device == "cuda"
         if "compile" in open_keys(self.job):
-            step_flops = self.model.step_flops(self.workload.first_steps[0])
+            updates = self.job.objective_settings.updates_per_step
+            step_flops = updates * self.model.step_flops(self.workload.first_steps[0])
             is_long = step_flops * (self.workload.steps or 0) / len(self.nodes) >= _FLOPS_WORTH_COMPILING
             can_compile = self.model.can_compile and execution.wrap == "block"
             execution = replace(execution, compile=on_cuda and is_long and can_compile)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -33,24 +34,34 @@ class Workload:
 
     @classmethod
     def of(
-        cls, job: Job, sampler: Sampler, steps: int, first: list[Pack], lengths: NDArray[np.int64], take: Take
+        cls,
+        job: Job,
+        sampler: Sampler,
+        steps: int,
+        first: list[Pack],
+        lengths: NDArray[np.int64],
+        take: Take,
+        is_made_up: bool = False,
     ) -> "Workload":
         """Makes a workload from `first`, the examples of each of `sampled_rows`. `lengths` has every row's size."""
         size = sampler.batch_size
         first_steps = [list(chain(*first[at : at + size])) for at in range(0, len(first), size)][:steps]
         heaviest = take(_heaviest_rows(sampler, lengths, steps)) if steps > len(first_steps) else []
-        return cls(first_steps, steps, list(chain(*heaviest[:size]))).as_trained(job)
+        return cls(first_steps, steps, list(chain(*heaviest[:size])), is_made_up).as_trained(job)
 
     def as_trained(self, job: Job) -> "Workload":
         """Turns an online objective's prompts into groups of replies, each of which reaches its limit."""
         if not job.online:
             return self
-        steps = [_with_replies(job, job.online, step) for step in self.first_steps[:_STEPS_OF_REPLIES]]
+        with_replies = partial(_with_replies, job, job.online, self.is_made_up)
+        steps = list(map(with_replies, self.first_steps[:_STEPS_OF_REPLIES]))
         has_later_steps = self.steps is None or self.steps > len(steps)
         heaviest = self.heaviest or max(self.first_steps, key=lambda step: sum(each.tokens for each in step))
-        return replace(
-            self, first_steps=steps, heaviest=_with_replies(job, job.online, heaviest) if has_later_steps else []
-        )
+        return Workload(steps, self.steps, with_replies(heaviest) if has_later_steps else [])
+
+    @property
+    def examples(self) -> Pack:
+        return list(chain(*self.first_steps, self.heaviest))
 
     @classmethod
     def of_examples(cls, job: Job, examples: Examples) -> "Workload":
@@ -63,12 +74,19 @@ class Workload:
         return cls.of(job, sampler, steps, first, examples.sum_by_row(examples.token_counts()), take)
 
 
-def _with_replies(job: Job, settings: OnlineSettings, prompts: Pack) -> Pack:
+def most_sampled_tokens(job: Job, settings: OnlineSettings) -> int:
+    """Returns the limit on a reply, or on all the turns of an episode."""
     turns = settings.max_turns if settings.has_episodes else 1
-    length = turns * settings.reply_limit(job.sampling)
+    return turns * settings.reply_limit(job.sampling)
+
+
+def _with_replies(job: Job, settings: OnlineSettings, is_made_up: bool, prompts: Pack) -> Pack:
     examples = []
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts):
         tokens = prompt.input_ids if prompt.decoder_tokens else prompt.input_ids[:-1]  # without the placeholder
+        if is_made_up:  # a group still shares its prompt, but shares nothing with another group
+            tokens = np.append(np.int32(number), tokens[1:])
+        length = most_sampled_tokens(job, settings)
         if settings.has_episodes and job.data.max_length != "auto":
             length = max(1, min(length, job.data.max_length - len(tokens)))
         for sample in range(settings.group_size):

@@ -9,6 +9,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import UnsupportedError
 from raytrain_app.errors import AmbiguousDataError, JobError
 from raytrain_app.planning.devices import named_device
+from raytrain_app.planning.estimates.rewards import notes_on_reward_models
 from raytrain_app.planning.plan import Plan
 from raytrain_app.prepare.model import can_pack_with, method_notes
 from raytrain_app.prepare.pipeline import open_model, with_settings_from_rows
@@ -38,7 +39,7 @@ def make_plan(job: Job, device_name: str | None) -> Plan:
 
     job = model.job
     source = model.source
-    notes = [*planner.notes, *method_notes(job, source)]
+    notes = [*planner.notes, *method_notes(job, source), *notes_on_reward_models(job)]
     packed = can_pack_with(job.parallel, source, model.frozen, notes.append, first_layers_only=True)
     workload, guesses = sampled_workload(job, source.config(), model.vocabulary)
     plan = planner.plan(JobToPlan(job, source, model.frozen, packed, workload))

@@ -25,9 +25,9 @@ from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError, counted, first_line
 from raytrain_app.model.kinds import kind_of
-from raytrain_app.model.limits import UNLIMITED
+from raytrain_app.model.limits import UNLIMITED, position_limit
 from raytrain_app.planning.choices import choose_steps
-from raytrain_app.planning.workload import Workload, sampled_rows
+from raytrain_app.planning.workload import Workload, most_sampled_tokens, sampled_rows
 from raytrain_app.prepare.data import chunk_encoder, length_limits
 from raytrain_app.prepare.pipeline import RowsOf, rows_of
 
@@ -36,6 +36,7 @@ _MOST_ROWS = 100_000
 _MOST_READ = 50_000_000  # characters
 _MOST_TOKENISED = 1_500_000  # characters
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
+_PROMPTS_IN_A_CONTEXT = 8  # a made-up prompt takes an eighth of a context that its replies alone could fill
 
 
 def first_rows(job: Job) -> RowsOf:
@@ -71,8 +72,15 @@ def _guessed_workload(job: Job, config: PretrainedConfig, limits: Lengths) -> tu
     else:
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
+        noun = "example"
+        if job.online:
+            # An episode ends at `data.max_length`, and a single reply only at the model's own limit.
+            whole = lengths[0] if job.online.has_episodes else position_limit(config).tokens
+            room = max(whole - most_sampled_tokens(job, job.online), whole // _PROMPTS_IN_A_CONTEXT)
+            lengths[0] = max(2, min(lengths[0], room))
+            noun = "prompt"
         tokens = counted(lengths[0], "token")
-        notes.append(f"Every example is taken to be {tokens} long. Set data.max_length to change that.")
+        notes.append(f"Every {noun} is taken to be {tokens} long. Set data.max_length to change that.")
     source, target = (np.ones(length, np.int32) for length in lengths)
     roles = (Role.CHOSEN, Role.REJECTED) if job.objective_settings.rows == "pairs" else (Role.PLAIN,)
     example = kind.rows.example_class.synthetic(source, target)
@@ -143,8 +151,8 @@ def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
     is_repeated = not is_whole and len(first) < sampler.batch_size
     if is_repeated:
         first = (first * sampler.batch_size)[: sampler.batch_size]
-    workload = Workload.of(job, sampler, steps, first, np.array([row.size for row, _ in rows]), take)
-    return replace(workload, is_made_up=is_repeated), notes
+    workload = Workload.of(job, sampler, steps, first, np.array([row.size for row, _ in rows]), take, is_repeated)
+    return workload, notes
 
 
 def _take_characters(rows: Iterator[Row], characters: int) -> Iterator[Row]:

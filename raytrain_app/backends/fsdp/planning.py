@@ -66,10 +66,12 @@ class FsdpPlanner:
 
         layout = Layout.of_job(nodes, execution)
         inference = InferenceEstimate(job, execution, model, workload, room, _reply_limit(job, workload))
-        generation = inference.during_training(layout, estimate.memory) if job.evaluates_replies else None
-        peak = max(estimate.memory.peak, generation.peak_memory_bytes if generation else 0)
+        generation = inference.during_training(layout, estimate.memory) if _evaluates_replies(job) else None
+        online = inference.online_step(layout, estimate.memory)
+        generating = filter(None, (generation, online.sampling if online else None))
+        peak = max([estimate.memory.peak, *(needs.peak_memory_bytes for needs in generating)])
         notes = notes_on_sharding(model, layout)
-        seconds, basis = estimate_seconds(job, execution, model, workload, device, workers)
+        seconds, basis = estimate_seconds(job, execution, model, workload, device, workers, online)
         return Plan(
             settings=shown_settings(execution),
             parameters=model.parameters(),
@@ -81,7 +83,7 @@ class FsdpPlanner:
             peak_memory_bytes=peak,
             memory_bytes=estimate.memory.parts,
             host_memory_bytes=estimate.memory.host,
-            sent_bytes=estimate_traffic(execution, model, layout, nodes, estimate.packs),
+            sent_bytes=estimate_traffic(execution, model, layout, nodes, estimate.packs, online),
             checkpoint_bytes=model.checkpoint_bytes(),
             device=device.name if device else None,
             device_room_bytes=room,
@@ -95,12 +97,19 @@ class FsdpPlanner:
             seconds_basis=basis,
             generation=generation,
             prediction=inference.of_export(),
+            online=online,
         )
+
+
+def _evaluates_replies(job: Job) -> bool:
+    return bool(job.eval.metrics or (job.online and (job.data.eval or job.data.eval_fraction)))
 
 
 def _reply_limit(job: Job, workload: Workload) -> int:
     """Returns the higher of the limits in an evaluation and in `predict`. A chat's replies count as one."""
-    targets = (example.targets for step in (*workload.first_steps, workload.heaviest) for example in step)
+    targets = [example.targets for example in workload.examples]
+    if job.online:  # whose made-up replies reach their limit
+        return max(*targets, 0 if job.eval.max_new_tokens == "auto" else job.eval.max_new_tokens)
     longest = None if workload.is_made_up else max(targets)
     return max(eval_limit(job, longest), sampling_limit(job, longest))
 

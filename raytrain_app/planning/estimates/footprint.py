@@ -36,6 +36,7 @@ from raytrain_app.model.transforms.units import cost_of, fsdp_units
 from raytrain_app.model.verify.packing import seeded_on_one_thread
 from raytrain_app.model.verify.placeholders import use_placeholder_weights
 from raytrain_app.planning.estimates.dry_run import IN_MIXERS, MIXER_TOKENS, DryRun, Figures
+from raytrain_app.planning.estimates.rewards import reward_model_bytes
 from raytrain_app.planning.experts.dry_run import ROUTED, watch_experts
 
 Coefficients = NDArray[np.float64]  # [..., terms]: the dot product with a pack's `terms` gives bytes or FLOPs
@@ -95,6 +96,7 @@ class Footprint:
     forward: Coefficients  # [terms]: those of the forward pass alone
     teacher: "Footprint | None"
     extra_passes: int  # that each step makes without gradients
+    reward_model_bytes: int  # which only each node's first worker holds
 
     def parameters(self, trained_only: bool = False) -> int:
         shapes = self._all_shapes().items()
@@ -226,6 +228,7 @@ def trace(
         forward=fit("forward").sum(0) + per_token * in_mixers("forward").sum(),
         teacher=teachers_footprint,
         extra_passes=job.objective_settings.extra_passes,
+        reward_model_bytes=reward_model_bytes(job, execution),
     )
 
 

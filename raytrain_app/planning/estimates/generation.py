@@ -1,7 +1,7 @@
 """How the generator divides its memory, and what a worker therefore needs to generate or to score."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.job import Job
@@ -10,7 +10,7 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES, Memory
 from raytrain_app.planning.estimates.parameters import gathered_units, local_share, temporary_weight_bytes
-from raytrain_app.planning.plan import InferenceNeeds
+from raytrain_app.planning.plan import InferenceNeeds, OnlineStep
 from raytrain_app.planning.workload import Workload
 
 # Of the unused memory. The rest is for a prefill's activations, and for the pools as they grow.
@@ -22,6 +22,7 @@ MOST_RUNNING = {"cpu": 64, "cuda": 512}
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 # The `micro_tokens` of a model that is not trained, or whose memory can't be estimated.
 UNSIZED_MICRO_TOKENS = {"cpu": 2048, "cuda": 4096}
+_HELD_BETWEEN_STEPS = ("parameters", "optimizer", "teacher", "reference", "reward_model")
 _COPIES_OF_LOGITS = 4
 _COPIES_OF_SCORES = 5
 _WORKER_COUNTS = {"cpu": (1,), "cuda": (1, 2, 4, 8, 16, 32, 64)}  # more CPU workers would share the same memory
@@ -42,15 +43,27 @@ class InferenceEstimate:
     workload: Workload
     room: int | None
     new_tokens: int  # the limit on a reply
+    group_size: int = 1  # the replies that share a prompt's cache
+    most_replies: float = math.inf  # that a worker is asked for
 
     def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
         """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
-        held = {
-            name: size
-            for name, size in training.parts.items()
-            if name in ("parameters", "optimizer", "teacher", "reference")
-        }
+        held = {name: size for name, size in training.parts.items() if name in _HELD_BETWEEN_STEPS}
         return self._needs(self.model, layout, self.execution.offload, held)
+
+    def online_step(self, layout: Layout, training: Memory) -> OnlineStep | None:
+        """Describes a step of an online objective, with what its sampling needs beside the training state."""
+        settings = self.job.online
+        if settings is None:
+            return None
+        replies = len(self.workload.first_steps[0])
+        reply_tokens = max(example.targets for example in self.workload.examples)
+        own_replies = math.ceil(replies / (layout.data * layout.context))
+        in_groups = replace(self, new_tokens=reply_tokens, group_size=settings.group_size, most_replies=own_replies)
+        sampling = None if self.job.sampling.server else in_groups.during_training(layout, training)
+        prompts = replies // settings.group_size
+        has_reference = settings.keeps_starting_weights
+        return OnlineStep(prompts, settings.group_size, reply_tokens, settings.updates, has_reference, sampling)
 
     def of_export(self) -> InferenceNeeds:
         """Returns what `predict` needs on the fewest workers that it fits, or else on one."""
@@ -74,9 +87,8 @@ class InferenceEstimate:
         parts["gathered_weights"] = whole if gathers_once else root + 2 * max(units, default=0)
         unused = room - sum(parts.values())
 
-        longest = max(
-            example.tokens for step in (*self.workload.first_steps, self.workload.heaviest) for example in step
-        )
+        # An online objective's examples have their made-up replies already.
+        longest = max(each.reply_start if self.job.online else each.tokens for each in self.workload.examples)
         temporary = temporary_weight_bytes(model, layout)
         replies = 0
         if self.job.objective_settings.generates:
@@ -94,25 +106,28 @@ class InferenceEstimate:
         """Returns the most replies that the generator admits and that fit. It always admits one."""
         batch_size = self.job.eval.batch_size
         most = MOST_RUNNING[self.execution.device] if batch_size == "auto" else batch_size
-        share = SHARE_FOR_CACHE * unused / sum(self._per_reply(prompt))
-        counts = range(int(max(0, min(most, share))), 1, -1)
+        own, shared, step = self._per_reply(prompt)
+        share = SHARE_FOR_CACHE * unused / (own + shared / self.group_size + step)
+        counts = range(int(max(0, min(most, share, self.most_replies))), 1, -1)
         fitting = (count for count in counts if sum(self._generating(count, prompt).values()) + temporary <= unused)
         return next(fitting, 1)
 
     def _generating(self, replies: int, prompt: int) -> dict[str, float]:
-        blocks, step = self._per_reply(prompt)
-        prompts_in_a_prefill = min(replies, math.ceil(PREFILL_TOKENS[self.execution.device] / prompt))
+        own, shared, step = self._per_reply(prompt)
+        prompts = math.ceil(replies / self.group_size)
+        prompts_in_a_prefill = min(prompts, math.ceil(PREFILL_TOKENS[self.execution.device] / prompt))
         prefill = self._activations(prompts_in_a_prefill * prompt)
-        return {"cache": POOL_GROWTH * replies * blocks, "activations": max(prefill, replies * step)}
+        return {"cache": POOL_GROWTH * (replies * own + prompts * shared), "activations": max(prefill, replies * step)}
 
-    def _per_reply(self, prompt: int) -> tuple[float, int]:
-        """Returns the bytes of one reply's keys and values, and those that it needs in a decoding step."""
+    def _per_reply(self, prompt: int) -> tuple[float, float, int]:
+        """Returns the bytes of a reply's own cache, of the cache that its group shares, and of its decoding step."""
         model = self.model
         keys = BLOCK_TOKENS * math.ceil((prompt + self.new_tokens) / BLOCK_TOKENS)
         per_token = float(model.kv[:, [TOKENS, DECODER_TOKENS]].max(1).sum())
         if not model.packed:  # the dry run sees only the keys of packed attention
             per_token = 2 * len(model.kv) * model.hidden * model.kv_heads / model.heads * model.itemsize
-        return keys * per_token, step_bytes(model.vocabulary, model.heads, keys)
+        shared = prompt - prompt % BLOCK_TOKENS if model.packed else 0
+        return (keys - shared) * per_token, shared * per_token, step_bytes(model.vocabulary, model.heads, keys)
 
     def _activations(self, tokens: int) -> float:
         """Without gradients, a pass holds no more than one block would save for its backward pass."""

@@ -105,6 +105,9 @@ def estimate_memory(
         parts["reference"] = 4 * trained - on_host
         peak += parts["reference"]
         host += on_host
+    if model.reward_model_bytes:
+        parts["reward_model"] = model.reward_model_bytes
+        peak += model.reward_model_bytes
     if model.teacher:
         parts["teacher"], teacher_on_host = _teacher(execution, model.teacher, layout, packs)
         peak += parts["teacher"]
@@ -189,7 +192,8 @@ def _logits(execution: Execution, model: Footprint, layout: Layout, packs: Packs
 def _saves_during_training(job: Job, model: Footprint, workload: Workload) -> bool:
     """Tells whether a checkpoint is saved before the last step. Only such a background save copies the state."""
     steps = workload.steps or math.inf
-    seconds = steps * model.step_flops(workload.first_steps[0]) / _CPU_FLOPS
+    updates = steps * job.objective_settings.updates_per_step
+    seconds = updates * model.step_flops(workload.first_steps[0]) / _CPU_FLOPS
     intervals = {"epoch": steps / job.train.epochs if job.train.steps is None else 0, None: math.inf}
     given = (job.checkpoint.every, job.eval.every)
     if any(isinstance(each, float) for each in given):  # a fraction of the run

@@ -15,6 +15,7 @@ from raytrain_app.model.load.source import ModelSource
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.planning.estimates.memory import Memory
+from raytrain_app.planning.estimates.rewards import scoring_bytes
 from raytrain_app.planning.plan import DATA_AND_LOG_BYTES, PodNeeds
 from raytrain_app.storage.location import Location
 
@@ -50,7 +51,8 @@ def estimate_pod(
 def _memory(job: Job, execution: Execution, model: Footprint, memory: Memory, workers: int) -> dict[str, int]:
     if execution.device == "cpu":
         # A CPU worker's peak includes its process, and a run plans to use only a part of the memory that it finds.
-        state = math.ceil(memory.peak**2 / usable(memory.peak))
+        own = memory.peak - model.reward_model_bytes
+        state = math.ceil(own**2 / usable(own))
         process = 0
     else:
         state = memory.host
@@ -60,7 +62,7 @@ def _memory(job: Job, execution: Execution, model: Footprint, memory: Memory, wo
         "uploads": workers * _UPLOAD_BYTES,
         "export": _EXPORT_COPIES * (4 * model.largest_parameter() + _adapter_bytes(job, model)),
         "processes": workers * process + _LAUNCHER_BYTES,
-    }
+    } | scoring_bytes(job, execution, model.reward_model_bytes, workers)
 
 
 def _stored_dtype(source: ModelSource) -> torch.dtype:

@@ -11,24 +11,38 @@ from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.planning.estimates.parameters import Unit, sharded_parts
+from raytrain_app.planning.plan import OnlineStep
 from raytrain_app.planning.workload import Packs
 
 
 def estimate_traffic(
-    execution: Execution, model: Footprint, layout: Layout, nodes: Sequence[str], packs: Packs
+    execution: Execution,
+    model: Footprint,
+    layout: Layout,
+    nodes: Sequence[str],
+    packs: Packs,
+    online: OnlineStep | None,
 ) -> dict[str, dict[str, int]]:
     """Returns the mean bytes per worker, `within_nodes` and `across_nodes`, for each kind of tensor sent."""
     syncs = 1 if execution.reshard == "step" else packs.micro_batches
     all_reduces = syncs if execution.offload else 1  # each is a reduce-scatter and an all-gather
     gathers = 2 if execution.reshard is True else 1  # a resharded unit is gathered again for the backward pass
+    updates = online.updates if online else 1
+    reference_passes = int(online.has_reference) if online else 0
+    sampling = online.sampling if online else None
     sent: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
     for part in sharded_parts(model, layout):
         root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in part.units)
         parameters = root_bytes + gathers * sum(unit_bytes) + model.extra_passes * (root_bytes + sum(unit_bytes))
         gradients = 4 * Unit.sum(part.units).trained
-        sent["parameters"] += syncs * parameters * _ring(part.shard_groups, nodes)
-        sent["gradients"] += syncs * gradients * _ring(part.shard_groups, nodes)
-        sent["replicas"] += all_reduces * 2 * gradients / part.shards * _ring(part.replica_groups, nodes)
+        whole = root_bytes + sum(unit_bytes)
+        gathered = updates * parameters + reference_passes * whole
+        sent["parameters"] += syncs * gathered * _ring(part.shard_groups, nodes)
+        sent["gradients"] += updates * syncs * gradients * _ring(part.shard_groups, nodes)
+        sent["replicas"] += updates * all_reduces * 2 * gradients / part.shards * _ring(part.replica_groups, nodes)
+        if online and sampling:
+            gathered = whole if sampling.gathers_once else root_bytes + online.decoding_passes * sum(unit_bytes)
+            sent["parameters_to_sample"] += gathered * _ring(part.shard_groups, nodes)
     if model.teacher:
         for part in sharded_parts(model.teacher, layout):
             frozen_bytes = Unit.sum(part.units[1:]).frozen_bytes
@@ -36,7 +50,8 @@ def estimate_traffic(
 
     def in_a_step(by_block: NDArray[np.float64], gradient_size: float = 1) -> float:
         """Adds to the forward pass's bytes those of their gradients, and those that a recomputed block sends again."""
-        return by_block.sum() * (1 + gradient_size) + by_block[recomputed(execution.recompute)].sum()
+        in_an_update = by_block.sum() * (1 + gradient_size) + by_block[recomputed(execution.recompute)].sum()
+        return updates * in_an_update + reference_passes * by_block.sum()
 
     kv = in_a_step(model.kv @ packs.step_terms, gradient_size=4 / model.itemsize)  # their gradients are fp32
     sent["keys_and_values"] = kv * _ring(layout.context_groups, nodes)
@@ -45,7 +60,8 @@ def estimate_traffic(
         mixed = 2 * in_a_step(model.mixer_inputs * packs.step_tokens) / layout.context
         sent["tokens_to_mixers"] = mixed * _all_to_all(layout.context_groups, nodes)
     if layout.experts > 1:
-        routed = 2 * in_a_step(model.routed @ packs.step_terms) / layout.context
+        by_block = model.routed @ packs.step_terms
+        routed = 2 * (in_a_step(by_block) + (by_block.sum() if sampling else 0)) / layout.context
         sent["tokens_to_experts"] = routed * _all_to_all(layout.expert_groups, nodes)
     return {kind: {"within_nodes": round(each[0]), "across_nodes": round(each[1])} for kind, each in sent.items()}
 
