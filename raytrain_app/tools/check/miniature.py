@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import LlamaConfig, PretrainedConfig, PreTrainedModel
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.config.schema.objective import MULTI_LABEL, REGRESSION, SINGLE_LABEL, RowKind
+from raytrain_app.config.schema.online import USERS_CODE_KEYS
 from raytrain_app.data.examples import Example
 from raytrain_app.errors import JobError
 from raytrain_app.model.images.processor import Processor
@@ -37,6 +39,9 @@ _LABELS: dict[str, list[Any]] = {  # of a classifier's rows, in turn
     MULTI_LABEL: [["a", "c"], ["b"], []],
     REGRESSION: [2.5, -0.5, 1.25],
 }
+_GROUP_SIZE = 4
+_NEW_TOKENS = 16
+_STOP_TOKENS = range(VOCABULARY // 2, VOCABULARY, 6)  # no prompt has one; so many that replies differ in length
 _RANDOMNESS = re.compile(r"dropout|pdrop|jitter|drop_path|drop_connect")
 
 DISTINCT_ROWS = len(_LENGTHS)
@@ -84,8 +89,15 @@ def _without_randomness(config: PretrainedConfig) -> PretrainedConfig:
 
 def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, workers: int) -> Job:
     """Puts the model and the rows in `scratch`, which is on the job's storage, and returns their job."""
-    _save(_random_model(config, job.model.trust_remote_code, seed=0), scratch / "base")
-    objective = job.objective_settings.model_dump(exclude={"reference", "revision"})
+    base = _random_model(config, job.model.trust_remote_code, seed=0)
+    objective = job.objective_settings.model_dump(exclude={"reference", "revision", *USERS_CODE_KEYS})
+    sampling = {}
+    if job.online:
+        objective |= {"rewards": ["length"], "group_size": _GROUP_SIZE}
+        sampling = {"max_new_tokens": _NEW_TOKENS, "temperature": job.sampling.temperature}
+        base.generation_config.eos_token_id = list(_STOP_TOKENS)
+        _save(_tokenizer(), scratch / "base")
+    _save(base, scratch / "base")
     if objective.get("teacher"):
         teacher = ModelSection(
             path=objective["teacher"],
@@ -96,7 +108,7 @@ def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, worke
         _save(_random_model(teacher_config, job.model.trust_remote_code, seed=1), scratch / "teacher")
         objective["teacher"] = str(scratch / "teacher")
     # Repeating the rows gives every worker some, and leaves the mean loss that of the distinct ones.
-    repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS)
+    repeats = math.ceil(_ROWS_FOR_EACH_WORKER * workers / DISTINCT_ROWS / objective.get("group_size", 1))
     rows = _rows(kind_of(config).rows.example_class, job.objective_settings.rows) * repeats
     if job.objective_settings.head == "classes":
         objective |= _classifier_settings(job)
@@ -119,6 +131,7 @@ def write_miniature(job: Job, config: PretrainedConfig, scratch: Location, worke
             "model": model,
             "data": {"train": str(data), "eval": str(data), "shuffle": False},
             "train": train,
+            "sampling": sampling,
             "parallel": job.parallel.model_dump() | {"retries": 0},
             "checkpoint": {"every": SAVED_STEP, "minutes": None},
             "export": {"dtype": "fp32"},
@@ -133,7 +146,7 @@ def _model_settings(job: Job, base: Location) -> dict[str, Any]:
     model["path"] = str(base)
     model["batch_norm"] = _batch_norm(job)
     if model["lora"]:
-        model["lora"]["train_tokens"] = []  # the miniature has no tokenizer
+        model["lora"]["train_tokens"] = []  # the miniature lacks the model's tokenizer
         also_train = model["lora"]["also_train"]
         of_towers = patterns_of_towers(_source(job), also_train)  # which its rows of text would never reach
         model["lora"]["also_train"] = [pattern for pattern in also_train if pattern not in of_towers]
@@ -145,7 +158,7 @@ def _train_settings(job: Job, rows: int) -> dict[str, Any]:
     kept = {"optimizer", "precision", "share_prefixes", "compile", "weight_decay", "balancing_loss"}
     return job.train.model_dump(include=kept) | {
         "batch_size": rows,
-        "steps": STEPS,
+        "steps": SAVED_STEP + 1 if job.online else STEPS,
         "learning_rate": 2e-3,
         "schedule": "constant",
         "warmup": 0,
@@ -207,7 +220,13 @@ def _without_dropout(settings: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _save(model: PreTrainedModel, target: Location) -> None:
+def _tokenizer() -> PreTrainedTokenizerFast:
+    """Returns a tokenizer with a character for each token, since a reward is given each reply as text."""
+    characters = {chr(ord("!") + token): token for token in range(VOCABULARY)}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(characters, [])))
+
+
+def _save(model: PreTrainedModel | PreTrainedTokenizerFast, target: Location) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         for file in Path(folder).iterdir():
@@ -234,6 +253,7 @@ def _rows(example_class: type[Example], kind: RowKind) -> list[dict[str, Any]]:
             "replies": {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()},
             "pairs": asked | {"chosen_ids": reply.tolist(), "rejected_ids": worse},
             "unpaired_preferences": asked | {"completion_ids": reply.tolist(), "label": number % 3 > 0},
+            "prompts": {"input_ids": prompt.tolist()},
             "classes": {"input_ids": [*prompt.tolist(), *reply.tolist()]},
         }
         rows.append(by_kind[kind])

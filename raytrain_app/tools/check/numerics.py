@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from raytrain_app.backends import backend_for
+from raytrain_app.data.examples import Example
 from raytrain_app.model.load.base import DTYPES
 from raytrain_app.model.transforms.experts.adapters import in_peft_layout
 from raytrain_app.parallel.mesh import on_rank_zero
+from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.tools.check import reference
 from raytrain_app.tools.check.miniature import DISTINCT_ROWS
 from raytrain_app.tools.check.results import Check
+from raytrain_app.training.batches import Batch, batch_source_for
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 from raytrain_app.training.worker import Worker
@@ -33,12 +36,11 @@ def check_kernels(worker: Worker) -> Iterator[Check]:
 def check_step(name: str, worker: Worker, advice: str) -> Check:
     """Compares a training step's loss and unclipped gradients with the reference. Every rank calls it."""
     mesh = worker.mesh
-    examples = worker.spec.train
-    assert examples is not None
     trained = [name for name, each in worker.engine.model.named_parameters() if each.requires_grad]
     adapters = nonzero_adapters(worker, trained) if worker.job.model.lora else {}
     updater = Updater.of(worker)
-    scaled_loss = accumulate_gradients(worker, examples.take(range(len(examples))), 1, updater.scale)
+    batch, distinct = _step_to_check(worker)
+    scaled_loss = accumulate_gradients(worker, batch.examples, 1, updater.scale, batch.micro_batches)
     gradients = {name: worker.engine.gradient(name) / updater.scale for name in trained}
     gradients = in_peft_layout(worker.engine.model, gradients)
     update = updater.step(scaled_loss, learning_rate=0.0)
@@ -51,12 +53,13 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
             reference.add_adapters(model, worker.job.model.lora, adapters)
         for parameter_name, parameter in model.named_parameters():
             parameter.requires_grad = parameter_name in gradients
-        distinct = examples.take_rows(range(DISTINCT_ROWS))
         loss, expected = reference.loss_and_gradients(spec, model, distinct)
         norm = _norm(expected.values())
         error = _relative_error(gradients, expected)
+        # A group's advantages are of order one and add up to zero, and so may an online objective's loss.
+        loss_size = max(1.0, abs(loss)) if spec.job.online else abs(loss)
         # The norm comes from every rank's shards, so it also covers the replicas that were not gathered.
-        loss_error = abs(update.loss / loss - 1)
+        loss_error = abs(update.loss - loss) / loss_size
         norm_error = abs(update.grad_norm / norm - 1)
         detail = f"loss {loss_error:.1e} and gradient {error:.1e} from the reference"
         if precision == "fp32":
@@ -68,7 +71,7 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
             bound = TIMES_AUTOCAST * autocast
             loss_bound = torch.finfo(DTYPES[precision]).eps
             if not spec.job.objective_settings.is_cross_entropy:  # a difference of two sums loses more digits
-                loss_bound = TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss / loss - 1))
+                loss_bound = TIMES_AUTOCAST * max(loss_bound, abs(autocast_loss - loss) / loss_size)
             ok = error <= bound and norm_error <= bound and loss_error <= loss_bound
             detail += f", where autocast's is {autocast:.1e}"
         detail += f" ({', '.join(_features_used(worker))})"
@@ -77,6 +80,22 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
         return Check.of(name, ok, detail, advice, **json_safe)
 
     return on_rank_zero(compare, mesh.host_group)
+
+
+def _step_to_check(worker: Worker) -> tuple[Batch, list[Example]]:
+    """Returns the workers' batch, and as few examples as give the reference the same loss."""
+    rows = worker.spec.train
+    assert rows is not None
+    if not worker.job.online:
+        examples = rows.take(range(len(rows)))
+        return Batch(examples, examples, []), rows.take_rows(range(DISTINCT_ROWS))
+    # A batch source takes the weights that it finds as the start of the run. A KL term needs others to have a gradient.
+    shards = [local_shard(each) for each in worker.engine.model.parameters() if each.requires_grad]
+    reference.scale(shards, reference.STARTING_SCALE)
+    batches = batch_source_for(worker)
+    reference.scale(shards, 1 / reference.STARTING_SCALE)
+    batch = batches.take(1, save=lambda: None)
+    return batch, batch.examples
 
 
 def nonzero_adapters(worker: Worker, trained: list[str]) -> Tensors:
@@ -100,6 +119,7 @@ def _features_used(worker: Worker) -> Iterator[str]:
     job = worker.job
     ran = {
         job.objective_settings.specific_title: job.objective_settings.kind != "sft",
+        "KL term": job.online and job.online.keeps_starting_weights,
         "batch statistics": job.model.batch_norm == "batch",
         "packed" if worker.spec.packed else "unpacked": backend_for(job.parallel.device).WORKER_IS_ONE_DEVICE,
         f"context {job.parallel.context}": job.parallel.context > 1,

@@ -1,8 +1,9 @@
 """The reference: one process, plain `transformers` with eager attention, fp32, one unpadded example at a time."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,15 @@ from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.experts.verification import own_balancing_loss
 from raytrain_app.model.transforms.quantization.choice import scale_dtype_of
 from raytrain_app.model.verify import packing
+from raytrain_app.objectives.online.tokens import SampledTokens
 from raytrain_app.objectives.outputs import TokenLoss
 from raytrain_app.objectives.step import Step, Tally, key_of, reference_values
 from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.training.spec import RunSpec
 
 _FP16_SCALE = 1024
+# A checked KL term's reference has the trained weights times this, which is exactly undone since it is a power of two.
+STARTING_SCALE = 0.5
 
 
 def load(files: Files, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
@@ -131,6 +135,8 @@ def start_of(spec: RunSpec) -> PreTrainedModel:
 def mean_loss(spec: RunSpec, model: PreTrainedModel, examples: Sequence[Example]) -> torch.Tensor:
     """Returns the loss of the job's objective, with every model that it needs run plainly."""
     objective = spec.objective
+    if spec.job.online:
+        examples = _as_just_sampled(spec, model, examples)
     kl_examples = objective.kl_examples(examples)
     references = {}
     ratios = np.zeros(0)
@@ -144,6 +150,27 @@ def mean_loss(spec: RunSpec, model: PreTrainedModel, examples: Sequence[Example]
         teacher = load(spec.teacher.source.files, spec.teacher.source.config(), spec.source.trust_remote_code)
     step = Step(1 / objective.denominator(examples), references, ratios, Tally())
     return objective.loss(PlainOutputs(model, examples, teacher), step)
+
+
+@torch.no_grad()
+def scale(weights: Iterable[torch.Tensor], factor: float) -> None:
+    for each in weights:
+        each.mul_(factor)
+
+
+@torch.no_grad()
+def _as_just_sampled(spec: RunSpec, model: PreTrainedModel, examples: Sequence[Example]) -> list[Example]:
+    """Returns the replies with their advantages, and with none of the log-probabilities that the workers found."""
+    fresh = [
+        replace(example, sampled=replace(example.sampled, at_start=None, before_updates=None))
+        for example in examples
+        if example.sampled
+    ]
+    if spec.job.online and spec.job.online.keeps_starting_weights:
+        start = copy.deepcopy(model)
+        scale((each for each in start.parameters() if each.requires_grad), STARTING_SCALE)
+        SampledTokens(PlainOutputs(start, fresh), Decoding.of(spec.job.sampling, must_vary=True)).keep_as_start()
+    return fresh
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from raytrain_app.backends.tasks import start_with_references
 from raytrain_app.errors import counted
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.reporting.events import Notice
-from raytrain_app.tools.check import generation, hardware, numerics, whole_run
+from raytrain_app.tools.check import generation, hardware, numerics, online_run, whole_run
 from raytrain_app.tools.check.results import Check, Checking
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, QuietHost, Worker
@@ -70,9 +70,10 @@ def _checks(spec: RunSpec, host: Host) -> Iterator[str | Check]:
 
     yield "resume"
     eager = _with_train(spec, precision=precision, compile=False)
-    yield whole_run.check_resume(eager, host)
+    checks = online_run if spec.job.online else whole_run
+    yield checks.check_resume(eager, host)
     yield "export"
-    yield whole_run.check_export(eager)
+    yield checks.check_export(eager, host)
 
 
 def _start(spec: RunSpec, host: Host) -> Worker:

@@ -20,6 +20,7 @@ from raytrain_app.parallel import compat
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.check import transport
 from raytrain_app.training.export import files as export_files
+from raytrain_app.training.online.starting_weights import StartingWeights
 from tests.support.classifiers import MULTI, REGRESSION, labelled_job
 from tests.support.commands import raytrain, write_job
 from tests.support.jobs import LORA
@@ -89,6 +90,27 @@ def test_the_jobs_objective_is_the_one_that_is_checked(tiny, tmp_path, title, fa
     settings = [setting.replace("TEACHER", tiny("gemma2")) for setting in settings]
     checks = checked(tmp_path, f"model.path={tiny(family)}", *settings)
     assert "export" in checks and not failures(checks) and f"({title}, packed" in checks["fp32"].detail
+
+
+GRPO = "objective={kind: grpo, rewards: ['absent:reward', {model: absent}], tools: ['absent:tool'], max_turns: 2}"
+
+
+@pytest.mark.cases(ci=1)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", ["objective.loss=gspo", "objective.beta=0.5", "sampling.temperature=0.7"]),
+        ("qwen3", ["objective.beta=0.1", "objective.updates=2", LORA, "train.precision=bf16"]),
+        ("t5", ["objective.loss=cispo", "objective.scale_rewards=none"]),
+        ("gpt2", ["objective.loss=grpo", LORA, "model.quantize=nf4"]),
+        ("qwen3.5-moe", ["objective.loss=dr_grpo", "parallel.experts=2", "train.balancing_loss=0.5"]),
+    ],
+)
+def test_grpo_is_checked_with_the_jobs_loss_and_without_the_users_code(tiny, tmp_path, family, settings):
+    checks = checked(tmp_path, f"model.path={tiny(family)}", GRPO, *settings)
+    assert "export" in checks and not failures(checks), list(map(str, checks.values()))
+    assert "(GRPO" in checks["fp32"].detail and "the samples are the same" in checks["resume"].detail
+    assert ("KL term" in checks["fp32"].detail) == any("beta" in setting for setting in settings)
 
 
 @pytest.mark.cases(ci=1)
@@ -191,6 +213,24 @@ def an_export_of_the_wrong_weights():
 def test_what_is_broken_on_the_workers_fails_its_own_check_first(tmp_path, broken, name, said):
     checks = checked(tmp_path, launcher=OnRanks(broken))
     assert failures(checks)[0] == name and said in str(checks[name]) and str(checks[name]).startswith("FAILED")
+
+
+def a_reference_that_is_the_current_model():
+    return patch.object(StartingWeights, "_swap", lambda _: None)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("broken", "name"),
+    [
+        (a_reference_that_is_the_current_model, "fp32"),
+        (an_optimizer_that_is_not_restored, "resume"),
+        (an_export_of_the_wrong_weights, "export"),
+    ],
+)
+def test_what_is_broken_under_grpo_fails_its_own_check_first(tmp_path, broken, name):
+    checks = checked(tmp_path, "objective={kind: grpo, beta: 0.1}", launcher=OnRanks(broken))
+    assert failures(checks)[0] == name and checks[name].advice != "Mend that, and check again."
 
 
 def test_a_mask_that_is_wrong_everywhere_is_not_taken_for_a_model_that_cannot_be_packed(tmp_path):
