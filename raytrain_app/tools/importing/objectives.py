@@ -10,7 +10,7 @@ _AXOLOTL = {
     "simpo": {"simpo_gamma": "margin", "cpo_alpha": "sft_weight"},
     "kto": {"kto_desirable_weight": "desirable_weight", "kto_undesirable_weight": "undesirable_weight"},
 }
-_AXOLOTL_BETAS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")  # the first that is set counts
+AXOLOTL_BETAS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")  # the first that is set counts
 _LLAMA_FACTORY = {
     "dpo": {
         "pref_beta": "beta",
@@ -43,11 +43,13 @@ def translate_axolotl(translation: Translation) -> None:
     """Chooses the objective from Axolotl's `rl` and `reward_model`, and carries its settings over."""
     _choose_for_axolotl(translation)
     kind = kind_of(translation)
+    if kind == "grpo":  # whose keys have a module of their own
+        return
     if kind == "simpo":
         translation.assume({"cpo_alpha": 1.0})
     if kind in ("dpo", "simpo", "orpo", "kto"):
         translation.expand("trl")
-        beta = next((key for key in _AXOLOTL_BETAS if translation.is_given(key)), "rl_beta")
+        beta = next((key for key in AXOLOTL_BETAS if translation.is_given(key)), "rl_beta")
         translation.assume({beta: 0.1})
         translation.carry(beta, "objective.beta")
     for key, setting in _AXOLOTL.get(kind, {}).items():
@@ -72,7 +74,7 @@ def _choose_for_axolotl(translation: Translation) -> None:
     for key in ("diffusion", "ebft"):
         if translation.get(key):
             translation.refuse(key, _NO_SUCH_OBJECTIVE)
-    if method in ("dpo", "ipo", "simpo", "orpo", "kto"):
+    if method in ("dpo", "ipo", "simpo", "orpo", "kto", "grpo"):
         translation.carry("rl", "objective.kind", "dpo" if method == "ipo" else method)
     elif method:
         translation.refuse("rl", _NO_SUCH_OBJECTIVE)

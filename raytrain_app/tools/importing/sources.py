@@ -37,7 +37,7 @@ OWN_TEMPLATE = (
 
 
 def row_kind(translation: Translation) -> str:
-    """Returns the kind of rows that the job's objective takes: replies, pairs or unpaired_preferences."""
+    """Returns the kind of rows that the job's objective takes: replies, pairs, unpaired_preferences or prompts."""
     return settings_class(objectives.kind_of(translation)).rows
 
 

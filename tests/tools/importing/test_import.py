@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from raytrain_app import JobError, load_job
 from raytrain_app.cli.main import app
 from raytrain_app.tools.importing import axolotl, common, import_config, llama_factory
+from raytrain_app.tools.importing.axolotl.grpo import SAME_VALUE as AXOLOTL_GRPO
 from raytrain_app.tools.importing.axolotl.tuning import LORA as AXOLOTL_LORA
 from raytrain_app.tools.importing.llama_factory.tuning import LORA as LLAMA_FACTORY_LORA
 from raytrain_app.tools.importing.translation import CARRIED, DIFFERENT, NOT_NEEDED, UNSUPPORTED
@@ -155,6 +156,7 @@ def test_the_manual_lists_every_key_that_is_carried_as_it_is():
     tables = (common.SAME_VALUE, axolotl.SAME_VALUE, AXOLOTL_LORA, llama_factory.SAME_VALUE, LLAMA_FACTORY_LORA)
     rows = [line for line in page.splitlines() if line.startswith("|")]
     pairs = [pair for table in tables for pair in table.items()]
+    pairs += [(key.removeprefix("trl."), target) for key, target in AXOLOTL_GRPO.items()]
     assert [pair for pair in pairs if not any(all(f"`{key}`" in row for key in pair) for row in rows)] == []
 
 

@@ -4,6 +4,7 @@ import re
 
 from raytrain_app.tools.importing import common, objectives, schedules
 from raytrain_app.tools.importing.axolotl.datasets import translate_data
+from raytrain_app.tools.importing.axolotl.grpo import translate_grpo
 from raytrain_app.tools.importing.axolotl.other_keys import mark_other_keys
 from raytrain_app.tools.importing.axolotl.tuning import translate_tuning
 from raytrain_app.tools.importing.translation import Translation
@@ -40,6 +41,8 @@ def translate(translation: Translation) -> None:
     _translate_schedule(translation)
     _translate_interval(translation, "eval", "eval.every")
     _translate_interval(translation, "save", "checkpoint.every")
+    if objectives.kind_of(translation) == "grpo":
+        translate_grpo(translation)
     _translate_best(translation)
     _translate_upload(translation)
     _translate_trackers(translation)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
+from raytrain_app.data.formats.meanings import CHATS
 from raytrain_app.tools.importing import objectives, sources
 from raytrain_app.tools.importing.sources import Source, if_filled, ignoring_the_rest, literal, placeholder
 from raytrain_app.tools.importing.translation import Translation
@@ -82,6 +83,8 @@ def reading_of(entry: DatasetEntry) -> Source:
     is_custom = isinstance(entry.get("type"), dict)
     if sources.row_kind(entry.translation) == "replies":
         return _custom_instruction(entry) if is_custom else _supervised(entry)
+    if sources.row_kind(entry.translation) == "prompts":
+        return _prompts(entry)
     return _custom_preference(entry) if is_custom else _preference(entry)
 
 
@@ -185,6 +188,17 @@ def _template(entry: DatasetEntry, name: str, default: str, fields: Mapping[str,
         entry.unsupported(f"type.{name}", f"it is more than text with {', '.join(map(placeholder, fields))} in it")
         parts = list(Formatter().parse(default))
     return "".join(literal(text) + fields.get(field or "", "") for text, field, _, _ in parts)
+
+
+def _prompts(entry: DatasetEntry) -> Source:
+    """Translates GRPO's rows, of which TRL reads the column `prompt` and the images. Its rewards get every column."""
+    kind = str(entry.get("type", "passthrough"))
+    if not kind.startswith("passthrough"):
+        entry.unsupported("type", "this transform is not run; build its prompt with data.prompt and data.system")
+        return {}
+    entry.translation.assume({f"{entry.key}.type": kind})
+    entry.differs("type", f"a prompt that is a list of messages is the same; for a text, {_IN_A_CHAT}")
+    return ignoring_the_rest({}, sources.IMAGE_COLUMNS, CHATS)
 
 
 def _preference(entry: DatasetEntry) -> Source:
