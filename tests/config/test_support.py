@@ -35,6 +35,8 @@ def row_for(objective, number):
     prompt, reply = f"sky {number}?", "red" + " red" * number
     if objective == "classify":
         return {"text": prompt, "label": "ab"[number % 2]}
+    if objective == "grpo":
+        return {"prompt": prompt}
     if objective == "kto":
         return {"prompt": prompt, "completion": reply, "label": number % 2 == 0}
     if objective in ("sft", "distill"):
@@ -55,10 +57,13 @@ def job_of(tmp_path, tiny_base, tiny_with_eyes):
             job["data"]["image"] = "image"
         if combination.model == support.IMAGE_MODEL and combination.input == support.IMAGES:
             job["data"]["ignore"] = ["text"]
-        teacher = {"teacher": model} if combination.objective == "distill" else {}
+        own = {"teacher": model} if combination.objective == "distill" else {}
+        if combination.objective == "grpo":
+            own = {"rewards": ["tests.support.rewards:of_images"], "group_size": 2}
+            job["sampling"] = {"max_new_tokens": 4}
         job["train"] |= {"steps": 1, "batch_size": 4}
         return job | {
-            "objective": {"kind": combination.objective, **teacher},
+            "objective": {"kind": combination.objective, **own},
             "parallel": {"device": combination.device},
         }
 

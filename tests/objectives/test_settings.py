@@ -30,6 +30,12 @@ JOB = {"model": {"path": "owner/model"}, "data": {"train": "pairs.jsonl"}}
         (["objective=dpo", "data.targets=all"], "data.targets: dpo compares replies"),
         (["objective=kto", "train.batch_size=1"], "train.batch_size: .* use 2 or more"),
         (["objective=reward", "eval.metrics=[bleu]"], "eval.metrics: a reward model generates nothing"),
+        (["objective={kind: dpo, group_size: 4}"], "objective.group_size: dpo has no such setting; .* kind grpo"),
+        (["objective={kind: grpo, loss: ipo}"], "objective.loss: .* dapo, grpo, dr_grpo, gspo or cispo"),
+        (["objective={kind: grpo, clip: [1.5, 0.2]}"], "objective.clip: .* use 0 to 1"),
+        (["objective={kind: grpo, max_turns: 2}"], "objective.max_turns: without tools"),
+        (["objective=grpo", "data.targets=all"], "data.targets: grpo trains on the replies that it samples"),
+        (["objective=grpo", "eval.best=loss"], "eval.best: loss is not measured; use reward"),
         (["objective=dpo", "eval.best=accuracy"], "eval.best: accuracy is not measured; .*rewards/accuracies"),
     ],
 )
@@ -51,6 +57,11 @@ def test_a_default_that_is_written_out_is_the_same_run_and_another_value_is_not(
 def test_a_teachers_folder_is_one_that_the_cluster_needs():
     job = load_job(JOB, ["objective={kind: distill, teacher: /models/big}"])
     assert model_folders(job) == {"objective.teacher": "/models/big"}
+
+
+def test_a_reward_models_run_is_a_folder_that_the_cluster_needs():
+    job = load_job(JOB, ["objective={kind: grpo, rewards: [length, {model: runs/rm}, {model: 's3://bucket/rm'}]}"])
+    assert model_folders(job) == {"objective.rewards[1].model": "runs/rm"}
 
 
 def test_evaluation_stops_early_on_accuracy_and_the_report_and_card_show_it(tiny, tmp_path):
