@@ -16,7 +16,7 @@ from raytrain_app.objectives.outputs import Outputs
 from raytrain_app.objectives.step import Step
 
 _ADDED_TO_DEVIATION = 1e-4  # TRL's
-_MOST_CORRECTION = 2.0  # of a token's weight, for having been drawn by another sampler
+_MOST_CORRECTION = 3.0  # of a token's weight, for having been drawn by a server; as in TRL's token_truncate
 _MEANS_BY_REPLY = ("grpo", "gspo")  # the losses in which every reply has the same weight, whatever its length
 
 
@@ -53,7 +53,9 @@ class Grpo(OnlineObjective[GrpoSettings]):
         token_losses = found.losses
         if self.job.sampling.server:
             differences = before - tokens.by_sampler()
-            token_losses = token_losses * differences.exp().clamp(max=_MOST_CORRECTION)
+            weights = differences.exp().clamp(max=_MOST_CORRECTION)
+            token_losses = token_losses * weights
+            step.tally.record({"sampling/importance_sampling_ratio/mean": weights})
             step.tally.record({"sampling/sampling_logp_difference/mean": differences.abs()})
         if settings.beta:
             kl = losses.kl_estimates(current, tokens.at_start(), log_ratios)
