@@ -33,6 +33,8 @@ _LOCATIONS: tuple[str, ...] = (
     "data.train",
     "data.eval",
     "data.chat_template",
+    "sampling.server",
+    "sampling.server_folder",
 )
 _LOCATIONS += tuple(f"objective.{key}" for key in OTHER_MODELS)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

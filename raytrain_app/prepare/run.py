@@ -23,6 +23,7 @@ from raytrain_app.prepare.frozen_model import check_lengths
 from raytrain_app.prepare.images.settings import refuse_settings_for_images
 from raytrain_app.prepare.model import method_notes
 from raytrain_app.prepare.online import with_online_parts
+from raytrain_app.prepare.online.server import check_server
 from raytrain_app.prepare.online.trial import try_rewards
 from raytrain_app.prepare.pinning import with_pinned_reward_models, with_stored_choices
 from raytrain_app.prepare.pipeline import (
@@ -69,6 +70,7 @@ def prepare_run(
     record = _new_record(stored[1] if stored else None)
     if training:
         model = _open_to_train(job, record, stored, report)
+        check_server(model.job, model.source, training=True)
         refuse_inputs_among_outputs(model.job, model.source, folder, fresh)
         if not stored:
             refuse_changed_4bit_base(model.source, tuning_method_for(model.job, model.source))
@@ -102,6 +104,7 @@ def prepare_preview(job: Job, report: Report, parallel_map: Map = map) -> tuple[
     metrics = _checked_metrics(job, (), training=True)
     folder = RunFolder.of(job)
     model = open_without_weights(with_earlier_stage(job, report))
+    check_server(model.job, model.source, training=True)
     refuse_inputs_among_outputs(model.job, model.source, folder, fresh=False)
     _check_opened(job, model, metrics, report, is_new=True)
     inputs = prepare_inputs(model.job, model.source.config(), model.vocabulary, date.today(), report, parallel_map)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 from raytrain_app.config.schema.fields import COUNT, Auto, Count, Section, Text, field
 
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$")]
 ObjectName = Annotated[str, Field(pattern=rf"^{_OBJECT_NAME}$")]
 Label = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -28,10 +29,17 @@ class PipelineSection(Section):
     publish: Text | None = field(None, "a URI, or a folder on the volume")
 
 
+class ServerSection(Section):
+    image: Image = field("vllm/vllm-openai:v0.36.0", "a container image that has the vllm command")
+    gpus: Count = field(1, COUNT)
+    cpus: Count = field(8, COUNT)
+    memory: Size = field("64Gi", "a size such as 64Gi")
+    arguments: list[Setting] = field([], "a list of vLLM's arguments, such as [--max-model-len=8192]")
+    patch: dict[str, JsonValue] = field({}, _PATCH)
+
+
 class ClusterSection(Section):
-    image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$")] | None = field(
-        None, "a container image, such as my-registry/raytrain:cuda"
-    )
+    image: Image | None = field(None, "a container image, such as my-registry/raytrain:cuda")
     image_paths: list[PodPath] = field([], "a list of absolute paths, such as [/opt/models]")
     namespace: Label | None = field(None, _NAME)
     workers_per_node: Auto | Count = field("auto", f"auto or {COUNT}")
@@ -62,4 +70,5 @@ class ClusterSection(Section):
     )
     head_patch: dict[str, JsonValue] = field({}, _PATCH)
     worker_patch: dict[str, JsonValue] = field({}, _PATCH)
+    server: ServerSection | None = field(None, "a mapping such as {gpus: 2}, or null")
     pipeline: PipelineSection = PipelineSection()

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from raytrain_app.config.schema.fields import COUNT, INTERVAL, Amount, Auto, Count, Interval, Section, Text, field
 from raytrain_app.config.schema.rewards import REWARDS, FunctionName, RewardList
+from raytrain_app.config.schema.server import ServerUrl
 
 MetricName = Literal["exact_match", "rouge", "bleu", "tool_calls", "reward"]
 PassAtK = Annotated[str, Field(pattern=r"^pass@[1-9][0-9]{0,3}$")]
@@ -56,9 +57,8 @@ class SamplingSection(Section):
     rewards: RewardList = field([], REWARDS)
     keep: Literal["all", "best", "pair"] = field("all", "all, best or pair")
     min_reward: float | None = field(None, "a number, or null")
-    server: Annotated[str, Field(pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$")] | None = field(
-        None, "the URL of a vLLM server, such as http://vllm:8000, or null"
-    )
+    server: ServerUrl | None = field(None, "the URL of a vLLM server, such as http://vllm:8000, or null")
+    server_folder: Text | None = field(None, "a folder that the workers and the server share, or null")
 
     @model_validator(mode="after")
     def _has_a_temperature(self) -> "SamplingSection":

@@ -58,6 +58,7 @@ class UsedModel(ABC):
         model = self.model_section()
         evaluate_once = {"every": None, "patience": None, "best": "auto", "direction": "min"}
         job = self.job.derived(train={"precision": "auto", "micro_tokens": "auto"}, eval=evaluate_once)
+        job = job.derived(sampling={"server": None})  # a server's weights are replaced only if the command names it
         overrides = as_list(overrides)
         if any(f"{key_of(override)}.".startswith("data.eval.") for override in overrides):
             job = job.derived(data={"eval_fraction": None})

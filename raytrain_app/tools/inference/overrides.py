@@ -79,6 +79,13 @@ def job_for_command(
     for key in keys:
         if key != "storage" or Location.of(job.storage) != storage:
             _refuse_if_unused(command, job, key)
+    if "sampling.server_folder" in keys and not job.sampling.server:
+        raise JobError("sampling.server_folder: only a server reads from it; give sampling.server too, or remove it.")
+    if command == "predict" and job.sampling.server:  # the workers load no model, so they need no accelerator
+        without_model = {"device": "cpu", "workers": 1}
+        job = job.derived(
+            parallel={key: value for key, value in without_model.items() if f"parallel.{key}" not in keys}
+        )
     if "parallel.threads" in keys:
         return job
     workers = job.parallel.workers if isinstance(job.parallel.workers, int) else 1
@@ -126,7 +133,7 @@ def _refuse_if_unused(command: Command, job: Job, key: str) -> None:
     if (
         command == "evaluate"
         and section == "sampling"
-        and key != "sampling.server"
+        and not key.startswith("sampling.server")
         and (has_sampled_metric or is_for_held_out_rewards)
     ):
         return

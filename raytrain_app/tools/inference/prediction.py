@@ -23,6 +23,7 @@ from raytrain_app.prepare.data import Inputs, chunk_encoder, progress_reporter
 from raytrain_app.prepare.files.inputs import data_inputs
 from raytrain_app.prepare.files.output import check_output_file
 from raytrain_app.prepare.online.agent import open_agent
+from raytrain_app.prepare.online.server import check_server
 from raytrain_app.prepare.pipeline import check_backend, make_spec, open_model
 from raytrain_app.prepare.used_model.finished import UsedModel
 from raytrain_app.reporting.events import Notice, Report
@@ -125,6 +126,7 @@ def prepare_prediction(
         raise JobError("model.path: predicting needs a tokenizer, and the model has none; add its files.")
 
     storage = run.folder.path.parent
+    check_server(job.derived(storage=str(storage)), source, training=False)
     chunks = chunk_encoder(job, source.config(), model.vocabulary, run.started)
     chunks = replace(chunks, encode_row=objective.encode_input, accounting=None)
     chunks = replace(chunks, long_texts="end" if objective.settings.generates else "overlong")

@@ -19,6 +19,7 @@ from raytrain_app.generation import ReplyRequest
 from raytrain_app.generation.limits import sampling_limit
 from raytrain_app.generation.paged.scheduler import MOST_RUNNING
 from raytrain_app.generation.parsing import Parsed, ReplyParser
+from raytrain_app.generation.server import ServerError
 from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.objectives.base import FINISH, MESSAGES, PREDICTION, Columns
 from raytrain_app.objectives.outputs import OfOutputs
@@ -29,6 +30,7 @@ from raytrain_app.reporting.events import Notice, Predicted
 from raytrain_app.rewards.stored_tasks import reply_as_json
 from raytrain_app.run.folder import finite
 from raytrain_app.storage.location import Location, storage_errors
+from raytrain_app.tools.inference.on_server import WorkerWithoutModel, with_advice_to_continue
 from raytrain_app.training.measuring import measure_examples
 from raytrain_app.training.online.rollouts import Rollouts
 from raytrain_app.training.spec import RunSpec
@@ -78,20 +80,30 @@ class PredictionTask:
 
     @torch.no_grad()
     def __call__(self, spec: RunSpec, host: Host) -> None:
+        if spec.job.sampling.server:
+            try:
+                return self._predict(WorkerWithoutModel.start(spec, host))
+            except ServerError as error:
+                raise with_advice_to_continue(error) from None
         only_scores = not spec.job.objective_settings.generates  # the generator gathers the weights itself
         if self.chooses_resharding and only_scores and can_stay_gathered(spec.job, spec.source, host.device, host.node):
             spec = replace(spec, job=spec.job.derived(parallel={"reshard": False}))
         worker = start_worker(spec, host)
+        worker.report(Notice(worker.engine.describe()))
+        with worker.engine.evaluating():
+            self._predict(worker)
+
+    def _predict(self, worker: Worker) -> None:
+        spec = worker.spec
+        host = worker.host
         parts = self.parts
         examples = spec.eval
         assert examples is not None
-        worker.report(Notice(worker.engine.describe()))
         model = _ModelOnWorkers(worker)
         rows = np.unique(examples.row_numbers())
         with (
             worker.resources,
             storage_errors(parts.folder),
-            worker.engine.evaluating(),
             keeping_freed_memory(host.device.type),
         ):
             missing = on_rank_zero(parts.missing)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from raytrain_app.training.batches import Batch
 from raytrain_app.training.online import metrics
 from raytrain_app.training.online.files import write_rollouts
 from raytrain_app.training.online.rollouts import Rollouts, ScoredGroup, Stream
+from raytrain_app.training.online.samplers import reply_sampler_for
 from raytrain_app.training.online.starting_weights import StartingWeights
 from raytrain_app.training.online.warnings import Warnings
 from raytrain_app.training.worker import Worker
@@ -37,16 +39,18 @@ class SampledReplies:
         self._sampler = sampler_for(job, spec.train.rows_by_source())
         never_drawn = spec.source.kind.input_only_tokens(spec.source.config())
         self._decoding = replace(Decoding.of(job.sampling, must_vary=True), suppressed=never_drawn)
-        self._rollouts = Rollouts(worker, worker.generator, int(job.sampling.max_new_tokens))
+        self._replies = reply_sampler_for(worker)
+        self._rollouts = Rollouts(worker, self._replies.generator, int(job.sampling.max_new_tokens))
         self._start = StartingWeights(worker) if job.online.keeps_starting_weights else None
         self._warnings = Warnings(worker)
 
     def take(self, step: int, save: Callable[[], None]) -> Batch:
         rows = self._sampler.rows(step)
         prompts = self._prompts.take_rows(rows)
+        draw = partial(self._rollouts.sample, prompts, self._streams(rows, step), self._decoding)
         started = time.perf_counter()
         try:
-            episodes = self._rollouts.sample(prompts, self._streams(rows, step), self._decoding)
+            episodes = self._replies.sample(draw, step, save)
             sampled = time.perf_counter()
             groups = self._rollouts.score(self._rewards, prompts, episodes, step - 1)
         except UsersCodeError as error:  # which every rank raises
