@@ -48,6 +48,7 @@ def check(job: Job, report: Report) -> list[Check]:
 
 def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
     """Runs the checks on this launcher's workers."""
+    from raytrain_app.tools.check.server import run_server_checks, spec_for_server
     from raytrain_app.tools.check.task import run_checks
 
     progress = Checking("", "workers", ())
@@ -62,8 +63,13 @@ def check_with(job: Job, launcher: "Launcher", report: Report) -> list[Check]:
         spec = launcher.once(lambda: _prepare(job, cleanup))
         if isinstance(spec, Check):
             return [spec]
+        with_server = launcher.once(lambda: spec_for_server(job, spec)) if job.sampling.server else None
         try:
-            return launcher.run(run_checks, spec, track_progress)
+            checks = launcher.run(run_checks, spec, track_progress)
+            if with_server:
+                progress = Checking("", "server", tuple(checks))
+                checks += launcher.run(run_server_checks, with_server, report)
+            return checks
         except RaytrainError as error:
             cause = str(error).rstrip(".")
             advice = "Mend that, and check again."
