@@ -14,6 +14,7 @@ from raytrain_app.launch.kubernetes.deployment import Deployment, Object
 from raytrain_app.launch.kubernetes.devices import check_kind_for_device
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.patches import patched_workload
+from raytrain_app.launch.kubernetes.server import server_objects
 from raytrain_app.reporting.events import Notice, Report
 
 _BUILDERS = {
@@ -46,6 +47,7 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
     deployment = Deployment.of(job, in_one_pod=trainer == "in_place", planned=planned)
     if check:
         deployment = deployment.for_check()
+    of_server = server_objects(deployment, kind)
     if kind != "raycluster":  # to which `submit` sends them
         deployment = deployment.with_users_modules(report)
     objects: list[Object] = []  # the last one runs the job; a pipeline that trains in place has none
@@ -59,7 +61,7 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
             raise JobError(f"--kind: a pipeline needs {error.name}; pip install 'raytrain[pipelines]'.") from None
         text = compiled(deployment, objects)
     else:
-        text = "---\n".join(map(yaml_text.dump, objects))
+        text = "---\n".join(map(yaml_text.dump, [*of_server, *objects]))
     for line in _notices(job, deployment, kind, trainer):
         report(Notice(line))
     return deployment.sizes.heading() + text
@@ -80,6 +82,8 @@ def _notices(job: Job, deployment: Deployment, kind: str, trainer: str) -> Itera
             )
     if deployment.queue("volcano") and trainer in _VOLCANO_NEEDS:
         yield f"Volcano starts the pods together only if {_VOLCANO_NEEDS[trainer]}."
+    if job.cluster.server:
+        yield "The server holds its GPUs after the job has ended, until you delete this manifest's objects."
     if deployment.tpus:
         yield "TPU slices are experimental, and this manifest has never run on one. Apply it with --check first."
     if job.parallel.device == "auto":

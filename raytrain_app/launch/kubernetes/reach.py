@@ -15,7 +15,7 @@ from raytrain_app.launch.portable_job import is_uri, model_folders, template_fil
 
 _LOOPBACK = re.compile(r"[?&]endpoint_override=(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:|&|$)", re.I)
 _POD_LOCAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
-_PERSISTENT_KEYS = ("storage", "cluster.pipeline.publish")
+_PERSISTENT_KEYS = ("storage", "cluster.pipeline.publish", "sampling.server_folder")
 
 
 def refuse_out_of_reach(job: Job, reader: Object | None, *others: Object, publishing: bool = False) -> None:
@@ -33,8 +33,17 @@ def refuse_out_of_reach(job: Job, reader: Object | None, *others: Object, publis
             raise JobError(f"{key}: in a pod, this endpoint is the pod itself; give the server's name in the cluster.")
 
 
+def refuse_unshared_weights(job: Job, server: Object) -> None:
+    """Raises unless the server's pod can read the model, and the weights that the workers write."""
+    for key, location in _locations(job, publishing=False):
+        if key in ("model.path", "sampling.server_folder" if job.sampling.server_folder else "storage"):
+            _check_path(key, location, [server["spec"]], image_paths=())
+
+
 def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
     yield "storage", job.storage
+    if job.sampling.server and job.sampling.server_folder:
+        yield "sampling.server_folder", job.sampling.server_folder
     if publishing and job.cluster.pipeline.publish:
         yield "cluster.pipeline.publish", job.cluster.pipeline.publish
     for key in ("train", "eval"):

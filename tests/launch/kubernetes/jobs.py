@@ -12,6 +12,12 @@ JOB = {
     "cluster": {"image": "team/raytrain:1", "workers_per_node": 2},
 }
 OBJECT_KINDS = ["rayjob", "raycluster", "pytorchjob", "trainjob"]
+SERVER = [
+    "objective=grpo",
+    "sampling={server: 'http://vllm:9000', server_folder: /mnt/raytrain/weights}",
+    "cluster.volume_claim=runs",
+    "cluster.server={gpus: 2}",
+]
 AWKWARD = "a 'b' \"c\" $(touch x) $(HOME) $$ `d` ${E} && {{$.f}} \\n\n  g: h\n---\n\u2028\x85é #"
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from kubernetes.utils import parse_quantity
 
-from tests.launch.kubernetes.jobs import AWKWARD, JOB, OBJECT_KINDS, objects_of, pod_templates, text_of
+from tests.launch.kubernetes.jobs import AWKWARD, JOB, OBJECT_KINDS, SERVER, objects_of, pod_templates, text_of
 from tests.launch.kubernetes.planned import planned_manifests, training_pods
 from tests.support.apiserver import apiserver
 from tests.support.commands import wait_until
@@ -53,6 +53,7 @@ def test_the_server_accepts_every_kind_and_pod_and_rejects_mistakes(kubectl, pyt
     four_hosts += ("cluster.workers_per_node=1",)
     texts += [text_of(kind, TEAM, *four_hosts) for kind in OBJECT_KINDS[:2]]
     texts += [text_of("pytorchjob", TEAM, "parallel.workers=2")]
+    texts += [text_of("rayjob", TEAM, *SERVER, *variant) for variant in ([], [*EVERYTHING, "model.lora={}"])]
     texts += [path.read_text() for path in pytestconfig.rootpath.glob("kuberay/*.yaml")]
     pods = [pod for text in texts for pod in as_pods(text)]
     done = kubectl.dry_run("---\n".join([*texts, yaml.safe_dump_all(pods)]))
