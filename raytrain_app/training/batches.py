@@ -18,7 +18,7 @@ BATCH_SOURCES = {
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepBatch:
     examples: list[Example]  # the whole step's, from which the loss's denominator comes
     trained: list[Example]  # those that are run: all but any whose loss is known to be zero
     micro_batches: list[PreparedPack]  # this rank's part of those
@@ -35,7 +35,7 @@ class BatchSource(Protocol):
     All ranks must get the same examples, in any layout.
     """
 
-    def take(self, step: int, save: Callable[[], None]) -> Batch:
+    def take(self, step: int, save: Callable[[], None]) -> StepBatch:
         """Returns a step's batch. If that fails or must wait, all ranks first call `save`, which saves the run."""
 
     def prefetch(self, step: int) -> None:
@@ -67,9 +67,9 @@ class StoredRows:
         self._sampler = sampler_for(worker.job, examples.rows_by_source())
         self._seed = worker.job.seed
         self._is_augmented = bool(worker.job.data.augment)
-        self._ready: dict[int, Batch] = {}
+        self._ready: dict[int, StepBatch] = {}
 
-    def take(self, step: int, save: Callable[[], None]) -> Batch:
+    def take(self, step: int, save: Callable[[], None]) -> StepBatch:
         batch = self._ready.pop(step, None) or self._load(step)
         if self._examples.has_images:
             self.prefetch(step + 1)
@@ -85,7 +85,7 @@ class StoredRows:
     def restore(self, state: dict[str, Any]) -> None:
         pass
 
-    def _load(self, step: int) -> Batch:
+    def _load(self, step: int) -> StepBatch:
         with self._engine.data_stopwatch.waiting():
             rows = self._sampler.rows(step)
             examples = self._examples.take_rows(rows)
@@ -94,4 +94,4 @@ class StoredRows:
                 examples = [
                     replace(example, draw=(self._seed, epoch, row)) for example, row in zip(examples, rows, strict=True)
                 ]
-        return Batch(examples, examples, self._engine.micro_batches(examples))
+        return StepBatch(examples, examples, self._engine.micro_batches(examples))

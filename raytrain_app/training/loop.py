@@ -12,7 +12,7 @@ from raytrain_app.objectives.step import Tally
 from raytrain_app.planning.allocator import keeping_freed_memory
 from raytrain_app.reporting.events import Stopped
 from raytrain_app.reporting.stored_run import Line
-from raytrain_app.training.batches import Batch, BatchSource, Paused, batch_source_for
+from raytrain_app.training.batches import BatchSource, Paused, StepBatch, batch_source_for
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
 from raytrain_app.training.engine import PreparedPack
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
@@ -67,7 +67,9 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
     return history, exported_step
 
 
-def train_step(worker: Worker, batches: BatchSource, batch: Batch, updater: Updater, step: int) -> tuple[Update, Line]:
+def train_step(
+    worker: Worker, batches: BatchSource, batch: StepBatch, updater: Updater, step: int
+) -> tuple[Update, Line]:
     tally = Tally()
     updates = []
     for _ in range(worker.job.objective_settings.updates_per_step):

@@ -12,7 +12,7 @@ class Growing:
     def take(self, step, save):
         self._rows += 1
         examples = self._worker.spec.train.take_rows(range(self._rows))
-        return batches.Batch(examples, examples, self._worker.engine.micro_batches(examples))
+        return batches.StepBatch(examples, examples, self._worker.engine.micro_batches(examples))
 
     def prefetch(self, step):
         pass

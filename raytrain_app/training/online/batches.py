@@ -14,7 +14,7 @@ from raytrain_app.data.examples import Example
 from raytrain_app.errors import UsersCodeError
 from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.objectives.online import OnlineObjective
-from raytrain_app.training.batches import Batch
+from raytrain_app.training.batches import StepBatch
 from raytrain_app.training.online import metrics
 from raytrain_app.training.online.files import write_rollouts
 from raytrain_app.training.online.rollouts import Rollouts, ScoredGroup, Stream
@@ -44,7 +44,7 @@ class SampledReplies:
         self._start = StartingWeights(worker) if job.online.keeps_starting_weights else None
         self._warnings = Warnings(worker)
 
-    def take(self, step: int, save: Callable[[], None]) -> Batch:
+    def take(self, step: int, save: Callable[[], None]) -> StepBatch:
         rows = self._sampler.rows(step)
         prompts = self._prompts.take_rows(rows)
         draw = partial(self._rollouts.sample, prompts, self._streams(rows, step), self._decoding)
@@ -64,7 +64,9 @@ class SampledReplies:
         trained = self._worth_running(examples)
         if self._start:
             self._start.score(trained, self._decoding)
-        return Batch(examples, trained, self._worker.engine.micro_batches(trained), metrics.of_step(groups) | seconds)
+        return StepBatch(
+            examples, trained, self._worker.engine.micro_batches(trained), metrics.of_step(groups) | seconds
+        )
 
     def prefetch(self, step: int) -> None:
         """Does nothing, since replies that were sampled before the update would be stale."""
