@@ -15,7 +15,7 @@ from raytrain_app.parallel.sharding import local_shard
 from raytrain_app.tools.check import reference
 from raytrain_app.tools.check.miniature import DISTINCT_ROWS
 from raytrain_app.tools.check.results import Check
-from raytrain_app.training.batches import Batch, batch_source_for
+from raytrain_app.training.batches import StepBatch, batch_source_for
 from raytrain_app.training.loop import accumulate_gradients
 from raytrain_app.training.optim.step import Updater
 from raytrain_app.training.worker import Worker
@@ -82,13 +82,13 @@ def check_step(name: str, worker: Worker, advice: str) -> Check:
     return on_rank_zero(compare, mesh.host_group)
 
 
-def _step_to_check(worker: Worker) -> tuple[Batch, list[Example]]:
+def _step_to_check(worker: Worker) -> tuple[StepBatch, list[Example]]:
     """Returns the workers' batch, and as few examples as give the reference the same loss."""
     rows = worker.spec.train
     assert rows is not None
     if not worker.job.online:
         examples = rows.take(range(len(rows)))
-        return Batch(examples, examples, []), rows.take_rows(range(DISTINCT_ROWS))
+        return StepBatch(examples, examples, []), rows.take_rows(range(DISTINCT_ROWS))
     # A batch source takes the weights that it finds as the start of the run. A KL term needs others to have a gradient.
     shards = [local_shard(each) for each in worker.engine.model.parameters() if each.requires_grad]
     reference.scale(shards, reference.STARTING_SCALE)
