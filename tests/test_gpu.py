@@ -148,6 +148,7 @@ def test_a_compiled_step_is_about_as_near_as_autocast(job_for, family, settings)
     assert_as_near_as_autocast(job, step, "bf16")
 
 
+@pytest.mark.release
 @on_gpus
 def test_a_compiled_run_with_dropout_has_eagers_losses(job_for):
     job, settings = job_for("gpt2"), ["model.config={attn_pdrop: 0.1, resid_pdrop: 0.1}", "train.steps=3"]

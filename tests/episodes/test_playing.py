@@ -112,6 +112,7 @@ def test_a_tools_output_cant_forge_a_turn(play, specs):
     assert special[0] == special[1]
 
 
+@pytest.mark.slow
 def test_episodes_wait_for_their_tools_together(play):
     started = time.monotonic()
     episodes = play(*[[calling("echo", text="a", seconds=1)] * 3] * 32)
@@ -138,6 +139,7 @@ def test_half_a_surrogate_pair_in_a_call_can_be_written_to_a_file(play):
     assert answers_in(episode) == ["a?"]
 
 
+@pytest.mark.slow
 def test_a_tool_that_crashes_hangs_or_leaks_harms_only_its_own_call(play, monkeypatch):
     monkeypatch.setattr(pools, "MOST_GROWTH", 200 << 20)
     scripts = [[calling("misbehave", how=how), calling("add", a=1, b=2)] for how in ("exit", "hang", "leak", "spawn")]
@@ -149,6 +151,7 @@ def test_a_tool_that_crashes_hangs_or_leaks_harms_only_its_own_call(play, monkey
     wait_until(lambda: not psutil.pid_exists(left) or psutil.Process(left).status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 def test_an_environment_that_hangs_ends_its_episode_and_is_still_closed(play, tmp_path):
     hung, whole = play(
         [calling("step", by=2), calling("misbehave", how="hang")],

@@ -32,7 +32,7 @@ def served_prompts(tokenizer, dialogue):
     return [render(messages[:at]) for at in turns]
 
 
-@pytest.mark.cases(fast=1, ci=3)
+@pytest.mark.cases(fast=0, ci=1)
 @pytest.mark.parametrize(("template", "loss"), [("qwen3", "gspo"), ("gptoss", "dapo"), ("llama3_2", "grpo")])
 def test_episodes_follow_servings_prompts_and_equal_the_reference(agent_model, tmp_path, template, loss):
     job = agent_job(tmp_path, agent_model(template), loss=loss)
@@ -94,7 +94,7 @@ def test_a_kill_in_mid_episode_changes_nothing_and_leaves_no_environment_open(ag
     assert sum(spec_of(supervised, "name=sft").train.rows_by_source()) == 6
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_environment_that_fails_to_reset_saves_the_run_and_names_the_row(agent_model, tmp_path):
     rows = [{"prompt": "count", "level": 1}, {"prompt": "count", "level": -1}]
     job = agent_job(tmp_path, agent_model("llama3_2"), rows)

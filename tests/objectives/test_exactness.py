@@ -113,7 +113,7 @@ def in_its_tier(case):
     return pytest.param(case, marks=[] if case is first else [pytest.mark.release])
 
 
-@pytest.mark.cases(fast=1)
+@pytest.mark.cases(fast=1, ci=5)
 @pytest.mark.parametrize("case", list(map(in_its_tier, CASES)), ids=str)
 def test_a_run_equals_the_reference_on_one_three_and_four_workers(case, job_for, teachers):
     rows = rows_for(case.kind, case.family)

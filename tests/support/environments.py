@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 
 def add(a: int, b: int) -> int:
     """Adds two numbers.
@@ -98,3 +100,10 @@ def by_total(completions, environments, **kwargs):
 
 def by_messages(completions, **kwargs):
     return [len(messages) + len(messages[-1]["content"]) / 100 for messages in completions]
+
+
+class Located:
+    """Names the process that started the one which it was forked from."""
+
+    def reset(self, **row):
+        return psutil.Process(os.getppid()).parent().cmdline()[0]

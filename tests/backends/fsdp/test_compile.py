@@ -71,7 +71,7 @@ def count_graphs(spec, host):
         return at_start, counter.frame_count, compiler.fault, compiler.calls - calls, bool(flash_calls)
 
 
-@pytest.mark.cases(ci=1)
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("family", "workers", "settings", "kinds", "calls"),
     [

@@ -149,7 +149,7 @@ def test_it_reaches_for_no_address_but_loopback(job_for, tmp_path):
     assert addresses and [address for address in addresses if not is_loopback(address)] == []
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_evaluate_and_generate(job_for, tmp_path):
     job = job_for("llama", rows=[{"prompt": "sky?", "completion": "blue"}, {"prompt": "grass?", "completion": "green"}])
     settings = ["train.steps=40", "train.learning_rate=1e-2"]

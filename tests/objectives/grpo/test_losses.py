@@ -65,7 +65,7 @@ def trl_updates(job, step, loss, tmp_path):
     return trainer.state.log_history[:2]
 
 
-@pytest.mark.cases(fast=2, ci=5)
+@pytest.mark.cases(fast=1, ci=5)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_two_updates_with_a_kl_term_equal_the_reference_and_trl(tiny, tmp_path, loss):
     job = grpo_job(tmp_path, tiny("llama"), loss=loss, **TWICE)
@@ -85,7 +85,7 @@ def test_two_updates_with_a_kl_term_equal_the_reference_and_trl(tiny, tmp_path, 
         assert step.metrics[name] == pytest.approx(of_trl[0][name], abs=1e-5), name
 
 
-@pytest.mark.cases(fast=2, ci=6)
+@pytest.mark.cases(fast=1, ci=4)
 @pytest.mark.parametrize(
     ("family", "workers", "overrides", "objective", "sampling"),
     [

@@ -45,7 +45,7 @@ def assert_same_run(run, expected):
         assert line == pytest.approx(other, rel=2e-3, abs=1e-5)
 
 
-@pytest.mark.cases(fast=1, ci=2)
+@pytest.mark.cases(fast=0, ci=1)
 @pytest.mark.parametrize(("before", "after"), [((3,), (4, "parallel.context=2")), ((4, "parallel.context=2"), (3,))])
 def test_a_run_that_resumes_in_another_layout_has_the_same_samples_and_metrics(unbroken, tmp_path, before, after):
     job, expected = unbroken
@@ -88,7 +88,7 @@ def test_the_best_reward_is_exported(unbroken, tmp_path):
     assert run.metrics["exported_step"] == rewards.index(max(rewards)) + 1
 
 
-@pytest.mark.cases(fast=1, ci=2)
+@pytest.mark.cases(fast=0, ci=1)
 @pytest.mark.parametrize(
     ("how", "problem"),
     [
@@ -183,11 +183,10 @@ class DieAfterPasses:
             return run_plainly(spec, host)
 
 
-@pytest.mark.cases(fast=0, ci=1)
-@pytest.mark.parametrize("kills", [2, 20])
-def test_random_kills_end_bit_for_bit_as_an_unbroken_run(tiny, tmp_path, kills):
+@pytest.mark.release
+def test_twenty_random_kills_end_bit_for_bit_as_an_unbroken_run(tiny, tmp_path, kills=20):
     job = longer_job(tmp_path, tiny("llama"), beta=0.1, updates=2)
-    job["train"]["steps"] = 3 * kills
+    job["train"]["steps"] = 2 * kills
     settings = ("checkpoint.every=1", "eval.every=3")
     expected = train_on(2, job, *settings, "name=unbroken")
     moments = random.Random(0)

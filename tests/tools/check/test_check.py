@@ -197,7 +197,7 @@ def an_export_of_the_wrong_weights():
     return patch.object(export_files, "_finite", lambda name, tensor: tensor * 0.9)
 
 
-@pytest.mark.cases(fast=1)
+@pytest.mark.cases(fast=0, ci=3)
 @pytest.mark.parametrize(
     ("broken", "name", "said"),
     [
