@@ -231,7 +231,7 @@ def test_augmentation_crops_and_mirrors_by_its_draw():
 def pixels_by_step(spec, host):
     loader, seen = StoredRows(start_worker(spec, host)), []
     for step in range(1, spec.job.train.steps + 1):
-        _, batches = loader.take(step)
+        batches = loader.take(step, save=None).micro_batches
         is_next_begun = step + 1 in loader._ready
         seen += [
             (example.draw, float(row.sum()), is_next_begun)

@@ -19,7 +19,7 @@ from tests.support.agents import ENVIRONMENTS, Scripted, agent_job, calling, wri
 from tests.support.jobs import read_lines, run_plainly, spec_of, train_on, write_rows
 from tests.support.online import rollouts_of
 from tests.support.ranks import on_ranks
-from tests.tools.inference.test_prediction import prepared_for
+from tests.tools.inference.test_predict import prepared_for
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +81,6 @@ def test_an_elastic_run_on_ray_keeps_its_environments_in_actors(agent_model, tmp
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     command = [sys.executable, "-m", "raytrain_app", "train", tmp_path / "job.yaml", "parallel.workers=[1, 2]"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    rows = rollouts_of(tmp_path / "runs/run")
+    rows = rollouts_of(tmp_path / "runs/job")
     assert len(rows) == 6
     assert all("ray::EnvironmentActor" in row["prompt"][0]["content"] for row in rows)

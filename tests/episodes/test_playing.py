@@ -192,6 +192,7 @@ def test_a_row_that_only_the_tools_make_too_long_is_refused_before_training(agen
         spec_of(agent_job(tmp_path, agent_model("qwen3"), rows), "data.max_length=700")
 
 
+@pytest.mark.slow
 def test_rows_without_prompts_can_be_held_out_from_an_environment(agent_model, tmp_path):
     rows = [{"level": level // 2} for level in range(20)]
     spec = spec_of(agent_job(tmp_path, agent_model("qwen3"), rows), "data.eval_fraction=0.2")

@@ -48,6 +48,7 @@ def test_only_the_right_calls_count_under_any_template(name, has_parser):
         assert is_right(["Galway", "Bantry"], ["Bantry", "Galway"]) == bool(generated("Galway").calls)
 
 
+@pytest.mark.slow
 def test_every_calling_turn_is_scored(tmp_path):
     def chat(question, port):
         return {"messages": [user(question), assistant("", ports=[port]), result("31"), assistant("Very.")]}

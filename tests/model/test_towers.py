@@ -103,6 +103,7 @@ def change_adapter(folder, change_weights, change_config=lambda text: text):
     config.write_text(change_config(config.read_text()))
 
 
+@pytest.mark.slow
 def test_an_adapter_is_continued_and_answers_under_either_naming(job_of):
     job = job_of("qwen3_5", [CHAT])
     settings = [

@@ -174,6 +174,7 @@ def with_failures(stream):
     return [calling("step", by=7), calling("jump"), calling("crash")][sample]
 
 
+@pytest.mark.slow
 def test_episodes_are_shown_as_chats_with_their_failures(agent_model, tmp_path):
     job = agent_job(tmp_path, agent_model, PROMPTS[:1], environment=f"{ENVIRONMENTS}:Fragile")
     job["data"]["eval"] = job["data"]["train"]

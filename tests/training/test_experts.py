@@ -198,6 +198,7 @@ def test_the_experts_adapters_get_the_gradients_of_their_formula(job_for, family
 
 @pytest.mark.cases(fast=1, ci=1)
 @pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss-8", "llama4"])
+@pytest.mark.slow
 def test_plain_peft_loads_the_experts_adapter_and_a_later_run_continues_it(job_for, family):
     job, rows = job_for(family), token_rows()
     settings = [*EXPERT_LORA, f"data.eval={job['data']['train']}", "train.steps=2", "train.learning_rate=0.03"]

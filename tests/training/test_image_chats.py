@@ -127,6 +127,7 @@ def test_a_resumed_run_equals_the_reference_and_replies_as_plain_transformers_do
     assert [row["prediction"] for row in predicted(run.folder, job["data"]["train"], tmp_path / "out.jsonl")] == replies
 
 
+@pytest.mark.slow
 def test_an_adapter_tells_images_apart_in_chat_with_the_processor_that_the_job_set(
     job_of, tmp_path, monkeypatch, capsys
 ):

@@ -156,7 +156,8 @@ MORE_FLOPS = {
 
 def flops_of_the_first_step(spec, host):
     worker = start_worker(spec, host)
-    examples, micro_batches = StoredRows(worker).take(1)
+    batch = StoredRows(worker).take(1, save=None)
+    examples, micro_batches = batch.examples, batch.micro_batches
     with FlopCounterMode(display=False, custom_mapping=MORE_FLOPS) as counter:
         accumulate_gradients(worker, examples, 1, micro_batches=micro_batches)
     return counter.get_total_flops()

@@ -78,6 +78,7 @@ def in_mxfp4(folder, family):
     ],
     ids=["nf4", "fp4", "fp8-experts", "fp8-ragged", "mxfp4"],
 )
+@pytest.mark.slow
 def test_it_trains_from_the_dequantised_weights_and_exports_a_plain_model(tmp_path, publish, family, options):
     expected, rows = publish(tmp_path / "base", family, **options), token_rows()
     run = train_on(2, job_dict(tmp_path, str(tmp_path / "base"), rows), "train.learning_rate=0")

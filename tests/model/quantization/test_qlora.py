@@ -62,6 +62,7 @@ def test_a_step_equals_the_reference(job_for, family, workers, settings):
     assert torch.uint8 in steps[0].dtypes["frozen"] and (steps[0].shares_prefixes or family != "llama")
 
 
+@pytest.mark.slow
 def test_blocks_that_cross_rows_and_end_short_and_fp16_scales(tmp_path):
     path = save_model(tmp_path / "base", "llama", torch.float16, hidden_size=30, head_dim=10, intermediate_size=7)
     assert_step_is_exact(3, job_dict(tmp_path, path, token_rows()), dtype=torch.float16)

@@ -80,6 +80,7 @@ def test_the_samples_open_as_data(unbroken, tmp_path):
     assert described["forms"] == {"prompt and completion": described["examples"]}
 
 
+@pytest.mark.slow
 def test_the_best_reward_is_exported(unbroken, tmp_path):
     job, _ = unbroken
     run = train_on(1, job, f"storage={tmp_path}", "eval.every=1", "eval.best=reward", "objective.updates=1")
@@ -115,6 +116,7 @@ def test_a_reward_that_fails_saves_the_run_and_names_its_row(tiny, tmp_path, how
     assert len(rollouts_of(run.folder)) == 3 * 12
 
 
+@pytest.mark.slow
 def test_a_run_without_any_advantage_says_so_and_changes_nothing(tiny, tmp_path):
     job = grpo_job(tmp_path, tiny("llama"), rewards=["tests.support.rewards:constant"])
     job["train"]["steps"] = 10
