@@ -50,7 +50,7 @@ def reward_of_export(path: Path, rows: list[dict]) -> float:
 def sums(args, folder: Path) -> None:
     rows = [{"text": f"Q: What is {a} + {b}?\nA:", "answer": str(a + b)} for a in range(10) for b in range(10)]
     random.Random(0).shuffle(rows)
-    job = grpo_job(written(folder / "train.jsonl", rows[20:]), "right_sum", 8, args.steps or 20, 1e-5, 4)
+    job = grpo_job(written(folder / "train.jsonl", rows[20:]), "right_sum", 8, args.steps or 50, 1e-5, 4)
     job["data"]["eval"] = written(folder / "eval.jsonl", rows[:20])
     for seed in args.seeds:
         if not args.only_trl:

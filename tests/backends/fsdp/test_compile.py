@@ -166,7 +166,11 @@ def test_generated_code_trains_as_eager_does_and_evaluates_and_generates(job_for
     job = job_for("llama", rows=NESTED)
     job["data"]["eval"], job["eval"] = job["data"]["train"], {"metrics": ["exact_match"], "max_new_tokens": 2}
     compiled, eager = (train_on(1, job, "train.steps=3", f"train.compile={on}", f"name={on}") for on in (True, False))
-    assert ", compiled" in compiled.notices and "eager mode" not in compiled.notices and "ompil" not in eager.notices
+    assert (
+        ", compiled" in compiled.notices
+        and "training in eager" not in compiled.notices
+        and "ompil" not in eager.notices
+    )
     assert compiled.losses == pytest.approx(eager.losses, rel=1e-5)
     assert compiled.metrics["eval_loss"] == pytest.approx(eager.metrics["eval_loss"], rel=1e-5)
     assert load_job(compiled.folder / "job.yaml").train.compile is True
