@@ -11,7 +11,7 @@ from safetensors.torch import save
 from transformers import PreTrainedModel
 
 from raytrain_app.config.schema.server import can_be_an_adapter
-from raytrain_app.model.load.base import Base
+from raytrain_app.model.load.base import DTYPES, Base
 from raytrain_app.model.load.files import ADAPTER, MODEL
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.lora_config import as_plain_lora
@@ -68,7 +68,8 @@ class WeightsWriter:
         if weights.is_collective:
             for first_name, dtype in self._dtypes.items():
                 for name in self._base.weights.origins[first_name].names:
-                    weights.read(name, dtype).flatten()[:1].cpu()  # waits, so that the gathers don't pile up
+                    gathered = weights.read(name, self._dtype_to_read(weights, name, dtype))
+                    gathered.flatten()[:1].cpu()  # waits, so that the gathers don't pile up
 
     @cached_property
     def _base(self) -> Base:
@@ -98,10 +99,16 @@ class WeightsWriter:
         return start.model, read
 
     def _read(self, weights: TunedWeights, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Rounds a trained weight to nearest, as the workers' own passes do. That would lose a merged adapter."""
-        if weights.adapter and loses_bits(dtype) and weights.is_changed(name):
-            return rounded(weights.read(name, torch.float32), dtype, self._worker.job.seed, name)
-        return weights.read(name, dtype)
+        tensor = weights.read(name, self._dtype_to_read(weights, name, dtype))
+        return tensor if tensor.dtype == dtype else rounded(tensor, dtype, self._worker.job.seed, name)
+
+    def _dtype_to_read(self, weights: TunedWeights, name: str, dtype: torch.dtype) -> torch.dtype:
+        """Returns fp32 for a weight that is to be rounded stochastically, since the nearest value loses small updates.
+
+        Only workers that train whole weights in this dtype compute with the nearest values themselves.
+        """
+        workers_round_alike = not weights.adapter and DTYPES.get(self._worker.job.train.precision) == dtype
+        return torch.float32 if loses_bits(dtype) and weights.is_changed(name) and not workers_round_alike else dtype
 
     def _stored_tensors(self, read: ReadTensor, is_plan: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors under the checkpoint's own keys, with those that only the server builds, as a tower."""
