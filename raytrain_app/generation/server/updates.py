@@ -1,5 +1,6 @@
 """Makes a server load new weights from a folder, and proves that it did. One process does this for all ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from raytrain_app.model.loss.distribution import GREEDY
 _CLEAR_CHANGE = 0.1  # in a log-probability; the same request, sent alone to the same weights, changes by far less
 
 
-class Updates:
+class Updates(ABC):
     """What loading an adapter and loading whole weights have in common."""
 
     def __init__(self, connection: Connection, folder: VersionsFolder) -> None:
@@ -32,9 +33,9 @@ class Updates:
             raise self.connection.misunderstood("/v1/models") from None
         return [first, *others]
 
+    @abstractmethod
     def load(self, files: Path, checksum: int) -> Version:
         """Loads a folder from `folder.new`, and removes older versions. `checksum` is of the weights in bf16."""
-        raise NotImplementedError
 
     def close(self) -> None:
         with suppress(OSError):
