@@ -17,3 +17,5 @@ RunOrModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, or the folder, URI or hub name of any model or adapter.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+LayoutOverrides = Annotated[list[str] | None, overrides_argument("parallel.workers=8")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Replace the run of this name with a new one.")]

@@ -17,10 +17,9 @@ import typer
 from rich.console import Console
 
 from raytrain_app import api
-from raytrain_app.cli import inference, operating
-from raytrain_app.cli.arguments import AsJson, JobFile, Run, RunOrModel, overrides_argument
+from raytrain_app.cli import clusters, inference, judging, operating
+from raytrain_app.cli.arguments import AsJson, Fresh, JobFile, LayoutOverrides, Run, overrides_argument
 from raytrain_app.cli.help import PlainHelpCommand
-from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import treat_signals_as_ctrl_c
@@ -33,10 +32,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # typer's rich help shows every flag as an option that takes a <bool>
 )
-
-LayoutOverrides = Annotated[list[str] | None, overrides_argument("parallel.workers=8")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Replace the run of this name with a new one.")]
-Check = Annotated[bool, typer.Option("--check", help="Run raytrain check on the cluster instead of training.")]
 
 
 def _print_version(is_requested: bool) -> None:
@@ -151,64 +146,6 @@ def plan(
 
 
 @app.command(cls=PlainHelpCommand)
-def submit(
-    job: JobFile,
-    address: Annotated[
-        str,
-        typer.Option(
-            metavar="URL",
-            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
-            help="The Ray dashboard's address.",
-        ),
-    ],
-    overrides: LayoutOverrides = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Print the Ray job's id, and don't wait.")] = False,
-    install: Annotated[bool, typer.Option("--install", help="Have Ray install the dependencies on each node.")] = False,
-    fresh: Fresh = False,
-    check: Check = False,
-) -> None:
-    """Train on a Ray cluster.
-
-    The command uploads the job and its local data, and prints the job's log until the job ends.
-
-    \b
-    Examples:
-      raytrain submit job.yaml --address http://127.0.0.1:8265 --check
-      raytrain submit job.yaml --address http://127.0.0.1:8265 --detach
-    """
-    from raytrain_app.launch.submit.submission import submit
-
-    with ProgressView() as view:
-        loaded = load_job(job, overrides or ())
-        submission = submit(loaded, address, fresh, view.show, install, check)
-        result = {"submission_id": submission.id} if detach else submission.follow(view.show)
-        print(to_json(result, indent=2))
-
-
-@app.command(cls=PlainHelpCommand)
-def manifest(
-    job: JobFile,
-    overrides: Annotated[list[str] | None, overrides_argument("cluster.queue=gpus")] = None,
-    kind: Annotated[
-        str, typer.Option("--kind", metavar="KIND", help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")
-    ] = "rayjob",
-    check: Check = False,
-) -> None:
-    """Print the Kubernetes manifest for a job.
-
-    \b
-    Examples:
-      raytrain manifest job.yaml | kubectl apply -f -
-      raytrain manifest job.yaml --kind trainjob --check
-    """
-    from raytrain_app.launch.kubernetes import manifest
-
-    with ProgressView() as view:
-        text = manifest(load_job(job, overrides or ()), kind, view.show, check=check)
-    sys.stdout.buffer.write(text.encode())  # UTF-8, whatever the locale
-
-
-@app.command(cls=PlainHelpCommand)
 def data(
     job: JobFile,
     overrides: Annotated[list[str] | None, overrides_argument("data.max_length=2048")] = None,
@@ -263,56 +200,6 @@ def export(
         print(to_json(exported, indent=2))
 
 
-@app.command(cls=PlainHelpCommand)
-def evaluate(
-    run: RunOrModel,
-    overrides: Annotated[list[str] | None, overrides_argument("data.eval=test.jsonl")] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", dir_okay=False, help="Save the generated replies as JSONL. Needs eval.metrics."),
-    ] = None,
-    base: inference.Base = False,
-) -> None:
-    """Score a run's model, or any model, on eval data.
-
-    The metrics are printed as JSON.
-
-    \b
-    Examples:
-      raytrain evaluate runs/notes data.eval=test.jsonl
-      raytrain evaluate runs/notes data.eval=test.jsonl --base
-      raytrain evaluate runs/notes 'eval.metrics=[bleu]' --output replies.jsonl
-    """
-    evaluation = api.evaluate(run, overrides or (), output, base=base)
-    if not torchrun_rank():
-        print(to_json(evaluation.metrics, indent=2))
-
-
-@app.command(cls=PlainHelpCommand)
-def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
-    output: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Default: report.html in the run's folder, or ./comparison.html for several runs.",
-        ),
-    ] = None,
-) -> None:
-    """Write an HTML report on one or more runs.
-
-    The runs need not have finished. The report's location is printed.
-
-    \b
-    Examples:
-      raytrain report runs/notes
-      raytrain report runs/a runs/b --output both.html
-    """
-    from raytrain_app.reporting.page.writing import write_report
-
-    print(write_report(runs, output))
-
-
 @app.command("import", cls=PlainHelpCommand)
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An Axolotl or LLaMA-Factory config.")],
@@ -338,7 +225,7 @@ def import_(
         raise typer.Exit(2)
 
 
-for command in (*inference.COMMANDS, *operating.COMMANDS):
+for command in (*clusters.COMMANDS, *judging.COMMANDS, *inference.COMMANDS, *operating.COMMANDS):
     app.command(cls=PlainHelpCommand)(command)
 
 
