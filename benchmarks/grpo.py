@@ -2,7 +2,8 @@
 
 `sums` teaches sums of two digits, and scores the export on held-out ones with plain `generate`. `speed` times whole
 steps of 2 x 8 replies of 48 tokens to GSM8K questions, and `shared` does so after a system prompt of three worked
-examples. `agent` times steps of 8 episodes of 6 turns, and `waiting` one of 32 episodes whose tool sleeps a second.
+examples. `agent` times steps of 8 episodes of 6 turns. `waiting` only samples 32 such episodes, with a tool that sleeps a
+second and with one that does not, and counts the tokens that training on them would compute.
 """
 
 import json
@@ -103,14 +104,50 @@ def searching_model(folder: Path) -> str:
 
 
 def agent_job(args, folder: Path) -> dict:
-    is_slow = args.case == "waiting"
+    is_waiting = args.case == "waiting"
     prompts = [{"prompt": [{"role": "user", "content": f"What do the notes say about {word}?"}]} for word in WORDS]
-    job = grpo_job(written(folder / "train.jsonl", prompts), "varied", 4 if is_slow else 1, args.steps or 2, 1e-6, 48)
-    tools = ["slow_search" if is_slow else "search", "read_note"]
-    job["objective"] |= {"tools": [f"{FUNCTIONS}:{name}" for name in tools], "max_turns": 6}
+    job = grpo_job(
+        written(folder / "train.jsonl", prompts), "varied", 4 if is_waiting else 1, args.steps or 2, 1e-6, 48
+    )
+    job["objective"] |= {"tools": [f"{FUNCTIONS}:search", f"{FUNCTIONS}:read_note"], "max_turns": 6}
     job["model"]["path"] = args.model or searching_model(folder)
     job["data"]["shuffle"] = False
     return job
+
+
+def first_batch(spec, host) -> str:
+    from raytrain_app.backends.tasks import start_worker
+    from raytrain_app.training.batches import batch_source_for
+
+    worker = start_worker(spec, host)
+    with worker.resources:
+        batch = batch_source_for(worker).take(1, lambda: None)
+    tree: dict[tuple[int, int], int] = {}  # each distinct token's number, by its parent's number and its id
+    for example in batch.trained:
+        node = -1
+        for token in example.needed_tokens.tolist():
+            node = tree.setdefault((node, token), len(tree))
+    computed = sum(each.inputs["input_ids"].numel() for each in batch.micro_batches)
+    metrics = batch.metrics
+    return (
+        f"{metrics['sampling_seconds']:.1f} s for {metrics['tools/call_frequency']:.2f} calls an episode; "
+        f"{computed:,} tokens computed, {len(tree):,} distinct, {sum(each.tokens for each in batch.trained):,} in all"
+    )
+
+
+def waiting(job: dict, args, folder: Path) -> None:
+    from raytrain_app import load_job
+    from raytrain_app.launch.commands.context import command_context
+    from raytrain_app.prepare.run import prepare_run
+    from raytrain_app.run.folder import RunFolder
+
+    for tool in ["slow_search", "search"] * args.repeats:
+        job["objective"]["tools"][0] = f"{FUNCTIONS}:{tool}"
+        loaded = load_job(job | {"storage": str(folder)}, args.set)
+        run = RunFolder.of(loaded)
+        with command_context("train", loaded, run.path.parent, trains=False) as context:
+            spec = prepare_run(loaded, run, context.show)
+            print(f"== {tool}: {context.launcher.run(first_batch, spec, context.show)}", flush=True)
 
 
 def compare(job: dict, args, folder: Path) -> None:
@@ -165,6 +202,8 @@ def main() -> None:
         folder = Path(name)
         if args.case == "sums":
             sums(args, folder)
+        elif args.case == "waiting":
+            waiting(agent_job(args, folder), args, folder)
         else:
             job_of = gsm8k_job if args.case in ("speed", "shared") else agent_job
             compare(job_of(args, folder), args, folder)
