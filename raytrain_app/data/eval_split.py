@@ -1,14 +1,14 @@
 """Splits off `data.eval_fraction`, as a pure function of the examples. The driver does it once for all workers."""
 
 import hashlib
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_app.data.batching.sampler import eval_order, held_out, held_out_count
 from raytrain_app.data.cache.checksummed import release_pages
-from raytrain_app.data.examples import Examples, example_digests
+from raytrain_app.data.cache.digests import combined_by_row, example_digests
+from raytrain_app.data.examples import Examples
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
 from raytrain_app.run.migrations.rules import keeps_copies_together
@@ -32,13 +32,13 @@ def split_off_eval(
         categories = [examples.sources()[row_starts]]
         if len(vocabulary.labels) > 1 and (examples.lengths("labels") == 1).all():
             categories.append(examples.classes()[row_starts])
-        digests = _task_digests(examples) if by_task else _row_digests(examples, row_starts, row_of_example)
+        digests = _task_digests(examples) if by_task else _input_digests(examples)
         is_held_out = _held_out_rows(digests, categories, count)
     else:
         is_held_out = held_out(rows, fraction)
     in_eval = is_held_out[row_of_example]
     sides = {"train": ~in_eval, "eval": in_eval}
-    return {name: replace(examples, subset=np.packbits(side).tobytes()) for name, side in sides.items()}
+    return {name: examples.only(side) for name, side in sides.items()}
 
 
 def _held_out_rows(digests: NDArray[np.uint64], categories: list[NDArray[np.int32]], count: int) -> NDArray[np.bool_]:
@@ -86,12 +86,10 @@ def _task_digests(examples: Examples) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(hashlib.sha256(task.encode()).digest()[:8] for task in examples.tasks()), "<u8")
 
 
-def _row_digests(examples: Examples, row_starts: Numbers, row_of_example: Numbers) -> NDArray[np.uint64]:
-    """Returns a hash of each row's examples, in their order. A collision only keeps two more rows together."""
+def _input_digests(examples: Examples) -> NDArray[np.uint64]:
+    """Returns a hash of each row's tokens and images. A collision only keeps two more rows together."""
     by_batch = []
     for batch in examples.record_batches():
         by_batch.append(np.frombuffer(b"".join(example_digests(batch)), "<u8"))
         release_pages()
-    positions = np.arange(len(row_of_example)) - row_starts[row_of_example]
-    odd_weights = (2 * positions + 1).astype(np.uint64)
-    return np.add.reduceat(np.concatenate(by_batch) * odd_weights, row_starts)
+    return combined_by_row(examples, np.concatenate(by_batch))

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raytrain_app.data.cache.checksummed import open_sealed, release_pages
+from raytrain_app.data.rows import with_new_name
 from raytrain_app.errors import RunError
 from raytrain_app.storage.location import Location, storage_errors
 
@@ -97,7 +98,7 @@ class Example:
     class_set: NDArray[np.int32] | None = None  # the indices of a multi-label row's classes
     scores: NDArray[np.float32] | None = None  # a regression's targets
     task: str | None = field(default=None, repr=False)  # for a prompt that rewards will judge, its row as JSON
-    place: str | None = None  # of that row
+    place: str | None = None  # of its row, such as "train.jsonl, line 3"
     sampled: Sampled | None = field(default=None, repr=False)  # if the targets were sampled in this step
 
     @classmethod
@@ -147,6 +148,15 @@ class Example:
         optional = (getattr(self, name) for name in _CLASSIFIER_COLUMNS)
         return tokens + self.image_digest + b"".join(values.tobytes() for values in optional if values is not None)
 
+    def label_content(self) -> bytes:
+        """Returns bytes that are equal only for examples with the same label, if that is no part of their text."""
+        return b""
+
+    def read_and_learned(self) -> tuple[Tokens, Tokens]:
+        """Returns the tokens of the text that are no targets, and those that are."""
+        is_target = self.labels != IGNORED
+        return self.input_ids[~is_target], self.labels[is_target]
+
     def model_inputs(self) -> dict[str, Tokens]:
         """Returns the keyword arguments of the model's own forward pass."""
         return {"input_ids": self.input_ids}
@@ -162,6 +172,11 @@ class Example:
         start = self.reply_start or max(1, reply_starts[-1])
         reply = self.labels[start:]
         return self.input_ids[:start], reply[reply != IGNORED]
+
+    def question(self) -> bytes | None:
+        """Returns bytes that are equal only for examples that ask the same, or None for a text with no prompt."""
+        prompt, _ = self.last_turn()
+        return prompt.tobytes() + self.image_digest if len(prompt) > 1 else None
 
     def prompt(self, tokens: Sequence[int]) -> tuple[int, ...]:
         """Returns a prompt of these tokens, which come after all of the example's images."""
@@ -236,61 +251,13 @@ def record_batch(examples: Sequence[Example], origins: Sequence[Origin]) -> pa.R
     return pa.record_batch(columns, schema=SCHEMA)
 
 
-def digest_tokens(batch: pa.RecordBatch, digest: "hashlib._Hash") -> None:
-    """Adds the batch's images, roles and tokens to `digest`. Stored runs depend on the order of the bytes."""
-    if "images" in batch.schema.names:
-        for image in batch["images"].values:
-            digest.update(image.as_buffer())
-    roles = batch["role"].to_pylist() if "role" in batch.schema.names else [Role.PLAIN] * batch.num_rows
-    token_columns = (batch["input_ids"], batch["labels"])
-    columns = [(column.offsets.to_pylist(), column.values.to_numpy()) for column in token_columns]
-    optional = _filled_classifier_columns(batch)
-    tasks = batch["task"].to_pylist() if "task" in batch.schema.names else [None] * batch.num_rows
-    for index, role in enumerate(roles):
-        digest.update((tasks[index] or "").encode())
-        for name, cell in _arrays_at(optional, index).items():
-            digest.update(name.encode() + len(cell).to_bytes(8, "little") + cell.tobytes())
-        if role != Role.PLAIN:
-            digest.update(bytes([role]))
-        for offsets, values in columns:
-            tokens = values[offsets[index] : offsets[index + 1]]
-            digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes())
-
-
-def example_digests(batch: pa.RecordBatch) -> Iterator[bytes]:
-    """Yields 8 bytes for each example, which depend on its tokens, its labels and its images."""
-    images = batch["images"].values
-    columns = (_token_lists(batch["input_ids"]), _token_lists(batch["labels"]), _bounds(batch["images"]))
-    for input_ids, labels, (first_image, end) in zip(*columns, strict=True):
-        digest = hashlib.sha256(len(input_ids).to_bytes(8, "little"))
-        digest.update(input_ids)
-        digest.update(labels)
-        for index in range(first_image, end):
-            digest.update(images[index].as_buffer())
-        yield digest.digest()[:8]
-
-
-def _token_lists(column: pa.LargeListArray) -> Iterator[memoryview]:
-    tokens = memoryview(column.values.to_numpy())
-    return (tokens[start:end] for start, end in _bounds(column))
-
-
-def _bounds(column: pa.LargeListArray) -> Iterator[tuple[int, int]]:
-    return pairwise(column.offsets.to_numpy().tolist())
-
-
-def _filled_classifier_columns(table: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:
+def filled_classifier_columns(table: pa.RecordBatch) -> dict[str, pa.Array]:
     present = (name for name in _CLASSIFIER_COLUMNS if name in table.schema.names)
     return {name: table[name] for name in present if table[name].null_count < table.num_rows}
 
 
-def _arrays_at(columns: dict[str, pa.Array], index: int) -> dict[str, Any]:
+def arrays_at(columns: dict[str, pa.Array], index: int) -> dict[str, Any]:
     return {name: column[index].values.to_numpy() for name, column in columns.items() if column[index].is_valid}
-
-
-def fingerprint_of(examples: int, digest: "hashlib._Hash") -> str:
-    """Returns what a run records of its tokens. Stored runs are compared by it, so its form must not change."""
-    return f"{examples} examples, tokens {digest.hexdigest()[:16]}"
 
 
 @dataclass(frozen=True)
@@ -302,35 +269,62 @@ class Examples:
 
     file: Location
     example_class: type[Example]
-    subset: bytes | None = field(default=None, repr=False)  # one side of a split, as a bit for each example of the file
+    subset: bytes | None = field(
+        default=None, repr=False
+    )  # the examples that are used, as a bit for each example of the file
     joins_rows: bool = True  # false for a stored run that began by sampling every example alone
+    renamed: tuple[tuple[str, str], ...] = ()  # the old and the new name of each file that has moved since
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Examples, (self.file, self.example_class, self.subset, self.joins_rows)
+        return Examples, (self.file, self.example_class, self.subset, self.joins_rows, self.renamed)
 
     def __len__(self) -> int:
         return len(self._indices)
 
+    def only(self, is_kept: NDArray[np.bool_]) -> "Examples":
+        """Returns the marked examples."""
+        in_file = np.zeros(self._table.num_rows, bool)
+        in_file[self._indices[is_kept]] = True
+        return replace(self, subset=np.packbits(in_file).tobytes())
+
+    def of_subset(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Returns these examples' values, given one for each example of the file."""
+        return values[self._indices]
+
     def take(self, numbers: Iterable[int]) -> list[Example]:
-        input_ids, labels, references, reply_starts, calls, roles, images = self._table.columns[:7]
         if self.has_images:  # or the resident memory would grow to the size of all the images
             release_pages()
-        optional = _filled_classifier_columns(self._table)
-        of_tasks = {name: self._table[name] for name in ("task", "place") if self.has_tasks}
-        return [
-            self.example_class(
-                input_ids[at].values.to_numpy(),
-                labels[at].values.to_numpy(),
-                references[at].as_py(),
-                reply_starts[at].as_py(),
-                calls[at].as_py(),
-                roles[at].as_py(),
-                tuple(image.as_buffer() for image in images[at]) if self.has_images else (),
-                **_arrays_at(optional, at),
-                **{name: column[at].as_py() for name, column in of_tasks.items()},
-            )
-            for at in (int(self._indices[number]) for number in numbers)
-        ]
+        indices = self._indices[np.fromiter(numbers, np.intp)]
+        batches = np.searchsorted(self._batch_starts, indices, side="right") - 1
+        positions = indices - self._batch_starts[batches]
+        return [self._example_at(*each) for each in zip(batches.tolist(), positions.tolist(), strict=True)]
+
+    def _example_at(self, batch: int, at: int) -> Example:
+        columns, optional = self._columns_by_batch[batch]
+        place = columns["place"][at].as_py() or f"row {columns['row'][at].as_py() + 1:,} of the data"
+        return self.example_class(
+            columns["input_ids"][at].values.to_numpy(),
+            columns["labels"][at].values.to_numpy(),
+            columns["references"][at].as_py(),
+            columns["reply_start"][at].as_py(),
+            columns["calls"][at].as_py(),
+            columns["role"][at].as_py(),
+            tuple(image.as_buffer() for image in columns["images"][at]) if self.has_images else (),
+            task=columns["task"][at].as_py(),
+            place=with_new_name(place, self.renamed),
+            **arrays_at(optional, at),
+        )
+
+    def take_whole_rows(self, rows: Iterable[int]) -> list[list[Example]]:
+        """Returns the examples of these rows, as `row_starts` counts them."""
+        bounds = self._whole_row_bounds
+        spans = [range(bounds[row], bounds[row + 1]) for row in rows]
+        examples = iter(self.take(chain.from_iterable(spans)))
+        return [list(islice(examples, len(span))) for span in spans]
+
+    def row_starts(self) -> NDArray[np.intp]:
+        """Returns the first example of each row of the files, of which a document with all its windows is one."""
+        return self._whole_row_bounds[:-1]
 
     def take_rows(self, rows: Iterable[int]) -> list[Example]:
         return self.take(number for row in rows for number in range(*self._row_bounds[row : row + 2]))
@@ -396,6 +390,22 @@ class Examples:
         """Each row's first example, followed by the number of examples."""
         joins = self._table["joins_previous"].to_numpy()[self._indices] & self.joins_rows
         return np.append(np.flatnonzero(~joins), len(self))
+
+    @cached_property
+    def _whole_row_bounds(self) -> NDArray[np.intp]:
+        return np.append(np.flatnonzero(np.diff(self.row_numbers(), prepend=-1)), len(self))
+
+    @cached_property
+    def _columns_by_batch(self) -> list[tuple[dict[str, pa.Array], dict[str, pa.Array]]]:
+        """Each batch's columns, and its classifier's. A whole table's cell takes a search through all its batches."""
+        return [
+            (dict(zip(batch.schema.names, batch.columns, strict=True)), filled_classifier_columns(batch))
+            for batch in self.record_batches()
+        ]
+
+    @cached_property
+    def _batch_starts(self) -> NDArray[np.intp]:
+        return np.cumsum([0, *(batch.num_rows for batch in self.record_batches())])[:-1]
 
     @cached_property
     def _table(self) -> pa.Table:

@@ -9,7 +9,8 @@ from typing import Any
 
 from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.data.cache import files as cache
-from raytrain_app.data.examples import Examples, digest_tokens, fingerprint_of
+from raytrain_app.data.cache.digests import digest_tokens, fingerprint_of
+from raytrain_app.data.examples import Examples
 from raytrain_app.data.formats.forms import Forms, forms_by_source
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.rows import Row
@@ -33,11 +34,17 @@ class Prepared:
     by_source: list[DataStats]
     fingerprint: str  # a hash of the tokens: the tokenizer and templates affect it, file names and line ends don't
     sources: Sources  # with absolute paths and hub commits
+    content: str  # a hash of the files and of how they are read
     was_cached: bool = True
 
 
 def open_data(
-    section: DataSection, key: str, sources: Sources, more: Wanted = (), tokenisation: int = TOKENISATION
+    section: DataSection,
+    key: str,
+    sources: Sources,
+    more: Wanted = (),
+    tokenisation: int = TOKENISATION,
+    keeps_cells: bool = False,
 ) -> tuple[Data, list[Forms]]:
     """Finds the files of `data.train` or `data.eval`. Returns them, and the way that each source's rows are read.
 
@@ -45,7 +52,7 @@ def open_data(
     """
     forms = [forms for _, forms in forms_by_source(section, key, sources)]
     wanted = ([*each.wanted_columns(), *more] for each in forms)
-    return open_sources(key, sources, *wanted, tokenisation=tokenisation), forms
+    return open_sources(key, sources, *wanted, keeps_cells=keeps_cells, tokenisation=tokenisation), forms
 
 
 def rows_for(encoder: RowEncoder, data: Data, rows: Iterator[Row], forms: Forms) -> Iterator[Row]:
@@ -66,8 +73,6 @@ class Preparer:
         data, forms = self.open(encoder.data, key, sources)
         content = [data.fingerprint, *(each.settings for each in forms)]
         content += encoder.stamps_of_named_files(data, forms)
-        if self.chunks.keeps_places:
-            content.append(data.names)
         file = cache.cache_file(self.storage, content, self.chunks)
         try:
             with storage_errors(file.parent):
@@ -88,9 +93,11 @@ class Preparer:
         by_source = [DataStats(**each) for each in summary["by_source"]]
         stats = DataStats.total(by_source)
         stats.notes = summary["notes"]
-        stats.rename(zip(summary["names"], data.names, strict=True))
-        examples = Examples(file, self.chunks.encoder.example_class)
-        return Prepared(examples, stats, by_source, summary["fingerprint"], data.pinned)
+        names = tuple(zip(summary["names"], data.names, strict=True))
+        stats.rename(names)
+        renamed = names if summary["names"] != data.names else ()
+        examples = Examples(file, self.chunks.encoder.example_class, renamed=renamed)
+        return Prepared(examples, stats, by_source, summary["fingerprint"], data.pinned, data.fingerprint)
 
     def _tokenise(self, key: str, data: Data, forms: list[Forms], file: Location) -> dict[str, Any]:
         by_source = [DataStats() for _ in forms]

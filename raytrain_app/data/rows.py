@@ -67,6 +67,15 @@ class Row:
         return self.columns if self.cells is None else self.cells
 
 
+def with_new_name(text: str, renamed: Iterable[tuple[str, str]]) -> str:
+    """Updates the file's name with which a place or a message starts, given each file's old and new name."""
+    matches = [(old, new) for old, new in renamed if text.startswith(old)]
+    if not matches:
+        return text
+    old, new = max(matches, key=lambda names: len(names[0]))
+    return new + text.removeprefix(old)
+
+
 def folded(name: str) -> str:
     """Normalises the letter case and spacing of a column's name."""
     return " ".join(name.split()).casefold()

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
+from raytrain_app.data.cache.digests import Digests, row_digests
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.replies.reply_format import ReplyFormat
 from raytrain_app.data.eval_split import split_off_eval
@@ -28,8 +29,10 @@ from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import UNLIMITED, PositionLimit, position_limit
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_steps
-from raytrain_app.reporting.events import Notice, Report, Tokenised
+from raytrain_app.prepare.leaks import rows_are_comparable, with_copies_counted, without_leaks
+from raytrain_app.reporting.events import Event, Notice, Report, Tokenised
 from raytrain_app.reporting.preview import data_warnings, totals
+from raytrain_app.run.migrations.rules import leaves_leaks_out
 from raytrain_app.storage.location import Location
 from raytrain_app.training.optim.schedule import warmup_note
 
@@ -74,8 +77,13 @@ def prepare_inputs(
     parallel_map: Map = map,
     training: bool = True,
     prepare: Prepare = Preparer.prepare,
+    trained_rows: Digests | None = None,
+    counts_overlaps: bool = True,
 ) -> Inputs:
-    """Tokenises the job's data, or finds it in the cache, splits off any eval fraction, and reports the totals."""
+    """Tokenises the job's data, or finds it in the cache, splits off any eval fraction, and reports the totals.
+
+    `trained_rows` are those of the finished run that is evaluated.
+    """
     if job.data.chat_template:
         job = job.derived(data={"chat_template": read_template(job.data.chat_template)})
     data = job.data
@@ -88,18 +96,29 @@ def prepare_inputs(
 
     sources = {"train": data.train if training or data.eval_fraction else None, "eval": data.eval}
     prepared = {name: prepare(preparer, f"data.{name}", files) for name, files in sources.items() if files}
+    on_overlaps: list[Event] = []
+    if counts_overlaps and rows_are_comparable(job):
+        if training:
+            digests = row_digests(prepared["train"].examples)
+            prepared["train"] = with_copies_counted(prepared["train"], digests, on_overlaps.append)
+            trained_rows = digests if leaves_leaks_out(vocabulary.tokenisation) else None
+        if "eval" in prepared and trained_rows is not None:
+            prepared["eval"] = without_leaks(job, prepared["eval"], trained_rows, on_overlaps.append)
     examples = {name: part.examples for name, part in prepared.items()}
     if limit.kind == "rescaled":
         _refuse_longer_than(limit, examples)
     if data.eval_fraction:
-        has_environment = bool(job.online and job.online.environment)
-        examples = split_off_eval(examples["train"], data.eval_fraction, vocabulary, by_task=has_environment)
+        examples = split_off_eval(
+            examples["train"], data.eval_fraction, vocabulary, by_task=not rows_are_comparable(job)
+        )
 
     for name, dataset in examples.items():
         report(Notice(f"{name}: {totals(dataset, prepared.get(name))}"))
         if name in prepared:
             for line in data_warnings(prepared[name].stats):
                 report(Notice(f"  {line}"))
+    for notice in on_overlaps:
+        report(notice)
     stats = DataStats.total(part.stats for part in prepared.values())
     if training:
         _name_needless_ignores(data, stats, report)
@@ -174,7 +193,7 @@ def chunk_encoder(job: Job, config: PretrainedConfig, vocabulary: Vocabulary, to
     encoder = kind_of(config).rows(job.data, vocabulary, today)
     accounting = Accounting.of(job, vocabulary.tokenisation)
     chunks = ChunkEncoder(encoder, lengths, objective_for(job).encode_row, accounting)
-    return replace(chunks, long_texts="overlong", keeps_places=True) if job.online else chunks
+    return replace(chunks, long_texts="overlong") if job.online else chunks
 
 
 def length_limits(data: DataSection, config: PretrainedConfig) -> Lengths:

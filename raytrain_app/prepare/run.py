@@ -21,6 +21,7 @@ from raytrain_app.prepare.data import Inputs, prepare_inputs, refuse_endless_rep
 from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
 from raytrain_app.prepare.frozen_model import check_lengths
 from raytrain_app.prepare.images.settings import refuse_settings_for_images
+from raytrain_app.prepare.leaks import trained_rows
 from raytrain_app.prepare.model import method_notes
 from raytrain_app.prepare.online import with_online_parts
 from raytrain_app.prepare.online.server import check_server
@@ -82,7 +83,10 @@ def prepare_run(
     prepare = preparing_for(folder, stored[1], report) if stored and training else Preparer.prepare
     started = date.fromisoformat(record.started)
     config = model.source.config()
-    inputs = prepare_inputs(model.job, config, model.vocabulary, started, report, parallel_map, training, prepare)
+    trained = trained_rows(folder, report) if stored and job.data.eval and not training else None
+    inputs = prepare_inputs(
+        model.job, config, model.vocabulary, started, report, parallel_map, training, prepare, trained
+    )
     _check_against_data(model, inputs, is_new)
 
     record = replace(record, content=_content(model, inputs), form=inputs.stats.form)

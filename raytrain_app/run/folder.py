@@ -41,6 +41,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.offline_step = path / ownership.OFFLINE_STEP
+        self.row_digests = path / ownership.ROW_DIGESTS
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.adapter = path / "adapter"

@@ -16,10 +16,11 @@ from raytrain_app.storage.manifests import Entry, Manifest, entries_of
 from raytrain_app.storage.output_files import NotOursError, not_ours, own_entries
 
 REFERENCE = "reference.npz"
+ROW_DIGESTS = "row-digests.bin"
 OFFLINE_STEP = ".wandb-step"
 STATE_FILES = ("result.json", "metrics.jsonl", "starts.jsonl")  # these get their manifests when the run finishes
 DOCUMENTS = ("generations.jsonl", "report.html")  # and these whenever they are written
-FILES = (*STATE_FILES, *DOCUMENTS, REFERENCE, OFFLINE_STEP)
+FILES = (*STATE_FILES, *DOCUMENTS, REFERENCE, ROW_DIGESTS, OFFLINE_STEP)
 EXPORTS = ("model", "adapter")
 CHECKPOINT = re.compile(rf"step-(\d+)-({attempts.NAME.pattern})")
 ROLLOUT = re.compile(r"step-(\d+)\.jsonl")

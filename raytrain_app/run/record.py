@@ -21,8 +21,9 @@ FORMAT = 2
 ID_BYTES = 8
 # Since 2, replies are trained as they are served, and a chat is sampled as one row. Since 3, a text has the ids that
 # the model's tokenizer.json gives it, and a stage that continues an adapter keeps that adapter's stop tokens. Since
-# 4, every value of a row is used or accounted for. `migrations/rules.py` has each rule.
-TOKENISATION = 4
+# 4, every value of a row is used or accounted for. Since 5, an eval row that is also a training row is not scored.
+# `migrations/rules.py` has each rule.
+TOKENISATION = 5
 
 
 @dataclass(frozen=True)

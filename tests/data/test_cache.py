@@ -109,7 +109,7 @@ def test_the_tokens_change_only_together_with_the_cache_version(tmp_path):
         "table": fingerprint("table.csv", table, **DATA),
     }
     pinned = {
-        "version": 2,
+        "version": 3,
         "chat": "1 examples, tokens cd0c69347b89baa5",
         "completion": "2 examples, tokens 456c1b658784c501",
         "completion as chat": "2 examples, tokens 45a9d885e52d72a2",

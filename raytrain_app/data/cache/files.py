@@ -24,7 +24,7 @@ FOLDER = TOKENS_FOLDER
 
 # Raise this whenever the same files and settings would give other examples or statistics: after a change
 # to a reader, a data format, chat rendering or an encoder. tests/data/test_cache.py pins tokens to it.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 _LIBRARIES = ("chardet", "jinja2", "tokenizers", "transformers")
 # These `data.*` keys do not affect the tokens, or else reach the cache key in their resolved form.

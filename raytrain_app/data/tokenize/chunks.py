@@ -62,7 +62,6 @@ class ChunkEncoder:
     accounting: Accounting | None = field(default_factory=Accounting)  # none where every column is passed on
     # A `text` past the limit becomes windows to train on, is continued from its end, or is overlong like any other row.
     long_texts: Literal["windows", "end", "overlong"] = "windows"
-    keeps_places: bool = False  # whether the examples name their files, so that a renamed file is read again
 
     def __call__(self, chunk: Chunk) -> Batch:
         stats = DataStats(len(chunk.rows))
@@ -110,7 +109,7 @@ class ChunkEncoder:
             are_joined = encoded.form != TEXT  # each window of a document is sampled alone
             if are_joined and len(kept) > max(1, _preference_replies(kept)):
                 stats.split += 1
-            yield [replace(each, place=row.place) if each.task else each for each in kept], are_joined
+            yield [replace(each, place=row.place) for each in kept], are_joined
         stats.add(DataStats(forms=forms, stop_strings=stop_strings, special_ids_inside_replies=sorted(special_ids)))
 
     def _encoded(self, encoder: RowEncoder, row: Row, stats: DataStats) -> Encoded | None:

@@ -55,6 +55,15 @@ class ClassExample(Example):
             return super().model_inputs()
         return super().model_inputs() | {"token_type_ids": self.token_type_ids}
 
+    def question(self) -> bytes | None:
+        return self.input_ids.tobytes() + token_types_of(self).tobytes() + self.image_digest
+
+    def label_content(self) -> bytes:
+        return b"".join(each.tobytes() for each in (self.labels, self.class_set, self.scores) if each is not None)
+
+    def read_and_learned(self) -> tuple[Tokens, Tokens]:
+        return self.input_ids, self.input_ids[:0]
+
     def marked_tokens(self) -> list[tuple[int, bool]]:
         return [(token, False) for token in self.input_ids.tolist()]
 

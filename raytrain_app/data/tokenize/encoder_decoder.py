@@ -48,6 +48,12 @@ class EncoderDecoderExample(Example):
     def last_turn(self) -> tuple[Tokens, Tokens]:
         return self.input_ids, self.labels[self.labels != IGNORED]
 
+    def question(self) -> bytes | None:
+        return self.input_ids.tobytes()
+
+    def read_and_learned(self) -> tuple[Tokens, Tokens]:
+        return self.last_turn()
+
     def marked_tokens(self) -> list[tuple[int, bool]]:
         source, target = self.last_turn()
         return [(token, False) for token in source.tolist()] + [(token, True) for token in target.tolist()]

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
+from functools import partial
+
+from raytrain_app.data.rows import with_new_name
 
 PLACES_NAMED = 3
 _MOST_WARNINGS = 50
@@ -24,6 +27,8 @@ class DataStats:
     left_out: int = 0  # rows that are marked as bad answers
     equal: int = 0  # pairs dropped since their replies have the same tokens
     unknown_tokens: int = 0
+    copies: int = 0  # training rows that repeat an earlier row; this and `leaked` are counted after the cache is read
+    leaked: int = 0  # eval rows that are left out, since they occur in training
     forms: dict[str, int] = field(default_factory=dict)
     stop_strings: dict[str, int] = field(default_factory=dict)  # the tokens that end replies
     warnings: dict[str, int] = field(default_factory=dict)  # the number of rows that have each peculiarity
@@ -70,12 +75,7 @@ class DataStats:
 
     def rename(self, names: Iterable[tuple[str, str]]) -> None:
         """Updates the file names in the messages, since cached content may have been tokenised under other names."""
-        new = dict(names)
-
-        def renamed(line: str) -> str:
-            old = max((name for name in new if line.startswith(name)), key=len, default=None)
-            return line if old is None else new[old] + line.removeprefix(old)
-
+        renamed = partial(with_new_name, renamed=list(names))
         for lines in (self.overlong, self.bad, self.notes):
             lines[:] = map(renamed, lines)
         self.first_places = {warning: renamed(place) for warning, place in self.first_places.items()}

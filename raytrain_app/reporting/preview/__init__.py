@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SAMPLES = 5
 _COUNTS = ("rows", "dropped", "truncated", "skipped", "left_out", "equal", "split", "windowed", "unknown_tokens")
+_COUNTS_OF_OVERLAPS = ("copies", "leaked")
 _MOST_IN_A_GROUP = 16  # examples of one pair that are shown
 _BINS = 10
 
@@ -135,7 +136,7 @@ def _described(
         "examples": int(times.sum()),
         "tokens": int(tokens @ times),
         "target_tokens": int(targets @ times),
-        **{name: getattr(stats, name) for name in _COUNTS},
+        **{name: getattr(stats, name) for name in (*_COUNTS, *_COUNTS_OF_OVERLAPS)},
         "forms": stats.forms,
         "findings": stats.warnings,
         "unused": stats.unused,
@@ -161,7 +162,7 @@ def _described_labels(examples: Examples, times: NDArray[np.int64], classes: lis
     return {"classes": dict(zip(classes, counts, strict=True))}
 
 
-def _label_text(example: Example, classes: list[str]) -> str:
+def label_text(example: Example, classes: list[str]) -> str:
     if example.scores is not None:
         return ", ".join(f"{score:.7g}" for score in example.scores.tolist())
     indices = example.labels if example.class_set is None else example.class_set
@@ -189,7 +190,7 @@ def _sample(
         parts.append({"text": _abridged_images(text, example), "target": is_target})
     target_text = decoded([token for token, is_target in marked if is_target])
     if classes:
-        target_text = _label_text(example, classes)
+        target_text = label_text(example, classes)
         if example.images:
             parts.append({"text": "(an image)", "target": False})
         parts += [{"text": " ", "target": False}, {"text": target_text, "target": True}]

@@ -109,8 +109,7 @@ def _counts(described: dict[str, Any], are_prompts: bool) -> str:
     names = ["examples", "tokens", "target_tokens", "dropped", "truncated", "skipped"]
     if are_prompts:
         names.remove("target_tokens")
-    if described["equal"]:
-        names.append("equal")
+    names += [name for name in ("equal", "copies", "leaked") if described[name]]
     return "  ".join(f"{key} {described[key]:,}" for key in names)
 
 

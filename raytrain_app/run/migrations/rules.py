@@ -105,3 +105,8 @@ def drops_images_after_the_last_reply(tokenisation: int) -> bool:
 def reads_more_image_rows(tokenisation: int) -> bool:
     """Tells whether a reply may spell out the image token, and a part's `value` wins over a column of images."""
     return tokenisation >= 4
+
+
+def leaves_leaks_out(tokenisation: int) -> bool:
+    """Tells whether a run's evaluations leave out the eval rows that occur in its training data."""
+    return tokenisation >= 5

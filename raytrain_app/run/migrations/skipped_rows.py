@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from raytrain_app.config.schema.data import Sources
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.checksummed import open_sealed
-from raytrain_app.data.examples import digest_tokens, fingerprint_of
+from raytrain_app.data.cache.digests import digest_tokens, fingerprint_of
 from raytrain_app.data.preparation import Prepared, Preparer
 from raytrain_app.run.record import Record
 from raytrain_app.storage.location import Location, storage_errors

@@ -20,8 +20,9 @@ import pyarrow as pa
 from raytrain_app.config.schema.data import Sources
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.checksummed import open_sealed
+from raytrain_app.data.cache.digests import digest_tokens, fingerprint_of
 from raytrain_app.data.chat.messages import Chat
-from raytrain_app.data.examples import IGNORED, Example, Origin, digest_tokens, fingerprint_of, record_batch
+from raytrain_app.data.examples import IGNORED, Example, Origin, record_batch
 from raytrain_app.data.formats.forms import Content, Forms, PromptCompletion
 from raytrain_app.data.preparation import Prepared, Preparer, open_data
 from raytrain_app.data.rows import BadRow, Row

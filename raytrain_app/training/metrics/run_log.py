@@ -3,6 +3,9 @@
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+
+from raytrain_app.data.cache.digests import row_digests
 from raytrain_app.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
@@ -139,5 +142,8 @@ def finish_run(spec: RunSpec, host: Host, attempt: Attempt, result: dict[str, An
         write_output(folder.report, lambda stream: stream.write(html), is_in_a_run=True)
     except Exception as error:  # the model is exported, and a page is not worth failing the run for
         host.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
+    assert spec.train is not None
+    digests = np.unique(row_digests(spec.train)).astype("<u8")  # by which a later evaluation finds leaks
     attempt.refuse_if_replaced()
+    folder.row_digests.write_bytes(digests.tobytes())
     folder.finish(result)
