@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from raytrain_app.objectives.step import Step, Totals
 SettingsT = TypeVar("SettingsT", bound=ObjectiveSettings)
 Columns = dict[str, Any]  # what `predict` adds to a row
 PREDICTION = "prediction"
+SAME_LABEL = -1
 FINISH = "prediction_finish"
 MESSAGES = "prediction_messages"  # all that follows the prompt in an episode
 
@@ -71,6 +73,18 @@ class Objective(ABC, Generic[SettingsT]):
     def loss(self, outputs: Outputs, step: Step) -> Tensor:
         """Returns `step.scale` times a micro-batch's summed loss. The total must not depend on the packing."""
 
+    def judge_examples(self, outputs: Outputs, step: Step) -> Tensor:
+        """Returns two values for each example, from which `audit` and a spike tell the bad rows: [examples, 2].
+
+        The first is the example's part of its row's summed loss, by default of the cross-entropy. The second is the
+        number that `likelier_label` names, or `SAME_LABEL` if the model agrees with the row.
+        """
+        return judgements(-outputs.token_log_probabilities().sum_by_example())
+
+    def likelier_label(self, row: Sequence[Example], number: int) -> object:
+        """Returns the label that the model would rather give the row, given `judge_examples`' number for it."""
+        return None
+
     def kl_examples(self, examples: Sequence[Example]) -> list[Example]:
         """Returns the examples on which a step estimates its KL from the reference, as `Step.kl_log_ratios`."""
         return []
@@ -105,6 +119,13 @@ class Objective(ABC, Generic[SettingsT]):
     def predict(self, model: TrainedModel, rows: Mapping[int, Sequence[Example]]) -> dict[int, Columns]:
         """Returns some of `prediction_columns` for each numbered row. This is a collective."""
         return model.reply_to({number: example for number, (example,) in rows.items()})
+
+
+def judgements(losses: Tensor, likelier_labels: Tensor | None = None) -> Tensor:
+    """Returns the result of `Objective.judge_examples`. Both arguments are [examples]."""
+    losses = losses.double()
+    labels = torch.full_like(losses, SAME_LABEL) if likelier_labels is None else likelier_labels.double()
+    return torch.stack([losses, labels], dim=1)
 
 
 def objective_for(job: Job) -> Objective[Any]:

@@ -61,6 +61,10 @@ class Engine(Protocol[PreparedT]):
     def data_stopwatch(self) -> Stopwatch:
         """Times the work of preparing batches."""
 
+    @property
+    def measures_examples(self) -> bool:
+        """Whether `forward` can give a value for each example, and not only a micro-batch's loss."""
+
     def describe(self) -> str: ...
 
     def kernel_faults(self) -> dict[str, str | None]:

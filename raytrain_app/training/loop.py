@@ -20,6 +20,7 @@ from raytrain_app.training.measuring import training_loss, training_metrics
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.meter import Meter
 from raytrain_app.training.metrics.run_log import RunLog
+from raytrain_app.training.metrics.spikes import SpikeWatch
 from raytrain_app.training.optim.schedule import learning_rate
 from raytrain_app.training.optim.step import Update, Updater
 from raytrain_app.training.preflight import Attempt
@@ -50,7 +51,7 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
                         worker.report(Stopped(history.step, str(pause)))
                         log.pause(str(pause))
                         return None
-                    update, metrics = train_step(worker, batches, batch, updater, step)
+                    update, metrics = train_step(worker, batches, batch, updater, history)
                     cost = meter.end_step(batch.examples)
                 log.step(step, update, batch.metrics | metrics | meter.with_mfu(cost, batch.trained * updates))
             evaluation = evaluate_step(worker, checkpointer, history) if history.is_eval_due(step) else None
@@ -68,16 +69,18 @@ def train(worker: Worker, attempt: Attempt) -> tuple[History, int] | None:
 
 
 def train_step(
-    worker: Worker, batches: BatchSource, batch: StepBatch, updater: Updater, step: int
+    worker: Worker, batches: BatchSource, batch: StepBatch, updater: Updater, history: History
 ) -> tuple[Update, Line]:
+    step = history.step + 1
+    spikes = SpikeWatch(worker, history.lines, batch.examples)
     tally = Tally()
     updates = []
     for _ in range(worker.job.objective_settings.updates_per_step):
         micro_batches = batch.micro_batches or worker.engine.micro_batches(batch.trained)  # an update empties the list
         loss = accumulate_gradients(worker, batch.examples, step, updater.scale, micro_batches, tally)
         batches.prefetch(step + 1)  # while the device is still busy with the backward pass
-        updates.append(updater.step(loss, learning_rate(worker.job.train, step)))
-    return Update.mean_of(updates), training_metrics(worker, tally)
+        updates.append(updater.step(loss, learning_rate(worker.job.train, step), spikes.check))
+    return Update.mean_of(updates), training_metrics(worker, tally) | spikes.metrics
 
 
 def evaluate_step(worker: Worker, checkpointer: Checkpointer, history: History) -> Evaluation | None:

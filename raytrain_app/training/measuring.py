@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from raytrain_app.data.examples import Example, by_reply
+from raytrain_app.objectives.base import SAME_LABEL
 from raytrain_app.objectives.outputs import OfOutputs
 from raytrain_app.objectives.step import Confusion, Step, Tally, Totals, reference_values
 from raytrain_app.parallel.mesh import all_gather_objects
@@ -33,6 +35,25 @@ def measure_examples(worker: Worker, examples: Sequence[Example], values_of: OfO
 
 def log_probabilities(worker: Worker, examples: Sequence[Example]) -> NDArray[np.float64]:
     return measure_examples(worker, examples, lambda outputs: outputs.token_log_probabilities().sum_by_example())
+
+
+class RowJudgement(NamedTuple):
+    loss: float
+    likelier_label: object  # None if the model agrees with the row, or the row has no label
+
+
+def judge_rows(worker: Worker, rows: Sequence[Sequence[Example]]) -> list[RowJudgement]:
+    """Returns each row's own loss, with dropout off. Any KL baseline is 0, since it would depend on the other rows."""
+    objective = worker.spec.objective
+    step = Step(1.0, worker.references, np.zeros(1), Tally())
+    examples = [example for row in rows for example in row]
+    values = measure_examples(worker, examples, partial(objective.judge_examples, step=step))
+    judged = []
+    for row, of_row in zip(rows, np.split(values, np.cumsum([len(row) for row in rows])[:-1]), strict=True):
+        label = int(of_row[0, 1])
+        loss = float(of_row[:, 0].sum()) / max(1, objective.denominator(row))
+        judged.append(RowJudgement(loss, None if label == SAME_LABEL else objective.likelier_label(row, label)))
+    return judged
 
 
 def begin_step(worker: Worker, examples: Sequence[Example], scale: float, tally: Tally) -> Step:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -37,6 +38,8 @@ _SHOWN_COSTS = 10
 
 @dataclass(frozen=True)
 class FsdpEngine:
+    measures_examples: ClassVar[bool] = True
+
     execution: Execution
     weight_decay: float
     mesh: Mesh

@@ -1,5 +1,6 @@
 """Multi-label classification: the binary cross-entropy of each class, averaged over the classes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from raytrain_app.data.examples import Example
 from raytrain_app.data.tokenize.class_rows import encode_multi_label
-from raytrain_app.objectives.base import PREDICTION, Columns, TrainedModel
+from raytrain_app.objectives.base import PREDICTION, SAME_LABEL, Columns, TrainedModel
 from raytrain_app.objectives.classify.objective import PROBABILITY, Classify
 from raytrain_app.objectives.step import Confusion, Outcome, Totals
 from raytrain_app.parallel.transfer import to_device
@@ -25,12 +26,16 @@ class MultiLabel(Classify):
     encode_row = staticmethod(encode_multi_label)
 
     def row_losses(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
-        multi_hot = np.zeros(logits.shape, np.float32)
-        for row, example in zip(multi_hot, examples, strict=True):
-            if example.class_set is not None:
-                row[example.class_set] = 1
-        targets = to_device(multi_hot, logits.device, torch.float32)
-        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(-1)
+        return _class_losses(logits, examples).mean(-1)
+
+    def likelier_classes(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
+        worst, classes = _class_losses(logits, examples).max(-1)
+        return torch.where(worst > math.log(2), classes, SAME_LABEL)
+
+    def likelier_label(self, row: Sequence[Example], number: int) -> object:
+        """Returns the row's classes, with the one that the model most disagrees about added or taken out."""
+        assert row[0].class_set is not None
+        return [self.written_names[index] for index in sorted({*row[0].class_set.tolist()} ^ {number})]
 
     def predicted(self, logits: Tensor) -> Tensor:
         return logits > 0
@@ -63,6 +68,16 @@ class MultiLabel(Classify):
         names = [self.written_names[index] for index in chosen]
         top = self.top_classes(ranked.tolist(), probabilities[ranked].tolist())
         return {PREDICTION: names, PROBABILITY: probabilities[chosen].tolist()} | top
+
+
+def _class_losses(logits: Tensor, examples: Sequence[Example]) -> Tensor:
+    """Returns the binary cross-entropy of each class: [examples, classes]."""
+    multi_hot = np.zeros(logits.shape, np.float32)
+    for row, example in zip(multi_hot, examples, strict=True):
+        if example.class_set is not None:
+            row[example.class_set] = 1
+    targets = to_device(multi_hot, logits.device, torch.float32)
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
 
 def _by_class(confusion: Confusion) -> tuple[Counter[int], Counter[int]]:

@@ -21,7 +21,7 @@ from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.class_rows import encode_unlabelled
 from raytrain_app.model.load.source import ModelSource
-from raytrain_app.objectives.base import PREDICTION, Columns, Objective
+from raytrain_app.objectives.base import PREDICTION, Columns, Objective, judgements
 from raytrain_app.objectives.classify.labels import class_names, distinct_labels, score_names
 from raytrain_app.objectives.classify.problem_types import problem_type_of
 from raytrain_app.objectives.classify.settings import MOST_CLASSES, ClassifySettings
@@ -95,6 +95,14 @@ class Classify(Objective[ClassifySettings]):
         step.tally.outcomes.append(partial(self._outcomes, examples, self.predicted(logits.detach())))
         scales = np.array([example.targets for example in examples]) * step.scale / outputs.context_size
         return (self.row_losses(logits, examples) * to_device(scales, logits.device, torch.float32)).sum()
+
+    def judge_examples(self, outputs: Outputs, step: Step) -> Tensor:
+        logits = outputs.pooled_logits()
+        return judgements(self.row_losses(logits, outputs.examples), self.likelier_classes(logits, outputs.examples))
+
+    def likelier_classes(self, logits: Tensor, examples: Sequence[Example]) -> Tensor | None:
+        """Returns the class about which the model most disagrees with each row, or `SAME_LABEL`: [examples]."""
+        return None
 
     def _outcomes(self, examples: Sequence[Example], predicted: Tensor) -> list[Outcome]:
         rows = zip(examples, predicted.cpu().numpy(), strict=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raytrain_app.data.examples import Example
-from raytrain_app.objectives.base import PREDICTION, Columns, TrainedModel
+from raytrain_app.objectives.base import PREDICTION, SAME_LABEL, Columns, TrainedModel
 from raytrain_app.objectives.classify.objective import PROBABILITY, Classify
 from raytrain_app.objectives.outputs import Outputs
 from raytrain_app.objectives.step import Outcome, Totals
@@ -23,8 +23,14 @@ _SHOWN_MISTAKES = 10
 
 class SingleLabel(Classify):
     def row_losses(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
-        labels = np.concatenate([example.labels for example in examples])
-        return F.cross_entropy(logits, to_device(labels.clip(0), logits.device), reduction="none")
+        return F.cross_entropy(logits, _classes(examples, logits.device), reduction="none")
+
+    def likelier_classes(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
+        predicted = self.predicted(logits)
+        return torch.where(predicted == _classes(examples, logits.device), SAME_LABEL, predicted)
+
+    def likelier_label(self, row: Sequence[Example], number: int) -> object:
+        return self.written_names[number]
 
     def predicted(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
@@ -75,3 +81,7 @@ class SingleLabel(Classify):
         count = min(self.settings.top_k or 1, len(self.written_names))
         probabilities, indices = outputs.pooled_logits().softmax(-1).topk(count)
         return torch.stack([indices.float(), probabilities], dim=1)
+
+
+def _classes(examples: Sequence[Example], device: torch.device) -> Tensor:
+    return to_device(np.concatenate([example.labels for example in examples]).clip(0), device)

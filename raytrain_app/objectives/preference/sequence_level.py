@@ -1,7 +1,9 @@
 """The parts that sequence-level objectives share. Their loss is a mean over the step's rows."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,12 +12,23 @@ from torch import Tensor
 
 from raytrain_app.data.examples import Example, Role, by_reply, micro_batch_groups
 from raytrain_app.data.formats.preferences import encode_pair
-from raytrain_app.objectives.base import Objective, SettingsT
+from raytrain_app.objectives.base import SAME_LABEL, Objective, SettingsT, judgements
 from raytrain_app.objectives.outputs import Outputs
-from raytrain_app.objectives.step import Step, reference_values
+from raytrain_app.objectives.step import Step, Tally, reference_values
 from raytrain_app.parallel.transfer import to_device
 
 _TIE = 1e-5  # a smaller margin is rounding, which would make the first step's accuracy depend on the layout
+_FIRST_ROLES = (Role.CHOSEN, Role.DESIRABLE, Role.UNDESIRABLE)
+
+
+@dataclass
+class _KeepingTally(Tally):
+    """Keeps each row's metrics, in place of their sums."""
+
+    kept: dict[str, Tensor] = field(default_factory=dict)
+
+    def record(self, values: Mapping[str, Tensor]) -> None:
+        self.kept.update(values)
 
 
 class ReplyValues:
@@ -61,11 +74,31 @@ class SequenceLevelObjective(Objective[SettingsT]):
 
     @abstractmethod
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:
-        """Returns the losses of the micro-batch's rows, and records their metrics."""
+        """Returns the losses of the micro-batch's rows, in the order of their roles, and records their metrics."""
+
+    def judge_examples(self, outputs: Outputs, step: Step) -> Tensor:
+        """A row's first example has all of its loss."""
+        roles = np.array([example.role for example in outputs.examples])
+        firsts = np.concatenate([np.flatnonzero(roles == role) for role in _FIRST_ROLES])
+        tally = _KeepingTally()
+        of_rows = judgements(self.row_losses(outputs, replace(step, tally=tally)), self._likelier_labels(tally.kept))
+        of_examples = judgements(of_rows.new_zeros(len(roles)))
+        return of_examples.index_copy(0, to_device(firsts, of_rows.device), of_rows)
+
+    def _likelier_labels(self, metrics: Mapping[str, Tensor]) -> Tensor | None:
+        """Returns `judge_examples`' second value for each row, given the rows' metrics."""
+        return None
 
 
 class PairwiseObjective(SequenceLevelObjective[SettingsT]):
     encode_row = staticmethod(encode_pair)
+    margin_metric: ClassVar[str] = "rewards/margins"
+
+    def likelier_label(self, row: Sequence[Example], number: int) -> object:
+        return "rejected"
+
+    def _likelier_labels(self, metrics: Mapping[str, Tensor]) -> Tensor | None:
+        return torch.where(wins(-metrics[self.margin_metric]), Role.REJECTED.value, SAME_LABEL)
 
 
 def wins(margins: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ _CHOSEN, _REJECTED = "prediction_chosen", "prediction_rejected"
 
 class RewardModelling(PairwiseObjective[RewardSettings]):
     prediction_columns = (PREDICTION, _CHOSEN, _REJECTED)
+    margin_metric = "margin"
     encode_input = staticmethod(encode_for_scoring)
 
     def row_losses(self, outputs: Outputs, step: Step) -> Tensor:

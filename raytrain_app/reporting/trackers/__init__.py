@@ -5,7 +5,7 @@ A tracker is sent only the steps that it does not have yet. Steps that a resumed
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 
@@ -122,5 +122,5 @@ class _Follower(threading.Thread):
             self._report(Notice(self._tracker.warning))
 
 
-def _numbers(line: dict[str, float | None]) -> dict[str, float]:
-    return {name: value for name, value in line.items() if name != "step" and value is not None}
+def _numbers(line: Mapping[str, object]) -> dict[str, float]:
+    return {name: value for name, value in line.items() if name != "step" and isinstance(value, int | float)}

@@ -1,7 +1,7 @@
 """The optimizer step: the global gradient norm, clipping, and fp16's loss scale."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,10 +63,13 @@ class Updater:
     def scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
-    def step(self, scaled_loss: torch.Tensor, learning_rate: float) -> Update:
+    def step(
+        self, scaled_loss: torch.Tensor, learning_rate: float, on_loss: Callable[[float], None] = lambda _: None
+    ) -> Update:
         """Updates the weights, unless the loss or gradient is not finite. This is a collective.
 
-        `scaled_loss` is this rank's part of the loss. The gradients have already been summed over ranks.
+        `scaled_loss` is this rank's part of the loss. The gradients have already been summed over ranks. `on_loss` is
+        given the whole loss before the weights change.
         """
         scale = self.scale
         by_rank = self.mesh.gather_from_device(scaled_loss, self.optimizer.sum_of_squares())
@@ -74,6 +77,7 @@ class Updater:
         norm = math.sqrt(squares / self.mesh.layout.replicas) / scale
         overflowed = math.isfinite(loss) and not math.isfinite(norm) and scale > 1
         update = Update(loss / scale, norm, learning_rate, overflowed)
+        on_loss(update.loss)
         if not update.skipped:
             clipping = min(1.0, self.clip_norm / (norm + 1e-6)) if self.clip_norm else 1.0
             self.optimizer.step(clipping / scale, learning_rate)

@@ -33,6 +33,8 @@ from raytrain_app.training.optim import Optimizer
 
 
 class XlaEngine:
+    measures_examples = False
+
     def __init__(
         self, job: ResolvedJob, execution: Execution, devices: Devices, loaded: Loaded, shapes: Shapes
     ) -> None:
