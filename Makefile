@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 XLA := $(abspath $(VENV))/xla
 OLDEST := $(abspath $(VENV))/oldest
+HARNESS := $(abspath $(VENV))/harness
 WHEELS ?= .wheels
 HOST_PYTHON_VERSION ?= 3.12
 RESULTS ?= gpu-results.json
@@ -39,9 +40,15 @@ test-all: $(INSTALLED)
 	RAYTRAIN_GPU_TESTS_ON=cpu $(BIN)/pytest $(PARALLEL) -m 'not release and not xla' --junitxml $(REPORTS)/all.xml
 
 # All that CI leaves out.
-test-release: $(INSTALLED) $(XLA)/.installed
-	RAYTRAIN_GPU_TESTS_ON=cpu $(BIN)/pytest $(PARALLEL) -m 'release and not xla' --junitxml $(REPORTS)/release.xml
+test-release: $(INSTALLED) $(XLA)/.installed $(HARNESS)/.installed
+	RAYTRAIN_HARNESS=$(HARNESS) RAYTRAIN_GPU_TESTS_ON=cpu $(BIN)/pytest $(PARALLEL) -m 'release and not xla' --junitxml $(REPORTS)/release.xml
 	$(XLA_PYTEST) -m 'xla and release' --junitxml $(REPORTS)/release-xla.xml
+
+# The harness extra stays out of the main environment, where transformers would import its scikit-learn at every start.
+$(HARNESS)/.installed: pyproject.toml constraints.txt | $(INSTALLED)
+	rm -rf $(HARNESS)
+	$(BIN)/pip install --quiet --constraint constraints.txt --target $(HARNESS) lm-eval==0.4.13
+	touch $@
 
 environments: $(OLDEST)/.installed
 

@@ -3,7 +3,7 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
-from raytrain_app.api import evaluate, plan, predict, train
+from raytrain_app.api import audit, evaluate, plan, predict, train
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, RunError
@@ -21,6 +21,7 @@ __all__ = [
     "RaytrainError",
     "Result",
     "RunError",
+    "audit",
     "evaluate",
     "load_job",
     "plan",

@@ -30,7 +30,8 @@ from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
     from raytrain_app.prepare.used_model.finished import UsedModel
-    from raytrain_app.training.evaluation.evaluator import Evaluation
+    from raytrain_app.tools.audit.summary import Audit
+    from raytrain_app.tools.comparing.changes import Comparison
 
 
 def train(
@@ -145,18 +146,67 @@ def evaluate(
     output: str | os.PathLike[str] | None = None,
     *,
     base: bool = False,
-) -> "Evaluation":
-    """Scores a model on eval data. `run` and `base` are as in `predict`. Generated replies are saved to `output`."""
+    compare: bool = False,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
+    shots: int | None = None,
+    as_chat: bool = False,
+) -> "Comparison":
+    """Scores a model on eval data. `run` and `base` are as in `predict`. Generated replies are saved to `output`.
+
+    With `compare`, a run's base is scored too, and the result's `changes` has each difference. `tasks` are those of
+    lm-evaluation-harness, each with at most `limit` documents, `shots` examples in a prompt, and with `as_chat` the
+    model's chat template.
+    """
+    from raytrain_app.prepare.used_model.finished import FinishedRun, RunStart
+
     overrides = as_list(overrides)
     finished = _used_model(run, base, overrides)
     job = finished.job_of_export(overrides)
-    job = job_for_command("evaluate", job, overrides, finished.record.threads)
-    if not (job.data.eval or job.data.eval_fraction):
+    job = job_for_command("evaluate", job, overrides, finished.record.threads, runs_tasks=bool(tasks))
+    for option, value in (("--limit", limit), ("--shots", shots), ("--as-chat", as_chat or None)):
+        if value is not None and not tasks:
+            raise JobError(f"{option}: it only applies to the harness's tasks; add --tasks, or remove it.")
+    if not (job.data.eval or job.data.eval_fraction) and (output or job.eval.metrics or not tasks):
         raise JobError("data.eval: there is no eval data; give some, such as data.eval=test.jsonl.")
     with command_context("evaluate", job, finished.folder.path.parent, trains=False) as context:
-        from raytrain_app.launch.commands.evaluate import evaluate_export
+        from raytrain_app.launch.commands.evaluate import Contender, evaluate_export
+        from raytrain_app.tools.comparing.harness import Harness
 
-        return evaluate_export(context, finished, job, Path(output) if output else None)
+        start = None
+        if compare and not base and isinstance(finished, FinishedRun):
+            model = RunStart(finished.folder, finished.job, finished.record)
+            start = Contender(model, job.derived(model=model.job_of_export().model))
+        harness = Harness([tasks] if isinstance(tasks, str) else tasks, limit, shots, as_chat) if tasks else None
+        return evaluate_export(context, Contender(finished, job), start, Path(output) if output else None, harness)
+
+
+def audit(
+    job_or_run: JobSource | Result,
+    overrides: Overrides = (),
+    *,
+    output: str | os.PathLike[str] | None = None,
+    cleaned: str | os.PathLike[str] | None = None,
+    max_loss: float | None = None,
+    losses: bool = True,
+) -> "Audit":
+    """Finds the bad rows of `data.train`: for a job with the model that it starts from, and for a run with its export.
+
+    `output` gets every row with its findings. `cleaned` gets the rows that are no copies or leaks, and whose loss is at
+    most `max_loss`. Without `losses`, no model is loaded.
+    """
+    from raytrain_app.tools.audit.subject import Subject
+
+    subject = Subject.open(job_or_run, overrides)
+    _check_sources(subject.job)
+    for option, file in (("--output", output), ("--cleaned", cleaned)):
+        refuse_secrets(option, os.fspath(file or ""))
+    with command_context("audit", subject.job, subject.folder.path.parent, trains=False) as context:
+        from raytrain_app.launch.commands.audit import audit_rows
+        from raytrain_app.tools.audit.files import AuditFiles
+
+        files = AuditFiles(Location.of(output) if output else None, Location.of(cleaned) if cleaned else None, max_loss)
+        return audit_rows(context, subject, files, losses)
 
 
 def _check_sources(job: Job) -> None:

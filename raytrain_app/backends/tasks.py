@@ -13,6 +13,7 @@ from raytrain_app.training import loop
 from raytrain_app.training.chat_tokens import with_chat_tokens
 from raytrain_app.training.checkpoints.catalog import Catalog
 from raytrain_app.training.evaluation.evaluator import Evaluation, evaluate
+from raytrain_app.training.evaluation.jackknife import Groups
 from raytrain_app.training.export.verifying import Exported, verify
 from raytrain_app.training.metrics.run_log import finish_run
 from raytrain_app.training.preflight import Attempt, begin_attempt
@@ -40,12 +41,12 @@ def run_training(spec: RunSpec, host: Host) -> None:
             finish_run(exported.spec, host, attempt, history.result(exported_step) | scores.as_result())
 
 
-def run_evaluation(spec: RunSpec, host: Host) -> Evaluation | None:
+def run_evaluation(spec: RunSpec, host: Host, groups: Groups | None = None) -> Evaluation | None:
     worker = start_with_references(spec, host)
     assert worker
     worker.report(Notice(worker.engine.describe()))
     with worker.resources, keeping_freed_memory(worker.execution.device):
-        return evaluate(worker)
+        return evaluate(worker, groups=groups)
 
 
 def start_worker(spec: RunSpec, host: Host) -> Worker:

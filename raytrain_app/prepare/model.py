@@ -45,13 +45,16 @@ def method_notes(job: Job, source: ModelSource) -> list[str]:
     return [*source.kind.notes(job, source), *of_transforms]
 
 
+def has_an_untrained_head(source: ModelSource) -> bool:
+    head = source.kind.head
+    if head == "score":
+        return not source.has_a_scoring_adapter and kind_of(source.base_config()).head != head
+    return source.has_new_classes
+
+
 def warn_of_an_untrained_head(source: ModelSource, report: Report) -> None:
     """Says so if a model that is only used has a head that no training has made."""
-    head = source.kind.head
-    is_new = source.has_new_classes
-    if head == "score":
-        is_new = not source.has_a_scoring_adapter and kind_of(source.base_config()).head != head
-    if is_new:
+    if has_an_untrained_head(source):
         report(Notice("Warning: this model's head is new and random, so its results are only a baseline of chance."))
 
 

@@ -79,7 +79,16 @@ class Sequence:
         self.steps, self.counts = [], Counter()
 
     def run(self, length):
-        commands = [self.train, self.fresh, self.predict, self.evaluate, self.export, self.clean, self.report]
+        commands = [
+            self.train,
+            self.fresh,
+            self.predict,
+            self.evaluate,
+            self.export,
+            self.clean,
+            self.report,
+            self.audit,
+        ]
         for _ in range(length):
             for _ in range(self.chance.choice([0, 1, 1, 2])):
                 self.chance.choice([self.add, self.edit, self.truncate])()
@@ -159,6 +168,9 @@ class Sequence:
     def evaluate(self, name):
         settings = [f"data.eval={self.job['data']['train']}", "eval.metrics=[exact_match]"]
         api.evaluate(str(self.root / "runs" / name), settings, self.root / OUTPUTS[1])
+
+    def audit(self, name):
+        api.audit(self.root / "runs" / name, output=self.root / OUTPUTS[0], cleaned=self.root / OUTPUTS[1])
 
     def export(self, name):
         export_checkpoint(str(self.root / "runs" / name), [], None, None, lambda _: None)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from raytrain_app.config.loading import key_of, load_job
 from raytrain_app.config.schema.job import Job
@@ -64,7 +65,7 @@ class LocalModel:
         self.job = job_for_command(command, self.job, overrides, run.record.threads)
         if self.job.parallel.threads != "auto":
             torch.set_num_threads(self.job.parallel.threads)
-        self.device = _device_for(self.job.parallel.device, command)
+        self.device = local_device(self.job.parallel.device, command)
         unused = [key_of(each) for each in overrides if base and each not in moves and key_of(each).startswith("model")]
         if unused:
             raise JobError(f"{unused[0]}: --base loads the model as the run did; remove one of the two.")
@@ -81,7 +82,7 @@ class LocalModel:
         self.encoder = kind_of(self._config).rows(self.job.data, vocabulary, run.started)
         self.questions = Questions(self.job.data, run.form).under(run.record.tokenisation)
         self._run = run
-        dtype = DTYPES[self._precision()]
+        dtype = DTYPES[local_precision(self.job, self._config, self.device)]
         model = load_for_inference(source, tuning_method_for(job, source), dtype, self.device)
         packed = why_not_packable(self._config, source.trust_remote_code, first_layers_only=True) is None
         self.root = source.kind.root(model, packed)
@@ -107,14 +108,6 @@ class LocalModel:
         if generator.fallback:
             print(fallback_note(generator.fallback), file=sys.stderr)
         return generator
-
-    def _precision(self) -> str:
-        if self.device.type != "cuda" and self.job.train.precision == "auto":
-            return "fp32"
-        hardware = Hardware("", 1, self.device.type, has_fast_bf16(self.device))
-        precision = choose_precision(self.job.train.precision, self._config, [hardware])
-        refuse_overflowing_precision(precision, self._config)
-        return precision
 
     def answer(self, text: str, max_new_tokens: int) -> str:
         _, prompt = self.read_line(text, "PROMPT")
@@ -189,10 +182,19 @@ def _why_cut(request: ReplyRequest, completion: Completion) -> str | None:
     return f"{cut}; raise --max-new-tokens for more."
 
 
-def _device_for(asked: str, command: Command) -> torch.device:
+def local_device(asked: str, command: str) -> torch.device:
     has_cuda = torch.cuda.is_available()
     if asked == "xla":
         raise JobError(f"parallel.device: {command} does not run on xla; use cpu or cuda, or raytrain predict.")
     if asked == "cuda" and not has_cuda:
         raise JobError("parallel.device: this machine has no GPU that torch can use; use cpu.")
     return torch.device("cuda" if has_cuda and asked != "cpu" else "cpu")
+
+
+def local_precision(job: Job, config: PretrainedConfig, device: torch.device) -> str:
+    if device.type != "cuda" and job.train.precision == "auto":
+        return "fp32"
+    hardware = Hardware("", 1, device.type, has_fast_bf16(device))
+    precision = choose_precision(job.train.precision, config, [hardware])
+    refuse_overflowing_precision(precision, config)
+    return precision

@@ -68,7 +68,12 @@ _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 
 
 def job_for_command(
-    command: Command, job: Job, overrides: Overrides, run_threads: int | None, storage: Location | None = None
+    command: Command,
+    job: Job,
+    overrides: Overrides,
+    run_threads: int | None,
+    storage: Location | None = None,
+    runs_tasks: bool = False,
 ) -> Job:
     """Refuses the overrides of `job` that the command would ignore, and fills in the threads unless they set them.
 
@@ -77,7 +82,8 @@ def job_for_command(
     """
     keys = list(overridden_keys(overrides))
     for key in keys:
-        if key != "storage" or Location.of(job.storage) != storage:
+        is_own_storage = key == "storage" and Location.of(job.storage) == storage
+        if not is_own_storage and not (runs_tasks and key == "eval.batch_size"):
             _refuse_if_unused(command, job, key)
     if "sampling.server_folder" in keys and not job.sampling.server:
         raise JobError("sampling.server_folder: only a server reads from it; give sampling.server too, or remove it.")
@@ -86,7 +92,11 @@ def job_for_command(
         job = job.derived(
             parallel={key: value for key, value in without_model.items() if f"parallel.{key}" not in keys}
         )
-    if "parallel.threads" in keys:
+    return with_threads(job, overrides, run_threads)
+
+
+def with_threads(job: Job, overrides: Overrides, run_threads: int | None) -> Job:
+    if "parallel.threads" in overridden_keys(overrides):
         return job
     workers = job.parallel.workers if isinstance(job.parallel.workers, int) else 1
     if run_threads and run_threads * workers > usable_cores():

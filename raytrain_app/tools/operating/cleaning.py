@@ -1,4 +1,4 @@
-"""`raytrain clean`: deletes the checkpoints, samples and cached tokens that no run needs.
+"""`raytrain clean`: deletes the checkpoints, samples, cached tokens and audits' losses that no run needs.
 
 Exports, metrics and the files of a running run are never deleted.
 """
@@ -18,6 +18,7 @@ from raytrain_app.reporting.online.samples import rollout_files, steps_to_show
 from raytrain_app.run import leases, ownership
 from raytrain_app.run.dependents import dependents_of
 from raytrain_app.run.folder import RunFolder
+from raytrain_app.storage.layout import AUDITS_FOLDER
 from raytrain_app.storage.location import Location, storage_errors
 from raytrain_app.storage.manifests import Manifest
 from raytrain_app.tools.operating.listing import find_runs, read_state
@@ -25,6 +26,7 @@ from raytrain_app.training.checkpoints.catalog import UNFINISHED, Catalog, Check
 from raytrain_app.training.metrics.history import History
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.arrow")
+_AUDIT = re.compile(r"[0-9a-f]{32}")
 _FINGERPRINT = re.compile(rb'"fingerprint": "(\d+ examples, tokens [0-9a-f]+)"')
 _SUMMARY_BYTES = 4 << 20  # a cache file's summary is within this many bytes of its end
 
@@ -33,7 +35,7 @@ FileStats = dict[str, tuple[int, int | None]]  # each file's size and time of la
 
 @dataclass(frozen=True)
 class Leftover:
-    """Describes a checkpoint, a run's samples or a token cache file that can be deleted."""
+    """Describes a checkpoint, a run's samples, a token cache file or an audit's losses that can be deleted."""
 
     location: Location
     size: int
@@ -57,6 +59,7 @@ def find_leftovers(place: str, report: Report) -> list[Leftover]:
     if storage:
         with storage_errors(storage):
             found += _unneeded_tokens(storage)
+            found += _kept_audits(storage)
     return found
 
 
@@ -260,3 +263,11 @@ def _unneeded_tokens(storage: Location) -> Iterator[Leftover]:
         if is_cache_file and not _is_needed(file, needed) and not leases.holder_of(storage, file):
             why = "tokens that no unfinished run trains on"
             yield Leftover(file, info.size, why, file.delete, storage, partial(why_to_keep, file))
+
+
+def _kept_audits(storage: Location) -> Iterator[Leftover]:
+    for name in (storage / AUDITS_FOLDER).listing():
+        folder = storage / AUDITS_FOLDER / name
+        if _AUDIT.fullmatch(name) and not folder.is_link() and not leases.holder_of(storage, folder):
+            size = sum(folder.file_sizes().values())
+            yield Leftover(folder, size, "the losses that an audit has kept", folder.delete, storage, lambda: None)

@@ -106,8 +106,8 @@ class EvalReplies:
                 generations.append(replace(generation, sample=sample, reward=scores.totals[sample] if scores else None))
         return generations
 
-    def scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
-        """Returns the job's metrics over these examples. `taken` names the others that the evaluation reports."""
+    def scores(self, numbers: Iterable[int]) -> dict[str, float]:
+        """Returns the job's built-in metrics over these examples."""
         numbers = list(numbers)
         references = self._references(numbers)
         generations = self._greedy(references)
@@ -119,12 +119,16 @@ class EvalReplies:
         rewards = [each.reward for each in generations if each.reward is not None]
         if rewards:
             scores["reward"] = fmean(rewards)
-        scores |= self._pass_rates(references)
-        if self._spec.own_metrics and generations:
-            prompts = {self._rows[number]: self._asked[number][0] for number in numbers if number in self._asked}
-            answers = {row: self._parsed(prompt).answer for row, prompt in prompts.items()}
-            scores |= self._spec.own_metrics.score(answers, built_in=[*taken, *scores])
-        return scores
+        return scores | self._pass_rates(references)
+
+    def own_scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
+        """Returns the user's metrics over these examples. `taken` names the others that the evaluation reports."""
+        prompts = {self._rows[number]: self._asked[number][0] for number in numbers if number in self._asked}
+        if not (self._spec.own_metrics and prompts):
+            return {}
+        return self._spec.own_metrics.score(
+            {row: self._parsed(prompt).answer for row, prompt in prompts.items()}, taken
+        )
 
     def _pass_rates(self, references: dict[Prompt, list[str]]) -> dict[str, float]:
         outcomes = [self._passed(prompt, texts) for prompt, texts in references.items() if prompt in self._sampled]

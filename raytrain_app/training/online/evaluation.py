@@ -44,8 +44,8 @@ class EvalRollouts:
         sampled = [self._generation(group, sample) for group in self._sampled for sample in range(len(group.episodes))]
         return greedy + sampled
 
-    def scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
-        """Returns the job's metrics over these examples."""
+    def scores(self, numbers: Iterable[int]) -> dict[str, float]:
+        """Returns the job's built-in metrics over these examples."""
         numbers = list(numbers)
         settings = self._spec.job.eval
         groups = [self._greedy[number] for number in numbers]
@@ -56,10 +56,12 @@ class EvalRollouts:
         if self._sampled:
             outcomes = [passed_by_first_reward(self._sampled[number].scores) for number in numbers]
             scores |= pass_rates(settings.pass_at, outcomes)
-        if self._spec.own_metrics:
-            answers = {self._rows[number]: self._greedy[number].episodes[0].reply.answer for number in numbers}
-            scores |= self._spec.own_metrics.score(answers, built_in=[*taken, *scores])
         return scores
+
+    def own_scores(self, numbers: Iterable[int], taken: Collection[str]) -> dict[str, float]:
+        """Returns the user's metrics over these examples. `taken` names the others that the evaluation reports."""
+        answers = {self._rows[number]: self._greedy[number].episodes[0].reply.answer for number in numbers}
+        return self._spec.own_metrics.score(answers, taken) if self._spec.own_metrics else {}
 
     def _generation(self, group: ScoredGroup, sample: int | None = None) -> Generation:
         episode = group.episodes[sample or 0]
