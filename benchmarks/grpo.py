@@ -2,8 +2,8 @@
 
 `sums` teaches sums of two digits, and scores the export on held-out ones with plain `generate`. `speed` times whole
 steps of 2 x 8 replies of 48 tokens to GSM8K questions, and `shared` does so after a system prompt of three worked
-examples. `agent` times steps of 8 episodes of 6 turns. `waiting` only samples 32 such episodes, with a tool that sleeps a
-second and with one that does not, and counts the tokens that training on them would compute.
+examples. `agent` times steps of 8 episodes of 6 turns. `waiting` only samples 32 such episodes, with a tool that
+sleeps a second and with one that does not, and counts the tokens that training on them would compute.
 """
 
 import json

@@ -151,12 +151,13 @@ def evaluate(
     limit: int | None = None,
     shots: int | None = None,
     as_chat: bool = False,
+    include_path: str | None = None,
 ) -> "Comparison":
     """Scores a model on eval data. `run` and `base` are as in `predict`. Generated replies are saved to `output`.
 
     With `compare`, a run's base is scored too, and the result's `changes` has each difference. `tasks` are those of
     lm-evaluation-harness, each with at most `limit` documents, `shots` examples in a prompt, and with `as_chat` the
-    model's chat template.
+    model's chat template. `include_path` is a folder of your own tasks.
     """
     from raytrain_app.prepare.used_model.finished import FinishedRun, RunStart
 
@@ -164,7 +165,8 @@ def evaluate(
     finished = _used_model(run, base, overrides)
     job = finished.job_of_export(overrides)
     job = job_for_command("evaluate", job, overrides, finished.record.threads, runs_tasks=bool(tasks))
-    for option, value in (("--limit", limit), ("--shots", shots), ("--as-chat", as_chat or None)):
+    of_tasks = {"--limit": limit, "--shots": shots, "--as-chat": as_chat or None, "--include-path": include_path}
+    for option, value in of_tasks.items():
         if value is not None and not tasks:
             raise JobError(f"{option}: it only applies to the harness's tasks; add --tasks, or remove it.")
     if not (job.data.eval or job.data.eval_fraction) and (output or job.eval.metrics or not tasks):
@@ -177,7 +179,8 @@ def evaluate(
         if compare and not base and isinstance(finished, FinishedRun):
             model = RunStart(finished.folder, finished.job, finished.record)
             start = Contender(model, job.derived(model=model.job_of_export().model))
-        harness = Harness([tasks] if isinstance(tasks, str) else tasks, limit, shots, as_chat) if tasks else None
+        names = [tasks] if isinstance(tasks, str) else tasks
+        harness = Harness(names, limit, shots, as_chat, include_path) if names else None
         return evaluate_export(context, Contender(finished, job), start, Path(output) if output else None, harness)
 
 

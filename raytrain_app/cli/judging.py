@@ -65,6 +65,7 @@ def evaluate(
         int | None, typer.Option(metavar="N", min=0, help="The examples in each prompt. Default: the task's own.")
     ] = None,
     as_chat: Annotated[bool, typer.Option("--as-chat", help="Ask the tasks under the model's chat template.")] = False,
+    include_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="A folder of your own tasks.")] = None,
 ) -> None:
     """Score a run beside its base, or any model.
 
@@ -88,6 +89,7 @@ def evaluate(
         limit=limit,
         shots=shots,
         as_chat=as_chat,
+        include_path=include_path,
     )
     if torchrun_rank():
         return

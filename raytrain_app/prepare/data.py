@@ -99,7 +99,7 @@ def prepare_inputs(
     on_overlaps: list[Event] = []
     if counts_overlaps and rows_are_comparable(job):
         if training:
-            digests = row_digests(prepared["train"].examples)
+            digests = row_digests(prepared["train"].examples, job.has_reward_functions)
             prepared["train"] = with_copies_counted(prepared["train"], digests, on_overlaps.append)
             trained_rows = digests if leaves_leaks_out(vocabulary.tokenisation) else None
         if "eval" in prepared and trained_rows is not None:

@@ -43,7 +43,7 @@ def without_leaks(job: Job, held_out: Prepared, trained: Digests, report: Report
     A score needs rows. So if all the eval rows are in training, or all those of a named source, then those stay.
     """
     examples = held_out.examples
-    is_leaked = np.isin(row_digests(examples), trained)
+    is_leaked = np.isin(row_digests(examples, job.has_reward_functions), trained)
     names = [source.name for source in listed(job.data.eval)]
     sources = examples.sources()[examples.row_starts()]
     for name in dict.fromkeys(filter(None, names)):

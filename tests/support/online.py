@@ -10,6 +10,7 @@ from raytrain_app.backends.tasks import start_worker
 from raytrain_app.parallel.sharding import full_tensor
 from raytrain_app.training import loop
 from raytrain_app.training.batches import batch_source_for
+from raytrain_app.training.metrics.history import History
 from raytrain_app.training.online.rollouts import Rollouts
 from raytrain_app.training.optim.step import Updater
 from tests.support import reference
@@ -81,9 +82,9 @@ def online_step(spec, host, many_stops=True):
     updates, scored = [], []
     step, score = updater.step, Rollouts.score
 
-    def recorded_step(loss, rate):
+    def recorded_step(*arguments):
         gradients = {name: worker.engine.gradient(name).clone() for name in trained}
-        update = step(loss, rate)
+        update = step(*arguments)
         updates.append(Update(update.loss, update.grad_norm, gradients))
         return update
 
@@ -96,7 +97,7 @@ def online_step(spec, host, many_stops=True):
         batches = batch_source_for(worker)
         batch = batches.take(1, save=lambda: None)
         tokens_run = sum(each.inputs["input_ids"].numel() for each in batch.micro_batches)
-        _, metrics = loop.train_step(worker, batches, batch, updater, 1)
+        _, metrics = loop.train_step(worker, batches, batch, updater, History.of(worker.job))
     groups = [
         [[(list(turn.prompt), turn.completion.sampled) for turn in episode.turns] for episode in group.episodes]
         for group in scored

@@ -124,6 +124,12 @@ class Job(Section):
         return settings if isinstance(settings, OnlineSettings) else None
 
     @property
+    def has_reward_functions(self) -> bool:
+        """Whether functions of the user's, which are given every column of a row, score an online run's replies."""
+        entries = reward_entries([*self.online.rewards, *self.sampling.rewards]) if self.online else []
+        return any(entry.is_users for entry in entries)
+
+    @property
     def eval_rewards(self) -> tuple[str, RewardList]:
         """The rewards that score an evaluation's replies, after the key that lists them."""
         if self.online and not self.sampling.rewards:

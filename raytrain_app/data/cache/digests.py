@@ -53,12 +53,15 @@ def example_digests(batch: pa.RecordBatch) -> Iterator[bytes]:
         yield digest.digest()[:8]
 
 
-def row_digests(examples: Examples) -> Digests:
-    """Returns a hash for each row. Rows have the same one if the model reads and learns the same from them."""
+def row_digests(examples: Examples, with_columns: bool = False) -> Digests:
+    """Returns a hash for each row. Rows have the same one if the model reads and learns the same from them.
+
+    `with_columns` is for prompts whose rewards may depend on any column, all of which must then be equal.
+    """
     by_batch = []
     for batch in examples.record_batches():
         digests = np.frombuffer(b"".join(example_digests(batch)), "<u8")
-        by_batch.append(digests + _label_digests(batch))
+        by_batch.append(digests + _label_digests(batch, with_columns))
         release_pages()
     return combined_by_row(examples, examples.of_subset(np.concatenate(by_batch)))
 
@@ -75,12 +78,14 @@ def digest_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def _label_digests(batch: pa.RecordBatch) -> Digests:
+def _label_digests(batch: pa.RecordBatch, with_columns: bool) -> Digests:
     """Hashes what `example_digests` leaves out: a reply's role, a classifier's columns and a prompt's answers."""
     columns = {"role": batch["role"]} if batch["role"].to_numpy().any() else {}
     columns |= filled_classifier_columns(batch)
     if batch["task"].null_count < batch.num_rows:
         columns["references"] = batch["references"]
+    if with_columns:
+        columns["task"] = batch["task"]
     digests = np.zeros(batch.num_rows, np.uint64)
     for name, column in columns.items():
         # An empty cell adds nothing, since a column may be empty in one batch and filled in the next.

@@ -65,17 +65,18 @@ def find_overlaps(
     train: Examples,
     held_out: Examples | None,
     tokenizer: "PreTrainedTokenizerBase | None",
+    with_columns: bool = False,
     progress: Progress = lambda *_: None,
 ) -> Overlaps:
-    """Without a tokenizer, there is no text to compare, and only exact matches are found."""
-    digests = row_digests(train)
+    """Only exact matches are found without a tokenizer, or if all columns have to be equal, as in `row_digests`."""
+    digests = row_digests(train, with_columns)
     nothing = np.full(len(digests), NONE)
     copies = exact.earlier_copies(digests)
-    leaks = nothing if held_out is None else exact.copies_among(digests, row_digests(held_out))
+    leaks = nothing if held_out is None else exact.copies_among(digests, row_digests(held_out, with_columns))
     conflicts = exact.conflicts(digests, question_digests(train))
     near_copies = nothing
     near_leaks = nothing
-    if tokenizer is not None:
+    if tokenizer is not None and not with_columns:
         near_copies, near_leaks = _NearSearch(train, np.flatnonzero(copies == NONE), tokenizer).run(held_out, progress)
         near_leaks = np.where(copies == NONE, near_leaks, near_leaks[copies])
     return Overlaps(Matches.of(copies, near_copies), conflicts, Matches.of(leaks, near_leaks))

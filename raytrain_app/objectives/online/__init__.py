@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.online import OnlineSettings
-from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.formats.questions import Questions
 from raytrain_app.objectives.base import MESSAGES, Objective
@@ -24,11 +23,10 @@ class OnlineObjective(Objective[OnlineSettingsT]):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        entries = reward_entries([*self.settings.rewards, *job.sampling.rewards])
         encode_row = prompts.encode_prompt
         if self.settings.environment:
             encode_row = prompts.encode_for_an_environment
-        elif any(entry.is_users for entry in entries):
+        elif job.has_reward_functions:
             encode_row = prompts.encode_for_functions
         self.encode_row = encode_row  # type: ignore[method-assign]
         if self.settings.has_episodes:

@@ -8,7 +8,6 @@ from pathlib import Path
 from transformers import PretrainedConfig
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.config.schema.rewards import reward_entries
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.chat.replies.response_template import SampleReplies
 from raytrain_app.data.examples import Example, Examples
@@ -40,9 +39,8 @@ def open_agent(
         raise JobError(f"{key}: an episode holds only text; set model.vision: none to leave the images out.")
 
     title = f"{key}: {settings.environment or ', '.join(settings.tools)}"
-    has_functions = any(entry.is_users for entry in reward_entries([*settings.rewards, *job.sampling.rewards]))
     tools = tuple(settings.tools)
-    code = AgentCode(tools, settings.environment, str(Path.cwd()), settings.max_tool_output, has_functions)
+    code = AgentCode(tools, settings.environment, str(Path.cwd()), settings.max_tool_output, job.has_reward_functions)
     try:
         with closing(FunctionProcess(code.load_for_inspection)) as process:
             ((_, interface),) = process.map([None], settings.tool_timeout)

@@ -1,14 +1,14 @@
 """All that an audit has found, for each row that gave an example."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_app.data.copies.exact import NONE, RowIndices
+from raytrain_app.data.copies.exact import NONE
 from raytrain_app.data.copies.search import Matches, Overlaps, find_overlaps
 from raytrain_app.data.examples import Examples
 from raytrain_app.prepare.leaks import rows_are_comparable
@@ -23,7 +23,7 @@ class Findings:
     """Each array has a value for each of `rows`."""
 
     rows: Examples
-    eval_rows: Examples | None
+    eval_rows: Examples | None  # `rows` itself under data.eval_fraction
     overlaps: Overlaps
     losses: NDArray[np.float64] | None  # infinite where a loss is not finite
     likely_labels: dict[int, object]  # of the rows whose own label the model disagrees with
@@ -34,15 +34,19 @@ class Findings:
             report(Predicted(done, total, "compared"))
 
         rows = audit.rows
-        held_out = audit.inputs.examples.get("eval")
+        job = audit.model.job
         count = len(rows.row_starts())
-        if rows_are_comparable(audit.model.job):
-            train = audit.inputs.examples["train"]
-            positions = np.searchsorted(_numbers(rows), _numbers(train))
-            overlaps = _spread(find_overlaps(train, held_out, audit.model.tokenizer, progress), positions, count)
+        held_out = audit.inputs.examples.get("eval")
+        if rows_are_comparable(job):
+            others = None if job.data.eval_fraction else held_out
+            overlaps = find_overlaps(rows, others, audit.model.tokenizer, job.has_reward_functions, progress)
         else:
             nothing = np.full(count, NONE)
             overlaps = Overlaps(Matches.of(nothing, nothing), nothing, Matches.of(nothing, nothing))
+        if held_out is not None and job.data.eval_fraction:
+            leaks = _across_the_split(overlaps.copies, np.isin(_numbers(rows), _numbers(held_out)))
+            overlaps = replace(overlaps, leaks=leaks)
+            held_out = rows
         if audit.loss_pass is None:
             return cls(rows, held_out, overlaps, None, {})
         losses = np.zeros(count)
@@ -72,7 +76,9 @@ class Findings:
 
     def to_drop(self, max_loss: float | None) -> NDArray[np.bool_]:
         """Marks the copies, the leaks and the rows whose loss is above the limit, or is not finite."""
-        is_dropped = self.overlaps.copies.is_found | self.overlaps.leaks.is_found
+        is_dropped = self.overlaps.copies.is_found
+        if self.eval_rows is not self.rows:  # otherwise one row of each leak is a copy, and the other may stay
+            is_dropped |= self.overlaps.leaks.is_found
         if self.losses is None:
             return is_dropped
         return is_dropped | np.isinf(self.losses) | (self.losses > (math.inf if max_loss is None else max_loss))
@@ -89,17 +95,11 @@ def _numbers(examples: Examples) -> NDArray[np.int64]:
     return examples.row_numbers()[examples.row_starts()]
 
 
-def _spread(overlaps: Overlaps, positions: RowIndices, count: int) -> Overlaps:
-    """Renumbers the findings of the rows that train as rows of the whole file, given each one's position there."""
-
-    def spread(values: np.ndarray, blank: object) -> np.ndarray:
-        whole = np.full(count, blank, values.dtype)
-        whole[positions] = values
-        return whole
-
-    def renumbered(rows: RowIndices) -> RowIndices:
-        return spread(np.where(rows == NONE, NONE, positions[rows]), NONE)
-
-    copies = Matches(renumbered(overlaps.copies.rows), spread(overlaps.copies.is_exact, False))
-    leaks = Matches(spread(overlaps.leaks.rows, NONE), spread(overlaps.leaks.is_exact, False))
-    return Overlaps(copies, renumbered(overlaps.conflicts), leaks)
+def _across_the_split(copies: Matches, is_held_out: NDArray[np.bool_]) -> Matches:
+    """Returns the held-out row that each training row nearly equals. Exact copies are on one side."""
+    leaks = np.full(len(is_held_out), NONE)
+    later = np.flatnonzero(copies.is_found)
+    for row, other in ((later, copies.rows[later]), (copies.rows[later], later)):
+        crosses = is_held_out[other] & ~is_held_out[row]
+        leaks[row[crosses]] = other[crosses]
+    return Matches.of(np.full_like(leaks, NONE), np.where(copies.is_exact, leaks[copies.rows], leaks))

@@ -11,7 +11,7 @@ from raytrain_app.data.preparation import Map
 from raytrain_app.model.transforms.tuning import with_train_tokens
 from raytrain_app.prepare.data import Inputs, prepare_inputs
 from raytrain_app.prepare.model import has_an_untrained_head
-from raytrain_app.prepare.pipeline import OpenedModel, make_spec, open_model, rows_of
+from raytrain_app.prepare.pipeline import OpenedModel, make_spec, open_model, open_without_weights, rows_of
 from raytrain_app.prepare.stages import with_earlier_stage
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.run.record import Record
@@ -57,8 +57,10 @@ def prepare_audit(subject: Subject, with_losses: bool, report: Report, parallel_
         model = open_model(
             job, rows_of(job), recorded=run.recorded, finished=finished, needs_frozen_model=needs_reference
         )
+    elif with_losses:
+        model = open_model(job, rows_of(job), needs_frozen_model=needs_reference)
     else:
-        model = open_model(job, rows_of(job), weights=with_losses, needs_frozen_model=needs_reference)
+        model = open_without_weights(job)
     started = run.started if run else date.today()
     config = model.source.config()
     inputs = prepare_inputs(model.job, config, model.vocabulary, started, report, parallel_map, counts_overlaps=False)
@@ -70,7 +72,8 @@ def prepare_audit(subject: Subject, with_losses: bool, report: Report, parallel_
         return PreparedAudit(model, inputs, None)
 
     prepared = inputs.prepared["train"]
-    as_eval = replace(inputs, examples={"eval": prepared.examples}, is_for_training=False)
+    without_eval = inputs.job.derived(data={"eval": None})  # so that these examples' sources are those of data.train
+    as_eval = replace(inputs, job=without_eval, examples={"eval": prepared.examples}, is_for_training=False)
     record = Record(started.isoformat(), {}, library_versions())
     spec = make_spec(model, as_eval, subject.folder, record, lambda _: None)
     folder = subject.folder.path.parent / AUDITS_FOLDER / _identity(spec, prepared.fingerprint)

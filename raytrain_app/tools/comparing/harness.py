@@ -13,6 +13,7 @@ import torch
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.choice import read_template
+from raytrain_app.data.chat.serving import default_system
 from raytrain_app.errors import JobError, RunError, first_line, suggest
 from raytrain_app.model.kinds.choice import source_of
 from raytrain_app.model.load.base import DTYPES
@@ -39,6 +40,7 @@ class Harness:
     limit: int | None = None  # documents of each task
     shots: int | None = None
     as_chat: bool = False
+    include_path: str | None = None  # a folder of the user's own tasks and groups
 
     def check(self, job: Job) -> None:
         """Raises `JobError` for all that is wrong with the tasks, before any model is loaded."""
@@ -46,6 +48,8 @@ class Harness:
             raise JobError(f"--tasks: they score language models, and this is {job.objective_settings.model_name}.")
         if find_spec("lm_eval") is None:
             raise JobError("--tasks: this needs lm-evaluation-harness; pip install 'raytrain[harness]'.")
+        if self.include_path and not Path(self.include_path).is_dir():
+            raise JobError(f"--include-path: there is no folder {self.include_path}; give one that holds YAML tasks.")
         with stdout_to_stderr():
             loaded = self._loaded
         for name, task in loaded["tasks"].items():
@@ -74,13 +78,18 @@ class Harness:
             with stdout_to_stderr():
                 model = load_for_inference(source, tuning_method_for(job, source), dtype, device)
                 results = simple_evaluate(
-                    HFLM(model, tokenizer=tokenizer, batch_size=batch_size),
+                    HFLM(
+                        model,
+                        tokenizer=tokenizer,
+                        batch_size=batch_size,
+                        chat_template_args=job.data.chat_template_args,
+                    ),
                     tasks=self._roots,
                     task_manager=self._manager,
                     num_fewshot=self.shots,
                     limit=self.limit,
                     apply_chat_template=self.as_chat,
-                    system_instruction=job.data.system if self.as_chat else None,
+                    system_instruction=default_system(job.data) if self.as_chat else None,
                     bootstrap_iters=0,
                 )
         except torch.OutOfMemoryError:
@@ -99,7 +108,10 @@ class Harness:
         from lm_eval.tasks import TaskManager
 
         # Indexing the harness's own thousands of files is slow.
-        return TaskManager(include_defaults=not all(Path(task).is_file() for task in self.tasks))
+        own = TaskManager(include_path=self.include_path, include_defaults=False)
+        if all(Path(task).is_file() or task in own.all_subtasks for task in self.tasks):
+            return own
+        return TaskManager(include_path=self.include_path)
 
     @cached_property
     def _loaded(self) -> dict[str, Any]:
@@ -114,7 +126,7 @@ class Harness:
         except Exception as error:  # whatever a task's definition or its data set raises
             raise JobError(
                 f"--tasks: can't load {', '.join(self.tasks)} ({first_line(error)}); "
-                "check the task's definition, and your access to its data set."
+                "check the task's definition and your access to its data set, and give a group by --include-path."
             ) from None
 
     @cached_property

@@ -143,7 +143,9 @@ def finish_run(spec: RunSpec, host: Host, attempt: Attempt, result: dict[str, An
     except Exception as error:  # the model is exported, and a page is not worth failing the run for
         host.report(Notice(f"Warning: can't write {folder.report} ({first_line(error)}); try raytrain report."))
     assert spec.train is not None
-    digests = np.unique(row_digests(spec.train)).astype("<u8")  # by which a later evaluation finds leaks
+    # A later evaluation finds leaks by these, and may have other rewards.
+    kinds = (False, True) if spec.train.has_tasks else (False,)
+    digests = np.unique([row_digests(spec.train, with_columns) for with_columns in kinds]).astype("<u8")
     attempt.refuse_if_replaced()
     folder.row_digests.write_bytes(digests.tobytes())
     folder.finish(result)

@@ -45,6 +45,7 @@ def test_four_workers_on_any_number_of_cores_train_exactly_quietly_and_leave_not
         ".job.yaml",
         *(f".{name}.files" for name in ("model", "metrics.jsonl", "result.json", "report.html", "starts.jsonl")),
         "checkpoints",
+        "row-digests.bin",
         "job.yaml",
         "metrics.jsonl",
         "model",

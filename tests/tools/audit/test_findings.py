@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 
 from raytrain_app import JobError, audit
 from raytrain_app.cli.main import app
+from raytrain_app.data.batching.sampler import held_out
 from tests.support.classifiers import MULTI, REGRESSION, SINGLE
 from tests.support.commands import write_job
-from tests.support.jobs import job_dict, read_lines, write_rows
+from tests.support.jobs import job_dict, read_lines, spec_of, write_rows
 from tests.support.online import grpo_job
 
 SYSTEM = "You answer questions about the sky, and you are always brief, polite and right about every colour. " * 3
@@ -99,8 +100,11 @@ def test_documents_that_begin_alike_do_not_conflict(found):
 def test_a_near_copy_across_the_eval_fraction_is_a_leak(found):
     rows = chats(20)
     copies, _, leaks = found([*rows, *map(edited, rows)], "data.eval_fraction=0.25")
-    assert leaks and all(abs(row - other) == 20 for row, other in {**copies, **leaks}.items())
-    assert len(leaks) + 2 * len(copies) == 30  # every row that trains has its twin on one side
+    assert copies == {at + 20: at for at in range(1, 21)}
+    is_held_out = held_out(40, 0.25).tolist()
+    twins = {at: (at + 20) % 40 for at in range(40)}
+    assert leaks == {at + 1: twin + 1 for at, twin in twins.items() if is_held_out[twin] and not is_held_out[at]} != {}
+    assert len(found(rows * 2, "data.eval_fraction=0.25")[0]) == 20
 
 
 def test_prompts_conflict_by_their_answers_and_get_no_loss(tiny, tmp_path, capfd):
@@ -108,6 +112,16 @@ def test_prompts_conflict_by_their_answers_and_get_no_loss(tiny, tmp_path, capfd
     summary = audit(grpo_job(tmp_path, tiny("llama"), rows, rewards=["exact_match"]))
     assert (summary.exact_copies, summary.conflicts, summary.worst) == (1, 3, [])
     assert "no loss, since they have no replies" in capfd.readouterr().err
+
+
+def test_prompts_differ_by_any_column_that_a_reward_function_is_given(tiny, tmp_path):
+    job = grpo_job(tmp_path, tiny("llama"), [{"prompt": "Pick a number", "level": level} for level in (3, 7, 3)])
+    job["data"]["eval"] = write_rows(
+        tmp_path / "eval.jsonl", [{"prompt": "Pick a number", "level": at} for at in (7, 8)]
+    )
+    summary = audit(job)
+    assert (summary.exact_copies, summary.near_copies, summary.exact_leaks, summary.near_leaks) == (1, 0, 1, 0)
+    assert len(spec_of(job).eval) == 1
 
 
 @pytest.fixture

@@ -48,13 +48,13 @@ def test_a_runs_pairs_have_the_objectives_loss_and_swapped_ones_are_doubted(tiny
     job = job_dict(tmp_path, tiny("llama"), rows) | {"objective": kind}
     run = train_on(1, job, EXACT, "train.steps=6", "train.learning_rate=0.01", "train.batch_size=7").folder
     rows[3] = rows[3] | {"chosen_ids": rows[3]["rejected_ids"], "rejected_ids": rows[3]["chosen_ids"]}
-    swapped = f"data.train={write_rows(tmp_path / 'swapped.jsonl', rows)}"
+    files = [write_rows(tmp_path / name, part) for name, part in (("a.jsonl", rows[:2]), ("b.jsonl", rows[2:]))]
     auto = tf.AutoModelForSequenceClassification if kind == "reward" else tf.AutoModelForCausalLM
     model = auto.from_pretrained(run / "model", attn_implementation="eager").eval()
     start = reference.load(tiny("llama"))
     expected = [getattr(preferences, kind)(model, start, [row]).item() for row in rows]
     for workers in (1, 3):
-        losses, labels = judged_on(workers, run, swapped)
+        losses, labels = judged_on(workers, run, f"data.train={files}", f"data.eval={files[0]}")
         assert losses == pytest.approx(expected, rel=1e-3, abs=1e-5)
         assert labels == [None, None, None, "rejected", None, None, None]
 

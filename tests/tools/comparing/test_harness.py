@@ -36,20 +36,28 @@ def test_a_group_of_tasks_scores_as_under_the_harness_itself(tiny, tmp_path, wit
     data = {"data_files": {"test": write_rows(tmp_path / "task.jsonl", rows)}}
     task = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_target": "answer"}
     task |= {"output_type": "multiple_choice", "doc_to_choice": "choices", "metric_list": [{"metric": "acc"}]}
-    tasks = [task | {"task": name, "doc_to_text": name + " {{question}}"} for name in ("sky", "asks")]
-    group = {"group": "both", "task": tasks, "aggregate_metric_list": [{"metric": "acc"}]}
-    file = tmp_path / "group.yaml"
-    file.write_text(yaml.safe_dump(group))
+    definitions = {name: task | {"task": name, "doc_to_text": name + " {{question}}"} for name in ("sky", "asks")}
+    definitions["both"] = {"group": "both", "task": ["sky", "asks"], "aggregate_metric_list": [{"metric": "acc"}]}
+    folder = tmp_path / "tasks"
+    folder.mkdir()
+    for name, definition in definitions.items():
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(definition))
 
     def by_the_harness(model, name):
         command = [sys.executable, "-m", "lm_eval", "--model=hf", f"--model_args=pretrained={model},dtype=float32"]
-        command += [f"--tasks={file}", "--device=cpu", "--log_samples", f"--output_path={tmp_path / name}"]
+        command += [
+            "--tasks=both",
+            f"--include_path={folder}",
+            "--device=cpu",
+            "--log_samples",
+            f"--output_path={tmp_path / name}",
+        ]
         subprocess.run(command, env=with_harness, check=True)
         results = json.loads(next((tmp_path / name).rglob("results*")).read_text())["results"]
         samples = read_lines(next((tmp_path / name).rglob("samples*sky*")))
         return {f"{task}/acc": each["acc,none"] for task, each in results.items()}, [each["acc"] for each in samples]
 
-    done = raytrain("evaluate", run, f"--tasks={file}", env=with_harness)
+    done = raytrain("evaluate", run, "--tasks=both", f"--include-path={folder}", env=with_harness)
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
     (trained, ours), (base, theirs) = by_the_harness(run / "model", "run"), by_the_harness(tiny("llama"), "base")
@@ -60,4 +68,4 @@ def test_a_group_of_tasks_scores_as_under_the_harness_itself(tiny, tmp_path, wit
     assert margin and printed[f"change_high_{sky}"] - printed[f"change_{sky}"] == pytest.approx(margin, rel=2e-3)
     assert printed["change_low_both/acc"] < printed["change_both/acc"]
 
-    assert "pip install 'raytrain[harness]'" in raytrain("evaluate", run, f"--tasks={file}").stderr
+    assert "pip install 'raytrain[harness]'" in raytrain("evaluate", run, "--tasks=sky").stderr

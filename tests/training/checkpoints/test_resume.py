@@ -136,10 +136,10 @@ def _overflowing(spec, host):
     """The first step overflows."""
     step = Updater.step
 
-    def noting(updater, loss, rate):
+    def noting(updater, *arguments):
         if not any(is_step(event, 1) for event in host.events):
             updater.optimizer.parameters[0].grad.mul_(torch.inf)
-        return step(updater, loss, rate)
+        return step(updater, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Updater, "step", noting)
