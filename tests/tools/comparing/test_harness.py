@@ -31,7 +31,8 @@ def test_a_group_of_tasks_scores_as_under_the_harness_itself(tiny, tmp_path, wit
     job = job_dict(tmp_path, tiny("llama"), token_rows())
     run = train_on(1, job, LORA, "train.steps=4", "train.learning_rate=0.1", "export.dtype=fp32").folder
     rows = [
-        {"question": word, "choices": WORDS[at % 5 : at % 5 + 3], "answer": at % 3} for at, word in enumerate(WORDS)
+        {"question": word, "choices": list("BCDFGHJKLMNPQ"[at : at + 3]), "answer": at % 3}
+        for at, word in enumerate(WORDS)
     ]
     data = {"data_files": {"test": write_rows(tmp_path / "task.jsonl", rows)}}
     task = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_target": "answer"}
