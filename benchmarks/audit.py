@@ -32,7 +32,7 @@ def banking(data: Path) -> list[dict]:
 
 
 def gsm8k(data: Path) -> list[dict]:
-    rows = map(json.loads, (data / "gsm8k/train.jsonl").read_text().splitlines())
+    rows = map(json.loads, (data / "gsm8k/train.jsonl").read_bytes().splitlines())
     return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
 
 
@@ -43,7 +43,7 @@ def audit_command(subject: Path, *arguments: str) -> list[str]:
 def audited(subject: Path, folder: Path, *arguments: str) -> list[dict]:
     output = folder / "audit.jsonl"
     subprocess.run(audit_command(subject, *arguments, f"--output={output}"), check=True)
-    return list(map(json.loads, output.read_text().splitlines()))
+    return list(map(json.loads, output.read_bytes().splitlines()))
 
 
 def job_file(folder: Path, model: str, rows: list[dict], held_out: list[dict] | None = None) -> Path:
