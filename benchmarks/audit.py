@@ -55,10 +55,10 @@ def job_file(folder: Path, model: str, rows: list[dict], held_out: list[dict] | 
     return folder / "job.yaml"
 
 
-def print_share(found: list[dict], planted: list[int]) -> None:
-    worst = sorted(range(len(found)), key=lambda at: -found[at]["loss"])[: len(planted)]
+def print_share(found: list[dict], planted: list[int], column: str = "loss") -> None:
+    worst = sorted(range(len(found)), key=lambda at: -found[at][column])[: len(planted)]
     print(
-        f"== {len({*worst} & {*planted}) / len(planted):.1%} of the worst {len(planted)} of {len(found):,} were planted"
+        f"== by {column}: {len({*worst} & {*planted}) / len(planted):.1%} of the worst {len(planted)} of {len(found):,} were planted"
     )
 
 
@@ -79,12 +79,14 @@ def labels(args, folder: Path) -> None:
 
 
 def answers(args, folder: Path) -> None:
-    rows = gsm8k(args.data)[: args.rows or 1000]
+    rows = gsm8k(args.data)[: args.rows or 400]
     planted = random.Random(0).sample(range(len(rows)), round(SHARE * len(rows)))
     swapped = [rows[at]["completion"] for at in planted]
     for at, completion in zip(planted, [*swapped[1:], swapped[0]], strict=True):
         rows[at]["completion"] = completion
-    print_share(audited(job_file(folder, SMOL, rows), folder, *args.set), planted)
+    found = audited(job_file(folder, SMOL, rows), folder, *args.set)
+    for column in ("loss", "ifd"):
+        print_share(found, planted, column)
 
 
 def lightly_edited(text: str, chance: random.Random) -> str:

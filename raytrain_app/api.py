@@ -191,12 +191,13 @@ def audit(
     output: str | os.PathLike[str] | None = None,
     cleaned: str | os.PathLike[str] | None = None,
     max_loss: float | None = None,
+    max_ifd: float | None = None,
     losses: bool = True,
 ) -> "Audit":
     """Finds the bad rows of `data.train`: for a job with the model that it starts from, and for a run with its export.
 
-    `output` gets every row with its findings. `cleaned` gets the rows that are no copies or leaks, and whose loss is at
-    most `max_loss`. Without `losses`, no model is loaded.
+    `output` gets every row with its findings. `cleaned` gets the rows that are no copies or leaks, and that are within
+    `max_loss` and `max_ifd`. Without `losses`, no model is loaded.
     """
     from raytrain_app.tools.audit.subject import Subject
 
@@ -208,7 +209,8 @@ def audit(
         from raytrain_app.launch.commands.audit import audit_rows
         from raytrain_app.tools.audit.files import AuditFiles
 
-        files = AuditFiles(Location.of(output) if output else None, Location.of(cleaned) if cleaned else None, max_loss)
+        output_file, cleaned_file = (Location.of(file) if file else None for file in (output, cleaned))
+        files = AuditFiles(output_file, cleaned_file, max_loss, max_ifd)
         return audit_rows(context, subject, files, losses)
 
 

@@ -29,6 +29,9 @@ def audit(
     max_loss: Annotated[
         float | None, typer.Option(metavar="LOSS", min=0, help="Also leave rows with a higher loss out of --cleaned.")
     ] = None,
+    max_ifd: Annotated[
+        float | None, typer.Option(metavar="RATIO", min=0, help="Also leave rows with a higher ifd out of --cleaned.")
+    ] = None,
     no_loss: Annotated[bool, typer.Option("--no-loss", help="Only compare the rows, and load no model.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -42,7 +45,9 @@ def audit(
       raytrain audit job.yaml --output findings.xlsx
       raytrain audit runs/intents --cleaned clean.jsonl --max-loss 3
     """
-    found = api.audit(subject, overrides or (), output=output, cleaned=cleaned, max_loss=max_loss, losses=not no_loss)
+    found = api.audit(
+        subject, overrides or (), output=output, cleaned=cleaned, max_loss=max_loss, max_ifd=max_ifd, losses=not no_loss
+    )
     if not torchrun_rank():
         print(json.dumps(asdict(found)) if as_json else found)
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 IGNORED = -100
+_OPENING_TOKENS = 3
 
 Tokens = NDArray[np.int32]
 ImageFile: TypeAlias = bytes | pa.Buffer
@@ -147,6 +148,13 @@ class Example:
         tokens = len(self.input_ids).to_bytes(8, "little") + self.input_ids.tobytes() + self.labels.tobytes()
         optional = (getattr(self, name) for name in _CLASSIFIER_COLUMNS)
         return tokens + self.image_digest + b"".join(values.tobytes() for values in optional if values is not None)
+
+    def without_prompt(self) -> Self | None:
+        """Returns the same targets after only the prompt's last tokens, which in a chat open the assistant's turn."""
+        start = int(np.flatnonzero(self.labels != IGNORED).min(initial=len(self.labels))) - _OPENING_TOKENS
+        if start <= 0 or self.images:
+            return None
+        return replace(self, input_ids=self.input_ids[start:], labels=self.labels[start:], reply_start=0)
 
     def label_content(self) -> bytes:
         """Returns bytes that are equal only for examples with the same label, if that is no part of their text."""

@@ -51,6 +51,9 @@ class EncoderDecoderExample(Example):
     def question(self) -> bytes | None:
         return self.input_ids.tobytes()
 
+    def without_prompt(self) -> Self | None:
+        return replace(self, input_ids=self.input_ids[-1:])  # the end token
+
     def read_and_learned(self) -> tuple[Tokens, Tokens]:
         return self.last_turn()
 

@@ -35,11 +35,13 @@ class AuditFiles:
     output: Location | None
     cleaned: Location | None
     max_loss: float | None
+    max_ifd: float | None
 
     def check(self, subject: Subject) -> None:
         """Raises `JobError` unless the files can be written, and writing them loses nothing."""
-        if self.max_loss is not None and not self.cleaned:
-            raise JobError("--max-loss: it only chooses the rows of --cleaned; add --cleaned FILE, or remove it.")
+        for option, limit in (("--max-loss", self.max_loss), ("--max-ifd", self.max_ifd)):
+            if limit is not None and not self.cleaned:
+                raise JobError(f"{option}: it only chooses the rows of --cleaned; add --cleaned FILE, or remove it.")
         if self.output and self.output == self.cleaned:
             raise JobError("--cleaned: --output names the same file; give each its own.")
         for option, file, formats in (("--output", self.output, WRITERS), ("--cleaned", self.cleaned, _EXACT_FORMATS)):
@@ -85,9 +87,11 @@ class AuditFiles:
             _write("--output", self.output, with_findings, report)
         if not self.cleaned:
             return None
-        is_dropped = findings.to_drop(self.max_loss)
+        if self.max_ifd is not None and np.isnan(findings.ifds).all():
+            raise JobError("--max-ifd: these rows get no ifd, which needs a model, a prompt and one reply; remove it.")
+        is_dropped = findings.to_drop(self.max_loss, self.max_ifd)
         if is_dropped.all():
-            raise JobError("--cleaned: no row would be left; raise --max-loss, or give data.eval other rows.")
+            raise JobError("--cleaned: no row would be left; raise the limits, or give data.eval other rows.")
 
         def worth_keeping() -> Iterator[dict[str, Any]]:
             rows = _numbered(data, findings)

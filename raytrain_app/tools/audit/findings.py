@@ -15,7 +15,7 @@ from raytrain_app.prepare.leaks import rows_are_comparable
 from raytrain_app.reporting.events import Predicted, Report
 from raytrain_app.tools.audit.preparing import PreparedAudit
 
-COLUMNS = ("source_row", "loss", "likely_label", "duplicate_of", "conflicts_with", "in_eval")
+COLUMNS = ("source_row", "loss", "ifd", "likely_label", "duplicate_of", "conflicts_with", "in_eval")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Findings:
     eval_rows: Examples | None  # `rows` itself under data.eval_fraction
     overlaps: Overlaps
     losses: NDArray[np.float64] | None  # infinite where a loss is not finite
+    ifds: NDArray[np.float64]  # NaN where a row has none
     likely_labels: dict[int, object]  # of the rows whose own label the model disagrees with
 
     @classmethod
@@ -47,15 +48,18 @@ class Findings:
             leaks = _across_the_split(overlaps.copies, np.isin(_numbers(rows), _numbers(held_out)))
             overlaps = replace(overlaps, leaks=leaks)
             held_out = rows
+        ifds = np.full(count, np.nan)
         if audit.loss_pass is None:
-            return cls(rows, held_out, overlaps, None, {})
+            return cls(rows, held_out, overlaps, None, ifds, {})
         losses = np.zeros(count)
         labels = {}
         for row, judged in audit.loss_pass.parts.read():
             losses[row] = math.inf if judged["loss"] is None else judged["loss"]
+            if judged["ifd"] is not None:
+                ifds[row] = judged["ifd"]
             if judged["likelier_label"] is not None:
                 labels[row] = judged["likelier_label"]
-        return cls(rows, held_out, overlaps, losses, labels)
+        return cls(rows, held_out, overlaps, losses, ifds, labels)
 
     @cached_property
     def numbers(self) -> NDArray[np.int64]:
@@ -68,17 +72,20 @@ class Findings:
         loss = None if self.losses is None else float(self.losses[row])
         return {
             "loss": loss if loss is not None and math.isfinite(loss) else None,
+            "ifd": None if np.isnan(self.ifds[row]) else float(self.ifds[row]),
             "likely_label": self.likely_labels.get(row),
             "duplicate_of": place_of(self.rows, overlaps.copies.rows[row]),
             "conflicts_with": place_of(self.rows, overlaps.conflicts[row]),
             "in_eval": place_of(self.eval_rows, overlaps.leaks.rows[row]),
         }
 
-    def to_drop(self, max_loss: float | None) -> NDArray[np.bool_]:
-        """Marks the copies, the leaks and the rows whose loss is above the limit, or is not finite."""
+    def to_drop(self, max_loss: float | None, max_ifd: float | None) -> NDArray[np.bool_]:
+        """Marks the copies, the leaks and the rows whose loss is not finite or that are above a limit."""
         is_dropped = self.overlaps.copies.is_found
         if self.eval_rows is not self.rows:  # otherwise one row of each leak is a copy, and the other may stay
             is_dropped |= self.overlaps.leaks.is_found
+        if max_ifd is not None:
+            is_dropped |= self.ifds > max_ifd
         if self.losses is None:
             return is_dropped
         return is_dropped | np.isinf(self.losses) | (self.losses > (math.inf if max_loss is None else max_loss))

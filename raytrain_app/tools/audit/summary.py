@@ -36,6 +36,8 @@ class Audit:
     doubted_labels: int
     loss_percentiles: dict[str, float]
     worst: list[ShownRow]
+    median_ifd: float | None
+    unrelated_replies: list[ShownRow]  # those with the highest ifd
     wrong_labels: list[ShownRow]
     first_copies: list[ShownRow]
     first_conflicts: list[ShownRow]
@@ -53,6 +55,8 @@ class Audit:
         losses = np.zeros(0) if findings.losses is None else findings.losses
         worst_first = np.argsort(-losses, kind="stable")
         measured = losses[np.isfinite(losses)]
+        has_ifd = np.flatnonzero(~np.isnan(findings.ifds))
+        ifds = findings.ifds[has_ifd]
         return cls(
             rows=len(findings.numbers),
             unused_rows=audit.inputs.prepared["train"].stats.rows - len(findings.numbers),
@@ -64,6 +68,8 @@ class Audit:
             doubted_labels=len(findings.likely_labels),
             loss_percentiles={str(at): float(np.percentile(measured, at)) for at in _PERCENTILES if len(measured)},
             worst=shown(worst_first, _WORST_SHOWN),
+            median_ifd=float(np.median(ifds)) if len(ifds) else None,
+            unrelated_replies=shown(has_ifd[np.argsort(-ifds, kind="stable")], _WORST_SHOWN),
             wrong_labels=shown(worst_first[np.isin(worst_first, list(findings.likely_labels))], _WORST_SHOWN),
             first_copies=shown(np.flatnonzero(copies.is_found)),
             first_conflicts=shown(np.flatnonzero(overlaps.conflicts != NONE)),
@@ -88,6 +94,11 @@ class Audit:
         for row in self.wrong_labels or self.worst:
             label = "" if row["likely_label"] is None else f"  likelier: {_one_line(str(row['likely_label']))}"
             yield f"  {figure(row['loss']):>7}  {row['source_row']}{label}"
+            yield f"           {row['text']}"
+        if self.unrelated_replies:
+            yield f"\nReplies that follow least from their prompts, by ifd (the median is {figure(self.median_ifd)}):"
+        for row in self.unrelated_replies:
+            yield f"  {figure(row['ifd']):>7}  {row['source_row']}"
             yield f"           {row['text']}"
         yield f"\nCopies of an earlier row: {self.exact_copies:,} exact, {self.near_copies:,} near"
         yield from _matched(self.first_copies, "repeats", "duplicate_of")

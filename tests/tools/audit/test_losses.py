@@ -98,6 +98,23 @@ def test_a_classifiers_rows_have_its_loss_and_its_own_class(tiny_base, tmp_path,
             assert label is None
 
 
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_ifd_is_a_rows_loss_over_that_of_its_reply_without_the_prompt(job_for, tmp_path, family):
+    job = job_for(family, [(9, 31), (17, 2), (40, 13)])
+    audit(job, ["train.precision=fp32"], output=tmp_path / "out.jsonl")
+    model, expected = reference.load(job["model"]["path"]), []
+    rows = read_lines(job["data"]["train"])
+    for row in rows:
+        cut = row["labels"].count(-100) - 3
+        alone = row | {"input_ids": row["input_ids"][-1:]} if family == "t5" else {key: row[key][cut:] for key in row}
+        expected.append((reference.loss(model, [row]) / reference.loss(model, [alone])).item())
+    assert [row["ifd"] for row in read_lines(tmp_path / "out.jsonl")] == pytest.approx(expected, rel=1e-5)
+    audit(job, ["train.precision=fp32"], cleaned=tmp_path / "clean.jsonl", max_ifd=sum(sorted(expected)[1:]) / 2)
+    assert read_lines(tmp_path / "clean.jsonl") == [
+        row for row, ifd in zip(rows, expected, strict=True) if ifd < max(expected)
+    ]
+
+
 def test_a_document_in_windows_has_one_loss(tiny, tmp_path):
     text = "the sky is blue or green or red at night and the user asks what colour the answer is"
     job = job_dict(tmp_path, tiny("llama"), [{"text": "blue sky"}, {"text": text}])
