@@ -2,8 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,24 +19,32 @@ def runs(
     place: Annotated[
         str | None, typer.Argument(metavar="[STORAGE | RUN]", help=f"{_PLACE_HELP} Default: ~/ray_results.")
     ] = None,
+    sort: Annotated[
+        Literal["name", "best"], typer.Option(help="With best, runs are ranked by their best eval score.")
+    ] = "name",
     as_json: AsJson = False,
 ) -> None:
-    """List runs, with their state, progress and size.
+    """List runs, with their state, progress, best eval score and size.
 
     \b
     Examples:
       raytrain runs
+      raytrain runs runs --sort best
       raytrain runs s3://my-bucket/runs --json
     """
-    states = listing.list_runs(place)
+    listed = sorted(listing.list_runs(place), key=lambda run: run.name)
+    by_score = sort == "best"
     if as_json:
-        print(json.dumps([asdict(state) for state in states]))
+        print(json.dumps(listing.as_records(listed, by_score)))
     else:
-        print(listing.as_table(states))
+        print(listing.as_table(listed, by_score))
 
 
 def logs(
-    run: Run, follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False
+    run: Run,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Wait for the run to start, and print until it ends.")
+    ] = False,
 ) -> None:
     """Print a run's log.
 
@@ -45,8 +52,9 @@ def logs(
     Example:
       raytrain logs s3://my-bucket/runs/notes --follow
     """
-    for text in following.log_of(run, follow):
-        print(text, end="", flush=True)
+    with ProgressView() as view:
+        for text in following.log_of(run, follow, view.show):
+            print(text, end="", flush=True)
 
 
 def stop(run: Run) -> None:

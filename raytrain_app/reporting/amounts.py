@@ -1,7 +1,10 @@
-"""Formats sizes, durations and metrics for display."""
+"""Formats sizes, durations, metrics and long texts for display."""
 
 import math
 from datetime import timedelta
+
+_LONGEST_TEXT = 2000  # characters
+_GAP = " […] "
 
 
 def size(count: float) -> str:
@@ -15,6 +18,13 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def cut(text: object) -> str:
+    """Cuts out the middle of a long text, since a prompt matters most at its ends."""
+    text = str(text)
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT + len(_GAP) else text[:half] + _GAP + text[-half:]
 
 
 def figure(value: float | None) -> str:

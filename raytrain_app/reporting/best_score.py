@@ -1,17 +1,21 @@
 """A run's best eval score, and the ranking of runs by it. Only scores that measure the same thing are ranked."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
 
-from raytrain_app.config.schema.job import Job, meanings_of_best
+from raytrain_app.config.schema.data import RowReading, listed
+from raytrain_app.config.schema.job import Job
+from raytrain_app.reporting.units import Direction, Meaning
 from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.record import Record
 from raytrain_app.storage.location import storage_errors
 
 # The metrics whose scale the objective's settings decide. DPO's loss and margins, for example, follow its beta.
 _SCALED_BY_THE_OBJECTIVE = ("loss", "kl", "rewards/margins", "rewards/chosen", "rewards/rejected")
+_SCALED_BY_THE_TOKENIZER = ("loss", "perplexity", "nll_loss", "kl")  # these are means over tokens
+_DECIDE_THE_TOKENS = ("data.eval", "data.train", "data.targets", "model.path")
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,10 @@ class BestScore:
     metric: str  # as `eval.best` names it, without `eval_`
     value: float
     step: int
-    direction: Literal["min", "max"]
+    direction: Direction
+    shown: str  # the value with its unit
     basis: dict[str, str]  # the settings that decide what the score measures, by key
+    tokens: str | None  # the fingerprint of the tokens that the eval rows are, or are split from
 
     @property
     def sort_key(self) -> float:
@@ -30,36 +36,44 @@ class BestScore:
 
 def read_best_score(run: str) -> BestScore | None:
     """Returns the best score of the run in a folder, finished or not, or None if no step has been evaluated."""
-    folder, job, _ = RunFolder.find(run)
-    with storage_errors(folder.path):
-        content = folder.metrics.read_bytes() if folder.metrics.exists() else b""
-    return best_score(job, evaluated_lines(content))
+    folder, job, record = RunFolder.find(run)
+    return best_score(job, record, evaluated_lines(folder))
 
 
-def evaluated_lines(metrics_file: bytes) -> list[dict[str, object]]:
+def evaluated_lines(folder: RunFolder) -> list[dict[str, object]]:
     """Parses only the lines of metrics.jsonl that have an evaluation, and skips those that are damaged."""
+    content = b""
+    with storage_errors(folder.path), suppress(FileNotFoundError):
+        content = folder.metrics.read_bytes()
     lines = []
-    for text in metrics_file.splitlines():
+    for text in content.splitlines():
         if b'"eval_' in text:
-            try:
+            with suppress(ValueError, TypeError):
                 lines.append(dict(json.loads(text)))
-            except (ValueError, TypeError):
-                continue
     return lines
 
 
-def best_score(job: Job, lines: Iterable[Mapping[str, object]]) -> BestScore | None:
+def best_metric(job: Job) -> str:
+    return job.objective_settings.main_metric if job.eval.best == "auto" else job.eval.best
+
+
+def best_score(job: Job, record: Record, lines: Iterable[Mapping[str, object]]) -> BestScore | None:
     """Returns the best of the steps' `eval.best` scores. The earlier step wins a tie, as it does for the export."""
-    metric = job.objective_settings.main_metric if job.eval.best == "auto" else job.eval.best
-    is_lower_better = job.eval.direction == "min" or (job.eval.direction == "auto" and metric == "loss")
-    basis = _basis(job, metric)
-    scores = []
+    metric = best_metric(job)
+    values: dict[int, float] = {}
     for line in lines:
         value = line.get(f"eval_{metric}")
         step = line.get("step")
-        if isinstance(step, int) and isinstance(value, int | float) and abs(value) < math.inf:
-            scores.append(BestScore(metric, value, step, "min" if is_lower_better else "max", basis))
-    return min(scores, key=lambda score: score.sort_key, default=None)
+        if isinstance(step, int) and isinstance(value, int | float) and abs(value) < 1e300:
+            values[step] = value
+    if not values:
+        return None
+    meaning = Meaning.of(job, metric)
+    direction = meaning.direction or "max"
+    best_step = (min if direction == "min" else max)(values, key=values.__getitem__)
+    best = values[best_step]
+    tokens = record.content.get("data.eval" if job.data.eval else "data.train")
+    return BestScore(metric, best, best_step, direction, meaning.show(best), _basis(job, meaning.name, tokens), tokens)
 
 
 def differing_keys(scores: Sequence[BestScore]) -> list[str]:
@@ -67,10 +81,14 @@ def differing_keys(scores: Sequence[BestScore]) -> list[str]:
     for key, values in (
         ("eval.best", {score.metric for score in scores}),
         ("eval.direction", {score.direction for score in scores}),
+        ("objective.kind", {score.basis.get("objective.kind") for score in scores}),
     ):
         if len(values) > 1:
             return [key]
-    keys = dict.fromkeys(key for score in scores for key in score.basis)
+    keys = list(dict.fromkeys(key for score in scores for key in score.basis))
+    fingerprints = {score.tokens for score in scores}
+    if len(fingerprints) == 1 and None not in fingerprints:  # the same tokens, whatever their files are called
+        keys = [key for key in keys if key not in _DECIDE_THE_TOKENS]
     return [key for key in keys if len({score.basis.get(key) for score in scores}) > 1]
 
 
@@ -87,17 +105,21 @@ def rankings(scores: Sequence[BestScore | None]) -> list[list[int]]:
     return [sorted(group, key=lambda position: present[position].sort_key) for group in groups]
 
 
-def _basis(job: Job, metric: str) -> dict[str, str]:
-    data = job.data.model_dump(include={"train", "eval", "eval_fraction"})
-    settings = {"data.eval": data["eval"]}
-    if not data["eval"]:
-        settings |= {"data.train": data["train"], "data.eval_fraction": data["eval_fraction"]}
-    names = {metric, *meanings_of_best(job)}
+def _basis(job: Job, name: str, tokens: str | None) -> dict[str, str]:
+    """Other tokens from as many rows of the same files are the same test, under another prompt or template."""
+    not_about_rows = {"name", "repeat", *RowReading.model_fields}
+    files = [source.model_dump(exclude=not_about_rows) for source in listed(job.data.eval or job.data.train)]
+    examples = (tokens or "").partition(",")[0]
+    settings: dict[str, object] = {"data.eval": (files, examples)}
+    if not job.data.eval:
+        settings = {"data.train": (files, examples), "data.eval_fraction": job.data.eval_fraction}
     objective = job.objective_settings
-    if not names.isdisjoint(_SCALED_BY_THE_OBJECTIVE):
-        settings |= {"objective.kind": objective.kind, "data.targets": job.data.targets}
+    if name in _SCALED_BY_THE_TOKENIZER and objective.generates:
+        settings |= {"model.path": job.model.path, "data.targets": job.data.targets}
+    if name in _SCALED_BY_THE_OBJECTIVE:
+        settings["objective.kind"] = objective.kind
         settings |= {f"objective.{key}": value for key, value in objective.hyperparameters.items()}
-    if not names.isdisjoint(("reward", *job.eval.pass_at)):
+    if name == "reward" or name in job.eval.pass_at:
         settings["sampling.rewards"] = job.sampling.model_dump()["rewards"]
         settings["objective.rewards"] = objective.model_dump().get("rewards")
     return {key: json.dumps(value, sort_keys=True) for key, value in settings.items()}

@@ -10,10 +10,11 @@ from raytrain_app.config.schema.job import Job, exported_folders
 from raytrain_app.config.schema.model import describe_method
 from raytrain_app.config.schema.objective import SINGLE_LABEL
 from raytrain_app.errors import counted
-from raytrain_app.reporting.amounts import figure, metric_figure
+from raytrain_app.reporting.amounts import figure
 from raytrain_app.reporting.export_scores import ExportScores
 from raytrain_app.reporting.online.learning import reward_trend
 from raytrain_app.reporting.stored_run import Line
+from raytrain_app.reporting.units import Meaning
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ def model_card(
     if subject.is_adapter:
         parts += _adapter_limits(job, subject)
     parts += _training_section(job, subject, base, lines)
-    parts += _evaluation_section(initial, lines[-1])
+    parts += _evaluation_section(job, initial, lines[-1])
     if export and export.scored == ("adapter" if subject.is_adapter else "model"):
-        parts += _export_section(export)
+        parts += _export_section(job, export)
     return "\n\n".join(parts) + "\n"
 
 
@@ -99,12 +100,13 @@ def _training_section(job: Job, subject: Subject, base: str | None, lines: Seque
     return ["## Training", _table(["", ""], {name: [value] for name, value in training.items()})]
 
 
-def _evaluation_section(initial: Line, last: Line) -> list[str]:
+def _evaluation_section(job: Job, initial: Line, last: Line) -> list[str]:
     scores = {}
     for name, value in last.items():
         if name.startswith("eval_"):
-            before = metric_figure(name, initial[name]) if name in initial else ""
-            scores[name.removeprefix("eval_")] = [before, metric_figure(name, value)]
+            meaning = Meaning.of(job, name)
+            before = meaning.show(initial[name]) if name in initial else ""
+            scores[_with_unit(name.removeprefix("eval_"), meaning)] = [before, meaning.show(value)]
     if not scores:
         return []
     return ["## Evaluation", _table(["", "Before", "After"], scores)]
@@ -128,15 +130,22 @@ def _adapter_limits(job: Job, subject: Subject) -> list[str]:
     return limits
 
 
-def _export_section(export: ExportScores) -> list[str]:
+def _export_section(job: Job, export: ExportScores) -> list[str]:
     text = f"These are the scores of the exported {export.dtype} weights and of the trained model, on {export.sample}."
     if export.widened_from:
         text += (
             f" In {export.widened_from} the weights lost too much of what was learned, so load and serve them in fp32."
         )
     columns = (export.trained, export.exported)
-    rows = {name: [metric_figure(name, column[name]) for column in columns] for name in export.trained}
+    rows = {}
+    for name in export.trained:
+        meaning = Meaning.of(job, name)
+        rows[_with_unit(name, meaning)] = [meaning.show(column[name]) for column in columns]
     return ["## Export", text, _table(["", "Trained", "Exported"], rows)]
+
+
+def _with_unit(name: str, meaning: Meaning) -> str:
+    return f"{name} ({meaning.unit.name})" if meaning.unit.name else name
 
 
 def _table(heading: list[str], rows: Mapping[str, Sequence[object]]) -> str:

@@ -1,11 +1,12 @@
 """The events that a run reports to the process that started it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain_app.config.resolved import Execution
 from raytrain_app.errors import printable
+from raytrain_app.reporting.units import Unit
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class StepDone:
 class Evaluated:
     step: int  # 0 before training
     metrics: dict[str, float]
+    units: dict[str, Unit] = field(default_factory=dict)  # by metric
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from raytrain_app.reporting import events
 from raytrain_app.reporting.amounts import duration, size
 from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.reporting.streams import best_effort
+from raytrain_app.reporting.units import Unit
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -44,15 +45,17 @@ class ProgressView(AbstractContextManager["ProgressView"]):
             self._console.print(event.text)
         elif isinstance(event, events.Evaluated):
             when = f"step {event.step}" if event.step else "start"
-            scores = "  ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
-            self._console.print(f"{when}: {scores}")
+            scores = [
+                f"{name} {event.units.get(name, Unit()).show(name, value)}" for name, value in event.metrics.items()
+            ]
+            self._console.print(f"{when}: {'  '.join(scores)}")
         elif isinstance(event, events.MemoryEstimated):
             self._console.print(f"A worker should need {size(event.peak)}, and has room for {size(event.room)}")
         elif isinstance(event, events.Saved):
             self._console.print(f"step {event.step}: checkpoint saved")
         elif isinstance(event, events.Stopped):
             then = "The same command continues it." if event.reason == events.INTERRUPTED else "Starting new workers."
-            self._console.print(f"The run is saved up to step {event.saved_step} and paused: {event.reason}. {then}")
+            self._console.print(f"The run is saved up to step {event.saved_step} and stopped: {event.reason}. {then}")
         elif isinstance(event, events.Tokenised):
             if event.share < 1 or self._is_tokenising:  # data that is tokenised in one go needs no bar
                 self._is_tokenising = event.share < 1

@@ -15,10 +15,11 @@ from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.run import attempts
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.run.ownership import PENDING
-from raytrain_app.run.status import KILLED, CommandFiles, State
+from raytrain_app.run.status import KILLED, SECONDS_TO_BE_MISSED, CommandFiles, State, reason_for_stop
 from raytrain_app.storage.location import Location
 
 _TAIL_BYTES = 16 << 10
+_LONGEST_START = 8 << 20  # bytes of a line of starts.jsonl, which may hold replies
 _QUIET_SECONDS = 600  # for a run with no status, which an earlier release may be training
 
 
@@ -99,14 +100,28 @@ def _is_a_step(line: Mapping[str, Any]) -> bool:
 
 def _without_status(run: Location, files: Mapping[str, FileInfo]) -> tuple[State, str | None]:
     """Infers the state of a run that an earlier release wrote, or that was copied without its hidden files."""
-    ended = next((start.get("ended") for start in reversed(_last_lines(run, "starts.jsonl", files))), None)
+    if _has_just_been_claimed(files):
+        return "running", None
+    starts = _last_lines(run, "starts.jsonl", files, _LONGEST_START)
+    ended = starts[-1].get("ended") if starts else None
     ended = str(ended) if ended else None
-    if ended and ended.startswith("paused: "):
-        return "stopped", ended.removeprefix("paused: ")
+    reason = reason_for_stop(ended)
+    if reason:
+        return "stopped", reason
     latest = max(((info.mtime_ns or 0) / 1e9 for info in files.values()), default=0)
     if not ended and time.time() - latest < _QUIET_SECONDS and "starts.jsonl" in files:
         return "running", None
     return "failed", ended or KILLED
+
+
+def _has_just_been_claimed(files: Mapping[str, FileInfo]) -> bool:
+    """Tells whether the newest command is between claiming the run and writing its first status."""
+    markers = {name.removeprefix(f"{attempts.FOLDER}/"): info for name, info in files.items()}
+    newest = max(filter(attempts.NAME.fullmatch, markers), key=attempts.age, default=None)
+    if newest is None:
+        return False
+    _, _, worker_group = attempts.age(newest)
+    return worker_group == 0 and time.time() - (markers[newest].mtime_ns or 0) / 1e9 < SECONDS_TO_BE_MISSED
 
 
 def _planned_steps(run: Location) -> int | None:
@@ -117,11 +132,13 @@ def _planned_steps(run: Location) -> int | None:
     return None
 
 
-def _last_lines(run: Location, name: str, files: Mapping[str, FileInfo]) -> list[dict[str, Any]]:
+def _last_lines(
+    run: Location, name: str, files: Mapping[str, FileInfo], most: int = _TAIL_BYTES
+) -> list[dict[str, Any]]:
     """Returns the whole lines at the end of a JSONL file."""
 
     def tail(file: NativeFile) -> bytes:
-        size = min(file.size(), _TAIL_BYTES)
+        size = min(file.size(), most)
         return file.read_at(size, file.size() - size) if size else b""
 
     if name not in files:

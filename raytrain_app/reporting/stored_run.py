@@ -2,20 +2,23 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from raytrain_app.config.schema.job import Job
+from raytrain_app.reporting.best_score import BestScore, best_score
 from raytrain_app.reporting.online.samples import StepSamples, read_samples
 from raytrain_app.reporting.run_state import RunState
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.run.status import State
 from raytrain_app.storage.location import Location, storage_errors
 
-SAMPLES = 8  # of the generated replies, in the report
+SAMPLES = 200  # of the generated replies, in the report
 SHARES = ("compute", "communication", "data", "checkpoint")
 STAGES = ("sampling", "rewards", "training")  # of an online step
 
 Line = dict[str, Any]  # one line of a JSONL file
+DataSummary = dict[str, int | list[str]]  # the counts of the training or the eval rows, and their `notes`
 
 
 def read_lines(file: Location, skip: int = 0, most: int | None = None) -> list[Line]:
@@ -65,6 +68,7 @@ def _stage_shares(lines: list[Line]) -> dict[str, float]:
 class StoredRun:
     """What a run's folder records, for the report."""
 
+    folder: str
     job: Job
     record: Record
     lines: list[Line]
@@ -72,6 +76,7 @@ class StoredRun:
     generations: list[Line]  # the first few
     result: dict[str, Any] | None
     state: State = "finished"
+    reason: str | None = None  # why it stopped or failed
     samples: list[StepSamples] = field(default_factory=list)  # of a few of an online run's steps
 
     @classmethod
@@ -82,15 +87,31 @@ class StoredRun:
                 result = finished.metrics if finished else None
             lines = read_lines(folder.metrics)
             starts = read_lines(folder.starts)
-            state = "finished" if result else RunState.read(folder.path).state
+            state: State = "finished"
+            reason = None
+            if not result:
+                current = RunState.read(folder.path)
+                state, reason = current.state, current.reason
             generations = read_lines(folder.generations, most=SAMPLES)
             samples = read_samples(folder.rollouts, len(lines)) if job.online else []
-            return cls(job, record, lines, starts, generations, result, state, samples)
+        place = str(folder.path) if folder.path.is_local else str(folder.path).partition("?")[0]
+        return cls(place, job, record, lines, starts, generations, result, state, reason, samples)
+
+    @cached_property
+    def best(self) -> BestScore | None:
+        return best_score(self.job, self.record, self.lines)
 
     @property
-    def initial_replies(self) -> list[str]:
-        """The replies to the first prompts of `generations`, from before training."""
-        return next((start["initial_replies"] for start in reversed(self.starts) if "initial_replies" in start), [])
+    def data(self) -> dict[str, Line]:
+        """The summaries of the `train` and `eval` rows. A run of an earlier release has none."""
+        return next((start["data"] for start in reversed(self.starts) if "data" in start), {})
+
+    @property
+    def initial_replies(self) -> list[Line]:
+        """The replies to the first prompts of `generations` from before training, each as its `text` and outcome."""
+        start = next((start for start in reversed(self.starts) if "initial_replies" in start), {})
+        outcomes = dict(enumerate(start.get("initial_outcomes", ())))
+        return [{"text": text, **outcomes.get(at, {})} for at, text in enumerate(start.get("initial_replies", ()))]
 
     @property
     def confusions(self) -> Line:

@@ -27,6 +27,7 @@ State = Literal["running", "stopped", "failed", "finished"]
 SECONDS_BETWEEN_BEATS = 5
 SECONDS_TO_BE_MISSED = 45  # this allows for slow storage, and for clocks that differ a little
 KILLED = "it was killed, or its machine was lost"
+STOPPED = "stopped: "  # before the reason, in the `ended` of a line of starts.jsonl
 FILE = re.compile(r"(?P<token>[0-9a-f]+)(\.json|\.stop|-(?P<part>\d+)\.log)")
 
 
@@ -87,6 +88,14 @@ class CommandFiles:
 
     def _file(self, ending: str) -> Location:
         return self.run / attempts.FOLDER / f"{self.token}{ending}"
+
+
+def reason_for_stop(ended: str | None) -> str | None:
+    """Returns why workers stopped, given the `ended` of their line in starts.jsonl, or None if they did not stop."""
+    for prefix in (STOPPED, "paused: "):  # earlier releases wrote the second
+        if ended and ended.startswith(prefix):
+            return ended.removeprefix(prefix)
+    return None
 
 
 @cache

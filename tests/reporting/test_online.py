@@ -39,8 +39,12 @@ def page_of(folder):
     return Page(folder / write_report([str(folder)], None).name)
 
 
+def samples_on(page):
+    return "|" + page.part("Best and worst samples", "Data")
+
+
 def shown_steps(page):
-    return [int(text[5:]) for text in page.texts if text.startswith("Step ")]
+    return [int(text[5:]) for text in samples_on(page).split("|") if text.startswith("Step ")]
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +70,8 @@ def agent_model(tmp_path_factory):
 def test_the_page_and_the_card_show_rewards_samples_and_stages_but_no_loss(trained):
     _, run = trained
     page = Page(run.folder / "report.html")
-    titles = [each["aria-label"].removesuffix(" by step") for tag, each in page.tags if tag == "svg"]
-    assert titles[:4] == ["Reward", "Eval reward", "Reward: by_tokens", "Reward: brief"]
+    titles = page.chart_titles()
+    assert titles[:3] == ["Training reward", "Training reward: by_tokens", "Training reward: brief"]
     for word in ("length", "cut short", "Entropy", "without an advantage", "KL", "clipped"):
         assert any(word in title for title in titles), word
     rewards = [line["reward"] for line in run.lines]
@@ -76,7 +80,7 @@ def test_the_page_and_the_card_show_rewards_samples_and_stages_but_no_loss(train
     assert [1 - each for each in drawn] == pytest.approx(real, abs=0.01)
 
     assert shown_steps(page) == SHOWN_STEPS
-    for step, section in zip(SHOWN_STEPS, page.text.split("|Step ")[1:], strict=True):
+    for step, section in zip(SHOWN_STEPS, samples_on(page).split("|Step ")[1:], strict=True):
         rows = [row for row in rollouts_of(run.folder) if row["step"] == step]
         for label, pick in (("Best", max), ("Worst", min)):
             row = pick(rows, key=lambda row: row["reward"])
@@ -92,8 +96,10 @@ def test_the_page_and_the_card_show_rewards_samples_and_stages_but_no_loss(train
     card = (run.folder / "model/README.md").read_text()
     trend = f"{fmean(rewards[:2]):.4g} (steps 1 to 2) → {fmean(rewards[-2:]):.4g} (steps 7 to 8)"
     assert f"Training reward|{trend}" in page.text and f"Training reward | {trend}" in card
-    assert "Eval reward: inapplicable|none (step 0) → none (step 8)" in page.text
-    assert "Loss" not in titles and not any(text in page.text + card for text in ("Last loss", "not finite", "nan"))
+    assert "Reward: inapplicable|none|none|" in page.text
+    assert "loss" not in "".join(titles) and not any(
+        text in page.text + card for text in ("Last loss", "not finite", "nan")
+    )
 
 
 def test_samples_that_are_missing_cut_short_or_edited_leave_the_others_on_the_page(copied):
@@ -133,12 +139,12 @@ def test_a_run_that_learned_nothing_says_so_first_beside_runs_of_other_kinds(tra
     idle = train_on(1, idle, task=StopAfter(2))
     plain = train_on(1, job_dict(tmp_path, job["model"]["path"], token_rows()), "name=plain")
     write_report([str(copied), str(idle.folder), str(plain.folder)], str(tmp_path / "all.html"))
-    top, _, rest = Page(tmp_path / "all.html").text.partition("|State|")
-    assert "|idle|This run has learned nothing: in 2 steps" in top and "Every reward is None" in top
+    top, _, rest = Page(tmp_path / "all.html").text.partition("|Before and after|")
+    assert "|idle|:|This run has learned nothing: in 2 steps" in top and "Every reward is None" in top
     assert top.count("learned nothing") == 1 and f"Last loss|{plain.losses[-1]:.4g}|" in rest
 
     header, *rows = command("runs", copied.parent).stdout.splitlines()
-    loss, reward, end = (header.index(name) for name in ("LOSS", "REWARD", "TOKENS/S"))
+    loss, reward, end = (header.index(name) for name in ("LAST LOSS", "LAST REWARD", "TOKENS/S"))
     assert [(row[loss:reward].strip(), row[reward:end].strip()) for row in rows] == [
         ("", "none"),
         (f"{plain.losses[-1]:.4g}", ""),
@@ -180,13 +186,14 @@ def test_episodes_are_shown_as_chats_with_their_failures(agent_model, tmp_path):
     job["data"]["eval"] = job["data"]["train"]
     run = train_on(1, job, task=Scripted(run_plainly, with_failures))
     page = Page(run.folder / "report.html")
-    curves, _, rest = page.text.partition("Best and worst samples")
-    samples, _, evaluation = rest.partition("Eval episodes")
-    assert all(title in curves for title in ("Turns per episode", "calls that failed", "episodes that broke"))
+    samples, evaluation = samples_on(page), page.part("Replies", "Best and worst samples")
+    scores = page.part("Before and after", "Replies")
+    assert all(title in scores for title in ("Turns per episode", "calls that failed", "Episodes that broke"))
     assert "1 episode broke, since the environment" in samples and "1 turn · 1 failed tool call · broken" in samples
     chat = "assistant|step(by=7)|tool: step|7|assistant|so it is|done <b>|user|Sure?|assistant"
     assert chat in samples and chat in evaluation
-    assert f"reward {run.metrics['eval_reward']:.4g} ·" in evaluation and "before training:|done <b>" in evaluation
+    assert f"|reward {run.metrics['eval_reward']:.4g}|" in evaluation
+    assert chat in evaluation.partition("|Before training|")[2].partition("|After training|")[0]
 
 
 def test_clean_keeps_the_samples_that_are_shown_edited_or_trained_on(copied):

@@ -10,11 +10,11 @@ from raytrain_app.reporting.page import charts
 from raytrain_app.reporting.page.writing import write_report
 from tests.support.commands import raytrain
 from tests.support.faults import StopAfter
-from tests.support.jobs import LORA, read_lines, train_on
+from tests.support.jobs import LORA, read_lines, token_rows, train_on
 from tests.support.pages import MARKUP, Page
 
 
-def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_for, tmp_path, monkeypatch):
+def test_a_run_ends_with_a_page_of_its_curves_layout_stops_and_replies(job_for, tmp_path, monkeypatch):
     job = job_for("llama", rows=[{"prompt": MARKUP, "completion": "blue"}, {"prompt": "grass?", "completion": "green"}])
     job["data"] |= {"eval": job["data"]["train"], "system": MARKUP}
     settings = ["train={steps: 5, learning_rate: 0.05}", "eval={metrics: [exact_match], max_new_tokens: 2}", LORA]
@@ -24,14 +24,19 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_fo
 
     trained = train_on(4, job, *settings, "parallel={workers: 4, context: 2, shard: data}")
     page = Page(trained.folder / "report.html")
-    assert "Finished, 5 of 5 steps" in page.text and "paused: it was interrupted" in page.text
+    assert "Finished, 5 of 5 steps" in page.text and "stopped: it was interrupted" in page.text
+    assert "|Stops|1|" in page.text and "estart" not in page.text
     assert "node1|rank 2|shard group 0|context group 1|rank 3|shard group 1|context group 1" in page.text
     before, after = trained.metrics["initial_eval_loss"], trained.metrics["eval_loss"]
-    assert f"{before:.4g} (step 0) → {after:.4g} (step 5)" in page.text and "From step 5." in page.text
+    assert f"Loss|(nats per token)|{before:.4g}|{after:.4g}|" in page.text and "from step 5." in page.text
     initial = read_lines(trained.folder / "starts.jsonl")[0]["initial_replies"]
     final = read_lines(trained.folder / "generations.jsonl")[0]["text"]
-    assert "Before training|After training" in page.text and initial[0] != final
-    assert "|".join(filter(None, (initial[0], final, "blue"))) in page.text
+    replies = f"Before training|wrong|{initial[0]}|After training|{'right' if final == 'blue' else 'wrong'}|{final}"
+    assert f"{replies}|Reference|blue" in page.text.replace("cut short|", "") and initial[0] != final
+    judged = [each["right"] for each in read_lines(trained.folder / "generations.jsonl")]
+    exact_match = f"{50 * sum(judged):.1f}%"
+    assert 50 * sum(judged) == trained.metrics["eval_exact_match"] and f"Exact match|0.0%|{exact_match}|" in page.text
+    assert page.part("Data", "Curves") == "Rows|Used|Skipped|Cut|Training|2|2|0|0|Eval|2|2|0|0"
     heights = [y for _, y in page.curves()[0]]
     shown, real = (
         [(each - values[0]) / (values[-1] - values[0]) for each in values] for values in (heights, trained.losses)
@@ -44,6 +49,7 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_restarts_and_replies(job_fo
     for kind, library in (("model", "transformers"), ("adapter", "peft")):
         card = ModelCard.load(trained.folder / kind / "README.md")
         assert card.data.library_name == library and f"{trained.metrics['eval_loss']:.4g}" in card.text
+        assert f"| 0.0% | {exact_match} |" in card.text and "| loss (nats per token) |" in card.text
         assert str(tmp_path.parent) not in card.content and card.data.base_model is None
 
 
@@ -75,8 +81,8 @@ def test_a_comparison_says_which_step_each_evaluation_is_from(job_for, tmp_path)
     write_report([str(paused.folder), str(best.folder)], str(tmp_path / "both.html"))
 
     start, paused_loss = (f"{run.lines[1]['eval_loss']:.4g}" for run in (best, paused))
-    cells = [f"{start} (step 0) → {loss} (step 2)" for loss in (paused_loss, start)]
-    assert "|".join(["Eval loss", *cells]) in Page(tmp_path / "both.html").text
+    scores = Page(tmp_path / "both.html").part("Before and after", "Curves")
+    assert f"|paused|2|{start} →|{paused_loss}" in scores and f"|best|2|{start} →|{start}" in scores
 
 
 @pytest.mark.parametrize("values", [[0.0], [3.0] * 5, [1e-7, 2e-5], [-2, 1e30], [1 + 1e-12, 1], list(range(100_000))])
@@ -87,6 +93,14 @@ def test_any_curve_stays_in_its_frame_and_is_small(values, from_zero):
     assert all(
         charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y, _ in chart.curves[0].points
     )
+
+
+def test_rows_that_are_skipped_cut_or_held_out_are_counted(job_for):
+    job = job_for("llama", rows=[*token_rows(), {"input_ids": "bad"}])
+    settings = ["data.bad_rows=skip", "data.max_length=55", "data.overlong=truncate", "data.eval_fraction=0.25"]
+    page = Page(train_on(1, job, *settings, "train.steps=1").folder / "report.html")
+    assert page.part("Data", "Training data").startswith("Rows|Used|Skipped|Cut|Training|7|6|1|1|Eval|2|2|")
+    assert "1 training row skipped as bad, 1 training row cut to fit" in page.text and "line 9" in page.text
 
 
 def test_a_card_names_its_hub_base_and_keeps_a_name_as_text():

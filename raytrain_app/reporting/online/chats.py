@@ -10,7 +10,7 @@ _MOST_TURNS = 24  # of one chat
 _MOST_CALLS = 8  # of one turn
 
 
-class _Function(BaseModel):
+class StoredFunction(BaseModel):
     name: str
     arguments: JsonValue = None
 
@@ -22,7 +22,7 @@ class _Function(BaseModel):
 
 
 class _ToolCall(BaseModel):
-    function: _Function
+    function: StoredFunction
 
 
 class StoredMessage(BaseModel):
@@ -53,15 +53,23 @@ def turns_of(chat: str | Sequence[StoredMessage]) -> list[ShownTurn]:
     """Returns a text as one turn, and a long chat without its middle."""
     if isinstance(chat, str):
         return [ShownTurn(None, chat)]
-    turns = list(map(_turn, chat))
-    if len(turns) > _MOST_TURNS + 1:
-        half = _MOST_TURNS // 2
-        turns[half:-half] = [ShownTurn(None, f"[… {len(turns) - _MOST_TURNS:,} more messages …]")]
-    return turns
+    return without_middle(list(map(_turn, chat)))
+
+
+def without_middle(turns: list[ShownTurn]) -> list[ShownTurn]:
+    if len(turns) <= _MOST_TURNS + 1:
+        return turns
+    half = _MOST_TURNS // 2
+    return [*turns[:half], ShownTurn(None, f"[… {len(turns) - _MOST_TURNS:,} more messages …]"), *turns[-half:]]
+
+
+def shown_calls(functions: Sequence[StoredFunction]) -> list[str]:
+    calls = list(map(str, functions))
+    if len(calls) > _MOST_CALLS + 1:
+        calls[_MOST_CALLS:] = [f"[… {len(calls) - _MOST_CALLS:,} more calls]"]
+    return calls
 
 
 def _turn(message: StoredMessage) -> ShownTurn:
-    calls = [str(call.function) for call in message.tool_calls or ()]
-    if len(calls) > _MOST_CALLS + 1:
-        calls[_MOST_CALLS:] = [f"[… {len(calls) - _MOST_CALLS:,} more calls]"]
+    calls = shown_calls([call.function for call in message.tool_calls or ()])
     return ShownTurn(message.role, message.text, message.name, message.reasoning_content, calls)

@@ -1,7 +1,7 @@
 """Picks the samples that a report shows. The files may be missing, cut short or edited, so a bad row is passed over."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -44,17 +44,6 @@ class KeptSample(BaseModel):
         return {name.removeprefix(_REWARD_COLUMN): value for name, value in numbers.items()}
 
 
-class EvalEpisode(BaseModel):
-    """A line of generations.jsonl that holds an episode."""
-
-    prompt: str  # as the template wrote it
-    messages: list[StoredMessage]
-    references: list[str] = []
-    finish: str | None = None
-    reward: float | None = None
-    before_training: str | None = None  # the last reply of the same episode, in the first evaluation
-
-
 @dataclass(frozen=True)
 class StepSamples:
     step: int
@@ -84,15 +73,6 @@ def read_samples(rollouts: Location, last_step: int) -> list[StepSamples]:
         files = rollout_files(name for name, info in rollouts.listing().items() if info.is_file and info.size)
     by_step = {step: _read_rows(rollouts / files[step]) for step in steps_to_show(files, last_step)}
     return [_picked(step, samples) for step, samples in by_step.items() if samples]
-
-
-def eval_episodes(generations: Sequence[Mapping[str, object]], initial_replies: Sequence[str]) -> list[EvalEpisode]:
-    episodes = []
-    before = dict(enumerate(initial_replies))
-    for number, generation in enumerate(generations):
-        with suppress(ValidationError):
-            episodes.append(EvalEpisode.model_validate({**generation, "before_training": before.get(number)}))
-    return episodes
 
 
 def _read_rows(file: Location) -> list[KeptSample]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH = 460
-HEIGHT = 220
+HEIGHT = 200
 LEFT = 58
 RIGHT = WIDTH - 14
 TOP = 10
@@ -33,11 +33,11 @@ class Chart:
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    restarts: list[tuple[int, float]]  # (run, x)
+    resumptions: list[tuple[int, float]]  # (run, x)
 
 
-def chart(title: str, series: Sequence[Points], restarts: Sequence[Sequence[int]], from_zero: bool) -> Chart | None:
-    """Returns the chart, or None if there is nothing to draw. `series` and `restarts` have an entry for each run."""
+def chart(title: str, series: Sequence[Points], resumed: Sequence[Sequence[int]], from_zero: bool) -> Chart | None:
+    """Returns the chart, or None if there is nothing to draw. `series` and `resumed` have an entry for each run."""
     thinned = [_thinned(points) for points in series]
     values = [value for points in thinned for _, value in points]
     if not values:
@@ -53,7 +53,7 @@ def chart(title: str, series: Sequence[Points], restarts: Sequence[Sequence[int]
         [Curve(run, points) for run, points in enumerate(curves)],
         [(x(tick), f"{tick:,.0f}") for tick in x_ticks],
         [(y(tick), f"{tick:,.6g}" if abs(tick) >= 1e-3 or not tick else f"{tick:.2g}") for tick in y_ticks],
-        [(run, x(step)) for run, steps in enumerate(restarts) for step in steps if step <= last],
+        [(run, x(step)) for run, steps in enumerate(resumed) for step in steps if step <= last],
     )
 
 

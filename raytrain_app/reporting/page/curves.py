@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from raytrain_app.reporting.online.learning import reward_names
 from raytrain_app.reporting.page import charts
+from raytrain_app.reporting.page.scores import words_for
 from raytrain_app.reporting.stored_run import Line, StoredRun
+from raytrain_app.reporting.units import Meaning
 
 
 @dataclass(frozen=True)
@@ -13,24 +15,25 @@ class _Axis:
     title: str
     factor: float = 1  # converts the metric to the unit shown
     from_zero: bool = True
+    is_main: bool = False
 
 
 _ONLINE = {
-    "completions/mean_length": _Axis("Mean reply length, tokens"),
+    "completions/mean_length": _Axis("Mean reply length, tokens", is_main=True),
     "completions/max_length": _Axis("Longest reply, tokens"),
-    "completions/clipped_ratio": _Axis("Share of replies cut short"),
+    "completions/clipped_ratio": _Axis("Replies cut short, %", 100),
     "entropy": _Axis("Entropy, nats per token"),
-    "frac_reward_zero_std": _Axis("Share of groups without an advantage"),
+    "frac_reward_zero_std": _Axis("Groups without an advantage, %", 100),
     "episodes/mean_turns": _Axis("Turns per episode"),
-    "tools/call_frequency": _Axis("Tool calls per episode"),
-    "tools/failure_frequency": _Axis("Share of tool calls that failed"),
-    "episodes/broken_ratio": _Axis("Share of episodes that broke"),
+    "tools/call_frequency": _Axis("Tool calls per episode", is_main=True),
+    "tools/failure_frequency": _Axis("Tool calls that failed, %", 100),
+    "episodes/broken_ratio": _Axis("Episodes that broke, %", 100),
     "kl": _Axis("KL divergence from the starting model"),
     "sampling/sampling_logp_difference/mean": _Axis("Difference from the server's log-probabilities"),
 }
 _CLIPPING = {
-    "clip_ratio/region_mean": _Axis("Share of probability ratios clipped"),
-    "cispo_clip_ratio": _Axis("Share of token weights capped"),
+    "clip_ratio/region_mean": _Axis("Probability ratios clipped, %", 100),
+    "cispo_clip_ratio": _Axis("Token weights capped, %", 100),
 }
 _COMMON = {
     "grad_norm": _Axis("Gradient norm"),
@@ -43,46 +46,56 @@ _COMMON = {
     "mfu": _Axis("Model FLOPs utilisation, %", 100),
     "peak_memory_bytes": _Axis("Peak memory of a worker, GiB", 2**-30),
 }
-# The eval metrics whose curves would repeat others: the loss, and the lengths and turns of the training steps.
-_ONLY_IN_THE_SUMMARY = ("_perplexity", *(name for name in _ONLINE if "/" in name))
+_FEWEST_POINTS = 3  # two points say no more than the table of before and after
 
 
-def charts_of(stored_runs: Sequence[StoredRun]) -> list[charts.Chart]:
+@dataclass(frozen=True)
+class Charts:
+    main: list[charts.Chart]  # of the loss or the reward, and of the scores
+    others: list[charts.Chart]
+
+
+def charts_of(stored_runs: Sequence[StoredRun]) -> Charts:
     runs = [_lines_to_chart(each) for each in stored_runs]
-    evaluated = dict.fromkeys(name for run in runs for line in run for name in line if name.startswith("eval_"))
-    own = [name for each in stored_runs for name in each.job.objective_settings.metrics]
-    online = _online_axes([each for each in stored_runs if each.job.online])
-    wanted = online | {name: _Axis(title_of(name), from_zero=False) for name in ("loss", *own, *evaluated)} | _COMMON
-    restarts = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]
-    drawn = []
-    for name, axis in wanted.items():
-        if not (name.startswith("eval_") and name.endswith(_ONLY_IN_THE_SUMMARY)):
-            series = [_points(run, name, axis.factor) for run in runs]
-            drawn.append(charts.chart(axis.title, series, restarts, axis.from_zero))
-    return list(filter(None, drawn))
+    resumed = [[start["after_step"] for start in each.starts[1:]] for each in stored_runs]
+    wanted: dict[tuple[str, _Axis], list[charts.Points]] = {}  # a metric with another unit gets another chart
+    for position, (stored_run, lines) in enumerate(zip(stored_runs, runs, strict=True)):
+        for name, axis in _axes(stored_run, lines).items():
+            series = wanted.setdefault((name, axis), [[] for _ in runs])
+            series[position] = _points(lines, name, axis.factor)
+    drawn = Charts([], [])
+    for (_, axis), series in wanted.items():
+        has_a_shape = max(map(len, series)) >= _FEWEST_POINTS
+        chart = charts.chart(axis.title, series, resumed, axis.from_zero) if has_a_shape else None
+        if chart:
+            (drawn.main if axis.is_main else drawn.others).append(chart)
+    return drawn
 
 
-def title_of(metric: str) -> str:
-    name = metric.removeprefix("eval_")
-    words = name.replace("_", " ").replace("/", ": ")
-    if name.startswith("rewards/") and name.endswith("/mean"):
-        words = f"reward: {name.removeprefix('rewards/').removesuffix('/mean')}"
-    elif "/" in name and name in _ONLINE:
-        words = _ONLINE[name].title.lower()
-    return words[:1].upper() + words[1:] if name == metric else f"Eval {words}"
-
-
-def _online_axes(stored_runs: Sequence[StoredRun]) -> dict[str, _Axis]:
-    """Returns the total reward first, and then each of several rewards."""
-    if not stored_runs:
-        return {}
-    names = dict.fromkeys(name for each in stored_runs for name in reward_names(each.lines))
-    rewards = ["reward", "eval_reward"]
-    if len(names) > 1:
-        rewards += [f"rewards/{name}/mean" for name in names]
-    axes = {name: _Axis(title_of(name), from_zero=False) for name in rewards} | _ONLINE
-    can_clip = any(each.job.objective_settings.updates_per_step > 1 for each in stored_runs)  # or every ratio is 1
-    return axes | _CLIPPING if can_clip else axes
+def _axes(stored_run: StoredRun, lines: list[Line]) -> dict[str, _Axis]:
+    job = stored_run.job
+    objective = job.objective_settings
+    names = [objective.main_metric, f"eval_{objective.main_metric}"]
+    rewards = [f"rewards/{name}/mean" for name in reward_names(stored_run.lines)]
+    if len(rewards) > 1:
+        names += rewards
+    names += [name for line in lines for name in line if name.startswith("eval_")]
+    names += objective.metrics
+    axes = {}
+    for name in dict.fromkeys(names):
+        meaning = Meaning.of(job, name)
+        is_eval = name.startswith("eval_")
+        if is_eval and meaning.is_diagnostic:  # its curve would repeat that of the loss, or of the training steps
+            continue
+        unit = meaning.unit.name or {"%": "%", "/100": "out of 100"}.get(meaning.unit.suffix)
+        title = f"{'Eval' if is_eval else 'Training'} {words_for(job, name)}" + (f", {unit}" if unit else "")
+        is_main = name in rewards or not meaning.is_diagnostic
+        axes[name] = _Axis(title, meaning.unit.factor, from_zero=False, is_main=is_main)
+    if job.online:
+        axes |= _ONLINE
+    if job.online and objective.updates_per_step > 1:  # or every ratio is 1
+        axes |= _CLIPPING
+    return axes | _COMMON
 
 
 def _lines_to_chart(stored_run: StoredRun) -> list[Line]:

@@ -11,6 +11,7 @@ from raytrain_app.reporting.run_state import RunState
 from raytrain_app.reporting.stored_run import read_lines
 from raytrain_app.run import attempts, status
 from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.leases import holder_of
 from raytrain_app.run.status import CommandFiles
 from raytrain_app.storage.location import Location, storage_errors
 
@@ -18,9 +19,9 @@ _POLL_SECONDS = 1
 _LOG_FLUSH_TIMEOUT_SECONDS = 20
 
 
-def log_of(run: str, follow: bool) -> Iterator[str]:
-    """Yields the run's log. With `follow`, it keeps yielding new text until the run ends."""
-    folder = RunFolder.find(run)[0]
+def log_of(run: str, follow: bool, report: Report = lambda event: None) -> Iterator[str]:
+    """Yields the run's log. With `follow`, it waits for the run to start, and yields new text until the run ends."""
+    folder = _once_started(run, report) if follow else RunFolder.find(run)[0]
     shown: dict[Location, int] = {}
     with storage_errors(folder.path):
         state = _state_after_log_flush(folder) if follow else RunState.read(folder.path)
@@ -59,6 +60,27 @@ def stop(run: str, report: Report) -> RunState:
         message = f"There is nothing to stop. {message}"
     report(Notice(message))
     return state
+
+
+def _once_started(run: str, report: Report) -> RunFolder:
+    """Waits until the run exists, and until any train command that is preparing its data has claimed it."""
+    has_said_so = False
+    while True:
+        found = RunFolder.search(run)
+        if found and not _is_about_to_start(found[0]):
+            return found[0]
+        if not has_said_so:
+            what = "A train command is preparing this run" if found else f"There is no run in {run} yet"
+            report(Notice(f"{what}. Waiting for it to start; press Ctrl-C to give up."))
+            has_said_so = True
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_about_to_start(folder: RunFolder) -> bool:
+    with storage_errors(folder.path):
+        if holder_of(folder.path.parent, folder.path / attempts.FOLDER) != "raytrain train":
+            return False
+        return RunState.read(folder.path).state != "running"
 
 
 def _describe_end(state: RunState) -> str:

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pyarrow import fs
@@ -18,6 +19,7 @@ from raytrain_app.reporting.events import Notice
 from raytrain_app.reporting.heartbeat import Heartbeat
 from raytrain_app.run import status
 from raytrain_app.run.folder import RunFolder
+from raytrain_app.run.leases import Lease
 from raytrain_app.run.status import CommandFiles
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.operating.following import log_of
@@ -102,6 +104,36 @@ def test_the_log_spans_commands_and_parts_and_holds_the_error_but_no_secret(stor
     *lines, error, ending = "".join(following).splitlines()
     assert lines == [f"a long line \\x1b {number}" for number in range(11)] and error.startswith("can't reach")
     assert ending.startswith("The run has failed at step 3") and b"hunter2" not in b"".join(contents(run).values())
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_following_waits_for_a_run_that_is_starting(storage, monkeypatch, is_new):
+    """The train command takes each of its stages while the follower sleeps."""
+    run = storage / ("new" if is_new else "paused")
+    folder = RunFolder(Location.of(run))
+    lease = Lease(Location.of(storage), "train")
+
+    def train():
+        yield
+        if is_new:
+            folder.store(*RunFolder.find(str(storage / "paused"))[1:])
+        folder.attempts.begin_command()
+        yield  # the run is claimed, and has no status yet
+        beat = Heartbeat(folder, lambda event: None, lambda: None)
+        with beat.beating(6):
+            beat.show(Notice("training"))
+            yield
+        yield
+
+    stages, notices = train(), []
+    monkeypatch.setattr("raytrain_app.tools.operating.following.time", SimpleNamespace(sleep=lambda _: next(stages)))
+    with lease:
+        lease.hold([] if is_new else [folder.path / ".attempts"])
+        *_, logged, ending = "".join(log_of(str(run), True, notices.append)).splitlines()
+    assert logged == "training" and ending.startswith("The run has stopped") and "asked to stop" in ending
+    assert len(notices) == 1 and "Waiting for it to start" in notices[0].text
+    with pytest.raises(JobError, match="there is no run here"):
+        next(log_of(str(storage / "absent"), follow=False))
 
 
 def test_clean_shows_first_and_keeps_exports_and_what_a_run_needs_to_continue(storage):
