@@ -8,14 +8,11 @@ from raytrain_app.config.schema.job import Job, built_in_metrics, meanings_of_be
 from raytrain_app.errors import JobError, either
 from raytrain_app.generation.parsing import ReplyParser
 from raytrain_app.prepare.data import Inputs
+from raytrain_app.reporting.best_score import best_metric
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
 
 _TRIAL_ROWS = 32  # on which a metric's direction is found
-
-
-def best_metric(job: Job) -> str:
-    return job.objective_settings.main_metric if job.eval.best == "auto" else job.eval.best
 
 
 def exported_checkpoint(job: Job) -> str:

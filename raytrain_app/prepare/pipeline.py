@@ -31,11 +31,13 @@ from raytrain_app.model.load.starting_files import NEW_RUN, Recorded
 from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.objectives.base import objective_for
 from raytrain_app.planning.choices import choose_balancing_loss, choose_learning_rate, refuse_overflowing_precision
-from raytrain_app.prepare.best import best_metric, direction_of_best, exported_checkpoint, right_replies
+from raytrain_app.prepare.best import direction_of_best, exported_checkpoint, right_replies
 from raytrain_app.prepare.data import Inputs
+from raytrain_app.prepare.data_summary import data_summaries
 from raytrain_app.prepare.frozen_model import frozen_model
 from raytrain_app.prepare.model import can_pack_with, check_against_model
 from raytrain_app.prepare.pinning import pinned_frozen_model, pinned_model
+from raytrain_app.reporting.best_score import best_metric
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.run.folder import RunFolder
 from raytrain_app.run.record import Record
@@ -184,4 +186,5 @@ def make_spec(
         reply_format=inputs.reply_format,
         own_metrics=own_metrics,
         frozen=model.frozen,
+        data=data_summaries(inputs),
     )

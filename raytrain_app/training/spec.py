@@ -16,6 +16,7 @@ from raytrain_app.model.transforms.tuning import tuning_method_for
 from raytrain_app.model.transforms.tuning.inference import ForInference
 from raytrain_app.model.transforms.tuning.method import TuningMethod
 from raytrain_app.objectives.base import Objective
+from raytrain_app.reporting.stored_run import DataSummary
 from raytrain_app.run.folder import Record, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.training.evaluation.own_metrics import OwnMetrics
@@ -45,6 +46,7 @@ class RunSpec:
     rewards: EvalRewards | None = None  # if a metric of the evaluation needs them
     online_rewards: OnlineRewards | None = None
     agent: Agent | None = None  # if replies are episodes with tools or an environment
+    data: dict[str, DataSummary] = field(default_factory=dict)  # of train and eval, for the report
 
     def executed_as(self, execution: Execution) -> "RunSpec":
         return replace(self, job=self.job.derived(**execution.by_section()))

@@ -109,7 +109,7 @@ def test_multi_label_metrics_and_predictions_are_those_of_a_pipeline(job_of, tin
     assert run.metrics["eval_macro_f1"] == pytest.approx(by_class.mean())
     assert "direction: max" in (run.folder / "job.yaml").read_text()
     assert "Multi-label classification (classes 3)" in (run.folder / "model/README.md").read_text()
-    assert "<figcaption>Micro f1" in (run.folder / "report.html").read_text()
+    assert "<figcaption>Training micro F1, %" in (run.folder / "report.html").read_text()
 
     written = predicted(run.folder, job["data"]["train"], tmp_path / "out.jsonl", "objective.top_k=2", workers=3)
     for ours, theirs in zip(written, scores, strict=True):
@@ -139,7 +139,7 @@ def test_regression_metrics_and_predictions_are_those_of_a_pipeline(job_of, tiny
     }
     assert {name: run.metrics[f"eval_{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert "direction: min" in (run.folder / "job.yaml").read_text()
-    assert "<figcaption>Mae" in (run.folder / "report.html").read_text()
+    assert "<figcaption>Training mean absolute error" in (run.folder / "report.html").read_text()
     written = predicted(run.folder, job["data"]["train"], tmp_path / "out.jsonl")
     assert [row["prediction"] for row in written] == pytest.approx(found.tolist(), abs=1e-4)
     assert "prediction_probability" not in written[0]

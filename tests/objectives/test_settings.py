@@ -80,7 +80,7 @@ def test_evaluation_stops_early_on_accuracy_and_the_report_and_card_show_it(tiny
     assert (run.metrics["eval_rewards/accuracies"], run.metrics["eval_flipped_rewards/accuracies"]) == (0.8, 0)
     assert (run.folder / "generations.jsonl").read_text().count('"references": ["blue"]') == 4
     page, card = (run.folder / "report.html").read_text(), (run.folder / "model/README.md").read_text()
-    assert all(f"<figcaption>{title}<" in page for title in ("Rewards: margins", "Eval rewards: accuracies"))
+    assert all(f"<figcaption>{title}<" in page for title in ("Training reward margin", "Eval preference accuracy, %"))
     assert "DPO (beta 0.1, loss sigmoid)" in card and "16 pairs each" in card and "rewards/accuracies" in card
 
 

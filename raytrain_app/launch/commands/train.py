@@ -15,6 +15,7 @@ from raytrain_app.reporting.callbacks import Callbacks
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.heartbeat import Heartbeat
 from raytrain_app.reporting.run_state import RunState
+from raytrain_app.run import attempts
 from raytrain_app.run.folder import Result, RunFolder
 from raytrain_app.training.evaluation.own_metrics import Metric
 from raytrain_app.training.export.hub import upload as hub
@@ -61,10 +62,11 @@ class TrainCommand:
         folder = self._folder
         fresh = self._fresh
         pending = [folder.pending] if fresh else []
-        context.lease.hold([token_cache(context.storage), *pending])
+        starting = folder.path / attempts.FOLDER  # by which `logs --follow` knows to wait for this command
+        context.lease.hold([token_cache(context.storage), starting, *pending])
         parallel_map = context.launcher.parallel_map
         spec = prepare_run(self._job, folder, self._show, parallel_map, fresh=fresh, metrics=self._metrics)
-        context.lease.hold([*spec.token_files, *pending])
+        context.lease.hold([*spec.token_files, starting, *pending])
         if folder.needs_training(spec.job, spec.record, fresh):
             check_launchable(spec, self._show, replaces_a_run=fresh and bool(folder.path.listing()))
         hub.check_access(self._job)

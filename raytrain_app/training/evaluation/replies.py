@@ -14,7 +14,13 @@ from raytrain_app.model.loss.distribution import Decoding
 from raytrain_app.reporting.events import Notice
 from raytrain_app.rewards import Group, Scores
 from raytrain_app.rewards.text_metrics import matches_exactly
-from raytrain_app.training.evaluation.scores import Generation, pass_rates, passed_by_first_reward, score
+from raytrain_app.training.evaluation.scores import (
+    Generation,
+    is_exact_match,
+    pass_rates,
+    passed_by_first_reward,
+    score,
+)
 from raytrain_app.training.worker import Worker
 
 
@@ -98,13 +104,30 @@ class EvalReplies:
         for prompt, turn in (turn for turns in self._calling.values() for turn in turns):
             if prompt not in references:
                 calls.setdefault(prompt, []).append(turn["text"])
-        generations = self._greedy(references | calls)
+        generations = self._judged(references | calls)
         for prompt, replies in self._sampled.items():
             scores = self._sample_scores.get(prompt)
+            passed = dict(enumerate(self._passed(prompt, references[prompt])))
             for sample, reply in enumerate(replies):
                 generation = self._generation(prompt, reply, references[prompt])
-                generations.append(replace(generation, sample=sample, reward=scores.totals[sample] if scores else None))
+                reward = scores.totals[sample] if scores else None
+                generations.append(replace(generation, sample=sample, reward=reward, right=passed.get(sample)))
         return generations
+
+    def _judged(self, references: dict[Prompt, list[str]]) -> list[Generation]:
+        """Returns the greedy replies, each with whether it is right. A turn with calls is judged by its calls."""
+        expected: dict[Prompt, list[dict[str, Any]]] = {}
+        for prompt, turn in (turn for turns in self._calling.values() for turn in turns):
+            expected.setdefault(prompt, []).append(turn)
+        prompts = [prompt for prompt in references if prompt in self._replied]
+        judged = []
+        for prompt, generation in zip(prompts, self._greedy(references), strict=True):
+            right = is_exact_match(self._spec.job.eval.metrics, generation.text, generation.references)
+            if prompt in expected:
+                parsed = self._parsed(prompt)
+                right = any(are_the_right_calls(parsed, turn["calls"], turn["text"]) for turn in expected[prompt])
+            judged.append(replace(generation, right=right))
+        return judged
 
     def scores(self, numbers: Iterable[int]) -> dict[str, float]:
         """Returns the job's built-in metrics over these examples."""

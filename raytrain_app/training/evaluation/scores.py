@@ -19,6 +19,7 @@ class Generation:
     sample: int | None = None  # None for the greedy reply
     reward: float | None = None
     messages: list[Message] | None = None  # of an episode
+    right: bool | None = None  # None unless exact_match, tool_calls or pass@k judges the reply
 
 
 def score(metrics: Sequence[str], generations: Sequence[Generation]) -> dict[str, float]:
@@ -34,6 +35,11 @@ def score(metrics: Sequence[str], generations: Sequence[Generation]) -> dict[str
         streams = list(zip_longest(*(each.references for each in generations)))  # None where a prompt has fewer
         scores["bleu"] = corpus_bleu([each.text for each in generations], streams).score
     return scores
+
+
+def is_exact_match(metrics: Sequence[str], text: str, references: Sequence[str]) -> bool | None:
+    """Tells whether a reply is right by exact_match, or returns None if that metric does not judge it."""
+    return matches_exactly(text, references) if "exact_match" in metrics and references else None
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:

@@ -9,19 +9,19 @@ from raytrain_app.data.cache.digests import row_digests
 from raytrain_app.errors import JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
-from raytrain_app.reporting.stored_run import SAMPLES, Line, StoredRun
+from raytrain_app.reporting.stored_run import Line, StoredRun
+from raytrain_app.reporting.units import Meaning
 from raytrain_app.run.folder import finite
+from raytrain_app.run.status import STOPPED
 from raytrain_app.storage.output_files import NotOursError, write_output
 from raytrain_app.training.evaluation.evaluator import Evaluation
 from raytrain_app.training.metrics.history import History
 from raytrain_app.training.metrics.metrics_file import MetricsFile
-from raytrain_app.training.metrics.starts import Starts
+from raytrain_app.training.metrics.starts import Starts, initial_replies
 from raytrain_app.training.optim.step import Update
 from raytrain_app.training.preflight import Attempt
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host, Worker
-
-_LONGEST_SAMPLE = 2000  # characters
 
 
 class RunLog:
@@ -48,6 +48,7 @@ class RunLog:
                 nodes=worker.nodes,
                 shard_groups=worker.mesh.layout.shard_groups,
                 context_groups=worker.mesh.layout.context_groups,
+                data=worker.spec.data,
             )
         worker.report(Notice(worker.engine.describe()))
         plan = f"{counted(train.steps, 'step')} of {counted(train.batch_size, worker.job.objective_settings.row_name)}"
@@ -64,12 +65,11 @@ class RunLog:
 
     def begin(self, evaluation: Evaluation | None) -> None:
         if evaluation:
-            self._worker.report(Evaluated(0, evaluation.metrics))
+            self._report_evaluation(0, evaluation)
             self._history.initial = finite(evaluation.metrics)
-            replies = [generation.text[:_LONGEST_SAMPLE] for generation in evaluation.generations[:SAMPLES]]
             fields: dict[str, Any] = {"initial": self._history.initial}
-            if replies:
-                fields["initial_replies"] = replies
+            if evaluation.generations:
+                fields |= initial_replies(evaluation.generations)
             self._update_start_line(**fields)
             best = f"eval_{self._worker.job.eval.best}"
             if best not in evaluation.metrics and evaluation.generations:
@@ -94,7 +94,7 @@ class RunLog:
         job = self._worker.job
         history.close_line(evaluation.metrics if evaluation else {})
         if evaluation:
-            self._worker.report(Evaluated(history.step, evaluation.metrics))
+            self._report_evaluation(history.step, evaluation)
         if self._file:
             self._file.append(history.lines[-1])
             is_exported = job.export.checkpoint == "last" or history.has_just_improved
@@ -108,7 +108,7 @@ class RunLog:
             self._worker.report(Notice(f"Stopping early: eval_{job.eval.best} has not improved on {since}."))
 
     def pause(self, reason: str) -> None:
-        self._update_start_line(ended=f"paused: {reason}")
+        self._update_start_line(ended=f"{STOPPED}{reason}")
 
     def refuse_divergence(self) -> None:
         if self._history.has_diverged:
@@ -119,6 +119,10 @@ class RunLog:
                 f"The loss or its gradient is not finite at step {self._history.step}, so no model was exported. "
                 f"Try a lower train.learning_rate{precision}, under a new name."
             )
+
+    def _report_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        units = {name: Meaning.of(self._worker.job, name).unit for name in evaluation.metrics}
+        self._worker.report(Evaluated(step, evaluation.metrics, units))
 
     def _write_generations(self, content: bytes) -> None:
         self._attempt.refuse_if_replaced()

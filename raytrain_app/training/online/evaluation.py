@@ -6,7 +6,13 @@ from raytrain_app.data.examples import Example, Examples
 from raytrain_app.generation.limits import eval_limit
 from raytrain_app.generation.parsing import ReplyParser
 from raytrain_app.model.loss.distribution import GREEDY, Decoding
-from raytrain_app.training.evaluation.scores import Generation, pass_rates, passed_by_first_reward, score
+from raytrain_app.training.evaluation.scores import (
+    Generation,
+    is_exact_match,
+    pass_rates,
+    passed_by_first_reward,
+    score,
+)
 from raytrain_app.training.online import metrics
 from raytrain_app.training.online.rollouts import Rollouts, ScoredGroup
 from raytrain_app.training.worker import Worker
@@ -69,4 +75,6 @@ class EvalRollouts:
         prompt = self._parser.tokenizer.decode(list(episode.turns[0].prompt))
         messages = reply.dialogue.messages if reply.dialogue else None
         reward = group.scores.totals[sample or 0]
-        return Generation(prompt, reply.answer, group.task.references, reply.finish, sample, reward, messages)
+        references = group.task.references
+        right = is_exact_match(self._spec.job.eval.metrics, reply.answer, references)
+        return Generation(prompt, reply.answer, references, reply.finish, sample, reward, messages, right)

@@ -42,7 +42,7 @@ def test_one_run_through_every_kind_of_end_is_bit_identical(job, tmp_path):
         first.process.terminate()  # as a login session that ends does
         assert first.process.wait(60) == 130 and first.marked.processes() == []
         assert (saved := kept_steps(folder)[-1]) == len(read_lines(folder / "metrics.jsonl"))
-        assert "Traceback" not in first.said and f"saved up to step {saved} and paused" in first.said
+        assert "Traceback" not in first.said and f"saved up to step {saved} and stopped" in first.said
     (folder / "ray.log").unlink()
     with Running(tmp_path, *arguments) as second:
         second.wait_for("Resuming", "checkpoint saved")

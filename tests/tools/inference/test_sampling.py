@@ -159,6 +159,7 @@ def test_pass_at_k_is_the_share_of_all_k_samples_that_have_a_right_one(fitted, r
     rewards = "sampling.rewards=[{function: exact_match, weight: 3}, length]"
     rewarded = evaluated_on(2, run, *settings, "eval.metrics=[pass@3, reward]", rewards)
     hits = [each.text in each.references for each in plain.generations]
+    assert [each.right for each in plain.generations] == hits
     for k in (1, 3):
         expected = 100 * fmean(any(drawn) for at in range(0, 24, 6) for drawn in combinations(hits[at : at + 6], k))
         assert 0 < expected < 100 and plain.metrics[f"eval_pass@{k}"] == pytest.approx(expected)
@@ -214,4 +215,5 @@ def test_every_turn_that_tool_calls_scores_is_saved(tmp_path):
     run = train_on(1, job, *evaluation, "train.steps=1", "data.max_length=2000")
     last, north, south = read_lines(run.folder / "generations.jsonl")
     assert last["references"] == ["3 and 4"] and "north" in north["references"][0] and "south" in south["references"][0]
+    assert ("right" in last, north["right"], south["right"]) == (False, False, False)
     assert "3 m" in south["prompt"] and "3 m" not in north["prompt"]
