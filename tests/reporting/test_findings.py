@@ -36,6 +36,13 @@ def test_the_verdict_comes_first_and_goes_by_every_held_out_score(tmp_path, afte
     assert not any(title.startswith("Eval") for title in page.chart_titles())  # each has two points
 
 
+def test_the_ties_at_the_start_of_dpo_are_not_a_score_to_improve_on(tmp_path):
+    initial = {"eval_loss": 0.69, "eval_rewards/accuracies": 0, "eval_rewards/margins": 0}
+    after = {"eval_loss": 0.9, "eval_rewards/accuracies": 0.25, "eval_rewards/margins": -1}
+    text = page_of(write_run(tmp_path / "a", "objective=dpo", initial=initial, evaluations={4: after})).text
+    assert "|The model got worse" in text and "|Preference accuracy|all tied|25.0%|Reward margin|" in text
+
+
 def test_a_run_without_eval_data_claims_nothing(tmp_path):
     text = page_of(write_run(tmp_path / "a", "data.eval=null")).text
     assert "is not known|The training loss went from 2 to 0.5. No rows were held out" in text

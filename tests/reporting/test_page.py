@@ -44,7 +44,7 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_stops_and_replies(job_for, 
     assert shown == pytest.approx(real, abs=0.01)
     assert page.text.count(MARKUP) >= 2 and not {"script", "img"} & {tag for tag, _ in page.tags}
     links = [value for _, each in page.tags for name, value in each.items() if name in ("src", "href")]
-    assert links == ["data:,"] and not re.search(r"url\(|@import", page.text)
+    assert set(links) == {"data:,", "#replies"} and not re.search(r"url\(|@import", page.text)
 
     for kind, library in (("model", "transformers"), ("adapter", "peft")):
         card = ModelCard.load(trained.folder / kind / "README.md")

@@ -1,6 +1,6 @@
 """A run's eval scores before and after training, with their titles and units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from raytrain_app.config.schema.job import Job
@@ -85,7 +85,10 @@ def scores_of(run: StoredRun) -> list[Score]:
         meaning = Meaning.of(run.job, metric)
         before, after = (meaning.show(line[metric]) if metric in line else "" for line in (initial, latest))
         words = words_for(run.job, metric)
-        scores.append(Score(metric, words, meaning, initial.get(metric), latest.get(metric), before, after))
+        score = Score(metric, words, meaning, initial.get(metric), latest.get(metric), before, after)
+        if meaning.name == "rewards/accuracies" and initial.get(metric.replace("accuracies", "margins")) == 0:
+            score = replace(score, before=None, shown_before="all tied")  # the model was its own reference
+        scores.append(score)
     deciding = f"eval_{best_metric(run.job)}"
     return sorted(scores, key=lambda score: (score.metric != deciding, score.meaning.is_diagnostic))
 
