@@ -42,11 +42,14 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
         raise JobError(f"--kind: there is no {kind}; {suggest(kind, KINDS)}")
     if check and kind in ("pipeline", "raycluster"):
         raise JobError(f"--check: a {kind} has no one command to replace; use --kind rayjob, pytorchjob or trainjob.")
-    trainer = job.cluster.pipeline.train if kind == "pipeline" else kind
     check_kind_for_device(job, kind)
-    deployment = Deployment.of(job, in_one_pod=trainer == "in_place", planned=planned)
-    if check:
-        deployment = deployment.for_check()
+    deployment = Deployment.of(job, in_one_pod=_trainer(job, kind) == "in_place", planned=planned)
+    return manifest_of(deployment.for_check() if check else deployment, job, kind, report)
+
+
+def manifest_of(deployment: Deployment, job: Job, kind: str, report: Report) -> str:
+    """Returns the objects of a deployment of `job` as YAML."""
+    trainer = _trainer(job, kind)
     of_server = server_objects(deployment, kind)
     if kind != "raycluster":  # to which `submit` sends them
         deployment = deployment.with_users_modules(report)
@@ -65,6 +68,10 @@ def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check
     for line in _notices(job, deployment, kind, trainer):
         report(Notice(line))
     return deployment.sizes.heading() + text
+
+
+def _trainer(job: Job, kind: str) -> str:
+    return job.cluster.pipeline.train if kind == "pipeline" else kind
 
 
 def _notices(job: Job, deployment: Deployment, kind: str, trainer: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import base64
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +45,8 @@ class Deployment:
     command: str = "train"
     tpus: Slice | None = None  # with a worker on each host
     modules: str = ""  # the user's, as a zip file in base64
+    trials: tuple[Job, ...] = ()  # of a sweep
+    sweep_file: str = ""  # the text that lists those trials, which the pods get in place of a job file
 
     @classmethod
     def of(cls, job: Job, in_one_pod: bool = False, planned: bool = True) -> "Deployment":
@@ -88,9 +91,15 @@ class Deployment:
         job = without_data(self.job).derived(parallel={"retries": 0})
         return replace(self, job=job, name=_object_name(f"{job.name}-check"), command="check")
 
+    def for_sweep(self, name: str, trials: Sequence[Job], sweep_file: str) -> "Deployment":
+        """Returns a deployment of the same pods that runs `raytrain sweep`, under the sweep's name."""
+        return replace(
+            self, name=_object_name(f"{name}-sweep"), command="sweep", trials=tuple(trials), sweep_file=sweep_file
+        )
+
     def with_users_modules(self, report: Report) -> "Deployment":
         """Returns a deployment that brings along the modules of the job's metrics, rewards, tools and environment."""
-        modules = users_modules(self.job, report)
+        modules = users_modules(self.job, report, self.trials)
         if not modules:
             return self
         archive = zipped(modules)
@@ -105,7 +114,11 @@ class Deployment:
     @property
     def arguments(self) -> tuple[str, ...]:
         """Returns the arguments of `python` or `torchrun`. They hold no user text, since a shell may read them."""
-        return "-m", "raytrain_app", self.command, f"{JOB_FOLDER}/job.yaml"
+        return "-m", "raytrain_app", self.command, f"{JOB_FOLDER}/{self.file_name}"
+
+    @property
+    def file_name(self) -> str:
+        return "sweep.yaml" if self.sweep_file else "job.yaml"
 
     @property
     def cluster(self) -> ClusterSection:
@@ -132,10 +145,10 @@ class Deployment:
         return {"apiVersion": api, "kind": kind, "metadata": present(metadata), **fields}
 
     def config_map(self) -> Object:
-        text = yaml_text.dump(portable_settings(self.job))
+        text = self.sweep_file or yaml_text.dump(portable_settings(self.job))
         if len(text.encode()) + len(self.modules) > MAX_JOB_BYTES - 1024:
             raise JobError("data: the job is too long for a ConfigMap's 1 MiB; shorten its templates or its lists.")
-        config_map = self.object("v1", "ConfigMap", data={"job.yaml": text})
+        config_map = self.object("v1", "ConfigMap", data={self.file_name: text})
         if self.modules:
             config_map["binaryData"] = {MODULES_FILE: self.modules}
         config_map["metadata"]["name"] = self.config_map_name

@@ -26,7 +26,7 @@ _ENVIRONMENT = {
 def server_objects(deployment: Deployment, kind: str) -> list[Object]:
     """Returns the server's objects, or none without `cluster.server`."""
     job = deployment.job
-    check_server_keys(job, training=deployment.command == "train")
+    check_server_keys(job, training=deployment.command != "check")
     if job.cluster.server is None:
         return []
     if kind == "pipeline":

@@ -26,10 +26,10 @@ _IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|iter_modules)\b")
 _PLACE_FOR_A_VALUE = re.compile(r"[:=]\{[\w.]*\}|%s|[?&][\w-]+=$")
 
 
-def users_modules(job: Job, report: Report) -> Modules:
-    """Returns the modules that the job names and those that they import, if they are in the working folder."""
+def users_modules(job: Job, report: Report, trials: Iterable[Job] = ()) -> Modules:
+    """Returns the working folder's modules that the job or a sweep's `trials` name, and those that they import."""
     modules: Modules = {}
-    for key, name in dict.fromkeys(_named_modules(job)):
+    for key, name in dict.fromkeys(named for each in (job, *trials) for named in _named_modules(each)):
         waiting = _files_of(name)
         if not waiting:
             report(Notice(f"{key}: the module {name} is not in the working folder, so every node needs it installed."))
