@@ -43,10 +43,11 @@ class TrainCommand:
         self._heartbeat = Heartbeat(folder, context.show, context.stop.make)
         self._show = self._heartbeat.show
 
-    def run(self) -> Result:
+    def run(self, prepared: RunSpec | None = None) -> Result:
+        """Trains the run. `prepared` is what `prepare` returned, if the caller has called that already."""
         launcher = self._context.launcher
         with ExitStack() as claim, self._callbacks:
-            spec = launcher.once(lambda: self._claim(self._prepare(), claim))
+            spec = launcher.once(lambda: self._claim(prepared or self.prepare(), claim))
             if spec:
                 report: Report = partial(self._callbacks.report, self._show)
                 report = self._context.resource_errors.watching(spec, report)
@@ -56,7 +57,7 @@ class TrainCommand:
                     return launcher.once(self._result_after_stop)
             return launcher.once(self._finish)
 
-    def _prepare(self) -> RunSpec:
+    def prepare(self) -> RunSpec:
         """Returns the run's spec, after every check that must pass before the run's folder changes."""
         context = self._context
         folder = self._folder
