@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import torch
 
@@ -40,7 +40,7 @@ class RayLauncher:
 
     def run(self, task: Callable[[RunSpec, Host], T], spec: RunSpec, report: Report) -> T:
         parallel = wanted_layout(spec)
-        with _log_file(spec.folder) as log:
+        with log_file(spec.folder) as log:
 
             def make_request(gpus: int, may_grow: bool) -> Request:
                 placement = choose_placement(parallel, gpus, may_grow)
@@ -66,7 +66,8 @@ def _on_cluster(
 
     stop = threading.Event()
     with (
-        _redirect_output(log),
+        open_log(log) as file,
+        redirect_output(file),
         connected(),
         graceful_stop(stop.set, report) as watching,
         stop_request.forwarded_to(stop.set),
@@ -78,7 +79,7 @@ def _on_cluster(
 
 
 @contextmanager
-def _log_file(folder: RunFolder) -> Iterator[Path]:
+def log_file(folder: RunFolder) -> Iterator[Path]:
     """Yields the path of Ray's log. For a run in object storage, that is a local file that is uploaded at the end."""
     if folder.path.is_local:
         yield Path(folder.path / "ray.log")
@@ -92,12 +93,12 @@ def _log_file(folder: RunFolder) -> Iterator[Path]:
 
 
 @contextmanager
-def _redirect_output(log: Path) -> Iterator[None]:
+def redirect_output(log: TextIO) -> Iterator[None]:
     """Redirects this process's streams, where Ray prints its workers' output, to `log`. Progress keeps stderr."""
     logger = logging.getLogger("ray")
     handlers = logger.handlers
-    with open_log(log) as file, redirect_stdout(file), redirect_stderr(file):
-        logger.handlers = [logging.StreamHandler(file)]
+    with redirect_stdout(log), redirect_stderr(log):
+        logger.handlers = [logging.StreamHandler(log)]
         try:
             yield
         finally:

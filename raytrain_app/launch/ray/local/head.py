@@ -13,9 +13,8 @@ from pathlib import Path
 from raytrain_app.errors import RaytrainError, RunError, first_line
 from raytrain_app.launch.failures import out_of_space
 from raytrain_app.launch.ray.local import fork_server
-from raytrain_app.launch.ray.local.session import end_session, start_ray
-from raytrain_app.launch.request import Request
-from raytrain_app.planning.choices import usable_cores
+from raytrain_app.launch.ray.local.session import Errand, Head, end_session
+from raytrain_app.reporting.events import Event
 from raytrain_app.reporting.streams import open_log, protect_output
 
 _LIBRARIES = (
@@ -35,7 +34,7 @@ def _preload(names: list[str]) -> None:
     gc.enable()
 
 
-def _serve(parent: Connection, request: Request) -> None:
+def _serve(parent: Connection, errand: Errand, scratch: Path) -> None:
     def end_with_parent() -> None:
         with suppress(EOFError, OSError):
             while parent.recv():
@@ -43,32 +42,32 @@ def _serve(parent: Connection, request: Request) -> None:
         end()
 
     def end() -> None:
-        assert request.rendezvous
-        end_session(os.getsid(0), request.rendezvous)
+        end_session(os.getsid(0), scratch)
         os._exit(0)
 
-    assert request.rendezvous
-    with open_log(request.log) as log:
+    def send(message: Event | RaytrainError | bytes | None) -> None:
+        with sending:
+            parent.send(message)
+
+    with open_log(errand.log) as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     protect_output()
     os.register_at_fork(after_in_child=parent.close)  # or the parent would not notice this process ending
     stop = threading.Event()
+    sending = threading.Lock()
     watchdog = threading.Thread(target=end_with_parent, daemon=True)
     try:
         import ray
 
-        from raytrain_app.launch.ray.supervisor import Supervisor
-
-        python = fork_server.start(request.rendezvous, Path(ray.__file__).parent, when_orphaned=end)
+        python = fork_server.start(scratch, Path(ray.__file__).parent, when_orphaned=end)
         watchdog.start()
-        start_ray(request.rendezvous, max(usable_cores(), request.placement.workers), python)
-        parent.send(Supervisor(request, parent.send, stop).run())
+        send(errand.function(Head(scratch, python, send, stop)))
     except RaytrainError as error:
-        parent.send(error)
+        send(error)
     except BaseException as error:
         traceback.print_exc()
-        parent.send(out_of_space(error) or RunError(f"Ray failed: {first_line(error)}. See {request.log}"))
+        send(out_of_space(error) or RunError(f"Ray failed: {first_line(error)}. See {errand.log}"))
     if watchdog.is_alive():
         watchdog.join()
 
@@ -78,4 +77,4 @@ if __name__ == "__main__":
     os.environ.pop("GLIBC_TUNABLES", None)  # already in effect for the forks, and not meant for Ray's servers
     _preload([*_LIBRARIES, *sys.argv[2:]])
     connection = Connection(int(sys.argv[1]))
-    _serve(connection, connection.recv())
+    _serve(connection, *connection.recv())

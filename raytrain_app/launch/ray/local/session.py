@@ -12,9 +12,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from raytrain_app.launch.failures import IF_KILLED, TransientFailure, giving_up
 from raytrain_app.launch.interrupts import StopRequest, graceful_stop
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
+from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.storage.location import cause_of
 
@@ -34,15 +36,44 @@ _LONGEST_TEMP_PATH = 24  # Ray adds some 65 characters to make socket paths, whi
 _DIED = TransientFailure("Ray ended without a word", IF_KILLED)
 
 
+@dataclass(frozen=True)
+class Head:
+    """The child process, as the function that it runs sees it."""
+
+    scratch: Path
+    python: str
+    report: Report  # to the parent, from any thread
+    stop: threading.Event  # the parent sets it
+
+    def start_ray(self, workers: int) -> None:
+        start_ray(self.scratch, max(usable_cores(), workers), self.python)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What the child process is to do. It is pickled."""
+
+    function: Callable[[Head], bytes | None]
+    log: Path
+
+
+class RayDied(Exception):
+    """The child process ended without an answer."""
+
+
+# A context that handles signals, as `graceful_stop` does.
+SignalHandling = Callable[[Callable[[], None], Report], AbstractContextManager[Report]]
+
+
 class LocalRay:
     """Starts the child process on entry, unless there is a cluster or torchrun. Ray itself starts only in `run`.
 
-    If Ray is not `likely` to be needed, the child too waits until `run`.
+    If Ray is not `likely` to be needed, the child too waits until `run`. It imports `modules` while it waits.
     """
 
-    def __init__(self, job: Job, likely: bool = True) -> None:
+    def __init__(self, job: Job, likely: bool = True, modules: Sequence[str] = ()) -> None:
         self._likely = likely
-        self._libraries = ["peft"] if "adapter" in exported_folders(job) else []
+        self._libraries = ["peft", *modules] if "adapter" in exported_folders(job) else list(modules)
         self._idle_child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> "LocalRay":
@@ -59,15 +90,23 @@ class LocalRay:
 
     def run(self, request: Request, report: Report, stop_request: StopRequest) -> bytes | None:
         """Returns what `Supervisor.run` returns in the child. If Ray itself dies, another is started."""
+        errand = Errand(partial(_supervise, request), request.log)
         for retry in range(request.parallel.retries + 1):
             if retry:
                 report(Notice(f"{_DIED.cause}. Retry {retry} of {request.parallel.retries}."))
-            scratch = _make_scratch()
-            child, connection = self._idle_child or self._start_child()
-            self._idle_child = None
-            with suppress(EOFError, ConnectionError):
-                return _run_once(child, connection, scratch, request, report, stop_request)
+            with suppress(RayDied):
+                return self.send(errand, report, stop_request, graceful_stop)
         raise giving_up(_DIED, request)
+
+    def send(self, errand: Errand, report: Report, stop_request: StopRequest, signals: SignalHandling) -> bytes | None:
+        """Returns what the errand returns in the child, which then ends."""
+        scratch = _make_scratch()
+        child, connection = self._idle_child or self._start_child()
+        self._idle_child = None
+        try:
+            return _run_once(child, connection, scratch, errand, report, stop_request, signals)
+        except (EOFError, ConnectionError):
+            raise RayDied from None
 
     def _start_child(self) -> tuple[subprocess.Popen[bytes], Connection]:
         # The child must find what the caller found: this package in a checkout, or libraries in the user's home.
@@ -87,6 +126,13 @@ class LocalRay:
         return child, connection
 
 
+def _supervise(request: Request, head: Head) -> bytes | None:
+    from raytrain_app.launch.ray.supervisor import Supervisor
+
+    head.start_ray(request.placement.workers)
+    return Supervisor(replace(request, rendezvous=head.scratch), head.report, head.stop).run()
+
+
 def _make_scratch() -> Path:
     try:
         is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
@@ -101,9 +147,10 @@ def _run_once(
     child: subprocess.Popen[bytes],
     connection: Connection,
     scratch: Path,
-    request: Request,
+    errand: Errand,
     report: Report,
     stop_request: StopRequest,
+    signals: SignalHandling,
 ) -> bytes | None:
     stop = threading.Event()
 
@@ -112,8 +159,8 @@ def _run_once(
         connection.send("stop")
 
     try:
-        connection.send(replace(request, rendezvous=scratch))
-        with graceful_stop(ask_to_stop, report) as watching, stop_request.forwarded_to(ask_to_stop):
+        connection.send((errand, scratch))
+        with signals(ask_to_stop, report) as watching, stop_request.forwarded_to(ask_to_stop):
             message = connection.recv()
             while not isinstance(message, bytes | RaytrainError | None):
                 watching(message)
