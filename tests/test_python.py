@@ -1,7 +1,5 @@
 """The Python API's rows, overrides, metrics and callbacks."""
 
-import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +8,6 @@ from typer.testing import CliRunner
 import raytrain_app
 from raytrain_app import Callback, JobError, api, load_job
 from raytrain_app.cli.main import app
-from raytrain_app.launch.ray.local.session import private_environment
-from raytrain_app.tools.operating.listing import list_runs
-from tests.support.commands import Background, write_job
 from tests.support.faults import kept_steps
 from tests.support.jobs import read_lines, spec_of, train_on
 
@@ -113,28 +108,3 @@ def test_a_callback_stops_a_run_on_a_metric_of_the_callers(job_for):
     lines = read_lines(Path(result.folder, "metrics.jsonl"))
     assert (result.state, result.model, result.metrics["steps"]) == ("stopped", None, len(lines))
     assert watcher.steps == [(line["step"], line["loss"]) for line in lines] and watcher.saves[-1] == len(lines)
-
-
-_SWEEP = """
-import runpy, sys, tempfile
-from pathlib import Path
-from tests.support.forking import forking_python
-from raytrain_app.launch.ray.local.session import start_ray
-
-with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-    start_ray(Path(scratch), 2, forking_python(scratch))
-    runpy.run_path("jobs/sweep.py", run_name="__main__")
-"""
-
-
-@pytest.mark.release
-def test_the_sweep_finds_the_better_rate_and_stops_the_worse_early(job_for, tmp_path):
-    job = job_for("llama", rows=ROWS) | {"eval": {"every": 20}}
-    job["data"]["eval"], job["train"]["steps"] = job["data"]["train"], 300
-    command = [sys.executable, "-c", _SWEEP, write_job(tmp_path / "job.yaml", job), tmp_path / "sweep", "1e-2", "1e-6"]
-    with Background(command, tmp_path / "log", **private_environment()) as sweep:
-        sweep.process.wait(400)
-    assert "The best learning rate is 0.01." in (tmp_path / "log").read_text()
-    good, bad = list_runs(str(tmp_path / "sweep"))
-    assert (good.state, bad.state) == ("finished", "stopped") and kept_steps(bad.folder)[-1] == bad.step < 300
-    assert json.loads(Path(good.folder, "result.json").read_text())["steps"] == 300

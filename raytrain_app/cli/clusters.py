@@ -6,11 +6,17 @@ from typing import Annotated
 import typer
 
 from raytrain_app.cli.arguments import Fresh, JobFile, LayoutOverrides, overrides_argument
+from raytrain_app.cli.sweeping import Concurrent, StopEarly
 from raytrain_app.config.loading import load_job
+from raytrain_app.errors import JobError
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.run.folder import to_json
+from raytrain_app.tools.sweep.arguments import sweep_from_arguments
 
 Check = Annotated[bool, typer.Option("--check", help="Run raytrain check on the cluster instead of training.")]
+IsSweep = Annotated[
+    bool, typer.Option("--sweep", help="Run raytrain sweep, in which a KEY=[A, B] lists values to try.")
+]
 
 
 def submit(
@@ -28,6 +34,9 @@ def submit(
     install: Annotated[bool, typer.Option("--install", help="Have Ray install the dependencies on each node.")] = False,
     fresh: Fresh = False,
     check: Check = False,
+    is_sweep: IsSweep = False,
+    stop_early: StopEarly = False,
+    concurrent: Concurrent = None,
 ) -> None:
     """Train on a Ray cluster.
 
@@ -37,12 +46,16 @@ def submit(
     Examples:
       raytrain submit job.yaml --address http://127.0.0.1:8265 --check
       raytrain submit job.yaml --address http://127.0.0.1:8265 --detach
+      raytrain submit job.yaml 'seed=[1, 2]' --sweep --address http://127.0.0.1:8265
     """
-    from raytrain_app.launch.submit.submission import submit
+    from raytrain_app.launch.submit.submission import submit, submit_sweep
 
     with ProgressView() as view:
-        loaded = load_job(job, overrides or ())
-        submission = submit(loaded, address, fresh, view.show, install, check)
+        if _wants_a_sweep(is_sweep, check, stop_early, concurrent):
+            sweep = sweep_from_arguments(job, overrides or (), stop_early, concurrent, view.show)
+            submission = submit_sweep(sweep, address, fresh, view.show, install)
+        else:
+            submission = submit(load_job(job, overrides or ()), address, fresh, view.show, install, check)
         result = {"submission_id": submission.id} if detach else submission.follow(view.show)
         print(to_json(result, indent=2))
 
@@ -54,6 +67,9 @@ def manifest(
         str, typer.Option("--kind", metavar="KIND", help="rayjob, raycluster, pytorchjob, trainjob or pipeline.")
     ] = "rayjob",
     check: Check = False,
+    is_sweep: IsSweep = False,
+    stop_early: StopEarly = False,
+    concurrent: Concurrent = None,
 ) -> None:
     """Print the Kubernetes manifest for a job.
 
@@ -61,12 +77,27 @@ def manifest(
     Examples:
       raytrain manifest job.yaml | kubectl apply -f -
       raytrain manifest job.yaml --kind trainjob --check
+      raytrain manifest job.yaml 'seed=[1, 2]' --sweep --concurrent 2
     """
     from raytrain_app.launch.kubernetes import manifest
+    from raytrain_app.launch.kubernetes.sweeps import sweep_manifest
 
     with ProgressView() as view:
-        text = manifest(load_job(job, overrides or ()), kind, view.show, check=check)
+        if _wants_a_sweep(is_sweep, check, stop_early, concurrent):
+            sweep = sweep_from_arguments(job, overrides or (), stop_early, concurrent, view.show)
+            text = sweep_manifest(sweep, kind, view.show)
+        else:
+            text = manifest(load_job(job, overrides or ()), kind, view.show, check=check)
     sys.stdout.buffer.write(text.encode())  # UTF-8, whatever the locale
+
+
+def _wants_a_sweep(is_sweep: bool, check: bool, stop_early: bool, concurrent: int | None) -> bool:
+    """Returns `is_sweep`, unless another option contradicts it."""
+    if is_sweep and check:
+        raise JobError("--check: a check is of one job; leave --sweep out, and give each key one value.")
+    if not is_sweep and (stop_early or concurrent):
+        raise JobError(f"{'--stop-early' if stop_early else '--concurrent'}: it applies to a sweep; add --sweep.")
+    return is_sweep
 
 
 COMMANDS = (submit, manifest)

@@ -1,13 +1,16 @@
 """Helpers that adapt a job to run on other machines."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.data import DataSection
 from raytrain_app.config.schema.evaluation import EvalSection
 from raytrain_app.config.schema.job import Job, model_locations, reward_models
 from raytrain_app.config.schema.online import USERS_CODE_KEYS
 from raytrain_app.data.chat.choice import names_a_file, read_template
+from raytrain_app.tools.sweep.trials import Sweep
 
 
 def portable_settings(job: Job) -> dict[str, Any]:
@@ -15,6 +18,11 @@ def portable_settings(job: Job) -> dict[str, Any]:
     if job.data.chat_template and not template_file(job):
         job = job.derived(data={"chat_template": read_template(job.data.chat_template)})
     return {"name": job.name, **job.model_dump(exclude_defaults=True, exclude={"cluster"})}
+
+
+def sweep_file(sweep: Sweep, jobs: Sequence[Job]) -> str:
+    """Returns the text from which a cluster loads the sweep. `jobs` are its trials' jobs, as they run there."""
+    return yaml_text.dump(sweep.as_stored([portable_settings(job) for job in jobs]))
 
 
 def without_data(job: Job) -> Job:

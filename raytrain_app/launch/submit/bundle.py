@@ -8,9 +8,11 @@ everything else.
 
 import glob
 import zipfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain_app.config import yaml_text
+from raytrain_app.config.loading import MAX_JOB_BYTES
 from raytrain_app.config.schema.data import SourceSection, listed
 from raytrain_app.config.schema.job import Job, reward_models, with_model_locations
 from raytrain_app.data.formats.forms import Forms
@@ -18,20 +20,54 @@ from raytrain_app.data.readers import check_first_rows, open_sources
 from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.readers.selection import split_and_selection
 from raytrain_app.errors import JobError, counted
-from raytrain_app.launch.portable_job import model_folders, portable_settings
+from raytrain_app.launch.portable_job import model_folders, portable_settings, sweep_file
 from raytrain_app.launch.submit.images import add_image_folder, add_images_of_rows, is_image_folder
 from raytrain_app.launch.submit.modules import users_modules
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.tools.sweep.progress import without_repeats
+from raytrain_app.tools.sweep.trials import Sweep
 
 JOB_FILE = "job.yaml"
+SWEEP_FILE = "sweep.yaml"
 MAX_ZIPPED_BYTES = 100 << 20  # Ray's limit on an upload
 MAX_BYTES = 400 << 20  # more data would seldom zip to that limit, and trying would be slow
 
 _PACKAGE = Path(__file__).parents[2]
 
 
+@dataclass
+class _SentData:
+    """The data files in a bundle. A source that several trials of a sweep read is sent once."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    folders: dict[tuple[str, ...], str] = field(default_factory=dict)
+
+    def folder_for(self, key: str, source: SourceSection) -> str:
+        identity = (key, source.model_dump_json(exclude={"name", "repeat"}))
+        return self.folders.setdefault(identity, f"data/{key}/{len(self.folders)}")
+
+
 def write_bundle(job: Job, target: Path, report: Report) -> None:
     """Writes the zip file to `target`. The job inside it names its data by paths in the bundle."""
+    sent = _SentData()
+    job = _with_sent_data(job, sent, report)
+    text = yaml_text.dump(portable_settings(job))
+    _write({JOB_FILE: text.encode(), **users_modules(job, report)}, sent.files, target, report)
+
+
+def write_sweep_bundle(sweep: Sweep, target: Path, report: Report) -> None:
+    """Writes a zip file with all the trials of a sweep, in place of a job."""
+    report = without_repeats(report)
+    sent = _SentData()
+    jobs = [_with_sent_data(job, sent, report) for job in sweep.jobs]
+    text = sweep_file(sweep, jobs)
+    if len(text.encode()) > MAX_JOB_BYTES:
+        raise JobError(f"--sweep: the jobs of {counted(len(jobs), 'trial')} are over 1 MiB to send; give fewer values.")
+    _write({SWEEP_FILE: text.encode(), **users_modules(jobs[0], report, jobs)}, sent.files, target, report)
+
+
+def _with_sent_data(job: Job, sent: _SentData, report: Report) -> Job:
+    """Adds the job's local data to `sent`, and returns the job with its paths on the cluster."""
     if "://" not in job.storage and not job.storage.startswith(("/", "~")):
         raise JobError(
             f"storage: {job.storage} would be inside the Ray job's working folder, which is deleted with the job; "
@@ -43,21 +79,21 @@ def write_bundle(job: Job, target: Path, report: Report) -> None:
             folder = str(Path(folder).absolute())
         job = with_model_locations(job, {key: folder})
         report(Notice(f"{key}: models are not sent, so every node needs {folder}."))
-    files: dict[str, Path] = {}
     for key in ("train", "eval"):
-        sources = [_add_source(job, key, source, files, report) for source in listed(getattr(job.data, key))]
+        sources = [_add_source(job, key, source, sent, report) for source in listed(getattr(job.data, key))]
         job = job.derived(data={key: sources or None})
+    return job
 
-    modules = users_modules(job, report)
+
+def _write(contents: dict[str, bytes], files: dict[str, Path], target: Path, report: Report) -> None:
     size = _checked_size(files)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle:
-        bundle.writestr(JOB_FILE, yaml_text.dump(portable_settings(job)))
         for path in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.jinja")]):
             bundle.write(path, path.relative_to(_PACKAGE.parent))
         for name, path in files.items():
             bundle.write(path, name)
-        for name, code in modules.items():
-            bundle.writestr(name, code)
+        for name, content in contents.items():
+            bundle.writestr(name, content)
     zipped = target.stat().st_size
     if zipped >= MAX_ZIPPED_BYTES:
         raise _too_big(size)
@@ -71,8 +107,8 @@ def _is_only_on_cluster(path: str) -> bool:
     return not glob.glob(path, recursive=True)  # noqa: PTH207
 
 
-def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path], report: Report) -> SourceSection:
-    """Adds the source's files to `files`, and returns the source with its path on the cluster."""
+def _add_source(job: Job, key: str, source: SourceSection, sent: _SentData, report: Report) -> SourceSection:
+    """Adds the source's files to `sent`, and returns the source with its path on the cluster."""
     if "://" in source.path or paths.is_on_hub(source):
         return source
     if _is_only_on_cluster(source.path):
@@ -86,13 +122,14 @@ def _add_source(job: Job, key: str, source: SourceSection, files: dict[str, Path
         report(Notice(note))
     _, selection = split_and_selection(f"data.{key}", source)
     # Numbered, so that the glob takes just these files, in this order, whatever they are called.
-    folder = f"data/{key}/{len(files)}"
+    folder = sent.folder_for(key, source)
+    files = sent.files
     if is_image_folder(data):
         return add_image_folder(f"data.{key}", source, forms, wanted, folder, files)
     files |= {f"{folder}/{number:06}-{path.name}": path for number, path in enumerate(data.paths)}
     _checked_size(files)  # before all the rows are read for their images
-    sent = {"path": f"{folder}/*", "split": selection.as_slice}
-    return source.model_copy(update=sent | add_images_of_rows(job, data, forms, files))
+    in_bundle = {"path": f"{folder}/*", "split": selection.as_slice}
+    return source.model_copy(update=in_bundle | add_images_of_rows(job, data, forms, files))
 
 
 def _checked_size(files: dict[str, Path]) -> int:

@@ -14,13 +14,17 @@ from raytrain_app.rewards.text_metrics import needs_libraries
 _SECONDS_TO_INSTALL = 1800  # torch's CUDA wheels are several GB
 
 
-def installing_dependencies(job: Job) -> dict[str, Any]:
-    """Asks for raytrain's version ranges, with the extras that the job uses. pip keeps installed versions that fit."""
+def _extras_of(job: Job) -> list[str]:
     extras = ["", "images", *job.report.trackers]  # only the data tells whether there are images, and Pillow is small
     rewards = [entry.function for each in reward_lists(job).values() for entry in reward_entries(each)]
     if job.eval.metrics or needs_libraries(rewards):
         extras.append("metrics")
-    extras += backend_for(job.parallel.device).EXTRAS
+    return [*extras, *backend_for(job.parallel.device).EXTRAS]
+
+
+def installing_dependencies(*jobs: Job) -> dict[str, Any]:
+    """Asks for raytrain's version ranges, with the extras that the jobs use. pip keeps installed versions that fit."""
+    extras = {extra for job in jobs for extra in _extras_of(job)}
     try:
         declared = map(Requirement, metadata.requires("raytrain") or ())
     except metadata.PackageNotFoundError:

@@ -47,6 +47,10 @@ def users_modules(job: Job, report: Report, trials: Iterable[Job] = ()) -> Modul
     return modules
 
 
+def names_users_code(job: Job) -> bool:
+    return any(_named_modules(job))
+
+
 def zipped(modules: Mapping[str, bytes]) -> bytes:
     """Returns a zip file that Python can import from. The same modules always give the same bytes."""
     # `zipimport` finds a package without `__init__.py` only by its folder's own entry.

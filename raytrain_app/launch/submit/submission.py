@@ -10,9 +10,10 @@ import shlex
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,10 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import refuse_secrets
 from raytrain_app.errors import JobError, RunError, first_line
 from raytrain_app.launch.portable_job import without_data
-from raytrain_app.launch.submit.bundle import JOB_FILE, write_bundle
+from raytrain_app.launch.submit.bundle import JOB_FILE, SWEEP_FILE, write_bundle, write_sweep_bundle
 from raytrain_app.launch.submit.dependencies import installing_dependencies
 from raytrain_app.reporting.events import Notice, Report
+from raytrain_app.tools.sweep.trials import Sweep
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails, JobSubmissionClient
@@ -37,21 +39,41 @@ def submit(
     """Sends the job to the cluster. With `check`, the cluster runs `raytrain check` on it instead of training."""
     if check and fresh:
         raise JobError("--fresh: a check has no run to delete; leave one of --check and --fresh out.")
+    write = partial(write_bundle, without_data(job) if check else job)
+    command = f"{'check' if check else 'train'} {JOB_FILE}"
+    return _send(job.name, command, write, installing_dependencies(job) if install else {}, address, fresh, report)
+
+
+def submit_sweep(sweep: Sweep, address: str, fresh: bool, report: Report, install: bool = False) -> "Submission":
+    """Sends all the trials of a sweep to the cluster, as one Ray job."""
+    write = partial(write_sweep_bundle, sweep)
+    installation = installing_dependencies(*sweep.jobs) if install else {}
+    return _send(f"{sweep.name}-sweep", f"sweep {SWEEP_FILE} --json", write, installation, address, fresh, report)
+
+
+def _send(
+    name: str,
+    command: str,
+    write: Callable[[Path, Report], None],
+    installation: Mapping[str, object],
+    address: str,
+    fresh: bool,
+    report: Report,
+) -> "Submission":
+    """Submits a raytrain command, with the bundle that `write` makes as its working folder."""
     refuse_secrets("--address", address)
     if not re.match(r"https?://[^/]", address):
         raise JobError(f"--address: {address} is not a Ray dashboard's URL; give one such as http://127.0.0.1:8265.")
-    command = "check" if check else "train"
     flags = " --fresh" if fresh else ""
-    installation = installing_dependencies(job) if install else {}
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "job.zip")
-        write_bundle(without_data(job) if check else job, bundle, report)
+        write(bundle, report)
         with _api_errors(address):
             client = _client(address)
             submission_id = client.submit_job(
-                entrypoint=f"python -m raytrain_app {command} {JOB_FILE}{flags}",  # a shell reads it
-                submission_id=f"raytrain-{re.sub('[^A-Za-z0-9]+', '-', job.name)}-{secrets.token_hex(3)}",
-                runtime_env={"working_dir": str(bundle)} | installation,
+                entrypoint=f"python -m raytrain_app {command}{flags}",  # a shell reads it
+                submission_id=f"raytrain-{re.sub('[^A-Za-z0-9]+', '-', name)}-{secrets.token_hex(3)}",
+                runtime_env={"working_dir": str(bundle), **installation},
             )
     submission = Submission(client, address, submission_id)
     report(Notice(f"Submitted as {submission_id}. {submission.commands()}"))
@@ -142,9 +164,9 @@ class Submission:
     async def _show_log(self, report: Report) -> None:
         """Reports the log's new lines. The stream always starts at the beginning, so earlier lines are skipped."""
         position = 0
-        partial = ""
+        unfinished = ""
         async for text in self.client.tail_job_logs(self.id):
-            *lines, partial = (partial + text).split("\n")
+            *lines, unfinished = (unfinished + text).split("\n")
             for line in lines:
                 position += len(line) + 1
                 if position > self._shown:

@@ -1,0 +1,1 @@
+"""Trains the trials of a sweep, with Ray Tune as their scheduler."""
