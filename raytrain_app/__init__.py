@@ -3,13 +3,14 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
-from raytrain_app.api import audit, evaluate, plan, predict, train
+from raytrain_app.api import audit, evaluate, plan, predict, sweep, train
 from raytrain_app.config.loading import load_job
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, RunError
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.callbacks import Callback
 from raytrain_app.run.folder import Result
+from raytrain_app.tools.sweep.results import SweepResult
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 __all__ = [
@@ -22,9 +23,11 @@ __all__ = [
     "Result",
     "RunError",
     "audit",
+    "SweepResult",
     "evaluate",
     "load_job",
     "plan",
     "predict",
+    "sweep",
     "train",
 ]

@@ -20,12 +20,15 @@ from raytrain_app.data.in_memory import Rows
 from raytrain_app.data.readers import check_first_rows
 from raytrain_app.errors import JobError
 from raytrain_app.launch.commands.context import command_context
+from raytrain_app.launch.commands.sweep import train_and_rank
 from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.planning.plan import Plan
 from raytrain_app.reporting.callbacks import Callback, Callbacks
 from raytrain_app.run.folder import Result, RunFolder
 from raytrain_app.storage.location import Location
 from raytrain_app.tools.inference.overrides import job_for_command
+from raytrain_app.tools.sweep.results import SweepResult
+from raytrain_app.tools.sweep.trials import Sweep, axes_of, make_sweep
 from raytrain_app.training.evaluation.own_metrics import Metric
 
 if TYPE_CHECKING:
@@ -73,6 +76,38 @@ def _with_rows(job: JobSource, overrides: Overrides, given: Mapping[str, Rows | 
     loaded = load_job(job, [*as_list(overrides), *as_list(dict.fromkeys(rows, "rows"))])
     files = {key: in_memory.saved(key, value, Location.of(loaded.storage)) for key, value in rows.items()}
     return load_job(loaded, files) if files else loaded
+
+
+def sweep(
+    job: JobSource,
+    grid: Mapping[str, Iterable[object]],
+    overrides: Overrides = (),
+    *,
+    stop_early: bool = False,
+    concurrent: int | None = None,
+    fresh: bool = False,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+) -> SweepResult:
+    """Trains a run for each combination of the values in `grid`, and returns the runs ranked by `eval.best`.
+
+    The options are those of `raytrain sweep`, and `data` and `eval_data` are as in `train`. Raises `JobError` if any
+    trial is wrong, before one has started. A trial that fails is returned with the state `failed`.
+    """
+    axes = axes_of(grid)
+    given = {"data.train": data, "data.eval": eval_data}
+    rows = {key: value for key, value in given.items() if value is not None}
+    settings = [*as_list(overrides), *axes]
+    if rows:
+        storage = make_sweep(job, [*settings, *as_list(dict.fromkeys(rows, "rows"))]).storage
+        settings += [(key, in_memory.saved(key, value, storage)) for key, value in rows.items()]
+    return run_sweep(make_sweep(job, settings, stop_early, concurrent), fresh)
+
+
+def run_sweep(sweep: Sweep, fresh: bool) -> SweepResult:
+    for job in sweep.jobs:
+        refuse_what_ends_with_the_job(job)
+    return train_and_rank(sweep, fresh)
 
 
 def predict(

@@ -17,7 +17,7 @@ import typer
 from rich.console import Console
 
 from raytrain_app import api
-from raytrain_app.cli import clusters, inference, judging, operating
+from raytrain_app.cli import clusters, inference, judging, operating, sweeping
 from raytrain_app.cli.arguments import AsJson, Fresh, JobFile, LayoutOverrides, Run, overrides_argument
 from raytrain_app.cli.help import PlainHelpCommand
 from raytrain_app.errors import JobError, RunError
@@ -225,7 +225,7 @@ def import_(
         raise typer.Exit(2)
 
 
-for command in (*clusters.COMMANDS, *judging.COMMANDS, *inference.COMMANDS, *operating.COMMANDS):
+for command in (*sweeping.COMMANDS, *clusters.COMMANDS, *judging.COMMANDS, *inference.COMMANDS, *operating.COMMANDS):
     app.command(cls=PlainHelpCommand)(command)
 
 
