@@ -20,6 +20,7 @@ import yaml
 from raytrain_app import load_job
 from raytrain_app.config.keys import all_keys
 from raytrain_app.config.schema.data import SourceSection
+from tests.support.commands import load_as_typed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -33,7 +34,9 @@ MINIMAL_JOB = {"model": {"path": "owner/model"}, "data": {"train": "train.jsonl"
 
 CODE_BLOCK = re.compile(r"^ *```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 WHOLE_JOB = re.compile(r"# ([\w-]+\.yaml)")
-COMMAND_WITH_A_JOB = re.compile(r"raytrain(?:_app)? (?:train|check|data|plan|submit|manifest) (\S+\.yaml)([^|>\n]*)")
+COMMAND_WITH_A_JOB = re.compile(
+    r"raytrain(?:_app)? (train|sweep|check|data|plan|submit|manifest) (\S+\.yaml)([^|>\n]*)"
+)
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,10 @@ def test_the_commands_job_files_load_with_their_overrides(page, tmp_path):
     blocks = list(code_blocks(page))
     shown = [save_job(block, tmp_path) for block in blocks if WHOLE_JOB.fullmatch(block.first_line)]
     shell = "\n".join(block.text for block in blocks if block.language == "sh")
-    for name, arguments in COMMAND_WITH_A_JOB.findall(shell):
+    for command, name, arguments in COMMAND_WITH_A_JOB.findall(shell):
         path = tmp_path / name if tmp_path / name in shown else ROOT / name
         words = shlex.split(arguments, comments=True)
-        load_job(path, [word for word in words if re.match(r"[\w.]+=", word)])
+        load_as_typed(path, [command, *words])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)

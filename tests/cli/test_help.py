@@ -7,11 +7,11 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from raytrain_app import load_job
 from raytrain_app.cli.main import app
+from tests.support.commands import load_as_typed, write_job
 
 COMMANDS = get_command(app).commands
-MINIMAL_JOB = {"model": {"path": "owner/model"}, "data": {"train": "train.jsonl"}}
+MINIMAL_JOB = {"model": {"path": "owner/model"}, "data": {"train": "train.jsonl", "eval": "eval.jsonl"}}
 
 
 def help_of(*command):
@@ -32,12 +32,12 @@ def parse(example):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_commands_help_has_examples_that_the_command_accepts(name):
+def test_a_commands_help_has_examples_that_the_command_accepts(name, tmp_path):
     examples = examples_in(help_of(name))
     assert {example[0] for example in examples} == {name}
     for example in examples:
         parse(example)
-        load_job(MINIMAL_JOB, [word for word in example if re.match(r"[\w.]+=", word)])
+        load_as_typed(write_job(tmp_path / "job.yaml", MINIMAL_JOB), example)
 
 
 def test_an_example_with_an_unknown_flag_would_fail():

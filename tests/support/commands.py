@@ -1,6 +1,7 @@
 """The command, run as a user would."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,12 +13,23 @@ import psutil
 import pytest
 import yaml
 
+from raytrain_app import load_job
+from raytrain_app.tools.sweep.arguments import sweep_from_arguments
+
 COMMAND = [sys.executable, "-m", "raytrain_app"]
 
 
 def write_job(path, job):
     path.write_text(yaml.safe_dump(job))
     return str(path)
+
+
+def load_as_typed(file, words):
+    """Loads a job file as the command with these words would, without running it."""
+    settings = [word for word in words if re.match(r"[\w.]+=", word)]
+    if {"sweep", "--sweep"}.isdisjoint(words):
+        return load_job(file, settings)
+    return sweep_from_arguments(str(file), settings, "--stop-early" in words, None, lambda _: None)
 
 
 def raytrain(*arguments, **options):
