@@ -1,6 +1,8 @@
 """Checks of a job against its model, which need no weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.parallel import ParallelSection
@@ -11,9 +13,10 @@ from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.transforms import transforms
 from raytrain_app.model.transforms.tuning import tuning_method_for
-from raytrain_app.model.verify.packing import why_not_packable
+from raytrain_app.model.verify.packing import Obstacle, why_not_packable
 from raytrain_app.reporting.events import Notice, Report
 
+_probes: ContextVar[dict[tuple[str, bool, bool], Obstacle | None]] = ContextVar("probes")
 _COST_OF_UNPACKED = (
     "The result is the same, but each pass takes one example and holds all of its logits, and there is no context "
     "parallelism, prefix sharing or compilation. With short examples, expect a GPU to be idle most of the time."
@@ -58,6 +61,16 @@ def warn_of_an_untrained_head(source: ModelSource, report: Report) -> None:
         report(Notice("Warning: this model's head is new and random, so its results are only a baseline of chance."))
 
 
+@contextmanager
+def probing_each_model_once() -> Iterator[None]:
+    """Lets the jobs that are prepared in this context share the packing probe, which takes seconds."""
+    token = _probes.set({})
+    try:
+        yield
+    finally:
+        _probes.reset(token)
+
+
 def can_pack(
     parallel: ParallelSection, source: ModelSource, note: Callable[[str], None], first_layers_only: bool = False
 ) -> bool:
@@ -66,7 +79,11 @@ def can_pack(
     reason = kind_of(config).cannot_split
     if parallel.context > 1 and reason:
         raise JobError(f"parallel.context: this model's examples can't be split, since {reason}; use 1.")
-    obstacle = why_not_packable(config, source.trust_remote_code, first_layers_only)
+    probes = _probes.get({})
+    key = (repr(config.to_dict()), source.trust_remote_code, first_layers_only)
+    if key not in probes:
+        probes[key] = why_not_packable(config, source.trust_remote_code, first_layers_only)
+    obstacle = probes[key]
     if obstacle is None:
         return True
     if parallel.context > 1:
