@@ -21,6 +21,7 @@ from raytrain_app.launch.ray.sweep.trial import Shared, TrialRun
 from raytrain_app.launch.ray.sweep.tuner import TuneFeed, run_tuner
 from raytrain_app.launch.request import START_SECONDS
 from raytrain_app.planning.choices import choose_placement
+from raytrain_app.prepare.model import probing_each_model_once
 from raytrain_app.reporting.best_score import best_score, differing_keys
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.run.leases import Lease
@@ -65,7 +66,7 @@ class SweepDriver:
         report = without_repeats(self.report)
         trials = []
         held: dict[Location, None] = {}
-        with Lease(sweep.storage, "sweep") as while_preparing:
+        with Lease(sweep.storage, "sweep") as while_preparing, probing_each_model_once():
             for job in sweep.jobs:
                 try:
                     trial = TrialRun(job, self.fresh, sweep.stops_early, while_preparing, report)
