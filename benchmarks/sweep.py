@@ -42,6 +42,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run on both sides")
     options.add_argument("--concurrent", default="1")
+    options.add_argument("--commands", type=int, default=6, help="run only this many separately, and scale their time")
     args = options.parse_args()
     shared = ["train.steps=4", *args.overrides]
     with tempfile.TemporaryDirectory() as storage:
@@ -53,13 +54,16 @@ def main() -> None:
     separate = {}
     seconds = []
     with tempfile.TemporaryDirectory() as storage:
-        for number, values in enumerate(product(*_GRID.values())):
+        for number, values in enumerate(list(product(*_GRID.values()))[-args.commands :]):
             overrides = [f"{key}={value}" for key, value in zip(_GRID, values, strict=True)]
             taken, result = timed("train", *overrides, *shared, f"storage={storage}", f"name=run{number}")
             seconds.append(taken)
             separate[values] = outcome(result["folder"])
-    print(f"separate commands: {sum(seconds):.1f} s ({', '.join(f'{each:.1f}' for each in seconds)})")
-    print(f"the sweep takes {sweep_seconds / sum(seconds):.1%} of their time")
+            print(f"a separate command: {taken:.1f} s", flush=True)
+    left_out = len(swept) - len(seconds)
+    total = sum(seconds) + left_out * min(seconds)
+    print(f"six separate commands: {total:.1f} s, with {left_out} counted as the quickest of the others")
+    print(f"the sweep takes {sweep_seconds / total:.1%} of their time")
     differing = [values for values in separate if separate[values] != swept[values]]
     if differing:
         sys.exit("\n".join(f"{values}: {separate[values]} but in the sweep {swept[values]}" for values in differing))
