@@ -26,8 +26,8 @@ def shown(value: JsonValue) -> str:
     """Returns a value as one line of text."""
     if isinstance(value, str) and value.strip() and value.isprintable():
         return value
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace("e+", "e")
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 

@@ -91,6 +91,10 @@ def test_names_depend_on_the_values_and_not_on_their_order_or_spelling(sweep_of)
     assert first == from_python == ["notes-seed=1,train.learning_rate=0.001", "notes-seed=1,train.learning_rate=1"]
 
 
+def test_a_large_number_is_named_by_its_exponent():
+    assert trial_name("notes", {"train.max_grad_norm": 1e30}) == "notes-train.max_grad_norm=1e30"
+
+
 def test_paths_that_end_alike_get_different_names_without_their_query():
     paths = ["a/train.jsonl", "b/train.jsonl", "A/train.jsonl", "s3://bucket/train.jsonl?region=x"]
     found = {trial_name("notes", {"data.train": path}) for path in paths}
