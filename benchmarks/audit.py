@@ -57,9 +57,8 @@ def job_file(folder: Path, model: str, rows: list[dict], held_out: list[dict] | 
 
 def print_share(found: list[dict], planted: list[int], column: str = "loss") -> None:
     worst = sorted(range(len(found)), key=lambda at: -found[at][column])[: len(planted)]
-    print(
-        f"== by {column}: {len({*worst} & {*planted}) / len(planted):.1%} of the worst {len(planted)} of {len(found):,} were planted"
-    )
+    share = len({*worst} & {*planted}) / len(planted)
+    print(f"== by {column}: {share:.1%} of the worst {len(planted)} of {len(found):,} were planted")
 
 
 def labels(args, folder: Path) -> None:
