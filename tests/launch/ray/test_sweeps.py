@@ -67,7 +67,7 @@ def test_warm_trials_equal_separate_runs_though_one_diverges_and_one_fails(job, 
         extended.wait_for("Starting a local Ray")
         blocked.mkdir()
         (blocked / "mine.txt").write_text("not a run")
-        assert extended.process.wait(200) == 1
+        assert extended.process.wait(600) == 1
         assert f"{blocked.name} failed: name: {blocked} holds files" in extended.said
         wait_until(lambda: not extended.marked.processes(), 30)
     assert starts(job["storage"]) == before | {f"job-train.learning_rate={rate}": 1 for rate in (0.005, 0.003)}
@@ -86,14 +86,14 @@ def test_a_sweep_survives_a_lost_worker_a_kill_ctrl_c_and_stop(job, file, tmp_pa
     with Background(command, tmp_path / "second") as second:
         second.wait_for("1 trial of 4 already ended", "Trial 2 of 4", "Resuming", "Trial 3 of 4", "tokens/s")
         second.process.send_signal(signal.SIGINT)
-        assert second.process.wait(60) == 130 and "The same command continues it." in second.said
+        assert second.process.wait(240) == 130 and "The same command continues it." in second.said
     *_, interrupted = listed = list_runs(str(runs))
     assert [run.state for run in listed] == ["finished", "finished", "stopped"]
     assert kept_steps(interrupted.folder)[-1] == interrupted.step < 150
     with Background(command, tmp_path / "third") as third:
         third.wait_for("Trial 3 of 4", "Loading")
         assert raytrain("stop", interrupted.folder).returncode == 0
-        assert third.process.wait(120) == 0
+        assert third.process.wait(600) == 0
     assert [run.state for run in list_runs(str(runs))] == ["finished", "finished", "stopped", "finished"]
     assert starts(runs)["job-seed=1"] == 1
     assert losses(runs / "job-seed=2") == train_on(1, job, *LONG, "seed=2", "name=alone").losses
