@@ -18,6 +18,7 @@ from common import SMOL, parser, run_job
 
 SHARE = 0.05
 CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2"
+WITHOUT_TEMPLATE = "HuggingFaceTB/SmolLM2-135M"
 
 
 def written(path: Path, rows) -> str:
@@ -141,7 +142,9 @@ def scale(args, folder: Path) -> None:
     for count in (args.rows or 1_000_000) // 10, args.rows or 1_000_000:
         # One row in a hundred repeats the one before it, and half of the 1,000 eval rows are training rows.
         rows = (row(at - (at % 100 == 99)) for at in range(count))
-        file = job_file(folder, SMOL, rows, [row(at) for at in (*range(0, 1000, 2), *range(count, count + 500))])
+        file = job_file(
+            folder, WITHOUT_TEMPLATE, rows, [row(at) for at in (*range(0, 1000, 2), *range(count, count + 500))]
+        )
         subprocess.run([sys.executable, "-m", "raytrain_app", "data", file], check=True, stdout=subprocess.DEVNULL)
         started = time.monotonic()
         process = subprocess.Popen(audit_command(file, "--no-loss", "--json"), stdout=subprocess.PIPE)
