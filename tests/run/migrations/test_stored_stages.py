@@ -28,7 +28,11 @@ RUNS = ["second", "dpo", "classifier"]
 
 
 @pytest.fixture(
-    params=["format-1-tokenisation-2", pytest.param("format-2", marks=pytest.mark.release), "format-2-tokenisation-4"]
+    params=[
+        "format-1-tokenisation-2",
+        *(pytest.param(name, marks=pytest.mark.release) for name in ("format-2", "format-2-tokenisation-4")),
+        "format-2-tokenisation-5",
+    ]
 )
 def runs(request, tmp_path):
     """The runs, with the paths in their job files moved. An adapter's config is fingerprinted, so it stays as it is."""
