@@ -28,6 +28,7 @@ _LEAST_AGREEMENT = 0.55  # of a candidate's slots; four standard errors below SI
 _COMMON_SHARE = 0.05  # of the rows; a shingle in more is boilerplate, such as a system prompt or a template's words
 _TABLE_BITS = 22
 _PAIRS_AT_ONCE = 1 << 16
+_NUMBER = re.compile(r"\d+")
 _NOT_A_WORD = re.compile(r"[\s.,;:!?'\"`()\u2018-\u201f\u3001\u3002\uff01\uff0c\uff1f]+")
 
 Shingles = NDArray[np.uint64]
@@ -39,7 +40,7 @@ class RowText:
     """A row as near copies are compared."""
 
     parts: tuple[str, ...]  # the prompt, and then each reply
-    rest: tuple[object, ...]  # what must be equal: the images, the roles and a classifier's label
+    rest: tuple[object, ...]  # what must be equal: the images, the roles, a classifier's label and the replies' numbers
 
 
 def texts_of(rows: Sequence[Sequence[Example]], tokenizer: "PreTrainedTokenizerBase") -> list[RowText]:
@@ -49,8 +50,10 @@ def texts_of(rows: Sequence[Sequence[Example]], tokenizer: "PreTrainedTokenizerB
     for row, parts in zip(rows, tokens, strict=True):
         first = row[0]
         answers = tuple(first.references or ()) if first.task else ()
-        rest = (first.image_digest, first.role, first.label_content(), answers)
-        texts.append(RowText(tuple(next(decoded) for _ in parts), rest))
+        prompt, *replies = (next(decoded) for _ in parts)
+        numbers = [_NUMBER.findall(reply) for reply in replies]
+        rest = (first.image_digest, first.role, first.label_content(), answers, numbers)
+        texts.append(RowText((prompt, *replies), rest))
     return texts
 
 

@@ -93,6 +93,11 @@ def test_a_text_with_another_label_is_a_conflict_and_no_copy(found, kind, labels
     assert found(rows, f"objective={{kind: classify, problem_type: {kind}}}") == [{10: 2, 11: 4}, {1: 9, 9: 1}, {}]
 
 
+def test_one_problem_with_other_numbers_is_no_copy(found):
+    twins = [{"prompt": f"{sentence(1)} {at}?", "completion": f"{sentence(2)} {2 * at}"} for at in (3, 4)]
+    assert found([*chats(10, 10), *twins]) == [{}, {}, {}]
+
+
 def test_documents_that_begin_alike_do_not_conflict(found):
     assert found([{"text": f"the {sentence(at)}"} for at in range(4)]) == [{}, {}, {}]
 
