@@ -11,6 +11,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.model import LoraSection
 from raytrain_app.errors import JobError
 from raytrain_app.parallel.layout import Layout
+from raytrain_app.planning.devices import Device
 from raytrain_app.planning.estimates.footprint import Footprint
 from raytrain_app.planning.estimates.parameters import padded_share
 from raytrain_app.planning.tuning import Tuner
@@ -70,6 +71,17 @@ def notes_on_sharding(model: Footprint, layout: Layout) -> list[str]:
     elif model.expert_count and layout.shards > 1:
         notes.append("Every worker gathers every expert. To send tokens to the experts instead, set parallel.experts.")
     return notes
+
+
+def notes_on_kernels(model: Footprint, execution: Execution, device: Device | None) -> list[str]:
+    """Returns a note if fused experts will run on a GPU without a kernel of their own."""
+    has_no_kernel = execution.precision != "bf16" or (device is not None and device.lacks_grouped_kernel)
+    if not (model.expert_count and execution.device == "cuda" and has_no_kernel):
+        return []
+    return [
+        "torch's grouped matmul is one kernel only in bf16 on an H100, H200 or B200. Here it loops over the experts, "
+        "and waits for the GPU in each product, so expect a longer time than estimated."
+    ]
 
 
 def _smaller_methods(job: Job) -> Iterator[Job]:

@@ -41,6 +41,7 @@ _GPUS = {
     "H200": (140, 989, 67),
     "B200": (178, 2250, 75),
 }
+_WITH_GROUPED_KERNEL = ("H100", "H200", "B200")  # the known GPUs of compute capability 9 or 10
 _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "MI": 1 << 20, "GI": _GIB, "TI": 1 << 40}
 
 
@@ -50,6 +51,12 @@ class Device:
     memory: int  # for one worker
     kind: str | None = None  # cpu, cuda or xla, if the name says
     has_bf16: bool = True
+
+    @property
+    def lacks_grouped_kernel(self) -> bool:
+        """Tells whether this is a GPU on which torch's grouped matmul is known to be a loop, even in bf16."""
+        name = _known_gpu(self.name)
+        return name is not None and not name.startswith(_WITH_GROUPED_KERNEL)
 
     def room(self, kind: str) -> int:
         """Returns the largest memory estimate that counts as fitting on this device."""

@@ -1,4 +1,4 @@
-"""Setting a process up for its GPU, and finding out which attention kernels it can trust."""
+"""Setting a process up for its GPU, and finding out which kernels it can trust."""
 
 import os
 
@@ -6,6 +6,8 @@ import torch
 from transformers import PretrainedConfig
 
 from raytrain_app.model.packed.attention import fused, verification
+from raytrain_app.model.transforms.experts import has_experts
+from raytrain_app.model.transforms.experts.verification import grouped_fault
 from raytrain_app.parallel import compat
 from raytrain_app.parallel.mesh import Mesh, all_gather_objects
 
@@ -20,8 +22,18 @@ def configure_cuda() -> None:
 
 
 def kernel_faults(config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype) -> dict[str, str | None]:
+    """Tries the attention kernels. This is a collective."""
+    return on_every_rank(local_faults(config, mesh.device, dtype), mesh)
+
+
+def expert_faults(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    """Tries the grouped matmul, if the model has experts."""
+    return {"grouped": grouped_fault(device, dtype)} if has_experts(config) else {}
+
+
+def on_every_rank(own_faults: dict[str, str | None], mesh: Mesh) -> dict[str, str | None]:
     """Maps each kernel that applies on every rank to its first fault, or to None if it works. This is a collective."""
-    by_rank = all_gather_objects(local_faults(config, mesh.device, dtype), mesh.host_group)
+    by_rank = all_gather_objects(own_faults, mesh.host_group)
     names = [name for name in by_rank[0] if all(name in faults for faults in by_rank)]
     return {name: next(filter(None, (faults[name] for faults in by_rank)), None) for name in names}
 

@@ -50,6 +50,7 @@ class FsdpEngine:
     teacher: ModelWithLoss | None = None
     uses_dropout: bool = True
     statistics: StepStatistics | None = None  # with `model.batch_norm: batch`
+    expert_faults: dict[str, str | None] = field(default_factory=dict)  # as found at start-up
     data_stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(torch.device("cpu")))
 
     @property
@@ -140,10 +141,10 @@ class FsdpEngine:
         local_shard(parameter).copy_(value[local_rows(parameter, self.mesh)])
 
     def kernel_faults(self) -> dict[str, str | None]:
-        """Tries the GPU's attention kernels. The CPU has only the portable kernel."""
+        """Tries the GPU's kernels. The CPU has only the portable attention kernel."""
         if self.mesh.device.type != "cuda" or not self.root.packed or not kind_of(self.model.config).reads_tokens:
-            return {}
-        return kernel_faults(self.model.config, self.mesh, DTYPES[self.execution.precision])
+            return self.expert_faults
+        return kernel_faults(self.model.config, self.mesh, DTYPES[self.execution.precision]) | self.expert_faults
 
     def totals(self) -> dict[str, float]:
         return {}

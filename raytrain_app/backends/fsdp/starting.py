@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from raytrain_app.backends.fsdp.compile_trial import compile_fault
-from raytrain_app.backends.fsdp.cuda import configure_cuda, kernel_faults
+from raytrain_app.backends.fsdp.cuda import configure_cuda, expert_faults, kernel_faults, on_every_rank
 from raytrain_app.backends.fsdp.engine import FsdpEngine
 from raytrain_app.backends.fsdp.loading import load_sharded
 from raytrain_app.backends.fsdp.sizing import choose_memory_settings
@@ -23,6 +23,7 @@ from raytrain_app.model.packed.attention.spans import PORTABLE, Kernels
 from raytrain_app.model.transforms.batch_norm import StepStatistics
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.experts import has_experts
+from raytrain_app.model.transforms.experts.products import trust_kernel
 from raytrain_app.model.transforms.units import cost_of
 from raytrain_app.parallel.context import ContextParallelGroup
 from raytrain_app.parallel.layout import Layout
@@ -89,6 +90,7 @@ def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | N
     """Loads the model, compiled if the job says so and compiled code proves equal to eager. This is a collective."""
     job = spec.job
     kernels = _trusted_kernels(spec, execution, mesh, report)
+    faults_of_experts = _try_expert_kernel(spec, execution, mesh, report) if mesh.device.type == "cuda" else {}
     context = ContextParallelGroup(
         mesh.layout.context, (mesh.context_rank,), mesh.context_group, mesh.stopwatch.waiting
     )
@@ -125,6 +127,7 @@ def _load_engine(spec: RunSpec, execution: Execution, mesh: Mesh, cost: Cost | N
             teacher,
             uses_dropout,
             statistics,
+            faults_of_experts,
         )
 
     def warn(fault: str) -> None:
@@ -168,3 +171,16 @@ def _trusted_kernels(spec: RunSpec, execution: Execution, mesh: Mesh, report: Re
         if fault:
             report(Notice(f"Warning: using a slower attention kernel than the {name} one ({fault})."))
     return Kernels(**{name: not fault for name, fault in faults.items()})
+
+
+def _try_expert_kernel(spec: RunSpec, execution: Execution, mesh: Mesh, report: Report) -> dict[str, str | None]:
+    """Turns the grouped matmul off unless it works on every rank, and returns its fault. This is a collective."""
+    trust_kernel(True)
+    own_faults = expert_faults(spec.source.config(), mesh.device, DTYPES[execution.precision])
+    if spec.teacher and not own_faults:
+        own_faults = expert_faults(spec.teacher.source.config(), mesh.device, DTYPES[execution.precision])
+    faults = on_every_rank(own_faults, mesh)
+    for fault in filter(None, faults.values()):
+        trust_kernel(False)
+        report(Notice(f"Warning: looping over the experts, which is slower than the grouped matmul ({fault})."))
+    return faults

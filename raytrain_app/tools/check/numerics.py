@@ -27,10 +27,10 @@ TIMES_AUTOCAST = 4  # autocast keeps the residual stream in fp32, so its error g
 
 
 def check_kernels(worker: Worker) -> Iterator[Check]:
-    """Checks the device's fast attention kernels; every rank calls it. `check_step` covers the portable ones."""
+    """Checks the device's fast kernels; every rank calls it. `check_step` covers the portable ones."""
     for name, fault in worker.engine.kernel_faults().items():
         advice = f"A run would use a slower kernel. {VERSIONS_ADVICE}"
-        yield Check.of(f"{name} kernel", not fault, fault or "equals the portable attention kernel", advice)
+        yield Check.of(f"{name} kernel", not fault, fault or "equals the portable code", advice)
 
 
 def check_step(name: str, worker: Worker, advice: str) -> Check:

@@ -12,6 +12,13 @@ from raytrain_app.parallel.compat import grouped_mm
 from raytrain_app.parallel.opaque import opaque
 
 _ALIGNMENT = 16  # bytes, of the grouped matmul's operands and of their rows
+_is_kernel_trusted = True
+
+
+def trust_kernel(is_trusted: bool) -> None:
+    """Chooses, for this whole process, between the grouped matmul wherever it applies and the loop."""
+    global _is_kernel_trusted
+    _is_kernel_trusted = is_trusted
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, is_in_by_out: bool = False) -> Tensor:
@@ -58,7 +65,9 @@ def _outer_products(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Returns `left.T @ right` over each expert's rows, which is zero for an expert without any."""
     left, right = left.contiguous(), right.contiguous()
     if _has_kernel(left, right):
-        return grouped_mm(left.T, right, offs=ends)
+        # CUDA's kernel leaves such an expert's matrix uninitialised, and multiplying by zero would keep a NaN.
+        is_unused = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return grouped_mm(left.T, right, offs=ends).masked_fill_(is_unused[:, None, None], 0)
     output = left.new_zeros(len(ends), left.shape[1], right.shape[1])
     for expert, own in _runs(ends):
         output[expert] = products.linear(left[own].T, right[own].T)
@@ -67,7 +76,7 @@ def _outer_products(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 def _has_kernel(*operands: Tensor) -> bool:
     first = operands[0]
-    if grouped_mm is None or not len(first) or (first.is_cpu and products.USE_ONEDNN):
+    if grouped_mm is None or not _is_kernel_trusted or not len(first) or (first.is_cpu and products.USE_ONEDNN):
         return False
     if first.is_cuda and torch.cuda.get_device_capability(first.device)[0] < 8:
         return False

@@ -1,4 +1,4 @@
-"""Tests raytrain's load-balancing loss against the model's own, on a narrow copy with random weights."""
+"""Tests the grouped matmul on a device, and raytrain's load-balancing loss against the model's own."""
 
 from typing import Any
 
@@ -9,9 +9,42 @@ from raytrain_app.data.examples import Example
 from raytrain_app.errors import first_line
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.transforms.experts.products import grouped_linear
 from raytrain_app.model.verify.packing import seeded_on_one_thread, small_copy, trial_examples
 
 _CPU = torch.device("cpu")
+_ROWS_BY_EXPERT = (0, 37, 1, 0, 0, 150, 16, 0)
+_SIZES = (64, 96)  # of an expert's matrix
+_TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01
+_RESULTS = ("output", "input gradient", "weight gradient")
+
+
+def grouped_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Returns why the grouped matmul can't be trusted on this device, or None if it can. Some experts get no rows."""
+    try:
+        with torch.enable_grad():
+            return _grouped_difference(device, dtype, False) or _grouped_difference(device, dtype, True)
+    except Exception as error:  # another release's kernel may not even take our arguments
+        return first_line(error)
+
+
+def _grouped_difference(device: torch.device, dtype: torch.dtype, is_in_by_out: bool) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    total = sum(_ROWS_BY_EXPERT)
+    inner, outer = _SIZES if is_in_by_out else _SIZES[::-1]
+    shapes = ((total, inner), (len(_ROWS_BY_EXPERT), *_SIZES), (total, outer))
+    rows, weights, upstream = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    inputs = (rows.requires_grad_(), weights.requires_grad_())
+    ends = torch.tensor(_ROWS_BY_EXPERT, device=device).cumsum(0, dtype=torch.int32)
+    actual = grouped_linear(rows, weights, ends, is_in_by_out)
+    matrices = weights if is_in_by_out else weights.mT
+    by_expert = zip(rows.split(_ROWS_BY_EXPERT), matrices, strict=True)
+    expected = torch.cat([own.float() @ matrix.float() for own, matrix in by_expert]).to(dtype)
+    results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)]
+    for what, tested, reference in zip(_RESULTS, *results, strict=True):
+        if not (tested - reference).float().norm() <= _TOLERANCE * reference.float().norm():
+            return f"its {what} differs from a loop's"
+    return None
 
 
 def why_not_balanced(config: PretrainedConfig, trust_remote_code: bool) -> str | None:
