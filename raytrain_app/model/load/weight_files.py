@@ -18,6 +18,8 @@ from raytrain_app.model.transforms.quantization.published import (
     refuse_raw_codes,
 )
 
+ALL_ROWS = slice(None)
+
 
 class WeightFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -49,11 +51,17 @@ class WeightFiles:
             self.stored[weight.key] = torch.empty(weight.shape, dtype=dtype, device="meta")
             self._quantized[weight.key] = weight
 
-    def read(self, key: str) -> torch.Tensor:
+    def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Returns some consecutive rows of a tensor, or all of a scalar."""
         if key not in self._quantized:
-            return self._read_stored(key)
+            tensor = self._read_stored(key)
+            return tensor[rows] if tensor.ndim else tensor
+        stored = self.stored[key]
+        wanted = range(len(stored))[rows]
+        if not wanted:
+            return torch.empty(0, *stored.shape[1:], dtype=stored.dtype)
         try:
-            return self._quantized[key].dequantize().to(self.stored[key].dtype)
+            return self._quantized[key].dequantize(wanted).to(stored.dtype)
         except (KeyError, ValueError, RuntimeError) as error:
             raise JobError(
                 f"model.path: can't dequantise {key} in {self.folder} ({first_line(error)}); "

@@ -9,9 +9,8 @@ from transformers import PreTrainedModel
 
 from raytrain_app.errors import JobError
 from raytrain_app.model.compat import StoredWeight, computed_parameters, in_natural_order, match_keys
-from raytrain_app.model.load.weight_files import WeightFiles
+from raytrain_app.model.load.weight_files import ALL_ROWS, WeightFiles
 
-_ALL = slice(None)
 _CHUNK_ELEMENTS = 1 << 22
 
 
@@ -34,6 +33,7 @@ class Weights:
         self.origins: dict[str, StoredWeight] = {}  # by parameter or buffer name
         self.unused: list[str] = []  # the keys that the model has no place for
         self._stored_shapes: dict[str, torch.Size] = {}
+        self._kept: dict[tuple[str, int | None, int | None], torch.Tensor] = {}  # by `read_for_two`
         self._match_names(model)
         self._resolve_ties(model)
         self._model_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -42,7 +42,7 @@ class Weights:
         self._add_head({name: head[name] for name in new})
         self._check(model, files, grown_vocabulary)
 
-    def read(self, name: str, rows: slice = _ALL) -> torch.Tensor:
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         """Returns rows of a parameter, in the checkpoint's dtype. Rows of added tokens are the mean of the others."""
         if name in self._computed:
             return self._computed[name][rows]
@@ -55,6 +55,15 @@ class Weights:
         total = sum(chunk.sum(0, keepdim=True, dtype=torch.float64) for chunk in self._chunks(name))
         mean = torch.as_tensor(total / self._stored_shapes[name][0]).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(missing, *tensor.shape[1:])])
+
+    def read_for_two(self, name: str, rows: slice) -> torch.Tensor:
+        """Returns rows that two consecutive parameters are made from. The second call takes the first one's tensor."""
+        key = (name, rows.start, rows.stop)
+        if key in self._kept:
+            return self._kept.pop(key)
+        self._kept.clear()
+        self._kept[key] = self.read(name, rows)
+        return self._kept[key]
 
     def _add_head(self, head: Mapping[str, torch.Tensor]) -> None:
         """Makes the checkpoint seem to hold the head, in the dtype of its largest tensor, so that exports have it."""
@@ -77,6 +86,8 @@ class Weights:
 
     def _read_stored(self, name: str, rows: slice) -> torch.Tensor:
         origin = self.origins[name]
+        if origin.converter is None:
+            return self.read_key(origin.first_key, rows)
         if origin.stacks_module_list:
             shape = self._stored_shapes[name]
             if not range(shape[0])[rows]:

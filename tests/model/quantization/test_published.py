@@ -8,11 +8,14 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
+from transformers.integrations import mxfp4
 
 from raytrain_app import JobError
 from raytrain_app.config.schema.job import ModelSection
 from raytrain_app.model.load.base import Base
 from raytrain_app.model.load.source import resolve_source
+from raytrain_app.model.transforms import transformed
+from raytrain_app.model.transforms.base import Build, Purpose
 from tests.support import reference
 from tests.support.jobs import LORA, job_dict, spec_of, token_rows, train_on
 from tests.support.methods import QLORA, dequantized, exported_weights, load_in_4bit
@@ -91,6 +94,62 @@ def test_it_trains_from_the_dequantised_weights_and_exports_a_plain_model(tmp_pa
     assert reference.distance(exported.state_dict(), expected.state_dict()) < 1e-7
 
 
+def in_stacked_fp8(folder, family):
+    tensors = load_file(Path(save_model(folder, family), "model.safetensors"))
+    expected = reference.load(folder)
+    for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, rows, columns = tensors[key].shape
+        scales = 0.001 + 0.002 * torch.rand(experts, rows // 8, columns // 4)
+        each = torch.kron(scales, torch.ones(1, 8, 4))
+        tensors[key] = (tensors[key] / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale_inv"], expected.get_parameter(key).data = scales, tensors[key].float() * each
+    rewrite(folder, {"quant_method": "fp8", "weight_block_size": (8, 4)}, tensors)
+    return expected
+
+
+def base_in(folder):
+    return Base.of(resolve_source(ModelSection(path=str(folder)))[0])
+
+
+@pytest.mark.parametrize(
+    ("publish", "family", "options"),
+    [
+        (in_bitsandbytes, "llama-wide", {"bnb_4bit_use_double_quant": True}),
+        (in_bitsandbytes, "llama", {"bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": torch.bfloat16}),
+        (in_bitsandbytes, "gpt2", {}),
+        (in_fp8, "llama", {"block": (32, 20)}),
+        (in_stacked_fp8, "gpt-oss", {}),
+        (in_mxfp4, "gpt-oss", {}),
+    ],
+    ids=["nf4", "fp4", "conv1d", "fp8", "fp8-stacked", "mxfp4"],
+)
+def test_any_rows_are_those_of_the_whole_dequantised_weight(tmp_path, publish, family, options):
+    expected = publish(tmp_path / "base", family, **options)
+    weights = base_in(tmp_path / "base").weights
+    for name, whole in expected.named_parameters():
+        for rows in (slice(None), slice(1, 2), slice(2, 35), slice(33, 900), slice(2, 2)):
+            torch.testing.assert_close(weights.read(name, rows).float(), whole[rows], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("quantize", [False, True], ids=["lora", "qlora"])
+def test_a_rank_dequantises_only_its_own_experts_and_each_of_them_once(tmp_path, monkeypatch, quantize):
+    in_mxfp4(tmp_path / "base", "gpt-oss-8")
+    settings = [LORA, "model.lora.experts=true", *[QLORA] * quantize]
+    spec = spec_of(job_dict(tmp_path, str(tmp_path / "base"), token_rows()), *settings)
+    real, converted = mxfp4.convert_moe_packed_tensors, []
+
+    def counting(blocks, *rest, **options):
+        converted.append(len(blocks))
+        return real(blocks, *rest, **options)
+
+    monkeypatch.setattr(mxfp4, "convert_moe_packed_tensors", counting)
+    base = Base.of(spec.source)
+    transformed(Build(Purpose.WHOLE, base.model, spec.source, spec.tuning_method, torch.float32))
+    for name, parameter in base.model.named_parameters():
+        spec.tuning_method.initial_value(base, name, parameter, slice(2, 4))
+    assert sum(converted) == 2 * 2 * 2  # of the eight experts, in two matrices of two layers
+
+
 def test_qlora_on_a_published_nf4_base_has_that_bases_own_values(tmp_path):
     plain, rows = save_model(tmp_path / "plain", "llama", torch.bfloat16), token_rows()
     skipped = {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
@@ -119,4 +178,4 @@ def test_codes_without_their_scales_are_never_taken_for_weights(tmp_path):
     tensors = load_file(folder / "model.safetensors")
     rewrite(folder, {"quant_method": "fp8"}, {key.removesuffix("_inv"): each for key, each in tensors.items()})
     with pytest.raises(JobError, match=r"q_proj\.weight is stored as float8_e4m3fn .* with no scales that can be read"):
-        Base.of(resolve_source(ModelSection(path=str(folder)))[0])
+        base_in(folder)

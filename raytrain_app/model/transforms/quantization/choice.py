@@ -61,8 +61,8 @@ def initial_bytes(layer: nn.Module, name: str, weights: Weights, rows: slice) ->
     """Returns some rows of a 4-bit layer's codes or scales. `name` is the parameter's, in a model without adapters."""
     owner, _, attribute = name.rpartition(".")
     if isinstance(layer, Nf4Linear):
-        return layer.initial_value(attribute, partial(weights.read, f"{owner}.weight"), rows)
-    return initial_expert_bytes(layer, attribute, lambda matrix: weights.read(f"{owner}.{matrix}", rows))
+        return layer.initial_value(attribute, partial(weights.read_for_two, f"{owner}.weight"), rows)
+    return initial_expert_bytes(layer, attribute, lambda matrix: weights.read_for_two(f"{owner}.{matrix}", rows))
 
 
 def quantized_weights(layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:

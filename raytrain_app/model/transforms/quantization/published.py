@@ -1,12 +1,14 @@
-"""Checkpoints that are published quantised, seen as ordinary ones. Each tensor is dequantised when it is read."""
+"""Checkpoints that are published quantised, seen as ordinary ones. Only the rows that are read get dequantised."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_app.errors import JobError
@@ -28,7 +30,7 @@ class Quantized:
     key: str  # that an ordinary checkpoint would have
     shape: tuple[int, ...]
     parts: list[str]  # the keys that it is stored under
-    dequantize: Callable[[], Tensor]
+    dequantize: Callable[[range], Tensor]  # returns those rows, of which there is at least one
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,13 @@ class PublishedWeights:
 
 
 def _bnb_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
-    def dequantize(key: str, parts: list[str]) -> Tensor:
+    def dequantize(key: str, parts: list[str], rows: range) -> Tensor:
         library = bitsandbytes()
         state = library.QuantState.from_dict({part: checkpoint.read(part) for part in parts}, torch.device("cpu"))
-        weight = library.dequantize_4bit(checkpoint.read(key), state)
-        return weight.T.contiguous() if checkpoint.has_conv1d else weight  # a Conv1D is saved as a Linear
+        codes = checkpoint.read(key)
+        if checkpoint.has_conv1d:  # which is saved as a Linear, so its rows lie across all blocks
+            return library.dequantize_4bit(codes, state).T[rows.start : rows.stop].contiguous()
+        return _bnb_rows(codes, state, rows)
 
     for state in checkpoint.stored:
         key, is_state, _ = state.partition(BNB_STATE)
@@ -56,17 +60,47 @@ def _bnb_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
             yield Quantized(key, shape, [key, *parts], partial(dequantize, key, parts))
 
 
+def _bnb_rows(codes: Tensor, state: Any, rows: range) -> Tensor:
+    """Dequantises the blocks that these rows lie in. `state` is the whole weight's `QuantState`."""
+    library = bitsandbytes()
+    scales = state.absmax
+    if state.nested:
+        scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+    width = math.prod(state.shape[1:])
+    first = rows.start * width // state.blocksize
+    last = math.ceil(rows.stop * width / state.blocksize)
+    block_bytes = state.blocksize // 2
+    own_codes = codes.flatten().view(torch.uint8)[first * block_bytes : last * block_bytes]
+    blocks = F.pad(own_codes, (0, -len(own_codes) % block_bytes)).view(-1, block_bytes)
+    values = torch.ops.bitsandbytes.dequantize_4bit.default(
+        blocks,
+        scales[first:last].float(),
+        state.blocksize,
+        state.quant_type,
+        [len(blocks), state.blocksize],
+        state.dtype,
+    )
+    skipped = rows.start * width - first * state.blocksize
+    return values.flatten()[skipped : skipped + len(rows) * width].view(len(rows), *state.shape[1:])
+
+
 def _fp8_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
-    def dequantize(key: str) -> Tensor:
+    def dequantize(key: str, rows: range) -> Tensor:
         stored = checkpoint.read(key)
         scales = checkpoint.read(key + _FP8_SCALE)
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()  # E8M0 as bytes
         height, width = checkpoint.settings.get("weight_block_size") or stored.shape[-2:]
         scales = scales.reshape(*stored.shape[:-2], -(-stored.shape[-2] // height), -1)
-        weight = torch.empty(stored.shape, dtype=checkpoint.dtype)
-        for index, top in enumerate(range(0, stored.shape[-2], height)):  # the last blocks may be cut short
+        if stored.ndim > 2:  # the rows are experts
+            stored = stored[rows.start : rows.stop]
+            scales = scales[rows.start : rows.stop]
+            rows = range(stored.shape[-2])
+        weight = torch.empty(*stored.shape[:-2], len(rows), stored.shape[-1], dtype=checkpoint.dtype)
+        for index in range(rows.start // height, math.ceil(rows.stop / height)):
+            top = max(rows.start, index * height)
+            bottom = min(rows.stop, (index + 1) * height)
             by_column = scales[..., index, None, :].repeat_interleave(width, -1)[..., : stored.shape[-1]]
-            weight[..., top : top + height, :] = stored[..., top : top + height, :].float() * by_column
+            weight[..., top - rows.start : bottom - rows.start, :] = stored[..., top:bottom, :].float() * by_column
         return weight
 
     for key, tensor in checkpoint.stored.items():
@@ -79,10 +113,14 @@ def _fp8_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
 def _mxfp4_weights(checkpoint: PublishedWeights) -> Iterator[Quantized]:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    def dequantize(parts: list[str], shape: tuple[int, ...]) -> Tensor:
-        weight = torch.empty(shape, dtype=checkpoint.dtype)
-        for expert, (blocks, scales) in enumerate(zip(*map(checkpoint.read, parts), strict=True)):
-            weight[expert] = convert_moe_packed_tensors(blocks[None], scales[None], dtype=checkpoint.dtype)[0]
+    def dequantize(parts: list[str], shape: tuple[int, ...], experts: range) -> Tensor:
+        blocks, scales = map(checkpoint.read, parts)
+        if len(scales) != len(blocks):
+            raise ValueError("its scales are for another number of experts")
+        weight = torch.empty(len(experts), *shape[1:], dtype=checkpoint.dtype)
+        for matrix, expert in zip(weight, experts, strict=True):
+            one = slice(expert, expert + 1)
+            matrix.copy_(convert_moe_packed_tensors(blocks[one], scales[one], dtype=checkpoint.dtype)[0])
         return weight
 
     for name, blocks in checkpoint.stored.items():

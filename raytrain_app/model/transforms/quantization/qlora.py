@@ -56,11 +56,11 @@ class QLora(Lora):
 
         return read
 
-    def _frozen_rows(self, layer: nn.Module, weight: Tensor, start: int, stop: int) -> Tensor:
+    def _frozen_rows(self, layer: nn.Module, read: Callable[[slice], Tensor], start: int, stop: int) -> Tensor:
         if not isinstance(layer, Nf4Linear) or start >= stop:
-            return weight[start:stop]
+            return read(slice(start, stop))
         first = start - start % BLOCK  # every BLOCK-th row begins with a new block
-        rounded = as_quantized(weight[first : stop + BLOCK], self._scale_dtype)
+        rounded = as_quantized(read(slice(first, stop + BLOCK)), self._scale_dtype)
         return rounded[start - first : stop - first]
 
     @cached_property

@@ -166,9 +166,11 @@ class Lora:
         """Returns a reader of the base weights that the adapter was trained on, by name."""
         return base.weights.read  # from the files, since half precision may have rounded the workers' frozen copy
 
-    def _frozen_rows(self, layer: nn.Module, weight: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-        """Returns some rows of a base layer's stored weight, as the layer computes with them. weight: [out, in]."""
-        return weight[start:stop]
+    def _frozen_rows(
+        self, layer: nn.Module, read: Callable[[slice], torch.Tensor], start: int, stop: int
+    ) -> torch.Tensor:
+        """Returns some rows of a base layer's weight, as the layer computes with them. `read` gives [outputs, in]."""
+        return read(slice(start, stop))
 
     def _expert_adapter(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         if self.source.adapter:
@@ -190,10 +192,13 @@ class Lora:
     def _row_norms(self, base: Base, layer_name: str, rows: slice) -> torch.Tensor:
         """Returns the length of some outputs' weights, which is where DoRA's magnitudes start."""
         layer = base.model.get_submodule(layer_name)
-        weight = base.weights.read(f"{layer_name}.weight")
-        weight = weight.T if layer.fan_in_fan_out else weight
-        start, stop, _ = rows.indices(len(weight))
-        frozen = self._frozen_rows(layer.base_layer, weight, start, stop)
+
+        def read(outputs: slice) -> torch.Tensor:
+            name = f"{layer_name}.weight"
+            return base.weights.read(name).T[outputs] if layer.fan_in_fan_out else base.weights.read(name, outputs)
+
+        start, stop, _ = rows.indices(layer.out_features)
+        frozen = self._frozen_rows(layer.base_layer, read, start, stop)
         return torch.linalg.vector_norm(frozen, dim=1, dtype=torch.float64)
 
     def _trained_whole(self, model: PreTrainedModel) -> set[nn.Parameter]:
