@@ -16,6 +16,7 @@ from raytrain_app.generation.limits import longest_reply
 from raytrain_app.model.load.starting_files import Recorded
 from raytrain_app.model.transforms.quantization.requantizing import refuse_changed_4bit_base
 from raytrain_app.model.transforms.tuning import tuning_method_for
+from raytrain_app.model.transforms.tuning.lora_config import refuse_bypassed_targets
 from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.prepare.data import Inputs, prepare_inputs, refuse_endless_replies
 from raytrain_app.prepare.files.inputs import refuse_inputs_among_outputs
@@ -75,6 +76,7 @@ def prepare_run(
         refuse_inputs_among_outputs(model.job, model.source, folder, fresh)
         if not stored:
             refuse_changed_4bit_base(model.source, tuning_method_for(model.job, model.source))
+            refuse_bypassed_targets(model.job.model.lora, model.source)
     else:
         model = open_model(job, rows_of(job), recorded=recorded or Recorded(record.tokenisation), finished=stored)
     is_new = training and not stored

@@ -15,6 +15,7 @@ from raytrain_app.model.kinds.towers import text_modules, whole_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers, read_parameter
+from raytrain_app.model.transforms.tuning.bypassing import bypassed_layers
 from raytrain_app.model.transforms.tuning.lora_config import adapted_layers, scale_of
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
@@ -74,7 +75,7 @@ def _named(source: ModelSource, model: PreTrainedModel, targets: list[str]) -> s
 def check_same_layers(
     source: ModelSource, model: PreTrainedModel, lora: LoraSection, earlier_targets: list[str]
 ) -> None:
-    """Refuses an earlier adapter on other layers. Its adapters on a tower don't count if they change nothing."""
+    """Refuses an earlier adapter on other layers. Those on a tower or bypassed don't count if they change nothing."""
     absent = changed_layers(source, besides={name for name, _ in model.named_modules()})
     if absent:
         raise JobError(f"model.init_from: that adapter changes {min(absent)}, which is not trained; merge it first.")
@@ -82,6 +83,8 @@ def check_same_layers(
     text = text_modules(model)
     inside_whole = tuple(f"{name}." for name in whole_modules(model, lora.also_train))
     found = {name for name in _named(source, model, earlier_targets) if not f"{name}.".startswith(inside_whole)}
+    bypassed = bypassed_layers(model)
+    found -= bypassed - wanted - changed_layers(source, besides=text - bypassed)
     if wanted != (found & (text | wanted)) | changed_layers(source, besides=text):
         raise JobError(f"model.lora.targets: the adapter in model.init_from has {earlier_targets}; use the same.")
 

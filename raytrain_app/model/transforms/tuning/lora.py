@@ -40,6 +40,7 @@ from raytrain_app.model.transforms.tuning.adapter_files import (
     read_token_rows,
     saved_name,
 )
+from raytrain_app.model.transforms.tuning.bypassing import keep_adapters_in_use
 from raytrain_app.model.transforms.tuning.continuing import (
     check_has_its_tokens,
     check_same_layers,
@@ -103,6 +104,7 @@ class Lora:
                 model.get_submodule(layer).lora_variant["default"] = Dora()
         for experts in with_adapters.values():
             add_adapters(experts, self.settings)
+        keep_adapters_in_use(model)
 
     def initial_value(self, base: Base, name: str, parameter: torch.Tensor, rows: slice) -> torch.Tensor:
         if is_expert_adapter(name):

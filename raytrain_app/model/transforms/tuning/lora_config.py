@@ -13,10 +13,12 @@ from raytrain_app.errors import JobError
 from raytrain_app.model.compat import is_refused_by_peft
 from raytrain_app.model.kinds import input_layer, kind_of, output_layer
 from raytrain_app.model.kinds.towers import text_modules, whole_model
+from raytrain_app.model.load.building import meta_model
 from raytrain_app.model.load.source import ModelSource
 from raytrain_app.model.patterns import ending_in, matched
 from raytrain_app.model.transforms.experts.adapters import adapted_matrices
 from raytrain_app.model.transforms.tuning.adapter_files import changed_layers
+from raytrain_app.model.transforms.tuning.bypassing import bypass_error, bypassed_layers
 from raytrain_app.model.transforms.tuning.whole_modules import parameters_of, whole_modules
 
 if TYPE_CHECKING:
@@ -40,7 +42,8 @@ def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSourc
     if source.trains_tower:
         wanted.update(names)
     if lora.targets == "all-linear":
-        names = [name for name in names if not is_refused_by_peft(model, name)]
+        bypassed = bypassed_layers(model)
+        names = [name for name in names if name not in bypassed and not is_refused_by_peft(model, name)]
     else:
         names = matched("model.lora.targets", lora.targets, names, "the blocks have no linear layer")
         for target in lora.targets:
@@ -56,6 +59,22 @@ def adapted_layers(model: PreTrainedModel, lora: LoraSection, source: ModelSourc
             "model.lora.also_train: it holds every target, so no layer is left to adapt; list fewer modules."
         )
     return adapted
+
+
+def refuse_bypassed_targets(lora: LoraSection | None, source: ModelSource) -> None:
+    """Raises `JobError` if a target's adapter would get no gradient.
+
+    Call it only for a new run. A run or an adapter that has such a target has to go on with it.
+    """
+    if lora is None or lora.targets == "all-linear" or source.adapter:
+        return
+    model = meta_model(source.config(), source.trust_remote_code)
+    adapted = adapted_layers(model, lora, source)
+    bypassed = bypassed_layers(model)
+    for target in lora.targets:
+        named = ending_in(adapted, [target])
+        if named and bypassed.issuperset(named):
+            raise bypass_error(named[0])
 
 
 def _is_linear(module: nn.Module) -> bool:
