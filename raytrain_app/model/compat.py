@@ -1,7 +1,9 @@
 """The shim for the private interfaces of `transformers` and `peft`, such as reading one converted tensor."""
 
 import copy
+import inspect
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -130,6 +132,42 @@ def is_refused_by_peft(model: PreTrainedModel, layer: str) -> bool:
     except ValueError:
         return True
     return False
+
+
+def keep_kernels_off_the_cpu(model: PreTrainedModel) -> None:
+    """Makes the model's code use plain torch for CPU tensors, where a package of GPU kernels is installed.
+
+    Later releases of `transformers` do so themselves. 5.17 gives every tensor to `fla`, `mamba_ssm` or `causal_conv1d`,
+    so the trials on the CPU would fail.
+    """
+    for code in {sys.modules[type(module).__module__] for module in model.modules()}:
+        if "use_kernel_func_from_hub_with_fallback" not in vars(code):
+            continue
+        for name, function in list(vars(code).items()):
+            plain = _plain_function_behind(function)
+            if plain:
+                setattr(code, name, partial(_call_by_device, plain, function))
+
+
+def _plain_function_behind(function: object) -> Callable[..., Any] | None:
+    """Returns the torch code of a function that goes to an installed kernel whatever the device."""
+    if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it
+        function = _closure_of(type(function).forward).get("func")
+    closure = _closure_of(function)
+    ignores_device = closure.get("is_new_implementation") and "supported_devices" not in closure
+    return closure["torch_function"] if ignores_device else None
+
+
+def _closure_of(function: object) -> dict[str, Any]:
+    if not inspect.isfunction(function):
+        return {}
+    cells = function.__closure__ or ()
+    return {name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, cells, strict=True)}
+
+
+def _call_by_device(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+    return (on_cpu if first.is_cpu else elsewhere)(*args, **kwargs)
 
 
 def attention_of(model: PreTrainedModel) -> str:

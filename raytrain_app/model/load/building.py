@@ -6,6 +6,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import PretrainedConfig, PreTrainedModel
 
+from raytrain_app.model.compat import keep_kernels_off_the_cpu
 from raytrain_app.model.kinds import kind_of
 
 
@@ -17,9 +18,11 @@ def auto_class(config: PretrainedConfig) -> Any:
 def random_model(
     config: PretrainedConfig, trust_remote_code: bool, attention: str | None = None, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
-    return auto_class(config).from_config(
+    model = auto_class(config).from_config(
         config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
     )
+    keep_kernels_off_the_cpu(model)
+    return model
 
 
 def meta_model(

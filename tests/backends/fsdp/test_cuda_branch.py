@@ -1,24 +1,29 @@
 """What can be known of the CUDA path without a GPU."""
 
 import random
+import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from raytrain_app.backends.fsdp import cuda
 from raytrain_app.backends.tasks import run_training, start_worker
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.kinds.causal import DecoderCollator
 from raytrain_app.model.loss.root import ModelWithLoss
+from raytrain_app.model.verify.packing import why_not_packable
 from raytrain_app.parallel import compat
 from raytrain_app.training import loop
 from raytrain_app.training.export import verifying
 from tests.support import reference
 from tests.support.cuda_branch import KERNELS, OnCudaBranch
 from tests.support.jobs import LORA, assert_step_is_exact, example_of, one_step, spec_of, step_on, token_rows
-from tests.support.models import is_pair
+from tests.support.models import config_of, is_pair
 from tests.support.ranks import on_a_new_process, on_ranks
 from tests.training.test_precision import assert_as_near_as_autocast
 from tests.training.test_prefixes import NESTED
@@ -37,6 +42,22 @@ def test_in_bf16_both_kernels_are_about_as_near_as_autocast(job_for, family, row
     job = job_for(family, rows=rows)
     step = step_on(2, job, "parallel.context=2", "train.precision=bf16", task=OnCudaBranch(one_step))[0]
     assert_as_near_as_autocast(job, step, "bf16")
+
+
+@pytest.mark.parity
+def test_a_hybrid_still_packs_where_kernels_for_gpus_alone_are_installed(monkeypatch):
+    def gpu_kernel(query, key, value, g, beta, **_):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+    def plain(*args, **kwargs):
+        return own(*args, **kwargs)
+
+    own = qwen.torch_chunk_gated_delta_rule
+    kernels = SimpleNamespace(gated_delta_rule=SimpleNamespace(chunk_gated_delta_rule=gpu_kernel))
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(ops=kernels))
+    as_imported = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(plain)
+    monkeypatch.setattr(qwen, "torch_chunk_gated_delta_rule", as_imported)
+    assert why_not_packable(config_of("qwen3.5"), False) is None
 
 
 class Counting(TorchDispatchMode):
