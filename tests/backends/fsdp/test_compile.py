@@ -1,15 +1,18 @@
 """`train.compile`. Most cases trace and differentiate as torch.compile does, but leave out its slow code generation."""
 
 import random
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from raytrain_app import load_job, plan
+from raytrain_app import JobError, load_job, plan
+from raytrain_app.backends.fsdp import compile_trial
 from raytrain_app.backends.tasks import start_worker
 from raytrain_app.model.transforms import compiling
 from raytrain_app.training.loop import accumulate_gradients
@@ -159,6 +162,32 @@ def test_on_any_failure_it_trains_in_eager_mode_and_says_so(job_for, task, setti
     (warning,) = (line for line in trained.notices.splitlines() if "Warning" in line)
     assert "training in eager mode" in warning and cause in warning
     assert trained.losses == pytest.approx(train_on(1, job, "train.steps=3", "name=eager").losses, rel=1e-5)
+
+
+@dataclass
+class FailingOn:
+    ranks: set
+    backend: object
+
+    def __call__(self, spec, host):
+        backend = self.backend if dist.get_rank() in self.ranks else lambda graph, _: graph
+        with patch.object(compile_trial, "_SECONDS_TO_MEET", 3 if len(self.ranks) == 1 else 60):
+            return RunWith(backend)(spec, host)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("task", [FailingOn({1}, no_compiler), FailingOn({0, 1}, crashing_code)], ids=["one", "both"])
+def test_all_ranks_fall_back_if_none_is_left_in_a_collective(job_for, task):
+    trained = train_on(2, job_for("llama"), ON, task=task)
+    assert "training in eager mode" in trained.notices and len(trained.losses) == 1
+
+
+@pytest.mark.release
+def test_a_rank_that_crashes_alone_stops_the_run_without_waiting_for_the_timeout(job_for):
+    started = time.monotonic()
+    with pytest.raises(JobError, match=r"failed on rank 1, and not on all ranks \(.*division by zero.*compile=false"):
+        train_on(2, job_for("llama"), ON, "parallel.timeout=200", task=FailingOn({1}, crashing_code))
+    assert time.monotonic() - started < 150
 
 
 @pytest.mark.release
