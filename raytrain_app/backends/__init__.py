@@ -28,8 +28,13 @@ class Backend(Protocol):
     def check_libraries(self) -> None:
         """Raises `JobError` if the back end can't run with this machine's libraries."""
 
-    def accelerators(self, device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        """Returns the Ray resources that a worker takes, given each node's. With none, a worker takes a CPU."""
+    def accelerators(
+        self, device: str, nodes: Sequence[Mapping[str, float]], may_grow: bool = False
+    ) -> dict[str, float]:
+        """Returns the Ray resources that a worker takes, given each node's. With none, a worker takes a CPU.
+
+        `may_grow` means an external cluster, which other nodes may still join.
+        """
 
     def environment(self, device: str) -> dict[str, str]:
         """Returns the environment variables of a worker's process."""

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ class Placement:
     workers: int
     device: str  # never auto
     most: int | None = None  # the maximum workers of an elastic run, for which `workers` is the minimum
+    may_grow: bool = field(default=False, compare=False)  # on an external cluster, which other nodes may join
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
     if isinstance(parallel.workers, list):
         workers, most = parallel.workers
         if may_grow:
-            return Placement(workers, device, most)
+            return Placement(workers, device, most, may_grow)
         workers = max(workers, min(most, gpus if device == "cuda" else usable_cores()))
     else:
         workers = automatic if parallel.workers == "auto" else parallel.workers
@@ -113,7 +114,7 @@ def choose_placement(parallel: ParallelSection, gpus: int, may_grow: bool) -> Pl
         problem = parallel.layout_problem(workers)
         if problem:
             raise JobError(problem)
-    return Placement(workers, device)
+    return Placement(workers, device, may_grow=may_grow)
 
 
 def choose_workers_per_node(

@@ -25,7 +25,7 @@ def check_libraries() -> None:
     """Refuses nothing: every torch that raytrain installs with will do."""
 
 
-def accelerators(device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def accelerators(device: str, nodes: Sequence[Mapping[str, float]], may_grow: bool = False) -> dict[str, float]:
     return {"GPU": 1} if device == "cuda" else {}
 
 

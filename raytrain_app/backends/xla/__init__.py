@@ -26,9 +26,12 @@ def check_libraries() -> None:
     refusals.check_versions()
 
 
-def accelerators(device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Asks for all of a host's chips, since Ray hides the chips that a worker has not taken."""
-    chips = max((node.get("TPU", 0) for node in nodes), default=0)
+def accelerators(device: str, nodes: Sequence[Mapping[str, float]], may_grow: bool = False) -> dict[str, float]:
+    """Asks for all of a host's chips, since Ray hides the chips that a worker has not taken.
+
+    While a cluster has no TPU host, as after a preemption, it asks for one chip, and so waits for the slice.
+    """
+    chips = max([int(may_grow), *(node.get("TPU", 0) for node in nodes)])
     uses_tpus = os.environ.get("PJRT_DEVICE", "TPU").startswith("TPU")
     return {"TPU": chips} if chips and uses_tpus else {}
 

@@ -47,3 +47,4 @@ def test_the_worker_takes_all_of_a_hosts_chips(hardware, taken, monkeypatch):
         monkeypatch.setenv("PJRT_DEVICE", hardware)
     assert backend_for("xla").accelerators("xla", [{"CPU": 2}, {"CPU": 96, "TPU": 4}]) == taken
     assert backend_for("xla").accelerators("xla", [{"CPU": 2}]) == {}
+    assert backend_for("xla").accelerators("xla", [{"CPU": 2}], may_grow=True) == dict.fromkeys(taken, 1)
