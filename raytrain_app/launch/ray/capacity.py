@@ -19,6 +19,7 @@ class Capacity(AbstractContextManager["Capacity"]):
     """Holds the reservations that show how many workers can start, and releases them on exit."""
 
     def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self._min_workers = placement.workers
         self._max_workers = placement.most or placement.workers
         self.per_worker = _worker_resources(placement)
@@ -34,7 +35,7 @@ class Capacity(AbstractContextManager["Capacity"]):
         started = time.monotonic()
         has_reported = False
         self._reserve([self._min_workers])
-        while not self._count_ready():
+        while not self._count_ready() or self._reserve_anew():
             waited = time.monotonic() - started
             if is_cancelled():
                 return None
@@ -60,6 +61,16 @@ class Capacity(AbstractContextManager["Capacity"]):
         if workers < self._max_workers and not self._groups:
             self._reserve([1] * (self._max_workers - workers))
         return self._count_ready() > 0 and self._has_settled()
+
+    def _reserve_anew(self) -> bool:
+        """Reserves again, and returns True, if the nodes that have joined change the accelerators of a worker."""
+        per_worker = _worker_resources(self._placement)
+        if "CPU" in per_worker or per_worker == self.per_worker:
+            return False
+        self.per_worker = per_worker
+        self._release()
+        self._reserve([self._min_workers])
+        return True
 
     def _reserve(self, sizes: list[int]) -> None:
         self._groups += [placement_group([self.per_worker] * size) for size in sizes]
@@ -88,7 +99,7 @@ class Capacity(AbstractContextManager["Capacity"]):
 
 def _worker_resources(placement: Placement) -> dict[str, float]:
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    accelerators = backend_for(placement.device).accelerators(placement.device, alive)
+    accelerators = backend_for(placement.device).accelerators(placement.device, alive, placement.may_grow)
     if accelerators:
         return accelerators
     # One machine can't grow, so its workers share what CPUs it has. A cluster gives each worker a whole CPU.
