@@ -1,6 +1,9 @@
 import json
+import math
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from raytrain_app import JobError, plan
 from raytrain_app.planning.devices import named_device
@@ -152,6 +155,23 @@ def test_what_training_would_refuse_is_refused(job_for):
     ]:
         with pytest.raises(JobError, match=message):
             plan(job, overrides, device=device)
+
+
+def test_offloaded_shards_count_as_the_powers_of_two_that_pinning_gives_them(tmp_path):
+    """With the widths of Qwen2.5-32B, none of which is a power of two."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_hidden_layers": 2}
+    job = llama_job(tmp_path, "8B")
+    job["model"]["config"] = sizes
+    found = plan(job, ["parallel={workers: 8, offload: true}", "data.max_length=64"], device="H100")
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path, **sizes, head_dim=128))
+    shards = [parameter.chunk(8)[0].nbytes for parameter in model.parameters()]
+    pinned = 2 * sum(2 ** math.ceil(math.log2(size)) for size in shards)  # the parameters and their gradients
+    assert pinned > 1.5 * 2 * sum(shards)
+    # AdamW's two moments are not pinned, and a checkpoint copies them and the parameters.
+    assert found.host_memory_bytes == pytest.approx(pinned + (2 + 3) * sum(shards), rel=1e-4)
+    assert found.pod.memory["workers"] == 8 * found.host_memory_bytes
 
 
 def test_flash_attentions_backward_buffers_over_repeated_prefixes_are_counted(tmp_path):

@@ -12,7 +12,7 @@ from raytrain_app.planning.display import itemised
 from raytrain_app.planning.plan import PodNeeds
 
 _MIN_GRACE = 300  # seconds; also the guess where there is no plan
-_HEADROOM = 1.2  # torch rounds pinned blocks up to powers of two, and Ray kills workers at 95% of a pod's memory
+_HEADROOM = 1.2  # for the plan's error, and because Ray kills workers at 95% of a pod's memory
 _UNLIMITED_MEMORY = "1000TiB"
 _UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 

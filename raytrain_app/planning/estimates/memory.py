@@ -13,7 +13,13 @@ from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING,
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, SCORES, TOKENS, Footprint
-from raytrain_app.planning.estimates.parameters import Unit, gathered_units, local_share, temporary_weight_bytes
+from raytrain_app.planning.estimates.parameters import (
+    Unit,
+    gathered_units,
+    local_share,
+    pinned_padding,
+    temporary_weight_bytes,
+)
 from raytrain_app.planning.workload import Packs, Workload
 
 CPU_PROCESS_BYTES = 540 << 20  # Python, torch, transformers and Ray, before the model is loaded
@@ -50,7 +56,7 @@ def estimate_memory(
     checkpoint_copy = 4 * trained + optimizer if copies_state else 0
     host = 0 if on_cpu else checkpoint_copy
     if execution.offload and not on_cpu:
-        host += sum(state.values())
+        host += sum(state.values()) + pinned_padding(model, layout)
         state = dict.fromkeys(state, 0)
 
     # Unsharded parameters and gradients.
@@ -125,8 +131,10 @@ def _teacher(execution: Execution, teacher: Footprint, layout: Layout, packs: Pa
     root, *units = (unit.frozen_bytes for unit in gathered_units(teacher, layout, execution.offload))
     shard = local_share(teacher, layout).frozen_bytes
     gathered = root + 2 * max(units, default=0)
-    on_host = shard if execution.offload and execution.device != "cpu" else 0
-    return shard - on_host + gathered + _logits(execution, teacher, layout, packs), on_host
+    running = gathered + _logits(execution, teacher, layout, packs)
+    if execution.offload and execution.device != "cpu":
+        return running, shard + pinned_padding(teacher, layout)
+    return shard + running, 0
 
 
 def _activations(execution: Execution, model: Footprint, layout: Layout, packs: Packs) -> tuple[float, float]:

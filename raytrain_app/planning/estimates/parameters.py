@@ -69,6 +69,28 @@ def gathered_units(model: Footprint, layout: Layout, offload: bool) -> list[Unit
     return [Unit.sum(parts) for parts in zip(*copies, strict=True)]
 
 
+def pinned_padding(model: Footprint, layout: Layout) -> int:
+    """Returns the bytes that pinning adds to a worker's offloaded parameters and gradients.
+
+    Each shard is a block of its own, which torch's pinned allocator rounds up to a power of two.
+    """
+    if model.expert_count % layout.experts:
+        layout = replace(layout, experts=1)
+    groups = [(shapes, layout.shards, None) for shapes in (model.root, *model.units)]
+    of_experts = [(shapes, layout.expert_shards, layout.experts) for shapes in model.experts]
+    padding = 0
+    for shapes, shards, expert_shares in (*groups, *of_experts):
+        for shape, count in shapes.items():
+            trained, frozen_bytes = _padded(Counter([shape]), shards, model.itemsize, expert_shares)
+            size = (4 * trained + frozen_bytes) // shards
+            blocks = [size, size] if trained else [size]  # with its gradient
+            if shape[2] == "4-bit":
+                codes = round(size / nf4.BYTES_PER_VALUE / 2)
+                blocks = [codes, size - codes]
+            padding += count * sum((1 << (block - 1).bit_length()) - block for block in blocks if block)
+    return padding
+
+
 def temporary_weight_bytes(model: Footprint, layout: Layout) -> float:
     """Returns a worker's bytes of the weights that a layer makes and drops. It makes only its own experts'."""
     return model.itemsize * model.temporary_weights / layout.experts
