@@ -56,7 +56,7 @@ class ResolvedJob(Job):
 
 
 # The keys that a back end may tune, with the values that are safe on any hardware.
-_UNTUNED = {"micro_tokens": 2048, "recompute": "none", "share_prefixes": False, "compile": False}
+_UNTUNED = {"micro_tokens": 2048, "recompute": "none", "share_prefixes": False, "compile": False, "reshard": True}
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,11 @@ class Execution:
         values |= {"workers": workers, "device": device, "precision": precision, "threads": threads, **others}
         return cls(**{each.name: values[each.name] for each in fields(cls)})
 
+    @property
+    def shards_frozen(self) -> bool:
+        """Tells whether frozen parameters are sharded. If they would stay gathered all step, a worker keeps them."""
+        return self.reshard != "step" or self.offload
+
     def by_section(self) -> dict[str, dict[str, Any]]:
         values = asdict(self)
         parallel = {key: values.pop(key) for key in list(values) if key in ParallelSection.model_fields}
@@ -97,5 +102,6 @@ class Execution:
 
 
 def open_keys(job: Job) -> frozenset[str]:
-    """Returns the keys of `train` that the job leaves for the back end to tune."""
-    return frozenset(key for key in _UNTUNED if getattr(job.train, key) == "auto")
+    """Returns the keys of `train` and `parallel` that the job leaves for the back end to tune."""
+    values = {**dict(job.parallel), **dict(job.train)}
+    return frozenset(key for key in _UNTUNED if values[key] == "auto")

@@ -23,18 +23,22 @@ def shard(
     offload: bool,
     experts: Sequence[nn.Module] = (),
     in_place: bool = False,
+    shards_frozen: bool = True,
 ) -> None:
     """Shards this rank's share of the divided `experts`, each other unit (inner ones first), and then the root.
 
     With `in_place`, a lone worker in fp32 trains its parameters themselves, and FSDP copies none of them.
+    Without `shards_frozen`, every rank holds the frozen parameters whole, and FSDP never gathers them.
     """
     offloading = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy()
     meshes: dict[nn.Module, Any] = dict.fromkeys(experts, mesh.own_experts)
     meshes |= {module: mesh.parameters for module in (*units, root) if module not in meshes}
     # In a shard group of one, gathering a frozen parameter would only copy it.
-    unsharded = [module for module, ranks in meshes.items() if ranks.size(1) == 1 and not offload]
+    unsharded = [module for module, ranks in meshes.items() if ranks.size(1) == 1 or not shards_frozen]
     ignored = {parameter for module in unsharded for parameter in module.parameters() if not parameter.requires_grad}
-    if in_place and mesh.workers == 1 and compute == torch.float32 and not offload:
+    if offload:
+        ignored = set()
+    elif in_place and mesh.workers == 1 and compute == torch.float32:
         ignored = set(root.parameters())
     for module, ranks in meshes.items():
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.
@@ -66,6 +70,19 @@ def allocate_parameters(root: nn.Module, device: torch.device) -> None:
             torch.utils.swap_tensors(parameter, allocated)
     if isinstance(root, FSDPModule):
         root.to_empty(device=device)
+
+
+def fill_from_shards(parameter: torch.Tensor, own_rows: torch.Tensor, mesh: Mesh, is_divided: bool) -> None:
+    """Sets a parameter, given its `local_rows`. One that is held whole is gathered, which is a collective."""
+    ranks = mesh.own_experts if is_divided and mesh.own_experts is not None else mesh.parameters
+    if isinstance(parameter, DTensor) or ranks.size(1) == 1:
+        local_shard(parameter).copy_(own_rows)
+        return
+    padded = parameter.new_zeros(math.ceil(len(parameter) / ranks.size(1)), *parameter.shape[1:])
+    padded[: len(own_rows)] = own_rows
+    whole = padded.new_empty(ranks.size(1) * len(padded), *padded.shape[1:])
+    compat.all_gather(whole, padded, ranks.get_group("shard"))
+    parameter.copy_(whole[: len(parameter)])
 
 
 def defer_gradient_sync(root: nn.Module, *, across_replicas: bool, across_shards: bool, resharding: bool) -> None:

@@ -165,6 +165,7 @@ def earlier_choices(job: Job, execution: Execution, earlier: Job | None) -> dict
         "threads": (job.parallel.threads, earlier.parallel.threads),
         "micro_tokens": (job.train.micro_tokens, earlier.train.micro_tokens),
         "recompute": (job.train.recompute, earlier.train.recompute),
+        "reshard": (job.parallel.reshard, earlier.parallel.reshard),
     }
     return {key: chosen for key, (asked, chosen) in values.items() if asked == "auto" and chosen != "auto"}
 

@@ -59,6 +59,8 @@ def _overview(plan: Plan) -> Iterator[str]:
         yield _online_step(plan.online)
     if settings["train.share_prefixes"]:
         yield "Prefixes that examples share are computed once"
+    if settings["parallel.reshard"] == "step" and len(plan.shard_groups[0]) > 1:
+        yield "Each worker holds the whole model through a step (reshard step)"
     yield f"A checkpoint takes {size(plan.checkpoint_bytes)}"
 
 

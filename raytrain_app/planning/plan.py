@@ -9,7 +9,7 @@ from raytrain_app.parallel.layout import Groups, Layout
 
 DATA_AND_LOG_BYTES = 5 << 30  # an allowance of disk, for a pod's copies of the data and tokens, and for Ray's logs
 _SHOWN = {
-    "parallel": ("workers", "device", "context", "shard", "experts"),
+    "parallel": ("workers", "device", "context", "shard", "experts", "reshard"),
     "train": ("precision", "micro_tokens", "recompute", "share_prefixes", "compile"),
 }
 

@@ -1,10 +1,11 @@
-"""Chooses the fastest `micro_tokens` and gradient checkpointing (`recompute`) that fit in memory."""
+"""Chooses the fastest `micro_tokens`, gradient checkpointing (`recompute`) and `reshard` that fit in memory."""
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal
 
-from raytrain_app.config.resolved import Execution, open_keys
+from raytrain_app.config.resolved import Execution
 from raytrain_app.config.schema.fields import Auto
 from raytrain_app.config.schema.job import Job
 from raytrain_app.model.transforms.units import recomputed
@@ -18,6 +19,7 @@ MICRO_TOKENS = {"cpu": (2048, 1024, 512, 256), "cuda": (16384, 8192, 4096, 2048,
 _RECOMPUTE: tuple[Literal["none", "all"] | int, ...] = ("none", 4, 2, "all")
 # Each micro-batch gathers and reduces the whole model, which takes about as long as this many more tokens.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 128, "cuda": 1024}
+_SHARE_WITHOUT_GATHERING = 0.25  # a guess at what is left of that, for launching kernels, if the base is held whole
 _WORTH_MORE_MEMORY = 0.95  # a larger micro-batch has to cut the tokens computed to below this fraction
 # Per worker. This is about six minutes on an H100, where saving a sixth repays a minute of compiling.
 _FLOPS_WORTH_COMPILING = 1.5e17
@@ -54,18 +56,18 @@ class Tuner:
         least = min(each.memory.peak for each in estimates)
         return min((each for each in estimates if each.memory.peak <= 1.02 * least), key=lambda each: each.time)
 
-    def with_speed_settings(self, estimate: Estimate, room: float) -> Estimate:
+    def with_speed_settings(self, estimate: Estimate, keys: Set[str], room: float) -> Estimate:
         """Resolves `train.compile`. An unsharded GPU with room also turns `reshard` off, to cast weights less often."""
         execution = estimate.execution
         on_cuda = execution.device == "cuda"
-        if "compile" in open_keys(self.job):
+        if "compile" in keys:
             updates = self.job.objective_settings.updates_per_step
             step_flops = updates * self.model.step_flops(self.workload.first_steps[0])
             is_long = step_flops * (self.workload.steps or 0) / len(self.nodes) >= _FLOPS_WORTH_COMPILING
             can_compile = self.model.can_compile and execution.wrap == "block"
             execution = replace(execution, compile=on_cuda and is_long and can_compile)
         layout = Layout.of_job(self.nodes, execution)
-        if on_cuda and layout.shards == 1 and execution.reshard is True and not execution.offload:
+        if on_cuda and layout.shards == 1 and "reshard" in keys and not execution.offload:
             no_reshard = replace(execution, reshard=False)
             memory = estimate_memory(self.job, no_reshard, self.model, layout, self.workload, estimate.packs)
             if memory.peak <= room:
@@ -81,13 +83,24 @@ class Tuner:
         recomputes = _RECOMPUTE if "recompute" in keys else [execution.recompute]
         for size in self._sizes(execution, keys, layout):
             packs = self._packs_at(layout, size, execution.share_prefixes)
-            overhead = packs.micro_batches * _TOKENS_PER_MICRO_BATCH[execution.device]
-            for recompute in recomputes:
-                candidate = replace(execution, micro_tokens=size, recompute=recompute)
+            for recompute, reshard in product(recomputes, self._reshards(execution, keys, layout)):
+                candidate = replace(execution, micro_tokens=size, recompute=recompute, reshard=reshard)
+                overhead = packs.micro_batches * self._tokens_per_micro_batch(candidate)
                 recomputed_share = len(blocks[recomputed(recompute)]) / max(1, len(blocks))
                 time = packs.step_tokens / layout.context * (1 + recomputed_share / 3) + overhead
                 memory = estimate_memory(self.job, candidate, self.model, layout, self.workload, packs)
                 yield Estimate(candidate, packs, memory, time)
+
+    def _reshards(self, execution: Execution, keys: Set[str], layout: Layout) -> list[bool | Literal["step"]]:
+        """Returns the `reshard` to try, fastest first. GPUs gather no frozen base that each of them can hold."""
+        if "reshard" not in keys:
+            return [execution.reshard]
+        is_gathered = execution.device == "cuda" and layout.shards > 1 and not execution.offload
+        return ["step", True] if is_gathered and self.job.model.lora else [True]
+
+    def _tokens_per_micro_batch(self, execution: Execution) -> float:
+        holds_the_base = self.job.model.lora and not execution.shards_frozen
+        return _TOKENS_PER_MICRO_BATCH[execution.device] * (_SHARE_WITHOUT_GATHERING if holds_the_base else 1)
 
     def _sizes(self, execution: Execution, keys: Set[str], layout: Layout) -> list[int]:
         """Returns the `micro_tokens` to try, largest first. Extra-large sizes have to save on repeated prefixes."""

@@ -99,6 +99,15 @@ def test_auto_gives_up_speed_only_as_memory_runs_out(eight):
     assert plan(eight, [*overrides, "train.recompute=2"], device="H200").settings["train.recompute"] == 2
 
 
+def test_auto_keeps_a_frozen_base_whole_on_gpus_that_it_fits(eight):
+    overrides = ["parallel.workers=8", "train.batch_size=64", "data.max_length=512", "model.lora={}"]
+    ample, tight = (plan(eight, overrides, device=device) for device in ("H100", "7GiB"))
+    assert (ample.settings["parallel.reshard"], tight.settings["parallel.reshard"]) == ("step", True)
+    adapters = ample.trained_parameters
+    assert sum(ample.sent_bytes["parameters"].values()) == pytest.approx(2 * adapters * 7 / 8, rel=0.02)
+    assert ample.memory_bytes["parameters"] > 2 * (ample.parameters - adapters) > 7 * tight.memory_bytes["parameters"]
+
+
 @pytest.mark.cases(ci=1)
 @pytest.mark.parametrize(("size", "workers", "device"), [("8B", 1, "10GiB"), ("70B", 1, "H100"), ("70B", 4, "24GiB")])
 def test_qlora_is_offered_when_nothing_else_fits_these_workers_and_it_fits(tmp_path, size, workers, device):

@@ -18,8 +18,15 @@ slow = pytest.mark.slow
     ("size", "length", "train", "parallel", "more"),
     [
         ("8B", 1024, "batch_size: 16, recompute: 2", "workers: 16, shard: 8, context: 2, reshard: false", [SMALL]),
-        ("8B", 1024, "batch_size: 8, recompute: none", "workers: 4", [SMALL, "model.lora={}"]),
-        ("8B", 2048, "batch_size: 4, recompute: all", "workers: 4", [SMALL, "model.lora={}", "model.quantize=nf4"]),
+        ("8B", 1024, "batch_size: 8, recompute: none", "workers: 4, reshard: true", [SMALL, "model.lora={}"]),
+        (
+            "8B",
+            2048,
+            "batch_size: 4, recompute: all",
+            "workers: 4, reshard: true",
+            [SMALL, "model.lora={}", "model.quantize=nf4"],
+        ),
+        ("8B", 1024, "batch_size: 32, recompute: none", "workers: 4, reshard: step", [SMALL, "model.lora={}"]),
         ("8B", 4096, "batch_size: 32, recompute: none", "workers: 16, shard: 8", [SMALL]),
         ("8B", 4096, "batch_size: 16, recompute: none", "workers: 8, reshard: step", [SMALL]),
         pytest.param("8B", 4096, "batch_size: 16, recompute: none", "workers: 8", [], marks=slow),

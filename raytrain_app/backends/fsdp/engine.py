@@ -67,6 +67,8 @@ class FsdpEngine:
             f"recompute {execution.recompute}",
             f"threads {execution.threads}",
         ]
+        if execution.reshard == "step":
+            parts.append("reshard step")
         if self.collator.share_prefixes:
             parts.append("sharing prefixes")
         if self.compiler:

@@ -11,7 +11,7 @@ from raytrain_app.model.transforms.base import Build, Purpose, Sharding
 from raytrain_app.model.transforms.compiling import Compiler
 from raytrain_app.model.transforms.fast_layers import patch_layers
 from raytrain_app.parallel.mesh import Mesh
-from raytrain_app.parallel.sharding import allocate_parameters, local_rows, local_shard
+from raytrain_app.parallel.sharding import allocate_parameters, fill_from_shards, local_rows
 from raytrain_app.training.spec import RunSpec
 
 
@@ -39,5 +39,5 @@ def load_sharded(spec: RunSpec, execution: Execution, mesh: Mesh, compiler: Comp
     divided = {parameter for module in build.divided for parameter in module.parameters()}
     for name, parameter in base.model.named_parameters():
         rows = local_rows(parameter, mesh, parameter in divided)
-        local_shard(parameter).copy_(build.method.initial_value(base, name, parameter, rows))
+        fill_from_shards(parameter, build.method.initial_value(base, name, parameter, rows), mesh, parameter in divided)
     return root

@@ -58,7 +58,7 @@ class FsdpPlanner:
         room = device.room(kind) if device else None
         tuner = Tuner(job, model, workload, nodes)
         fitting = tuner.best(untuned, open_keys(job), math.inf if room is None else room)
-        estimate = tuner.with_speed_settings(fitting, room or 0)
+        estimate = tuner.with_speed_settings(fitting, open_keys(job), room or 0)
         execution = estimate.execution
         changes = []
         if room is not None and estimate.memory.peak > room:

@@ -47,7 +47,7 @@ def choose_memory_settings(
     available = (worker.own_memory + worker.free_memory / (per_node[worker.node] or 1) for worker in workers)
     room = usable(min(available))
     fitting = _fitting_estimate(tuner, untuned, kept, room, report)
-    estimate = tuner.with_speed_settings(fitting, room)
+    estimate = tuner.with_speed_settings(fitting, open_keys(spec.job) - kept, room)
     sized = MemoryEstimated(fitting.execution, list(tuner.nodes), estimate.memory.peak, room)
     report(sized)
     if sized.peak > room and spec.job.model.batch_norm == "batch":
@@ -82,7 +82,7 @@ def _fitting_estimate(tuner: Tuner, untuned: Execution, kept: Set[str], room: in
     if estimate.memory.peak > room:
         retuned = tuner.best(untuned, keys, room)
         if retuned.memory.peak <= room:
-            report(Notice("There is less memory than before, so micro_tokens and recompute are chosen again."))
+            report(Notice("There is less memory than before, so the settings that are auto are chosen again."))
             return retuned
     return estimate
 

@@ -22,7 +22,7 @@ class ParallelSection(Section):
     shard: Shard = field("all", "all, node, data, context, none or a number of workers")
     experts: Count = field(1, COUNT)
     wrap: Wrap = field("block", "block, a list of module classes such as [LlamaMLP], or a number of parameters")
-    reshard: bool | Literal["step"] = field(True, "true, false or step")
+    reshard: Auto | bool | Literal["step"] = field("auto", "auto, true, false or step")
     offload: bool = field(False, FLAG)
     threads: Auto | Count = field("auto", f"auto or {COUNT}")
     retries: Annotated[int, Field(ge=0)] = field(3, "a whole number from 0 up")

@@ -70,5 +70,6 @@ class ShardModel(Transform):
             execution.offload,
             build.divided,
             in_place=build.source.kind.trains_in_place,
+            shards_frozen=execution.shards_frozen,
         )
         register_fsdp_forward_method(build.root, "generate")

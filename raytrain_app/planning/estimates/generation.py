@@ -9,7 +9,7 @@ from raytrain_app.model.packed.cache.store import BLOCK_TOKENS, POOL_GROWTH
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES, Memory
-from raytrain_app.planning.estimates.parameters import gathered_units, local_share, temporary_weight_bytes
+from raytrain_app.planning.estimates.parameters import Unit, gathered_units, local_share, temporary_weight_bytes
 from raytrain_app.planning.plan import InferenceNeeds, OnlineStep
 from raytrain_app.planning.workload import Workload
 
@@ -49,7 +49,8 @@ class InferenceEstimate:
     def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
         """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
         held = {name: size for name, size in training.parts.items() if name in _HELD_BETWEEN_STEPS}
-        return self._needs(self.model, layout, self.execution.offload, held)
+        units = gathered_units(self.model, layout, self.execution.offload, self.execution.shards_frozen)
+        return self._needs(self.model, layout, units, held)
 
     def online_step(self, layout: Layout, training: Memory) -> OnlineStep | None:
         """Describes a step of an online objective, with what its sampling needs beside the training state."""
@@ -72,16 +73,17 @@ class InferenceEstimate:
         for workers in _WORKER_COUNTS[self.execution.device]:
             ranks = list(range(workers))
             layout = Layout([[rank] for rank in ranks], [ranks])
-            tried.append(self._needs(model, layout, False, {"parameters": local_share(model, layout).frozen_bytes}))
+            held = {"parameters": local_share(model, layout).frozen_bytes}
+            tried.append(self._needs(model, layout, gathered_units(model, layout, offload=False), held))
             if tried[-1].fits is not False:
                 return tried[-1]
         return tried[0]
 
-    def _needs(self, model: Footprint, layout: Layout, offload: bool, held: dict[str, int]) -> InferenceNeeds:
+    def _needs(self, model: Footprint, layout: Layout, gathered: list[Unit], held: dict[str, int]) -> InferenceNeeds:
         room = math.inf if self.room is None else self.room
         device = self.execution.device
         parts: dict[str, float] = {**held, "process": CPU_PROCESS_BYTES if device == "cpu" else 0}
-        root, *units = (unit.gathered_bytes(model.itemsize) for unit in gathered_units(model, layout, offload))
+        root, *units = (unit.gathered_bytes(model.itemsize) for unit in gathered)
         whole = root + sum(units)
         gathers_once = whole <= SHARE_FOR_WEIGHTS * max(0, room - sum(parts.values()))
         parts["gathered_weights"] = whole if gathers_once else root + 2 * max(units, default=0)

@@ -49,7 +49,7 @@ def estimate_memory(
     on_cpu = execution.device == "cpu"
 
     # The sharded state.
-    trained, frozen = local_share(model, layout)
+    trained, frozen = local_share(model, layout, execution.shards_frozen)
     optimizer = model.optimizer_bytes * trained // max(1, model.parameters(trained_only=True))
     state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
     copies_state = not on_cpu or _saves_during_training(job, model, workload)
@@ -60,7 +60,7 @@ def estimate_memory(
         state = dict.fromkeys(state, 0)
 
     # Unsharded parameters and gradients.
-    root, *units = gathered_units(model, layout, execution.offload)
+    root, *units = gathered_units(model, layout, execution.offload, execution.shards_frozen)
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
     root_bytes = root.gathered_bytes(itemsize)
     unit_bytes = largest.gathered_bytes(itemsize)

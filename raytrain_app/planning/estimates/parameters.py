@@ -36,6 +36,9 @@ class Sharded(NamedTuple):
     def shards(self) -> int:
         return len(self.shard_groups[0])
 
+    def without_frozen(self) -> "Sharded":
+        return self._replace(units=[Unit(unit.trained, 0) for unit in self.units])
+
 
 def sharded_parts(model: Footprint, layout: Layout) -> list[Sharded]:
     """Returns the parameters other than fused experts, and then a worker's share of those experts."""
@@ -54,16 +57,19 @@ def sharded_parts(model: Footprint, layout: Layout) -> list[Sharded]:
     ]
 
 
-def local_share(model: Footprint, layout: Layout) -> Unit:
+def local_share(model: Footprint, layout: Layout, shards_frozen: bool = True) -> Unit:
     """Returns what one worker stores."""
-    parts = sharded_parts(model, layout)
-    return Unit.sum(Unit(*(size // part.shards for size in Unit.sum(part.units))) for part in parts)
+    shares = []
+    for part in sharded_parts(model, layout):
+        trained, frozen_bytes = Unit.sum(part.units)
+        shares.append(Unit(trained // part.shards, frozen_bytes // part.shards if shards_frozen else frozen_bytes))
+    return Unit.sum(shares)
 
 
-def gathered_units(model: Footprint, layout: Layout, offload: bool) -> list[Unit]:
+def gathered_units(model: Footprint, layout: Layout, offload: bool, shards_frozen: bool = True) -> list[Unit]:
     """Returns each unit's gathered copy, the root's first. Frozen parameters that are not sharded are used in place."""
     copies = (
-        [unit if part.shards > 1 or offload else Unit(unit.trained, 0) for unit in part.units]
+        part.units if offload or (part.shards > 1 and shards_frozen) else part.without_frozen().units
         for part in sharded_parts(model, layout)
     )
     return [Unit.sum(parts) for parts in zip(*copies, strict=True)]

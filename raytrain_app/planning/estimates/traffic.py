@@ -10,7 +10,7 @@ from raytrain_app.config.resolved import Execution
 from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.estimates.footprint import Footprint
-from raytrain_app.planning.estimates.parameters import Unit, sharded_parts
+from raytrain_app.planning.estimates.parameters import Sharded, Unit, sharded_parts
 from raytrain_app.planning.plan import OnlineStep
 from raytrain_app.planning.workload import Packs
 
@@ -31,7 +31,8 @@ def estimate_traffic(
     reference_passes = int(online.has_reference) if online else 0
     sampling = online.sampling if online else None
     sent: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
-    for part in sharded_parts(model, layout):
+    parts = sharded_parts(model, layout)
+    for part in parts if execution.shards_frozen else map(Sharded.without_frozen, parts):
         root_bytes, *unit_bytes = (unit.gathered_bytes(model.itemsize) for unit in part.units)
         parameters = root_bytes + gathers * sum(unit_bytes) + model.extra_passes * (root_bytes + sum(unit_bytes))
         gradients = 4 * Unit.sum(part.units).trained

@@ -133,6 +133,23 @@ def test_a_lone_worker_casts_trained_weights_once_in_a_step_and_never_copies_fro
     assert_step_is_exact(1, job, *settings)
 
 
+@pytest.mark.cases(fast=1, ci=1)
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    ("family", "workers", "layout"),
+    [
+        ("llama", 2, "shard: all"),
+        ("gpt2", 4, "shard: 2, context: 2"),
+        ("qwen3-moe", 4, "experts: 2"),
+        ("t5", 3, "shard: 3"),
+    ],
+)
+def test_under_reshard_step_a_frozen_base_is_whole_and_only_the_adapters_are_sharded(job_for, family, workers, layout):
+    settings = [LORA, f"parallel={{reshard: step, {layout}}}", "train.micro_tokens=32"]
+    for step in assert_step_is_exact(workers, job_for(family), *settings):
+        assert step.held["frozen"] == step.total["frozen"] and step.held["trainable"] < step.total["trainable"]
+
+
 def staged_twice(spec, host):
     adamw = start_worker(spec, host).engine.build_optimizer(spec.optimizer)
     first = adamw.state(copy=True)
