@@ -35,6 +35,11 @@ class Selection:
         in_slice = islice(read(), start, stop)
         return islice(in_slice, self.limit)
 
+    def count(self, length: int) -> int:
+        """Returns how many of a source's `length` rows are selected."""
+        start, stop = (_row_index(bound, length) if bound else None for bound in self.bounds)
+        return len(range(length)[start:stop][: self.limit])
+
 
 def split_and_selection(key: str, source: SourceSection) -> tuple[str | None, Selection]:
     """Returns the name of the source's split, and which of its rows to take."""
