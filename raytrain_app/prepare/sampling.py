@@ -17,7 +17,6 @@ from raytrain_app.data.examples import Role
 from raytrain_app.data.formats.forms import Forms, forms_by_source
 from raytrain_app.data.preparation import rows_for
 from raytrain_app.data.readers import open_sources
-from raytrain_app.data.readers.finding import paths
 from raytrain_app.data.rows import Row
 from raytrain_app.data.tokenize.chunks import Chunk, ChunkEncoder
 from raytrain_app.data.tokenize.encoder import Lengths, RowEncoder
@@ -30,13 +29,29 @@ from raytrain_app.planning.choices import choose_steps
 from raytrain_app.planning.workload import Workload, most_sampled_tokens, sampled_rows
 from raytrain_app.prepare.data import chunk_encoder, length_limits
 from raytrain_app.prepare.pipeline import RowsOf, rows_of
+from raytrain_app.prepare.remote_rows import FirstRows, PartialCopy, is_remote
 
 # Reaching any of these limits takes a second or two.
 _MOST_ROWS = 100_000
 _MOST_READ = 50_000_000  # characters
 _MOST_TOKENISED = 1_500_000  # characters
+_MOST_STATED = 1 << 62
+_MOST_MADE_UP = 1 << 24  # tokens in an example, for a model that has no limit
 _ASSUMED_LENGTH = 2048  # for a model that has no limit
 _PROMPTS_IN_A_CONTEXT = 8  # a made-up prompt takes an eighth of a context that its replies alone could fill
+
+
+@dataclass(frozen=True)
+class StatedSize:
+    """What the user says of the training data, which a plan then need not find out."""
+
+    rows: int | None = None
+    tokens: int | None = None  # of each row
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and (type(value) is not int or not 0 < value < _MOST_STATED):
+                raise JobError(f"--{name}: {value} is not a count; give a whole number from 1 up.")
 
 
 def first_rows(job: Job) -> RowsOf:
@@ -46,29 +61,50 @@ def first_rows(job: Job) -> RowsOf:
 
 
 def _refuse_downloads(job: Job) -> None:
-    for source in listed(job.data.train):
-        if "://" in source.path.removeprefix("file://") or paths.is_on_hub(source):
-            raise JobError("a plan downloads no data")
+    if any(map(is_remote, listed(job.data.train))):
+        raise JobError("it is not on this machine")
 
 
-def sampled_workload(job: Job, config: PretrainedConfig, vocabulary: Vocabulary) -> tuple[Workload, list[str]]:
-    """Returns the workload, and notes on what was guessed."""
+def sampled_workload(
+    job: Job, config: PretrainedConfig, vocabulary: Vocabulary, start: FirstRows, stated: StatedSize
+) -> tuple[Workload, list[str]]:
+    """Returns the workload, and notes on what was guessed. `start` has the data to read in place of the job's."""
     limits = length_limits(job.data, config)
-    try:
-        _refuse_downloads(job)
-        return _sampled(job, chunk_encoder(job, config, vocabulary, date.today()))
-    except JobError as error:
-        workload, notes = _guessed_workload(job, config, limits)
-        return workload, [f"The data was not read ({first_line(error)}).", *notes]
+    notes = []
+    if stated.rows and job.train.steps:
+        notes.append("--rows is not used, since train.steps sets the length of the run.")
+    if stated.rows:
+        job = job.derived(train={"steps": choose_steps(job.train, ceil(stated.rows / job.train.batch_size))})
+    if not stated.tokens:
+        try:
+            if start.problem:
+                raise JobError(start.problem)
+            local = job.derived(data={"train": start.job.data.train})
+            _refuse_downloads(local)
+            workload, guesses = _sampled(local, chunk_encoder(local, config, vocabulary, date.today()), start)
+            return workload, [*notes, *guesses]
+        except JobError as error:
+            notes.append(f"The data was not read ({first_line(error)}). To describe it, give --rows and --tokens.")
+    workload, guesses = _guessed_workload(job, config, limits, stated.tokens)
+    return workload, [*notes, *guesses]
 
 
-def _guessed_workload(job: Job, config: PretrainedConfig, limits: Lengths) -> tuple[Workload, list[str]]:
-    """Returns a workload of made-up examples of the greatest length, and notes on what was guessed."""
+def _guessed_workload(
+    job: Job, config: PretrainedConfig, limits: Lengths, stated_tokens: int | None
+) -> tuple[Workload, list[str]]:
+    """Returns a workload of made-up examples of the stated or the greatest length, and notes on what was guessed."""
     kind = kind_of(config)
     fixed_tokens = kind.fixed_tokens(config)
     notes = []
     if fixed_tokens:
         lengths = [fixed_tokens, 1]
+        if stated_tokens:
+            notes.append("--tokens is not used, since this model's inputs have one size.")
+    elif stated_tokens:
+        limit = min(limits.max_length, _MOST_MADE_UP)
+        lengths = [max(2, min(stated_tokens, limit)), min(stated_tokens, limit, limits.max_target_length)]
+        if stated_tokens > limit:
+            notes.append(f"Rows are taken to be cut to {counted(limit, 'token')}.")
     else:
         longest = (limits.max_length, limits.max_target_length)
         lengths = [_ASSUMED_LENGTH if length == UNLIMITED else length for length in longest]
@@ -97,7 +133,9 @@ class _Head:
     share: float  # of all its rows
 
     @classmethod
-    def read(cls, job: Job, encoder: RowEncoder, source: SourceSection, forms: Forms, sources: int) -> "_Head":
+    def read(
+        cls, job: Job, encoder: RowEncoder, source: SourceSection, forms: Forms, sources: int, copy: PartialCopy | None
+    ) -> "_Head":
         wanted = [*forms.wanted_columns(), *job.objective_settings.wanted_columns(job.data)]
         data = open_sources("data.train", source, wanted)
         stream = data.rows()
@@ -109,12 +147,18 @@ class _Head:
         total: float = counted_rows
         if next(stream, None):
             total = min(counted_rows / max(share, 1e-9), source.limit or inf)
+        if copy:
+            total = copy.selected_rows(total)
+            rows = rows[:total]
         return cls(rows, forms, len(rows) / total if rows else 1)
 
 
-def _sampled(job: Job, chunks: ChunkEncoder) -> tuple[Workload, list[str]]:
+def _sampled(job: Job, chunks: ChunkEncoder, start: FirstRows) -> tuple[Workload, list[str]]:
     sources = forms_by_source(job.data, "data.train", job.data.train)
-    heads = [_Head.read(job, chunks.encoder, source, forms, len(sources)) for source, forms in sources]
+    heads = [
+        _Head.read(job, chunks.encoder, source, forms, len(sources), start.partial_copies.get(index))
+        for index, (source, forms) in enumerate(sources)
+    ]
     rows = [(row, index) for index, head in enumerate(heads) for row in head.rows]
     if job.data.eval_fraction and rows:
         rows = list(compress(rows, np.logical_not(held_out(len(rows), job.data.eval_fraction))))

@@ -12,6 +12,6 @@ def llama_job(folder, size):
     (folder / "config.json").write_text(json.dumps(config))
     return {
         "model": {"path": str(folder)},
-        "data": {"train": "s3://bucket/train.jsonl"},
+        "data": {"train": str(folder / "absent.jsonl")},
         "train": {"precision": "bf16"},
     }

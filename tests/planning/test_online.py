@@ -76,7 +76,7 @@ def test_an_episode_has_the_room_that_its_own_prompt_leaves(job):
 
 
 def test_unread_prompts_are_shared_by_their_group_and_the_pod_allows_for_the_users_code(job):
-    settings = ["data.train=s3://bucket/rows.jsonl", "data.max_length=100", "train.batch_size=200", *ON_GPUS]
+    settings = ["data.train=absent.jsonl", "data.max_length=100", "train.batch_size=200", *ON_GPUS]
     settings += ["objective.rewards=[mine:reward, number, length, {model: ./untrained}]", "objective.tools=[mine:tool]"]
     found = plan(job, [*settings, "train.micro_tokens=4000"], device="H100")
     assert found.online.reply_tokens == 8 * 9 and any("Every prompt is taken to be 28" in note for note in found.notes)

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from raytrain_app import load_job, plan
+from raytrain_app import load_job
 from raytrain_app.launch.kubernetes import KINDS, manifest
 from raytrain_app.prepare import plan as planning
 from tests.launch.kubernetes.jobs import pod_templates
@@ -19,6 +19,7 @@ def stored_llama(folder, size):
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     return job | {
         "storage": "s3://bucket/runs",
+        "data": {"train": "s3://bucket/train.jsonl"},
         "model": {"path": folder.as_uri()},
         "parallel": {"workers": 16, "device": "cuda"},
         "cluster": {"image": "raytrain", "image_paths": [str(folder)]},
@@ -45,4 +46,4 @@ def planned_manifests(size, method, offload):
         job = load_job(stored_llama(Path(folder), size), overrides)
         with patch.object(planning, "make_plan", remembered):
             texts = {kind: manifest(job, kind, lambda _: None) for kind in KINDS}
-        return plan(job), texts
+        return real(job, None), texts

@@ -6,9 +6,10 @@ import pytest
 import yaml
 from kubernetes.utils import parse_quantity
 
-from raytrain_app import JobError, load_job, plan
+from raytrain_app import JobError, load_job
 from raytrain_app.launch.kubernetes import manifest
 from raytrain_app.planning.display import format_plan
+from raytrain_app.prepare.plan import make_plan
 from tests.launch.kubernetes.jobs import JOB
 from tests.launch.kubernetes.planned import stored_llama, training_pods
 
@@ -21,6 +22,11 @@ def small(tmp_path):
     job = stored_llama(tmp_path, "8B")
     overrides = ["model.config={num_hidden_layers: 1}", "parallel.workers=2", "cluster.workers_per_node=1"]
     return load_job(job, [*overrides, "parallel.offload=true"])
+
+
+def plan(job, overrides=(), device=None):
+    """As a manifest makes it, without reading the remote data."""
+    return make_plan(load_job(job, overrides), device)
 
 
 def made(job, *overrides, kind="rayjob"):
