@@ -155,13 +155,24 @@ def _sources_of(rows: str | os.PathLike[str] | Rows, storage: Location) -> Sourc
     return load_job({"model": {"path": "-"}, "data": {"train": rows}}).data.train
 
 
-def plan(job: JobSource, overrides: Overrides = (), *, device: str | None = None) -> Plan:
-    """Estimates what a job needs from its model's config. `device` is the GPU name or memory size to plan for."""
+def plan(
+    job: JobSource,
+    overrides: Overrides = (),
+    *,
+    device: str | None = None,
+    rows: int | None = None,
+    tokens: int | None = None,
+) -> Plan:
+    """Estimates what a job needs from its model's config. `device` is the GPU name or memory size to plan for.
+
+    `rows` and `tokens` give the number and the length of the training rows, in place of what the first rows show.
+    """
     job = load_job(job, overrides)
 
     from raytrain_app.prepare.plan import make_plan
+    from raytrain_app.prepare.sampling import StatedSize
 
-    return make_plan(job, device)
+    return make_plan(job, device, StatedSize(rows, tokens), reads_remote=True)
 
 
 def preview(job: JobSource, overrides: Overrides = ()) -> dict[str, Any]:

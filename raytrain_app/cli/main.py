@@ -127,6 +127,10 @@ def plan(
             help="A GPU or TPU, such as H100 or v6e, or a memory size, such as 24GiB. Default: this machine.",
         ),
     ] = None,
+    rows: Annotated[int | None, typer.Option("--rows", metavar="N", help="The number of training rows.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option("--tokens", metavar="N", help="Each row's length. The data is then not read.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Estimate a job's memory use, and whether it fits.
@@ -138,10 +142,11 @@ def plan(
     Examples:
       raytrain plan job.yaml --device H100
       raytrain plan job.yaml parallel.workers=8 --device 24GiB
+      raytrain plan job.yaml --device H100 --rows 200000 --tokens 900
     """
     from raytrain_app.planning.display import format_plan
 
-    job_plan = api.plan(job, overrides or (), device=device)
+    job_plan = api.plan(job, overrides or (), device=device, rows=rows, tokens=tokens)
     print(json.dumps(asdict(job_plan)) if as_json else format_plan(job_plan))
 
 

@@ -90,7 +90,7 @@ def test_unread_prompts_are_shared_by_their_group_and_the_pod_allows_for_the_use
 def test_the_qwen3_8b_example_fits_eight_h100s(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
     job = load_job(Path(__file__).parents[2] / "jobs/qwen3-8b-grpo.yaml", [f"model.path={tmp_path}"])
-    found = plan(job, device="H100")
+    found = plan(job, device="H100", tokens=job.data.max_length)
     print(format_plan(found))
     assert found.parameters == 8_190_735_360 and found.fits and found.online.sampling.gathers_once
     assert (found.online.sampling.replies, found.online.decoding_passes) == (64, 1024)
