@@ -21,7 +21,7 @@ def format_plan(plan: Plan) -> str:
         _layout(plan),
         _memory(plan),
         _inference("Sampling beside the training state", plan.online.sampling if plan.online else None),
-        _inference("Generating in an evaluation", plan.generation),
+        _inference(f"Generating in an evaluation{_despite_a_server(plan)}", plan.generation),
         _inference("Predicting with the export", plan.prediction),
         _pod(plan),
         _traffic(plan),
@@ -110,6 +110,10 @@ def _memory(plan: Plan) -> Iterator[str]:
             yield f"  {name.replace('_', ' '):18}{size(amount):>10}  {bar}{note}".rstrip()
     if plan.host_memory_bytes:
         yield f"  {'in CPU memory':18}{size(plan.host_memory_bytes):>10}"
+
+
+def _despite_a_server(plan: Plan) -> str:
+    return ", which does not use the server," if plan.online and not plan.online.sampling else ""
 
 
 def _inference(title: str, needs: InferenceNeeds | None) -> Iterator[str]:

@@ -68,6 +68,14 @@ def test_updates_the_reference_and_sampling_each_add_their_time_and_traffic(job)
     assert with_kl.memory_bytes["reference"] == with_kl.memory_bytes["parameters"]
 
 
+def test_with_a_server_only_an_evaluation_generates_on_the_workers(job):
+    settings = [*ON_GPUS, "sampling.server=http://127.0.0.1:8000"]
+    served = plan(job, settings, device="H100")
+    assert served.generation is None and served.peak_memory_bytes < sum(served.memory_bytes.values())
+    evaluated = format_plan(plan(job, [*settings, "data.eval_fraction=0.5"], device="H100"))
+    assert "evaluation, which does not use the server, takes" in evaluated and "Sampling beside" not in evaluated
+
+
 def test_an_episode_has_the_room_that_its_own_prompt_leaves(job):
     spec = spec_of(job, "data.shuffle=false")
     episodes = spec.job.derived(objective={"tools": ["mine:tool"], "max_turns": 12}, data={"max_length": 100})
