@@ -8,7 +8,8 @@ import torch
 from raytrain_app import plan
 from raytrain_app.backends.fsdp import cuda
 from raytrain_app.model import products as dense_products
-from raytrain_app.model.transforms.experts import products
+from raytrain_app.model.transforms.experts import loop_over_other_experts, products
+from tests.support import reference
 from tests.support.models import config_of
 
 CPU = torch.device("cpu")
@@ -70,6 +71,20 @@ def test_the_start_up_check_finds_a_wrong_kernel_and_the_loop_takes_over(use_ker
     calls.clear()
     assert_gradients_are_right()
     assert not calls
+
+
+def test_experts_that_run_the_models_own_code_are_kept_off_the_kernel(tiny):
+    def uses_the_kernel():
+        loop_over_other_experts(model)
+        with torch.profiler.profile() as profile:
+            model(torch.tensor([[5, 6, 7]]))
+        return any("grouped_mm" in event.name for event in profile.events())
+
+    model = reference.load(tiny("mixtral"))
+    model.set_experts_implementation("grouped_mm")
+    assert uses_the_kernel()
+    model.model.layers[0].mlp.experts.add_module("norm", torch.nn.LayerNorm(4))
+    assert not uses_the_kernel()
 
 
 @pytest.mark.cases(fast=2, ci=2)

@@ -9,6 +9,7 @@ from raytrain_app.model.loss.root import ModelWithLoss
 from raytrain_app.model.transforms import transformed
 from raytrain_app.model.transforms.base import Build, Purpose, Sharding
 from raytrain_app.model.transforms.compiling import Compiler
+from raytrain_app.model.transforms.experts import loop_over_other_experts
 from raytrain_app.model.transforms.fast_layers import patch_layers
 from raytrain_app.parallel.mesh import Mesh
 from raytrain_app.parallel.sharding import allocate_parameters, fill_from_shards, local_rows
@@ -29,6 +30,8 @@ def load_sharded(spec: RunSpec, execution: Execution, mesh: Mesh, compiler: Comp
     build = shard_model(base.model, spec, execution, mesh, compiler)
     root = build.root
     assert root
+    if mesh.device.type == "cuda":
+        loop_over_other_experts(base.model)
     if not compiler:  # the compiler does better with the plain layers, and would compile these once for each layer
         patch_layers(base.model, mesh.device)
         root.skip_unread_tokens()

@@ -26,6 +26,16 @@ def _is_fused(module: Any) -> bool:
     return hasattr(module, "expert_dim") and hasattr(module, "act_fn") and all(matrices)
 
 
+def loop_over_other_experts(model: "PreTrainedModel") -> None:
+    """Keeps trained experts that run the model's own code off the grouped matmul.
+
+    On a GPU, that kernel leaves the gradient of an expert without tokens uninitialised.
+    """
+    others = (module for module in model.modules() if hasattr(module, "has_gate") and not _is_fused(module))
+    if any(parameter.requires_grad for module in others for parameter in module.parameters(recurse=False)):
+        model.set_experts_implementation("eager")
+
+
 def is_given_every_token(experts: Any) -> bool:
     """Tells whether each expert gets a row for every token, of zeros unless it was chosen, as in Llama 4."""
     return not hasattr(experts, "has_gate")
