@@ -48,6 +48,11 @@ def train_deadlines(seconds: float) -> AbstractContextManager[None]:
     return environment(dict.fromkeys(names, str(seconds)))
 
 
+def is_this_node_draining() -> bool:
+    """Tells whether this process's node has been told to go. Ray Train watches only the nodes of its workers."""
+    return ray.get_runtime_context().get_node_id() in ray._private.state.state.get_draining_nodes()
+
+
 def init_offline(scratch: Path, python: str, **options: Any) -> None:
     """Starts a Ray head that does not query the cloud's metadata service, and runs its own services with `python`.
 

@@ -1,16 +1,20 @@
 """The retry loop, which runs attempts until the task returns, the job proves wrong, or the retries are used up."""
 
 import threading
+import time
 from dataclasses import dataclass
 
 from raytrain_app.errors import RaytrainError
 from raytrain_app.launch.failures import diagnose, giving_up
 from raytrain_app.launch.ray.capacity import Capacity
+from raytrain_app.launch.ray.compat import is_this_node_draining
 from raytrain_app.launch.ray.trainer import TrainerRun
 from raytrain_app.launch.ray.worker import TaskResult
 from raytrain_app.launch.request import Request
 from raytrain_app.reporting.events import GROWING, INTERRUPTED, Notice, Report, Saved, StepDone, Stopped
 from raytrain_app.reporting.streams import open_log
+
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 @dataclass
@@ -19,16 +23,27 @@ class Supervisor:
     report: Report
     stop: threading.Event
     failures: int = 0  # since the last checkpoint
+    _looked_at: float = 0
 
     def run(self) -> bytes | None:
         """Returns rank 0's pickled result, or None if `stop` was set first."""
-        while not self.stop.is_set():
+        while not self._must_stop():
             with Capacity(self.request.placement) as capacity:
-                workers = capacity.wait(self.request.parallel.wait, self.stop.is_set, self.report)
+                workers = capacity.wait(self.request.parallel.wait, self._must_stop, self.report)
                 returned = self._attempt(workers, capacity) if workers else None
                 if returned:
                     return returned.value
         return None
+
+    def _must_stop(self) -> bool:
+        """Tells whether `stop` is set. Sets it if the supervisor's own node, usually the head, is about to go."""
+        is_local = self.request.rendezvous is not None
+        if not is_local and not self.stop.is_set() and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            self._looked_at = time.monotonic()
+            if is_this_node_draining():
+                self.report(Notice("The node that runs this command is being drained."))
+                self.stop.set()
+        return self.stop.is_set()
 
     def _attempt(self, workers: int, capacity: Capacity) -> TaskResult | None:
         """Returns rank 0's result, or None if the attempt stopped or may be retried."""
@@ -50,7 +65,7 @@ class Supervisor:
                         returned = message
                     else:
                         self.report(message)
-                if self.stop.is_set() and stop_reason != INTERRUPTED:
+                if self._must_stop() and stop_reason != INTERRUPTED:
                     if not is_stepping:  # there is nothing new to save
                         return None
                     stop_reason = INTERRUPTED

@@ -28,6 +28,8 @@ from raytrain_app.launch.request import START_SECONDS, Request, process_group_ba
 from raytrain_app.storage.location import storage_errors
 
 _SLICE_LABELS = {"topology": "ray.io/tpu-topology", "accelerator_type": "ray.io/accelerator-type"}
+_SECONDS_TO_END = 30
+_SECONDS_TO_GIVE_UP = 5
 
 
 def scaling_config(workers: int, per_worker: dict[str, float], nodes: list[dict[str, Any]]) -> ScalingConfig:
@@ -78,7 +80,8 @@ class TrainerRun:
         ray.kill(self._mailbox)  # this ends any workers that are left
         if isinstance(self.error, Stalled):  # a frozen worker can't end itself
             ray.kill(self._rank_zero)
-        self._thread.join(30)
+        # An attempt that is given up may be waiting for nodes that are leaving too.
+        self._thread.join(_SECONDS_TO_END if self._is_done or self.error else _SECONDS_TO_GIVE_UP)
         if not self._thread.is_alive() and (self.error is None or self._request.folder.is_local):
             with suppress(OSError):
                 self._clear_bookkeeping()

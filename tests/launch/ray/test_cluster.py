@@ -86,3 +86,14 @@ def test_too_few_nodes_sigterm_and_a_node_without_the_storage(nodes, job, tmp_pa
     with Running(tmp_path, job, "parallel.workers=2", **nodes.env) as run:
         assert run.process.wait(120) == 2 and "Loading" not in run.said
         assert re.match(r"storage: node \S+ \(\w+\) can't see", run.said.splitlines()[-1])
+
+
+@pytest.mark.release
+def test_a_head_that_is_drained_has_the_run_saved(nodes, job, tmp_path):
+    nodes.add_node()
+    with Running(tmp_path, job, "train.steps=1000000", "parallel.workers=1", **nodes.env) as run:
+        run.wait_for("tokens/s")
+        _, ray_start = nodes.nodes[0]
+        ray_start.terminate()
+        assert run.process.wait(90) == 130 and "is being drained" in run.said
+    assert kept_steps(tmp_path / "runs/job") == [len(read_lines(tmp_path / "runs/job/metrics.jsonl"))]
