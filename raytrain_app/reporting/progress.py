@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, plain lines anywhere else."""
 
 import math
+import os
 import sys
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from raytrain_app.reporting.amounts import duration, size
 from raytrain_app.reporting.online.learning import main_metric_of
 from raytrain_app.reporting.streams import best_effort
 from raytrain_app.reporting.units import Unit
+from raytrain_app.run.status import HOW_TO_DELETE, continuing_on_kubernetes
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -55,6 +57,8 @@ class ProgressView(AbstractContextManager["ProgressView"]):
             self._console.print(f"step {event.step}: checkpoint saved")
         elif isinstance(event, events.Stopped):
             then = "The same command continues it." if event.reason == events.INTERRUPTED else "Starting new workers."
+            if event.reason == events.INTERRUPTED and HOW_TO_DELETE in os.environ:
+                then = continuing_on_kubernetes(os.environ[HOW_TO_DELETE])
             self._console.print(f"The run is saved up to step {event.saved_step} and stopped: {event.reason}. {then}")
         elif isinstance(event, events.Tokenised):
             if event.share < 1 or self._is_tokenising:  # data that is tokenised in one go needs no bar

@@ -28,6 +28,7 @@ SECONDS_BETWEEN_BEATS = 5
 SECONDS_TO_BE_MISSED = 45  # this allows for slow storage, and for clocks that differ a little
 KILLED = "it was killed, or its machine was lost"
 STOPPED = "stopped: "  # before the reason, in the `ended` of a line of starts.jsonl
+HOW_TO_DELETE = "RAYTRAIN_HOW_TO_DELETE"  # a manifest sets this variable to the command that deletes its objects
 FILE = re.compile(r"(?P<token>[0-9a-f]+)(\.json|\.stop|-(?P<part>\d+)\.log)")
 
 
@@ -39,10 +40,11 @@ class Status:
     time: float
     machine: str
     pid: int
+    how_to_delete: str | None = None
 
     @classmethod
     def now(cls, state: State, reason: str | None, steps: int | None) -> "Status":
-        return cls(state, reason, steps, time.time(), _this_machine(), os.getpid())
+        return cls(state, reason, steps, time.time(), _this_machine(), os.getpid(), os.environ.get(HOW_TO_DELETE))
 
     @property
     def is_alive(self) -> bool:
@@ -96,6 +98,11 @@ def reason_for_stop(ended: str | None) -> str | None:
         if ended and ended.startswith(prefix):
             return ended.removeprefix(prefix)
     return None
+
+
+def continuing_on_kubernetes(how_to_delete: str) -> str:
+    """Says how to continue a run whose objects have ended. Applying them again as they are does nothing."""
+    return f"Unless Kubernetes restarts it, continue it with `{how_to_delete}`, and then apply its manifest again."
 
 
 @cache

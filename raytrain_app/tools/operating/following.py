@@ -88,7 +88,15 @@ def _describe_end(state: RunState) -> str:
     if state.state == "finished":
         return f"The run has finished, at step {state.step:,}."
     reason = (state.reason or "").partition("\n")[0].rstrip(".")
-    return f"The run has {state.state} at step {state.step:,} ({reason}). The same train command continues it."
+    return f"The run has {state.state} at step {state.step:,} ({reason}). {_how_to_continue(Location.of(state.folder))}"
+
+
+def _how_to_continue(run: Location) -> str:
+    command = _newest_command(RunFolder(run))
+    latest = command.read_status() if command else None
+    if latest and latest.how_to_delete:
+        return printable(status.continuing_on_kubernetes(latest.how_to_delete))
+    return "The same train command continues it."
 
 
 def _newest_command(folder: RunFolder) -> CommandFiles | None:
