@@ -31,7 +31,7 @@ class ResourceErrors(AbstractContextManager["ResourceErrors"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OutOfMemory):
             advice = advice_on_memory(*self._latest) if self._latest else f"To use less, {LESS_MEMORY}."
-            raise RunError(f"{error} {advice}") from None
+            raise OutOfMemory(f"{error} {advice}") from None
         # Whatever was being read or written when the disk filled, the job is not at fault.
         if isinstance(error, JobError | OSError):
             disk_error = out_of_space(error)

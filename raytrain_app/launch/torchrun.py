@@ -7,7 +7,7 @@ practical timeout.
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from raytrain_app.errors import JobError, RunError, counted, first_line
 from raytrain_app.launch.failures import out_of_memory
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt
 from raytrain_app.launch.parallel_map import local_parallel_map
+from raytrain_app.launch.pod import endings
 from raytrain_app.launch.request import START_SECONDS, process_group_backend
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.parallel.network import choose_gloo_interface
@@ -61,11 +62,12 @@ class _TorchrunHost:
         """Does nothing, since the run's folder is the only record of checkpoints."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class TorchrunLauncher:
     device: torch.device
     wait_group: dist.ProcessGroup  # a gloo group of all ranks, with `_LONG_TIMEOUT`
     stop: StopRequest
+    has_stopped: bool = False  # the same on every rank
 
     parallel_map = staticmethod(local_parallel_map)
 
@@ -88,10 +90,20 @@ class TorchrunLauncher:
             result = task(spec, host)
             # No rank exits before rank 0 has written everything, since torchrun would then end the rest.
             outcomes = all_gather_objects((host.has_stopped, self.stop.is_made), self.wait_group)
-            has_stopped, was_asked = outcomes[0]
-        if has_stopped:  # raised on every node, or a node that got no signal would appear to have finished
-            raise StoppedOnRequest if was_asked else KeyboardInterrupt
-        return result
+            self.has_stopped, was_asked = outcomes[0]
+        if not self.has_stopped:
+            return result
+        # Every node raises, or a node that got no signal would appear to have finished.
+        if was_asked:
+            raise StoppedOnRequest
+        endings.record(endings.Ending.INTERRUPTED)
+        raise KeyboardInterrupt
+
+    def leave_together(self) -> None:
+        """After a stop, waits for rank 0 to write the run's status, since the first exit may end all the ranks."""
+        if self.has_stopped:
+            with suppress(RuntimeError):  # a rank has gone already
+                dist.barrier(self.wait_group)
 
 
 @contextmanager
@@ -113,7 +125,11 @@ def joined(parallel: ParallelSection, stop: StopRequest | None = None) -> Iterat
                 device_id = device if device.type == "cuda" else None
                 dist.init_process_group(process_group_backend(device.type), timeout=timeout, device_id=device_id)
             wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
-        yield TorchrunLauncher(device, wait_group, stop or StopRequest())
+        launcher = TorchrunLauncher(device, wait_group, stop or StopRequest())
+        try:
+            yield launcher
+        finally:
+            launcher.leave_together()
     except (RuntimeError, MemoryError) as error:
         oom_error = out_of_memory(rank, error)
         if oom_error:

@@ -10,6 +10,7 @@ from raytrain_app.errors import RunError
 from raytrain_app.launch.acceptance import check_launchable
 from raytrain_app.launch.commands.context import CommandContext, token_cache
 from raytrain_app.launch.interrupts import StoppedOnRequest
+from raytrain_app.launch.pod import endings
 from raytrain_app.prepare.run import prepare_run
 from raytrain_app.reporting.callbacks import Callbacks
 from raytrain_app.reporting.events import Notice, Report
@@ -54,7 +55,10 @@ class TrainCommand:
                 try:
                     launcher.run(tasks.run_training, spec, report)
                 except StoppedOnRequest:
-                    return launcher.once(self._result_after_stop)
+                    result = launcher.once(self._result_after_stop)
+                    if result.state == "stopped":
+                        endings.record(endings.Ending.STOPPED)
+                    return result
             return launcher.once(self._finish)
 
     def prepare(self) -> RunSpec:
