@@ -23,6 +23,7 @@ from raytrain_app.cli.help import PlainHelpCommand
 from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import treat_signals_as_ctrl_c
+from raytrain_app.launch.pod import endings
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.streams import protect_stderr
 from raytrain_app.run.folder import to_json
@@ -234,6 +235,7 @@ for command in (*sweeping.COMMANDS, *clusters.COMMANDS, *judging.COMMANDS, *infe
     app.command(cls=PlainHelpCommand)(command)
 
 
+@endings.reporting()
 def main() -> None:
     """Runs the command line. An invalid job exits with code 2, and a failed run with code 1."""
     # torch and transformers create a million long-lived objects, which the garbage collector takes seconds to scan.
@@ -248,6 +250,7 @@ def main() -> None:
     try:
         app(prog_name="raytrain")
     except (JobError, RunError) as error:
+        endings.record_error(error)
         if torchrun_rank("LOCAL_RANK"):
             # Wait, so that an error on every rank is printed once: when local rank 0 exits, torchrun ends this rank.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

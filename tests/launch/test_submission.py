@@ -192,7 +192,7 @@ def test_both_commands_on_a_head_and_two_nodes_that_share_only_minio(network, pr
 
     assert states() == {"plain": "running", "sent": "finished"}
     assert network.run([*COMMAND, "stop", network.uri("runs/plain")]).returncode == 0
-    assert plain.process.wait(120) == 0 and "succeeded" in plain.said  # so an operator would not retry it
+    assert plain.process.wait(120) == 0 and "was stopped" in plain.said and "succeeded" not in plain.said
     assert states()["plain"] == "stopped"
     assert not [
         path

@@ -128,7 +128,8 @@ class Submission:
         except KeyboardInterrupt:
             report(Notice(f"The job goes on. {self.commands()}"))
             raise
-        if info.status == "SUCCEEDED":
+        was_asked_to_stop = info.status == "STOPPED" and '  "state": "stopped"' in self._last_lines
+        if info.status == "SUCCEEDED" or was_asked_to_stop:
             lines = list(self._last_lines)
             start = max((index for index, line in enumerate(lines) if line == "{"), default=len(lines))
             with suppress(ValueError):  # a check prints no JSON, and a log may have been lost with its node
