@@ -13,7 +13,7 @@ from tests.support.commands import Background, needs, wait_until
 BIN = Path(sys.executable).parent
 PACKAGE = Path(__file__).parents[2] / "raytrain_app"
 
-_SUBNET, _HOSTS = "10.77.0", 30
+_SUBNET, _HOSTS = "10.77.0", 250
 _DISK = "/srv"  # where each host has its own
 _COPY = "import sys; from pyarrow import fs; fs.copy_files(*sys.argv[1:], use_threads=False)"
 _BOOT = """set -e
