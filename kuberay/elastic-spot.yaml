@@ -28,6 +28,7 @@ data:
       wait: 3600.0
     checkpoint:
       minutes: 5.0
+immutable: true
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -40,7 +41,7 @@ spec:
   backoffLimit: 10
   preRunningDeadlineSeconds: 4500
   shutdownAfterJobFinishes: true
-  ttlSecondsAfterFinished: 600
+  ttlSecondsAfterFinished: 0
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -66,6 +67,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -78,6 +80,13 @@ spec:
           containers:
           - name: ray-head
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - head
             resources:
               requests:
                 cpu: "2"
@@ -93,6 +102,14 @@ spec:
               value: "100"
             - name: RAY_USAGE_STATS_ENABLED
               value: "0"
+            - name: RAYTRAIN_HOW_TO_DELETE
+              value: kubectl delete rayjob,configmap -l raytrain/run=elastic-spot
+            - name: RAYTRAIN_ERROR_LOG
+              value: s3://my-bucket/runs/.raytrain-errors/elastic-spot.log
+            - name: RAYTRAIN_STOP_IF_INVALID
+              value: "1"
+            - name: RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S
+              value: "1"
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef:
@@ -138,6 +155,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -150,6 +168,13 @@ spec:
           containers:
           - name: ray-worker
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - worker
             resources:
               requests:
                 cpu: "4"
@@ -211,6 +236,7 @@ spec:
         sidecar.istio.io/inject: 'false'
         karpenter.sh/do-not-disrupt: 'true'
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        ray.io/overwrite-container-cmd: 'true'
     spec:
       securityContext:
         runAsNonRoot: true

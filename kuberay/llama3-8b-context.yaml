@@ -21,6 +21,7 @@ data:
       workers: 16
       device: cuda
       context: 4
+immutable: true
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -33,7 +34,7 @@ spec:
   backoffLimit: 3
   preRunningDeadlineSeconds: 1500
   shutdownAfterJobFinishes: true
-  ttlSecondsAfterFinished: 600
+  ttlSecondsAfterFinished: 0
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -50,6 +51,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -62,6 +64,13 @@ spec:
           containers:
           - name: ray-head
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - head
             resources:
               requests:
                 cpu: "2"
@@ -77,6 +86,14 @@ spec:
               value: "590"
             - name: RAY_USAGE_STATS_ENABLED
               value: "0"
+            - name: RAYTRAIN_HOW_TO_DELETE
+              value: kubectl delete rayjob,configmap -l raytrain/run=llama3-8b-context
+            - name: RAYTRAIN_ERROR_LOG
+              value: s3://my-bucket/runs/.raytrain-errors/llama3-8b-context.log
+            - name: RAYTRAIN_STOP_IF_INVALID
+              value: "1"
+            - name: RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S
+              value: "1"
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef:
@@ -120,6 +137,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -132,6 +150,13 @@ spec:
           containers:
           - name: ray-worker
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - worker
             resources:
               requests:
                 cpu: "32"
@@ -187,6 +212,7 @@ spec:
         sidecar.istio.io/inject: 'false'
         karpenter.sh/do-not-disrupt: 'true'
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        ray.io/overwrite-container-cmd: 'true'
     spec:
       securityContext:
         runAsNonRoot: true

@@ -25,6 +25,7 @@ data:
       workers: 2
       device: cpu
       threads: 2
+immutable: true
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -37,7 +38,7 @@ spec:
   backoffLimit: 3
   preRunningDeadlineSeconds: 1500
   shutdownAfterJobFinishes: true
-  ttlSecondsAfterFinished: 600
+  ttlSecondsAfterFinished: 0
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -54,6 +55,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -66,6 +68,13 @@ spec:
           containers:
           - name: ray-head
             image: raytrain:cpu
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - head
             resources:
               requests:
                 cpu: "2"
@@ -81,6 +90,14 @@ spec:
               value: "290"
             - name: RAY_USAGE_STATS_ENABLED
               value: "0"
+            - name: RAYTRAIN_HOW_TO_DELETE
+              value: kubectl delete rayjob,configmap -l raytrain/run=quickstart
+            - name: RAYTRAIN_ERROR_LOG
+              value: /mnt/raytrain/runs/.raytrain-errors/quickstart.log
+            - name: RAYTRAIN_STOP_IF_INVALID
+              value: "1"
+            - name: RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S
+              value: "1"
             volumeMounts:
             - name: job
               mountPath: /etc/raytrain
@@ -114,6 +131,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -126,6 +144,13 @@ spec:
           containers:
           - name: ray-worker
             image: raytrain:cpu
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - worker
             resources:
               requests:
                 cpu: "2"
@@ -141,6 +166,8 @@ spec:
               value: "290"
             - name: RAY_USAGE_STATS_ENABLED
               value: "0"
+            - name: RAYTRAIN_CPUS
+              value: "2"
             volumeMounts:
             - name: job
               mountPath: /etc/raytrain
@@ -169,6 +196,7 @@ spec:
         sidecar.istio.io/inject: 'false'
         karpenter.sh/do-not-disrupt: 'true'
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        ray.io/overwrite-container-cmd: 'true'
     spec:
       securityContext:
         runAsNonRoot: true

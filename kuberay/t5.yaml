@@ -27,6 +27,7 @@ data:
       metrics:
       - rouge
       max_new_tokens: 24
+immutable: true
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -39,7 +40,7 @@ spec:
   backoffLimit: 3
   preRunningDeadlineSeconds: 1500
   shutdownAfterJobFinishes: true
-  ttlSecondsAfterFinished: 600
+  ttlSecondsAfterFinished: 0
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -56,6 +57,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -68,6 +70,13 @@ spec:
           containers:
           - name: ray-head
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - head
             resources:
               requests:
                 cpu: "2"
@@ -83,6 +92,14 @@ spec:
               value: "290"
             - name: RAY_USAGE_STATS_ENABLED
               value: "0"
+            - name: RAYTRAIN_HOW_TO_DELETE
+              value: kubectl delete rayjob,configmap -l raytrain/run=t5
+            - name: RAYTRAIN_ERROR_LOG
+              value: s3://my-bucket/runs/.raytrain-errors/t5.log
+            - name: RAYTRAIN_STOP_IF_INVALID
+              value: "1"
+            - name: RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S
+              value: "1"
             - name: AWS_ACCESS_KEY_ID
               valueFrom:
                 secretKeyRef:
@@ -121,6 +138,7 @@ spec:
             sidecar.istio.io/inject: 'false'
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            ray.io/overwrite-container-cmd: 'true'
         spec:
           securityContext:
             runAsNonRoot: true
@@ -133,6 +151,13 @@ spec:
           containers:
           - name: ray-worker
             image: raytrain:cuda
+            command:
+            - env
+            - --block-signal=TERM
+            - python
+            - -m
+            - raytrain_app.launch.pod.ray_node
+            - worker
             resources:
               requests:
                 cpu: "8"
@@ -183,6 +208,7 @@ spec:
         sidecar.istio.io/inject: 'false'
         karpenter.sh/do-not-disrupt: 'true'
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        ray.io/overwrite-container-cmd: 'true'
     spec:
       securityContext:
         runAsNonRoot: true

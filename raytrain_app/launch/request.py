@@ -7,6 +7,7 @@ from raytrain_app.config.schema.parallel import ParallelSection
 from raytrain_app.planning.choices import Placement
 from raytrain_app.storage.location import Location
 
+POD_CPUS = "RAYTRAIN_CPUS"  # a variable for the CPUs of a node that offers Ray only one for each worker
 START_SECONDS = 120  # added to a deadline that covers starting processes and importing libraries
 
 

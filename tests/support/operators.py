@@ -1,10 +1,16 @@
-"""What KubeRay, Kubeflow and the kubelet make of a manifest, going by their source. No operator runs."""
+"""What KubeRay, Kubeflow and the kubelet make of a manifest. No operator runs.
 
+This follows their source, and what KubeRay 1.7, Training Operator 1.9 and Trainer 2.3 with JobSet 0.12 were seen to do.
+"""
+
+import json
 import re
 import shlex
 import signal
 import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import psutil
 import yaml
@@ -13,6 +19,10 @@ from tests.support import storage
 from tests.support.cluster import FORKING_RAY
 
 SECRETS = {"s3": storage.KEYS}
+_READ_JOB = (
+    "import os, sys, urllib.request as web; token = {'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']}; "
+    "print(web.urlopen(web.Request(sys.argv[1], headers=token), timeout=20).read().decode())"
+)
 
 
 class Pod:
@@ -24,16 +34,32 @@ class Pod:
             if source := volumes[mount["name"]].get("configMap"):
                 files |= {f"{mount['mountPath']}/{name}": text for name, text in config_maps[source["name"]].items()}
         self.host = network.add_host(files)
+        self.restarts = 0
 
     def start(self, command, **added):
         env = dict.fromkeys(storage.KEYS, "") | environment(self.container) | added
-        self.running = self.host.start([expanded(word, env) for word in command], **env)
+        self._started_with = [expanded(word, env) for word in command], env
+        self.running = self.host.start(self._started_with[0], **env)
         return self.running
 
+    def restart(self):
+        """Starts the container again in the same pod, whose volumes stay."""
+        self.restarts += 1
+        self.running = self.host.start(self._started_with[0], **self._started_with[1])
+
+    @property
+    def exit_code(self):
+        return self.running.process.poll()
+
+    def signal(self):
+        """SIGTERM to the first process alone."""
+        with suppress(psutil.NoSuchProcess):
+            for first in psutil.Process(self.running.process.pid).children():
+                first.send_signal(signal.SIGTERM)
+
     def terminate(self):
-        """SIGTERM to the first process alone. Returns its exit code, if it ends within the grace period."""
-        (first,) = psutil.Process(self.running.process.pid).children()
-        first.send_signal(signal.SIGTERM)
+        """Returns the exit code after SIGTERM, if the container ends within the grace period."""
+        self.signal()
         return self.running.process.wait(self.spec["terminationGracePeriodSeconds"])
 
 
@@ -52,7 +78,11 @@ def expanded(text, env):
 
 
 class RayJob:
-    """One attempt: a cluster, and the pod that submits to it."""
+    """One attempt: a cluster, and the pod that submits to it.
+
+    KubeRay retries a job whose status is FAILED or whose head was deleted, on a new cluster, and does not wait for the
+    old pods. It deletes the cluster for that, on `suspend` and at the end, and stops no job first.
+    """
 
     def __init__(self, network, manifest):
         self._network, self._objects = network, list(yaml.safe_load_all(manifest))
@@ -68,12 +98,25 @@ class RayJob:
         for worker in self.workers:
             worker.running.wait_for("will now block")
         self.submitter = Pod(network, self._objects, spec["submitterPodTemplate"])
-        address = f"--address http://{self.head.host.name}:8265 --submission-id try-{time.time_ns()}"
-        command = ["bash", "-c", "--", f"ray job submit {address} -- {spec['entrypoint']} ;"]
-        self.log = self.submitter.start(command, PYTHONUNBUFFERED="1", **self._auth)
+        self._id = f"try-{time.time_ns()}"
+        address = f"--address http://{self.head.host.name}:8265"
+        submit = f"ray job submit {address} --no-wait --submission-id {self._id} -- {spec['entrypoint']}"
+        script = f"if ! ray job status {address} {self._id} >/dev/null 2>&1 ; then {submit} ; fi ; "
+        script += f"ray job logs {address} --follow {self._id}"  # which exits with 0 however the job has ended
+        self.log = self.submitter.start(["bash", "-ce", "--", script], PYTHONUNBUFFERED="1", **self._auth)
+
+    @property
+    def nodes(self):
+        return [pod for pod in (self.head, *self.workers) if pod.exit_code is None]
 
     def add_worker(self):
         self.workers.append(self._node(self._group, self.head.host.name, [f"--address={self.head.host.name}:6379"]))
+
+    def job_status(self):
+        """Returns the JOB STATUS that kubectl would show, once the submitter has ended."""
+        self.log.process.wait(600)
+        url = f"http://{self.head.host.ip}:8265/api/jobs/{self._id}"
+        return json.loads(self._network.run([sys.executable, "-c", _READ_JOB, url], **self._auth).stdout)["status"]
 
     def probe_submitter(self):
         """Runs the submitter's liveness probe on its host, and returns the exit code. A timeout counts as failure."""
@@ -93,32 +136,62 @@ class RayJob:
         limits = pod.container["resources"]["limits"]
         given = {"num-cpus": limits["cpu"], "memory": int(limits["memory"].removesuffix("Gi")) << 30}
         flags += [f"--{name}={value}" for name, value in (given | group["rayStartParams"]).items()]
-        command = f"ulimit -n 65536; {shlex.join(FORKING_RAY)} start --block {' '.join(flags)}"
-        pod.start(["bash", "-c", "--", command], RAY_ADDRESS=f"{head}:6379", **self._auth)
+        ray_start = f"{shlex.join(FORKING_RAY)} start --block {' '.join(flags)}"
+        command = ["bash", "-c", "--", f"ulimit -n 65536; {ray_start}"]
+        if group["template"]["metadata"]["annotations"].get("ray.io/overwrite-container-cmd") == "true":
+            command = pod.container["command"]
+        pod.start(command, RAY_ADDRESS=f"{head}:6379", KUBERAY_GEN_RAY_START_CMD=ray_start, **self._auth)
         return pod
 
 
-def torchrun_pods(network, manifest):
-    """Of a PyTorchJob or a TrainJob, started. The first is the master."""
-    objects = list(yaml.safe_load_all(manifest))
-    spec = objects[-1]["spec"]
-    if is_pytorchjob := objects[-1]["kind"] == "PyTorchJob":
-        roles, each = spec["pytorchReplicaSpecs"], spec["nprocPerNode"]
-        templates = [roles[role]["template"] for role in ("Master", "Worker") for _ in range(roles[role]["replicas"])]
-    else:
-        (runtime,) = (
-            o for o in objects if (o["kind"], o["metadata"]["name"]) == ("TrainingRuntime", spec["runtimeRef"]["name"])
-        )
-        (job,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
-        templates, each = (
-            [job["template"]["spec"]["template"]] * spec["trainer"]["numNodes"],
-            spec["trainer"]["numProcPerNode"],
-        )
-    pods = [Pod(network, objects, template) for template in templates]
-    for rank, pod in enumerate(pods):
-        master = {"MASTER_ADDR": pods[0].host.name, "MASTER_PORT": 23456}
-        options = master | {"NNODES": len(pods), "NPROC_PER_NODE": each, "NODE_RANK": rank}
+class TorchrunJob:
+    """The pods of a PyTorchJob or a TrainJob, started. The first is the master.
+
+    A PyTorchJob replaces a deleted pod, and counts each container's restart. A TrainJob replaces all its pods when one
+    has failed, if `job_set_action` says so.
+    """
+
+    def __init__(self, network, manifest):
+        self._network, self._objects = network, list(yaml.safe_load_all(manifest))
+        spec = self._objects[-1]["spec"]
+        self._is_pytorchjob = self._objects[-1]["kind"] == "PyTorchJob"
+        if self._is_pytorchjob:
+            roles, self._each = spec["pytorchReplicaSpecs"], spec["nprocPerNode"]
+            self._templates = [role["template"] for role in roles.values() for _ in range(role["replicas"])]
+        else:
+            (job,) = job_set_of(self._objects)["replicatedJobs"]
+            self._templates = [job["template"]["spec"]["template"]] * spec["trainer"]["numNodes"]
+            self._each = spec["trainer"]["numProcPerNode"]
+        self.pods = []
+        for rank in range(len(self._templates)):
+            self.pods.append(self._start(rank))
+
+    def replace_worker(self, rank):
+        self.pods[rank] = self._start(rank)
+
+    def _start(self, rank):
+        pod = Pod(self._network, self._objects, self._templates[rank])
+        nodes = len(self._templates)
+        master = {"MASTER_ADDR": (self.pods[0] if rank else pod).host.name, "MASTER_PORT": 23456}
+        options = master | {"NNODES": nodes, "NPROC_PER_NODE": self._each, "NODE_RANK": rank}
         env = {f"PET_{name}": value for name, value in options.items()}
-        env |= master | {"RANK": rank, "WORLD_SIZE": len(pods) * int(each)} if is_pytorchjob else {}
+        env |= master | {"RANK": rank, "WORLD_SIZE": nodes * int(self._each)} if self._is_pytorchjob else {}
         pod.start(pod.container["command"], **{name: str(value) for name, value in env.items()})
-    return pods
+        return pod
+
+
+def job_set_of(objects):
+    """Returns the spec of the JobSet that a TrainJob's runtime describes."""
+    name = objects[-1]["spec"]["runtimeRef"]["name"]
+    (runtime,) = (each for each in objects if (each["kind"], each["metadata"]["name"]) == ("TrainingRuntime", name))
+    return runtime["spec"]["template"]["spec"]
+
+
+def job_set_action(job_set, failed):
+    """Returns what JobSet does about a Job with this Failed condition. Only RestartJobSet uses up a retry."""
+    for rule in job_set["failurePolicy"].get("rules", []):
+        has_reason = failed["reason"] in rule.get("onJobFailureReasons", [failed["reason"]])
+        patterns = rule.get("onJobFailureMessagePatterns", [""])
+        if has_reason and any(re.search(pattern, failed["message"]) for pattern in patterns):
+            return rule["action"]
+    return "RestartJobSet"

@@ -61,7 +61,7 @@ class ClusterSection(Section):
     queue: Label | None = field(None, _NAME)
     scheduler: Literal["kueue", "volcano"] = field("kueue", "kueue or volcano")
     grace: Auto | Annotated[int, Field(ge=30, le=10**6)] = field("auto", "auto or a whole number of seconds from 30 up")
-    ttl: Annotated[int, Field(ge=0, le=10**6)] = field(600, "a whole number of seconds from 0 up")
+    ttl: Annotated[int, Field(ge=0, le=10**6)] = field(0, "a whole number of seconds from 0 up")
     labels: dict[LabelKey, LabelValue] = field(
         {}, "a mapping such as {team: nlp}, with up to 63 letters, digits, dots, dashes and underscores on each side"
     )

@@ -57,6 +57,8 @@ def manifest_of(deployment: Deployment, job: Job, kind: str, report: Report) -> 
     if trainer != "in_place":
         objects = _BUILDERS[trainer](deployment)
         objects[-1] = patched_workload(objects[-1], deployment.cluster.job_patch)
+    if kind not in ("pipeline", "raycluster"):  # a pipeline's step refuses a changed job, and `submit` sends its own
+        objects[0]["immutable"] = True  # the pods read the job file again at each restart
     if kind == "pipeline":
         try:
             from raytrain_app.launch.kubernetes.pipeline import compiled

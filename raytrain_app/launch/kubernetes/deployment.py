@@ -15,10 +15,13 @@ from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.kubernetes.devices import DEFAULTS, tpu_slice_of
 from raytrain_app.launch.kubernetes.sizes import PodSizes
+from raytrain_app.launch.pod.endings import ERROR_LOG
 from raytrain_app.launch.portable_job import portable_settings, without_data
 from raytrain_app.launch.submit.modules import INSTALL_INSTEAD, users_modules, zipped
 from raytrain_app.planning.choices import choose_workers_per_node
 from raytrain_app.reporting.events import Report
+from raytrain_app.run.status import HOW_TO_DELETE
+from raytrain_app.storage.location import Location
 
 Object = dict[str, Any]
 
@@ -28,6 +31,7 @@ MODULES_VARIABLE = "RAYTRAIN_MODULES"  # holds that file for a pipeline's steps,
 # A pipeline passes the file in base64 as one argument or variable, and Linux allows those 128 KiB.
 MAX_ZIPPED_MODULE_BYTES = 64 << 10
 
+_ERRORS_FOLDER = ".raytrain-errors"
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
 
 
@@ -157,6 +161,20 @@ class Deployment:
     @property
     def config_map_name(self) -> str:
         return f"{self.name}-raytrain-job"
+
+    @property
+    def error_log(self) -> str:
+        """Returns the file in which the pods keep the error that ended their command."""
+        return (Location.of(self.job.storage) / _ERRORS_FOLDER / f"{self.name}.log").text
+
+    def deleting_command(self, *kinds: str) -> str:
+        """Returns the command that deletes the objects of these kinds, and the job file with them."""
+        namespace = f" -n {self.cluster.namespace}" if self.cluster.namespace else ""
+        return f"kubectl delete {','.join(kinds)},configmap -l raytrain/run={self.name}{namespace}"
+
+    def workload_variables(self, *kinds: str) -> dict[str, str]:
+        """Returns the variables by which the pods' command knows the objects that run it."""
+        return {HOW_TO_DELETE: self.deleting_command(*kinds), ERROR_LOG: self.error_log}
 
     def describe(self) -> str:
         nodes = counted(self.max_nodes, "pod")

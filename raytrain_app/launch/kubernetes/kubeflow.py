@@ -5,14 +5,46 @@ from raytrain_app.launch.kubernetes.deployment import Deployment, Object, presen
 from raytrain_app.launch.kubernetes.patches import patched
 from raytrain_app.launch.kubernetes.pods import SECONDS_TO_EXIT, job_pod, node_resources, refuse_patched_too_small
 from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
+from raytrain_app.launch.pod import first_process
+from raytrain_app.launch.pod.endings import ENDING_FILE, FINAL, Ending
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
 
 _RESERVED = r"PET_\w+|MASTER_(ADDR|PORT)|RANK|WORLD_SIZE"
 _TRAINER = "trainer.kubeflow.org"
+_ENDING_FILE = "/dev/shm/raytrain-ending"  # on a volume, which outlasts a restart of the container
+
+# A Job's first failed pod fails it, with a message that names the rule. The JobSet decides by that message.
+_POD_FAILURE_RULES = [
+    {
+        "action": "FailJob",
+        "onExitCodes": {
+            "containerName": "node",
+            "operator": "In",
+            "values": [ending.value for ending in (*FINAL, Ending.INTERRUPTED)],
+        },
+    },
+    {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+]
+_JOB_FAILURE_RULES = [
+    {
+        "name": name,
+        "action": action,
+        "onJobFailureReasons": ["PodFailurePolicy"],
+        "onJobFailureMessagePatterns": patterns,
+    }
+    for name, action, patterns in (
+        ("invalidOrStopped", "FailJobSet", [f"exit code {ending.value} " for ending in FINAL]),
+        (
+            "evicted",
+            "RestartJobSetAndIgnoreMaxRestarts",
+            [f"exit code {Ending.INTERRUPTED.value} ", "condition DisruptionTarget "],
+        ),
+    )
+]
 
 
 def pytorchjob(deployment: Deployment) -> list[Object]:
-    template = _node_template(deployment, "pytorch", "OnFailure")
+    template = _node_template(deployment, "pytorch", "OnFailure", ["pytorchjob"])
     nodes = deployment.max_nodes
     replicas = {"Master": 1, "Worker": nodes - 1}
     policy = {
@@ -36,14 +68,15 @@ def pytorchjob(deployment: Deployment) -> list[Object]:
 
 def trainjob(deployment: Deployment) -> list[Object]:
     """Returns a TrainJob with its own runtime, since it can't add retries to a shared one or fully patch its pods."""
-    template = _node_template(deployment, "node", "Never")
+    template = _node_template(deployment, "node", "Never", ["trainjob", "trainingruntime"])
     job = {
         "metadata": {"labels": {f"{_TRAINER}/trainjob-ancestor-step": "trainer"}},
-        "spec": {"backoffLimit": 0, "template": template},  # one failure restarts every pod
+        # One failure restarts every pod.
+        "spec": {"backoffLimit": 0, "podFailurePolicy": {"rules": _POD_FAILURE_RULES}, "template": template},
     }
     job_set: Object = {
         "spec": {
-            "failurePolicy": {"maxRestarts": deployment.job.parallel.retries},
+            "failurePolicy": {"maxRestarts": deployment.job.parallel.retries, "rules": _JOB_FAILURE_RULES},
             "replicatedJobs": [{"name": "node", "template": job}],
         }
     }
@@ -67,14 +100,16 @@ def _kueue_label(deployment: Deployment) -> dict[str, str | None]:
     return {"kueue.x-k8s.io/queue-name": deployment.queue("kueue")}
 
 
-def _node_template(deployment: Deployment, name: str, restart: str) -> Object:
+def _node_template(deployment: Deployment, name: str, restart: str, kinds: list[str]) -> Object:
     if deployment.is_elastic:
         raise JobError("parallel.workers: only Ray's kinds are elastic; give one number, or use --kind rayjob.")
     defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(deployment.sizes.grace - SECONDS_TO_EXIT)}
+    defaults |= {ENDING_FILE: _ENDING_FILE, **deployment.workload_variables(*kinds)}
     if not deployment.has_gpus:
         defaults |= CPU_WORKER_ENVIRONMENT
     # torchrun takes its options from the operator's PET_ variables.
-    container = {"name": name, "command": ["torchrun", *deployment.arguments], "resources": node_resources(deployment)}
+    command = [*first_process.command_of("torchrun_node"), "torchrun", *deployment.arguments]
+    container = {"name": name, "command": command, "resources": node_resources(deployment)}
     template = job_pod(deployment, container, defaults, shared_memory=True)
     template["spec"]["restartPolicy"] = restart
     if deployment.queue("volcano"):

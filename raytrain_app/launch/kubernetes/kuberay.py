@@ -3,9 +3,11 @@
 from raytrain_app.launch.kubernetes import pods
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import RAY_VERSION
-from raytrain_app.launch.kubernetes.patches import patched
+from raytrain_app.launch.kubernetes.patches import OWN_COMMAND, patched
 from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.sizes import gibibytes
+from raytrain_app.launch.pod import endings, first_process
+from raytrain_app.launch.request import POD_CPUS
 from raytrain_app.planning.plan import DATA_AND_LOG_BYTES
 
 HEAD_CPUS = 2
@@ -13,6 +15,7 @@ HEAD_MEMORY = "8Gi"
 
 _RESERVED = r"RAY_(AUTH_MODE|AUTH_TOKEN|ADDRESS|CLUSTER_NAME|REDIS_ADDRESS|ENABLE_AUTOSCALER_V2)|REDIS_USERNAME"
 _HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001}  # KubeRay's defaults, lost if a port is set
+_PROMPT_NOTICE = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1"}  # Ray Train looks for drained nodes every 5 s otherwise
 _SECONDS_TO_PULL = 900  # time to start a new machine and pull an image of several GB
 _IDLE_SECONDS = 300  # long enough to keep a node through a restart of the workers
 
@@ -33,8 +36,11 @@ _HEAD_LIVENESS = {
 
 
 def rayjob(deployment: Deployment) -> list[Object]:
-    cluster = _cluster_spec(deployment)
     parallel = deployment.job.parallel
+    of_driver = deployment.workload_variables("rayjob")
+    if parallel.retries:
+        of_driver[endings.STOP_IF_INVALID] = "1"
+    cluster = _cluster_spec(deployment, of_driver)
     spec = {
         "entrypoint": " ".join(("python", *deployment.arguments)),
         "backoffLimit": parallel.retries,  # a retry gets a new cluster, and finds the checkpoints by the run's name
@@ -50,7 +56,7 @@ def rayjob(deployment: Deployment) -> list[Object]:
 
 
 def raycluster(deployment: Deployment) -> list[Object]:
-    cluster = _cluster_spec(deployment, data_is_sent=True)
+    cluster = _cluster_spec(deployment, {}, data_is_sent=True)
     return [deployment.config_map(), _queued_object(deployment, "RayCluster", cluster)]
 
 
@@ -68,10 +74,11 @@ def _queued_object(deployment: Deployment, kind: str, spec: Object) -> Object:
     return queued
 
 
-def _cluster_spec(deployment: Deployment, data_is_sent: bool = False) -> Object:
+def _cluster_spec(deployment: Deployment, of_head: dict[str, str], data_is_sent: bool = False) -> Object:
     head_resources = pods.resources(HEAD_CPUS, HEAD_MEMORY, disk=gibibytes(DATA_AND_LOG_BYTES))
-    head = _node_template(deployment, "ray-head", head_resources, "head_patch")
-    worker = _node_template(deployment, "ray-worker", pods.node_resources(deployment), "worker_patch")
+    head = _node_template(deployment, "head", head_resources, of_head | _PROMPT_NOTICE)
+    of_worker = {POD_CPUS: str(deployment.cpus)} if deployment.job.parallel.device == "cpu" else {}
+    worker = _node_template(deployment, "worker", pods.node_resources(deployment), of_worker)
     pods.refuse_patched_too_small(deployment, worker)
     refuse_out_of_reach(deployment.job, None if data_is_sent else head, head, worker)
     ports = head["spec"]["containers"][0].get("ports")
@@ -115,7 +122,7 @@ def _add_default_ports(ports: list[Object]) -> None:
             ports.append({"name": name, "containerPort": number})
 
 
-def _node_template(deployment: Deployment, name: str, amounts: Object, patch: str) -> Object:
+def _node_template(deployment: Deployment, role: str, amounts: Object, variables: dict[str, str]) -> Object:
     seconds = str(deployment.sizes.grace - pods.SECONDS_TO_EXIT)
     defaults = {
         # On SIGTERM, `ray start` gives notice of preemption, on which the run saves, and waits this long for it.
@@ -123,10 +130,12 @@ def _node_template(deployment: Deployment, name: str, amounts: Object, patch: st
         "RAY_JOB_STOP_WAIT_TIME_S": seconds,
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    template = pods.job_pod(deployment, {"name": name, "resources": amounts}, defaults)
+    container = {"name": f"ray-{role}", "command": [*first_process.command_of("ray_node"), role], "resources": amounts}
+    template = pods.job_pod(deployment, container, defaults | variables)
+    template["metadata"]["annotations"][OWN_COMMAND] = "true"
     if pods.TPU in amounts["limits"]:
         template["spec"]["nodeSelector"] = pods.tpu_selector(deployment.cluster)
-    return patched(template, getattr(deployment.cluster, patch), f"cluster.{patch}", _RESERVED)
+    return patched(template, getattr(deployment.cluster, f"{role}_patch"), f"cluster.{role}_patch", _RESERVED)
 
 
 def _submitter(deployment: Deployment, head: Object) -> Object:

@@ -8,6 +8,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import Object, present
 from raytrain_app.launch.kubernetes.sizes import number_of
 
+OWN_COMMAND = "ray.io/overwrite-container-cmd"  # KubeRay then passes its `ray start` command in a variable
 _MERGED_BY = dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets", "ports"), "name")
 _MERGED_BY["volumeMounts"] = "mountPath"
 _NOT_FOR_JOB_PATCH = ("entrypoint", "command", "args", "template", "submitterPodTemplate")
@@ -23,6 +24,7 @@ def patched(template: Object, patch: Object, key: str, reserved: str) -> Object:
     try:
         result = _merged(template, patch, "", main_name)
         _validate(result["spec"], template["spec"], key, reserved)
+        _keep_own_command(result, template, key)
     except (AttributeError, KeyError, TypeError, IndexError, ValueError):
         raise JobError(
             f"{key}: this does not have a pod template's shape; write it as in "
@@ -129,6 +131,12 @@ def _validate(spec: Object, unpatched: Object, key: str, reserved: str) -> None:
     main["resources"] = _reconciled(main["resources"], before["resources"]["requests"])
     for limit in main["resources"]["limits"].values():
         number_of(limit)  # raises if the limit is not a quantity
+
+
+def _keep_own_command(result: Object, unpatched: Object, key: str) -> None:
+    wanted = unpatched["metadata"]["annotations"].get(OWN_COMMAND)
+    if result.get("metadata", {}).get("annotations", {}).get(OWN_COMMAND) != wanted:
+        raise JobError(f"{key}: raytrain's command depends on the annotation {OWN_COMMAND}; leave that as it is.")
 
 
 def _reconciled(resources: Object, before: Object) -> Object:

@@ -109,6 +109,8 @@ def _outcome(workload: Object) -> bool | str | None:
     if status.get("jobDeploymentStatus") in ("Complete", "Failed", "ValidationFailed"):
         if status.get("jobStatus") == "SUCCEEDED":
             return True
+        if status.get("jobStatus") == "STOPPED":
+            return "the run was stopped, or the job is invalid; the submitter pod's log says which"
         return status.get("message") or status.get("jobStatus") or "no cause"
     for condition in status.get("conditions", []):
         if condition["type"] in ("Succeeded", "Failed") and condition["status"] == "True":

@@ -21,7 +21,7 @@ from ray.train.torch import get_device
 from raytrain_app.episodes.environments.pool import OPEN_POOL
 from raytrain_app.launch.ray.compat import opened_for_ray
 from raytrain_app.launch.ray.environments import ActorPool
-from raytrain_app.launch.request import START_SECONDS, Request, process_group_backend
+from raytrain_app.launch.request import POD_CPUS, START_SECONDS, Request, process_group_backend
 from raytrain_app.parallel.network import choose_gloo_interface, is_loopback
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import PREEMPTED, Event
@@ -125,7 +125,7 @@ def on_worker(config: dict[str, Any]) -> None:
     host = _RayHost(
         get_device() if device_type == "cuda" else torch.device("cpu"),
         f"{node['NodeManagerHostname']} ({node_id[:8]})",
-        min(usable_cores(), int(node["Resources"].get("CPU", 1))),
+        min(usable_cores(), int(os.environ.get(POD_CPUS) or node["Resources"].get("CPU", 1))),
         config["mailbox"],
     )
     if rank == 0:

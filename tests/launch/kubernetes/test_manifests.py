@@ -70,12 +70,13 @@ def test_a_rayjob_keeps_the_operators_rules(overrides):
         (container,) = template["spec"]["containers"]
         seconds = float(environment(container)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         assert 200 < seconds < template["spec"]["terminationGracePeriodSeconds"]
-        assert not {"ports", "command", "args"} & set(container)
+        assert not {"ports", "args"} & set(container)
+        assert template["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] == "true"
 
 
-def test_a_rayjobs_pods_outlast_it_for_a_while():
-    assert objects_of("rayjob")[1]["spec"]["ttlSecondsAfterFinished"] == 600
-    assert objects_of("rayjob", "cluster.ttl=0")[1]["spec"]["ttlSecondsAfterFinished"] == 0
+def test_a_rayjobs_pods_go_when_it_ends():
+    assert objects_of("rayjob")[1]["spec"]["ttlSecondsAfterFinished"] == 0
+    assert objects_of("rayjob", "cluster.ttl=600")[1]["spec"]["ttlSecondsAfterFinished"] == 600
 
 
 def test_the_submitter_gives_up_on_a_lost_head_before_the_operator_does():
@@ -146,10 +147,10 @@ def test_users_text_stays_text_and_out_of_commands(kind):
     containers = [template["spec"]["containers"][0] for template in pod_templates(objects)]
     assert {environment(each)["NOTE"] for each in containers if "env" in each} == {AWKWARD}
     commands = [objects[-1]["spec"].get("entrypoint", ""), *(" ".join(each.get("command", [])) for each in containers)]
-    assert set(commands) <= {
-        "",
-        *(f"{each} -m raytrain_app train /etc/raytrain/job.yaml" for each in ("python", "torchrun")),
-    }
+    first = "env --block-signal=TERM python -m raytrain_app.launch.pod"
+    train = "-m raytrain_app train /etc/raytrain/job.yaml"
+    of_ray = {f"python {train}", f"{first}.ray_node head", f"{first}.ray_node worker"}
+    assert set(commands) <= {"", *of_ray, f"{first}.torchrun_node torchrun {train}"}
 
 
 @pytest.mark.slow
@@ -281,6 +282,7 @@ def test_what_pods_can_reach_is_kept_as_written(overrides):
         ([CLAIM, "cluster.volume_path=/etc/raytrain"], "cluster.volume_path: the pods need"),
         (["cluster.env.AZURE_STORAGE_KEY=abc"], "looks like a secret"),
         (["cluster.head_patch={spec: null}"], "cluster.head_patch: .* shape"),
+        (["cluster.worker_patch={metadata: {annotations: null}}"], "depends on the annotation ray.io/overwrite"),
         (["cluster.head_patch={spec: {restartPolicy: Always}}"], "restartPolicy"),
         (["cluster.head_patch={spec: {containers: [{args: [x]}]}}"], "keeps its own command"),
         (["cluster.head_patch={spec: {containers: [{name: main, env: []}]}}"], "main has no image"),

@@ -36,7 +36,9 @@ def test_the_pipeline_trains_through_the_kinds_own_manifest(kind):
     assert not any(task["cachingOptions"] for task in tasks.values())
 
     given = arguments(pipeline, "train")
-    assert json.loads(given["objects"]) == objects_of(kind, *overrides, job=job)
+    config_map, workload = objects_of(kind, *overrides, job=job)
+    del config_map["immutable"]  # the step replaces it once the workload has ended
+    assert json.loads(given["objects"]) == [config_map, workload]
     assert load_job(json.loads(given["job"])).data.system == AWKWARD
     assert not any(mark in text for text in given.values() for mark in ("$", "{{"))
 

@@ -1,21 +1,23 @@
 """Generated manifests, acted out on hosts that share nothing but object storage."""
 
+import json
 import re
 
 import pytest
-import yaml
 
 from tests.launch.kubernetes.jobs import AWKWARD, text_of
-from tests.support import storage
-from tests.support.faults import weights_of
-from tests.support.jobs import read_lines, train_on
-from tests.support.operators import RayJob, torchrun_pods
-from tests.support.reference import distance
+from tests.support import terminations
+from tests.support.commands import COMMAND, wait_until
+from tests.support.jobs import train_on
+from tests.support.operators import RayJob, TorchrunJob
+from tests.support.terminations import SECONDS_TO_LEAVE, seconds_to_leave, steps_made, terminate, wait_until_training
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
-STEPS = 300
-RUN = [f"train.steps={STEPS}", "train.batch_size=3", "data.shuffle=true", "checkpoint.every=20", "name=A (b)"]
+NAME = "A (b)"
+STEPS = 600
+RUN = [f"train.steps={STEPS}", "train.batch_size=3", "data.shuffle=true", f"name={NAME}"]
+ENDLESS = "train.steps=1000000"
 
 
 @pytest.fixture
@@ -25,63 +27,105 @@ def job(job_for):
 
 @pytest.fixture
 def manifest(job, network):
-    away = [
-        f"storage={network.uri('runs')}",
-        f"model.path={network.upload(job['model']['path'], 'model')}",
-        f"data.train={network.upload(job['data']['train'], 'train.jsonl')}",
-        "parallel={workers: 2, device: cpu}",
-    ]
-    cluster = {"image": "raytrain", "cpus": 1, "secrets": ["s3"], "grace": 120, "env": {"NOTE": AWKWARD}}
-    return lambda kind: text_of(kind, *RUN, *away, job=job | {"cluster": cluster})
-
-
-def assert_as_if_unbroken(network, job, said):
-    folder, unbroken = network.download("runs") / "A (b)", train_on(2, job, *RUN)
-    assert [line["loss"] for line in read_lines(folder / "metrics.jsonl")] == unbroken.losses
-    assert distance(weights_of(folder), weights_of(unbroken.folder)) == 0
-    assert yaml.safe_load((folder / "job.yaml").read_text())["parallel"]["workers"] == 2
-    written = said.encode() + b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    assert not any(secret.encode() in written for secret in (network.token, storage.KEYS["AWS_SECRET_ACCESS_KEY"]))
+    away = terminations.manifest_overrides(network, job)
+    job = job | {"cluster": {"env": {"NOTE": AWKWARD}}}
+    return lambda kind, *overrides: text_of(kind, *RUN, *away, *overrides, job=job)
 
 
 def step_in(said, phrase):
     return int(re.findall(rf"{phrase} step (\d+)", said)[-1])
 
 
-@pytest.mark.release
-def test_a_rayjob_outlives_a_terminated_worker_and_its_whole_cluster(network, job, manifest):
+def state_of(network):
+    (run,) = json.loads(network.run([*COMMAND, "runs", network.uri("runs"), "--json"]).stdout)
+    return run["state"]
+
+
+def stop(network):
+    return network.run([*COMMAND, "stop", network.uri(f"runs/{NAME}")]).stderr
+
+
+def test_a_rayjob_saves_and_leaves_whichever_pods_are_terminated(network, job, manifest):
+    """No checkpoint is periodic, so each one comes from a notice."""
+
+    def assert_saved_and_gone(attempt, kind):
+        wait_until_training(attempt)
+        ended = terminate(attempt, kind)
+        print(kind, ended)
+        assert ended.saved_step == steps_made(network, NAME) and ended.seconds_to_leave < SECONDS_TO_LEAVE
+        return ended.saved_step
+
     first = RayJob(network, manifest("rayjob"))
-    first.log.wait_for("Shard groups: [0, 1] on host", "tokens/s")
-    first.workers[1].terminate()
-    first.log.wait_for("a worker is being preempted")
+    first.log.wait_for("Shard groups: [0, 1] on host")
+    saved = assert_saved_and_gone(first, "worker")
     first.add_worker()
-    first.log.wait_for("Resuming after", "checkpoint saved")
-    assert first.probe_submitter() == 0
-    first.destroy()
-    assert first.probe_submitter() != 0
-    paused = step_in(first.log.said, "saved up to")
-    assert step_in(first.log.said, "Resuming after") == paused and "Retry" not in first.log.said
+    first.log.wait_for(f"Resuming after step {saved},")
+    saved = assert_saved_and_gone(first, "head")
+    assert "Retry" not in first.log.said and first.probe_submitter() != 0
 
     second = RayJob(network, manifest("rayjob"))
-    assert second.log.process.wait(400) == 0 and "succeeded" in second.log.said
-    assert paused < step_in(second.log.said, "Resuming after") < STEPS
-    assert_as_if_unbroken(network, job, first.log.said + second.log.said)
+    second.log.wait_for(f"Resuming after step {saved},")
+    saved = assert_saved_and_gone(second, "all")
+    assert state_of(network) == "stopped"
+
+    third = RayJob(network, manifest("rayjob"))
+    third.log.wait_for(f"Resuming after step {saved},")
+    assert third.job_status() == "SUCCEEDED"
+    assert seconds_to_leave(third.nodes) < SECONDS_TO_LEAVE
+    said = first.log.said + second.log.said + third.log.said
+    assert not terminations.differences(network, NAME, train_on(2, job, *RUN).folder, said)
 
 
-@pytest.mark.release
-def test_a_pytorchjob_outlives_a_terminated_pod_and_a_killed_one_and_ends_as_a_trainjob(network, job, manifest):
-    master, worker = torchrun_pods(network, manifest("pytorchjob"))
+def test_a_rayjob_that_is_stopped_or_invalid_ends_as_stopped_which_is_not_retried(network, manifest):
+    stopped = RayJob(network, manifest("rayjob", ENDLESS, "parallel.workers=1"))
+    wait_until_training(stopped)
+    assert stopped.probe_submitter() == 0
+    said = stop(network)
+    stopped.log.process.wait(60)  # and not the grace period, for which Ray would wait for a zombie
+    assert stopped.job_status() == "STOPPED" and state_of(network) == "stopped"
+    for text in (said, stopped.log.said):
+        assert "`kubectl delete rayjob,configmap -l raytrain/run=a-b-" in text and "same command" not in text
+    assert seconds_to_leave([stopped.head]) < SECONDS_TO_LEAVE
+    assert seconds_to_leave(stopped.workers) < SECONDS_TO_LEAVE  # though their head has gone
+
+    invalid = RayJob(network, manifest("rayjob", "parallel.workers=1", "name=typo", "data.prompt='{nope}'"))
+    assert invalid.job_status() == "STOPPED" and "nope" in invalid.log.said
+    assert "nope" in (network.download("runs") / ".raytrain-errors/typo.log").read_text()
+
+
+def test_a_pytorchjob_counts_a_killed_pod_but_no_eviction_and_ends_as_a_trainjob(network, job, manifest):
+    pytorchjob = TorchrunJob(network, manifest("pytorchjob"))
+    master, worker = pytorchjob.pods
     master.running.wait_for("Shard groups: [0, 1] on host1 (0), host2 (1)", "tokens/s")
-    assert worker.terminate() != 0
-    assert master.running.process.wait(120) != 0  # or the operator would count the job as done
-    paused = step_in(master.running.said, "saved up to")
+    assert worker.terminate() == 130
+    saved = step_in(master.running.said, "saved up to")
+    assert saved == steps_made(network, NAME)
 
-    master, worker = torchrun_pods(network, manifest("pytorchjob"))
-    master.running.wait_for(f"Resuming after step {paused},", "checkpoint saved")
-    worker.running.kill()
-    assert master.running.process.wait(120) != 0 and "Worker 0 lost the others" in master.running.said
+    pytorchjob.replace_worker(1)
+    master.running.wait_for(f"Resuming after step {saved},", "tokens/s")  # in the same container
+    pytorchjob.pods[1].running.kill()
+    assert master.running.process.wait(120) == 1 and "Worker 0 lost the others" in master.running.said
 
-    master, worker = torchrun_pods(network, manifest("trainjob"))
-    assert [pod.running.process.wait(300) for pod in (master, worker)] == [0, 0]
-    assert paused < step_in(master.running.said, "Resuming after") < STEPS
-    assert_as_if_unbroken(network, job, master.running.said + worker.running.said)
+    master, worker = TorchrunJob(network, manifest("trainjob")).pods
+    assert [pod.running.process.wait(400) for pod in (master, worker)] == [0, 0]
+    assert step_in(master.running.said, "Resuming after") == saved
+    said = master.running.said + worker.running.said
+    assert not terminations.differences(network, NAME, train_on(2, job, *RUN).folder, said)
+
+
+def test_kubeflows_pods_say_when_a_run_is_stopped_or_invalid_and_do_not_start_it_again(network, manifest):
+    def exit_codes(pods):
+        wait_until(lambda: all(pod.exit_code is not None for pod in pods))
+        return [pod.exit_code for pod in pods]
+
+    pods = TorchrunJob(network, manifest("pytorchjob", ENDLESS)).pods
+    pods[0].running.wait_for("tokens/s")
+    assert "`kubectl delete pytorchjob,configmap -l raytrain/run=" in stop(network)
+    assert exit_codes(pods) == [3, 3]
+    for pod in pods:
+        pod.restart()
+    assert exit_codes(pods) == [3, 3] and "does not start again" in pods[0].running.said
+    assert state_of(network) == "stopped"
+
+    pods = TorchrunJob(network, manifest("trainjob", "name=typo", "data.prompt='{nope}'")).pods
+    assert exit_codes(pods) == [2, 2]
