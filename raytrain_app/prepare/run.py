@@ -145,13 +145,16 @@ def _own_metrics(metrics: Sequence[Metric], inputs: Inputs) -> OwnMetrics | None
     return OwnMetrics(pickled(metrics), _eval_rows(inputs.job, inputs.examples["eval"]))
 
 
-def _check_evaluation(job: Job, metrics: Sequence[Metric], training: bool) -> None:
+def check_evaluation_keys(job: Job, has_own_metrics: bool, training: bool = True) -> None:
     if training and job.export.checkpoint == "best" and not job.eval.every:
         raise JobError("export.checkpoint: best needs evaluations on the way; set eval.every.")
-    if job.eval.metrics or job.eval.every or metrics:
-        if not (job.data.eval or job.data.eval_fraction):
-            raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
-        require_libraries(job.eval.metrics)
+    if (job.eval.metrics or job.eval.every or has_own_metrics) and not (job.data.eval or job.data.eval_fraction):
+        raise JobError("data.eval: missing, but the eval section needs it; give a file, or set data.eval_fraction.")
+
+
+def _check_evaluation(job: Job, metrics: Sequence[Metric], training: bool) -> None:
+    check_evaluation_keys(job, bool(metrics), training)
+    require_libraries(job.eval.metrics)
     objective = job.objective_settings
     if metrics and not objective.generates:
         raise JobError(f"metrics: {objective.model_name} generates nothing for them to score; leave them out.")
