@@ -57,6 +57,7 @@ def apiserver(folder):
         "secure-port": port,
         "endpoint-reconciler-type": "none",
         "disable-admission-plugins": "ServiceAccount",
+        "allow-privileged": "true",
         "cert-dir": folder / "certificates",
         "token-auth-file": folder / "tokens",
         "service-account-issuer": "test",
@@ -74,3 +75,10 @@ def apiserver(folder):
         kubectl("create", "namespace", "team").check_returncode()
         kubectl("label", "namespace", "team", "pod-security.kubernetes.io/enforce=restricted").check_returncode()
         yield kubectl
+
+
+def job_controller(kubectl):
+    """Starts Kubernetes' own controller of Jobs. It makes their pods, which no kubelet runs."""
+    needs(shutil.which("kube-controller-manager"), "kube-controller-manager on the PATH")
+    flags = [f"--kubeconfig={kubectl.config}", "--controllers=job", "--leader-elect=false", "--secure-port=0"]
+    return Background(["kube-controller-manager", *flags], kubectl.config.parent / "controller.log")

@@ -19,6 +19,8 @@ Size = Annotated[str, Field(pattern=r"^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$")]
 _LABEL_TEXT = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 LabelKey = Annotated[str, Field(pattern=rf"^({_OBJECT_NAME}/)?{_LABEL_TEXT}$")]
 LabelValue = Annotated[str, Field(pattern=rf"^({_LABEL_TEXT})?$"), _AS_TEXT]
+ResourceName = Annotated[str, Field(pattern=rf"^{_OBJECT_NAME}/{_LABEL_TEXT}$")]
+GPU_PRODUCT_LABEL = "nvidia.com/gpu.product"  # set by NVIDIA's GPU Feature Discovery
 _SIZE = "auto or a size such as 64Gi"
 _NAME = "a Kubernetes name, made of lower-case letters, digits and dashes"
 _PATCH = "part of a pod template, such as {spec: {nodeSelector: {pool: gpu}}}"
@@ -43,6 +45,11 @@ class ClusterSection(Section):
     image_paths: list[PodPath] = field([], "a list of absolute paths, such as [/opt/models]")
     namespace: Label | None = field(None, _NAME)
     workers_per_node: Auto | Count = field("auto", f"auto or {COUNT}")
+    gpu: Annotated[str, Field(pattern=rf"^{_LABEL_TEXT}$")] | None = field(
+        None, "the nodes' value of cluster.gpu_label, such as NVIDIA-H100-80GB-HBM3"
+    )
+    gpu_label: LabelKey = field(GPU_PRODUCT_LABEL, "a node label, such as cloud.google.com/gke-accelerator")
+    rdma: dict[ResourceName, Count] = field({}, "a resource and each pod's amount of it, such as {rdma/ib: 1}")
     tpu: Literal["v5e", "v5p", "v6e"] | None = field(None, "v5e, v5p or v6e")
     topology: Annotated[str, Field(pattern=r"^[1-9][0-9]?(x[1-9][0-9]?){1,2}$")] | None = field(
         None, "the chips along each side of a TPU slice, such as 4x4 or 2x2x4"
@@ -57,9 +64,12 @@ class ClusterSection(Section):
     pull_secrets: list[ObjectName] = field([], "a list of Secrets' names")
     volume_claim: ObjectName | None = field(None, _NAME)
     volume_path: PodPath = field("/mnt/raytrain", "an absolute path")
+    model_cache: PodPath | None = field(None, "a folder on the volume, such as /mnt/raytrain/cache")
     service_account: ObjectName | None = field(None, _NAME)
     queue: Label | None = field(None, _NAME)
     scheduler: Literal["kueue", "volcano"] = field("kueue", "kueue or volcano")
+    priority: ObjectName | None = field(None, "the name of a PriorityClass")
+    deadline: Annotated[int, Field(ge=1, lt=2**31)] | None = field(None, "a whole number of seconds from 1 up")
     grace: Auto | Annotated[int, Field(ge=30, le=10**6)] = field("auto", "auto or a whole number of seconds from 30 up")
     ttl: Annotated[int, Field(ge=0, le=10**6)] = field(0, "a whole number of seconds from 0 up")
     labels: dict[LabelKey, LabelValue] = field(

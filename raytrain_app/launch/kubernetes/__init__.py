@@ -1,18 +1,17 @@
-"""Kubernetes manifests for a job. Only sizing the pods, which reads the model's config, may need a network.
+"""Kubernetes manifests for a job. Only reading the model and the data, for sizes and checks, may need a network.
 
 Manifests are plain dicts. The operators' Python clients are large, and would check less than the API server in the
 tests does.
 """
 
-from collections.abc import Iterator
-
 from raytrain_app.config import yaml_text
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, suggest
 from raytrain_app.launch.kubernetes import kubeflow, kuberay
+from raytrain_app.launch.kubernetes.checks.inputs import check_inputs
+from raytrain_app.launch.kubernetes.checks.notices import notices
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object
 from raytrain_app.launch.kubernetes.devices import check_kind_for_device
-from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.patches import patched_workload
 from raytrain_app.launch.kubernetes.server import server_objects
 from raytrain_app.reporting.events import Notice, Report
@@ -24,16 +23,10 @@ _BUILDERS = {
     "trainjob": kubeflow.trainjob,
 }
 KINDS = (*_BUILDERS, "pipeline")
-_KUBERAY_FLAG = "KubeRay's operator runs with --batch-scheduler=volcano"
-_VOLCANO_NEEDS = {
-    "rayjob": _KUBERAY_FLAG,
-    "raycluster": _KUBERAY_FLAG,
-    "pytorchjob": "the Training Operator runs with --gang-scheduler-name=volcano",
-}
 
 
 def manifest(job: Job, kind: str, report: Report, *, planned: bool = True, check: bool = False) -> str:
-    """Returns the objects as YAML. Without `planned`, the model is not read, and sizes left to `auto` are guesses.
+    """Returns the objects as YAML. Without `planned`, no input is read, and sizes left to `auto` are guesses.
 
     With `check`, the objects run `raytrain check` on the job in place of training it.
     """
@@ -67,33 +60,12 @@ def manifest_of(deployment: Deployment, job: Job, kind: str, report: Report) -> 
         text = compiled(deployment, objects)
     else:
         text = "---\n".join(map(yaml_text.dump, [*of_server, *objects]))
-    for line in _notices(job, deployment, kind, trainer):
+    if deployment.reads_inputs and deployment.command != "check" and kind != "raycluster":
+        check_inputs(deployment.trials or [deployment.job], report)
+    for line in notices(job, deployment, kind, trainer, [*objects, *of_server]):
         report(Notice(line))
     return deployment.sizes.heading() + text
 
 
 def _trainer(job: Job, kind: str) -> str:
     return job.cluster.pipeline.train if kind == "pipeline" else kind
-
-
-def _notices(job: Job, deployment: Deployment, kind: str, trainer: str) -> Iterator[str]:
-    yield deployment.describe()
-    yield from deployment.sizes.warnings()
-    if kind == "pipeline":
-        yield (
-            "A pipeline can't ask for disk or a grace period for its steps' own pods. "
-            f"Their nodes need {deployment.sizes.disk} free."
-        )
-        if job.cluster.volume_claim or job.cluster.service_account:
-            yield (
-                "A pipeline can't set its steps' service account or fsGroup. Choose the account when you start a run, "
-                f"and let user {USER_ID} write to any volume."
-            )
-    if deployment.queue("volcano") and trainer in _VOLCANO_NEEDS:
-        yield f"Volcano starts the pods together only if {_VOLCANO_NEEDS[trainer]}."
-    if job.cluster.server:
-        yield "The server holds its GPUs after the job has ended, until you delete this manifest's objects."
-    if deployment.tpus:
-        yield "TPU slices are experimental, and this manifest has never run on one. Apply it with --check first."
-    if job.parallel.device == "auto":
-        yield "parallel.device: auto asks Kubernetes for GPUs; set cpu if there are none."

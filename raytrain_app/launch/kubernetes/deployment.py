@@ -13,7 +13,7 @@ from raytrain_app.config.loading import MAX_JOB_BYTES
 from raytrain_app.config.schema.job import ClusterSection, Job
 from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError, counted
-from raytrain_app.launch.kubernetes.devices import DEFAULTS, tpu_slice_of
+from raytrain_app.launch.kubernetes.devices import DEFAULTS, check_gpu_keys, tpu_slice_of
 from raytrain_app.launch.kubernetes.sizes import PodSizes
 from raytrain_app.launch.pod.endings import ERROR_LOG
 from raytrain_app.launch.portable_job import portable_settings, without_data
@@ -31,6 +31,7 @@ MODULES_VARIABLE = "RAYTRAIN_MODULES"  # holds that file for a pipeline's steps,
 # A pipeline passes the file in base64 as one argument or variable, and Linux allows those 128 KiB.
 MAX_ZIPPED_MODULE_BYTES = 64 << 10
 
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
 _ERRORS_FOLDER = ".raytrain-errors"
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob, which also leaves room for Kubeflow's pod names
 
@@ -46,6 +47,7 @@ class Deployment:
     max_nodes: int
     cpus: int  # of each node
     sizes: PodSizes
+    reads_inputs: bool = True  # whether the model and the data may be read, to size the pods and check the job
     command: str = "train"
     tpus: Slice | None = None  # with a worker on each host
     modules: str = ""  # the user's, as a zip file in base64
@@ -79,6 +81,8 @@ class Deployment:
             # A CPU node offers Ray only one CPU for each worker, so the workers can't tell what the pod has.
             threads = max(1, cpus // per_node)
         job = job.derived(parallel={"device": device, "workers": workers, "threads": threads})
+        check_gpu_keys(job)
+        job = _with_model_cache(job)
         return cls(
             job=job,
             name=_object_name(job.name),
@@ -87,6 +91,7 @@ class Deployment:
             max_nodes=most // per_node,
             cpus=cpus,
             sizes=PodSizes.of(job, per_node, planned),
+            reads_inputs=planned,
             tpus=tpus,
         )
 
@@ -165,7 +170,11 @@ class Deployment:
     @property
     def error_log(self) -> str:
         """Returns the file in which the pods keep the error that ended their command."""
-        return (Location.of(self.job.storage) / _ERRORS_FOLDER / f"{self.name}.log").text
+        storage = self.job.storage
+        in_the_pods = (
+            Location.of(storage) if "://" in storage else Location(storage)
+        )  # this machine's links don't count
+        return (in_the_pods / _ERRORS_FOLDER / f"{self.name}.log").text
 
     def deleting_command(self, *kinds: str) -> str:
         """Returns the command that deletes the objects of these kinds, and the job file with them."""
@@ -193,6 +202,17 @@ class Deployment:
 def present(fields: dict[str, Any]) -> Object:
     """Returns `fields` without those that are None or empty."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def _with_model_cache(job: Job) -> Job:
+    """Points the caches of the hub's client and of raytrain at `cluster.model_cache`."""
+    cluster = job.cluster
+    if cluster.model_cache is None:
+        return job
+    other = next((name for name in _CACHE_VARIABLES if name in cluster.env), None)
+    if other:
+        raise JobError(f"cluster.env.{other}: cluster.model_cache also says where models are kept; take one out.")
+    return job.derived(cluster={"env": cluster.env | {"XDG_CACHE_HOME": cluster.model_cache}})
 
 
 def _object_name(name: str) -> str:

@@ -1,8 +1,10 @@
 """What manifests ask for on each kind of device, and the rules for TPU slices."""
 
+import re
 from dataclasses import dataclass
 
 from raytrain_app.backends import backend_for
+from raytrain_app.config.schema.cluster import GPU_PRODUCT_LABEL
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError
@@ -28,6 +30,22 @@ def check_kind_for_device(job: Job, kind: str) -> None:
     """Raises `JobError` if this kind of manifest can't ask for the job's devices."""
     if job.parallel.device == "xla" and kind not in ("rayjob", "raycluster"):
         raise JobError(f"--kind: only KubeRay's manifests ask for TPUs, and a {kind} can't; use rayjob or raycluster.")
+
+
+def check_gpu_keys(job: Job) -> None:
+    """Raises `JobError` if `cluster.gpu` could select no node. `job` has its device resolved."""
+    cluster = job.cluster
+    if cluster.gpu is None:
+        if cluster.gpu_label != GPU_PRODUCT_LABEL:
+            raise JobError("cluster.gpu: missing, but cluster.gpu_label needs it; give that label's value.")
+        return
+    if job.parallel.device != "cuda":
+        raise JobError(f"cluster.gpu: the job runs on {job.parallel.device}; take it out, or set parallel.device.")
+    if cluster.gpu_label == GPU_PRODUCT_LABEL and not re.match(r"(NVIDIA|Tesla|Quadro|GRID|GeForce)-", cluster.gpu):
+        raise JobError(
+            f"cluster.gpu: nodes have the driver's whole name for a GPU, such as NVIDIA-H100-80GB-HBM3, and not "
+            f"{cluster.gpu}; see `kubectl get nodes -L {GPU_PRODUCT_LABEL}`, or name your own cluster.gpu_label."
+        )
 
 
 def tpu_slice_of(job: Job) -> Slice | None:

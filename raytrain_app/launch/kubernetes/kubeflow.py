@@ -1,10 +1,10 @@
 """A PyTorchJob (Training Operator 1.9) or a TrainJob (Trainer 2.3). Both run torchrun, and no Ray."""
 
 from raytrain_app.errors import JobError
+from raytrain_app.launch.kubernetes.checks.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object, present
 from raytrain_app.launch.kubernetes.patches import patched
 from raytrain_app.launch.kubernetes.pods import SECONDS_TO_EXIT, job_pod, node_resources, refuse_patched_too_small
-from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
 from raytrain_app.launch.pod import first_process
 from raytrain_app.launch.pod.endings import ENDING_FILE, FINAL, Ending
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
@@ -47,11 +47,13 @@ def pytorchjob(deployment: Deployment) -> list[Object]:
     template = _node_template(deployment, "pytorch", "OnFailure", ["pytorchjob"])
     nodes = deployment.max_nodes
     replicas = {"Master": 1, "Worker": nodes - 1}
+    volcano = deployment.queue("volcano")
     policy = {
         # The operator adds up its pods' restarts, and one failure restarts them all.
         "backoffLimit": deployment.job.parallel.retries * nodes + 1,
         "cleanPodPolicy": "Running",
-        "schedulingPolicy": present({"queue": deployment.queue("volcano")}),
+        "activeDeadlineSeconds": deployment.cluster.deadline,
+        "schedulingPolicy": present({"queue": volcano, "priorityClass": volcano and deployment.cluster.priority}),
     }
     spec = {
         "nprocPerNode": str(deployment.per_node),
@@ -88,11 +90,12 @@ def trainjob(deployment: Deployment) -> list[Object]:
     spec = {
         "runtimeRef": {"apiGroup": _TRAINER, "kind": "TrainingRuntime", "name": deployment.name},
         "trainer": {"numNodes": deployment.max_nodes, "numProcPerNode": deployment.per_node},
+        "activeDeadlineSeconds": deployment.cluster.deadline,
     }
     return [
         deployment.config_map(),
         deployment.object(f"{_TRAINER}/v1alpha1", "TrainingRuntime", spec=runtime),
-        deployment.object(f"{_TRAINER}/v1alpha1", "TrainJob", _kueue_label(deployment), spec=spec),
+        deployment.object(f"{_TRAINER}/v1alpha1", "TrainJob", _kueue_label(deployment), spec=present(spec)),
     ]
 
 

@@ -1,10 +1,10 @@
 """A RayJob or a RayCluster, for KubeRay 1.7."""
 
 from raytrain_app.launch.kubernetes import pods
+from raytrain_app.launch.kubernetes.checks.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object, present
 from raytrain_app.launch.kubernetes.image import RAY_VERSION
 from raytrain_app.launch.kubernetes.patches import OWN_COMMAND, patched
-from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.sizes import gibibytes
 from raytrain_app.launch.pod import endings, first_process
 from raytrain_app.launch.request import POD_CPUS
@@ -44,6 +44,7 @@ def rayjob(deployment: Deployment) -> list[Object]:
     spec = {
         "entrypoint": " ".join(("python", *deployment.arguments)),
         "backoffLimit": parallel.retries,  # a retry gets a new cluster, and finds the checkpoints by the run's name
+        "activeDeadlineSeconds": deployment.cluster.deadline,
         "preRunningDeadlineSeconds": None if deployment.cluster.queue else int(parallel.wait) + _SECONDS_TO_PULL,
         # Deletion rules could keep only a failed job's pods, but would never delete those of a job that was stopped.
         "shutdownAfterJobFinishes": True,
@@ -67,6 +68,7 @@ def _queued_object(deployment: Deployment, kind: str, spec: Object) -> Object:
         "kueue.x-k8s.io/queue-name": kueue,
         "volcano.sh/queue-name": volcano,
         "ray.io/scheduler-name": volcano and "volcano",
+        "ray.io/priority-class-name": volcano and deployment.cluster.priority,
     }
     queued = deployment.object("ray.io/v1", kind, labels, spec=spec)
     if kueue and deployment.is_elastic:  # or Kueue refuses the autoscaler

@@ -10,12 +10,20 @@ from typing import Any
 from kfp import compiler, dsl, kubernetes
 
 from raytrain_app.errors import JobError
+from raytrain_app.launch.kubernetes.checks.reach import refuse_out_of_reach
 from raytrain_app.launch.kubernetes.deployment import MODULES_VARIABLE, Deployment, Object
 from raytrain_app.launch.kubernetes.image import USER_ID
 from raytrain_app.launch.kubernetes.kuberay import HEAD_CPUS, HEAD_MEMORY
 from raytrain_app.launch.kubernetes.patches import patched
-from raytrain_app.launch.kubernetes.pods import GPU, NO_EVICTION, job_pod, literal, node_resources, secret_keys
-from raytrain_app.launch.kubernetes.reach import refuse_out_of_reach
+from raytrain_app.launch.kubernetes.pods import (
+    GPU,
+    NO_EVICTION,
+    job_pod,
+    literal,
+    node_resources,
+    resources,
+    secret_keys,
+)
 from raytrain_app.launch.portable_job import portable_settings
 from raytrain_app.storage.location import Location
 
@@ -55,6 +63,7 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
     if cluster.pipeline.publish and Location.of(cluster.pipeline.publish) == Location.of(deployment.job.storage):
         raise JobError("cluster.pipeline.publish: that is where the run already is; choose a place other than storage.")
     unpatched = job_pod(deployment, {"name": "main", "resources": node_resources(deployment)}, {})
+    without_gpus = job_pod(deployment, {"name": "main", "resources": resources(HEAD_CPUS, HEAD_MEMORY)}, {})
     refuse_out_of_reach(deployment.job, unpatched, publishing=True)
     settings = portable_settings(deployment.job)
     settings["cluster"] = {"pipeline": cluster.pipeline.model_dump()}
@@ -64,7 +73,8 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
         component = dsl.component(function, base_image=cluster.image, install_kfp_package=False)
         task = component(job=job, **arguments).set_caching_options(False)  # the data may have changed
         patch = "worker_patch" if is_worker else "head_patch"
-        pod_spec = patched(unpatched, getattr(cluster, patch), f"cluster.{patch}", "")["spec"]
+        template = unpatched if is_worker else without_gpus
+        pod_spec = patched(template, getattr(cluster, patch), f"cluster.{patch}", "")["spec"]
         _configure_pod(task, deployment, pod_spec, is_worker)
         return task
 
@@ -74,6 +84,8 @@ def compiled(deployment: Deployment, objects: list[Object]) -> str:
         trained = step(train, is_worker=not objects, objects=_escaped_json(objects)).after(checked)
         if not objects:
             trained.set_retry(deployment.job.parallel.retries)
+        if not objects and cluster.deadline:
+            kubernetes.set_timeout(trained, cluster.deadline)
         has_eval = bool(deployment.job.data.eval or deployment.job.data.eval_fraction)
         published = step(publish, is_worker=False)
         evaluated = step(evaluate, is_worker=has_eval, workers=deployment.per_node)

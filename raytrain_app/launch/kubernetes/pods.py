@@ -24,8 +24,9 @@ def pod(deployment: Deployment, container: Object, volumes: Sequence[Object] = (
     cluster = deployment.cluster
     user = {"runAsNonRoot": True, "runAsUser": USER_ID, "runAsGroup": USER_ID, "fsGroup": USER_ID}
     security = user | {"fsGroupChangePolicy": "OnRootMismatch", "seccompProfile": {"type": "RuntimeDefault"}}
-    spec = {
+    spec: Object = {
         "serviceAccountName": cluster.service_account,
+        "priorityClassName": cluster.priority,
         "imagePullSecrets": [{"name": name} for name in cluster.pull_secrets],
         "securityContext": security,
         "containers": [present({"name": None, "image": cluster.image, **container, "securityContext": UNPRIVILEGED})],
@@ -33,6 +34,8 @@ def pod(deployment: Deployment, container: Object, volumes: Sequence[Object] = (
     }
     # A service mesh's proxy would block the workers' own ports, and outlive the job.
     metadata = {"labels": deployment.labels, "annotations": {"sidecar.istio.io/inject": "false"} | NO_EVICTION}
+    if GPU in container["resources"]["limits"] and cluster.gpu:
+        spec["nodeSelector"] = {cluster.gpu_label: cluster.gpu}
     return {"metadata": metadata, "spec": present(spec)}
 
 
@@ -77,8 +80,10 @@ def node_resources(deployment: Deployment) -> Object:
     sizes = deployment.sizes
     gpus = deployment.per_node if deployment.has_gpus else 0
     amounts = resources(deployment.cpus, sizes.memory, gpus, sizes.disk)
-    chips = {TPU: str(deployment.tpus.chips_per_host)} if deployment.tpus else {}
-    return {bound: each | chips for bound, each in amounts.items()}
+    devices = {name: str(amount) for name, amount in deployment.cluster.rdma.items()}
+    if deployment.tpus:
+        devices[TPU] = str(deployment.tpus.chips_per_host)
+    return {bound: each | devices for bound, each in amounts.items()}
 
 
 def tpu_selector(cluster: ClusterSection) -> dict[str, str]:
@@ -99,6 +104,14 @@ def refuse_patched_too_small(deployment: Deployment, template: Object) -> None:
     for name, parts in (("memory", needs.memory), (DISK, needs.disk)):
         if name in limits:
             refuse_too_small(f"cluster.worker_patch, {name}", limits[name], parts)
+
+
+def templates_in(value: object) -> list[Object]:
+    """Returns the pod templates in an object or a list of objects, at any depth."""
+    if isinstance(value, dict):
+        is_template = isinstance(value.get("spec"), dict) and "containers" in value["spec"]
+        return [value] if is_template else templates_in(list(value.values()))
+    return [template for item in value for template in templates_in(item)] if isinstance(value, list) else []
 
 
 def secret_keys(cluster: ClusterSection) -> dict[str, tuple[str, str]]:

@@ -7,9 +7,9 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.config.schema.server import ADAPTER_RANKS, can_be_an_adapter, check_server_keys
 from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes import pods
+from raytrain_app.launch.kubernetes.checks.reach import refuse_unshared_weights
 from raytrain_app.launch.kubernetes.deployment import Deployment, Object
 from raytrain_app.launch.kubernetes.patches import patched
-from raytrain_app.launch.kubernetes.reach import refuse_unshared_weights
 from raytrain_app.launch.portable_job import is_uri
 
 _PORT = 8000

@@ -25,6 +25,7 @@ _SECONDS_TO_UNREGISTER = 3  # in which an idle worker tells its head that it is 
 
 def main(role: str) -> int:
     termination = Termination()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # if it were ignored, the drivers would inherit that
     script = f"ulimit -n ${{RAY_START_ULIMIT_OPEN_FILES:-65536}}; exec {os.environ[START_COMMAND]}"
     ray_start = subprocess.Popen(["bash", "-c", script])
     termination.wait_for(ray_start)

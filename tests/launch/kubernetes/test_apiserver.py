@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 
@@ -9,10 +11,13 @@ import pytest
 import yaml
 from kubernetes.utils import parse_quantity
 
+from raytrain_app.launch.kubernetes.checks.pod_security import breaches
 from tests.launch.kubernetes.jobs import AWKWARD, JOB, OBJECT_KINDS, SERVER, objects_of, pod_templates, text_of
 from tests.launch.kubernetes.planned import planned_manifests, training_pods
-from tests.support.apiserver import apiserver
+from tests.launch.kubernetes.test_pipeline import arguments
+from tests.support.apiserver import apiserver, job_controller
 from tests.support.commands import wait_until
+from tests.support.operators import environment, job_set_action, job_set_of
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +32,11 @@ EVERYTHING = [
     "cluster.volume_claim=runs",
     "cluster.service_account=trainer",
     "cluster.queue=gpus",
+    "cluster.priority=urgent",
+    "cluster.deadline=86400",
+    "cluster.rdma={rdma/ib: 1, vpc.amazonaws.com/efa: 32}",
+    "cluster.model_cache=/mnt/raytrain/cache",
+    "cluster.gpu=NVIDIA-H100-80GB-HBM3",
     "cluster.labels={example.com/team: nlp, budget: 2026}",
     "cluster.job_patch={metadata: {annotations: {owner: me}}}",
     "cluster.worker_patch={spec: {tolerations: [{operator: Exists}], containers: [{resources: {limits: {cpu: 1}}}]}}",
@@ -37,6 +47,7 @@ VARIANTS = [[], ["parallel.device=cpu", "cluster.secrets=[s3]"], EVERYTHING, [*E
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
     with apiserver(tmp_path_factory.mktemp("kubernetes")) as started:
+        started("create", "priorityclass", "urgent", "--value=1000").check_returncode()
         yield started
 
 
@@ -109,6 +120,100 @@ def test_every_kind_asks_for_at_least_what_the_plan_says_and_is_accepted(kubectl
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.count('"kind": "Pod"') == len(pods) == 8
 
 
+def in_container(**security):
+    return {"containers": [{"securityContext": security}]}
+
+
+SPEC_PATCHES = [
+    {},
+    *({name: True} for name in ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")),
+    *(in_container(capabilities={"add": [name]}) for name in ("IPC_LOCK", "NET_BIND_SERVICE")),
+    in_container(capabilities=None),
+    in_container(privileged=True, allowPrivilegeEscalation=True),
+    in_container(allowPrivilegeEscalation=None),
+    in_container(runAsUser=0),
+    in_container(runAsUser=2000),
+    in_container(seccompProfile={"type": "Unconfined"}),
+    in_container(appArmorProfile={"type": "Unconfined"}),
+    in_container(seLinuxOptions={"type": "spc_t"}),
+    in_container(seLinuxOptions={"level": "s0:c1"}),
+    {"securityContext": {"runAsNonRoot": None}},
+    {"securityContext": {"runAsNonRoot": None}} | in_container(runAsNonRoot=True),
+    {"securityContext": {"runAsNonRoot": False}} | in_container(runAsNonRoot=True),
+    {"securityContext": {"seccompProfile": None}},
+    *(
+        {"securityContext": {"sysctls": [{"name": name, "value": "1"}]}}
+        for name in ("net.core.somaxconn", "net.ipv4.tcp_syncookies")
+    ),
+    {"containers": [{"ports": [{"containerPort": 80, "hostPort": 80}]}]},
+    {"initContainers": [{"name": "prepare", "image": "i"}]},
+    {"volumes": [{"name": "v", "hostPath": {"path": "/data"}}]},
+    {"volumes": [{"name": "v", "nfs": {"server": "files", "path": "/"}}]},
+    {"volumes": [{"name": "v", "csi": {"driver": "files"}}]},
+]
+
+
+def test_the_pods_that_are_said_to_break_restricted_are_those_that_the_server_refuses(kubectl):
+    pods = [as_pods(text_of("trainjob", f"cluster.worker_patch.spec={json.dumps(each)}"))[0] for each in SPEC_PATCHES]
+    for number, pod in enumerate(pods):
+        pod["metadata"]["name"] = f"patch-{number}"
+    done = kubectl.dry_run(yaml.safe_dump_all(pods))
+    refused = [int(number) for number in re.findall(r'"patch-(\d+)" is forbidden: violates PodSecurity', done.stderr)]
+    assert refused == [number for number, pod in enumerate(pods) if breaches(pod["spec"])]
+    assert done.stdout.count('"kind": "Pod"') == len(pods) - len(refused) == 8
+
+
+@pytest.mark.parametrize("kind", ["rayjob", "pytorchjob", "trainjob"])
+def test_a_running_job_keeps_its_job_file_until_it_is_deleted_as_the_log_says(kubectl, kind):
+    def apply(*overrides):
+        return kubectl("apply", "--filename=-", input=text_of(kind, TEAM, "name=kept", *overrides))
+
+    def job_file():
+        return kubectl.get("configmap", "kept-raytrain-job", "--namespace=team")["data"]["job.yaml"]
+
+    assert apply().returncode == 0
+    assert "immutable" in apply("train.learning_rate=0.5").stderr and "learning_rate" not in job_file()
+    container = pod_templates(objects_of(kind, TEAM, "name=kept"))[0]["spec"]["containers"][0]
+    _, *deleting = shlex.split(environment(container)["RAYTRAIN_HOW_TO_DELETE"])
+    assert kubectl(*deleting).stdout.count("deleted") == len(objects_of(kind))
+    assert apply("train.learning_rate=0.5").returncode == 0 and "learning_rate" in job_file()
+    kubectl(*deleting).check_returncode()
+
+
+@pytest.mark.release
+def test_a_trainjob_retries_a_failure_and_counts_no_eviction_under_the_real_job_controller(kubectl):
+    """The test writes the pods' statuses, as the kubelet would."""
+    job_set = job_set_of(objects_of("trainjob"))
+    disruption = [{"type": "DisruptionTarget", "status": "True"}]
+    cases = [
+        (1, [], "RestartJobSet"),
+        (137, [], "RestartJobSet"),
+        (2, [], "FailJobSet"),
+        (3, [], "FailJobSet"),
+        (3, disruption, "FailJobSet"),
+        (130, [], "RestartJobSetAndIgnoreMaxRestarts"),
+        (137, disruption, "RestartJobSetAndIgnoreMaxRestarts"),
+    ]
+
+    def action_after(name, code, conditions):
+        spec = job_set["replicatedJobs"][0]["template"]["spec"] | {"completionMode": "Indexed", "completions": 1}
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
+        kubectl("create", "--filename=-", input=json.dumps(job)).check_returncode()
+        wait_until(lambda: kubectl.get("pods", f"--selector=job-name={name}")["items"], 120)
+        (pod,) = kubectl.get("pods", f"--selector=job-name={name}")["items"]
+        container = {"name": "node", "state": {"terminated": {"exitCode": code}}}
+        status = {"status": {"phase": "Failed", "conditions": conditions, "containerStatuses": [container]}}
+        patch = ["--subresource=status", "--type=merge", "--patch", json.dumps(status)]
+        kubectl("patch", "pod", pod["metadata"]["name"], *patch).check_returncode()
+        kubectl("wait", "--for=condition=Failed", f"job/{name}", "--timeout=60s").check_returncode()
+        (failed,) = (each for each in kubectl.get("job", name)["status"]["conditions"] if each["type"] == "Failed")
+        return job_set_action(job_set, failed)
+
+    with job_controller(kubectl):
+        actions = [action_after(f"case-{number}", *case[:2]) for number, case in enumerate(cases)]
+    assert actions == [action for *_, action in cases]
+
+
 def condition(kind, message):
     return {"conditions": [{"type": kind, "status": "True", "message": message}], "replicaStatuses": {}}
 
@@ -131,8 +236,12 @@ _STEP = (
 def test_a_pipelines_training_step_follows_its_workload(kubectl, kind):
     """The test writes the statuses that the operator would."""
 
+    def created_by_the_step(*overrides):
+        pipeline = next(yaml.safe_load_all(text_of("pipeline", TEAM, f"cluster.pipeline.train={kind}", *overrides)))
+        return json.loads(arguments(pipeline, "train")["objects"])
+
     def step(*overrides):
-        command = [sys.executable, "-W", "ignore", "-c", _STEP, json.dumps(objects_of(kind, TEAM, *overrides))]
+        command = [sys.executable, "-W", "ignore", "-c", _STEP, json.dumps(created_by_the_step(*overrides))]
         env = os.environ | {"KUBECONFIG": str(kubectl.config)}
         started = subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
         return started, started.stderr.readline()

@@ -55,6 +55,7 @@ def test_a_cpu_node_offers_room_for_just_its_workers_which_share_all_its_cpus():
     objects = objects_of("raycluster", "parallel.device=cpu", "cluster.cpus=16")
     (group,) = objects[1]["spec"]["workerGroupSpecs"]
     assert group["rayStartParams"] == {"num-cpus": "2"} and carried(objects).parallel.threads == 8
+    assert environment(group["template"]["spec"]["containers"][0])["RAYTRAIN_CPUS"] == "16"  # for a submitted job
     assert group["template"]["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "16", "memory": "12Gi"}
 
 
@@ -108,6 +109,29 @@ def test_the_operators_flag_for_volcano_is_named(kind, flag):
     said = []
     manifest(load_job(JOB, ["cluster.queue=gpus", "cluster.scheduler=volcano"]), kind, said.append, planned=False)
     assert any(f"{flag}=volcano" in notice.text for notice in said)
+
+
+@pytest.mark.parametrize("kind", OBJECT_KINDS)
+def test_the_gpu_and_rdma_are_for_the_workers_and_the_priority_and_the_cache_for_all(kind):
+    keys = ["cluster.gpu=NVIDIA-L4", "cluster.rdma={rdma/ib: 1}", "cluster.priority=urgent", "cluster.deadline=900"]
+    objects = objects_of(kind, *keys, CLAIM, "cluster.model_cache=/mnt/raytrain/cache")
+    for pod in (template["spec"] for template in pod_templates(objects)):
+        (container,) = pod["containers"]
+        trains = container["name"] not in ("ray-head", "ray-job-submitter")
+        assert pod.get("nodeSelector") == ({"nvidia.com/gpu.product": "NVIDIA-L4"} if trains else None)
+        assert [each.get("rdma/ib") for each in container["resources"].values()] == ["1" if trains else None] * 2
+        assert pod["priorityClassName"] == "urgent"
+        if container["name"] != "ray-job-submitter":
+            assert environment(container)["XDG_CACHE_HOME"] == "/mnt/raytrain/cache"
+    spec = objects[-1]["spec"]
+    assert spec.get("runPolicy", spec).get("activeDeadlineSeconds") == (None if kind == "raycluster" else 900)
+
+
+@pytest.mark.parametrize(("kind", "field"), [("rayjob", "ray.io/priority-class-name"), ("pytorchjob", "priorityClass")])
+def test_volcano_is_told_the_priority(kind, field):
+    keys = "cluster.queue=gpus", "cluster.priority=urgent"
+    assert f"{field}: urgent" in text_of(kind, *keys, "cluster.scheduler=volcano")
+    assert f"{field}:" not in text_of(kind, *keys)
 
 
 def test_names_become_distinct_labels():
@@ -246,6 +270,14 @@ def test_what_pods_can_reach_is_kept_as_written(overrides):
         (["cluster.image=a b"], "cluster.image: 'a b' is not valid"),
         (["cluster.namespace=My_Team"], "cluster.namespace: .* lower-case"),
         (["cluster.memory=64GB"], "cluster.memory: .* such as 64Gi"),
+        (["cluster.gpu=H100"], "cluster.gpu: .* such as NVIDIA-H100-80GB-HBM3, .*kubectl get nodes"),
+        (["cluster.gpu=Tesla-T4", "parallel.device=cpu"], "cluster.gpu: the job runs on cpu"),
+        (["cluster.gpu_label=pool"], "cluster.gpu: missing"),
+        (["cluster.rdma=rdma/ib"], "cluster.rdma: .* such as {rdma/ib: 1}"),
+        (["cluster.rdma={ib: 1}"], "cluster.rdma: .* such as {rdma/ib: 1}"),
+        (["cluster.deadline=0"], "cluster.deadline: .* from 1 up"),
+        (["cluster.model_cache=/tmp/cache"], "cluster.model_cache: .* set cluster.volume_claim"),
+        ([CLAIM, "cluster.model_cache=/mnt/raytrain/c", "cluster.env.HF_HOME=/x"], "cluster.env.HF_HOME: .* one out"),
         (["cluster.disk=1TB"], "cluster.disk: .* such as 64Gi"),
         (["cluster.labels={team: a b}"], "cluster.labels: .* such as {team: nlp}"),
         (["cluster.labels={a/b/c: d}"], "cluster.labels: .* such as {team: nlp}"),

@@ -53,6 +53,17 @@ def test_the_pipeline_trains_through_the_kinds_own_manifest(kind):
     )
 
 
+def test_only_the_steps_with_gpus_select_them_and_training_in_place_has_the_deadline():
+    keys = ["cluster.gpu=nvidia-l4", "cluster.gpu_label=cloud.google.com/gke-accelerator", "cluster.deadline=900"]
+    _, platform = yaml.safe_load_all(
+        text_of("pipeline", *keys, "cluster.pipeline.train=in_place", "cluster.workers_per_node=4")
+    )
+    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    selectors = {name: pod["nodeSelector"]["labels"] for name, pod in pods.items() if "nodeSelector" in pod}
+    assert selectors == {"exec-train": {"cloud.google.com/gke-accelerator": "nvidia-l4"}}
+    assert int(pods["exec-train"]["activeDeadlineSeconds"]) == 900
+
+
 _RUN = """
 import sys
 from kfp import components, local

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from raytrain_app.planning.choices import usable_cores
 from tests.launch.kubernetes.jobs import AWKWARD, text_of
 from tests.support import terminations
 from tests.support.commands import COMMAND, wait_until
@@ -30,6 +31,13 @@ def manifest(job, network):
     away = terminations.manifest_overrides(network, job)
     job = job | {"cluster": {"env": {"NOTE": AWKWARD}}}
     return lambda kind, *overrides: text_of(kind, *RUN, *away, *overrides, job=job)
+
+
+def without_threads(manifest):
+    """Leaves the threads to the workers, as a job that is submitted to a raycluster does."""
+    changed, count = re.subn(r" +threads: \d+\n", "", manifest)
+    assert count == 1
+    return changed
 
 
 def step_in(said, phrase):
@@ -77,8 +85,9 @@ def test_a_rayjob_saves_and_leaves_whichever_pods_are_terminated(network, job, m
 
 
 def test_a_rayjob_that_is_stopped_or_invalid_ends_as_stopped_which_is_not_retried(network, manifest):
-    stopped = RayJob(network, manifest("rayjob", ENDLESS, "parallel.workers=1"))
+    stopped = RayJob(network, without_threads(manifest("rayjob", ENDLESS, "parallel.workers=1", "cluster.cpus=2")))
     wait_until_training(stopped)
+    assert f"threads {min(2, usable_cores())}" in stopped.log.said
     assert stopped.probe_submitter() == 0
     said = stop(network)
     stopped.log.process.wait(60)  # and not the grace period, for which Ray would wait for a zombie

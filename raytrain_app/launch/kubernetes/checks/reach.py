@@ -16,6 +16,7 @@ from raytrain_app.launch.portable_job import is_uri, model_folders, template_fil
 _LOOPBACK = re.compile(r"[?&]endpoint_override=(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:|&|$)", re.I)
 _POD_LOCAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 _PERSISTENT_KEYS = ("storage", "cluster.pipeline.publish", "sampling.server_folder")
+_CACHE = "cluster.model_cache"
 
 
 def refuse_out_of_reach(job: Job, reader: Object | None, *others: Object, publishing: bool = False) -> None:
@@ -36,7 +37,7 @@ def refuse_out_of_reach(job: Job, reader: Object | None, *others: Object, publis
 def refuse_unshared_weights(job: Job, server: Object) -> None:
     """Raises unless the server's pod can read the model, and the weights that the workers write."""
     for key, location in _locations(job, publishing=False):
-        if key in ("model.path", "sampling.server_folder" if job.sampling.server_folder else "storage"):
+        if key in ("model.path", _CACHE, "sampling.server_folder" if job.sampling.server_folder else "storage"):
             _check_path(key, location, [server["spec"]], image_paths=())
 
 
@@ -46,6 +47,8 @@ def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
         yield "sampling.server_folder", job.sampling.server_folder
     if publishing and job.cluster.pipeline.publish:
         yield "cluster.pipeline.publish", job.cluster.pipeline.publish
+    if job.cluster.model_cache:
+        yield _CACHE, job.cluster.model_cache
     for key in ("train", "eval"):
         sources = listed(getattr(job.data, key))
         yield from ((f"data.{key}", source.path) for source in sources if not is_on_hub(source))
@@ -63,7 +66,13 @@ def _locations(job: Job, publishing: bool) -> Iterator[tuple[str, str]]:
 def _check_path(key: str, location: str, pods: Sequence[Object], image_paths: Sequence[str]) -> None:
     path = PurePosixPath(posixpath.normpath(location.removeprefix("file://")))
     volumes = [_volume_at(path, pod) for pod in pods]
-    if key in _PERSISTENT_KEYS:
+    if key == _CACHE:  # each node may have its own
+        if not all(volume and _POD_LOCAL_VOLUMES.isdisjoint(volume) and not volume["readOnly"] for volume in volumes):
+            raise JobError(
+                f"{key}: {location} is not on a volume that every pod can write and that outlives them; "
+                "set cluster.volume_claim, and use a folder in cluster.volume_path."
+            )
+    elif key in _PERSISTENT_KEYS:
         is_shared = all(volume and volume == volumes[0] for volume in volumes)
         if not is_shared or not _POD_LOCAL_VOLUMES.isdisjoint(volumes[0]) or volumes[0]["readOnly"]:
             raise JobError(
