@@ -85,6 +85,11 @@ def named_device(text: str) -> Device:
     raise JobError(f"--device: {text} is not a known GPU, nor a size such as 24GiB; {suggest(text, [*_GPUS, *CHIPS])}")
 
 
+def known_device(text: str | None) -> str | None:
+    """Returns `text` if it names a GPU that can be planned for."""
+    return text if text and _known_gpu(text) else None
+
+
 def _known_gpu(text: str) -> str | None:
     """Returns the key of `_GPUS` that `text` names. A driver's spelling, such as `NVIDIA A100-SXM4-40GB`, works too."""
     words = re.findall(r"[A-Z\d]+", re.sub(r"RTX[ _-]*(?=\d)", "RTX", text.upper()))

@@ -8,7 +8,7 @@ from raytrain_app.backends.planning import JobToPlan
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.support import UnsupportedError
 from raytrain_app.errors import AmbiguousDataError, JobError
-from raytrain_app.planning.devices import named_device
+from raytrain_app.planning.devices import known_device, named_device
 from raytrain_app.planning.estimates.rewards import notes_on_reward_models
 from raytrain_app.planning.plan import Plan
 from raytrain_app.prepare.model import can_pack_with, method_notes
@@ -32,6 +32,7 @@ def with_settings_from_first_rows(job: Job) -> Job:
 
 def make_plan(job: Job, device_name: str | None, stated: StatedSize = _NOTHING, reads_remote: bool = False) -> Plan:
     """Plans the job. With `reads_remote`, the start of remote data is downloaded, unless its length is `stated`."""
+    device_name = device_name or (known_device(job.cluster.gpu) if job.parallel.device in ("auto", "cuda") else None)
     device = named_device(device_name) if device_name else None
     kind = device.kind if device and device.kind else job.parallel.device
     planner = backend_for(kind).planner(job, device)

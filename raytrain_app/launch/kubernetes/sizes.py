@@ -9,7 +9,7 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, RaytrainError, first_line
 from raytrain_app.launch.kubernetes.devices import DEFAULTS
 from raytrain_app.planning.display import itemised
-from raytrain_app.planning.plan import PodNeeds
+from raytrain_app.planning.plan import Plan, PodNeeds
 
 _MIN_GRACE = 300  # seconds; also the guess where there is no plan
 _HEADROOM = 1.2  # for the plan's error, and because Ray kills workers at 95% of a pod's memory
@@ -27,18 +27,20 @@ class PodSizes:
     needs: PodNeeds | None  # None if there is no plan
     guessed: list[str]  # the keys that are left to `auto` with no plan to follow
     why_unplanned: str | None
+    fits_gpu: bool = True  # False if the plan is over the memory of `cluster.gpu`
 
     @classmethod
     def of(cls, job: Job, workers: int, planned: bool) -> "PodSizes":
         """Sizes a pod of `workers` workers. `job` has its device and its number of workers resolved."""
-        needs = None
+        plan = None
         why_unplanned = None
         if planned:
             try:
-                needs = _planned_needs(job, workers)
+                plan = _plan_for_pod(job, workers)
             except (RaytrainError, ImportError) as error:
                 why_unplanned = first_line(error)
 
+        needs = plan.pod if plan else None
         cluster = job.cluster
         defaults = DEFAULTS[job.parallel.device]
         memory: float = workers * defaults.min_memory_per_worker
@@ -60,6 +62,7 @@ class PodSizes:
             needs=needs,
             guessed=[] if needs else automatic,
             why_unplanned=why_unplanned,
+            fits_gpu=not (plan and cluster.gpu and plan.fits is False),
         )
 
     def heading(self) -> str:
@@ -79,6 +82,8 @@ class PodSizes:
                 )
             else:
                 yield f"{problem}, so cluster.memory, cluster.disk and cluster.grace were not checked."
+        if not self.fits_gpu:
+            yield "Warning: by its plan, the job does not fit cluster.gpu. Run raytrain plan to see what would."
         # A short grace period is not refused: a cloud's notice may allow no more, and only the last steps are at risk.
         if self.needs and self.grace < self.needs.grace_seconds:
             yield (
@@ -97,22 +102,24 @@ def refuse_too_small(key: str, quantity: object, parts: dict[str, int]) -> None:
         )
 
 
-def _planned_needs(job: Job, workers: int) -> PodNeeds | None:
+def _plan_for_pod(job: Job, workers: int) -> Plan:
     """Plans the job for the pod's hardware, so that nothing depends on this machine's."""
+    from raytrain_app.planning.devices import known_device
     from raytrain_app.prepare.plan import make_plan
 
     job = job.derived(cluster={"workers_per_node": workers})
     if job.parallel.device != "cpu":
-        return make_plan(job, _UNLIMITED_MEMORY).pod
+        return make_plan(job, known_device(job.cluster.gpu) or _UNLIMITED_MEMORY)
     if job.train.precision == "auto":  # the larger of the two that a CPU may choose
         job = job.derived(train={"precision": "fp32"})
-    fastest = make_plan(job, _UNLIMITED_MEMORY).pod
+    plan = make_plan(job, _UNLIMITED_MEMORY)
+    fastest = plan.pod
     if fastest is None or job.cluster.memory == "auto" or number_of(job.cluster.memory) >= fastest.memory_bytes:
-        return fastest
+        return plan
     # CPU workers choose smaller micro-batches or gradient checkpointing to fit the memory that they are given.
     left_for_workers = number_of(job.cluster.memory) - fastest.memory_bytes + fastest.memory["workers"]
     mib_per_worker = max(1, int(left_for_workers / workers) >> 20)
-    return make_plan(job, f"{mib_per_worker}MiB").pod
+    return make_plan(job, f"{mib_per_worker}MiB")
 
 
 def number_of(quantity: object) -> float:

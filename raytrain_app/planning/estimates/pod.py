@@ -104,5 +104,5 @@ def _is_downloaded(job: Job, files: Files, earlier_run: str = "") -> bool:
 
 def _is_on_the_volume(cluster: ClusterSection, *variables: str) -> bool:
     """Tells whether the first of `variables` that the job sets puts a cache on the pods' shared volume."""
-    folder = next((cluster.env[name] for name in variables if name in cluster.env), "")
+    folder = next((cluster.env[name] for name in variables if name in cluster.env), cluster.model_cache or "")
     return bool(cluster.volume_claim) and PurePosixPath(folder).is_relative_to(cluster.volume_path)

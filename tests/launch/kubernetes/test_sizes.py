@@ -66,6 +66,17 @@ def test_the_size_that_a_refusal_names_is_kept_and_a_short_grace_is_only_warned_
     assert "cluster.grace is 100 s, and stopping may take 213 s" in said
 
 
+def test_the_gpu_and_the_model_cache_feed_the_plan(small):
+    assert plan(small, ["cluster.gpu=NVIDIA-A100-SXM4-40GB"]).device == "A100-40GB"
+    assert plan(small, ["cluster.gpu=NVIDIA-H200"], device="L4").device == "L4"
+    cached = ["cluster.volume_claim=runs", "cluster.model_cache=/mnt/raytrain/cache", "cluster.gpu=NVIDIA-Z9"]
+    unknown = plan(small, cached)
+    assert unknown.fits is None and unknown.pod.disk_bytes == 5 * GIB
+    on_the_gpu = "parallel.offload=false", "parallel.shard=none"  # 16 bytes for each of 1.27 billion parameters
+    assert "does not fit cluster.gpu" in made(small, *on_the_gpu, "cluster.gpu=NVIDIA-L4")[1]
+    assert "Warning" not in made(small, *on_the_gpu, "cluster.gpu=NVIDIA-H200")[1]
+
+
 def test_a_pipeline_that_trains_in_place_has_memory_for_all_its_workers(small):
     text, _ = made(small, "cluster.workers_per_node=auto", "cluster.pipeline.train=in_place", kind="pipeline")
     resources = next(yaml.safe_load_all(text))["deploymentSpec"]["executors"]["exec-train"]["container"]["resources"]
