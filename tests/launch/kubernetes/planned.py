@@ -19,7 +19,6 @@ def stored_llama(folder, size):
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     return job | {
         "storage": "s3://bucket/runs",
-        "data": {"train": "s3://bucket/train.jsonl"},
         "model": {"path": folder.as_uri()},
         "parallel": {"workers": 16, "device": "cuda"},
         "cluster": {"image": "raytrain", "image_paths": [str(folder)]},

@@ -8,6 +8,8 @@ import pytest
 from raytrain_app import JobError, load_job
 from raytrain_app.launch.kubernetes import manifest
 from raytrain_app.launch.kubernetes.checks.inputs import check_inputs
+from raytrain_app.prepare import remote_rows
+from raytrain_app.storage.location import Location
 from tests.launch.kubernetes.jobs import JOB, OBJECT_KINDS
 from tests.support.jobs import write_rows
 
@@ -68,6 +70,17 @@ def test_a_valid_job_passes_without_its_modules_and_nothing_is_written(job, tmp_
     own_metric = "eval.metrics=['only_in_the_image:score']", "data.eval_fraction=0.1"
     assert checked(job, *own_metric, "data.bad_rows=skip", f"storage={tmp_path}/runs") == ""
     assert [path.name for path in tmp_path.iterdir()] == ["train.jsonl"]
+
+
+@pytest.mark.slow
+def test_the_start_of_data_in_object_storage_is_checked(job, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote_rows, "_MOST_BYTES", 4000)
+    Location.of(s3("rows.jsonl")).upload(Path(write_rows(tmp_path / "rows.jsonl", [ROWS[0], {"note": "sky"}, *ROWS])))
+    for key in ("train", "eval"):
+        with pytest.raises(JobError, match=r"^rows.jsonl.*2: data.completion names the column event"):
+            checked(job, f"data.{key}={s3('rows.jsonl')}")
+    assert checked(job, f"data.train={json.dumps({'path': s3('rows.jsonl'), 'limit': 1})}") == ""
+    assert checked(job, f"data.train={s3('absent.jsonl')}").startswith("data.train was not checked (")
 
 
 def test_data_that_only_the_pods_have_is_said_to_be_unchecked(job):

@@ -105,7 +105,13 @@ def test_cpu_workers_may_have_less_memory_than_their_fastest_setting_takes(small
 
 
 def test_without_the_models_config_the_manifest_says_which_sizes_are_guesses():
-    text, said = made(JOB, "model.path=/opt/no/model", "cluster.image_paths=[/opt/no]", "cluster.memory=1Gi")
+    text, said = made(
+        JOB,
+        "model.path=/opt/no/model",
+        "data.train=/opt/no/rows",
+        "cluster.image_paths=[/opt/no]",
+        "cluster.memory=1Gi",
+    )
     assert text.startswith("# Guessed") and text.partition("\n")[0].endswith(": cluster.disk, cluster.grace.")
     assert "/opt/no/model is not a folder" in said and "these are guesses: cluster.disk, cluster.grace." in said
 
@@ -115,4 +121,5 @@ def test_without_the_models_config_the_manifest_says_which_sizes_are_guesses():
 def test_the_ready_jobs_for_llama_set_sizes_that_are_enough(name, tmp_path, pytestconfig):
     model = stored_llama(tmp_path, "8B")["model"]["path"]
     job = pytestconfig.rootpath / f"kuberay/jobs/{name}.yaml"
-    assert "Warning" not in made(job, f"model.path={model}", f"cluster.image_paths=[{tmp_path}]")[1]
+    in_the_image = f"model.path={model}", f"data.train={tmp_path}/absent.jsonl", f"cluster.image_paths=[{tmp_path}]"
+    assert "Warning" not in made(job, *in_the_image)[1]

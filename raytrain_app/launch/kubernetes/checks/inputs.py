@@ -1,31 +1,35 @@
 """Checks the job's model and rows as far as this machine can read them, since a pod finds a mistake on paid GPUs.
 
-Nothing is written, and none of the user's code runs. What can't be read here may be there in the pods, and is named.
+Nothing is kept, and none of the user's code runs. What can't be read here may be there in the pods, and is named.
 """
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from raytrain_app.config.schema.data import FORM_KEYS, listed
+from raytrain_app.config.schema.data import FORM_KEYS
 from raytrain_app.config.schema.job import Job, model_locations
 from raytrain_app.data.formats.forms import Forms
 from raytrain_app.data.formats.templates import MissingColumn, Template, field_of
-from raytrain_app.data.readers.finding.paths import is_on_hub
+from raytrain_app.data.readers.selection import Selection
 from raytrain_app.data.rows import BadRow, Row
 from raytrain_app.errors import JobError, RaytrainError, counted, first_line
-from raytrain_app.launch.portable_job import is_uri, template_file
+from raytrain_app.launch.portable_job import template_file
 from raytrain_app.reporting.events import Notice, Report
 
 if TYPE_CHECKING:
     from raytrain_app.prepare.pipeline import OpenedModel
+    from raytrain_app.prepare.remote_rows import FirstRows
 
 Rows = list[tuple[Row, Forms]]
 
 # Of each source. Tokenising this much takes a few seconds.
 _MOST_ROWS = 20_000
 _MOST_CHARACTERS = 4_000_000
+_COPY = re.compile(r"\S*raytrain-plan-\w+/\d+/\d\d-")  # what precedes a file's name in the path of its copy
 
 
 def check_inputs(jobs: Sequence[Job], report: Report) -> None:
@@ -42,31 +46,47 @@ def check_inputs(jobs: Sequence[Job], report: Report) -> None:
 
 
 def _check_job(job: Job, report: Report) -> None:
-    rows = {key: _first_rows(job, key, report) for key in ("train", "eval") if getattr(job.data, key)}
-    for each in rows.values():
-        _check_columns(each)
-    model = _opened_model(job) if rows["train"] else None
-    if model is None:
+    with _on_this_machine(job, "train", report) as (train, rows):
+        _check_columns(rows)
+        model = _opened_model(train.job) if rows else None
+        if model and _has_only_selected_rows(train):
+            _check_examples(model, "train", rows)
+    if not job.data.eval:
         return
-    if job.objective_settings.head == "classes":  # its classes come from more rows than were read
-        rows.pop("eval", None)
-    for key, each in rows.items():
-        _check_examples(model, key, each)
+    with _on_this_machine(job, "eval", report) as (evaluated, rows):
+        _check_columns(rows)
+        if model and _has_only_selected_rows(evaluated):
+            _check_examples(model, "eval", rows)
 
 
-def _first_rows(job: Job, key: str, report: Report) -> Rows:
-    """Returns the first rows of each source, or no rows if any source is out of reach."""
+@contextmanager
+def _on_this_machine(job: Job, key: str, report: Report) -> Iterator[tuple["FirstRows", Rows]]:
+    """Copies the start of remote sources. Yields the first rows of each source, or none if any is out of reach."""
+    from raytrain_app.prepare.remote_rows import copying_first_rows
+
+    with copying_first_rows(job.derived(data={"train": getattr(job.data, key)})) as start:
+        try:
+            yield start, _first_rows(start, f"data.{key}", report)
+        except JobError as error:  # which must name the user's file, and not its copy
+            raise JobError(_COPY.sub("", str(error))) from None
+
+
+def _has_only_selected_rows(start: "FirstRows") -> bool:
+    """Tells whether the job uses every row that was read. A slice or a limit is not applied to a partial copy."""
+    return all(copy.selection == Selection() for copy in start.partial_copies.values())
+
+
+def _first_rows(start: "FirstRows", key: str, report: Report) -> Rows:
     from raytrain_app.data.preparation import open_data
 
-    sources = getattr(job.data, key)
+    job = start.job
     try:
-        remote = next((source for source in listed(sources) if is_uri(source.path) or is_on_hub(source)), None)
-        if remote:
-            raise JobError(f"{remote.path.partition('?')[0]} would have to be downloaded")
-        data, forms = open_data(job.data, f"data.{key}", sources, job.objective_settings.wanted_columns(job.data))
+        if start.problem:
+            raise JobError(start.problem)
+        data, forms = open_data(job.data, key, job.data.train, job.objective_settings.wanted_columns(job.data))
     except JobError as error:
-        cause = first_line(error).removeprefix(f"data.{key}: ").partition(";")[0]
-        report(Notice(f"data.{key} was not checked ({cause}). Run raytrain data where it can be read."))
+        cause = first_line(error).removeprefix(f"{key}: ").partition(";")[0]
+        report(Notice(f"{key} was not checked ({cause}). Run raytrain data where it can be read."))
         return []
     by_source = zip(data.rows_by_source(), forms, strict=True)
     return [(row, source_forms) for rows, source_forms in by_source for row in _start_of(rows)]
@@ -85,7 +105,7 @@ def _check_columns(rows: Rows) -> None:
     """Refuses a column that the job names and no row of its source has. This needs no model."""
     for forms, group in groupby(rows, key=lambda item: item[1]):
         readable = [row for row, _ in group if not row.problem]
-        for name in (*FORM_KEYS, "chosen", "rejected"):
+        for name in (*FORM_KEYS, "chosen", "rejected", "label", "text_pair"):
             text = getattr(forms.data, name)
             if not text or not readable:
                 continue
@@ -104,13 +124,13 @@ def _lack(key: str, row: Row, column: str) -> MissingColumn | None:
 
 
 def _opened_model(job: Job) -> "OpenedModel | None":
-    """Returns the model without its weights, or None if a part of it is out of reach, which the sizes report."""
+    """Returns the model without its weights, or None if it depends on anything that can't be read here."""
     from raytrain_app.model.load.source import starting_source
     from raytrain_app.prepare.pipeline import open_model
     from raytrain_app.prepare.plan import with_settings_from_first_rows
     from raytrain_app.prepare.stages import with_earlier_stage
 
-    if template_file(job):
+    if template_file(job) or job.objective_settings.head == "classes":  # whose classes come from all the rows
         return None
     try:
         job = with_earlier_stage(job, lambda _: None)
