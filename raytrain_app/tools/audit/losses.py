@@ -54,7 +54,7 @@ class LossTask:
 
 def _measured(worker: Worker, rows: list[list[Example]]) -> list[dict[str, Any]]:
     """Returns each row's loss and likelier label, and its IFD: its loss over that of its replies without the prompt."""
-    measured = [each._asdict() | {"ifd": None} for each in judge_rows(worker, rows)]
+    measured: list[dict[str, Any]] = [each._asdict() | {"ifd": None} for each in judge_rows(worker, rows)]
     if worker.job.objective_settings.rows != "replies":
         return measured
     unprompted = {}
