@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from raytrain_app.data.batching.sampler import eval_order, held_out, held_out_count
 from raytrain_app.data.cache.checksummed import release_pages
 from raytrain_app.data.cache.digests import combined_by_row, example_digests
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.tokenize.vocabulary import Vocabulary
 from raytrain_app.errors import JobError
 from raytrain_app.run.migrations.rules import keeps_copies_together

@@ -10,7 +10,7 @@ from typing import Any
 from raytrain_app.config.schema.data import DataSection, Sources, listed
 from raytrain_app.data.cache import files as cache
 from raytrain_app.data.cache.digests import digest_tokens, fingerprint_of
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.formats.forms import Forms, forms_by_source
 from raytrain_app.data.readers import Data, Wanted, open_sources
 from raytrain_app.data.rows import Row

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.data.examples import IGNORED, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import IGNORED
 
 WITHOUT_DATA = 1024
 _AT_LEAST = 128

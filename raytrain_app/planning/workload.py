@@ -14,7 +14,8 @@ from raytrain_app.config.schema.online import OnlineSettings
 from raytrain_app.data.batching.packing import Pack, assign_to_ranks
 from raytrain_app.data.batching.prefixes import unshared_suffixes
 from raytrain_app.data.batching.sampler import Sampler, sampler_for
-from raytrain_app.data.examples import Examples, micro_batch_groups
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import micro_batch_groups
 from raytrain_app.model.packed.attention.portable import KEYS_WORTH_RECOMPUTING
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint, terms

@@ -15,8 +15,8 @@ from raytrain_app.data.batching.sampler import sampler_for
 from raytrain_app.data.cache.digests import Digests, row_digests
 from raytrain_app.data.chat.choice import read_template
 from raytrain_app.data.chat.replies.reply_format import ReplyFormat
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.eval_split import split_off_eval
-from raytrain_app.data.examples import Examples
 from raytrain_app.data.formats.accounting import Accounting
 from raytrain_app.data.preparation import Map, Prepared, Preparer, open_data
 from raytrain_app.data.rows import folded

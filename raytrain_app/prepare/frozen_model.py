@@ -7,7 +7,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from raytrain_app.config.schema.job import Job, ModelSection
 from raytrain_app.config.schema.objective import MODEL_NAMES, ObjectiveSettings
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.errors import JobError
 from raytrain_app.model.kinds import kind_of
 from raytrain_app.model.limits import position_limit

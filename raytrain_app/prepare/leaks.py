@@ -10,7 +10,7 @@ from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.cache.digests import Digests, row_digests
 from raytrain_app.data.copies.exact import NONE, earlier_copies
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import counted

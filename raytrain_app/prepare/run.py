@@ -9,7 +9,7 @@ from typing import Any
 from raytrain_app.backends import backend_for
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job, profiled_steps
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.preparation import Map, Preparer, open_data
 from raytrain_app.errors import JobError, counted
 from raytrain_app.generation.limits import longest_reply

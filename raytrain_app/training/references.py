@@ -22,7 +22,8 @@ import numpy as np
 from raytrain_app.config.resolved import ResolvedJob
 from raytrain_app.data.batching.packing import Pack
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import JOINING_ROLES, Example, Examples, micro_batch_groups
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import JOINING_ROLES, Example, micro_batch_groups
 from raytrain_app.errors import RunError
 from raytrain_app.objectives.step import key_of
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain_app.config.resolved import Execution, ResolvedJob
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.replies.reply_format import ReplyFormat
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.episodes.agent import Agent
 from raytrain_app.model.load.frozen import FrozenModel
 from raytrain_app.model.load.source import ModelSource

@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raytrain_app.data.cache.checksummed import release_pages
-from raytrain_app.data.examples import Examples, Role, arrays_at, filled_classifier_columns
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Role, arrays_at, filled_classifier_columns
 
 Digests = NDArray[np.uint64]
 

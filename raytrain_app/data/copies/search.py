@@ -10,7 +10,8 @@ from raytrain_app.data.cache.checksummed import release_pages
 from raytrain_app.data.cache.digests import Digests, row_digests
 from raytrain_app.data.copies import exact, near
 from raytrain_app.data.copies.exact import NONE, RowIndices
-from raytrain_app.data.examples import Example, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,7 +10,8 @@ from transformers import PretrainedConfig
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.chat.omissions import refuse_omitted_tools
 from raytrain_app.data.chat.replies.response_template import SampleReplies
-from raytrain_app.data.examples import Example, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Example
 from raytrain_app.data.rows import BadRow, UnfitJob
 from raytrain_app.data.tokenize.encoder import RowEncoder
 from raytrain_app.episodes import EpisodeError

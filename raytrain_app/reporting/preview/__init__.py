@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
 from raytrain_app.data.batching.sampler import sampler_for
-from raytrain_app.data.examples import Example, Examples, Role, micro_batch_groups
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Example, Role, micro_batch_groups
 from raytrain_app.data.preparation import Prepared
 from raytrain_app.data.tokenize.stats import DataStats
 from raytrain_app.errors import counted

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain_app.data.copies.exact import NONE
 from raytrain_app.data.copies.search import Matches, Overlaps, find_overlaps
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.prepare.leaks import rows_are_comparable
 from raytrain_app.reporting.events import Predicted, Report
 from raytrain_app.tools.audit.preparing import PreparedAudit

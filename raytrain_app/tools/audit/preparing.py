@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from raytrain_app.config.schema.job import Job
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.data.preparation import Map
 from raytrain_app.model.transforms.tuning import with_train_tokens
 from raytrain_app.prepare.data import Inputs, prepare_inputs

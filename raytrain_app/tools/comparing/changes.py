@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from raytrain_app.data.copies.search import question_digests
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.errors import printable
 from raytrain_app.reporting.amounts import metric_figure
 from raytrain_app.training.evaluation.evaluator import Evaluation

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from raytrain_app.config.schema.data import listed
 from raytrain_app.config.schema.job import Job
-from raytrain_app.data.examples import JOINING_ROLES, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import JOINING_ROLES
 from raytrain_app.objectives.step import Tally
 from raytrain_app.parallel.mesh import on_rank_zero
 from raytrain_app.run.folder import to_json

@@ -6,7 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from raytrain_app.data.examples import Example, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Example
 from raytrain_app.generation import Completion, Prompt, ReplyRequest
 from raytrain_app.generation.limits import cut_replies_note, eval_limit
 from raytrain_app.generation.parsing import Parsed, ReplyParser, are_the_right_calls

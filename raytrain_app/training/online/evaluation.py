@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from raytrain_app.data.examples import Example, Examples
+from raytrain_app.data.dataset import Examples
+from raytrain_app.data.examples import Example
 from raytrain_app.generation.limits import eval_limit
 from raytrain_app.generation.parsing import ReplyParser
 from raytrain_app.model.loss.distribution import GREEDY, Decoding

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from raytrain_app import JobError, load_job
 from raytrain_app.backends.fsdp import starting
-from raytrain_app.data.examples import Examples
+from raytrain_app.data.dataset import Examples
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES
 from raytrain_app.training import loop
 from raytrain_app.training.checkpoints.checkpointer import Checkpointer
