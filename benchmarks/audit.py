@@ -139,7 +139,7 @@ def scale(args, folder: Path) -> None:
         chance = random.Random(number)
         return {"prompt": " ".join(chance.choices(words, k=14)), "completion": " ".join(chance.choices(words, k=6))}
 
-    for count in (args.rows or 1_000_000) // 10, args.rows or 1_000_000:
+    for count in [args.rows] if args.rows else [100_000, 1_000_000]:
         # One row in a hundred repeats the one before it, and half of the 1,000 eval rows are training rows.
         rows = (row(at - (at % 100 == 99)) for at in range(count))
         file = job_file(

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SIMILARITY = 0.7  # the least Jaccard similarity of each part
 
 _SHINGLE = 4  # characters
-_SLOTS = 128
+SLOTS = 128
 _BAND = 5  # slots; rows of similarity 0.7 then agree in one of the 25 bands 99 times in 100
 _LEAST_AGREEMENT = 0.55  # of a candidate's slots; four standard errors below SIMILARITY
 _COMMON_SHARE = 0.05  # of the rows; a shingle in more is boilerplate, such as a system prompt or a template's words
@@ -108,7 +108,7 @@ class Similarity:
 
         sets = [self._whole(row) for row in rows]
         offsets = np.cumsum([0, *map(len, sets)], dtype=np.uint64)
-        minima = RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(sets), offsets, _SLOTS, 0).to_rows()
+        minima = RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(sets), offsets, SLOTS, 0).to_rows()
         return np.array(minima, np.uint32).astype(np.uint8)
 
     def are_near(self, first: RowText, second: RowText) -> bool:
@@ -138,14 +138,14 @@ def candidates(signatures: Signatures, first_row: int = 0) -> Iterator[tuple[Row
 
     Of the rows that agree in a band, each is paired with the first and with the one before it, so the work is linear.
     """
-    weights = np.uint64(256) ** np.arange(_BAND, dtype=np.uint64)
-    for start in range(0, _SLOTS - _BAND + 1, _BAND):
-        keys = signatures[:, start : start + _BAND] @ weights
+    band = np.zeros((len(signatures), 8), np.uint8)
+    keys = band.view(np.uint64)[:, 0]
+    for start in range(0, SLOTS - _BAND + 1, _BAND):
+        band[:, :_BAND] = signatures[:, start : start + _BAND]
         order = np.argsort(keys, kind="stable")
-        _, bucket_starts, buckets = np.unique(keys[order], return_index=True, return_inverse=True)
-        firsts = bucket_starts[buckets]
-        later = np.flatnonzero((firsts < np.arange(len(order))) & (order >= first_row))
-        for earlier in (firsts[later], later - 1):
+        in_order = keys[order]
+        later = np.flatnonzero((in_order[1:] == in_order[:-1]) & (order[1:] >= first_row)) + 1
+        for earlier in (np.searchsorted(in_order, in_order[later]), later - 1):
             yield _likely(signatures, order[later], order[earlier])
 
 
@@ -154,5 +154,5 @@ def _likely(signatures: Signatures, rows: RowIndices, others: RowIndices) -> tup
     for start in range(0, len(rows), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
         agreement = np.count_nonzero(signatures[rows[part]] == signatures[others[part]], axis=1)
-        is_likely[part] = agreement >= _LEAST_AGREEMENT * _SLOTS
+        is_likely[part] = agreement >= _LEAST_AGREEMENT * SLOTS
     return rows[is_likely], others[is_likely]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 _TOKENS_AT_ONCE = 1 << 17
 _SAMPLED_ROWS = 2000  # from which boilerplate is told
-_PAIRS_AT_ONCE = 256
+# Reading a row maps the pages around it too, so scattered rows are read in small parts.
+_SPAN_AT_ONCE = 8192  # rows of the file
+_PAIRS_AT_ONCE = 64
 
 Progress = Callable[[int, int], None]  # the rows that have been read, and all of them
 
@@ -53,9 +56,10 @@ def rows_in_parts(examples: Examples, rows: RowIndices | None = None) -> Iterato
     starts = examples.row_starts()
     rows = np.arange(len(starts)) if rows is None else rows
     tokens = np.add.reduceat(examples.token_counts(), starts)[rows]
-    for part in np.split(rows, np.flatnonzero(np.diff(tokens.cumsum() // _TOKENS_AT_ONCE)) + 1):
-        yield examples.take_whole_rows(part.tolist())
+    ends = np.flatnonzero(np.diff(tokens.cumsum() // _TOKENS_AT_ONCE) | np.diff(rows // _SPAN_AT_ONCE)) + 1
+    for part in np.split(rows, ends):
         release_pages()
+        yield examples.take_whole_rows(part.tolist())
 
 
 def question_digests(examples: Examples) -> Digests:
@@ -95,15 +99,14 @@ class _NearSearch:
 
     def run(self, held_out: Examples | None, progress: Progress) -> tuple[RowIndices, RowIndices]:
         """Returns, for each training row, an earlier one and an eval row that it nearly equals."""
-        parts = [] if held_out is None else list(map(self._similarity.signatures, self._texts(held_out)))
-        eval_rows = sum(map(len, parts))
+        eval_rows = 0 if held_out is None else len(held_out.row_starts())
+        signatures = np.empty((eval_rows + len(self._distinct), near.SLOTS), np.uint8)
+        of_eval_rows = () if held_out is None else self._texts(held_out)
         done = 0
-        for texts in self._texts(self._train, self._distinct):
-            parts.append(self._similarity.signatures(texts))
+        for texts in chain(of_eval_rows, self._texts(self._train, self._distinct)):
+            signatures[done : done + len(texts)] = self._similarity.signatures(texts)
             done += len(texts)
-            progress(done, len(self._distinct))
-        signatures = np.concatenate(parts)
-        del parts
+            progress(done, len(signatures))
         rows, others = _candidate_pairs(signatures[eval_rows:])
         copies = self._confirmed(self._distinct[rows], self._train, self._distinct[others])
         if held_out is None:

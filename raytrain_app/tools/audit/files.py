@@ -27,7 +27,7 @@ from raytrain_app.tools.inference.output.rows import Rows
 
 # A CSV file has to escape the cells that look like formulas, and a workbook's hold no lists.
 _EXACT_FORMATS = (".jsonl", ".parquet")
-_ROWS_BETWEEN_RELEASES = 10_000
+_ROWS_BETWEEN_RELEASES = 1000
 
 
 @dataclass(frozen=True)
