@@ -149,3 +149,10 @@ def job_for(tiny, tmp_path):
         return job_dict(tmp_path, tiny(family), rows or token_rows(shapes, is_pair(family)))
 
     return job_for
+
+
+@pytest.fixture
+def scoring_leaks():
+    """For tests of a metric, whose tiny model gets only those eval rows right that it has memorised."""
+    with patch("raytrain_app.prepare.data.without_leaks", lambda job, held_out, *_: held_out):
+        yield

@@ -19,7 +19,17 @@ from raytrain_app.training import loop
 from tests.model.quantization import test_qlora
 from tests.support import reference
 from tests.support.faults import StopAfter
-from tests.support.jobs import LORA, assert_step_is_exact, job_dict, read_lines, spec_of, step_on, token_rows, train_on
+from tests.support.jobs import (
+    LORA,
+    assert_step_is_exact,
+    job_dict,
+    read_lines,
+    spec_of,
+    step_on,
+    token_rows,
+    train_on,
+    write_rows,
+)
 from tests.support.models import config_of, save_model
 from tests.support.ranks import on_ranks
 from tests.training.test_precision import HALF, assert_as_near_as_autocast
@@ -107,16 +117,16 @@ def test_half_precision_is_about_as_near_as_autocast(job_for, family, workers, c
 @pytest.mark.cases(ci=1)
 @on_gpus
 @pytest.mark.parametrize("settings", [[], [LORA], ["parallel.offload=true"]], ids=str)
-def test_a_whole_run_uses_the_fused_kernel_and_exports_what_it_trained(job_for, settings):
+def test_a_whole_run_uses_the_fused_kernel_and_exports_what_it_trained(job_for, tmp_path, settings):
     job = job_for("llama")
-    job["data"]["eval"] = job["data"]["train"]
+    job["data"]["eval"] = write_rows(tmp_path / "eval.jsonl", token_rows(seed=1))
     job["eval"] = {"metrics": ["exact_match"], "max_new_tokens": 4}
     run = train_on(min(GPUS, 2), job, "train.precision=auto", "train.steps=5", "profile=3", *settings, device=DEVICE)
     warnings = [line for line in run.notices.splitlines() if "Warning" in line and "replies were cut" not in line]
     assert not warnings and run.losses[-1] < run.losses[0]
     assert "ms" in run.notices.partition("is traced")[2] and 0 < run.metrics["mfu"] < 1
     assert (run.metrics["communication_share"] > 0) == (GPUS > 1)
-    exported = reference.loss(reference.load(run.folder / "model"), read_lines(job["data"]["train"]))
+    exported = reference.loss(reference.load(run.folder / "model"), read_lines(job["data"]["eval"]))
     assert run.metrics["eval_loss"] == pytest.approx(exported.item(), rel=1e-2)
 
 

@@ -20,7 +20,8 @@ def runs(
         str | None, typer.Argument(metavar="[STORAGE | RUN]", help=f"{_PLACE_HELP} Default: ~/ray_results.")
     ] = None,
     sort: Annotated[
-        Literal["name", "best"], typer.Option(help="With best, runs are ranked by their best eval score.")
+        Literal["name", "best"],
+        typer.Option(metavar="name|best", help="With best, runs are ranked by their best eval score."),
     ] = "name",
     as_json: AsJson = False,
 ) -> None:

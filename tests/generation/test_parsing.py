@@ -49,6 +49,7 @@ def test_only_the_right_calls_count_under_any_template(name, has_parser):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("scoring_leaks")
 def test_every_calling_turn_is_scored(tmp_path):
     def chat(question, port):
         return {"messages": [user(question), assistant("", ports=[port]), result("31"), assistant("Very.")]}

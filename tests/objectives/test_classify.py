@@ -131,6 +131,7 @@ def test_a_run_resumed_at_another_size_equals_the_reference_and_is_exported_whol
 
 @pytest.mark.cases(fast=1)
 @pytest.mark.parametrize(("family", "method"), [("distilbert", []), ("bert", [LORA]), ("llama", []), ("vit", [LORA])])
+@pytest.mark.usefixtures("scoring_leaks")
 def test_metrics_report_and_predictions_are_those_of_a_pipeline(job_of, tmp_path, family, method):
     from peft import PeftModel
 

@@ -94,6 +94,7 @@ def test_a_step_equals_the_reference(job_of, tmp_path, family, problem, workers,
 
 @pytest.mark.cases(ci=1)
 @pytest.mark.parametrize("family", ["bert", "vit"])
+@pytest.mark.usefixtures("scoring_leaks")
 def test_multi_label_metrics_and_predictions_are_those_of_a_pipeline(job_of, tiny_base, tmp_path, family):
     job = job_of(family, MULTI)
     rows = read_lines(job["data"]["train"])

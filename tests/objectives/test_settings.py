@@ -64,6 +64,7 @@ def test_a_reward_models_run_is_a_folder_that_the_cluster_needs():
     assert model_folders(job) == {"objective.rewards[1].model": "runs/rm"}
 
 
+@pytest.mark.usefixtures("scoring_leaks")
 def test_evaluation_stops_early_on_accuracy_and_the_report_and_card_show_it(tiny, tmp_path):
     rows = [{"prompt": f"{n} sky?", "chosen": "blue", "rejected": "green"} for n in range(4)]
     job, flipped = job_dict(tmp_path, tiny("llama"), rows), [{"prompt": "a", "chosen": "green", "rejected": "blue"}]

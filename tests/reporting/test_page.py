@@ -36,7 +36,10 @@ def test_a_run_ends_with_a_page_of_its_curves_layout_stops_and_replies(job_for, 
     judged = [each["right"] for each in read_lines(trained.folder / "generations.jsonl")]
     exact_match = f"{50 * sum(judged):.1f}%"
     assert 50 * sum(judged) == trained.metrics["eval_exact_match"] and f"Exact match|0.0%|{exact_match}|" in page.text
-    assert page.part("Data", "Curves") == "Rows|Used|Skipped|Cut|Training|2|2|0|0|Eval|2|2|0|0"
+    assert (
+        page.part("Data", "Curves")
+        == "Rows|Used|Skipped|Cut|Exact copies|Also in training|Training|2|2|0|0|0|Eval|2|2|0|0|0"
+    )
     heights = [y for _, y in page.curves()[0]]
     shown, real = (
         [(each - values[0]) / (values[-1] - values[0]) for each in values] for values in (heights, trained.losses)
@@ -99,7 +102,9 @@ def test_rows_that_are_skipped_cut_or_held_out_are_counted(job_for):
     job = job_for("llama", rows=[*token_rows(), {"input_ids": "bad"}])
     settings = ["data.bad_rows=skip", "data.max_length=55", "data.overlong=truncate", "data.eval_fraction=0.25"]
     page = Page(train_on(1, job, *settings, "train.steps=1").folder / "report.html")
-    assert page.part("Data", "Training data").startswith("Rows|Used|Skipped|Cut|Training|7|6|1|1|Eval|2|2|")
+    assert page.part("Data", "Training data").startswith(
+        "Rows|Used|Skipped|Cut|Exact copies|Training|7|6|1|1|0|Eval|2|2|"
+    )
     assert "1 training row skipped as bad, 1 training row cut to fit" in page.text and "line 9" in page.text
 
 

@@ -92,7 +92,7 @@ class Sequence:
         for _ in range(length):
             for _ in range(self.chance.choice([0, 1, 1, 2])):
                 self.chance.choice([self.add, self.edit, self.truncate])()
-            self.command(self.chance.choices(commands, [2, 3, 2, 1, 2, 3, 1])[0], self.chance.choice(RUNS))
+            self.command(self.chance.choices(commands, [2, 3, 2, 1, 2, 3, 1, 1])[0], self.chance.choice(RUNS))
 
     def command(self, command, name):
         before = {each: self.weights_of(each) for each in RUNS}

@@ -29,7 +29,7 @@ ROWS = [{"q": question, "a": answer} for question, answer in PAIRS]
 
 
 @pytest.fixture
-def job_with_eval(job_for, tmp_path):
+def job_with_eval(scoring_leaks, job_for, tmp_path):
     def job_with_eval(family):
         job = job_for(family, rows=ROWS)
         held_out = write_rows(tmp_path / "eval.jsonl", [{"q": "sky?", "a": "azure"}, *ROWS])

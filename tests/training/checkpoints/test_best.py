@@ -25,7 +25,7 @@ def files_of(folder):
 
 
 @pytest.fixture
-def overfitting(job_for, tmp_path):
+def overfitting(job_for, scoring_leaks, tmp_path):
     """The eval rows share a part of the training rows, so their loss falls and then rises."""
     job, held_out = job_for("llama"), token_rows()[:1] + token_rows([(3, 60)], seed=1)
     job["data"]["eval"] = write_rows(tmp_path / "eval.jsonl", held_out)
