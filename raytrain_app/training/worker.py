@@ -68,6 +68,7 @@ class Worker:
     engine: Engine[Any]  # each back end has its own type of micro-batch
     nodes: list[str]  # the node of each rank
     footprint: Footprint | None
+    saves_in_background: bool = True  # otherwise there is no room for the copy of the state that this takes
     references: References = field(default_factory=dict)
     resources: ExitStack = field(default_factory=ExitStack)  # the task that started the worker closes these
 

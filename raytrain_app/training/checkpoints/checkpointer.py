@@ -89,7 +89,9 @@ class Checkpointer:
         is_wanted = history.has_just_improved or is_due(history.step, settings.every)
         can_be_saved = history.step > self._saved_step and not history.bad_steps
         if can_be_saved and (is_wanted or (is_interval_over and not is_writing)):
-            self._begin(history, copy=True)
+            self._begin(history, copy=self._worker.saves_in_background)
+            if not self._worker.saves_in_background:
+                self._finish_save(history)
         return None
 
     def save_and_wait(self, history: History) -> None:
