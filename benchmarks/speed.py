@@ -12,6 +12,7 @@ import rivals
 import torch
 from cases import NAMES, job_of
 from common import Timed, parser, timed_job
+from memory_limit import watched
 
 from raytrain_app import Job, load_job
 from raytrain_app.data.batching.sampler import sampler_for
@@ -55,10 +56,10 @@ def compare(name: str, args) -> bool:
         best = rivals.in_a_new_process(rivals.sweep, job, steps[0], is_pair)
     agreed, ratios = [], []
     for _ in range(args.repeats):
-        ours = timed_job(wanted, *args.set)
-        print(f"   raytrain: {ours}", flush=True)
-        theirs = rivals.in_a_new_process(rivals.train, job, steps, best)
-        print(f"   rival, {best}: {theirs}", flush=True)
+        ours, private = watched(lambda: timed_job(wanted, *args.set))
+        print(f"   raytrain: {ours}; private memory of all processes {private >> 20:,} MiB", flush=True)
+        theirs, private = watched(lambda: rivals.in_a_new_process(rivals.train, job, steps, best))
+        print(f"   rival, {best}: {theirs}; private memory {private >> 20:,} MiB", flush=True)
         ratios.append(ours.speed / theirs.speed)
         if not is_pair:
             agreed.append(losses_agree(job, ours, theirs))

@@ -91,6 +91,11 @@ class Execution:
         """Tells whether frozen parameters are sharded. If they would stay gathered all step, a worker keeps them."""
         return self.reshard != "step" or self.offload
 
+    @property
+    def trains_in_place(self) -> bool:
+        """Tells whether a worker computes with its master weights themselves, as there is nothing to gather or cast."""
+        return self.workers == 1 and self.precision == "fp32" and not self.offload
+
     def by_section(self) -> dict[str, dict[str, Any]]:
         values = asdict(self)
         parallel = {key: values.pop(key) for key in list(values) if key in ParallelSection.model_fields}

@@ -27,7 +27,7 @@ def shard(
 ) -> None:
     """Shards this rank's share of the divided `experts`, each other unit (inner ones first), and then the root.
 
-    With `in_place`, a lone worker in fp32 trains its parameters themselves, and FSDP copies none of them.
+    With `in_place`, which is for a lone worker in fp32, FSDP copies no parameter and no gradient.
     Without `shards_frozen`, every rank holds the frozen parameters whole, and FSDP never gathers them.
     """
     offloading = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy()
@@ -38,7 +38,7 @@ def shard(
     ignored = {parameter for module in unsharded for parameter in module.parameters() if not parameter.requires_grad}
     if offload:
         ignored = set()
-    elif in_place and mesh.workers == 1 and compute == torch.float32:
+    elif in_place:
         ignored = set(root.parameters())
     for module, ranks in meshes.items():
         # Models cast a layer's input to the dtype they see on its weight, which is the master weight's until it runs.

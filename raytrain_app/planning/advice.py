@@ -17,6 +17,7 @@ from raytrain_app.planning.estimates.parameters import padded_share
 from raytrain_app.planning.tuning import Tuner
 
 _MAX_WORKERS = 1024
+WAITS_FOR_SAVES = "There is no room for a copy of the state, so training waits while a checkpoint is written."
 
 
 def nodes_of(workers: int, per_node: int) -> list[str]:

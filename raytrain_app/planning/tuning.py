@@ -12,13 +12,16 @@ from raytrain_app.model.transforms.units import recomputed
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.choices import tokens_for_one_pass
 from raytrain_app.planning.estimates.footprint import Footprint
-from raytrain_app.planning.estimates.memory import Memory, estimate_memory
+from raytrain_app.planning.estimates.memory import Memory, estimate_memory, saves_during_training
 from raytrain_app.planning.workload import Packs, Workload
 
 MICRO_TOKENS = {"cpu": (2048, 1024, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 _RECOMPUTE: tuple[Literal["none", "all"] | int, ...] = ("none", 4, 2, "all")
 # Each micro-batch gathers and reduces the whole model, which takes about as long as this many more tokens.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 128, "cuda": 1024}
+_TOKENS_PER_MICRO_BATCH_IN_PLACE = 32  # on a CPU, where it only adds to the gradients
+# A CPU's memory is shared with the rest of its machine, so a lone worker gives up 1% of its speed for 2% of its memory.
+_WEIGHT_OF_CPU_MEMORY = 1 / 2
 _SHARE_WITHOUT_GATHERING = 0.25  # a guess at what is left of that, for launching kernels, if the base is held whole
 _WORTH_MORE_MEMORY = 0.95  # a larger micro-batch has to cut the tokens computed to below this fraction
 # Per worker. This is about six minutes on an H100, where saving a sixth repays a minute of compiling.
@@ -31,6 +34,7 @@ class Estimate:
     packs: Packs
     memory: Memory
     time: float  # a step's time, counted in tokens; used only to rank settings
+    saves_in_background: bool = True  # which takes a copy of the state
 
 
 @dataclass(frozen=True)
@@ -44,20 +48,31 @@ class Tuner:
     _packs: dict[tuple[int, int, bool], Packs] = field(default_factory=dict)
 
     def best(self, execution: Execution, keys: Set[str], room: float) -> Estimate:
-        """Returns the fastest values of `keys` that fit in `room` bytes, or else the smallest."""
+        """Returns the fastest values of `keys` that fit in `room` bytes, or else the smallest.
+
+        A lone CPU worker takes smaller micro-batches than the fastest, where that saves much memory for little time.
+        """
+        is_frugal = execution.device == "cpu" and execution.workers == 1
         estimates: list[Estimate] = []
         for estimate in self._estimates(execution, keys):
-            if not estimates and estimate.memory.peak <= room:
+            if not estimates and estimate.memory.peak <= room and not is_frugal:
                 return estimate  # the first is the fastest
             estimates.append(estimate)
         fitting = [each for each in estimates if each.memory.peak <= room]
         if fitting:
-            return min(fitting, key=lambda each: each.time)
+            fastest = min(fitting, key=lambda each: each.time)
+            if not is_frugal:
+                return fastest
+            other_sizes = (each for each in fitting if each.execution.recompute == fastest.execution.recompute)
+            return min(other_sizes, key=lambda each: each.time * each.memory.peak**_WEIGHT_OF_CPU_MEMORY)
         least = min(each.memory.peak for each in estimates)
         return min((each for each in estimates if each.memory.peak <= 1.02 * least), key=lambda each: each.time)
 
     def with_speed_settings(self, estimate: Estimate, keys: Set[str], room: float) -> Estimate:
-        """Resolves `train.compile`. An unsharded GPU with room also turns `reshard` off, to cast weights less often."""
+        """Resolves `train.compile`, and spends any room that is left on speed.
+
+        An unsharded GPU turns `reshard` off, to cast weights less often. A CPU worker saves in the background.
+        """
         execution = estimate.execution
         on_cuda = execution.device == "cuda"
         if "compile" in keys:
@@ -72,7 +87,12 @@ class Tuner:
             memory = estimate_memory(self.job, no_reshard, self.model, layout, self.workload, estimate.packs)
             if memory.peak <= room:
                 return replace(estimate, execution=no_reshard, memory=memory)
-        return replace(estimate, execution=execution)
+        memory = estimate.memory
+        if memory.optional_copy and memory.peak + memory.optional_copy > room:
+            return replace(estimate, execution=execution, saves_in_background=False)
+        if memory.optional_copy and saves_during_training(self.job, self.model, self.workload):
+            memory = memory.with_checkpoint_copy()
+        return replace(estimate, execution=execution, memory=memory)
 
     def _estimates(self, execution: Execution, keys: Set[str]) -> Iterator[Estimate]:
         # With dropout, `auto` doesn't share: examples that shared a prefix would share its dropout masks too.
@@ -99,6 +119,8 @@ class Tuner:
         return ["step", True] if is_gathered and self.job.model.lora else [True]
 
     def _tokens_per_micro_batch(self, execution: Execution) -> float:
+        if execution.device == "cpu" and execution.trains_in_place:
+            return _TOKENS_PER_MICRO_BATCH_IN_PLACE
         holds_the_base = self.job.model.lora and not execution.shards_frozen
         return _TOKENS_PER_MICRO_BATCH[execution.device] * (_SHARE_WITHOUT_GATHERING if holds_the_base else 1)
 

@@ -127,8 +127,11 @@ def one_step(spec, host):
     trainable = {name: p for name, p in worker.engine.model.named_parameters() if p.requires_grad}
     adapter = {name: full_tensor(p, mesh).cpu().clone() for name, p in trainable.items() if "lora_" in name}
     loss = accumulate_gradients(worker, spec.train.take(range(len(spec.train))), 1, updater.scale)
-    gradients = {name: full_tensor(p.grad, mesh).cpu() / updater.scale for name, p in trainable.items()}
-    kinds = {"gradients": [p.grad for p in trainable.values()], "trainable": list(trainable.values())}
+    gradients = {name: worker.engine.gradient(name) / updater.scale for name in trainable}
+    kinds = {
+        "gradients": [p.grad for p in trainable.values() if p.grad is not None],
+        "trainable": list(trainable.values()),
+    }
     update = updater.step(loss, 1e-3)
     kinds["frozen"] = [p for p in worker.engine.root.parameters() if not p.requires_grad]
     states = updater.optimizer.state()["optimizer"].values()

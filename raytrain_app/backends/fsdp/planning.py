@@ -11,7 +11,13 @@ from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError
 from raytrain_app.generation.limits import eval_limit, sampling_limit
 from raytrain_app.parallel.layout import Layout
-from raytrain_app.planning.advice import changes_that_fit, nodes_of, notes_on_kernels, notes_on_sharding
+from raytrain_app.planning.advice import (
+    WAITS_FOR_SAVES,
+    changes_that_fit,
+    nodes_of,
+    notes_on_kernels,
+    notes_on_sharding,
+)
 from raytrain_app.planning.choices import (
     Hardware,
     choose_placement,
@@ -71,6 +77,8 @@ class FsdpPlanner:
         generating = filter(None, (generation, online.sampling if online else None))
         peak = max([estimate.memory.peak, *(needs.peak_memory_bytes for needs in generating)])
         notes = [*notes_on_sharding(model, layout), *notes_on_kernels(model, execution, device)]
+        if not estimate.saves_in_background and room is not None and peak <= room:
+            notes.append(WAITS_FOR_SAVES)
         seconds, basis = estimate_seconds(job, execution, model, workload, device, workers, online)
         return Plan(
             settings=shown_settings(execution),

@@ -9,7 +9,7 @@ from raytrain_app.config.resolved import Execution, open_keys
 from raytrain_app.config.schema.fields import Auto
 from raytrain_app.config.schema.job import Job
 from raytrain_app.errors import JobError, first_line
-from raytrain_app.planning.advice import changes_that_fit
+from raytrain_app.planning.advice import WAITS_FOR_SAVES, changes_that_fit
 from raytrain_app.planning.choices import ONE_PASS, Hardware, tokens_for_one_pass
 from raytrain_app.planning.devices import usable
 from raytrain_app.planning.display import describe_change
@@ -29,6 +29,7 @@ _MARGIN_AFTER_OOM = 0.8  # advice aims for this share of an estimate that seemed
 class Sizing:
     execution: Execution
     model: Footprint | None  # None if the run only evaluates, or its model can't be traced
+    saves_in_background: bool = True
 
 
 def choose_memory_settings(
@@ -54,7 +55,9 @@ def choose_memory_settings(
         raise JobError(f"{ONE_PASS}, which does not fit in memory. {_advice(spec, tuner, sized)}")
     if sized.peak > room:
         report(Notice(f"Warning: this may not fit. {_advice(spec, tuner, sized)}"))
-    return Sizing(estimate.execution, tuner.model)
+    elif not estimate.saves_in_background:
+        report(Notice(WAITS_FOR_SAVES))
+    return Sizing(estimate.execution, tuner.model, estimate.saves_in_background)
 
 
 def _without_an_estimate(spec: RunSpec, untuned: Execution, kept: Set[str]) -> Execution:

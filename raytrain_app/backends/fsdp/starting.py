@@ -73,7 +73,8 @@ def start_worker(spec: RunSpec, host: Host) -> Worker:
     execution = replace(sizing.execution, threads=untuned.threads)  # nodes may differ in their cores
     engine = _load_engine(spec, execution, mesh, sizing.model.cost if sizing.model else None, report)
     execution = replace(execution, compile=engine.compiler is not None)
-    return Worker(spec.executed_as(execution), execution, host, mesh, engine, nodes, sizing.model)
+    spec = spec.executed_as(execution)
+    return Worker(spec, execution, host, mesh, engine, nodes, sizing.model, sizing.saves_in_background)
 
 
 def _fetch_weights(source: ModelSource, mesh: Mesh) -> None:

@@ -39,7 +39,6 @@ class ModelKind(ABC):
     cannot_split: ClassVar[str | None] = None  # why context parallelism can't split an example
     cannot_compile: ClassVar[str | None] = None
     cannot_run_unpacked: ClassVar[str | None] = None
-    trains_in_place: ClassVar[bool] = False  # whether a lone fp32 worker does without FSDP's copies
     padding_side: ClassVar[str] = "left"  # of a batch of prompts
     sizes_kept_in_trials: ClassVar[tuple[str, ...]] = ()  # the keys of the config that a narrow copy keeps
 

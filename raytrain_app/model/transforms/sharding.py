@@ -69,7 +69,7 @@ class ShardModel(Transform):
             execution.reshard is True,
             execution.offload,
             build.divided,
-            in_place=build.source.kind.trains_in_place,
+            in_place=execution.trains_in_place,
             shards_frozen=execution.shards_frozen,
         )
         register_fsdp_forward_method(build.root, "generate")

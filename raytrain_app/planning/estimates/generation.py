@@ -9,7 +9,13 @@ from raytrain_app.model.packed.cache.store import BLOCK_TOKENS, POOL_GROWTH
 from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, TOKENS, Footprint
 from raytrain_app.planning.estimates.memory import CPU_PROCESS_BYTES, Memory
-from raytrain_app.planning.estimates.parameters import Unit, gathered_units, local_share, temporary_weight_bytes
+from raytrain_app.planning.estimates.parameters import (
+    Unit,
+    gathered_in_training,
+    gathered_units,
+    local_share,
+    temporary_weight_bytes,
+)
 from raytrain_app.planning.plan import InferenceNeeds, OnlineStep
 from raytrain_app.planning.workload import Workload
 
@@ -49,8 +55,7 @@ class InferenceEstimate:
     def during_training(self, layout: Layout, training: Memory) -> InferenceNeeds:
         """Returns what an evaluation needs beside the training state. The gradients are freed by then."""
         held = {name: size for name, size in training.parts.items() if name in _HELD_BETWEEN_STEPS}
-        units = gathered_units(self.model, layout, self.execution.offload, self.execution.shards_frozen)
-        return self._needs(self.model, layout, units, held)
+        return self._needs(self.model, layout, gathered_in_training(self.model, layout, self.execution), held)
 
     def online_step(self, layout: Layout, training: Memory) -> OnlineStep | None:
         """Describes a step of an online objective, with what its sampling needs beside the training state."""

@@ -15,6 +15,7 @@ from raytrain_app.parallel.layout import Layout
 from raytrain_app.planning.estimates.footprint import DECODER_TOKENS, SCORES, TOKENS, Footprint
 from raytrain_app.planning.estimates.parameters import (
     Unit,
+    gathered_in_training,
     gathered_units,
     local_share,
     pinned_padding,
@@ -38,6 +39,10 @@ class Memory:
     parts: dict[str, int]
     peak: int
     host: int  # what a GPU worker keeps in CPU memory
+    optional_copy: int = 0  # what a CPU worker would need besides, to save checkpoints in the background
+
+    def with_checkpoint_copy(self) -> "Memory":
+        return Memory(self.parts | {"checkpoint_copy": self.optional_copy}, self.peak + self.optional_copy, self.host)
 
 
 def estimate_memory(
@@ -52,15 +57,14 @@ def estimate_memory(
     trained, frozen = local_share(model, layout, execution.shards_frozen)
     optimizer = model.optimizer_bytes * trained // max(1, model.parameters(trained_only=True))
     state = {"parameters": 4 * trained + frozen, "gradients": 4 * trained, "optimizer": optimizer}
-    copies_state = not on_cpu or _saves_during_training(job, model, workload)
-    checkpoint_copy = 4 * trained + optimizer if copies_state else 0
+    checkpoint_copy = 4 * trained + optimizer
     host = 0 if on_cpu else checkpoint_copy
     if execution.offload and not on_cpu:
         host += sum(state.values()) + pinned_padding(model, layout)
         state = dict.fromkeys(state, 0)
 
     # Unsharded parameters and gradients.
-    root, *units = gathered_units(model, layout, execution.offload, execution.shards_frozen)
+    root, *units = gathered_in_training(model, layout, execution)
     largest = max(units, key=lambda unit: unit.gathered_bytes(itemsize), default=Unit(0, 0))
     root_bytes = root.gathered_bytes(itemsize)
     unit_bytes = largest.gathered_bytes(itemsize)
@@ -76,10 +80,14 @@ def estimate_memory(
         root_bytes + itemsize * root.trained + tied_grads + 4 * most_trained,
         root.trained * (4 + max(itemsize, 4 / shards)),
     )
+    root_grads = 4 * root.trained // shards
+    if execution.trains_in_place:  # nothing is reduced, and the head's gradient takes the embeddings' in place
+        root_grads = 4 * gathered_units(model, layout, offload=False)[0].trained
+        root_reduction = root_grads + (head_grad if model.head_is_tied else 0)
 
     # What a micro-batch holds from earlier ones, and what it holds by the end of its backward pass.
     held_at_start = state["gradients"] if packs.accumulates else 0
-    held_at_end = max(held_at_start, state["gradients"] - 4 * root.trained // shards)
+    held_at_end = max(held_at_start, state["gradients"] - root_grads)
     if packs.accumulates and layout.gathers_once(execution.reshard):
         if execution.reshard == "step":  # gradients stay unsharded too, until the step's last backward pass
             held_at_start = held_at_end = 4 * sum(unit.trained for unit in (root, *units))
@@ -121,9 +129,10 @@ def estimate_memory(
     if on_cpu:
         not_live = 0 if is_one_step else max(0, sum(parts.values()) - peak)
         wasted = _NOT_REUSED * not_live + _FRAGMENTATION * transient
-        parts |= {"checkpoint_copy": checkpoint_copy, "process": CPU_PROCESS_BYTES + wasted}
-        peak += checkpoint_copy + parts["process"]
-    return Memory({name: int(size) for name, size in parts.items()}, int(peak), int(host))
+        parts |= {"checkpoint_copy": 0, "process": CPU_PROCESS_BYTES + wasted}
+        peak += parts["process"]
+    sizes = {name: int(size) for name, size in parts.items()}
+    return Memory(sizes, int(peak), int(host), optional_copy=checkpoint_copy if on_cpu else 0)
 
 
 def _teacher(execution: Execution, teacher: Footprint, layout: Layout, packs: Packs) -> tuple[float, int]:
@@ -197,7 +206,7 @@ def _logits(execution: Execution, model: Footprint, layout: Layout, packs: Packs
     return chunk + 2 * targets * model.hidden * model.itemsize + fp32_head_grad
 
 
-def _saves_during_training(job: Job, model: Footprint, workload: Workload) -> bool:
+def saves_during_training(job: Job, model: Footprint, workload: Workload) -> bool:
     """Tells whether a checkpoint is saved before the last step. Only such a background save copies the state."""
     steps = workload.steps or math.inf
     updates = steps * job.objective_settings.updates_per_step

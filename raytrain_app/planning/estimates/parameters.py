@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from raytrain_app.config.resolved import Execution
 from raytrain_app.model.transforms.quantization import nf4
 from raytrain_app.parallel.layout import Groups, Layout
 from raytrain_app.planning.estimates.footprint import Footprint, Shapes
@@ -73,6 +74,12 @@ def gathered_units(model: Footprint, layout: Layout, offload: bool, shards_froze
         for part in sharded_parts(model, layout)
     )
     return [Unit.sum(parts) for parts in zip(*copies, strict=True)]
+
+
+def gathered_in_training(model: Footprint, layout: Layout, execution: Execution) -> list[Unit]:
+    """Returns `gathered_units` for the model that trains."""
+    units = gathered_units(model, layout, execution.offload, execution.shards_frozen)
+    return [Unit(0, 0)] * len(units) if execution.trains_in_place else units
 
 
 def pinned_padding(model: Footprint, layout: Layout) -> int:

@@ -128,9 +128,12 @@ def casts_in_a_step(spec, host):
 @pytest.mark.parametrize("method", [[], [LORA]], ids=["full", "lora"])
 def test_a_lone_worker_casts_trained_weights_once_in_a_step_and_never_copies_frozen_ones(job_for, method):
     job, settings = job_for("llama"), ["parallel.reshard=false", "train.micro_tokens=64", *method]
-    ((micro_batches, copies),) = on_ranks(1, casts_in_a_step, spec_of(job, "parallel.workers=1", *settings))
-    assert micro_batches > 2 and copies == 1
+    for precision, expected in (("bf16", 1), ("fp32", 0)):
+        spec = spec_of(job, "parallel.workers=1", f"train.precision={precision}", *settings)
+        ((micro_batches, copies),) = on_ranks(1, casts_in_a_step, spec)
+        assert micro_batches > 2 and copies == expected
     assert_step_is_exact(1, job, *settings)
+    assert_step_is_exact(2, job, *settings, "parallel.shard=none")
 
 
 @pytest.mark.cases(fast=1, ci=1)

@@ -63,9 +63,6 @@ class Classifier(PoolingKind):
 
     head = "classes"
     root: ClassVar[type[ModelWithLoss]] = ClassifierWithLoss
-    # Its short steps would spend a sixth of their time on FSDP's copies. A language model's longer steps gain less, and
-    # its memory estimate is fitted to FSDP's buffers.
-    trains_in_place = True
 
     def notes(self, job: Job, source: ModelSource) -> list[str]:
         is_new = source.has_new_classes or job.model.weights == "random"
