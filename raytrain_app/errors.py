@@ -2,22 +2,35 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
 from typing import Self
 
 # A terminal obeys control characters, and the marks that reverse the direction of the text after them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+WRONG_PATH = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError  # no retry mends these
+
 
 class RaytrainError(Exception):
     """Base of every error that raytrain raises on purpose."""
+
+    is_final = False  # whether a retry is sure to fail in the same way
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 class JobError(RaytrainError):
-    """The job or its data is wrong (exit 2)."""
+    """The job or its data is wrong (exit 2).
+
+    An input that can't be read may be only out of reach for now. So an error that is raised while a fault of the
+    network or the storage is being handled is not final.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.is_final = not _may_pass(sys.exception())
 
 
 class AmbiguousDataError(JobError):
@@ -40,8 +53,26 @@ class RunError(RaytrainError):
     """The run failed (exit 1)."""
 
 
-class OutOfMemory(RunError):
+class FinalRunError(RunError):
+    """The run failed as a retry would, as when it diverges."""
+
+    is_final = True
+
+
+class OutOfMemory(FinalRunError):
     """A worker ran out of memory. The caller that has the run's memory estimate adds advice to the message."""
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Tells whether the error began as a fault of the network or the storage. Libraries wrap those in many types."""
+    if error is None:
+        return False
+    if isinstance(error, JobError):  # which has lost its causes if it came from another process
+        return not error.is_final
+    cause = error.__cause__ or error.__context__
+    if cause:
+        return _may_pass(cause)
+    return isinstance(error, OSError) and not isinstance(error, WRONG_PATH)
 
 
 def printable(text: str) -> str:

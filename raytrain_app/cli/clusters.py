@@ -75,7 +75,7 @@ def manifest(
 
     \b
     Examples:
-      raytrain manifest job.yaml | kubectl apply -f -
+      raytrain manifest job.yaml | kubectl create -f -
       raytrain manifest job.yaml --kind trainjob --check
       raytrain manifest job.yaml 'seed=[1, 2]' --sweep --concurrent 2
     """

@@ -9,7 +9,7 @@ import typer
 
 from raytrain_app import api
 from raytrain_app.cli.arguments import AsJson, JobFile
-from raytrain_app.errors import RunError, counted
+from raytrain_app.errors import FinalRunError, RunError, counted
 from raytrain_app.launch.pod import endings
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.tools.sweep.arguments import sweep_from_arguments
@@ -62,7 +62,7 @@ def sweep(
     if "failed" in states:
         raise RunError(f"{counted(states.count('failed'), 'trial')} failed. The same command tries again.")
     if set(states) == {"diverged"}:
-        raise RunError("Every trial diverged; try lower values of train.learning_rate.")
+        raise FinalRunError("Every trial diverged; try lower values of train.learning_rate.")
     if any(trial.state == "stopped" and trial.reason != FELL_BEHIND for trial in result.trials):
         endings.record(endings.Ending.STOPPED)
 

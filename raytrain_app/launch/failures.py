@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from raytrain_app.errors import OutOfMemory, RaytrainError, RunError, first_line
+from raytrain_app.errors import WRONG_PATH, OutOfMemory, RaytrainError, RunError, first_line
 from raytrain_app.launch.request import Request
 from raytrain_app.storage.location import node_cache
 
@@ -18,7 +18,6 @@ _INFRASTRUCTURE = re.compile(
     r"|busy or unavailable|CUDA unknown error|CUDA error: unknown|driver initialization",
     re.I,
 )
-_WRONG_PATH = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
 LESS_MEMORY = "lower train.micro_tokens or eval.batch_size, set train.recompute: all, or add workers"
 IF_KILLED = f"If workers are killed for lack of memory, {LESS_MEMORY}."
 IF_SLOW = "If the work is only slow, raise parallel.timeout."
@@ -87,7 +86,7 @@ def _is_timeout(failure: BaseException) -> bool:
 def _is_transient(failure: BaseException) -> bool:
     """Returns whether a retry might avoid this exception. Any other exception comes from the code or the job."""
     if isinstance(failure, OSError):
-        return not isinstance(failure, _WRONG_PATH)
+        return not isinstance(failure, WRONG_PATH)
     if type(failure).__module__.startswith("torch.distributed"):
         return True
     return isinstance(failure, RuntimeError) and bool(_INFRASTRUCTURE.search(first_line(failure)))

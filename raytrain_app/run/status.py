@@ -102,7 +102,8 @@ def reason_for_stop(ended: str | None) -> str | None:
 
 def continuing_on_kubernetes(how_to_delete: str) -> str:
     """Says how to continue a run whose objects have ended. Applying them again as they are does nothing."""
-    return f"Unless Kubernetes restarts it, continue it with `{how_to_delete}`, and then apply its manifest again."
+    again = "apply its manifest or run its pipeline again"
+    return f"Unless Kubernetes restarts it, continue it with `{how_to_delete}`, and then {again}."
 
 
 @cache

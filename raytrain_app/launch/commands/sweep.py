@@ -16,6 +16,7 @@ from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import has_cluster, torchrun_rank
 from raytrain_app.launch.failures import IF_KILLED
 from raytrain_app.launch.interrupts import StopRequest, on_interrupt
+from raytrain_app.launch.pod import endings
 from raytrain_app.launch.ray.local.session import Errand, Head, LocalRay, RayDied
 from raytrain_app.reporting.events import Event, Notice, Report
 from raytrain_app.reporting.progress import ProgressView
@@ -42,10 +43,13 @@ def train_and_rank(sweep: Sweep, fresh: bool) -> SweepResult:
             again = "Without --fresh, the same command" if fresh else "The same command"
             view.show(Notice(f"The sweep has stopped. {again} continues it."))
             raise KeyboardInterrupt
-        return replace(read_result(sweep, errors), page=_write_page(sweep, view.show))
+        if errors and all(error.is_final for error in errors.values()):
+            endings.record(endings.Ending.INVALID)  # which counts only if the command then fails
+        messages = {name: str(error) for name, error in errors.items()}
+        return replace(read_result(sweep, messages), page=_write_page(sweep, view.show))
 
 
-def _on_cluster(sweep: Sweep, fresh: bool, log: Path, report: Report) -> dict[str, str] | None:
+def _on_cluster(sweep: Sweep, fresh: bool, log: Path, report: Report) -> dict[str, RunError] | None:
     from raytrain_app.launch.ray.sweep.driver import SweepDriver
 
     stop = threading.Event()
@@ -53,7 +57,7 @@ def _on_cluster(sweep: Sweep, fresh: bool, log: Path, report: Report) -> dict[st
         return SweepDriver(sweep, fresh, log, watching, stop).run()
 
 
-def _on_local_ray(sweep: Sweep, fresh: bool, log: Path, report: Report) -> dict[str, str] | None:
+def _on_local_ray(sweep: Sweep, fresh: bool, log: Path, report: Report) -> dict[str, RunError] | None:
     errand = Errand(partial(_in_the_head, sweep, fresh, log), log)
     try:
         with LocalRay(sweep.jobs[0], modules=[_DRIVER]) as local_ray:

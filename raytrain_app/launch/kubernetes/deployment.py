@@ -15,7 +15,7 @@ from raytrain_app.config.tpus import Slice
 from raytrain_app.errors import JobError, counted
 from raytrain_app.launch.kubernetes.devices import DEFAULTS, check_gpu_keys, tpu_slice_of
 from raytrain_app.launch.kubernetes.sizes import PodSizes
-from raytrain_app.launch.pod.endings import ERROR_LOG
+from raytrain_app.launch.pod.error_log import ERROR_LOG
 from raytrain_app.launch.portable_job import portable_settings, without_data
 from raytrain_app.launch.submit.modules import INSTALL_INSTEAD, users_modules, zipped
 from raytrain_app.planning.choices import choose_workers_per_node
@@ -98,6 +98,8 @@ class Deployment:
     def for_check(self) -> "Deployment":
         """Returns a deployment of the same pods that runs `raytrain check` once, under a different name."""
         job = without_data(self.job).derived(parallel={"retries": 0})
+        if job.cluster.server and job.sampling.server:  # whose host names the server's objects
+            job = job.derived(sampling={"server": re.sub(r"^(http://[a-z0-9-]+)", r"\1-check", job.sampling.server)})
         return replace(self, job=job, name=_object_name(f"{job.name}-check"), command="check")
 
     def for_sweep(self, name: str, trials: Sequence[Job], sweep_file: str) -> "Deployment":

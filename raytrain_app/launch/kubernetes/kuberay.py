@@ -18,6 +18,11 @@ _HEAD_PORTS = {"gcs-server": 6379, "dashboard": 8265, "client": 10001}  # KubeRa
 _PROMPT_NOTICE = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1"}  # Ray Train looks for drained nodes every 5 s otherwise
 _SECONDS_TO_PULL = 900  # time to start a new machine and pull an image of several GB
 _IDLE_SECONDS = 300  # long enough to keep a node through a restart of the workers
+# Ray's autoscaler has no handler for SIGTERM. As a first process, it would keep the head's pod for the grace period.
+_AUTOSCALER = (
+    "trap 'exit 143' TERM; "
+    'ray kuberay-autoscaler --cluster-name "$RAY_CLUSTER_NAME" --cluster-namespace "$RAY_CLUSTER_NAMESPACE" & wait $!'
+)
 
 # KubeRay retries a RayJob whose submitter has failed, but not one whose head has been silent for 300 s. The submitter
 # waits for a lost head for ever, so a livenessProbe ends it. Its three pods and their back-off take about 200 s.
@@ -110,6 +115,8 @@ def _cluster_spec(deployment: Deployment, of_head: dict[str, str], data_is_sent:
             "version": "v2",
             "idleTimeoutSeconds": _IDLE_SECONDS,
             "securityContext": pods.UNPRIVILEGED,
+            "command": ["/bin/bash", "-c", "--"],
+            "args": [_AUTOSCALER],
         }
     spec["headGroupSpec"] = {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": head}
     spec["workerGroupSpecs"] = [group]

@@ -19,7 +19,7 @@ from raytrain_app.config.loading import load_job
 from raytrain_app.errors import JobError
 from raytrain_app.launch.kubernetes.deployment import MODULES_FILE, MODULES_VARIABLE
 from raytrain_app.launch.kubernetes.workloads import run_to_completion
-from raytrain_app.run.folder import RunFolder, finite
+from raytrain_app.run.folder import Result, RunFolder, finite
 from raytrain_app.run.ownership import export_files, replacing_export
 from raytrain_app.storage.location import Location, storage_errors
 
@@ -61,11 +61,12 @@ def train(job: str, objects: str) -> None:
 def evaluate(job: str, workers: int, scores: Any) -> None:
     """Evaluates the export, loaded afresh, rather than the weights that the workers held."""
     loaded = load_job(json.loads(job))
+    result = _result_of(RunFolder.of(loaded))
     if not (loaded.data.eval or loaded.data.eval_fraction):
         print("The job has no eval data, so there is nothing to score.", file=sys.stderr)
         return
     layout = [f"parallel.workers={workers}", f"parallel.device={loaded.parallel.device}"]
-    for name, value in finite(api.evaluate(str(RunFolder.of(loaded).path), layout).metrics).items():
+    for name, value in finite(api.evaluate(result.folder, layout).metrics).items():
         if value is None:
             raise JobError(f"The export's {name} is not finite, so it is not published; try a wider export.dtype.")
         scores.log_metric(name, value)
@@ -74,11 +75,8 @@ def evaluate(job: str, workers: int, scores: Any) -> None:
 def publish(job: str, model: Any) -> None:
     """Copies `model/` and `adapter/` to `cluster.pipeline.publish`, or else into the pipeline's own artifact."""
     loaded = load_job(json.loads(job))
-    folder = RunFolder.of(loaded)
     destination = loaded.cluster.pipeline.publish
-    result = folder.result()
-    if result is None:
-        raise JobError(f"{folder.path}: this run has not finished; run the pipeline again.")
+    result = _result_of(RunFolder.of(loaded))
     target = Location.of(destination) / loaded.name if destination else Location.of(model.path)
     for export in (Location(path) for path in (result.model, result.adapter) if path):
         with storage_errors(target), replacing_export(target / export.name) as copy:
@@ -86,3 +84,11 @@ def publish(job: str, model: Any) -> None:
                 (export / name).download(copy / name)
     model.metadata |= {"run": result.folder, "location": str(target) if destination else model.uri, **result.metrics}
     print(f"Published to {model.metadata['location']}", file=sys.stderr)
+
+
+def _result_of(folder: RunFolder) -> Result:
+    """Raises for a run that was stopped in the training step's own pod. That step can't, since it would be retried."""
+    result = folder.result()
+    if result is None:
+        raise JobError(f"{folder.path}: this run has not finished; run the pipeline again.")
+    return result

@@ -83,8 +83,20 @@ class _Workload:
         except client.ApiException as error:
             if error.status != 409:
                 raise
-            client.CoreV1Api().replace_namespaced_config_map(config_map["metadata"]["name"], self.namespace, config_map)
+            self._replace(config_map)
         self.call("create")
+
+    def _replace(self, config_map: Object) -> None:
+        name = config_map["metadata"]["name"]
+        try:
+            client.CoreV1Api().replace_namespaced_config_map(name, self.namespace, config_map)
+        except client.ApiException as error:
+            if "immutable" not in str(error.body):
+                raise
+            raise RunError(
+                f"name: a manifest for this run has left its job file in the cluster. Once that job has ended, run "
+                f"`kubectl delete configmap {name} -n {self.namespace}`, and run the pipeline again."
+            ) from None
 
     def wait(self) -> None:
         print(f"Waiting for {self}. Its pods have the training log.", file=sys.stderr, flush=True)

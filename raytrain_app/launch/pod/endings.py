@@ -6,21 +6,18 @@ operator would retry it with all of its GPUs.
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from enum import IntEnum
 from pathlib import Path
 
-from raytrain_app.config.secrets import without_secrets
-from raytrain_app.errors import JobError, OutOfMemory, RaytrainError
-from raytrain_app.launch.connection import torchrun_rank
+from raytrain_app.errors import RaytrainError
+from raytrain_app.launch.pod import error_log
 from raytrain_app.launch.ray.job import is_whole_ray_job, stop_own_ray_job
-from raytrain_app.storage.location import Location
 
 # The variables that a manifest sets.
 ENDING_FILE = "RAYTRAIN_ENDING_FILE"  # where torchrun's ranks leave the ending for their pod's first process
-ERROR_LOG = "RAYTRAIN_ERROR_LOG"  # a file in the storage, since an error may come before the run has a folder
 STOP_IF_INVALID = "RAYTRAIN_STOP_IF_INVALID"  # KubeRay retries every Ray job that fails, but none that is stopped
 
 
@@ -28,13 +25,14 @@ class Ending(IntEnum):
     """How a command ended. The value is the exit code of a Kubeflow pod, which is 1 for any other failure."""
 
     FINISHED = 0
-    INVALID = 2
+    INVALID = 2  # or any other failure that a retry would repeat
     STOPPED = 3
     INTERRUPTED = 130
 
 
 FINAL = (Ending.INVALID, Ending.STOPPED)  # which no operator should retry
 _endings: set[Ending] = set()
+_started = time.time()
 
 
 def record(ending: Ending) -> None:
@@ -48,13 +46,9 @@ def record(ending: Ending) -> None:
 
 def record_error(error: RaytrainError) -> None:
     """Notes the error that ends this process's command, and keeps its text beyond the pod's life."""
-    if isinstance(error, JobError | OutOfMemory):
+    if error.is_final:
         record(Ending.INVALID)
-    log = os.environ.get(ERROR_LOG)
-    if log and not torchrun_rank():
-        text = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC\n{without_secrets(str(error))}\n"
-        with suppress(OSError, RaytrainError):  # the storage may be what is wrong
-            Location.of(log).write_bytes(text.encode(errors="backslashreplace"))
+    error_log.keep(error, _started)
 
 
 def recorded_ending() -> Ending | None:
@@ -76,7 +70,7 @@ def reporting() -> Iterator[None]:
     except SystemExit as leaving:
         if not leaving.code:
             record(Ending.FINISHED)
-        would_be_retried = Ending.INVALID in _endings and STOP_IF_INVALID in os.environ
+        would_be_retried = bool(leaving.code) and Ending.INVALID in _endings and STOP_IF_INVALID in os.environ
         if (Ending.STOPPED in _endings or would_be_retried) and is_whole_ray_job():
             if would_be_retried:
                 print("A retry would fail in the same way, so the Ray job ends as STOPPED.", file=sys.stderr)

@@ -5,9 +5,11 @@ torchrun itself exits with 0 after a stop, and with 1 after an eviction, an inva
 
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
-from raytrain_app.launch.pod.endings import FINAL, Ending, forget_ending, recorded_ending
+from raytrain_app.launch.pod import error_log
+from raytrain_app.launch.pod.endings import FINAL, Ending, forget_ending, record, recorded_ending
 from raytrain_app.launch.pod.first_process import Termination, wait_until
 
 _SECONDS_BEFORE_RESTART = 3  # or the next torchrun might join the store of the last one, on the first node
@@ -21,10 +23,14 @@ def main(command: Sequence[str]) -> int:
         return earlier
     while not termination.is_asked:
         forget_ending()
+        started = time.time()
         torchrun = subprocess.Popen(command)
         termination.wait_for(torchrun)
         torchrun.terminate()
         has_failed = torchrun.wait() != 0
+        logged = error_log.logged_since(started) if has_failed and not recorded_ending() else None
+        if logged and logged.is_final:  # in another pod, for which this one would wait after its restart
+            record(Ending.INVALID)
         ending = recorded_ending()
         if ending in FINAL:
             return ending

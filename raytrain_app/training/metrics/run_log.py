@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.data.cache.digests import row_digests
-from raytrain_app.errors import JobError, RunError, counted, either, first_line
+from raytrain_app.errors import FinalRunError, JobError, RunError, counted, either, first_line
 from raytrain_app.reporting.events import Evaluated, Notice, StepDone
 from raytrain_app.reporting.page import report_html
 from raytrain_app.reporting.stored_run import Line, StoredRun
@@ -115,7 +115,7 @@ class RunLog:
             self._update_start_line(ended="the loss was not finite")
             self._worker.mesh.gather(0)  # or another rank's error could end rank 0 before it has written
             precision = " or a wider train.precision" if self._worker.execution.precision != "fp32" else ""
-            raise RunError(
+            raise FinalRunError(
                 f"The loss or its gradient is not finite at step {self._history.step}, so no model was exported. "
                 f"Try a lower train.learning_rate{precision}, under a new name."
             )

@@ -171,7 +171,9 @@ def test_a_running_job_keeps_its_job_file_until_it_is_deleted_as_the_log_says(ku
     def job_file():
         return kubectl.get("configmap", "kept-raytrain-job", "--namespace=team")["data"]["job.yaml"]
 
-    assert apply().returncode == 0
+    assert kubectl("create", "--filename=-", input=text_of(kind, TEAM, "name=kept")).returncode == 0
+    again = kubectl("create", "--filename=-", input=text_of(kind, TEAM, "name=kept", "parallel.workers=2"))
+    assert not again.stdout and again.stderr.count("AlreadyExists") == len(objects_of(kind))
     assert "immutable" in apply("train.learning_rate=0.5").stderr and "learning_rate" not in job_file()
     container = pod_templates(objects_of(kind, TEAM, "name=kept"))[0]["spec"]["containers"][0]
     _, *deleting = shlex.split(environment(container)["RAYTRAIN_HOW_TO_DELETE"])
@@ -269,3 +271,8 @@ def test_a_pipelines_training_step_follows_its_workload(kubectl, kind):
 
     step()[0].terminate()
     wait_until(lambda: kubectl.get(*name) is None, 60)
+
+    config_map = ["configmap", "notes-raytrain-job", "--namespace=team"]
+    kubectl("patch", *config_map, "--patch", '{"immutable": true}').check_returncode()  # as a manifest leaves it
+    assert "`kubectl delete configmap notes-raytrain-job -n team`" in step()[0].stderr.read()
+    kubectl("delete", *config_map).check_returncode()

@@ -1,9 +1,11 @@
 """The objects that `cluster.server` adds to a manifest."""
 
 import pytest
+import yaml
 
-from raytrain_app import JobError
-from tests.launch.kubernetes.jobs import SERVER, objects_of, pod_templates
+from raytrain_app import JobError, load_job
+from raytrain_app.launch.kubernetes import manifest
+from tests.launch.kubernetes.jobs import JOB, SERVER, objects_of, pod_templates
 
 
 def test_the_service_that_the_job_names_leads_to_vllm_with_the_flags_that_training_needs():
@@ -41,3 +43,10 @@ def test_the_service_that_the_job_names_leads_to_vllm_with_the_flags_that_traini
 def test_a_server_that_could_not_work_is_refused(kind, override, message):
     with pytest.raises(JobError, match=message):
         objects_of(kind, *SERVER, override)
+
+
+def test_a_check_has_a_server_of_its_own():
+    text = manifest(load_job(JOB, SERVER), "rayjob", lambda _: None, planned=False, check=True)
+    *of_server, config_map, _ = yaml.safe_load_all(text)
+    assert [each["metadata"]["name"] for each in of_server] == ["vllm-check"] * 3
+    assert yaml.safe_load(config_map["data"]["job.yaml"])["sampling"]["server"] == "http://vllm-check:9000"

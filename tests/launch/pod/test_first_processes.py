@@ -1,5 +1,6 @@
 """A container's first process, around scripts that stand in for Ray and torchrun. The rehearsals run the real ones."""
 
+import os
 import shlex
 import signal
 import sys
@@ -10,6 +11,8 @@ import pytest
 
 from raytrain_app.launch.pod import first_process, torchrun_node
 from raytrain_app.launch.pod.endings import ENDING_FILE
+from raytrain_app.launch.pod.error_log import ERROR_LOG
+from tests.launch.kubernetes.jobs import objects_of
 from tests.support.commands import Background, wait_until
 
 _DRIVER = """
@@ -103,3 +106,30 @@ def test_a_kubeflow_pod_says_how_it_ended_and_outlasts_the_eviction_of_another(t
 def test_a_restarted_container_does_not_run_a_stopped_or_invalid_job_again(torchrun, ending, again):
     torchrun(f"end {ending}; exit 1")
     assert torchrun("", "exit 0") == again
+
+
+@pytest.mark.parametrize(
+    ("heading", "again"),
+    [
+        ("$(date -u '+%F %T') UTC, not to be retried", (2, 1)),
+        ("$(date -u '+%F %T') UTC", (0, 2)),
+        ("2020-01-01 00:00:00 UTC, not to be retried", (0, 2)),
+    ],
+    ids=["final", "passing", "an earlier job's"],
+)
+def test_a_pod_does_not_wait_for_another_that_has_failed_for_good(torchrun, tmp_path, monkeypatch, heading, again):
+    monkeypatch.setenv(ERROR_LOG, str(tmp_path / "job.log"))
+    torchrun(f'echo "{heading}" > ${ERROR_LOG}; exit 1')
+    assert torchrun("", "exit 0") == again
+
+
+def test_the_autoscaler_leaves_with_its_head(tmp_path):
+    cluster = objects_of("raycluster", "parallel.workers=[8, 16]")[-1]["spec"]
+    command = [*cluster["autoscalerOptions"]["command"], *cluster["autoscalerOptions"]["args"]]
+    (tmp_path / "ray").write_text('#!/bin/sh\necho "$@"; exec sleep 5\n')
+    (tmp_path / "ray").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RAY_CLUSTER_NAME": "a", "RAY_CLUSTER_NAMESPACE": "b"}
+    with Background(command, tmp_path / "log", **env) as sidecar:
+        sidecar.wait_for("kuberay-autoscaler --cluster-name a --cluster-namespace b")
+        sidecar.process.terminate()
+        assert sidecar.process.wait(3) == 143

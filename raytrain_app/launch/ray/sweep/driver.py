@@ -43,7 +43,7 @@ class SweepDriver:
     interrupted: threading.Event
     head: Head | None = None  # of a local Ray that has yet to start
 
-    def run(self) -> dict[str, str] | None:
+    def run(self) -> dict[str, RunError] | None:
         """Returns the error of each trial that failed, by its name, or None if the sweep was interrupted."""
         with ExitStack() as stack:
             logs = stack.enter_context(capturing_output(self.log))

@@ -12,7 +12,7 @@ import ray
 
 from raytrain_app.config.schema.job import Job
 from raytrain_app.config.secrets import without_secrets
-from raytrain_app.errors import RaytrainError, first_line
+from raytrain_app.errors import FinalRunError, RaytrainError, RunError, first_line
 from raytrain_app.launch.acceptance import wanted_layout
 from raytrain_app.launch.commands.context import CommandContext
 from raytrain_app.launch.commands.train import TrainCommand
@@ -74,7 +74,7 @@ class TrialRun:
     def __init__(self, job: Job, fresh: bool, stops_early: bool, lease: Lease, report: Report) -> None:
         """Raises `JobError` if the job can't be trained, and changes nothing in its run's folder."""
         self.folder = RunFolder.of(job)
-        self.error: str | None = None
+        self.error: RunError | None = None
         self._report = report
         self._stop = StopRequest()
         self._is_behind = False
@@ -193,9 +193,9 @@ class TrialRun:
         except KeyboardInterrupt:
             self._shared.interrupted.set()
         except RaytrainError as error:
-            self.error = without_secrets(str(error))
+            self.error = (FinalRunError if error.is_final else RunError)(without_secrets(str(error)))
         except Exception as error:
             traceback.print_exc()
-            self.error = without_secrets(f"{type(error).__name__}: {first_line(error)}")
+            self.error = RunError(without_secrets(f"{type(error).__name__}: {first_line(error)}"))
         if self.error:
-            self._report(Notice(self.error))
+            self._report(Notice(str(self.error)))
