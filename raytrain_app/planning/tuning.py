@@ -94,6 +94,10 @@ class Tuner:
             memory = memory.with_checkpoint_copy()
         return replace(estimate, execution=execution, memory=memory)
 
+    def waits_for_saves(self, estimate: Estimate) -> bool:
+        """Tells whether lack of room for a copy of the state is expected to hold training up."""
+        return not estimate.saves_in_background and saves_during_training(self.job, self.model, self.workload)
+
     def _estimates(self, execution: Execution, keys: Set[str]) -> Iterator[Estimate]:
         # With dropout, `auto` doesn't share: examples that shared a prefix would share its dropout masks too.
         share = not self.model.is_random if "share_prefixes" in keys else execution.share_prefixes

@@ -62,3 +62,9 @@ def test_without_room_for_a_copy_of_the_state_training_waits_for_each_save(job_f
     unbroken = train_on(1, job, *settings, "name=unbroken")
     assert "Resuming after step 1" in resumed.notices and WAITS_FOR_SAVES not in unbroken.notices
     assert reference.distance(weights_of(resumed.folder), weights_of(unbroken.folder)) == 0
+
+
+def test_resharding_changes_nothing_for_a_worker_that_trains_in_place(job_for):
+    settings = [*ON_A_CPU, "train={steps: 3, micro_tokens: 64}"]
+    plans = [plan(job_for("llama"), [*settings, f"parallel.reshard={each}"], device="1TiB") for each in (True, "step")]
+    assert plans[0].peak_memory_bytes == plans[1].peak_memory_bytes

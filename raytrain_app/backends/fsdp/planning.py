@@ -77,7 +77,7 @@ class FsdpPlanner:
         generating = filter(None, (generation, online.sampling if online else None))
         peak = max([estimate.memory.peak, *(needs.peak_memory_bytes for needs in generating)])
         notes = [*notes_on_sharding(model, layout), *notes_on_kernels(model, execution, device)]
-        if not estimate.saves_in_background and room is not None and peak <= room:
+        if tuner.waits_for_saves(estimate) and room is not None and peak <= room:
             notes.append(WAITS_FOR_SAVES)
         seconds, basis = estimate_seconds(job, execution, model, workload, device, workers, online)
         return Plan(

@@ -55,7 +55,7 @@ def choose_memory_settings(
         raise JobError(f"{ONE_PASS}, which does not fit in memory. {_advice(spec, tuner, sized)}")
     if sized.peak > room:
         report(Notice(f"Warning: this may not fit. {_advice(spec, tuner, sized)}"))
-    elif not estimate.saves_in_background:
+    elif tuner.waits_for_saves(estimate):
         report(Notice(WAITS_FOR_SAVES))
     return Sizing(estimate.execution, tuner.model, estimate.saves_in_background)
 
@@ -105,13 +105,14 @@ def _trace(spec: RunSpec, execution: Execution, job: Job) -> Footprint:
 
 
 def _advice(spec: RunSpec, tuner: Tuner, sized: MemoryEstimated) -> str:
-    parts = tuner.best(sized.execution, set(), sized.room).memory.parts
+    memory = tuner.best(sized.execution, set(), sized.room).memory  # like the changes, without a checkpoint's copy
+    parts = memory.parts
     largest = max(parts, key=parts.__getitem__)
     needed = (
         f"A worker needs about {size(sized.peak)}, with room for {size(sized.room)}; "
         f"the most goes on {largest.replace('_', ' ')} ({size(parts[largest])})."
     )
-    room = _MARGIN_AFTER_OOM * sized.peak if sized.peak <= sized.room else sized.room
+    room = _MARGIN_AFTER_OOM * memory.peak if sized.peak <= sized.room else sized.room
     per_node = max(Counter(sized.nodes).values())
     changes = changes_that_fit(sized.execution, tuner, room, per_node, partial(_trace, spec, sized.execution))
     if not changes:

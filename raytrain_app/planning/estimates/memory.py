@@ -88,7 +88,7 @@ def estimate_memory(
     # What a micro-batch holds from earlier ones, and what it holds by the end of its backward pass.
     held_at_start = state["gradients"] if packs.accumulates else 0
     held_at_end = max(held_at_start, state["gradients"] - root_grads)
-    if packs.accumulates and layout.gathers_once(execution.reshard):
+    if packs.accumulates and layout.gathers_once(execution.reshard) and not execution.trains_in_place:
         if execution.reshard == "step":  # gradients stay unsharded too, until the step's last backward pass
             held_at_start = held_at_end = 4 * sum(unit.trained for unit in (root, *units))
         held_at_end += gathered - root_bytes

@@ -92,6 +92,7 @@ class Checkpointer:
             self._begin(history, copy=self._worker.saves_in_background)
             if not self._worker.saves_in_background:
                 self._finish_save(history)
+                self._saved_at = time.monotonic()  # or a save that outlasts the interval would follow every step
         return None
 
     def save_and_wait(self, history: History) -> None:
