@@ -4,6 +4,7 @@ By default it returns large freed blocks to the kernel, so a worker would page-f
 """
 
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,3 +43,10 @@ def keeping_freed_memory(device: str) -> Iterator[None]:
     finally:
         apply(_USUAL)
         _is_keeping.reset(token)
+
+
+def release_freed_memory() -> None:
+    """Collects garbage, and gives the heap's free pages back to the kernel."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -112,9 +112,14 @@ def peak_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """Returns the bytes free now. For the CPU, that is what the node's workers share, within the container's limit."""
+    """Returns the bytes free now. For the CPU, that is what the node's workers share."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - _CUDA_OWN_BYTES // 2
+    return free_host_memory()
+
+
+def free_host_memory() -> int:
+    """Returns the bytes of CPU memory that are free now, within the container's limit."""
     free = psutil.virtual_memory().available
     for limit, stat, used in (
         ("memory.max", "memory.stat", "anon"),

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from pyarrow import fs
+from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD
+from ray.experimental.internal_kv import _internal_kv_put
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 
@@ -57,15 +60,18 @@ def init_offline(scratch: Path, python: str, **options: Any) -> None:
     """Starts a Ray head that does not query the cloud's metadata service, and runs its own services with `python`.
 
     Ray has no setting for either. It skips the query if its home has a bootstrap file, and it uses `sys.executable`.
+    Nor has it one to leave out the autoscaler and the dashboard's server, which take 150 MiB.
     """
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_python = sys.executable
-    sys.executable = python
-    try:
-        with environment({"HOME": str(scratch)}):
-            ray.init(address="local", _temp_dir=str(scratch), **options)
-    finally:
-        sys.executable = real_python
+    with (
+        environment({"HOME": str(scratch)}),
+        patch.object(sys, "executable", python),
+        patch("ray._private.node.Node.start_monitor"),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init(address="local", _temp_dir=str(scratch), **options)
+    # Ray Train would wait for a missing address. One that is not valid fails at once, and opens no connection.
+    _internal_kv_put(DASHBOARD_ADDRESS, ":0", namespace=KV_NAMESPACE_DASHBOARD)
 
 
 def opened_for_ray(location: Location) -> tuple[fs.FileSystem, str]:

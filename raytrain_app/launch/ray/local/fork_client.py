@@ -14,4 +14,5 @@ if __name__ == "__main__":
         socket.send_fds(server, [b"."], [0, 1, 2])
         server.sendall(marshal.dumps((sys.argv[2:], dict(os.environ), os.getcwd())))  # noqa: PTH109
         server.shutdown(socket.SHUT_WR)
-        server.recv(1)
+        os.dup2(server.fileno(), 0)
+        os.execv("/bin/sh", ["sh", "-c", "read nothing; exit 0"])  # some twenty of these wait, and a shell is smaller

@@ -27,7 +27,7 @@ from raytrain_app.launch.connection import has_cluster, torchrun_rank
 from raytrain_app.launch.failures import IF_KILLED, TransientFailure, giving_up
 from raytrain_app.launch.interrupts import StopRequest, graceful_stop
 from raytrain_app.launch.request import Request
-from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT
+from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, release_freed_memory
 from raytrain_app.planning.choices import usable_cores
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.storage.location import cause_of
@@ -161,6 +161,7 @@ def _run_once(
     try:
         connection.send((errand, scratch))
         with signals(ask_to_stop, report) as watching, stop_request.forwarded_to(ask_to_stop):
+            release_freed_memory()  # this process only waits from here on
             message = connection.recv()
             while not isinstance(message, bytes | RaytrainError | None):
                 watching(message)
@@ -202,11 +203,12 @@ def loopback_environment() -> dict[str, str]:
 
 def start_ray(scratch: Path, cpus: int, python: str = sys.executable) -> None:
     from raytrain_app.launch.ray.compat import init_offline
+    from raytrain_app.planning.devices import free_host_memory
 
     runtime: dict[str, object] = {"env_vars": {"HOME": str(Path.home())}}
     if python != sys.executable:
         runtime["py_executable"] = python
-    store_bytes = min(psutil.virtual_memory().available // 4, 2 << 30)  # macOS allows no more
+    store_bytes = min(free_host_memory() // 4, 2 << 30)  # macOS allows no more
     init_offline(
         scratch,
         python,

@@ -3,8 +3,6 @@
 To Ray Train and to the supervisor, all those trials are one task. A retry begins with the trial that was interrupted.
 """
 
-import ctypes
-import gc
 import pickle
 import platform
 import threading
@@ -26,6 +24,7 @@ from raytrain_app.launch.ray.sweep.board import Board
 from raytrain_app.launch.request import Request
 from raytrain_app.launch.submit.modules import names_users_code
 from raytrain_app.parallel.mesh import on_rank_zero
+from raytrain_app.planning.allocator import release_freed_memory
 from raytrain_app.planning.choices import Placement
 from raytrain_app.reporting.events import Event, Notice, Report, Stopped
 from raytrain_app.storage.location import Location
@@ -172,11 +171,9 @@ def _serve(first: _Turn, host: Host) -> None:
 
 def _free_memory(device: torch.device) -> None:
     """Frees the last task's model, and forgets its peak of memory, since each run reports its own."""
-    gc.collect()
+    release_freed_memory()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
