@@ -1,4 +1,4 @@
-"""The launcher of commands that only use a model. A lone local worker runs in the command's own process."""
+"""The launcher that runs a lone local worker in the command's own process."""
 
 import gc
 import socket
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,33 +17,20 @@ from raytrain_app.config.environment import environment
 from raytrain_app.errors import RaytrainError
 from raytrain_app.launch.connection import has_cluster
 from raytrain_app.launch.failures import diagnose, giving_up
-from raytrain_app.launch.interrupts import on_interrupt
+from raytrain_app.launch.interrupts import StoppedOnRequest, on_interrupt
 from raytrain_app.launch.parallel_map import parallel_map
+from raytrain_app.launch.plain_host import PlainHost
 from raytrain_app.launch.ray.cluster import RayLauncher
 from raytrain_app.launch.ray.local.session import loopback_environment
 from raytrain_app.launch.request import Request, process_group_backend
 from raytrain_app.planning.choices import choose_placement, usable_cores
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.streams import open_log, stdout_to_stderr
-from raytrain_app.storage.location import Location, node_cache
+from raytrain_app.storage.location import node_cache
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
 
 T = TypeVar("T")
-
-
-@dataclass
-class _LoneHost:
-    device: torch.device
-    node: str
-    cores: int
-    report: Report
-
-    def stop_requested(self) -> str | None:
-        return None
-
-    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
-        """Does nothing, since these commands save no checkpoint."""
 
 
 class _WorkerFailed(Exception):
@@ -59,6 +46,7 @@ class InProcessLauncher:
     """Leaves several workers, a cluster and XLA to Ray."""
 
     on_ray: RayLauncher
+    trains: bool = False  # so that an interruption has to wait for a save
 
     parallel_map = staticmethod(parallel_map)
 
@@ -77,12 +65,12 @@ class InProcessLauncher:
         device = (
             torch.device("cuda", torch.cuda.current_device()) if placement.device == "cuda" else torch.device("cpu")
         )
-        host = _LoneHost(device, socket.gethostname(), usable_cores(), report)
+        if self.trains:
+            report(Notice("Training in this process, since a local Ray would take too much of the memory."))
         retries = count(1)
         while True:
             try:
-                with _as_a_worker(device):
-                    return task(spec, host)
+                return self._attempt(task, spec, PlainHost(device, socket.gethostname(), usable_cores(), report))
             except RaytrainError:
                 raise
             except Exception as error:
@@ -95,6 +83,18 @@ class InProcessLauncher:
                 raise giving_up(diagnosis, request)
             report(Notice(f"{diagnosis.cause}. Retry {retry} of {parallel.retries}."))
 
+    def _attempt(self, task: Callable[[RunSpec, Host], T], spec: RunSpec, host: PlainHost) -> T:
+        stop = self.on_ray.stop
+        with (
+            on_interrupt(host.ask_to_stop, lambda: self.trains and host.is_stepping),
+            stop.forwarded_to(host.ask_to_stop),
+            _as_a_worker(host.device),
+        ):
+            result = task(spec, host)
+        if host.has_stopped:
+            raise StoppedOnRequest if stop.is_made else KeyboardInterrupt
+        return result
+
 
 @contextmanager
 def _as_a_worker(device: torch.device) -> Iterator[None]:
@@ -102,7 +102,6 @@ def _as_a_worker(device: torch.device) -> Iterator[None]:
     threads = torch.get_num_threads()
     devices = [device] if device.type == "cuda" else []
     with (
-        on_interrupt(lambda: None, is_stepping=lambda: False),
         stdout_to_stderr(),
         environment(loopback_environment()),
         torch.random.fork_rng(devices),

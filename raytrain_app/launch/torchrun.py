@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,14 +20,14 @@ from raytrain_app.errors import JobError, RunError, counted, first_line
 from raytrain_app.launch.failures import out_of_memory
 from raytrain_app.launch.interrupts import StoppedOnRequest, StopRequest, on_interrupt
 from raytrain_app.launch.parallel_map import local_parallel_map
+from raytrain_app.launch.plain_host import PlainHost
 from raytrain_app.launch.pod import endings
 from raytrain_app.launch.request import START_SECONDS, process_group_backend
 from raytrain_app.parallel.mesh import all_gather_objects, on_rank_zero
 from raytrain_app.parallel.network import choose_gloo_interface
 from raytrain_app.planning.choices import usable_cores
-from raytrain_app.reporting.events import INTERRUPTED, Event, Notice, Report, Stopped
+from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.reporting.streams import stdout_to_stderr
-from raytrain_app.storage.location import Location
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
 
@@ -35,31 +35,6 @@ T = TypeVar("T")
 
 # The other ranks wait while rank 0 tokenises or uploads. If rank 0 dies, its connections close and they stop.
 _LONG_TIMEOUT = timedelta(days=7)
-
-
-@dataclass
-class _TorchrunHost:
-    device: torch.device
-    node: str
-    cores: int
-    show: Report
-    is_stepping: bool = False
-    reason: str | None = None
-    has_stopped: bool = False
-
-    def report(self, event: Event) -> None:
-        self.has_stopped |= isinstance(event, Stopped)
-        self.show(event)
-
-    def ask_to_stop(self) -> None:
-        self.reason = INTERRUPTED
-
-    def stop_requested(self) -> str | None:
-        self.is_stepping = True
-        return self.reason
-
-    def register(self, checkpoint: Location, metrics: dict[str, Any]) -> None:
-        """Does nothing, since the run's folder is the only record of checkpoints."""
 
 
 @dataclass
@@ -81,7 +56,7 @@ class TorchrunLauncher:
             started = counted(workers, "worker")
             report(Notice(f"parallel.workers: torchrun started {started}, not {requested}; using those."))
         node = f"{socket.gethostname()} ({os.environ['GROUP_RANK']})"
-        host = _TorchrunHost(self.device, node, usable_cores(), report)
+        host = PlainHost(self.device, node, usable_cores(), report)
         with (
             on_interrupt(host.ask_to_stop, lambda: host.is_stepping),
             self.stop.forwarded_to(host.ask_to_stop),

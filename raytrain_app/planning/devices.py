@@ -4,17 +4,15 @@ import re
 import resource
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-import psutil
 import torch
 
 from raytrain_app.config.tpus import CHIPS
 from raytrain_app.errors import JobError, suggest
 from raytrain_app.parallel.compat import cpu_capabilities
+from raytrain_app.planning.host_memory import free_host_memory
 
 _GIB = 1 << 30
 _CUDA_OWN_BYTES = 3 << 29  # the CUDA context and NCCL's buffers, which torch's allocator never sees
@@ -116,19 +114,6 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - _CUDA_OWN_BYTES // 2
     return free_host_memory()
-
-
-def free_host_memory() -> int:
-    """Returns the bytes of CPU memory that are free now, within the container's limit."""
-    free = psutil.virtual_memory().available
-    for limit, stat, used in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        with suppress(OSError, ValueError, KeyError):  # another version of cgroups, or no limit
-            counts = dict(line.split() for line in Path("/sys/fs/cgroup", stat).read_text().splitlines())
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - int(counts[used]))
-    return free
 
 
 def unused_memory(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from raytrain_app.config.schema.job import Job
 from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.launch.ray.local.session import LocalRay
+from raytrain_app.planning.host_memory import is_too_small_for_ray
 from raytrain_app.reporting.events import Report
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.run.leases import Lease
@@ -36,7 +37,8 @@ def command_context(
 ) -> Iterator[CommandContext]:
     """Starts the services of the command `name`. Import the command's own module inside this context."""
     stop = stop or StopRequest()
-    with LocalRay(job, likely=trains or job.parallel.workers not in ("auto", 1)) as local_ray:
+    is_lone_worker_on_ray = trains and not is_too_small_for_ray()
+    with LocalRay(job, likely=is_lone_worker_on_ray or job.parallel.workers not in ("auto", 1)) as local_ray:
         # The local Ray's process loads its libraries while this process loads its own.
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors

@@ -29,6 +29,7 @@ from raytrain_app.launch.interrupts import StopRequest, graceful_stop
 from raytrain_app.launch.request import Request
 from raytrain_app.planning.allocator import CPU_WORKER_ENVIRONMENT, release_freed_memory
 from raytrain_app.planning.choices import usable_cores
+from raytrain_app.planning.host_memory import free_host_memory
 from raytrain_app.reporting.events import Notice, Report
 from raytrain_app.storage.location import cause_of
 
@@ -203,7 +204,6 @@ def loopback_environment() -> dict[str, str]:
 
 def start_ray(scratch: Path, cpus: int, python: str = sys.executable) -> None:
     from raytrain_app.launch.ray.compat import init_offline
-    from raytrain_app.planning.devices import free_host_memory
 
     runtime: dict[str, object] = {"env_vars": {"HOME": str(Path.home())}}
     if python != sys.executable:

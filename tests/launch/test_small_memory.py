@@ -1,0 +1,47 @@
+"""In a small container, a lone worker trains without Ray."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from raytrain_app import Callback, train
+from raytrain_app.planning import host_memory
+from tests.support import reference
+from tests.support.faults import weights_of
+from tests.support.jobs import train_on
+
+RUN = ["parallel.workers=1", "train.steps=40", "train.batch_size=2"]
+
+
+def limit_memory(monkeypatch, folder, limit, used=0):
+    (folder / "memory.max").write_text(f"{limit}\n")
+    (folder / "memory.stat").write_text(f"anon {used}\n")
+    monkeypatch.setattr(host_memory, "_CGROUP", folder)
+
+
+def test_the_containers_limit_counts(monkeypatch, tmp_path):
+    limit_memory(monkeypatch, tmp_path, 300 << 20, used=100 << 20)
+    assert host_memory.free_host_memory() == 200 << 20 and host_memory.is_too_small_for_ray()
+    limit_memory(monkeypatch, tmp_path, "max")
+    assert host_memory.free_host_memory() > 300 << 20
+
+
+@pytest.mark.slow
+def test_a_lone_worker_trains_in_this_process_and_saves_on_ctrl_c(job_for, monkeypatch, tmp_path, capfd):
+    class Interrupting(Callback):
+        def on_step(self, step, metrics):
+            if step == 2:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    limit_memory(monkeypatch, tmp_path, 3 << 30)
+    monkeypatch.setattr("raytrain_app.training.checkpoints.checkpointer._SECONDS_BETWEEN_ASKING", 0)
+    job = job_for("llama")
+    with pytest.raises(KeyboardInterrupt):
+        train(job, RUN, callbacks=[Interrupting()])
+    result = train(job, RUN)
+    said = capfd.readouterr().err
+    assert "Training in this process" in said and "Resuming after step 2" in said and "local Ray instance" not in said
+    unbroken = train_on(1, job, *RUN, "name=unbroken")
+    assert reference.distance(weights_of(Path(result.folder)), weights_of(unbroken.folder)) < 1e-6
