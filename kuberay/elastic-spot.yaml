@@ -55,6 +55,13 @@ spec:
         capabilities:
           drop:
           - ALL
+      command:
+      - /bin/bash
+      - -c
+      - "--"
+      args:
+      - trap 'exit 143' TERM; ray kuberay-autoscaler --cluster-name "$RAY_CLUSTER_NAME" --cluster-namespace "$RAY_CLUSTER_NAMESPACE"
+        & wait $!
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"
