@@ -8,7 +8,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 # For each version of cgroups: the file of the limit, the file of the counts, and the count of private memory.
 _FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
-_SMALL_BYTES = 6 << 30  # a local Ray would take a fifth of this
+_SMALL_BYTES = 6 << 30  # a local Ray would take a sixth of this
 
 
 def free_host_memory() -> int:
