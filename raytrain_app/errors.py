@@ -69,6 +69,8 @@ def _may_pass(error: BaseException | None) -> bool:
         return False
     if isinstance(error, JobError):  # which has lost its causes if it came from another process
         return not error.is_final
+    if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):  # of the hub's HTTP library
+        return True
     cause = error.__cause__ or error.__context__
     if cause:
         return _may_pass(cause)

@@ -2,11 +2,11 @@
 
 import gc
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,7 +25,7 @@ from raytrain_app.launch.ray.local.session import loopback_environment
 from raytrain_app.launch.request import Request, process_group_backend
 from raytrain_app.planning.choices import choose_placement, usable_cores
 from raytrain_app.reporting.events import Notice, Report
-from raytrain_app.reporting.streams import open_log, stdout_to_stderr
+from raytrain_app.reporting.streams import best_effort, open_log, stdout_to_stderr
 from raytrain_app.storage.location import node_cache
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
@@ -67,10 +67,11 @@ class InProcessLauncher:
         )
         if self.trains:
             report(Notice("Training in this process, since a local Ray would take too much of the memory."))
-        retries = count(1)
+        retry = 0
         while True:
+            host = PlainHost(device, socket.gethostname(), usable_cores(), report)
             try:
-                return self._attempt(task, spec, PlainHost(device, socket.gethostname(), usable_cores(), report))
+                return self._attempt(task, spec, host)
             except RaytrainError:
                 raise
             except Exception as error:
@@ -78,7 +79,7 @@ class InProcessLauncher:
                 diagnosis = diagnose(_WorkerFailed(error), 1, request)
             if isinstance(diagnosis, RaytrainError):
                 raise diagnosis
-            retry = next(retries)
+            retry = 1 if host.has_saved else retry + 1
             if retry > parallel.retries:
                 raise giving_up(diagnosis, request)
             report(Notice(f"{diagnosis.cause}. Retry {retry} of {parallel.retries}."))
@@ -103,6 +104,7 @@ def _as_a_worker(device: torch.device) -> Iterator[None]:
     devices = [device] if device.type == "cuda" else []
     with (
         stdout_to_stderr(),
+        redirect_stdout(best_effort(sys.stdout)),  # a closed pipe must not fail a metric or a reward that prints
         environment(loopback_environment()),
         torch.random.fork_rng(devices),
         _freeing_the_model(),

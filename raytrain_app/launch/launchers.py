@@ -11,7 +11,6 @@ from raytrain_app.launch.in_process import InProcessLauncher
 from raytrain_app.launch.interrupts import StopRequest
 from raytrain_app.launch.ray.cluster import RayLauncher
 from raytrain_app.launch.ray.local.session import LocalRay
-from raytrain_app.planning.host_memory import is_too_small_for_ray
 from raytrain_app.reporting.events import Report
 from raytrain_app.training.spec import RunSpec
 from raytrain_app.training.worker import Host
@@ -35,12 +34,16 @@ class Launcher(Protocol):
 
 @contextmanager
 def launcher_for(
-    parallel: ParallelSection, local_ray: LocalRay, stop: StopRequest | None = None, trains: bool = True
+    parallel: ParallelSection,
+    local_ray: LocalRay,
+    stop: StopRequest | None = None,
+    trains: bool = True,
+    in_process: bool = False,
 ) -> Iterator[Launcher]:
-    """A lone local worker runs in this process, unless the command `trains` and there is memory for a local Ray."""
+    """With `in_process`, a lone local worker runs in this process."""
     if torchrun_rank() is None:
         on_ray = RayLauncher(local_ray, stop or StopRequest())
-        yield on_ray if trains and not is_too_small_for_ray() else InProcessLauncher(on_ray, trains)
+        yield InProcessLauncher(on_ray, trains) if in_process else on_ray
     else:
         with torchrun.joined(parallel, stop) as launcher:
             yield launcher

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from raytrain_app.reporting.events import INTERRUPTED, Event, Report, Stopped
+from raytrain_app.reporting.events import INTERRUPTED, Event, Report, Saved, Stopped
 from raytrain_app.storage.location import Location
 
 
 @dataclass
 class PlainHost:
-    """Notes a request to stop, and whether the task has stopped for it."""
+    """Notes a request to stop, and whether the task has saved or stopped."""
 
     device: torch.device
     node: str
@@ -20,9 +20,11 @@ class PlainHost:
     is_stepping: bool = False
     reason: str | None = None
     has_stopped: bool = False
+    has_saved: bool = False
 
     def report(self, event: Event) -> None:
         self.has_stopped |= isinstance(event, Stopped)
+        self.has_saved |= isinstance(event, Saved)
         self.show(event)
 
     def ask_to_stop(self) -> None:

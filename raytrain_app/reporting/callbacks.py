@@ -18,8 +18,8 @@ CALLBACKS = ["raytrain_app.reporting.trackers:Trackers"]
 class Callback:
     """Subclass this, and pass an instance to `train`. A method that returns True asks the run to save and stop.
 
-    The methods run in the calling process while the workers go on, so they don't slow training, and a few more steps
-    may pass before the run stops. After a worker fails, the steps since the last checkpoint are reported again.
+    The methods run in the calling process. Ray's workers go on meanwhile, so a few more steps may pass before the run
+    stops. After a worker fails, the steps since the last checkpoint are reported again.
     """
 
     def on_step(self, step: int, metrics: dict[str, Any]) -> bool | None:

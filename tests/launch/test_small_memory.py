@@ -2,12 +2,15 @@
 
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from raytrain_app import Callback, train
 from raytrain_app.planning import host_memory
+from raytrain_app.planning.tuning import Tuner
+from raytrain_app.training import loop
 from tests.support import reference
 from tests.support.faults import weights_of
 from tests.support.jobs import train_on
@@ -45,3 +48,21 @@ def test_a_lone_worker_trains_in_this_process_and_saves_on_ctrl_c(job_for, monke
     assert "Training in this process" in said and "Resuming after step 2" in said and "local Ray instance" not in said
     unbroken = train_on(1, job, *RUN, "name=unbroken")
     assert reference.distance(weights_of(Path(result.folder)), weights_of(unbroken.folder)) < 1e-6
+
+
+@pytest.mark.release
+def test_a_checkpoint_gives_a_lone_worker_its_retries_back(job_for, monkeypatch, tmp_path, capfd):
+    failing = {2, 4}
+    real = loop.accumulate_gradients
+
+    def flaky(worker, examples, step, *arguments, **options):
+        if step in failing:
+            failing.remove(step)
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        return real(worker, examples, step, *arguments, **options)
+
+    limit_memory(monkeypatch, tmp_path, 3 << 30)
+    monkeypatch.setattr(loop, "accumulate_gradients", flaky)
+    monkeypatch.setattr(Tuner, "with_speed_settings", lambda _, each, *__: replace(each, saves_in_background=False))
+    result = train(job_for("llama"), [*RUN, "train.steps=5", "checkpoint.every=1", "parallel.retries=1"])
+    assert result.state == "finished" and capfd.readouterr().err.count("Retry 1 of 1") == 2

@@ -37,8 +37,8 @@ def command_context(
 ) -> Iterator[CommandContext]:
     """Starts the services of the command `name`. Import the command's own module inside this context."""
     stop = stop or StopRequest()
-    is_lone_worker_on_ray = trains and not is_too_small_for_ray()
-    with LocalRay(job, likely=is_lone_worker_on_ray or job.parallel.workers not in ("auto", 1)) as local_ray:
+    in_process = not trains or is_too_small_for_ray()
+    with LocalRay(job, likely=not in_process or job.parallel.workers not in ("auto", 1)) as local_ray:
         # The local Ray's process loads its libraries while this process loads its own.
         from raytrain_app.launch.launchers import launcher_for
         from raytrain_app.launch.resource_errors import ResourceErrors
@@ -46,7 +46,7 @@ def command_context(
         with (
             ProgressView() as view,
             ResourceErrors() as resource_errors,
-            launcher_for(job.parallel, local_ray, stop, trains) as launcher,
+            launcher_for(job.parallel, local_ray, stop, trains, in_process) as launcher,
             Lease(storage, name) as lease,
         ):
             yield CommandContext(storage, view.show, resource_errors, launcher, lease, stop)
