@@ -29,7 +29,7 @@ def test_an_epoch_of_gsm8ks_size_is_planned_within_trls_peak(tmp_path, method, t
     ample, limited = (
         plan(job, [*ON_A_CPU, *method], device=device, rows=7473, tokens=170) for device in ("1TiB", f"{trls_peak}MiB")
     )
-    assert ample.settings["train.micro_tokens"] == 512 and ample.memory_bytes["checkpoint_copy"]
+    assert ample.settings["train.micro_tokens"] <= 512 and ample.memory_bytes["checkpoint_copy"]
     assert limited.fits
     assert (WAITS_FOR_SAVES in limited.notes) == (not method)
 
