@@ -24,6 +24,8 @@ from raytrain_app.errors import JobError, RunError
 from raytrain_app.launch.connection import torchrun_rank
 from raytrain_app.launch.interrupts import treat_signals_as_ctrl_c
 from raytrain_app.launch.pod import endings
+from raytrain_app.planning.allocator import restart_with_worker_settings
+from raytrain_app.planning.host_memory import is_too_small_for_ray
 from raytrain_app.reporting.progress import ProgressView
 from raytrain_app.reporting.streams import protect_stderr
 from raytrain_app.run.folder import to_json
@@ -238,6 +240,8 @@ for command in (*sweeping.COMMANDS, *clusters.COMMANDS, *judging.COMMANDS, *infe
 @endings.reporting()
 def main() -> None:
     """Runs the command line. An invalid job exits with code 2, and a failed run with code 1."""
+    if sys.argv[1:2] == ["train"] and is_too_small_for_ray():  # so this process may be the worker
+        restart_with_worker_settings()
     # torch and transformers create a million long-lived objects, which the garbage collector takes seconds to scan.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

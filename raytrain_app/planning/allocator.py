@@ -5,7 +5,9 @@ By default it returns large freed blocks to the kernel, so a worker would page-f
 
 import ctypes
 import gc
+import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,3 +52,9 @@ def release_freed_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def restart_with_worker_settings() -> None:
+    """Starts this program again in the same process, unless it has allocator settings. glibc reads them only once."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(CPU_WORKER_ENVIRONMENT):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | CPU_WORKER_ENVIRONMENT)

@@ -1,7 +1,10 @@
 """In a small container, a lone worker trains without Ray."""
 
 import os
+import platform
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,3 +69,16 @@ def test_a_checkpoint_gives_a_lone_worker_its_retries_back(job_for, monkeypatch,
     monkeypatch.setattr(Tuner, "with_speed_settings", lambda _, each, *__: replace(each, saves_in_background=False))
     result = train(job_for("llama"), [*RUN, "train.steps=5", "checkpoint.every=1", "parallel.retries=1"])
     assert result.state == "finished" and capfd.readouterr().err.count("Retry 1 of 1") == 2
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize(("command", "starts"), [("train", 2), ("plan", 1)])
+def test_a_command_that_may_be_the_worker_starts_again_with_the_allocators_settings(command, starts):
+    program = (
+        "import os; print('started with', os.environ.get('GLIBC_TUNABLES'), flush=True); "
+        "from raytrain_app.cli import main; main.is_too_small_for_ray = lambda: True; main.main()"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    done = subprocess.run([sys.executable, "-c", program, command, "--help"], env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("started with") == starts
+    assert ("tcache_count=0" in done.stdout) == (starts == 2)
