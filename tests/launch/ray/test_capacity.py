@@ -27,7 +27,8 @@ def test_with_no_tpu_node_alive_a_run_waits_for_the_slice_and_takes_whole_hosts(
     with cluster(tmp_path / "cluster") as nodes:
         cpu_node = nodes.add_node()
         command = [sys.executable, "-c", WAIT_FOR_TWO_HOSTS]
-        with subprocess.Popen(command, env=cpu_node.env, stdout=subprocess.PIPE, text=True) as driver:
+        env = cpu_node.env | {"RAY_SCHEDULER_EVENTS": "0"}  # which Ray would print among the driver's lines
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as driver:
             assert "2 workers with a TPU each; the cluster has 0 TPUs" in driver.stdout.readline()
             for _ in range(2):
                 nodes.add_node(["env", 'RAY_OVERRIDE_RESOURCES={"TPU": 8}'])

@@ -11,15 +11,17 @@ from raytrain_app import JobError, RunError
 from raytrain_app.cli.main import app
 from raytrain_app.launch.commands import sweep as command
 from raytrain_app.launch.ray.local.session import Head
-from raytrain_app.launch.ray.sweep.driver import SweepDriver
-from raytrain_app.launch.ray.sweep.slots import room_for_trials
-from raytrain_app.launch.ray.sweep.warm import can_stay_warm
 from raytrain_app.planning.choices import Placement
 from raytrain_app.tools.sweep.results import read_result
 from raytrain_app.tools.sweep.table import as_text
 from raytrain_app.tools.sweep.trials import axes_of, make_sweep
 from tests.support.commands import write_job
 from tests.support.jobs import job_dict, token_rows, train_on, write_rows
+
+# A GPU host without Ray still collects this file.
+SweepDriver = pytest.importorskip("raytrain_app.launch.ray.sweep.driver").SweepDriver
+room_for_trials = pytest.importorskip("raytrain_app.launch.ray.sweep.slots").room_for_trials
+can_stay_warm = pytest.importorskip("raytrain_app.launch.ray.sweep.warm").can_stay_warm
 
 RATES = [1e-5, 1e30, 1e-2]
 
