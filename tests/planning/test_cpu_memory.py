@@ -22,14 +22,16 @@ ON_A_CPU = ["parallel={workers: 1, device: cpu}", "train.precision=fp32"]
 
 
 @pytest.mark.cases(ci=1)
-@pytest.mark.parametrize(("method", "trls_peak"), [([], 4274), (["model.lora={}"], 2705)], ids=["full", "lora"])
-def test_an_epoch_of_gsm8ks_size_is_planned_within_trls_peak(tmp_path, method, trls_peak):
+@pytest.mark.parametrize(
+    ("method", "trls_peak", "micro_tokens"), [([], 4274, 512), (["model.lora={}"], 2705, 256)], ids=["full", "lora"]
+)
+def test_an_epoch_of_gsm8ks_size_is_planned_within_trls_peak(tmp_path, method, trls_peak, micro_tokens):
     (tmp_path / "config.json").write_text(json.dumps(SMOL_LM_2))
     job = {"model": {"path": str(tmp_path)}, "data": {"train": str(tmp_path / "absent.jsonl")}}
     ample, limited = (
         plan(job, [*ON_A_CPU, *method], device=device, rows=7473, tokens=170) for device in ("1TiB", f"{trls_peak}MiB")
     )
-    assert ample.settings["train.micro_tokens"] <= 512 and ample.memory_bytes["checkpoint_copy"]
+    assert ample.settings["train.micro_tokens"] == micro_tokens and ample.memory_bytes["checkpoint_copy"]
     assert limited.fits
     assert (WAITS_FOR_SAVES in limited.notes) == (not method)
 
